@@ -1,0 +1,77 @@
+"""Run a function or a command with the CPUs, memory and GPUs it asks for.
+
+The names in `__all__` are the public interface. Every submodule is private.
+"""
+
+__version__ = "0.1.0"
+
+# Names load on first use, so that `import farside` costs next to nothing (not even `typing`).
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from farside.client.executor import Executor
+    from farside.client.group import Group, group
+    from farside.client.job import Job, job, jobs
+    from farside.client.task import Task, command, task
+    from farside.model.errors import (
+        Error,
+        JobCancelled,
+        JobFailed,
+        OutOfMemory,
+        SpecError,
+        TargetError,
+        Unsatisfiable,
+        WaitTimeout,
+    )
+    from farside.model.resources import Resources
+    from farside.model.status import Status
+    from farside.runner.context import context, report
+
+__all__ = [
+    "Error",
+    "Executor",
+    "Group",
+    "Job",
+    "JobCancelled",
+    "JobFailed",
+    "OutOfMemory",
+    "Resources",
+    "SpecError",
+    "Status",
+    "TargetError",
+    "Task",
+    "Unsatisfiable",
+    "WaitTimeout",
+    "command",
+    "context",
+    "group",
+    "job",
+    "jobs",
+    "report",
+    "task",
+]
+
+_MODULES = {
+    "client.executor": "Executor",
+    "client.group": "Group group",
+    "client.job": "Job job jobs",
+    "client.task": "Task command task",
+    "model.errors": "Error JobCancelled JobFailed OutOfMemory SpecError TargetError "
+    "Unsatisfiable WaitTimeout",
+    "model.resources": "Resources",
+    "model.status": "Status",
+    "runner.context": "context report",
+}
+
+if not TYPE_CHECKING:  # Hidden from type checkers, which would accept any misspelt name.
+
+    def __getattr__(name: str) -> object:
+        for module, names in _MODULES.items():
+            if name in names.split():
+                value = getattr(__import__(f"farside.{module}", fromlist=[name]), name)
+                globals()[name] = value
+                return value
+        raise AttributeError(f"module 'farside' has no attribute {name!r}")
+
+
+def __dir__() -> "list[str]":
+    return [*__all__, "__version__"]

@@ -1,0 +1,54 @@
+"""What a job used against what it asked for, and what to ask for next time."""
+
+from __future__ import annotations
+
+import math
+
+from farside.model.resources import Resources
+from farside.model.status import State, Status
+from farside.model.units import GIB, MIB, format_duration, format_size
+
+_HEADROOM = 1.5
+_LONG_ENOUGH = 2.0  # Seconds. A shorter job's CPU use says more about start-up than about it.
+
+
+def used(status: Status, asked: Resources) -> dict[str, str]:
+    """The lines of a receipt, by heading. There are none for a job that has not run."""
+    usage = status.usage
+    if not usage.wall_seconds:
+        return {}
+    cpus = f"{usage.cpu_seconds / usage.wall_seconds:.1f}"
+    memory = format_size(usage.peak_memory)
+    most_cpus, most_memory = asked.cpu_limit or asked.cpus, asked.memory_limit or asked.memory
+    lines = {
+        "time": format_duration(usage.wall_seconds),
+        "CPU": f"{cpus} of {most_cpus:g}" if most_cpus else cpus,
+        "peak memory": f"{memory} of {format_size(most_memory)}" if most_memory else memory,
+    }
+    if usage.gpu_peak_memory is not None:
+        lines["GPU"] = f"{usage.gpu_utilization:.0%} busy, {format_size(usage.gpu_peak_memory)}"
+    return lines
+
+
+def roomy(size: float) -> str:
+    """A round request that holds `size` with room to spare, spelt as an option."""
+    size *= _HEADROOM
+    if size > GIB:
+        return f"{math.ceil(size / GIB)}GiB"
+    return format_size(max(1, math.ceil(size / (128 * MIB))) * 128 * MIB).replace(" ", "")
+
+
+def advice(status: Status, asked: Resources) -> str | None:
+    """A better request, if a job that succeeded was far from its own, or close to its limit."""
+    if status.state != State.SUCCEEDED:
+        return None
+    usage, better = status.usage, []
+    if asked.cpus and usage.wall_seconds >= _LONG_ENOUGH:
+        enough = max(1, math.ceil(usage.cpu_seconds / usage.wall_seconds - 0.1))
+        if enough <= asked.cpus / 2:
+            better.append(f"cpus={enough}")
+    if asked.memory:
+        wasteful = asked.memory >= max(4 * usage.peak_memory, usage.peak_memory + 256 * MIB)
+        if wasteful or usage.peak_memory > 0.9 * (asked.memory_limit or asked.memory):
+            better.append(f"memory={roomy(usage.peak_memory)}")
+    return f"A better request would be {', '.join(better)}." if better else None

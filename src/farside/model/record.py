@@ -1,0 +1,80 @@
+"""What was submitted: the contents of a job's `job.json`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from farside.model.errors import Error
+from farside.model.spec import JobSpec, Options, spec_of
+
+FORMAT = 1
+
+
+def check_format(data: dict[str, Any], what: str) -> dict[str, Any]:
+    """The fields of a stored document, unless a later farside wrote it."""
+    if data["format"] > FORMAT:
+        raise Error(
+            f"{what} is stored in format {data['format']}, and this farside reads up to {FORMAT}. "
+            "Upgrade farside."
+        )
+    return {name: value for name, value in data.items() if name != "format"}
+
+
+@dataclass(frozen=True)
+class Call:
+    """What a function needs of the Python that submitted it."""
+
+    title: str
+    python: Sequence[str]  # The interpreter and its flags.
+    path: Sequence[str]
+    argv: Sequence[str]
+    # For a warm start: `path` less the project's folders, the libraries that the code names, and
+    # what tells this function from others. `habit` is None if the code must import its libraries
+    # itself, because it configures them first.
+    library_path: Sequence[str]
+    imports: Sequence[str]
+    habit: str | None
+
+
+@dataclass(frozen=True)
+class Code:
+    """A snapshot of the project, and the folder that it was taken from."""
+
+    root: str
+    snapshot: str
+
+
+@dataclass(frozen=True)
+class Record:
+    """One job: a `command` or a `call`, with its options and its place."""
+
+    id: str
+    name: str
+    target: str
+    url: str
+    submitted: float
+    options: Options
+    cwd: str
+    code: Code
+    command: Sequence[str] | None = None
+    call: Call | None = None
+    group: str | None = None
+    parallel: int | None = None
+
+    @cached_property
+    def spec(self) -> JobSpec:
+        return spec_of(self.options)
+
+    def to_json(self) -> dict[str, Any]:
+        data = {name: getattr(self, name) for name in self.__dataclass_fields__}
+        call = self.call and vars(self.call)
+        return {"format": FORMAT, **data, "code": vars(self.code), "call": call}
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> Record:
+        data = check_format(data, f"Job {data['id']}")
+        call = data["call"] and Call(**data["call"])
+        return cls(**{**data, "code": Code(**data["code"]), "call": call})

@@ -1,0 +1,205 @@
+"""The options of a job. Keywords, flags and the keys of a job file all come from `JobSpec`.
+
+Each option's parser takes a Python value or its text, and returns the plainest spelling of it:
+one that JSON can hold and that the parser reads back unchanged.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, fields
+from functools import cached_property
+from typing import Any
+
+from farside.model.errors import SpecError, suggest
+from farside.model.resources import Resources, checked, parse_gpus, parse_range, spell_range
+from farside.model.status import Reason
+from farside.model.units import parse_cpus, parse_duration, parse_size
+
+Options = Mapping[str, Any]
+
+# What other launchers call these, where the spelling alone would not lead here.
+SYNONYMS = {"ram": "memory", "time": "timeout", "cwd": "workdir", "target": "on", "cores": "cpus"}
+
+
+def _text(value: object) -> str:
+    if isinstance(value, os.PathLike):
+        value = os.fspath(value)
+    if not isinstance(value, str) or not value.strip():
+        raise ValueError("must be text that is not empty")
+    if re.search(r"[\x00-\x1f\x7f-\x9f]", value):
+        raise ValueError("holds a control character; remove it")
+    return value
+
+
+def _items(value: object) -> list[Any]:
+    return list(value) if isinstance(value, (list, tuple, set, frozenset)) else [value]
+
+
+def _each(parse: Callable[[Any], str]) -> Callable[[object], tuple[str, ...]]:
+    return lambda value: tuple(dict.fromkeys(map(parse, _items(value))))
+
+
+def _words(value: object) -> list[str]:
+    """A list of things that cannot hold a comma, and so may be written `a,b`."""
+    return [word.strip() for item in _items(value) for word in str(item).split(",")]
+
+
+def parse_count(value: object) -> int:
+    if not re.fullmatch(r"[0-9]{1,9}", str(value).strip()):
+        raise ValueError("must be a whole number, zero or more")
+    return int(str(value))
+
+
+def _reason(value: object) -> str:
+    word = str(value).strip().lower().replace("-", "_")
+    reasons = [reason.value for reason in Reason]
+    if word not in reasons:
+        raise SpecError(f"retry_on: {value!r} is not a reason. {suggest(word, reasons)}")
+    return word
+
+
+def _pairs(option: str) -> Callable[[object], dict[str, str]]:
+    def parse(value: object) -> dict[str, str]:
+        if not isinstance(value, Mapping):
+            items = _items(value)
+            if not all(isinstance(item, str) and "=" in item for item in items):
+                raise ValueError("must map names to values, or be written NAME=VALUE")
+            value = dict(item.split("=", 1) for item in items)
+        for name, text in value.items():
+            if "=" in checked(option, _text, name):
+                raise SpecError(f"{option}: the name {name!r} cannot hold '='.")
+            if not isinstance(text, (str, int, float, os.PathLike)) or "\0" in str(text):
+                raise SpecError(f"{option}: {name} must be a number, or text without NUL.")
+        return {name: str(text) for name, text in value.items()}
+
+    return parse
+
+
+def _secrets(value: object) -> tuple[str, ...]:
+    names = _words(value)
+    if not all(re.fullmatch(r"[A-Za-z_]\w*", name) for name in names):
+        # What was given may be the secret itself, so it is not repeated.
+        raise SpecError(
+            "secrets: give only the names of environment variables, such as HF_TOKEN. "
+            "Their values are read from the environment at submit."
+        )
+    return tuple(dict.fromkeys(names))
+
+
+def _pattern(value: object) -> str:
+    pattern = _text(value)
+    if os.path.isabs(pattern) or ".." in pattern.split("/"):
+        raise ValueError("must stay inside the job's working directory; write it like runs/*.pt")
+    return pattern
+
+
+def _preload(value: object) -> bool | tuple[str, ...]:
+    names = tuple(_words(value))
+    if len(names) == 1 and names[0].lower() in ("true", "false"):
+        return names[0].lower() == "true"
+    if not all(part.isidentifier() for name in names for part in name.split(".")):
+        raise ValueError("must be true, false or a list of module names")
+    return names
+
+
+def _option(parse: Callable[[Any], Any], form: str, help: str, default: Any = None) -> Any:
+    """`form` shows a value in help. It ends in `...` if several may be given."""
+    metadata = {"parse": parse, "form": form, "help": help}
+    return field(default_factory=lambda: default, metadata=metadata)
+
+
+@dataclass(frozen=True)
+class JobSpec:
+    """Checked options. Build one from what `parse_options` returns."""
+
+    on: tuple[str, ...] = _option(
+        _each(_text), "TARGET...", "Where to run (default: FARSIDE_ON, else local).", ()
+    )
+    cpus: float | str | None = _option(
+        lambda value: spell_range(*parse_range(value, parse_cpus)),
+        "N",
+        "CPUs: 2, 0.5, 500m, or request..limit.",
+    )
+    memory: int | str | None = _option(
+        lambda value: spell_range(*parse_range(value, parse_size)),
+        "SIZE",
+        "Memory: 4G, 512MiB, or request..limit.",
+    )
+    gpus: tuple[str, ...] = _option(
+        lambda value: tuple(map(str, parse_gpus(value))),
+        "GPUS...",
+        "GPUs: 2, A100, A100:2 or all. Several are alternatives.",
+        (),
+    )
+    timeout: float | None = _option(
+        parse_duration, "TIME", "End the job after running this long: 90, 45m, 1h30m."
+    )
+    retries: int = _option(parse_count, "N", "How often to run again after a failure.", 0)
+    retry_on: tuple[str, ...] = _option(
+        lambda value: _each(_reason)(_words(value)),
+        "REASON...",
+        "The failures to retry (default: preempted, lost, out_of_memory).",
+        (Reason.PREEMPTED.value, Reason.LOST.value, Reason.OUT_OF_MEMORY.value),
+    )
+    env: Mapping[str, str] = _option(_pairs("env"), "NAME=VALUE...", "Set a variable.", {})
+    secrets: tuple[str, ...] = _option(
+        _secrets, "NAME...", "Pass this variable on, and never store it with the job.", ()
+    )
+    outputs: tuple[str, ...] = _option(
+        _each(_pattern), "GLOB...", "Keep these files with the job when it ends.", ()
+    )
+    workdir: str | None = _option(_text, "DIR", "Run here (default: the current directory).")
+    name: str | None = _option(_text, "NAME", "A name to find the job by.")
+    labels: Mapping[str, str] = _option(_pairs("labels"), "KEY=VALUE...", "Label the job.", {})
+    after: tuple[str, ...] = _option(
+        _each(lambda job: _text(getattr(job, "id", job))),
+        "JOB...",
+        "Start only when this job has succeeded.",
+        (),
+    )
+    keep_warm: float | None = _option(
+        lambda value: parse_duration(value, zero=True),
+        "TIME",
+        "Stay ready for the next job this long (default: 5m).",
+    )
+    preload: bool | tuple[str, ...] = _option(
+        _preload, "MODULE...", "For a function: also import this ahead; false starts cold.", True
+    )
+
+    @cached_property
+    def resources(self) -> Resources:
+        return Resources(self.cpus, self.memory, self.gpus)
+
+
+OPTIONS = {option.name: option.metadata for option in fields(JobSpec)}
+
+
+def parse_options(given: Options) -> dict[str, Any]:
+    """Check every option. A value of None stays, and means "back to the default"."""
+    parsed = {}
+    for name, value in given.items():
+        if name not in OPTIONS:
+            cure = suggest(SYNONYMS.get(name, name), OPTIONS)
+            raise SpecError(f"There is no option {name!r}. {cure}")
+        parsed[name] = None if value is None else checked(name, OPTIONS[name]["parse"], value)
+    return parsed
+
+
+def merge_options(*layers: Options) -> dict[str, Any]:
+    """Later layers win. `env` and `labels` are merged name by name."""
+    merged: dict[str, Any] = {}
+    for layer in layers:
+        for name, value in layer.items():
+            both = isinstance(value, dict) and isinstance(merged.get(name), dict)
+            merged[name] = {**merged[name], **value} if both else value
+    return merged
+
+
+def spec_of(options: Options) -> JobSpec:
+    """The spec for parsed options, fresh or read back from JSON."""
+    given = {name: value for name, value in options.items() if value is not None}
+    lists = {name: tuple(value) for name, value in given.items() if isinstance(value, list)}
+    return JobSpec(**{**given, **lists})
