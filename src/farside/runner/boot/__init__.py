@@ -1,0 +1,1 @@
+"""The folder that a job finds first on its PYTHONPATH."""

@@ -1,0 +1,232 @@
+"""Makes every Python in a job see the job's CPU count and the project's code as it was at submit.
+
+A job has this folder first on its PYTHONPATH, so each Python that it starts, of any version and
+in any environment, runs this file first. For that reason it imports nothing from farside.
+"""
+
+from __future__ import annotations
+
+import _imp
+import _io
+import io
+import marshal
+import os
+import sys
+from importlib.machinery import FileFinder, ModuleSpec, SourceFileLoader
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from types import CodeType, TracebackType
+    from typing import Any, BinaryIO
+
+
+def emulate_cpu_count() -> None:
+    """Honour PYTHON_CPU_COUNT before Python 3.13, which does so by itself."""
+    count = os.environ.get("PYTHON_CPU_COUNT", "")
+    if sys.version_info < (3, 13) and count.isdigit():
+
+        def cpu_count() -> int:
+            return int(count)
+
+        cpu_count.__module__, cpu_count.__qualname__ = "os", "cpu_count"
+        os.cpu_count = cpu_count
+
+
+class FrozenCode:
+    """The files of a snapshot, served under the paths that they had."""
+
+    def __init__(self, manifest: str, root: str) -> None:
+        import json
+
+        self._blobs = os.path.dirname(manifest)
+        self._files: dict[str, dict[str, str]] = {}  # Digests by folder, then by name.
+        self._real: dict[str, str] = {}
+        with open(manifest, "rb") as file:
+            for folder, entries in json.loads(file.read())["folders"].items():
+                path = os.path.normpath(os.path.join(root, folder))
+                self._files[path] = {name: entry["sha256"] for name, entry in entries.items()}
+
+    def _folder(self, path: str) -> dict[str, str] | None:
+        path = os.path.join(os.getcwd(), path) if not path.startswith("/") else path
+        if path not in self._real:
+            self._real[path] = os.path.realpath(path)
+        return self._files.get(self._real[path])
+
+    def blob(self, path: object) -> str | None:
+        """Where the frozen text of `path` is kept, if it is a file of the project."""
+        if not isinstance(path, str) or not path.endswith(".py"):
+            return None
+        folder, name = os.path.split(path)
+        digest = (self._folder(folder) or {}).get(name)
+        return digest and f"{self._blobs}/{digest}"
+
+    def code(self, path: str, blob: str) -> CodeType:
+        """Bytecode is cached by the digest of its source, so it cannot be stale."""
+        cache = f"{blob}.{sys.implementation.cache_tag}.{sys.flags.optimize}"
+        try:
+            with open(cache, "rb") as file:
+                code: CodeType = marshal.loads(file.read())
+            _imp._fix_co_filename(code, path)  # type: ignore[attr-defined]
+            return code
+        except (OSError, EOFError, ValueError):
+            pass
+        with open(blob, "rb") as file:
+            code = compile(file.read(), path, "exec", dont_inherit=True)
+        try:
+            with open(
+                os.open(f"{cache}.{os.getpid()}", os.O_WRONLY | os.O_CREAT, 0o600), "wb"
+            ) as f:
+                marshal.dump(code, f)
+            os.replace(f"{cache}.{os.getpid()}", cache)
+        except OSError:
+            pass
+        return code
+
+    def serve_imports(self) -> None:
+        """Patch the standard loader itself, which editable installs and `runpy` also use."""
+        get_code, open_code, find_spec = (
+            SourceFileLoader.get_code,
+            io.open_code,
+            FileFinder.find_spec,
+        )
+
+        def frozen_get_code(loader: SourceFileLoader, name: str) -> CodeType | None:
+            blob = self.blob(loader.path)
+            return self.code(loader.path, blob) if blob else get_code(loader, name)
+
+        def frozen_open_code(path: str) -> BinaryIO:
+            return open_code(self.blob(path) or path)  # type: ignore[return-value]
+
+        def frozen_find_spec(finder: FileFinder, name: str, target: Any = None) -> Any:
+            spec = find_spec(finder, name, target)
+            if (spec is None or spec.loader is None) and self._folder(finder.path) is not None:
+                return self._find_deleted(finder.path, name) or spec
+            return spec
+
+        def find_deleted_folder(path: str) -> FileFinder:
+            if self._folder(path) is None:
+                raise ImportError(path)
+            return FileFinder(path)
+
+        SourceFileLoader.get_code = frozen_get_code  # type: ignore[method-assign,assignment]
+        FileFinder.find_spec = frozen_find_spec  # type: ignore[method-assign,assignment]
+        io.open_code = _io.open_code = frozen_open_code
+        sys.path_hooks.append(find_deleted_folder)
+
+    def _find_deleted(self, folder: str, name: str) -> ModuleSpec | None:
+        stem = os.path.join(folder, name.rpartition(".")[2])
+        for path in (f"{stem}/__init__.py", f"{stem}.py"):
+            if self.blob(path):
+                from importlib.util import spec_from_file_location
+
+                return spec_from_file_location(name, path)
+        if self._folder(stem) is None:
+            return None
+        namespace = ModuleSpec(name, None, is_package=True)
+        namespace.submodule_search_locations = [stem]
+        return namespace
+
+    def serve_tracebacks(self) -> None:
+        import linecache
+
+        update = linecache.updatecache
+
+        def frozen_update(filename: str, module_globals: Any = None) -> list[str]:
+            blob = self.blob(filename)
+            if not blob:
+                return update(filename, module_globals)
+            lines = update(blob)
+            linecache.cache[filename] = (0, None, lines, filename)  # No time: never checked.
+            return lines
+
+        def print_exception(kind: Any, error: Any, trace: TracebackType | None) -> None:
+            # The built-in hook reads source lines straight from the disk.
+            import traceback
+
+            while trace and trace.tb_frame.f_globals.get("__name__") in ("runpy", __name__):
+                trace = trace.tb_next
+            if trace and trace.tb_frame.f_code.co_filename == _STAND_IN:
+                trace = trace.tb_next
+            traceback.print_exception(kind, error, trace)
+
+        linecache.updatecache = frozen_update
+        if sys.excepthook is sys.__excepthook__:
+            sys.excepthook = print_exception
+
+    def serve_script(self) -> None:
+        """If the script of `python SCRIPT` was edited or deleted since submit, run the old one."""
+        script = os.path.abspath(sys.argv[0]) if getattr(sys, "argv", None) else ""
+        blob = self.blob(script)
+        if blob and _contents(blob) != _contents(script):
+            sys.path_hooks.insert(0, _Script(script, self.code(script, blob)).claim)
+
+
+def _contents(path: str) -> bytes | None:
+    try:
+        with open(path, "rb") as file:
+            return file.read()
+    except OSError:
+        return None
+
+
+_STAND_IN = "<frozen script>"
+
+
+class _Script:
+    """Python offers its script's path to the path hooks, in case that is a zip file to run.
+
+    This takes the offer, and then puts back all that would tell the run from a plain one.
+    """
+
+    def __init__(self, path: str, code: CodeType) -> None:
+        self._path = path
+        self._code = code
+
+    def claim(self, path: str) -> _Script:
+        if os.path.abspath(path) != self._path:
+            raise ImportError(path)
+        sys.path_hooks.remove(self.claim)
+        return self
+
+    def find_spec(self, name: str, target: object = None) -> ModuleSpec | None:
+        return ModuleSpec(name, self, origin=self._path) if name == "__main__" else None  # type: ignore[arg-type]
+
+    def get_code(self, name: str) -> CodeType:
+        return compile("exec(__loader__.restore(globals()))", _STAND_IN, "exec", dont_inherit=True)
+
+    def restore(self, namespace: dict[str, Any]) -> CodeType:
+        sys.path_importer_cache.pop(sys.path[0], None)
+        sys.path[0] = os.path.dirname(os.path.realpath(self._path))
+        loader = SourceFileLoader("__main__", self._path)
+        namespace.update(__spec__=None, __package__=None, __cached__=None, __loader__=loader)
+        return self._code
+
+
+def freeze() -> FrozenCode | None:
+    manifest = os.environ.get("FARSIDE_CODE")
+    if not manifest:
+        return None
+    code = FrozenCode(manifest, os.environ["FARSIDE_CODE_ROOT"])
+    code.serve_imports()
+    code.serve_tracebacks()
+    return code
+
+
+def _start() -> None:
+    here = os.path.dirname(__file__)
+    sys.path[:] = [entry for entry in sys.path if entry != here]
+    emulate_cpu_count()
+    if code := freeze():
+        code.serve_script()
+    # Now run the sitecustomize that this one hid, if there is one.
+    ours = sys.modules.pop(__name__)
+    try:
+        import sitecustomize  # type: ignore[import-not-found]  # noqa: F401
+    except ImportError as error:
+        sys.modules[__name__] = ours
+        if error.name != __name__:
+            raise
+
+
+if __name__ == "sitecustomize":
+    _start()

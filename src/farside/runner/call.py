@@ -1,0 +1,147 @@
+"""Calls a job's function, in the job's own process, and stores how each call came out.
+
+The result is a list with an entry for each call: `("returned", value)`, or
+`("raised", summary, traceback, pickled exception or None)`.
+"""
+
+from __future__ import annotations
+
+import io
+import json
+import os
+import sys
+import traceback
+import types
+from collections.abc import Callable
+from importlib.machinery import ModuleSpec
+from typing import Any
+
+from farside.model.errors import Error
+from farside.model.record import Call
+from farside.model.status import EXIT_REFUSED, Reason
+from farside.runner import pickling
+from farside.runner.files import write_json, write_whole
+from farside.runner.folder import ARGUMENTS, FAILURE, FUNCTION, IMPORTED, RESULT, JobFolder
+from farside.runner.libraries import fork_safe
+
+Outcome = tuple[Any, ...]
+
+
+def _folders() -> tuple[JobFolder, str]:
+    attempt = os.environ["FARSIDE_ATTEMPT_DIR"]
+    return JobFolder(os.path.dirname(attempt)), attempt
+
+
+def _load(path: str, main: dict[str, Any]) -> Any:
+    with open(path, "rb") as file:
+        return pickling.load_in_job(file, main)
+
+
+def define_again(main: dict[str, Any]) -> None:
+    """Give a child that `multiprocessing` spawned what the job's `__main__` has."""
+    folder, _ = _folders()
+    for name in (FUNCTION, ARGUMENTS):
+        with open(folder / name, "rb") as file:
+            defines = json.loads(file.readline())["main"]
+        if defines:
+            _load(folder / name, main)
+
+
+def _raised(error: BaseException) -> Outcome:
+    frames = error.__traceback__
+    while frames and frames.tb_frame.f_globals is globals():
+        frames = frames.tb_next
+    text = "".join(traceback.format_exception(type(error), error, frames))
+    try:
+        said = str(error).strip().partition("\n")[0][:300]
+    except Exception:
+        said = ""
+    summary = f"{type(error).__name__}: {said}" if said else type(error).__name__
+    pickled = io.BytesIO()
+    try:
+        pickled.writelines(pickling.dump(error).chunks())
+    except Exception:
+        return "raised", summary, text, None
+    return "raised", summary, text, pickled.getvalue()
+
+
+def _outcome(function: Callable[..., Any], args: Any, kwargs: Any) -> Outcome:
+    pid = os.getpid()
+    try:
+        value = function(*args, **kwargs)
+        if isinstance(value, types.CoroutineType):
+            import asyncio
+
+            value = asyncio.run(value)
+    except SystemExit as request:
+        if request.code or os.getpid() != pid:
+            raise
+        value = None
+    except BaseException as error:
+        if os.getpid() != pid:
+            raise
+        return _raised(error)
+    if os.getpid() != pid:  # A child that the function forked has no say in the result.
+        sys.exit(0)
+    return "returned", value
+
+
+def _picklable(outcome: Outcome) -> Outcome:
+    try:
+        pickling.dump(outcome)
+    except Exception as problem:
+        from farside.runner.blame import culprit
+
+        holder = culprit([("`result`", outcome[1])]) or "its result"
+        message = (
+            f"The function returned, but {holder} cannot be pickled ({problem}). "
+            "Return plain data, or write it to context().output_dir."
+        )
+        return _raised(Error(message))
+    return outcome
+
+
+def _run(call: Call) -> int:
+    folder, attempt = _folders()
+    sys.argv, sys.path[:] = list(call.argv), call.path
+    main = sys.modules["__main__"] = types.ModuleType("__main__")
+    # `multiprocessing` runs this module in a spawned child, in place of the submitting script.
+    main.__spec__ = ModuleSpec("farside.runner.spawned", None)
+    if "__mp_main__" in sys.modules:
+        sys.modules["__mp_main__"] = main
+    before = set(fork_safe(sys.modules))
+
+    def fail(reason: Reason, message: str, trace: str) -> None:
+        write_json(
+            f"{attempt}/{FAILURE}", {"reason": reason, "message": message, "traceback": trace}
+        )
+
+    try:
+        function, calls = (
+            _load(folder / FUNCTION, vars(main)),
+            _load(folder / ARGUMENTS, vars(main)),
+        )
+    except Exception as error:
+        _, summary, trace, _ = _raised(error)
+        fail(Reason.SETUP, f"The function or its arguments could not be loaded: {summary}", trace)
+        return EXIT_REFUSED
+    outcomes = [_outcome(function, args, kwargs) for args, kwargs in calls]
+    try:
+        parcel = pickling.dump(outcomes)
+    except Exception:
+        outcomes = [_picklable(outcome) for outcome in outcomes]
+        parcel = pickling.dump(outcomes)
+    write_whole(f"{attempt}/{RESULT}", parcel.chunks())
+    if (used := set(fork_safe(sys.modules))) - before:
+        write_json(f"{attempt}/{IMPORTED}", sorted(used))
+    for _, summary, trace, _ in (outcome for outcome in outcomes if outcome[0] == "raised"):
+        fail(Reason.EXCEPTION, f"Raised {summary}", trace)
+        return 1
+    return 0
+
+
+def main(call: Call | None = None) -> None:
+    """Never returns: the interpreter ends as usual, with threads joined and `atexit` run."""
+    call = call or _folders()[0].record().call
+    assert call is not None
+    sys.exit(_run(call))

@@ -1,0 +1,86 @@
+"""Carries a job's stdout and stderr into its output file."""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import struct
+import termios
+import tty
+from collections.abc import Mapping, Sequence
+
+from farside.runner.files import append
+from farside.runner.output import NOTE, STDERR, STDOUT, frame
+
+_CHUNK = 2**16
+
+
+def _open_terminal(size: Sequence[int]) -> tuple[int, int]:
+    ours, theirs = os.openpty()
+    tty.setraw(theirs)  # Otherwise every newline would gain a carriage return.
+    columns, rows = size
+    fcntl.ioctl(theirs, termios.TIOCSWINSZ, struct.pack("4H", rows, columns, 0, 0))
+    return ours, theirs
+
+
+class Capture:
+    """A pipe for each stream, or a terminal where the submitter watches through one."""
+
+    def __init__(self, path: str, terminals: Mapping[str, Sequence[int]]) -> None:
+        self._path = path
+        self._theirs: dict[int, int] = {}
+        self.streams: dict[int, int] = {}  # By the descriptor that we read.
+        self.stderr_tail = b""
+        self.problem: OSError | None = None
+        for stream, name in ((STDOUT, "stdout"), (STDERR, "stderr")):
+            ours, theirs = _open_terminal(terminals[name]) if name in terminals else os.pipe()
+            os.set_blocking(ours, False)
+            self.streams[ours] = stream
+            self._theirs[stream] = theirs
+
+    def attach(self) -> None:
+        """In the job's process: make these its stdout and stderr."""
+        for stream, theirs in self._theirs.items():
+            os.dup2(theirs, stream)
+        self.detach()
+        for ours in self.streams:
+            os.close(ours)
+
+    def detach(self) -> None:
+        """In the runner: leave the writing ends to the job."""
+        for theirs in self._theirs.values():
+            os.close(theirs)
+
+    def pump(self, descriptor: int) -> int:
+        """Store what is waiting, and return how many bytes that was."""
+        try:
+            data = os.read(descriptor, _CHUNK)
+        except BlockingIOError:
+            return 0
+        except OSError:  # A terminal reports its end as an error.
+            data = b""
+        if not data:
+            del self.streams[descriptor]
+            return 0
+        if self.streams[descriptor] == STDERR:
+            self.stderr_tail = (self.stderr_tail + data)[-_CHUNK:]
+        self.write(self.streams[descriptor], data)
+        return len(data)
+
+    def drain(self) -> None:
+        """Store the rest, once the job is gone. A stranger that holds a pipe cannot prolong it."""
+        for descriptor in list(self.streams):
+            budget = 64 * _CHUNK
+            while budget > 0 and (size := self.pump(descriptor)):
+                budget -= size
+
+    def write(self, stream: int, data: bytes) -> None:
+        """On a full disk the job goes on; its log ends there, and `problem` says why."""
+        if self.problem is None:
+            try:
+                append(self._path, frame(stream, data))
+            except OSError as problem:
+                self.problem = problem
+
+    def note(self, sentence: str) -> None:
+        self.write(NOTE, f"farside: {sentence}\n".encode(errors="replace"))

@@ -1,0 +1,91 @@
+"""The words for each way in which an attempt can end. Pure, and the same on every target."""
+
+from __future__ import annotations
+
+import re
+import signal
+from dataclasses import replace
+
+from farside.model.receipt import roomy
+from farside.model.status import (
+    EXIT_CANCELLED,
+    EXIT_OUT_OF_MEMORY,
+    EXIT_REFUSED,
+    EXIT_TIMEOUT,
+    Reason,
+    State,
+    Status,
+    Usage,
+)
+from farside.model.units import format_duration, format_size
+
+
+def _failed(reason: Reason, exit_code: int, message: str) -> Status:
+    return Status(State.FAILED, message, reason, exit_code)
+
+
+def succeeded() -> Status:
+    return Status(State.SUCCEEDED, "Succeeded.", exit_code=0)
+
+
+def cancelled(message: str = "Cancelled.") -> Status:
+    return Status(State.CANCELLED, message, exit_code=EXIT_CANCELLED)
+
+
+def cancelled_unstarted() -> Status:
+    return cancelled("Cancelled before it started.")
+
+
+def lost(message: str) -> Status:
+    return _failed(Reason.LOST, EXIT_REFUSED, message)
+
+
+def not_set_up(message: str) -> Status:
+    return _failed(Reason.SETUP, EXIT_REFUSED, message)
+
+
+def raised(message: str) -> Status:
+    return _failed(Reason.EXCEPTION, 1, message)
+
+
+def preempted() -> Status:
+    message = "Stopped from outside: its runner was told to end, as when a machine shuts down."
+    return _failed(Reason.PREEMPTED, EXIT_CANCELLED, message)
+
+
+def timed_out(timeout: float) -> Status:
+    message = f"Stopped at its time limit of {format_duration(timeout)}; raise `timeout` for more."
+    return _failed(Reason.TIMEOUT, EXIT_TIMEOUT, message)
+
+
+def out_of_memory(limit: int, peak: int) -> Status:
+    message = (
+        f"Ran out of memory: it reached {format_size(peak)} and its limit is {format_size(limit)}; "
+        f"try memory={roomy(max(peak, limit * 4 / 3))}."
+    )
+    return _failed(Reason.OUT_OF_MEMORY, EXIT_OUT_OF_MEMORY, message)
+
+
+def exited(code: int) -> Status:
+    if code == 0:
+        return _failed(Reason.EXIT, 1, "Its process exited before the function returned.")
+    return _failed(Reason.EXIT, code, f"Exited with status {code}.")
+
+
+def signalled(number: int, stderr_tail: bytes) -> Status:
+    """Names the innermost Python frame, if `faulthandler` printed a stack."""
+    names = {member.value: member.name for member in signal.Signals}
+    message = f"Killed by {names.get(number, 'signal')} ({signal.strsignal(number) or number})"
+    _, fatal, dump = stderr_tail.decode(errors="replace").rpartition("Fatal Python error")
+    stack = dump.rpartition("Current thread")[2]
+    frames = re.findall(r'File "(.*)", line (\d+) in (.*)', stack) if fatal else []
+    if frames:
+        path, line, function = frames[0]
+        message += f" in {function} at {path}:{line}; its log has the Python stack"
+    elif number == signal.SIGKILL:
+        message += ", not from farside: someone killed it, or the machine ran out of memory"
+    return _failed(Reason.SIGNAL, 128 + number, f"{message}.")
+
+
+def of_attempt(ending: Status, attempt: int, usage: Usage) -> Status:
+    return replace(ending, attempt=attempt, usage=usage)

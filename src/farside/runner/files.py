@@ -1,0 +1,71 @@
+"""Private files that either appear whole or only grow."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+from collections.abc import Iterable
+from typing import Any
+
+
+def private(path: str, flags: int) -> int:
+    """An `opener` for files that only their owner may read."""
+    return os.open(path, flags, 0o600)
+
+
+def write_whole(path: str, chunks: Iterable[bytes | memoryview]) -> None:
+    """Readers find all of the new file or none of it."""
+    folder, name = os.path.split(path)
+    draft = f"{folder}/.{name}.{os.urandom(4).hex()}"
+    try:
+        with open(draft, "xb", opener=private) as file:
+            file.writelines(chunks)
+        os.replace(draft, path)
+    except BaseException:
+        discard(draft)
+        raise
+
+
+def json_line(value: object) -> bytes:
+    return json.dumps(value).encode() + b"\n"
+
+
+def write_json(path: str, value: object) -> None:
+    write_whole(path, [json_line(value)])
+
+
+def read_json(path: str) -> Any:
+    with open(path, "rb", buffering=0) as file:
+        return json.loads(file.read())
+
+
+def append(path: str, data: bytes) -> None:
+    """Add to a file in one write, which other appending processes cannot split."""
+    with open(path, "ab", opener=private) as file:
+        file.write(data)
+
+
+def read_bytes(path: str, offset: int = 0, size: int = -1) -> bytes:
+    """A file's bytes from `offset` on. A file that is not there yet has none."""
+    try:
+        with open(path, "rb", buffering=0) as file:
+            if offset:
+                file.seek(offset)
+            return file.read(size)
+    except (FileNotFoundError, ProcessLookupError):  # The second is how /proc says it.
+        return b""
+
+
+def json_lines(data: bytes) -> list[dict[str, Any]]:
+    """The objects in a file of JSON lines, less any that a crash cut short."""
+    values = []
+    for line in data.splitlines():
+        with contextlib.suppress(ValueError):
+            values.append(json.loads(line))
+    return [value for value in values if isinstance(value, dict)]
+
+
+def discard(path: str) -> None:
+    with contextlib.suppress(FileNotFoundError):
+        os.unlink(path)

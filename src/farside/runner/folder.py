@@ -1,0 +1,125 @@
+"""The job folder: its file names, its events, and what they add up to. See docs/storage.md."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from farside.model.record import Record
+from farside.model.resources import Resources
+from farside.model.spec import JobSpec, Options
+from farside.model.status import Status, Usage
+from farside.runner.files import (
+    append,
+    json_line,
+    json_lines,
+    private,
+    read_bytes,
+    read_json,
+)
+
+# In the job's folder.
+RECORD = "job.json"
+FUNCTION = "function"
+ARGUMENTS = "arguments"
+CANCEL = "cancel"
+OUTPUTS = "outputs"
+CHECKPOINT = "checkpoint"
+
+# In each attempt's folder.
+AGENT_EVENTS = "agent.jsonl"
+RUNNER_EVENTS = "runner.jsonl"
+OUTPUT = "output"
+METRICS = "metrics.jsonl"
+RESULT = "result"
+FAILURE = "failure.json"
+IMPORTED = "imported.json"
+STOPPING = "stopping"
+
+
+def in_attempt(attempt: int, name: str = "") -> str:
+    """The name, within a job's folder, of one attempt's file."""
+    return f"attempt-{attempt}/{name}"
+
+
+@dataclass(frozen=True)
+class Progress:
+    """A job's latest attempt, as its events tell it."""
+
+    attempt: int = 1
+    overrides: Options = field(default_factory=dict)  # What a retry changed in the options.
+    previous: Status | None = None
+    granted: dict[str, Any] | None = None
+    started: dict[str, Any] | None = None
+    usage: Usage = field(default_factory=Usage)
+    ended: Status | None = None  # Set only when no attempt follows.
+
+    def resources(self, spec: JobSpec) -> Resources:
+        if not self.overrides:
+            return spec.resources
+        return Resources(spec.cpus, self.overrides["memory"], spec.gpus)
+
+
+def read_progress(read: Callable[[str], bytes]) -> Progress:
+    """Follow the attempts to the latest. `read` gives a file of the job's folder, or nothing."""
+    attempt, previous = 1, None
+    overrides: Options = {}
+    while True:
+        # The runner's word comes last, so that it stands if the agent also gave one.
+        lines = read(in_attempt(attempt, AGENT_EVENTS)).splitlines()
+        told = read(in_attempt(attempt, RUNNER_EVENTS)).splitlines()
+        lines += told[:1] + told[1:][-2:]  # Between these lie only earlier samples of usage.
+        events = {event.get("event"): event for event in json_lines(b"\n".join(lines))}
+        end = events.get("ended")
+        ended = Status.from_json(end["status"]) if end else None
+        if not end or end["retry"] is None:
+            usage = Usage(**events["usage"]["usage"]) if "usage" in events else Usage()
+            granted, started = events.get("granted"), events.get("started")
+            return Progress(attempt, overrides, previous, granted, started, usage, ended)
+        attempt, overrides, previous = attempt + 1, end["retry"], ended
+
+
+class JobFolder:
+    """A job's folder on a file system that this process can reach."""
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+
+    def __truediv__(self, name: str) -> str:
+        return f"{self.path}/{name}"
+
+    def record(self) -> Record:
+        return Record.from_json(read_json(self / RECORD))
+
+    def progress(self) -> Progress:
+        return read_progress(lambda name: read_bytes(self / name))
+
+    def cancelled(self) -> bool:
+        return os.access(self / CANCEL, os.F_OK)
+
+    def make(self, name: str) -> None:
+        with contextlib.suppress(FileExistsError):
+            os.mkdir(self / name, 0o700)
+
+    def claim(self, attempt: int) -> bool:
+        """Become the one runner of an attempt. False if another was first."""
+        self.make(in_attempt(attempt))
+        try:
+            os.close(private(self / in_attempt(attempt, RUNNER_EVENTS), os.O_CREAT | os.O_EXCL))
+        except FileExistsError:
+            return False
+        return True
+
+    def claimed(self, attempt: int) -> bool:
+        return os.access(self / in_attempt(attempt, RUNNER_EVENTS), os.F_OK)
+
+    def note(self, attempt: int, file: str, event: str, /, **facts: object) -> None:
+        line = json_line({"event": event, "time": time.time(), **facts})
+        append(self / in_attempt(attempt, file), line)
+
+    def end(self, file: str, status: Status, retry: Options | None) -> None:
+        self.note(status.attempt, file, "ended", status=status.to_json(), retry=retry)

@@ -1,0 +1,118 @@
+"""Everything that a runner is given for one attempt, and the job's environment that follows."""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from farside.model.record import Record
+from farside.model.resources import Resources
+from farside.runner.folder import CHECKPOINT, METRICS, OUTPUTS, JobFolder, in_attempt
+
+_PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
+_BOOT = f"{_PACKAGE}/runner/boot"
+
+_CPU_COUNT_VARIABLES = (
+    "PYTHON_CPU_COUNT",
+    "OMP_NUM_THREADS",
+    "OPENBLAS_NUM_THREADS",
+    "MKL_NUM_THREADS",
+    "BLIS_NUM_THREADS",
+    "VECLIB_MAXIMUM_THREADS",
+    "NUMEXPR_NUM_THREADS",
+    "NUMBA_NUM_THREADS",
+    "RAYON_NUM_THREADS",
+    "POLARS_MAX_THREADS",
+    "LOKY_MAX_CPU_COUNT",
+)
+
+
+def python_command(python: Sequence[str], module: str, *arguments: str) -> list[str]:
+    """A command that calls `main` of a module of this very farside, installed there or not."""
+    program = (
+        "import sys; sys.path[:] = [sys.argv.pop(1), *filter(None, sys.path)]; "
+        f"import farside; del sys.path[0]; from {module} import main; main()"
+    )
+    return [*python, "-c", program, os.path.dirname(_PACKAGE), *arguments]
+
+
+def startup_variables(record: Record) -> dict[str, str]:
+    """The variables that Python and its libraries read as they start. `env` has the last word."""
+    variables = {"PYTHONUNBUFFERED": "1", "PYTHONFAULTHANDLER": "1"}
+    if limit := record.spec.resources.cpu_limit:
+        variables.update(dict.fromkeys(_CPU_COUNT_VARIABLES, str(math.ceil(limit))))
+    return {**variables, **record.spec.env}
+
+
+def outer_environment() -> dict[str, str]:
+    """This process's environment, less whatever farside changed if this process is in a job."""
+    merged = {**os.environ, **json.loads(os.environ.get("FARSIDE_OUTER", "{}"))}
+    return {n: value for n, value in merged.items() if value is not None and n != "FARSIDE_OUTER"}
+
+
+@dataclass(frozen=True)
+class Surroundings:
+    """What a job inherits from the process that submitted it."""
+
+    environment: Mapping[str, str]
+    umask: int
+    rlimits: Mapping[str, int]  # Soft limits, by their names in the `resource` module.
+    terminals: Mapping[str, Sequence[int]]  # Columns and rows, for "stdout" and "stderr".
+
+
+@dataclass(frozen=True)
+class Launch:
+    folder: JobFolder
+    record: Record
+    attempt: int
+    resources: Resources
+    surroundings: Surroundings
+    blobs: str  # The folder that holds the frozen code.
+    cores: Sequence[int]
+    gpus: Sequence[str]
+    variables: Mapping[str, str]  # From the scheduler, such as those that hide other GPUs.
+    most_memory: int  # All that the machine can give.
+    grace: float
+
+    def file(self, name: str) -> str:
+        return self.folder / in_attempt(self.attempt, name)
+
+    @cached_property
+    def environment(self) -> dict[str, str]:
+        outer, spec = self.surroundings.environment, self.record.spec
+        ours = {**startup_variables(self.record), **self.variables}
+        given_path = ours.get("PYTHONPATH", outer.get("PYTHONPATH"))
+        ours.update(
+            PYTHONPATH=os.pathsep.join(filter(None, [_BOOT, given_path])),
+            PWD=self.record.cwd,
+            FARSIDE_JOB_ID=self.record.id,
+            FARSIDE_ATTEMPT=str(self.attempt),
+            FARSIDE_CPUS=str(self.resources.cpu_limit or len(self.cores)),
+            FARSIDE_MEMORY=str(self.resources.memory_limit or self.most_memory),
+            FARSIDE_GPUS=",".join(self.gpus),
+            FARSIDE_RANK="0",
+            FARSIDE_WORLD_SIZE="1",
+            FARSIDE_NODE_RANK="0",
+            FARSIDE_NODES="1",
+            FARSIDE_OUTPUT_DIR=self.folder / OUTPUTS,
+            FARSIDE_CHECKPOINT_DIR=self.folder / CHECKPOINT,
+            FARSIDE_METRICS_FILE=self.file(METRICS),
+            FARSIDE_ATTEMPT_DIR=self.file("").rstrip("/"),
+            FARSIDE_CODE=f"{self.blobs}/{self.record.code.snapshot}",
+            FARSIDE_CODE_ROOT=self.record.code.root,
+        )
+        # A job that submits jobs hands them what it was given itself, not its own confinement.
+        undo = {name: spec.env.get(name, outer.get(name)) for name in ours}
+        return {**outer, **ours, "FARSIDE_OUTER": json.dumps(undo)}
+
+    def command(self) -> Sequence[str]:
+        """What to execute: the job's command, or a fresh Python that calls its function."""
+        call = self.record.call
+        if self.record.command:
+            return self.record.command
+        return python_command(call.python if call else [sys.executable], "farside.runner.call")

@@ -1,0 +1,50 @@
+"""The libraries that are safe to import once and fork from, and what a fork must renew in them."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Container
+
+# Only whole, public parts whose import has no side effect; tests/test_warm.py forks after each.
+_PARTS = {
+    "numpy": "fft linalg ma polynomial random",
+    "scipy": "cluster fft integrate interpolate io linalg ndimage optimize signal sparse spatial "
+    "special stats",
+    "pandas": "",
+    "sklearn": "calibration cluster compose covariance datasets decomposition "
+    "discriminant_analysis dummy ensemble feature_extraction feature_selection gaussian_process "
+    "impute inspection linear_model manifold metrics mixture model_selection multiclass "
+    "multioutput naive_bayes neighbors neural_network pipeline preprocessing svm tree",
+    "torch": "_dynamo",
+}
+FORK_SAFE = [
+    name
+    for library, parts in _PARTS.items()
+    for name in (library, *(f"{library}.{part}" for part in parts.split()))
+]
+# The variables that they read once, as they are imported.
+SETTINGS = (
+    r"\b(?:OMP|GOMP|KMP|MKL|OPENBLAS|NUMEXPR|NPY|NUMPY|SCIPY|SKLEARN|JOBLIB|LOKY|PANDAS"
+    r"|ATEN|TORCH[A-Z]*|PYTORCH)_[A-Z]"
+)
+
+
+def fork_safe(modules: Container[str]) -> list[str]:
+    return [name for name in FORK_SAFE if name in modules]
+
+
+def named_by(words: Container[str]) -> list[str]:
+    """The fork-safe modules whose every part is among the words of some code."""
+    return [name for name in FORK_SAFE if all(part in words for part in name.split("."))]
+
+
+def renew() -> None:
+    """Give a fork what a fresh import would have drawn. `random` does so by itself."""
+    if numpy_random := sys.modules.get("numpy.random"):
+        numpy_random.seed()
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.seed()
+    if process := sys.modules.get("multiprocessing.process"):
+        process.current_process().authkey = os.urandom(32)
+        vars(process)["ORIGINAL_DIR"] = os.getcwd()

@@ -1,0 +1,209 @@
+"""cloudpickle, mended where it would make a job differ from a plain run.
+
+Stored pickles name the underscored functions of this module: do not move or rename them.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import copyreg
+import dataclasses
+import functools
+import linecache
+import os
+import pickle
+import sys
+import types
+import weakref
+from collections.abc import Callable
+from typing import Any, BinaryIO
+
+import cloudpickle
+
+from farside.runner.parcel import Parcel, read_buffers
+
+_Cached = type(functools.cache(print))
+# Classes that are whole in this process. cloudpickle finds them again when they come back, but
+# would then overwrite their attributes with the copies.
+_settled: weakref.WeakSet[type] = weakref.WeakSet()
+
+
+def _settle(cls: type, how: tuple[Callable[[type, Any], object], Any]) -> None:
+    if cls not in _settled:
+        how[0](cls, how[1])
+        _settled.add(cls)
+
+
+def _find(module: str, qualname: str) -> Any:
+    return functools.reduce(getattr, qualname.split("."), sys.modules[module])
+
+
+def _unwrapped(module: str, qualname: str) -> Any:
+    __import__(module)
+    return _find(module, qualname).__wrapped__
+
+
+def _cached(function: Callable[..., object], parameters: dict[str, Any]) -> object:
+    return functools.lru_cache(**parameters)(function)
+
+
+def _exception(cls: type[BaseException], base: Any, args: Any) -> BaseException:
+    """An exception as it was, without a call to a constructor that may take anything."""
+    error: BaseException = base.__new__(cls, *args)
+    base.__init__(error, *args)
+    return error
+
+
+def _restore(error: BaseException, state: dict[str, Any]) -> None:
+    for name, value in state.items():
+        object.__setattr__(error, name, value)  # Frozen dataclasses refuse the usual way.
+
+
+def _main_namespace(attributes: dict[str, Any]) -> dict[str, Any]:
+    """Stands for the job's `__main__` in a pickle; `load` supplies the real one."""
+    return attributes
+
+
+def found_by_name(thing: Any) -> Any:
+    """What has this thing's name in this thing's module, if anything."""
+    try:
+        return _find(thing.__module__, thing.__qualname__)
+    except (AttributeError, KeyError):
+        return None
+
+
+def _reduce_exception(error: BaseException) -> Any:
+    cls = type(error)
+    base: Any = next(
+        c for c in cls.__mro__ if c.__module__ == "builtins" and issubclass(c, BaseException)
+    )
+    own_way = cls.__reduce__ is not base.__reduce__ or cls.__reduce_ex__ is not base.__reduce_ex__
+    if cls is base or own_way or cls in copyreg.dispatch_table:
+        return NotImplemented
+    _, args, *rest = base.__reduce__(error)
+    slots = {n: getattr(error, n) for n in copyreg._slotnames(cls) if hasattr(error, n)}  # type: ignore[attr-defined]
+    state = {**((rest and rest[0]) or {}), **slots}
+    return _exception, (cls, base, args), state, None, None, _restore
+
+
+@functools.lru_cache(maxsize=1024)
+def _send_by_value_unless_importable(module: types.ModuleType) -> None:
+    """A module that was loaded from a path, or from a folder no longer on `sys.path`."""
+    path = getattr(module, "__file__", None) or ""
+    if path.endswith(".py") and not path.startswith((sys.prefix, sys.base_prefix)):
+        top = module.__name__.partition(".")[0]
+        finders = (finder for finder in sys.meta_path if hasattr(finder, "find_spec"))
+        if top != "farside" and not any(finder.find_spec(top, None) for finder in finders):
+            with contextlib.suppress(ValueError):
+                cloudpickle.register_pickle_by_value(module)
+
+
+class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Pickles one value into `parcel`, and notes the code and the modules that it meets."""
+
+    def __init__(self) -> None:
+        self.parcel = Parcel()
+        super().__init__(self.parcel, protocol=5, buffer_callback=self.parcel.set_aside)
+        self.code: list[types.CodeType] = []
+        self.modules: set[str] = set()
+        self.from_main: dict[str, object] = {}
+
+    def reducer_override(self, thing: Any) -> Any:
+        if isinstance(thing, types.CodeType):
+            self.code.append(thing)
+            self.parcel.facts["code"] = True
+        elif isinstance(thing, types.ModuleType):
+            self._meet(thing.__name__)
+        elif isinstance(thing, BaseException):
+            return _reduce_exception(thing)
+        elif thing is dataclasses.MISSING:
+            return getattr, (dataclasses, "MISSING")
+        elif isinstance(thing, (type, types.FunctionType, _Cached)) or hasattr(
+            type(thing), "_by_value"
+        ):
+            return self._reduce_definition(thing)
+        return NotImplemented
+
+    def _meet(self, name: object) -> None:
+        if isinstance(name, str) and name not in self.modules:
+            self.modules.add(name)
+            if name != "__main__" and isinstance(sys.modules.get(name), types.ModuleType):
+                _send_by_value_unless_importable(sys.modules[name])
+
+    def _reduce_definition(self, thing: Any) -> Any:
+        module, named = getattr(thing, "__module__", None), found_by_name(thing)
+        self._meet(module)
+        decorated = named is not thing and getattr(named, "__wrapped__", None) is thing
+        by_value = module == "__main__" or module in cloudpickle.list_registry_pickle_by_value()
+        if module == "__main__" and (named is thing or decorated) and "." not in thing.__qualname__:
+            self.from_main.setdefault(thing.__qualname__, thing)
+        if decorated and not by_value:
+            return _unwrapped, (module, thing.__qualname__)
+        if by_value or named is not thing:
+            if isinstance(thing, _Cached):
+                return _cached, (thing.__wrapped__, dict(thing.cache_parameters()))
+            if hasattr(type(thing), "_by_value"):
+                return thing._by_value()
+        reduced = super().reducer_override(thing)
+        if isinstance(thing, type) and reduced is not NotImplemented and len(reduced) == 6:
+            _settled.add(thing)
+            return *reduced[:2], (reduced[5], reduced[2]), None, None, _settle
+        return reduced
+
+
+class _MainGlobals(dict):  # type: ignore[type-arg]
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _main_namespace, (dict(self),)
+
+
+def dump(value: object) -> Parcel:
+    pickler = Pickler()
+    pickler.dump(value)
+    return pickler.parcel
+
+
+def dump_for_job(value: object) -> Pickler:
+    """Pickle so that what `__main__` defined here is defined in the job's `__main__`.
+
+    There, functions share their globals, and the standard pickle finds them by name, as
+    `multiprocessing` and `torch.save` need.
+    """
+    pickler, main = Pickler(), vars(sys.modules["__main__"])
+    kept = {name: main[name] for name in ("__name__", "__package__", "__file__") if name in main}
+    pickler.globals_ref[id(main)] = _MainGlobals(kept)
+    pickler.dump(value)
+    # A notebook's cells have no files, and tracebacks need their text.
+    names = {code.co_filename for code in pickler.code}
+    cells = {
+        n: linecache.getlines(n) for n in names if n in linecache.cache and not os.path.exists(n)
+    }
+    pickler.parcel.facts["main"] = bool(pickler.from_main)
+    pickler.dump((dict(pickler.from_main), cells))
+    return pickler
+
+
+def load(file: BinaryIO) -> Any:
+    return pickle.load(file, buffers=read_buffers(file))
+
+
+def load_in_job(file: BinaryIO, main: dict[str, Any]) -> Any:
+    """Load what `dump_for_job` made, with `main` as the namespace of `__main__`."""
+
+    def namespace(attributes: dict[str, Any]) -> dict[str, Any]:
+        main.update(attributes)
+        return main
+
+    class Unpickler(pickle.Unpickler):
+        def find_class(self, module: str, name: str) -> Any:
+            found = super().find_class(module, name)
+            return namespace if found is _main_namespace else found
+
+    unpickler = Unpickler(file, buffers=read_buffers(file))
+    value = unpickler.load()
+    definitions, cells = unpickler.load()
+    for name, thing in definitions.items():
+        if getattr(main.get(name), "__wrapped__", None) is not thing:
+            main[name] = thing
+    for name, lines in cells.items():
+        linecache.cache[name] = (0, None, lines, name)
+    return value

@@ -1,0 +1,233 @@
+"""The runner: it starts one attempt, watches it to its end, and records how that went."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+import select
+import signal
+import time
+import warnings
+from collections.abc import Callable
+from dataclasses import replace
+
+from farside.model.retry import retry_with
+from farside.model.status import Reason, Status, Usage
+from farside.model.units import format_size
+from farside.runner import endings, outputs, processes, work
+from farside.runner.capture import Capture
+from farside.runner.cgroup import Cgroup, nursery
+from farside.runner.files import append, json_lines, read_bytes
+from farside.runner.folder import (
+    CHECKPOINT,
+    FAILURE,
+    OUTPUT,
+    OUTPUTS,
+    RESULT,
+    RUNNER_EVENTS,
+    STOPPING,
+)
+from farside.runner.launch import Launch
+from farside.runner.output import TRACEBACK
+from farside.runner.usage import Meter
+
+_SETTLE = 0.25  # Seconds for the job's leftover processes to finish by themselves.
+_BATCH = 0.002  # Seconds to let a busy printer fill its pipe, rather than wake for every line.
+
+
+def fork() -> int:
+    with warnings.catch_warnings():
+        # Python counts the idle native threads of libraries that are known to handle a fork.
+        warnings.simplefilter("ignore", DeprecationWarning)
+        return os.fork()
+
+
+class Supervisor:
+    """Call `start` once the attempt is claimed; then, in the parent, `finish`."""
+
+    def __init__(self, launch: Launch) -> None:
+        self._launch = launch
+        self._limit = launch.resources.memory_limit
+        self._capture = Capture(launch.file(OUTPUT), launch.surroundings.terminals)
+        self._meter = Meter(launch.gpus, launch.surroundings.environment)
+        self._cgroup = self._make_cgroup()
+        self._pid = 0
+        self._exit_code: int | None = None
+        self._verdict: Status | None = None  # Why we ended the job, if we did.
+        self._terminate_at = self._kill_at = math.inf
+        self._next_sample = 0.02
+        self._next_report = 1.0
+        self.readers: dict[int, Callable[[], object]] = {}  # Others' descriptors to attend to.
+
+    def _make_cgroup(self) -> Cgroup | None:
+        if self._limit and (parent := nursery()):
+            cgroup = parent.child(f"farside-{self._launch.record.id}-{self._launch.attempt}")
+            if cgroup.create(self._limit):
+                return cgroup
+        return None
+
+    def start(self, **facts: object) -> bool:
+        """Fork the job's process, ready for its work, and return True in that process alone."""
+        launch = self._launch
+        launch.folder.make(OUTPUTS)
+        launch.folder.make(CHECKPOINT)
+        processes.adopt_orphans()
+        cgroup = self._cgroup and vars(self._cgroup)
+        self._note("started", runner=os.getpid(), cgroup=cgroup, **facts)
+        self._pid = fork()
+        if not self._pid:
+            work.enter(launch, self._capture, self._cgroup)
+        return not self._pid
+
+    def finish(self) -> bool:
+        """Return when every process of the job is gone: True if no attempt is to follow."""
+        self._capture.detach()
+        self._listen_for_signals()
+        while self._reap():
+            self._act()
+            self._wait()
+        self._capture.drain()
+        status = self._conclude(self._meter.usage())
+        launch = self._launch
+        for complaint in outputs.collect(
+            launch.record.spec.outputs, launch.record.cwd, launch.folder / OUTPUTS
+        ):
+            self._capture.note(complaint)
+        if problem := self._capture.problem:
+            status = replace(status, message=f"{status.message} Its log was cut short: {problem}.")
+        retry = retry_with(launch.record.spec, launch.resources, status, launch.most_memory)
+        if retry is not None:
+            more = replace(launch.resources, memory=retry.get("memory"), max_memory=None)
+            limit = more.memory_limit if status.reason == Reason.OUT_OF_MEMORY else None
+            self._capture.note(
+                f"Attempt {launch.attempt} failed. {status.message} Trying again"
+                + (f" with {format_size(limit)}." if limit else ".")
+            )
+        launch.folder.end(RUNNER_EVENTS, status, retry)
+        return retry is None
+
+    def check_cancelled(self) -> None:
+        if self._launch.folder.cancelled():
+            self._stop(endings.cancelled(), self._launch.grace)
+
+    def _note(self, event: str, **facts: object) -> None:
+        self._launch.folder.note(self._launch.attempt, RUNNER_EVENTS, event, **facts)
+
+    def _listen_for_signals(self) -> None:
+        woken, wake = os.pipe()
+        os.set_blocking(wake, False)
+        signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
+        for number in (signal.SIGCHLD, signal.SIGTERM):
+            signal.signal(number, lambda *_: None)
+
+        def on_signal() -> None:
+            if signal.SIGTERM in os.read(woken, 4096):
+                self._stop(endings.preempted(), self._launch.grace)
+
+        self.readers[woken] = on_signal
+
+    def _reap(self) -> bool:
+        """Collect the dead, and say whether anything lives. As a subreaper we would know."""
+        while True:
+            try:
+                pid, status, usage = os.wait4(-1, os.WNOHANG)
+            except ChildProcessError:
+                if not processes.LINUX:
+                    processes.send([-self._pid], signal.SIGKILL)
+                return False
+            if not pid:
+                return True
+            self._meter.count_ended(usage)
+            if pid == self._pid:
+                self._exit_code = os.waitstatus_to_exitcode(status)
+                if self._kill_at == math.inf:
+                    self._terminate_at = self._meter.elapsed() + _SETTLE
+                    self._kill_at = self._terminate_at + self._launch.grace
+
+    def _stop(self, verdict: Status, grace: float) -> None:
+        """End the job for a reason of ours. The first reason stands, unless the work is done."""
+        now = self._meter.elapsed()
+        if self._verdict is None and self._exit_code is None:
+            self._verdict = verdict
+            self._terminate_at = now if grace else math.inf
+            with contextlib.suppress(OSError):
+                append(self._launch.file(STOPPING), b"")
+        self._kill_at = min(self._kill_at, now + grace)
+
+    def _signal(self, number: int) -> None:
+        pids = [process.pid for process in processes.descendants()]
+        processes.send(pids if processes.LINUX else [-self._pid], number)
+
+    def _act(self) -> None:
+        """Do whatever has come due."""
+        timeout = self._launch.record.spec.timeout
+        if timeout and self._meter.elapsed() >= timeout:
+            self._stop(endings.timed_out(timeout), self._launch.grace)
+        if self._meter.elapsed() >= self._next_sample:
+            self._sample()
+        now = self._meter.elapsed()
+        if now >= self._kill_at:
+            self._signal(signal.SIGKILL)
+            self._kill_at = now + 0.02  # Again, for any that forked meanwhile.
+        elif now >= self._terminate_at:
+            self._signal(signal.SIGTERM)
+            self._signal(signal.SIGCONT)  # A stopped process must run to handle it.
+            self._terminate_at = math.inf
+
+    def _sample(self) -> None:
+        began = self._meter.elapsed()
+        held = self._meter.sample()
+        if self._limit and (
+            self._cgroup.killed_for_memory() if self._cgroup else held > self._limit
+        ):
+            self._stop(endings.out_of_memory(self._limit, max(held, self._limit)), grace=0)
+        now = self._meter.elapsed()
+        longest = 0.05 if self._limit and not self._cgroup else 0.25
+        # Often while the job is young, and never for more than a twentieth of the time.
+        self._next_sample = now + max(min(0.02 + now / 20, longest), min(20 * (now - began), 2))
+        self.check_cancelled()
+        self._meter.sample_gpus()
+        if now >= self._next_report:
+            self._next_report = now + min(max(1, now / 10), 60)
+            with contextlib.suppress(OSError):  # A full disk is no reason to end the job.
+                self._note("usage", usage=vars(self._meter.usage()), memory=held)
+
+    def _wait(self) -> None:
+        now, timeout = self._meter.elapsed(), self._launch.record.spec.timeout or 0
+        due = [self._next_sample, self._terminate_at, self._kill_at]
+        pause = min([*due, timeout] if timeout > now else due) - now
+        ready, _, _ = select.select([*self._capture.streams, *self.readers], [], [], max(0, pause))
+        sizes = [self._capture.pump(fd) for fd in ready if fd in self._capture.streams]
+        for descriptor in ready:
+            if descriptor in self.readers:
+                self.readers[descriptor]()
+        if len(sizes) == len(ready) and 0 < sum(sizes) < 2048 and now > 0.05:
+            time.sleep(_BATCH)
+
+    def _conclude(self, usage: Usage) -> Status:
+        ending = self._verdict or self._own_ending()
+        if self._cgroup and self._limit:
+            if self._cgroup.killed_for_memory() and not self._verdict:
+                ending = endings.out_of_memory(self._limit, self._limit)
+            self._cgroup.remove()
+            # The kernel held it to the limit, whatever was shared with a warm interpreter.
+            full = ending.reason == Reason.OUT_OF_MEMORY
+            peak = self._limit if full else min(usage.peak_memory, self._limit)
+            usage = replace(usage, peak_memory=peak)
+        if ending.reason == Reason.OUT_OF_MEMORY and self._limit:
+            ending = endings.out_of_memory(self._limit, usage.peak_memory)
+        return endings.of_attempt(ending, self._launch.attempt, usage)
+
+    def _own_ending(self) -> Status:
+        code, launch = self._exit_code or 0, self._launch
+        for failure in json_lines(read_bytes(launch.file(FAILURE))) if code else ():
+            if trace := failure.get("traceback"):
+                self._capture.write(TRACEBACK, trace.encode(errors="backslashreplace"))
+            tell = endings.not_set_up if failure["reason"] == Reason.SETUP else endings.raised
+            return tell(failure["message"])
+        if code < 0:
+            return endings.signalled(-code, self._capture.stderr_tail)
+        if code or (launch.record.call and not os.path.exists(launch.file(RESULT))):
+            return endings.exited(code)
+        return endings.succeeded()
