@@ -1,0 +1,1 @@
+"""One machine's queue. Standard library only, Python 3.9 and later."""

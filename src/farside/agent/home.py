@@ -1,0 +1,78 @@
+"""Where one user's state lies, and where the agent that serves it can be reached."""
+
+from __future__ import annotations
+
+import os
+import stat
+import sys
+import zlib
+from dataclasses import dataclass
+from functools import cached_property
+
+from farside.model.errors import TargetError
+from farside.runner.folder import JobFolder
+
+# A Linux home may be shared by many hosts. A Mac's is not, and its name changes with the network.
+HOST = os.uname().nodename if sys.platform == "linux" else "localhost"
+
+
+@dataclass(frozen=True)
+class Home:
+    path: str
+
+    def job(self, job: str) -> JobFolder:
+        return JobFolder(f"{self.path}/jobs/{job}")
+
+    @property
+    def blobs(self) -> str:
+        return f"{self.path}/blobs"
+
+    @property
+    def host(self) -> str:
+        return f"{self.path}/hosts/{HOST}"
+
+    @property
+    def queue(self) -> str:
+        return f"{self.host}/queue"
+
+    @property
+    def log(self) -> str:
+        return f"{self.host}/agent.log"
+
+    def ticket(self, job: str) -> str:
+        return f"{self.queue}/{job}"
+
+    def queued(self) -> list[str]:
+        """The jobs that have a ticket: all that are not finished."""
+        names = os.listdir(self.queue) if os.path.isdir(self.queue) else []
+        return [name for name in names if not name.startswith(".")]
+
+    def make(self, folder: str) -> None:
+        """Create a folder of the home, and those above it, for this user alone."""
+        if not os.path.isdir(folder):
+            if folder != self.path:
+                self.make(os.path.dirname(folder))
+            os.makedirs(folder, 0o700, exist_ok=True)
+
+    @cached_property
+    def _runtime(self) -> str:
+        # Not in the home, which may be on NFS or too long a path for a socket. Not under TMPDIR
+        # or XDG_RUNTIME_DIR, which differ between logins: one home must have one agent.
+        folder = f"/tmp/farside-{os.getuid()}"
+        os.makedirs(folder, 0o700, exist_ok=True)
+        found = os.lstat(folder)
+        if found.st_uid != os.getuid() or found.st_mode & 0o077 or not stat.S_ISDIR(found.st_mode):
+            raise TargetError(f"{folder} is not a private folder of yours; have it removed.")
+        name = os.fsencode(f"{HOST}:{self.path}")
+        return f"{folder}/{zlib.crc32(name):08x}{zlib.crc32(name[::-1]):08x}"
+
+    @property
+    def lock(self) -> str:
+        return f"{self._runtime}.lock"
+
+    @property
+    def agent_socket(self) -> str:
+        return f"{self._runtime}.agent"
+
+    def runner_socket(self, job: str, attempt: int) -> str:
+        return f"{self._runtime}.{job}-{attempt}"

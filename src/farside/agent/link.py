@@ -1,0 +1,119 @@
+"""Reaching the agent, and starting it when there is none. Messages are lines of JSON."""
+
+from __future__ import annotations
+
+import fcntl
+import json
+import os
+import socket
+import subprocess
+import sys
+import time
+from typing import Any
+
+from farside.agent.home import Home
+from farside.model.errors import TargetError
+from farside.runner.files import discard, json_line, private, read_bytes
+from farside.runner.launch import python_command
+
+_PATIENCE = 30.0
+# The agent outlives its starter, so it keeps none of that one's secrets.
+_INHERITED = (
+    "PATH",
+    "HOME",
+    "LANG",
+    "LD_LIBRARY_PATH",
+    "XDG_RUNTIME_DIR",
+    "DBUS_SESSION_BUS_ADDRESS",
+)
+BARE_PYTHON = (sys.executable, "-I", "-S")
+
+
+def connect(path: str) -> socket.socket | None:
+    """A connection to the process that listens at `path`, if it lives."""
+    connection = socket.socket(socket.AF_UNIX)
+    try:
+        connection.connect(path)
+    except (FileNotFoundError, ConnectionRefusedError):
+        connection.close()
+        return None
+    return connection
+
+
+def listen(path: str) -> socket.socket:
+    discard(path)
+    listener = socket.socket(socket.AF_UNIX)
+    listener.bind(path)
+    listener.listen(1024)
+    return listener
+
+
+def summon(home: Home) -> None:
+    """Start an agent, unless another process holds the lock.
+
+    The lock and the listening socket are made here and handed down, so that requests can be sent
+    at once and wait for the agent to read them.
+    """
+    home.make(home.queue)
+    with open(home.lock, "ab", opener=private) as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            if not os.path.samestat(os.fstat(lock.fileno()), os.stat(home.lock)):
+                return
+        except (BlockingIOError, FileNotFoundError):  # An agent lives, or is just leaving.
+            return
+        with listen(home.agent_socket) as listener, open(home.log, "ab", opener=private) as log:
+            handed = [listener.fileno(), lock.fileno()]
+            agent = python_command(BARE_PYTHON, "farside.agent.server", home.path, str(handed[0]))
+            subprocess.run(
+                ["/bin/sh", "-c", '"$@" &', "farside", *agent],  # So that it is nobody's child.
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                pass_fds=handed,
+                cwd="/",
+                env={name: os.environ[name] for name in _INHERITED if name in os.environ},
+                start_new_session=True,
+            )
+
+
+def enclosing_job(home: Home) -> str | None:
+    """The job of this home that the current process belongs to."""
+    job = os.environ.get("FARSIDE_JOB_ID", "")
+    inside = os.environ.get("FARSIDE_ATTEMPT_DIR", "").startswith(home.job(job) / "")
+    return job if inside else None
+
+
+def open_request(home: Home, request: dict[str, Any]) -> tuple[socket.socket, Any]:
+    """Send a request that is safe to repeat, and return the connection with the first reply."""
+    deadline, deaths = time.monotonic() + _PATIENCE, 0
+    while deaths < 5 and time.monotonic() < deadline:
+        connection = connect(home.agent_socket)
+        # An agent started inside a job would be confined and killed with it; its runner starts one.
+        if connection is None and not enclosing_job(home):
+            summon(home)
+            connection = connect(home.agent_socket)
+        if connection is None:
+            time.sleep(0.01)
+            continue
+        try:
+            connection.settimeout(_PATIENCE)
+            connection.sendall(json_line(request))
+            reply = bytearray()
+            # A watch's events follow its reply at once, and must stay unread.
+            while data := connection.recv(1 if request["do"] == "watch" else 2**16):
+                reply += data
+                if reply.endswith(b"\n"):
+                    return connection, json.loads(reply)
+        except (ConnectionError, socket.timeout):
+            pass
+        connection.close()
+        deaths += 1
+    last = read_bytes(home.log).decode(errors="replace").strip().rpartition("\n")[2]
+    raise TargetError(f"The local agent does not answer; its log, {home.log}, ends: {last or '-'}")
+
+
+def ask(home: Home, do: str, **arguments: object) -> Any:
+    connection, reply = open_request(home, {"do": do, **arguments})
+    connection.close()
+    return reply

@@ -1,0 +1,292 @@
+"""Takes each job from its ticket to its end. Its state is on disk, so any agent can go on."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import selectors
+import signal
+import socket
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+
+from farside.agent.admission import Admission, Need, Pool, Share
+from farside.agent.gpus import Gpu
+from farside.agent.home import Home
+from farside.agent.interpreters import Interpreter, Interpreters, bare, recipe
+from farside.agent.link import connect, listen
+from farside.agent.ticket import Ticket
+from farside.model.record import Record
+from farside.model.retry import retry_with
+from farside.model.spec import Options
+from farside.model.status import State, Status
+from farside.runner import endings, processes
+from farside.runner.cgroup import Cgroup
+from farside.runner.files import discard, read_bytes
+from farside.runner.folder import AGENT_EVENTS, IMPORTED, JobFolder, Progress, in_attempt
+from farside.runner.launch import Surroundings
+
+KEEP_WARM = 300.0
+
+
+@dataclass
+class _Job:
+    record: Record
+    folder: JobFolder
+    arrived: int
+    pool: Pool
+    parent: str | None
+    progress: Progress = field(default_factory=Progress)
+    after: set[str] = field(default_factory=set)  # The jobs that have yet to succeed.
+    awaits: set[str] = field(default_factory=set)  # Children that it has asked about.
+    runner: socket.socket | None = None
+    interpreter: Interpreter | None = None
+    surroundings: Surroundings | None = None  # Only while it runs: a long queue stays small.
+    false_starts: int = 0
+
+    @property
+    def need(self) -> Need:
+        resources = self.progress.resources(self.record.spec)
+        return Need(resources, self.pool, self.parent, self.record.group, self.record.parallel)
+
+    @property
+    def keep_warm(self) -> float:
+        keep = self.record.spec.keep_warm
+        return KEEP_WARM if keep is None else keep
+
+
+class Queue:
+    def __init__(
+        self, home: Home, selector: selectors.BaseSelector, changed: Callable[[str], None]
+    ) -> None:
+        self._home = home
+        self._selector = selector
+        self._changed = changed
+        self._admission = Admission()
+        self._dependents: dict[str, set[str]] = {}
+        self._lenders: set[str] = set()
+        self._ended: list[str] = []  # Whose dependents have yet to hear of it.
+        self._jobs: dict[str, _Job] = {}
+        self.interpreters = Interpreters(home)
+
+    def __len__(self) -> int:
+        return len(self._jobs)
+
+    def accept(self, ids: list[str]) -> None:
+        """Take up tickets: new ones, or those that an earlier agent left."""
+        new = []
+        for id in ids:
+            if id not in self._jobs and os.path.exists(self._home.ticket(id)):
+                with self._isolated(id):
+                    ticket, folder = Ticket.read(self._home.ticket(id)), self._home.job(id)
+                    job = _Job(folder.record(), folder, ticket.arrived, ticket.pool, ticket.parent)
+                    self._jobs[id] = job
+                    new.append(job)
+        for job in sorted(new, key=lambda job: job.arrived):
+            with self._isolated(job.record.id):
+                self._advance(job)
+
+    def observe(self, id: str, asker: str | None) -> str | bool:
+        """Why the job waits; else whether it has a runner."""
+        job = self._jobs.get(id)
+        if job is None:
+            return False
+        if asker and asker == job.parent and asker in self._jobs:
+            self._jobs[asker].awaits.add(id)
+            self._lenders.add(asker)
+        if job.runner:
+            return True
+        if job.after:
+            return f"Waiting for {', '.join(sorted(job.after))} to succeed."
+        return self._admission.explain(id, self._lenders)
+
+    def notice_cancel(self, id: str) -> None:
+        job = self._jobs.get(id)
+        if job and job.runner:
+            with contextlib.suppress(OSError):
+                job.runner.send(b"!", socket.MSG_DONTWAIT)
+        elif job:
+            with self._isolated(id):
+                self._advance(job)
+
+    def schedule(self) -> None:
+        """Start all that can start."""
+        while self._ended:
+            for id in self._dependents.pop(self._ended.pop(), ()):
+                if id in self._jobs:
+                    with self._isolated(id):
+                        self._advance(self._jobs[id])
+        while choice := self._admission.choose(self._lenders):
+            with self._isolated(choice[0]):
+                self._start(self._jobs[choice[0]], choice[1])
+        if self._ended:
+            self.schedule()
+
+    @contextlib.contextmanager
+    def _isolated(self, id: str) -> Iterator[None]:
+        """A job that is damaged, or cannot be written to, must not hold up the others."""
+        try:
+            yield
+        except Exception as problem:
+            traceback.print_exc()
+            with contextlib.suppress(Exception):
+                folder = self._home.job(id)
+                if not (progress := folder.progress()).ended:
+                    ending = endings.not_set_up(f"The agent could not run it: {problem}.")
+                    self._record(folder, progress, ending, retry=None)
+            self._forget(id)
+
+    def _advance(self, job: _Job, seen_to_die: bool = False) -> None:
+        """Work out what comes next for a job that has no runner known to us."""
+        id, folder = job.record.id, job.folder
+        self._admission.remove(id)
+        progress = job.progress = folder.progress()
+        if progress.granted and not progress.ended:
+            path = self._home.runner_socket(id, progress.attempt)
+            if not seen_to_die and (runner := connect(path)):
+                gpus = tuple(Gpu(*gpu) for gpu in progress.granted["gpus"])
+                return self._follow(job, runner, Share(tuple(progress.granted["cores"]), gpus))
+            discard(path)
+            progress = job.progress = folder.progress()  # It may have ended since the first look.
+        if progress.ended:
+            return self._forget(id)
+        if folder.claimed(progress.attempt):
+            _kill_orphans(folder, progress, seen_to_die)
+            message = "Its runner vanished: it was killed, or the machine restarted."
+            return self._end(
+                job, endings.cancelled() if folder.cancelled() else endings.lost(message)
+            )
+        if folder.cancelled():
+            return self._end(job, endings.cancelled_unstarted())
+        if job.false_starts > 2:
+            said = job.interpreter.said.decode(errors="replace").strip() if job.interpreter else ""
+            cause = said.rpartition("\n")[2] or f"see {self._home.log}"
+            return self._end(job, endings.not_set_up(f"Its runner could not start: {cause}."))
+        if unmet := self._check_after(job):
+            return self._end(job, endings.cancelled(unmet))
+        if not job.after:
+            self._admission.add(id, job.arrived, job.need)
+        return None
+
+    def _check_after(self, job: _Job) -> str | None:
+        """Note which jobs this one still waits for, and say so if one of them cannot succeed."""
+        after = job.record.spec.after if job.progress.attempt == 1 else ()
+        for other in list(job.after or after):
+            if other not in self._jobs:
+                self.accept([other])
+            if other in self._jobs:
+                job.after.add(other)
+                self._dependents.setdefault(other, set()).add(job.record.id)
+                continue
+            job.after.discard(other)
+            ended = self._home.job(other).progress().ended
+            if not ended or ended.state != State.SUCCEEDED:
+                fate = ended.headline if ended else "unknown to this machine"
+                return f"Cancelled, because it was to run after {other}, whose state is {fate}."
+        return None
+
+    def _start(self, job: _Job, share: Share) -> None:
+        record, attempt = job.record, job.progress.attempt
+        job.surroundings = Ticket.read(self._home.ticket(record.id)).surroundings
+        memory = job.progress.overrides.get("memory", record.spec.memory)
+        grant = {"attempt": attempt, "memory": memory, **share._asdict()}
+        job.folder.make(in_attempt(attempt))
+        job.folder.note(attempt, AGENT_EVENTS, "granted", **grant)
+        modules = self.interpreters.modules(record)
+        wanted = recipe(record, job.surroundings, modules)
+        if job.false_starts == 2 and wanted.warm:  # Once may be an upgrade; twice is a pattern.
+            self.interpreters.unsafe.add(wanted)
+        if wanted in self.interpreters.unsafe:
+            wanted = bare(record)
+        path = self._home.runner_socket(record.id, attempt)
+        with listen(path) as listener:
+            runner = connect(path)
+            assert runner is not None
+            job.interpreter = self.interpreters.get(wanted, job.keep_warm)
+            job.interpreter.send(modules, listener, job=record.id, grant=grant)
+        self._follow(job, runner, share)
+
+    def _follow(self, job: _Job, runner: socket.socket, share: Share) -> None:
+        job.runner = runner
+        self._admission.hold(job.record.id, job.arrived, job.need, share)
+        self._selector.register(runner, selectors.EVENT_READ, lambda: self._runner_gone(job))
+        self._changed(job.record.id)
+
+    def _runner_gone(self, job: _Job) -> None:
+        assert job.runner is not None
+        self._selector.unregister(job.runner)
+        job.runner.close()
+        job.runner, id = None, job.record.id
+        job.awaits.clear()
+        self._lenders.discard(id)
+        with self._isolated(id):
+            if job.interpreter and job.folder.claimed(job.progress.attempt):
+                job.false_starts = 0
+                self.interpreters.keep(job.interpreter, job.keep_warm)
+                self._learn(job)
+            elif job.interpreter and not job.folder.cancelled():
+                job.false_starts += 1
+                job.interpreter.relay()
+                self.interpreters.discard(job.interpreter)
+            job.surroundings = None
+            self._advance(job, seen_to_die=True)
+        self._changed(id)
+
+    def _learn(self, job: _Job) -> None:
+        """Import now what this job had to import itself, so that its next run finds it ready."""
+        used = read_bytes(job.folder / in_attempt(job.progress.attempt, IMPORTED))
+        if used and job.surroundings and job.interpreter and job.interpreter.recipe.warm:
+            self.interpreters.learn(job.record, json.loads(used))
+            modules = self.interpreters.modules(job.record)
+            wanted = recipe(job.record, job.surroundings, modules)
+            if job.keep_warm and wanted not in self.interpreters.unsafe:
+                self.interpreters.get(wanted, job.keep_warm).send(modules, None)
+
+    def _end(self, job: _Job, ending: Status) -> None:
+        """End an attempt that no runner will speak for."""
+        status = endings.of_attempt(ending, job.progress.attempt, job.progress.usage)
+        retry = retry_with(job.record.spec, job.need.resources, status, job.pool.memory)
+        self._record(job.folder, job.progress, ending, retry)
+        job.false_starts = 0
+        self._advance(job)
+
+    @staticmethod
+    def _record(
+        folder: JobFolder, progress: Progress, ending: Status, retry: Options | None
+    ) -> None:
+        folder.make(in_attempt(progress.attempt))
+        folder.end(
+            AGENT_EVENTS, endings.of_attempt(ending, progress.attempt, progress.usage), retry
+        )
+
+    def _forget(self, id: str) -> None:
+        with contextlib.suppress(OSError):
+            discard(self._home.ticket(id))
+        self._admission.remove(id)
+        job = self._jobs.pop(id, None)
+        if job and (parent := self._jobs.get(job.parent or "")):
+            parent.awaits.discard(id)
+            if not parent.awaits:
+                self._lenders.discard(parent.record.id)
+        self._ended.append(id)
+        self._changed(id)
+
+
+def _kill_orphans(folder: JobFolder, progress: Progress, seen_to_die: bool) -> None:
+    """End what a dead runner left behind, before its share is given to another job."""
+    started = progress.started or {}
+    cgroup = started.get("cgroup") and Cgroup(**started["cgroup"])
+    # If it died some time ago, its process id may since have become a stranger's session.
+    session = started.get("runner") if seen_to_die else None
+    mark = os.fsencode(f"FARSIDE_ATTEMPT_DIR={folder / in_attempt(progress.attempt)}".rstrip("/"))
+    deadline = time.monotonic() + 5
+    while time.monotonic() < deadline and (
+        left := [*processes.orphans(session, mark), *(cgroup.pids() if cgroup else [])]
+    ):
+        processes.send(left, signal.SIGKILL)
+        time.sleep(0.01)
+    if cgroup:
+        cgroup.remove()

@@ -1,0 +1,157 @@
+"""The agent's process: it answers on a private Unix socket, and leaves when it has been idle."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import resource
+import selectors
+import signal
+import socket
+import sys
+import time
+from functools import partial
+from typing import Any
+
+from farside.agent.enforcement import memory_enforcement
+from farside.agent.home import Home
+from farside.agent.interpreters import Interpreter
+from farside.agent.queue import Queue
+from farside.model.record import FORMAT
+from farside.runner.files import discard, json_line
+
+_TICK = 0.5
+_LINGER = 1.0
+_MOST_UNSENT = 2**22  # A watcher that falls this far behind is dropped, and starts again.
+
+
+class _Client:
+    def __init__(self, connection: socket.socket) -> None:
+        self.connection = connection
+        self.received = bytearray()
+        self.unsent = bytearray()
+
+
+class Server:
+    def __init__(self, home: Home, listener: socket.socket) -> None:
+        self._home = home
+        self._listener = listener
+        self._selector = selectors.DefaultSelector()
+        self._queue = Queue(home, self._selector, self._announce)
+        self._watchers: set[_Client] = set()
+        self._last_request = time.monotonic()
+
+    def serve(self) -> None:
+        self._selector.register(self._listener, selectors.EVENT_READ, self._accept)
+        self._queue.accept(self._home.queued())
+        born, next_tick = os.stat(self._home.queue), 0.0
+        while True:
+            self._queue.schedule()
+            while self._queue.interpreters.fresh:
+                new = self._queue.interpreters.fresh.pop()
+                self._selector.register(new.output, selectors.EVENT_READ, partial(self._relay, new))
+            for key, _ in self._selector.select(_TICK):
+                if self._selector.get_map().get(key.fd) is key:  # Not closed by an earlier one.
+                    key.data()
+            if time.monotonic() >= next_tick:
+                next_tick = time.monotonic() + _TICK
+                self._queue.interpreters.tidy()
+                if self._idle() or not _still_there(self._home.queue, born):
+                    return
+
+    def _idle(self) -> bool:
+        busy = len(self._queue) or len(self._queue.interpreters)
+        return not busy and time.monotonic() - self._last_request > _LINGER
+
+    def _relay(self, interpreter: Interpreter) -> None:
+        if not interpreter.relay():
+            self._selector.unregister(interpreter.output)
+            interpreter.output.close()
+
+    def _accept(self) -> None:
+        client = _Client(self._listener.accept()[0])
+        client.connection.setblocking(False)
+        self._selector.register(
+            client.connection, selectors.EVENT_READ, partial(self._hear, client)
+        )
+        self._hear(client)
+
+    def _hear(self, client: _Client) -> None:
+        if client.unsent:
+            self._send(client, b"")
+            return
+        try:
+            data = client.connection.recv(2**16)
+        except BlockingIOError:
+            return
+        except ConnectionError:
+            data = b""
+        client.received += data
+        if not data:
+            self._drop(client)
+        elif data.endswith(b"\n"):
+            request, client.received = json.loads(client.received), bytearray()
+            self._last_request = time.monotonic()
+            self._send(client, json_line(self._answer(client, request)))
+
+    def _answer(self, client: _Client, request: dict[str, Any]) -> object:
+        do, jobs = request["do"], request.get("jobs", [])
+        self._queue.accept(jobs)
+        if do == "observe":
+            return [self._queue.observe(job, request["asker"]) for job in jobs]
+        if do == "about":
+            return {"pid": os.getpid(), "memory_limits": memory_enforcement()}
+        if do == "cancel":
+            for job in jobs:
+                self._queue.notice_cancel(job)
+        elif do == "watch":
+            self._watchers.add(client)
+        return {"pid": os.getpid(), "format": FORMAT}
+
+    def _announce(self, job: str) -> None:
+        for watcher in list(self._watchers):
+            if len(watcher.unsent) > _MOST_UNSENT:
+                self._drop(watcher)
+            else:
+                self._send(watcher, f"{job}\n".encode())
+
+    def _send(self, client: _Client, data: bytes) -> None:
+        client.unsent += data
+        try:
+            with contextlib.suppress(BlockingIOError):
+                del client.unsent[: client.connection.send(client.unsent)]
+        except ConnectionError:
+            self._drop(client)
+            return
+        key = self._selector.get_key(client.connection)
+        events = selectors.EVENT_WRITE if client.unsent else selectors.EVENT_READ
+        self._selector.modify(client.connection, events, key.data)
+
+    def _drop(self, client: _Client) -> None:
+        self._watchers.discard(client)
+        self._selector.unregister(client.connection)
+        client.connection.close()
+
+
+def _still_there(path: str, found: os.stat_result) -> bool:
+    try:
+        return os.path.samestat(os.stat(path), found)
+    except FileNotFoundError:
+        return False
+
+
+def main() -> None:
+    home, listener = Home(sys.argv[1]), socket.socket(fileno=int(sys.argv[2]))
+    # Jobs inherit from here, and must not find signals as the agent's starter had them.
+    signal.pthread_sigmask(signal.SIG_SETMASK, [])
+    for number in signal.valid_signals() - {signal.SIGPIPE, signal.SIGXFSZ}:
+        if signal.getsignal(number) == signal.SIG_IGN:
+            signal.signal(number, signal.SIG_DFL)
+    os.umask(0o077)
+    with contextlib.suppress(ValueError):  # Two descriptors for each running job and its client.
+        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    Server(home, listener).serve()
+    discard(home.agent_socket)
+    discard(home.lock)

@@ -1,0 +1,34 @@
+"""A job's place in one machine's queue. It holds the job's environment, and goes when it ends."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from farside.agent.admission import Pool
+from farside.agent.gpus import Gpu
+from farside.model.record import FORMAT, check_format
+from farside.runner.files import read_json
+from farside.runner.launch import Surroundings
+
+
+@dataclass(frozen=True)
+class Ticket:
+    arrived: int  # Nanoseconds since the epoch.
+    pool: Pool
+    surroundings: Surroundings
+    grace: float
+    parent: str | None  # The job that submitted this one.
+
+    def to_json(self) -> dict[str, Any]:
+        parts = {"pool": self.pool._asdict(), "surroundings": vars(self.surroundings)}
+        return {"format": FORMAT, **vars(self), **parts}
+
+    @classmethod
+    def read(cls, path: str) -> Ticket:
+        data = check_format(read_json(path), "A job's ticket")
+        pool = data["pool"]
+        gpus = tuple(Gpu(*gpu) for gpu in pool["gpus"])
+        data["pool"] = Pool(pool["cpus"], pool["memory"], tuple(pool["cores"]), gpus)
+        data["surroundings"] = Surroundings(**data["surroundings"])
+        return cls(**data)
