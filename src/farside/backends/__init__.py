@@ -1,0 +1,1 @@
+"""The seam between the client and the places where jobs run, and those places."""

@@ -1,0 +1,213 @@
+"""This machine, through its agent."""
+
+from __future__ import annotations
+
+import glob
+import os
+import select
+import socket
+import time
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, BinaryIO
+
+from farside.agent import link
+from farside.agent.admission import Need, Pool, shortages
+from farside.agent.gpus import find_gpus
+from farside.agent.home import Home
+from farside.agent.ticket import Ticket
+from farside.backends.seam import Absent, Active, Offer, Presence, Request, Waiting
+from farside.model.errors import SpecError, TargetError, Unsatisfiable, suggest
+from farside.model.record import Record
+from farside.model.resources import checked
+from farside.model.spec import JobSpec
+from farside.model.units import count_of, format_size, parse_cpus, parse_duration, parse_size
+from farside.runner import machine, processes
+from farside.runner.files import append, discard, write_json
+from farside.runner.folder import CANCEL
+from farside.runner.launch import Surroundings, outer_environment
+from farside.runner.outputs import files_under
+
+_SETTINGS: dict[str, Any] = {
+    "cpus": parse_cpus,
+    "memory": parse_size,
+    "grace": lambda value: parse_duration(value, zero=True),
+}
+_GRACE = 10
+_GPU_VARIABLES = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES")
+
+
+def _contents(pool: Pool) -> str:
+    cards = Counter(gpu.model for gpu in pool.gpus)
+    gpus = ", ".join(f"{count} x {model}" for model, count in cards.items()) or "no GPU"
+    return f"{count_of(pool.cpus, 'CPU')}, {format_size(pool.memory)} of memory and {gpus}"
+
+
+class _Watch:
+    def __init__(self, home: Home) -> None:
+        self._home = home
+        self._connection: socket.socket | None = None
+        self._rest = b""
+
+    def changes(self, timeout: float) -> Collection[str] | None:
+        if self._connection is None:
+            self._connection, self._rest = link.open_request(self._home, {"do": "watch"})[0], b""
+            return None
+        poll = select.poll()
+        poll.register(self._connection, select.POLLIN)
+        if not poll.poll(timeout * 1000):
+            return ()
+        try:
+            data = self._connection.recv(2**16)
+        except ConnectionError:
+            data = b""
+        if not data:
+            self.close()
+            return None
+        *lines, self._rest = (self._rest + data).split(b"\n")
+        return {line.decode() for line in lines}
+
+    def close(self) -> None:
+        if self._connection:
+            self._connection.close()
+        self._connection = None
+
+
+class Local:
+    def __init__(self, home: Home, settings: Mapping[str, object]) -> None:
+        self._home = home
+        self._settings = {}
+        for name, value in settings.items():
+            if name not in _SETTINGS:
+                cure = suggest(name, [*_SETTINGS, "url", "defaults"])
+                raise SpecError(f"A local target has no setting {name!r}. {cure}")
+            self._settings[name] = checked(name, _SETTINGS[name], value)
+
+    def _pool(self, with_gpus: bool) -> Pool:
+        if parent := link.enclosing_job(self._home):  # This process is confined; its child is not.
+            cpus, memory, cores, _ = Ticket.read(self._home.ticket(parent)).pool
+        else:
+            cpus, memory = machine.usable_cpus(), machine.usable_memory()
+            cores = tuple(machine.usable_cores())
+        gpus = tuple(find_gpus(outer_environment())) if with_gpus else ()
+        return Pool(
+            self._settings.get("cpus", cpus), self._settings.get("memory", memory), cores, gpus
+        )
+
+    def offers(self, spec: JobSpec) -> list[Offer]:
+        for name in spec.env.keys() & _GPU_VARIABLES:
+            raise SpecError(
+                f"env: farside sets {name} to the job's own GPUs. Ask for some with `gpus`; "
+                f"to choose among cards, set {name} where you submit."
+            )
+        resources = spec.resources
+        pool = self._pool(with_gpus=bool(resources.gpus))
+        if lacking := [text.rpartition(" (")[0] for text in shortages(Need(resources, pool))]:
+            environment = outer_environment()
+            hidden = [f"{n}={environment[n]}" for n in _GPU_VARIABLES if n in environment]
+            has = _contents(pool) if resources.gpus else _contents(pool).rpartition(" and ")[0]
+            raise Unsatisfiable(
+                f"The job asks for {' and '.join(lacking)}, but jobs on this machine can use {has}"
+                + (f" (with {' '.join(hidden)})" if hidden and resources.gpus else "")
+                + (", as the target's settings say" if self._settings.keys() - {"grace"} else "")
+                + ". Ask for less."
+            )
+        notes: tuple[str, ...] = ()
+        if not processes.LINUX and (resources.cpu_limit or resources.memory_limit):
+            notes = (
+                "On this system the memory limit is not enforced, and `cpus` sets thread counts "
+                "without pinning the job to cores.",
+            )
+        return [Offer("this machine", 0.0, notes, pool)]
+
+    def plan(self, jobs: Sequence[Record], offer: Offer) -> Request:
+        body = {"queue": self._home.queue, "grace": self._settings.get("grace", _GRACE)}
+        return Request([job.id for job in jobs], offer, body)
+
+    def start(self, request: Request, surroundings: Surroundings) -> None:
+        self._home.make(self._home.queue)
+        pool, parent = request.offer.detail, link.enclosing_job(self._home)
+        for job in request.jobs:
+            ticket = Ticket(time.time_ns(), pool, surroundings, request.body["grace"], parent)
+            write_json(self._home.ticket(job), ticket.to_json())
+        link.ask(self._home, "start", jobs=request.jobs)
+
+    def observe(self, jobs: Sequence[str]) -> list[Presence]:
+        # A finished job has no ticket, so looking at old jobs starts no agent.
+        live = [job for job in jobs if os.path.exists(self._home.ticket(job))]
+        asker = link.enclosing_job(self._home)
+        said = dict(
+            zip(live, link.ask(self._home, "observe", jobs=live, asker=asker) if live else ())
+        )
+        others = self._other_hosts() if len(live) < len(jobs) else []
+
+        def presence(job: str) -> Presence:
+            if answer := said.get(job):
+                return Active() if answer is True else Waiting(answer)
+            host = self._host_of(job, others)
+            return Waiting(f"In the queue of the host {host}.") if host else Absent()
+
+        return [presence(job) for job in jobs]
+
+    def _other_hosts(self) -> list[str]:
+        """The folders of other machines that share this home."""
+        hosts = os.path.dirname(self._home.host)
+        return [path for path in glob.glob(f"{glob.escape(hosts)}/*") if path != self._home.host]
+
+    @staticmethod
+    def _host_of(job: str, hosts: list[str]) -> str | None:
+        return next(
+            (os.path.basename(h) for h in hosts if os.path.exists(f"{h}/queue/{job}")), None
+        )
+
+    def watch(self) -> _Watch:
+        return _Watch(self._home)
+
+    def open(self, job: str, name: str, offset: int = 0) -> BinaryIO:
+        file = open(self._home.job(job) / name, "rb")  # noqa: SIM115
+        if offset:
+            file.seek(offset)
+        return file
+
+    def files(self, job: str, folder: str) -> list[str]:
+        top = self._home.job(job) / folder
+        return [os.path.relpath(path, top) for path in files_under(top)]
+
+    def stop(self, jobs: Sequence[str]) -> None:
+        others = self._other_hosts()
+        for job in jobs:
+            if host := self._host_of(job, others):
+                raise TargetError(
+                    f"Job {job} belongs to the host {host}; cancel it there. "
+                    f"If that host is gone, `farside rm --force {job}` forgets the job."
+                )
+        live = [job for job in jobs if os.path.exists(self._home.ticket(job))]
+        for job in live:
+            append(self._home.job(job) / CANCEL, b"")
+        if live:
+            link.ask(self._home, "cancel", jobs=live)
+
+    def release(self, job: str) -> None:
+        for host in (self._home.host, *self._other_hosts()):
+            discard(f"{host}/queue/{job}")
+
+    def owned(self) -> list[str]:
+        hosts = glob.escape(os.path.dirname(self._home.host))
+        return [os.path.basename(ticket) for ticket in glob.glob(f"{hosts}/*/queue/*")]
+
+    def describe(self) -> dict[str, Any]:
+        pool, problems = self._pool(with_gpus=False), []
+        try:
+            gpus = [gpu._asdict() for gpu in find_gpus(outer_environment())]
+        except TargetError as problem:
+            gpus, problems = [], [str(problem)]
+        agent = link.ask(self._home, "about")
+        return {
+            "cpus": pool.cpus,
+            "memory": pool.memory,
+            "gpus": gpus,
+            "cpu_limits": "affinity" if processes.LINUX else "threads",
+            "memory_limits": agent["memory_limits"],
+            "agent_pid": agent["pid"],
+            "problems": problems,
+        }

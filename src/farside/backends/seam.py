@@ -1,0 +1,93 @@
+"""What a place that runs jobs must do. Backends report; the client decides.
+
+A job's id is its handle: a backend labels all that it creates with the id and keeps no job in
+memory, so every method is safe to repeat and works from any process.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import Any, BinaryIO, Protocol
+
+from farside.model.record import Record
+from farside.model.spec import JobSpec
+from farside.runner.launch import Surroundings
+
+
+@dataclass(frozen=True)
+class Offer:
+    """A place where a whole spec fits."""
+
+    place: str
+    price: float  # USD an hour.
+    notes: tuple[str, ...] = ()  # What the user should know before relying on it.
+    detail: Any = None  # The backend's own, for `plan`.
+
+
+@dataclass(frozen=True)
+class Request:
+    """The platform's own request for a batch of jobs. It holds no secret, so it can be printed."""
+
+    jobs: Sequence[str]
+    offer: Offer
+    body: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Waiting:
+    why: str
+
+
+@dataclass(frozen=True)
+class Active:
+    """The platform holds resources for the job."""
+
+
+@dataclass(frozen=True)
+class Absent:
+    """The platform knows for certain that nothing of the job is waiting or running."""
+
+
+Presence = Waiting | Active | Absent
+
+
+class Watch(Protocol):
+    def changes(self, timeout: float) -> Collection[str] | None:
+        """Block until jobs may have changed, and name them. None means that any may have."""
+
+    def close(self) -> None: ...
+
+
+class Backend(Protocol):
+    def offers(self, spec: JobSpec) -> list[Offer]:
+        """Where the spec fits, best first. Raises `Unsatisfiable` or `SpecError` if nowhere."""
+
+    def plan(self, jobs: Sequence[Record], offer: Offer) -> Request:
+        """Pure: creates nothing."""
+
+    def start(self, request: Request, surroundings: Surroundings) -> None:
+        """Hand over jobs whose folders are in the submitter's store."""
+
+    def observe(self, jobs: Sequence[str]) -> list[Presence]:
+        """Raises `TargetError` if the platform cannot be asked; that is never `Absent`."""
+
+    def watch(self) -> Watch: ...
+
+    def open(self, job: str, name: str, offset: int = 0) -> BinaryIO:
+        """A file of the job's folder as it is now. Raises `FileNotFoundError`."""
+
+    def files(self, job: str, folder: str) -> list[str]:
+        """The names, relative to it, of all the files below one of the job's folders."""
+
+    def stop(self, jobs: Sequence[str]) -> None:
+        """Begin to end the work, and keep its record."""
+
+    def release(self, job: str) -> None:
+        """Free all that a finished job holds. Succeeds if it is already gone."""
+
+    def owned(self) -> list[str]:
+        """The jobs that are waiting or running here."""
+
+    def describe(self) -> dict[str, Any]:
+        """Facts for `farside doctor`."""

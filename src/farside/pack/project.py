@@ -1,0 +1,96 @@
+"""Finds the project that a folder belongs to, and lists its files."""
+
+from __future__ import annotations
+
+import os
+import subprocess
+from collections.abc import Iterator
+from typing import Any
+
+from farside.pack.stamps import Memo
+
+_ENVIRONMENT_MARKS = ("pyvenv.cfg", "conda-meta")
+_NEVER = (".git", "__pycache__", "node_modules", "site-packages")
+
+
+def nearest(folder: str, name: str) -> str | None:
+    """The closest folder, from this one upwards, that holds `name`."""
+    while not os.path.exists(os.path.join(folder, name)):
+        if folder == os.path.dirname(folder):
+            return None
+        folder = os.path.dirname(folder)
+    return folder
+
+
+def find_project(folder: str) -> str | None:
+    """The enclosing git work tree, else the nearest folder with a pyproject.toml.
+
+    A home folder is no project, even if its dotfiles are kept in git.
+    """
+    home = os.path.realpath(os.path.expanduser("~"))
+    roots = (nearest(folder, mark) for mark in (".git", "pyproject.toml"))
+    return next((root for root in roots if root not in (None, home, "/")), None)
+
+
+def _ask_git(root: str) -> list[str] | None:
+    command = ["git", "ls-files", "-z", "--cached", "--others", "--exclude-standard"]
+    environment = {n: v for n, v in os.environ.items() if n not in ("GIT_DIR", "GIT_INDEX_FILE")}
+    try:
+        reply = subprocess.run(command, cwd=root, env=environment, capture_output=True, check=True)
+    except (OSError, subprocess.CalledProcessError):  # No git, or a tree that it does not trust.
+        return None
+    return [name.rstrip("/") for name in os.fsdecode(reply.stdout).split("\0") if name]
+
+
+def _walk(folder: str, prefix: str, rules: list[tuple[str, Any]]) -> Iterator[str]:
+    """The files that git would add, worked out from the .gitignore files alone."""
+    try:
+        entries = {entry.name: entry for entry in os.scandir(folder)}
+    except OSError:
+        return
+    if prefix and not entries.keys().isdisjoint(_ENVIRONMENT_MARKS):
+        return
+    if ".gitignore" in entries:
+        from pathspec import GitIgnoreSpec
+
+        with open(entries[".gitignore"], encoding="utf-8-sig", errors="replace") as file:
+            rules = [(prefix, GitIgnoreSpec.from_lines(file)), *rules]
+    for name, entry in entries.items():
+        path = prefix + name + ("/" if entry.is_dir(follow_symlinks=False) else "")
+        verdicts = (spec.check_file(path[len(base) :]).include for base, spec in rules)
+        if name in _NEVER or next((v for v in verdicts if v is not None), False):
+            continue
+        yield from _walk(entry.path, path, rules) if path.endswith("/") else [path]
+
+
+def _list(root: str) -> tuple[list[str], list[str]]:
+    names = _ask_git(root) if os.path.exists(f"{root}/.git") else None
+    if names is None:
+        names = list(_walk(root, "", []))
+    environments = tuple(
+        {
+            name.partition(mark)[0]
+            for mark in _ENVIRONMENT_MARKS
+            for name in names
+            if f"/{mark}" in name
+        }
+    )
+    names = [name for name in names if not name.startswith(environments)]
+    folders = {""}
+    for folder in {os.path.dirname(name) for name in names}:
+        while folder not in folders:
+            folders.add(folder)
+            folder = os.path.dirname(folder)
+    python = [f"{root}/{name}" for name in names if name.endswith(".py")]
+    watched = [
+        f"{root}/{name}" for name in (*folders, *(n for n in names if n.endswith(".gitignore")))
+    ]
+    # git lists a submodule or a nested repository as one entry.
+    for name in (n for n in names if "." not in n[-5:] and os.path.exists(f"{root}/{n}/.git")):
+        if not os.path.islink(f"{root}/{name}"):
+            more = _list(f"{root}/{name}")
+            python, watched = python + more[0], watched + more[1]
+    return python, watched
+
+
+python_files = Memo(_list)

@@ -1,0 +1,39 @@
+"""The stored list of a group's jobs."""
+
+from __future__ import annotations
+
+import os
+from typing import NamedTuple
+
+from farside.agent.home import Home
+from farside.model.record import FORMAT, check_format
+from farside.runner.files import discard, read_json, write_json
+from farside.stores.jobs import is_id
+
+
+class GroupRecord(NamedTuple):
+    id: str
+    jobs: list[str]
+    calls: list[int]  # How many calls each job makes.
+    return_exceptions: bool
+
+
+def _path(home: Home, id: str) -> str:
+    return f"{home.path}/groups/{id}.json"
+
+
+def has_group(home: Home, id: str) -> bool:
+    return is_id(id) and os.path.exists(_path(home, id))
+
+
+def write_group(home: Home, group: GroupRecord) -> None:
+    home.make(os.path.dirname(_path(home, group.id)))
+    write_json(_path(home, group.id), {"format": FORMAT, **group._asdict()})
+
+
+def read_group(home: Home, id: str) -> GroupRecord:
+    return GroupRecord(**check_format(read_json(_path(home, id)), f"Group {id}"))
+
+
+def remove_group(home: Home, id: str) -> None:
+    discard(_path(home, id))

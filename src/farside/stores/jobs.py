@@ -1,0 +1,116 @@
+"""The submitter's record of its jobs: their folders, and an index that can be deleted."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import re
+import shutil
+from collections.abc import Iterator
+
+from farside.agent.home import Home
+from farside.model.errors import Error
+from farside.model.record import Record
+from farside.runner.files import append, json_line, read_bytes, write_json, write_whole
+from farside.runner.folder import RECORD
+
+_ALPHABET = "0123456789abcdefghjkmnpqrstvwxyz"
+_BLOCK = 2**16
+
+Chunks = list[bytes | memoryview]
+DAMAGED = (OSError, ValueError, KeyError, TypeError)
+
+
+def new_id() -> str:
+    """Eight characters that start with a digit and end with a letter: not a word, not a number."""
+    first, *middle, last = os.urandom(8)
+    return "".join(_ALPHABET[n] for n in (first % 10, *(n % 32 for n in middle), 16 + last % 16))
+
+
+def is_id(text: str) -> bool:
+    return re.fullmatch(r"[0-9a-z]{8}", text) is not None
+
+
+class JobStore:
+    def __init__(self, home: Home) -> None:
+        self.home = home
+        self._folder = f"{home.path}/jobs"
+        self._index = f"{home.path}/index.jsonl"
+
+    def add(self, record: Record, files: dict[str, Chunks], like: dict[str, str]) -> None:
+        """Store a job. `like` names files that another job already has, to link where possible."""
+        self._ensure_index()
+        folder = self.home.job(record.id)
+        os.mkdir(folder.path, 0o700)
+        for name, source in like.items():
+            try:
+                os.link(source, folder / name)
+            except OSError:  # Too many links, or a file system that has none.
+                shutil.copy(source, folder / name)
+        for name, chunks in files.items():
+            write_whole(folder / name, chunks)
+        append(self._index, json_line([record.id, record.name]))
+        write_json(folder / RECORD, record.to_json())
+
+    def exists(self, id: str) -> bool:
+        return is_id(id) and os.path.exists(self.home.job(id) / RECORD)
+
+    def record(self, id: str) -> Record:
+        try:
+            return self.home.job(id).record()
+        except FileNotFoundError:
+            raise Error(f"Job {id} has been removed.") from None
+        except DAMAGED as problem:
+            raise Error(
+                f"The record of job {id} is damaged ({problem}); `farside rm {id}` removes it."
+            ) from None
+
+    def remove(self, id: str) -> None:
+        folder = self.home.job(id)
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(folder / RECORD)  # First, so that a half-removed job is not a job.
+        for parent, names, _ in os.walk(folder.path):  # A job may have left read-only folders.
+            for path in (os.path.join(parent, name) for name in names):
+                if not os.path.islink(path):
+                    os.chmod(path, 0o700)
+        if os.path.isdir(folder.path):
+            shutil.rmtree(folder.path)
+
+    def newest(self, name: str | None = None) -> Iterator[str]:
+        """Job ids from the newest back. The cost is that of the entries taken, not of the past."""
+        if not os.path.isdir(self._folder):
+            return
+        self._ensure_index()
+        ending = b"" if name is None else json.dumps(name).encode() + b"]"
+        end, rest = os.path.getsize(self._index), b""
+        while end:
+            start = max(0, end - _BLOCK)
+            lines = (read_bytes(self._index, start, end - start) + rest).split(b"\n")
+            end, rest = start, lines.pop(0) if start else b""
+            for line in reversed(lines):
+                # A crash may have left half an entry before a whole one.
+                found = re.findall(rb'\["(\w{8})", "', line) if line.endswith(ending) else None
+                if found and self.exists(id := found[-1].decode()):
+                    yield id
+
+    def _ensure_index(self) -> None:
+        if os.path.exists(self._index) and os.path.isdir(self._folder):
+            return
+        self.home.make(self._folder)
+        found = []
+        for id in os.listdir(self._folder):
+            with contextlib.suppress(Error, *DAMAGED):
+                record = self.home.job(id).record()
+                found.append((record.submitted, id, record.name))
+        draft = f"{self._index}.{new_id()}"
+        write_whole(draft, [json_line(entry[1:]) for entry in sorted(found)])
+        try:
+            os.link(
+                draft, self._index
+            )  # Not a rename: another process may already be adding to one.
+        except FileExistsError:
+            pass
+        except OSError:
+            shutil.copy(draft, self._index)
+        os.unlink(draft)
