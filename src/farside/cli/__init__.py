@@ -1,0 +1,65 @@
+"""The `farside` command. Each command imports what it needs when it runs, so help is quick."""
+
+from __future__ import annotations
+
+import os
+import sys
+from typing import Any
+
+import click
+
+import farside
+from farside.cli import inspecting, managing, running
+from farside.model.errors import Error
+from farside.model.status import EXIT_REFUSED
+
+
+class _Farside(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(self.commands)
+
+    def invoke(self, ctx: click.Context) -> Any:
+        """A job's own exit statuses pass through, so all of farside's refusals share one."""
+        try:
+            return super().invoke(ctx)
+        except click.UsageError as problem:
+            problem.exit_code = EXIT_REFUSED  # type: ignore[misc]
+            raise
+        except KeyboardInterrupt:
+            sys.exit(130)
+        except BrokenPipeError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            sys.exit(141)
+        except (Error, OSError) as problem:
+            from farside.client.console import say
+
+            say(str(problem))
+            sys.exit(EXIT_REFUSED)
+
+
+@click.group(cls=_Farside, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(farside.__version__, prog_name="farside")
+def main() -> None:
+    """Run a command with the CPUs, memory and GPUs it asks for.
+
+    \b
+    farside run --cpus 2 --memory 4G python train.py --lr 0.1
+
+    JOB is an id, or a name, which stands for the newest job of that name.
+    """
+
+
+for _command in (
+    running.run,
+    running.plan,
+    inspecting.ls,
+    inspecting.show,
+    inspecting.logs,
+    managing.wait,
+    managing.cancel,
+    managing.get,
+    running.rerun,
+    managing.rm,
+    inspecting.doctor,
+):
+    main.add_command(_command)

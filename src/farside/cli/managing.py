@@ -1,0 +1,109 @@
+"""The commands that act on jobs that exist: wait, cancel, get and rm."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from functools import partial
+
+import click
+
+import farside
+from farside.cli.inspecting import job_json
+from farside.cli.parameters import handles_of, json_flag, many_jobs, one_job, print_json
+from farside.model.errors import Error, SpecError, TargetError, WaitTimeout
+from farside.model.resources import checked
+from farside.model.status import EXIT_TIMEOUT
+from farside.model.units import parse_duration
+
+
+@click.command()
+@many_jobs
+@click.option("--timeout", metavar="TIME", help="Stop waiting, with status 124; the jobs go on.")
+@json_flag
+def wait(jobs: tuple[str, ...], timeout: str | None, as_json: bool) -> None:
+    """Wait for jobs to end.
+
+    The exit status is that of the first one that did not succeed.
+    """
+    from farside.client.console import receipt, say
+    from farside.client.tracking import updates
+
+    seconds = checked("timeout", partial(parse_duration, zero=True), timeout) if timeout else None
+    handles = handles_of(jobs)
+    try:
+        for news in updates(handles, seconds):
+            for handle, status in news:
+                for line in receipt(handle, status) if status.state.final else ():
+                    say(line)
+    except WaitTimeout as problem:
+        say(str(problem))
+        sys.exit(EXIT_TIMEOUT)
+    if as_json:
+        print_json([job_json(handle, handle.status()) for handle in handles])
+    sys.exit(next(filter(None, (handle.status().exit_code for handle in handles)), 0))
+
+
+@click.command()
+@many_jobs
+def cancel(jobs: tuple[str, ...]) -> None:
+    """Cancel jobs, and wait until their processes are gone."""
+    from farside.client.console import say
+    from farside.client.tracking import cancel_all
+
+    handles = handles_of(jobs)
+    for handle, status in zip(handles, cancel_all(handles)):
+        already = "" if status.state == "cancelled" else "had already "
+        say(f"job {handle.id} {already}{status.headline}")
+
+
+@click.command()
+@one_job
+@click.argument("dest", type=click.Path(file_okay=False), required=False)
+def get(job: str, dest: str | None) -> None:
+    """Copy a job's outputs into a folder.
+
+    DEST defaults to a new folder named after the job's id.
+    """
+    from farside.client.console import printable, say
+
+    found = farside.job(job)
+    copies = found.download(dest or found.id)
+    for path in copies:
+        click.echo(printable(path))
+    if not (status := found.status()).state.final:
+        say(f"job {found.id} is still {status.state}, so more may come")
+    elif not copies:
+        say(f"job {found.id} has no outputs; see --outputs and $FARSIDE_OUTPUT_DIR")
+
+
+@click.command()
+@many_jobs
+@click.option("-f", "--force", is_flag=True, help="Cancel those that have not ended.")
+def rm(jobs: tuple[str, ...], force: bool) -> None:
+    """Delete jobs, with their logs, results and outputs."""
+    from farside.client.handle import statuses
+    from farside.client.job import expand, find_handle
+    from farside.client.targets import current_home
+    from farside.client.tracking import cancel_all
+    from farside.stores.groups import has_group, remove_group
+    from farside.stores.jobs import JobStore
+
+    home = current_home()
+    ids, handles = expand(home, jobs), []
+    for id in ids:
+        with contextlib.suppress(Error):  # A damaged job has no status, but can be removed.
+            handles.append(find_handle(home, id))
+    live = [handle for handle, status in zip(handles, statuses(handles)) if not status.state.final]
+    if live and not force:
+        raise SpecError(f"Job {live[0].id} has not ended; cancel it first, or add --force.")
+    for handle in reversed(live):
+        with contextlib.suppress(TargetError):  # With force, a job out of reach is forgotten.
+            cancel_all([handle])
+    for handle in handles:
+        handle.backend.release(handle.id)
+    for id in ids:
+        JobStore(home).remove(id)
+    for reference in jobs:
+        if has_group(home, reference):
+            remove_group(home, reference)

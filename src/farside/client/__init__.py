@@ -1,0 +1,1 @@
+"""The Python interface, and every decision that is the same on all targets."""

@@ -1,0 +1,117 @@
+"""Shows a job in the caller's terminal or notebook: its output, and farside's words about it."""
+
+from __future__ import annotations
+
+import codecs
+import io
+import os
+import re
+import sys
+import time
+from collections.abc import Iterable
+from typing import TextIO
+
+from farside.client.handle import Handle, Tail
+from farside.client.tracking import follow
+from farside.model.receipt import advice, used
+from farside.model.status import State, Status
+from farside.runner.output import NOTE, STDOUT, TRACEBACK
+
+TICK = 0.03
+
+
+def printable(text: object) -> str:
+    """Users' text with its control characters spelt out, so that it cannot drive a terminal."""
+    return re.sub(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]", lambda m: ascii(m[0])[1:-1], str(text))
+
+
+def say(sentence: str) -> None:
+    print(f"farside: {printable(sentence)}", file=sys.stderr, flush=True)
+
+
+def terminals() -> dict[str, tuple[int, int]]:
+    """The size of each of this process's streams that is a terminal."""
+    streams = {"stdout": sys.stdout, "stderr": sys.stderr}
+    real = {n: s for n, s in streams.items() if isinstance(s, io.TextIOWrapper) and s.isatty()}
+    sizes = {name: os.get_terminal_size(stream.fileno()) for name, stream in real.items()}
+    return {name: (size.columns, size.lines) for name, size in sizes.items()}
+
+
+class Relay:
+    """Writes a job's output to this process's own streams, as bytes wherever they take bytes."""
+
+    def __init__(self, *, tracebacks: bool = True, quiet: bool = False) -> None:
+        self._skipped = {*(() if tracebacks else [TRACEBACK]), *([NOTE] if quiet else ())}
+        self._quiet = quiet
+        self._decoders: dict[int, codecs.IncrementalDecoder] = {}
+        self._mid_line = False
+
+    def write(self, pieces: Iterable[tuple[int, bytes]]) -> None:
+        for stream, data in pieces:
+            if stream in self._skipped:
+                continue
+            if stream == NOTE:
+                self.say(data.decode(errors="replace").removeprefix("farside: ").rstrip("\n"))
+                continue
+            target: TextIO = sys.stdout if stream == STDOUT else sys.stderr
+            if isinstance(target, io.TextIOWrapper):
+                target.flush()
+                target.buffer.write(data)
+            else:  # A notebook, or a redirection to text.
+                decoder = codecs.getincrementaldecoder("utf-8")("replace")
+                target.write(self._decoders.setdefault(stream, decoder).decode(data))
+            target.flush()
+            if stream != STDOUT or target.isatty():
+                self._mid_line = not data.endswith(b"\n")
+
+    def say(self, sentence: str) -> None:
+        if not self._quiet:
+            if self._mid_line:
+                print(file=sys.stderr)
+            self._mid_line = False
+            say(sentence)
+
+
+def announcement(handle: Handle) -> str:
+    record = handle.record
+    return f"job {record.id} ({record.name}) on {record.target}: {record.spec.resources}"
+
+
+def receipt(handle: Handle, status: Status) -> list[str]:
+    """The lines that close a run."""
+    figures = [f"{name} {value}" for name, value in used(status, handle.resources).items()]
+    attempt = f" on attempt {status.attempt}" if status.attempt > 1 else ""
+    lines = [
+        f"job {handle.id} {status.headline}{attempt}" + ": " * bool(figures) + ", ".join(figures)
+    ]
+    if status.message.lower() != f"{status.state}.":
+        lines.append(status.message)
+    return [*lines, *filter(None, [advice(status, handle.resources)])]
+
+
+def stream(handle: Handle, tail: Tail, relay: Relay) -> Status:
+    """Relay a job's output until it ends, and meanwhile say why it waits."""
+    told, next_word = None, time.monotonic() + 0.3
+    for status in follow(handle, tick=TICK):
+        relay.write(tail.read(status))
+        waiting = status.message if status.state == State.QUEUED else None
+        if waiting and waiting != told and time.monotonic() > next_word:
+            relay.say(waiting)
+            told, next_word = waiting, time.monotonic() + 5
+    return status
+
+
+def attach(handle: Handle, relay: Relay) -> Status:
+    """Announce a job, stream it, and close with its receipt. Ctrl-C cancels it."""
+    tail = Tail(handle)
+    try:
+        relay.say(announcement(handle))
+        return stream(handle, tail, relay)
+    except KeyboardInterrupt:
+        handle.backend.stop([handle.id])
+        relay.say(f"cancelling job {handle.id}; interrupt again to stop waiting for it")
+        stream(handle, tail, relay)
+        raise
+    finally:
+        for line in receipt(handle, handle.final) if handle.final else ():
+            relay.say(line)

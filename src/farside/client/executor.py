@@ -1,0 +1,166 @@
+"""`Executor`: jobs behind the interface of `concurrent.futures`."""
+
+from __future__ import annotations
+
+import concurrent.futures
+import contextlib
+import functools
+import itertools
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future
+from typing import Any, ParamSpec, TypeVar
+
+from farside.client.console import Relay
+from farside.client.handle import Handle, Tail
+from farside.client.payload import title_of
+from farside.client.results import Outcome, outcomes
+from farside.client.task import Task, positive, task
+from farside.client.tracking import Tracker
+from farside.model.errors import Error
+from farside.model.spec import parse_options
+from farside.model.status import State, Status
+from farside.stores.jobs import new_id
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+class _JobFuture(Future[T]):
+    def __init__(self, handle: Handle) -> None:
+        super().__init__()
+        self._handle = handle
+        self._lock = threading.Lock()
+        self._begun = False
+
+    def begin(self) -> bool:
+        """Leave the pending state, once. False if the future was cancelled."""
+        with self._lock:
+            if not self._begun:
+                self._begun = True
+                self.set_running_or_notify_cancel()
+        return not self.cancelled()
+
+    def cancel(self) -> bool:
+        """Like any future, only while the job has not started."""
+        if self.done() or self.running():
+            return self.cancelled()
+        if self._handle.status().state != State.QUEUED:
+            self.begin()
+        return self.withdraw()
+
+    def withdraw(self, *, stop: bool = True) -> bool:
+        if not super().cancel():
+            return False
+        self.begin()
+        if stop:
+            self._handle.backend.stop([self._handle.id])
+        return True
+
+
+def _each(function: Callable[..., T], chunk: list[tuple[Any, ...]]) -> list[T]:
+    return [function(*args) for args in chunk]
+
+
+class Executor(concurrent.futures.Executor):
+    """Runs each call as a job with these options, at most `max_workers` at once.
+
+    A job's output is shown when it ends. As with the standard executors, the program does not exit
+    while futures are pending.
+    """
+
+    def __init__(self, max_workers: int | None = None, **options: Any) -> None:
+        positive("max_workers", max_workers)
+        self._max_workers = max_workers
+        self._options = parse_options(options)
+        self._group = new_id()
+        self._lock = threading.RLock()
+        self._futures: dict[str, _JobFuture[Any]] = {}
+        self._tracker = Tracker()
+        self._thread: threading.Thread | None = None
+        self._shut = False
+
+    def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
+        made = task(fn, **self._options)
+        with self._lock:
+            if self._shut:
+                raise RuntimeError("cannot schedule new futures after shutdown")
+            handle = made._start((args, kwargs), None, self._group, self._max_workers)
+            future = self._futures[handle.id] = _JobFuture[T](handle)
+            self._tracker.add(handle)
+            if self._thread is None:
+                self._thread = threading.Thread(target=self._collect, name="farside-executor")
+                self._thread.start()
+        return future
+
+    def map(
+        self,
+        fn: Callable[..., T],
+        *iterables: Iterable[Any],
+        timeout: float | None = None,
+        chunksize: int = 1,
+        **more: Any,
+    ) -> Iterator[T]:
+        positive("chunksize", chunksize)
+        if chunksize == 1:
+            return super().map(fn, *iterables, timeout=timeout, **more)
+        calls, made = list(zip(*iterables)), task(fn, **self._options)
+        chunks = (calls[start : start + chunksize] for start in range(0, len(calls), chunksize))
+        each = Task(
+            functools.partial(_each, getattr(fn, "_work", fn)),
+            {"name": title_of(fn), **made._options},
+        )
+        return itertools.chain.from_iterable(super().map(each, chunks, timeout=timeout, **more))
+
+    def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
+        with self._lock:
+            self._shut = True
+            futures, thread = list(self._futures.values()), self._thread
+        if cancel_futures:
+            for future in reversed(futures):  # From the back, so that none moves up and starts.
+                future.cancel()
+        if wait and thread and thread is not threading.current_thread():
+            thread.join()
+
+    def _collect(self) -> None:
+        while True:
+            try:
+                news = self._tracker.poll(0.05)
+            except Error as problem:  # The jobs go on, but nobody may wait here for ever.
+                self._abandon(problem)
+                news = []
+            for handle, status in news:
+                self._update(handle, status)
+            if not len(self._tracker):
+                with self._lock:
+                    if not len(self._tracker):
+                        self._tracker.close()
+                        self._thread = None
+                        return
+
+    def _update(self, handle: Handle, status: Status) -> None:
+        if not status.state.final:
+            if status.state != State.QUEUED:
+                self._futures[handle.id].begin()
+            return
+        future = self._futures.pop(handle.id)
+        with contextlib.suppress(OSError, ValueError):  # Our own streams may be closed.
+            Relay(tracebacks=False).write(Tail(handle).read(status))
+        if status.state == State.CANCELLED:
+            future.withdraw(stop=False)
+        if future.begin():
+            _settle(future, outcomes(handle, status)[0])
+
+    def _abandon(self, problem: Error) -> None:
+        with self._lock:
+            futures, self._futures, self._tracker = self._futures, {}, Tracker()
+        for future in futures.values():
+            if future.begin():
+                future.set_exception(problem)
+
+
+def _settle(future: Future[Any], outcome: Outcome) -> None:
+    if outcome.error is None:
+        future.set_result(outcome.value)
+    else:
+        future.set_exception(outcome.error)

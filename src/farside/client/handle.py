@@ -1,0 +1,91 @@
+"""One stored job together with the backend that has it: all reading of a job goes through here."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterator, Sequence
+from functools import cache
+
+from farside.agent.home import Home
+from farside.backends.seam import Backend, Presence
+from farside.client.targets import Target
+from farside.client.verdict import status_of
+from farside.model.record import Record
+from farside.model.resources import Resources
+from farside.model.status import Status
+from farside.runner.folder import OUTPUT, Progress, in_attempt, read_progress
+from farside.runner.output import FrameReader
+
+_CHUNK = 2**20
+
+
+@cache
+def backend_at(home: Home, url: str) -> Backend:
+    """Reading a job does not depend on its target's name still being configured."""
+    return Target(url, url).backend(home)
+
+
+class Handle:
+    def __init__(self, home: Home, record: Record) -> None:
+        self.home = home
+        self.record = record
+        self.id = record.id
+        self.backend = backend_at(home, record.url)
+        self.final: Status | None = None
+        self._progress = Progress()
+
+    def read(self, name: str, offset: int = 0, size: int = -1) -> bytes:
+        try:
+            with self.backend.open(self.id, name, offset) as file:
+                return file.read(size)
+        except FileNotFoundError:
+            return b""
+
+    def status(self) -> Status:
+        return statuses([self])[0]
+
+    def judge(self, presence: Presence) -> Status:
+        self._progress = read_progress(self.read)
+        status = status_of(self._progress, presence, time.time() - self.record.submitted)
+        if status.state.final:
+            self.final = status
+        return status
+
+    @property
+    def resources(self) -> Resources:
+        """Those of the attempt last seen, which a retry may have raised."""
+        return self._progress.resources(self.record.spec)
+
+
+def statuses(handles: Sequence[Handle]) -> list[Status]:
+    """The status of each job, with one question to each backend."""
+    unsettled: dict[Backend, list[Handle]] = {}
+    for handle in handles:
+        if handle.final is None:
+            unsettled.setdefault(handle.backend, []).append(handle)
+    found = {}
+    for backend, batch in unsettled.items():
+        for handle, presence in zip(batch, backend.observe([handle.id for handle in batch])):
+            found[handle.id] = handle.judge(presence)
+    return [handle.final or found[handle.id] for handle in handles]
+
+
+class Tail:
+    """A place in a job's output, across its attempts."""
+
+    def __init__(self, handle: Handle) -> None:
+        self._handle = handle
+        self._attempt = 1
+        self._offset = 0
+        self._frames = FrameReader()
+
+    def read(self, status: Status) -> Iterator[tuple[int, bytes]]:
+        """The pieces of each stream written since the last read, and by the time of `status`."""
+        while True:
+            data = self._handle.read(in_attempt(self._attempt, OUTPUT), self._offset, _CHUNK)
+            self._offset += len(data)
+            yield from self._frames.feed(data)
+            if len(data) < _CHUNK:
+                if self._attempt >= status.attempt:
+                    return
+                self._attempt, self._offset, self._frames = self._attempt + 1, 0, FrameReader()

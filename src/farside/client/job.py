@@ -1,0 +1,219 @@
+"""`Job`, and finding jobs again."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import os
+from collections.abc import Generator, Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
+
+from farside.agent.home import Home
+from farside.client import tracking
+from farside.client.console import TICK, say
+from farside.client.handle import Handle, Tail, backend_at, statuses
+from farside.client.results import outcomes
+from farside.client.targets import current_home, named_targets
+from farside.model.errors import Error, SpecError, WaitTimeout, suggest
+from farside.model.status import State, Status
+from farside.runner.files import json_lines
+from farside.runner.folder import METRICS, OUTPUTS, in_attempt
+from farside.runner.output import NOTE
+from farside.stores.groups import has_group, read_group
+from farside.stores.jobs import JobStore
+
+if TYPE_CHECKING:
+    from pathlib import Path
+
+R = TypeVar("R", covariant=True)
+
+_LONGEST_LINE = 2**20
+
+
+class Job(Generic[R]):
+    """A submitted job. It lives on its target; this is only a way to reach it."""
+
+    def __init__(self, handle: Handle) -> None:
+        self._handle = handle
+
+    @property
+    def id(self) -> str:
+        return self._handle.id
+
+    @property
+    def name(self) -> str:
+        return self._handle.record.name
+
+    def status(self) -> Status:
+        return self._handle.status()
+
+    def wait(self, timeout: float | None = None) -> Status:
+        """Wait for the job to end, however it does. Raises `WaitTimeout`; the job then goes on."""
+        return tracking.wait(self._handle, timeout)
+
+    def result(self, timeout: float | None = None) -> R:
+        """Wait, then return the function's value or a command's 0.
+
+        Raises what the function raised, `JobFailed`, `JobCancelled` or `WaitTimeout`.
+        """
+        values: Any = [outcome.get() for outcome in outcomes(self._handle, self.wait(timeout))]
+        return values[0] if len(values) == 1 else values  # type: ignore[no-any-return]
+
+    def logs(self, follow: bool = False) -> Iterator[str]:
+        """The lines of stdout and stderr, without their newlines; with `follow`, to the job's end.
+
+        Bytes that are not UTF-8 become U+FFFD, and a line of over 1 MiB comes in pieces.
+        """
+        tail, unfinished = Tail(self._handle), dict[int, bytes]()
+        for status in tracking.follow(self._handle, tick=TICK) if follow else [self.status()]:
+            for stream, data in tail.read(status):
+                if stream != NOTE:
+                    *lines, rest = (unfinished.pop(stream, b"") + data).split(b"\n")
+                    if len(rest) > _LONGEST_LINE:
+                        lines.append(rest)
+                    else:
+                        unfinished[stream] = rest
+                    yield from (line.decode(errors="replace") for line in lines)
+        yield from (rest.decode(errors="replace") for rest in unfinished.values() if rest)
+
+    def cancel(self) -> None:
+        """End the job unless it has ended, and return once all of its processes are gone."""
+        tracking.cancel_all([self._handle])
+
+    def download(self, dest: str | os.PathLike[str] = ".") -> list[Path]:
+        """Copy the job's outputs into the folder `dest`, and return the paths of the copies."""
+        import shutil
+        from pathlib import Path
+
+        backend, copies = self._handle.backend, []
+        for name in backend.files(self.id, OUTPUTS):
+            copies.append(path := Path(dest, name))
+            path.parent.mkdir(parents=True, exist_ok=True)
+            draft = path.with_name(f".farside-{self.id}")
+            with backend.open(self.id, f"{OUTPUTS}/{name}") as source, draft.open("wb") as copy:
+                shutil.copyfileobj(source, copy)
+            draft.replace(path)
+        return copies
+
+    def metrics(self) -> list[dict[str, Any]]:
+        """What each call of `report` recorded, in order, over all attempts."""
+        attempts = range(1, self.status().attempt + 1)
+        return [
+            row for n in attempts for row in json_lines(self._handle.read(in_attempt(n, METRICS)))
+        ]
+
+    def __await__(self) -> Generator[Any, None, R]:
+        return self._result_later().__await__()
+
+    async def _result_later(self) -> R:
+        import asyncio
+
+        while not self._handle.final:  # In short turns, so that the wait can be cancelled.
+            with contextlib.suppress(WaitTimeout):
+                await asyncio.to_thread(self.wait, 0.25)
+        return await asyncio.to_thread(self.result)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Job) and other.id == self.id
+
+    def __hash__(self) -> int:
+        return hash(self.id)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return job, (self.id,)
+
+    def __repr__(self) -> str:
+        return f"<farside.Job {self.id} {self.name!r}>"
+
+    def _repr_html_(self) -> str:
+        from farside.client.card import card
+
+        return card(self._handle)
+
+
+def find_id(home: Home, reference: str) -> str:
+    store = JobStore(home)
+    if store.exists(reference):
+        return reference
+    if found := next(store.newest(reference), None):
+        return found
+    if has_group(home, reference):
+        raise SpecError(f"{reference} is a group: use farside.group(), or `farside ls --group`.")
+    import difflib
+
+    recent = {
+        text
+        for handle in itertools.islice(stored(home), 200)
+        for text in (handle.id, handle.record.name)
+    }
+    near = difflib.get_close_matches(reference, recent, n=1)
+    cure = f"Did you mean {near[0]!r}?" if near else "`farside ls` lists them."
+    raise SpecError(f"No job in {home.path} has the id or name {reference!r}. {cure}")
+
+
+def expand(home: Home, references: Iterable[str]) -> list[str]:
+    """The ids of the jobs meant, where a group's id means all of its jobs that are left."""
+    ids, store = list[str](), JobStore(home)
+    for reference in references:
+        if has_group(home, reference):
+            ids += filter(store.exists, read_group(home, reference).jobs)
+        else:
+            ids.append(find_id(home, reference))
+    return list(dict.fromkeys(ids))
+
+
+def find_handle(home: Home, reference: str) -> Handle:
+    return Handle(home, JobStore(home).record(find_id(home, reference)))
+
+
+def job(id_or_name: str) -> Job[Any]:
+    """The job with this id, or the newest with this name, from any process."""
+    return Job(find_handle(current_home(), id_or_name))
+
+
+def stored(home: Home, name: str | None = None, live: bool = False) -> Iterator[Handle]:
+    """Every job, newest first; or those that have not ended, in any order."""
+    store = JobStore(home)
+    ids = store.newest(name)
+    if live:  # Asked of the backends, so that the cost does not grow with the past.
+        urls = {target.url for target in named_targets().values()}
+        ids = filter(store.exists, (id for url in urls for id in backend_at(home, url).owned()))
+    for id in ids:
+        try:
+            yield Handle(home, store.record(id))
+        except Error as problem:  # One damaged job hides no other.
+            say(str(problem))
+
+
+def select(
+    state: str | None, name: str | None, labels: Mapping[str, str] | None, group: str | None
+) -> Iterator[tuple[Handle, Status]]:
+    """The jobs that match, newest first, found only as they are asked for."""
+    states = [member.value for member in State]
+    if state is not None and state not in states:
+        raise SpecError(f"state: {state!r} is not a state. {suggest(state, states)}")
+    live = state is not None and not State(state).final
+    found = stored(current_home(), name, live)
+    if live:
+        found = iter(sorted(found, key=lambda handle: -handle.record.submitted))
+    wanted = {key: str(value) for key, value in (labels or {}).items()}
+    matching = (
+        handle
+        for handle in found
+        if name in (None, handle.record.name)
+        and group in (None, handle.record.group)
+        and wanted.items() <= handle.record.spec.labels.items()
+    )
+    while batch := list(itertools.islice(matching, 64)):
+        yield from ((h, s) for h, s in zip(batch, statuses(batch)) if state in (None, s.state))
+
+
+def jobs(
+    state: str | None = None,
+    *,
+    name: str | None = None,
+    labels: Mapping[str, str] | None = None,
+    limit: int | None = None,
+) -> list[Job[Any]]:
+    """The jobs that match all that is given, newest first."""
+    return [Job(handle) for handle, _ in itertools.islice(select(state, name, labels, None), limit)]

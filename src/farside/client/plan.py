@@ -1,0 +1,91 @@
+"""What a submit would create."""
+
+from __future__ import annotations
+
+import shlex
+from typing import Any
+
+from farside.backends.seam import Request
+from farside.client.console import printable
+from farside.model.record import Record
+from farside.model.resources import Resources
+from farside.model.units import format_duration
+
+
+def what_runs(record: Record) -> dict[str, str]:
+    if record.command:
+        return {"command": shlex.join(record.command)}
+    return {"function": record.call.title if record.call else ""}
+
+
+def table(rows: dict[str, str]) -> str:
+    width = max(map(len, rows))
+    return "\n".join(f"{name:{width}}  {printable(value)}" for name, value in rows.items())
+
+
+def spelt(value: object) -> str:
+    """An option's value, for reading."""
+    if isinstance(value, dict):
+        return ", ".join(f"{name}={text}" for name, text in value.items())
+    return ", ".join(value) if isinstance(value, (list, tuple)) else str(value)
+
+
+def further_options(record: Record) -> dict[str, str]:
+    """The options that the name, target, folder and resources do not already show."""
+    shown = ("name", "on", "workdir", "cpus", "memory", "gpus")
+    options = {name: value for name, value in record.options.items() if name not in shown}
+    times: dict[str, str] = {
+        n: format_duration(options[n]) for n in ("timeout", "keep_warm") if n in options
+    }
+    return {name: times.get(name) or spelt(value) for name, value in options.items()}
+
+
+class Plan:
+    """Print it to read it. `price` is in USD an hour."""
+
+    def __init__(self, record: Record, request: Request) -> None:
+        self._record = record
+        self._request = request
+        self.target = record.target
+        self.resources = record.spec.resources
+        self.price = request.offer.price
+
+    def _json(self) -> dict[str, Any]:
+        return {
+            **described(self._record, self.resources),
+            "price": self.price,
+            "request": self._request.body,
+            "notes": self._request.offer.notes,
+        }
+
+    def __repr__(self) -> str:
+        record, offer = self._record, self._request.offer
+        rows = {
+            "name": record.name,
+            **what_runs(record),
+            "directory": record.cwd,
+            "target": f"{record.target} ({offer.place})",
+            "resources": str(self.resources),
+            **further_options(record),
+            "price": f"${self.price:.2f} an hour" if self.price else "free",
+        }
+        return "\n".join([table(rows), *offer.notes])
+
+
+def described(record: Record, resources: Resources) -> dict[str, Any]:
+    """The JSON fields that a plan and a job have in common."""
+    return {
+        "name": record.name,
+        "target": record.target,
+        "command": record.command,
+        "function": record.call and record.call.title,
+        "workdir": record.cwd,
+        "resources": {
+            "cpus": resources.cpus,
+            "cpu_limit": resources.cpu_limit,
+            "memory": resources.memory,
+            "memory_limit": resources.memory_limit,
+            "gpus": [str(request) for request in resources.gpus],
+        },
+        "options": record.options,
+    }

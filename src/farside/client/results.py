@@ -1,0 +1,79 @@
+"""Turns a finished job into the values that it returned and the exceptions that it raised."""
+
+from __future__ import annotations
+
+import io
+from typing import Any, NamedTuple
+
+from farside.client.handle import Handle
+from farside.model.errors import Error, JobCancelled, JobFailed, OutOfMemory
+from farside.model.status import Reason, State, Status
+from farside.runner.files import json_lines
+from farside.runner.folder import FAILURE, RESULT, in_attempt
+
+
+class RemoteTraceback(Exception):
+    """The `__cause__` of an exception from a job: its traceback there, as text."""
+
+
+class Outcome(NamedTuple):
+    value: Any = None
+    error: BaseException | None = None
+
+    def get(self) -> Any:
+        if self.error is not None:
+            raise self.error
+        return self.value
+
+
+def _failure(handle: Handle, status: Status, trace: str = "") -> Error:
+    kind = {Reason.OUT_OF_MEMORY: OutOfMemory, None: JobCancelled}.get(status.reason, JobFailed)
+    message = f"Job {handle.id} ({handle.record.name}) {status.headline}. {status.message}"
+    return kind(f"{message}\n\n{trace}".rstrip(), status)
+
+
+def _exception(handle: Handle, status: Status, trace: str, pickled: bytes | None) -> BaseException:
+    from farside.runner import pickling
+
+    try:
+        error = pickled and pickling.load(io.BytesIO(pickled))
+    except Exception:
+        error = None
+    if not isinstance(error, BaseException):
+        return _failure(handle, status, trace)
+    cause = RemoteTraceback(f"in job {handle.id} ({handle.record.name})\n\n{trace.rstrip()}")
+    object.__setattr__(error, "__cause__", cause)
+    return error
+
+
+def outcomes(handle: Handle, status: Status, calls: int = 1) -> list[Outcome]:
+    """One for each of the job's calls. A failure of the job as a whole is that of every call."""
+    if not (status.state == State.SUCCEEDED or status.reason == Reason.EXCEPTION):
+        failures = json_lines(handle.read(in_attempt(status.attempt, FAILURE)))
+        trace = failures[0].get("traceback", "") if failures else ""
+        return [Outcome(error=_failure(handle, status, trace))] * calls
+    if handle.record.command:
+        return [Outcome(0)]
+    from farside.runner import pickling
+
+    name = in_attempt(status.attempt, RESULT)
+    try:
+        with handle.backend.open(handle.id, name) as file:
+            stored = pickling.load(file)
+    except FileNotFoundError as problem:
+        error = Error(f"The result of job {handle.id} is missing ({problem}); was the job removed?")
+        return [Outcome(error=error)] * calls
+    except Exception as problem:
+        error = Error(
+            f"The result of job {handle.id} cannot be loaded here: {type(problem).__name__}: "
+            f"{problem}. It is kept in {handle.home.job(handle.id) / name}; call "
+            f"farside.job({handle.id!r}).result() from a Python that has what it needs."
+        )
+        error.__cause__ = problem
+        return [Outcome(error=error)] * calls
+    return [
+        Outcome(entry[1])
+        if entry[0] == "returned"
+        else Outcome(error=_exception(handle, status, *entry[2:]))
+        for entry in stored
+    ]

@@ -1,0 +1,153 @@
+"""Where state lives, and what a target's name or URL stands for."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Any
+
+from farside.agent.home import Home
+from farside.backends.local import Local
+from farside.backends.seam import Backend
+from farside.model.errors import SpecError, suggest
+from farside.model.spec import Options, parse_options
+from farside.pack.project import nearest
+from farside.pack.stamps import Memo
+
+_BACKENDS: dict[str, Callable[[Home, Mapping[str, object]], Backend]] = {"local": Local}
+
+
+@cache
+def _home_at(path: str) -> Home:
+    return Home(os.path.realpath(path))
+
+
+def current_home() -> Home:
+    if not (path := os.environ.get("FARSIDE_HOME")):
+        import platformdirs
+
+        path = platformdirs.user_state_dir("farside")
+    return _home_at(os.path.abspath(os.path.expanduser(path)))
+
+
+def config_path() -> str:
+    if os.environ.get("FARSIDE_HOME"):
+        return f"{current_home().path}/config.toml"
+    import platformdirs
+
+    return f"{platformdirs.user_config_dir('farside')}/config.toml"
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    url: str
+    defaults: Options = field(default_factory=dict)
+    settings: Mapping[str, object] = field(default_factory=dict)
+
+    def backend(self, home: Home) -> Backend:
+        if self.url not in _BACKENDS:
+            raise SpecError(
+                f"There is no kind of target {self.url!r}. {suggest(self.url, _BACKENDS)}"
+            )
+        return _BACKENDS[self.url](home, self.settings)
+
+
+class _Config:
+    """One TOML file, with complaints about it traced to their lines."""
+
+    def __init__(self, path: str, text: str) -> None:
+        self._path = path
+        self._text = text
+
+    @contextlib.contextmanager
+    def _at(self, *keys: str) -> Iterator[None]:
+        try:
+            yield
+        except SpecError as problem:
+            position = 0  # tomllib keeps no positions, so look for each key after the last.
+            for key in keys:
+                pattern = re.compile(rf"^[^#\n]*?(?<![\w-])({re.escape(key)})(?![\w-])", re.M)
+                found = pattern.search(self._text, self._text.rfind("\n", 0, position) + 1)
+                position = found.start(1) if found else position
+            line = self._text.count("\n", 0, position) + 1
+            raise SpecError(f"{self._path}, line {line}: {problem}") from None
+
+    def _table(self, value: object, *keys: str) -> dict[str, Any]:
+        with self._at(*keys):
+            if not isinstance(value, dict):
+                raise SpecError(f"{keys[-1]} must be a table, such as [{'.'.join(keys)}].")
+            return value
+
+    def targets(self, table: object, *above: str) -> dict[str, Target]:
+        top = self._table(table, *above)
+        for key in top.keys() - {"targets"}:
+            with self._at(*above, key):
+                raise SpecError(f"There is no setting {key!r}. {suggest(key, ['targets'])}")
+        named = self._table(top.get("targets", {}), *above, "targets")
+        return {name: self._target(named[name], *above, "targets", name) for name in named}
+
+    def _target(self, table: object, *keys: str) -> Target:
+        name, settings = keys[-1], dict(self._table(table, *keys))
+        url, defaults = str(settings.pop("url", name)), {}
+        with self._at(*keys, "url"):
+            Target(name, url).backend(current_home())
+        for option, value in self._table(settings.pop("defaults", {}), *keys, "defaults").items():
+            with self._at(*keys, "defaults", option):
+                defaults.update(parse_options({option: value}))
+        for setting, value in settings.items():
+            with self._at(*keys, setting):
+                Target(name, url, settings={setting: value}).backend(current_home())
+        return Target(name, url, defaults, settings)
+
+
+def _read(path: str) -> tuple[dict[str, Target], list[str]]:
+    in_project = os.path.basename(path) == "pyproject.toml"
+    try:
+        with open(path, encoding="utf-8-sig") as file:
+            text = file.read()
+        if in_project and not re.search(r"tool\.\W*farside|^\s*farside\s*[.=]", text, re.M):
+            return {}, [path]
+        if sys.version_info >= (3, 11):
+            import tomllib
+        else:
+            import tomli as tomllib
+        data = tomllib.loads(text)
+    except (FileNotFoundError, NotADirectoryError):
+        return {}, [path]
+    except UnicodeError:
+        raise SpecError(f"{path} is not UTF-8 text; save it as UTF-8.") from None
+    except (OSError, ValueError) as problem:
+        raise SpecError(f"{path} cannot be read: {problem}.") from None
+    if in_project:
+        return _Config(path, text).targets(data.get("tool", {}).get("farside", {}), "farside"), [
+            path
+        ]
+    return _Config(path, text).targets(data), [path]
+
+
+_targets_in = Memo(_read)
+
+
+def named_targets() -> dict[str, Target]:
+    """The built-in targets, then the project's, then the user's, which win."""
+    project = nearest(os.getcwd(), "pyproject.toml")
+    return {
+        **{url: Target(url, url) for url in _BACKENDS},
+        **(_targets_in(f"{project}/pyproject.toml") if project else {}),
+        **_targets_in(config_path()),
+    }
+
+
+def find_targets(on: tuple[str, ...] | None) -> list[Target]:
+    known, source = named_targets(), "on" if on else "FARSIDE_ON"
+    names = on or (os.environ.get("FARSIDE_ON") or "local",)
+    for name in names:
+        if name not in known:
+            raise SpecError(f"{source}: there is no target {name!r}. {suggest(name, known)}")
+    return [known[name] for name in names]

@@ -1,0 +1,172 @@
+"""`Task`: a function or a command, with the options that it will run with."""
+
+from __future__ import annotations
+
+import functools
+import os
+import subprocess
+import types
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Generic, ParamSpec, TypeVar, overload
+
+from farside.client import console, payload
+from farside.client.group import Group
+from farside.client.handle import Handle
+from farside.client.job import Job
+from farside.client.payload import Arguments, Payload
+from farside.client.plan import Plan
+from farside.client.submission import Submission, Terminals
+from farside.model.errors import SpecError
+from farside.model.spec import Options, merge_options, parse_options
+from farside.stores.groups import GroupRecord, remove_group, write_group
+from farside.stores.jobs import new_id
+
+P = ParamSpec("P")
+R = TypeVar("R", covariant=True)
+T = TypeVar("T")
+
+
+def positive(name: str, value: int | None) -> None:
+    if value is not None and (not isinstance(value, int) or value < 1):
+        raise SpecError(f"{name}: {value!r} must be a whole number, one or more.")
+
+
+class Task(Generic[P, R]):
+    """Immutable. Calling it runs the plain function, here and now; its methods make jobs of it."""
+
+    _work: Callable[P, R] | tuple[str, ...]
+    _options: Options
+
+    def __init__(self, work: Callable[P, R] | tuple[str, ...], options: Options) -> None:
+        vars(self).update(_work=work, _options=options)
+        if callable(work):
+            copied = (name for name in functools.WRAPPER_ASSIGNMENTS if hasattr(work, name))
+            vars(self).update({name: getattr(work, name) for name in copied}, __wrapped__=work)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        raise AttributeError("A Task cannot be changed; options() returns a new one.")
+
+    def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
+        if callable(self._work):
+            return self._work(*args, **kwargs)
+        words = payload.with_arguments(self._work, args, kwargs)
+        return subprocess.run(words, check=True).returncode  # type: ignore[return-value]
+
+    def options(self, **options: Any) -> Task[P, R]:
+        """A new task with these options over the old. None takes an option back to its default."""
+        return Task(self._work, merge_options(self._options, parse_options(options)))
+
+    def run(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
+        """Run as a job, stream its output, and return its value. Ctrl-C cancels it."""
+        handle = self._start((args, kwargs), console.terminals())
+        console.attach(handle, console.Relay(tracebacks=False))
+        return Job[R](handle).result()
+
+    def submit(self, /, *args: P.args, **kwargs: P.kwargs) -> Job[R]:
+        """Queue a job that outlives this process."""
+        return Job(self._start((args, kwargs)))
+
+    def plan(self, /, *args: P.args, **kwargs: P.kwargs) -> Plan:
+        """What `submit` would create, and its price. Creates nothing, and refuses what it would."""
+        submission = Submission(self._options)
+        return submission.plan(self._payload([[(args, kwargs)]], submission))
+
+    def map(
+        self,
+        *iterables: Iterable[Any],
+        parallel: int | None = None,
+        chunksize: int = 1,
+        return_exceptions: bool = False,
+    ) -> Group[R]:
+        """Queue a call for each item, like the built-in `map`; iterate the group for the results.
+
+        A job makes `chunksize` calls, and at most `parallel` jobs run at once. With
+        `return_exceptions`, a failed call yields its exception instead of raising it.
+        """
+        positive("parallel", parallel)
+        positive("chunksize", chunksize)
+        if not iterables:
+            raise SpecError("map needs something to map over, such as map([0.1, 0.01]).")
+        if chunksize > 1 and not callable(self._work):
+            raise SpecError("chunksize: only calls of a function can share a job.")
+        calls: list[Arguments] = [(args, {}) for args in zip(*iterables)]
+        batch = [calls[start : start + chunksize] for start in range(0, len(calls), chunksize)]
+        submission, id = Submission(self._options, many=True), new_id()
+        drafts = submission.drafts(self._payload(batch, submission), id, parallel) if batch else []
+        ids = [record.id for record, _, _ in drafts]
+        group = GroupRecord(id, ids, list(map(len, batch)), return_exceptions)
+        write_group(submission.home, group)
+        try:
+            return Group(submission.home, group, submission.start(drafts))
+        except BaseException:
+            remove_group(submission.home, id)
+            raise
+
+    def _payload(self, batch: list[list[Arguments]], submission: Submission) -> Payload:
+        if callable(self._work):
+            return payload.of_function(self._work, batch)
+        return payload.of_command(self._work, batch, submission.cwd)
+
+    def _start(
+        self,
+        call: Arguments,
+        terminals: Terminals | None = None,
+        group: str | None = None,
+        parallel: int | None = None,
+    ) -> Handle:
+        submission = Submission(self._options, many=group is not None)
+        drafts = submission.drafts(self._payload([[call]], submission), group, parallel)
+        return submission.start(drafts, terminals)[0]
+
+    @overload
+    def __get__(self, instance: None, owner: type) -> Task[P, R]: ...
+    @overload
+    def __get__(self, instance: object, owner: type | None = None) -> Task[..., R]: ...
+    def __get__(self, instance: object, owner: type | None = None) -> Task[..., R]:
+        """A decorated method binds like a plain one."""
+        if instance is None or not isinstance(self._work, types.FunctionType):
+            return self
+        return Task(functools.partial(self._work, instance), self._options)
+
+    def __reduce__(self) -> str | tuple[object, ...]:
+        from farside.runner.pickling import found_by_name
+
+        return vars(self)["__qualname__"] if found_by_name(self) is self else self._by_value()
+
+    def _by_value(self) -> tuple[object, ...]:
+        return Task, (self._work, self._options)
+
+    def __repr__(self) -> str:
+        work = payload.title_of(self._work) if callable(self._work) else repr(list(self._work))
+        options = "".join(f" {name}={value!r}" for name, value in self._options.items())
+        return f"<farside.Task {work}{options}>"
+
+
+@overload
+def task(function: Callable[P, T], /, **options: Any) -> Task[P, T]: ...
+@overload
+def task(**options: Any) -> Callable[[Callable[P, T]], Task[P, T]]: ...
+def task(function: Callable[..., Any] | None = None, /, **options: Any) -> Any:
+    """Make a `Task` of any callable, directly or as a decorator. See docs/options.md."""
+    parsed = parse_options(options)
+
+    def make(function: Callable[..., Any]) -> Task[..., Any]:
+        if isinstance(function, Task):
+            return Task(function._work, merge_options(function._options, parsed))
+        if not callable(function):
+            raise SpecError(
+                f"task needs a callable, not {function!r}; for a program, use command()."
+            )
+        return Task(function, parsed)
+
+    return make if function is None else make(function)
+
+
+def command(
+    words: str | Sequence[str | os.PathLike[str] | float], /, **options: Any
+) -> Task[..., int]:
+    """Make a `Task` of a list of words, run as it is, or of one string, run by `sh -c`.
+
+    Arguments to `run`, `submit` and `map` become further words.
+    """
+    return Task(payload.command_words(words), parse_options(options))

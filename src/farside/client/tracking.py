@@ -1,0 +1,100 @@
+"""Waits for jobs to change, at a cost that follows the changes and not the number of jobs."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import threading
+import time
+from collections.abc import Iterable, Iterator, Sequence
+
+from farside.backends.seam import Watch
+from farside.client.handle import Handle, statuses
+from farside.model.errors import WaitTimeout
+from farside.model.status import Status
+from farside.model.units import format_duration
+
+
+class Tracker:
+    """Jobs of one backend that have not ended. Other threads may `add` while one polls."""
+
+    def __init__(self, handles: Iterable[Handle] = ()) -> None:
+        self._pending = {handle.id: handle for handle in handles}
+        self._due = set(self._pending)
+        self._lock = threading.Lock()
+        self._watch: Watch | None = None
+        self._checked = time.monotonic()
+
+    def __len__(self) -> int:
+        return len(self._pending)
+
+    def add(self, handle: Handle) -> None:
+        with self._lock:
+            self._pending[handle.id] = handle
+            self._due.add(handle.id)
+
+    def poll(self, timeout: float) -> list[tuple[Handle, Status]]:
+        """The jobs that may have changed, waiting this long at most for there to be one."""
+        changed: Iterable[str] | None = ()
+        # Not every change is announced: a job's place in the queue, or one on another host.
+        period = max(0.5, len(self._pending) / 200)
+        if self._pending and not self._due:
+            with self._lock:
+                backend = next(iter(self._pending.values())).backend
+            self._watch = self._watch or backend.watch()
+            changed = self._watch.changes(min(timeout, period))
+        with self._lock:
+            if changed is None or time.monotonic() > self._checked + period:
+                changed, self._checked = self._pending, time.monotonic()
+            due = [self._pending[id] for id in {*changed, *self._due} if id in self._pending]
+            self._due.clear()
+        found = list(zip(due, statuses(due)))
+        with self._lock:
+            for handle, status in found:
+                if status.state.final:
+                    del self._pending[handle.id]
+        return found
+
+    def close(self) -> None:
+        if self._watch:
+            self._watch.close()
+
+
+def updates(
+    handles: Iterable[Handle], timeout: float | None = None, tick: float = math.inf
+) -> Iterator[list[tuple[Handle, Status]]]:
+    """News of the jobs until all have ended, at least once a `tick` even if there is none."""
+    deadline = math.inf if timeout is None else time.monotonic() + timeout
+    with contextlib.closing(Tracker(handles)) as tracker:
+        while len(tracker):
+            yield tracker.poll(max(0, min(tick, deadline - time.monotonic())))
+            if len(tracker) and time.monotonic() >= deadline:
+                which = "The job has" if len(tracker) == 1 else f"{len(tracker)} jobs have"
+                waited = format_duration(timeout or 0)
+                raise WaitTimeout(f"{which} not ended after {waited}, and will go on.")
+
+
+def follow(
+    handle: Handle, timeout: float | None = None, tick: float = math.inf
+) -> Iterator[Status]:
+    """The job's latest status, at least once a `tick`. The last is final."""
+    status = None
+    for news in updates([handle], timeout, tick):
+        status = news[0][1] if news else status
+        assert status is not None
+        yield status
+
+
+def wait(handle: Handle, timeout: float | None = None) -> Status:
+    for _ in follow(handle, timeout):
+        pass
+    return handle.status()
+
+
+def cancel_all(handles: Sequence[Handle]) -> list[Status]:
+    """Stop the jobs, wait for them to be gone, and return how each ended."""
+    for backend in {handle.backend for handle in handles}:
+        backend.stop([h.id for h in handles if h.backend is backend and not h.final])
+    for _ in updates(handles):
+        pass
+    return statuses(handles)
