@@ -84,22 +84,24 @@ class _Lifeline:
             connection.close()
 
 
-def attend(home: Home, job: str, grant: dict[str, Any], listener: socket.socket) -> Launch:
-    """Be the runner of one attempt. Returns only in the job's own process."""
+def attend(home: Home, job: str, grant: dict[str, Any], listener: socket.socket) -> Launch | None:
+    """Be the runner of one attempt. Returns the launch in the job's own process, and None here."""
     try:
-        os.setsid()
         launch = _launch(home, job, grant)
-        if not launch.folder.cancelled() and launch.folder.claim(launch.attempt):
-            supervisor = Supervisor(launch)
-            if supervisor.start(host=HOST):
-                listener.close()
-                return launch
-            lifeline = _Lifeline(home, listener, supervisor)
-            if supervisor.finish():
-                discard(home.ticket(job))
-            discard(home.runner_socket(job, launch.attempt))
-            lifeline.close()  # Now, and not after this process's memory has been taken apart.
+        if launch.folder.cancelled() or not launch.folder.claim(launch.attempt):
+            listener.close()
+            return None
+        supervisor = Supervisor(launch)
+        if supervisor.start(host=HOST):
+            listener.close()
+            return launch
+        lifeline = _Lifeline(home, listener, supervisor)
+        if supervisor.finish():
+            discard(home.ticket(job))
+        discard(home.runner_socket(job, launch.attempt))
+        lifeline.close()
+        return None
     except BaseException:
         with contextlib.suppress(OSError):
             append(home.log, f"The runner of {job} failed: {traceback.format_exc()}".encode())
-    os._exit(0)
+        os._exit(1)

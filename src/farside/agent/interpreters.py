@@ -8,7 +8,7 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from farside.agent.enforcement import scope
@@ -20,6 +20,7 @@ from farside.runner.launch import Surroundings, python_command, startup_variable
 from farside.runner.processes import LINUX
 
 MOST = 4
+_SPARE_RUNNERS = 2
 # These differ from one command to the next, and no library reads them as it is imported.
 _VOLATILE = ("_", "PWD", "OLDPWD", "SHLVL", "COLUMNS", "LINES", "PYTEST_CURRENT_TEST")
 
@@ -58,11 +59,21 @@ def recipe(record: Record, surroundings: Surroundings, modules: Sequence[str]) -
     )
 
 
+def _send(control: socket.socket, order: object, handed: socket.socket | None = None) -> None:
+    body = json_line(order)
+    descriptors = [handed.fileno()] if handed else []
+    with contextlib.suppress(ConnectionError):  # What was handed closes, and the agent sees that.
+        socket.send_fds(control, [len(body).to_bytes(4, "big") + body], descriptors)
+
+
 class Interpreter:
     def __init__(self, home: Home, recipe: Recipe) -> None:
         self.recipe = recipe
         self.expires = 0.0
         self.said = b""
+        self._loaded: set[str] | None = None
+        self._idle: list[socket.socket] = []
+        self._busy: dict[str, socket.socket] = {}
         self._control, theirs = socket.socketpair()
         with theirs:
             arguments = home.path, str(theirs.fileno())
@@ -79,13 +90,39 @@ class Interpreter:
         self.output = self.process.stdout
         os.set_blocking(self.output.fileno(), False)
 
-    def send(self, modules: Sequence[str], listener: socket.socket | None, **order: object) -> None:
-        """Have it import `modules` and then, given a listener, fork a runner that takes it over."""
-        body = json_line({"path": self.recipe.library_path, "modules": modules, **order})
-        handed = [listener.fileno()] if listener else []
-        with contextlib.suppress(ConnectionError):  # The listener closes, and the agent sees that.
-            socket.send_fds(self._control, [len(body).to_bytes(4, "big")], handed)
-            self._control.sendall(body)
+    def load(self, modules: Sequence[str]) -> None:
+        """Have it import those of `modules` that it has not, for the runners that it forks next."""
+        if self.recipe.warm and (self._loaded is None or not self._loaded.issuperset(modules)):
+            self._loaded = {*(self._loaded or ()), *modules}
+            self._dismiss_runners()
+            _send(self._control, {"path": self.recipe.library_path, "modules": modules})
+
+    def run(self, job: str, grant: Mapping[str, object], listener: socket.socket) -> None:
+        """Give an attempt to an idle runner, or a new one, which takes over the listener."""
+        if self._idle:
+            runner = self._idle.pop()
+        else:
+            runner, theirs = socket.socketpair()
+            with theirs:
+                _send(self._control, {}, theirs)
+        self._busy[job] = runner
+        _send(runner, {"job": job, "grant": grant, "warm": self.recipe.warm}, listener)
+
+    def take_back(self, job: str, *, reuse: bool) -> None:
+        if (runner := self._busy.pop(job, None)) and reuse:
+            self._idle.append(runner)
+        elif runner:
+            runner.close()
+
+    def shed_runner(self) -> None:
+        if len(self._idle) > _SPARE_RUNNERS:
+            self._idle.pop(0).close()
+
+    def _dismiss_runners(self) -> None:
+        """Each leaves when it has finished the attempt that it may have."""
+        for runner in (*self._idle, *self._busy.values()):
+            runner.close()
+        self._idle, self._busy = [], {}
 
     def relay(self) -> bool:
         """Copy what it printed to the agent's log. False once nothing more can come."""
@@ -97,7 +134,8 @@ class Interpreter:
         return data != b""
 
     def retire(self) -> None:
-        """It leaves after the orders that it has been sent. Its runners go on."""
+        """It leaves after the orders that it has been sent. Running jobs go on."""
+        self._dismiss_runners()
         self._control.close()
 
 
@@ -141,6 +179,7 @@ class Interpreters:
 
     def tidy(self) -> None:
         for interpreter in list(self._kept.values()):
+            interpreter.shed_runner()
             if interpreter.expires < time.monotonic() or interpreter.process.poll() is not None:
                 self.discard(interpreter)
         self._retired = [old for old in self._retired if old.process.poll() is None]

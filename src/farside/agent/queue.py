@@ -206,7 +206,8 @@ class Queue:
             runner = connect(path)
             assert runner is not None
             job.interpreter = self.interpreters.get(wanted, job.keep_warm)
-            job.interpreter.send(modules, listener, job=record.id, grant=grant)
+            job.interpreter.load(modules)
+            job.interpreter.run(record.id, grant, listener)
         self._follow(job, runner, share)
 
     def _follow(self, job: _Job, runner: socket.socket, share: Share) -> None:
@@ -223,7 +224,13 @@ class Queue:
         job.awaits.clear()
         self._lenders.discard(id)
         with self._isolated(id):
-            if job.interpreter and job.folder.claimed(job.progress.attempt):
+            attempt = job.progress.attempt
+            if job.interpreter:
+                # A runner that ends an attempt in good order removes its socket. One that has held
+                # secrets leaves, and they with it.
+                sound = not os.path.exists(self._home.runner_socket(id, attempt))
+                job.interpreter.take_back(id, reuse=sound and not job.record.spec.secrets)
+            if job.interpreter and job.folder.claimed(attempt):
                 job.false_starts = 0
                 self.interpreters.keep(job.interpreter, job.keep_warm)
                 self._learn(job)
@@ -243,7 +250,7 @@ class Queue:
             modules = self.interpreters.modules(job.record)
             wanted = recipe(job.record, job.surroundings, modules)
             if job.keep_warm and wanted not in self.interpreters.unsafe:
-                self.interpreters.get(wanted, job.keep_warm).send(modules, None)
+                self.interpreters.get(wanted, job.keep_warm).load(modules)
 
     def _end(self, job: _Job, ending: Status) -> None:
         """End an attempt that no runner will speak for."""

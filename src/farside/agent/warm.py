@@ -1,6 +1,6 @@
-"""A warm interpreter: it imports libraries once, then forks a runner for each order.
+"""A warm interpreter: it imports libraries once, then forks runners, which fork jobs.
 
-It ends rather than fork from a state that a fresh Python would not be in. The agent then sees the
+Each ends rather than fork from a state that a fresh Python would not be in. The agent then sees the
 order's listener close, and starts another interpreter or a cold job.
 """
 
@@ -14,11 +14,12 @@ import signal
 import socket
 import sys
 import threading
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NoReturn
 
 from farside.agent.attendant import attend
 from farside.agent.home import Home
-from farside.runner import work
+from farside.runner import shutdown, work
 from farside.runner.boot import sitecustomize
 from farside.runner.cgroup import nursery
 from farside.runner.files import read_bytes
@@ -47,32 +48,36 @@ def _threads_survive_a_fork() -> bool:
 
 class _Libraries:
     def __init__(self) -> None:
-        self._tried: set[str] = set()
         self._stamps: dict[str, object] = {}
 
-    def prepare(self, path: list[str], modules: list[str]) -> None:
+    def check(self) -> None:
         if any(_stamp(file) != stamp for file, stamp in self._stamps.items()):
             sys.exit("A package has changed since it was imported; starting afresh.")
-        new = [name for name in ("farside.runner.call", *modules) if name not in self._tried]
-        if not new:
-            return
-        self._tried.update(new)
+
+    def load(self, path: list[str], modules: list[str]) -> None:
+        self.check()
         sys.path[:] = path
         self._watch([folder for folder in path if folder.endswith("-packages")])
-        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         gc.disable()  # Nearly all that an import makes is kept.
-        for name in new:
+        for name in ("farside.runner.call", *modules):
             try:
                 importlib.import_module(name)
             except ModuleNotFoundError as missing:
                 if not f"{name}.".startswith(f"{missing.name}."):
                     raise
-        untested = set(new) - {"farside.runner.call", *FORK_SAFE}
+        untested = set(modules) - set(FORK_SAFE)
         if threading.active_count() > 1 or (untested and _threads_survive_a_fork()):
-            print(f"Importing {', '.join(new)} left threads running; starting cold.", flush=True)
+            print(
+                f"Importing {', '.join(modules)} left threads running; starting cold.", flush=True
+            )
             os._exit(1)
         spaces = (getattr(module, "__dict__", {}) for module in list(sys.modules.values()))
-        self._watch([file for space in spaces if isinstance(file := space.get("__file__"), str)])
+        files = [file for space in spaces if isinstance(file := space.get("__file__"), str)]
+        standard = os.path.dirname(os.__file__)
+        self._watch(
+            [file for file in files if "-packages/" in file or not file.startswith(standard)]
+        )
+        self._watch([os.__file__])  # It stands for the standard library.
         gc.freeze()  # A job's collections would otherwise copy every page of the libraries.
         gc.enable()
 
@@ -80,26 +85,44 @@ class _Libraries:
         self._stamps.update({path: _stamp(path) for path in paths if path not in self._stamps})
 
 
-def _serve(control: socket.socket) -> tuple[dict[str, Any], socket.socket]:
-    """Returns only in a new runner, with its order and its listener."""
-    libraries = _Libraries()
+def _orders(control: socket.socket) -> Iterator[tuple[dict[str, Any], list[socket.socket]]]:
     while True:
-        size, handed, _, _ = socket.recv_fds(control, 4, 1)
+        size, descriptors, _, _ = socket.recv_fds(control, 4, 1)
         if not size:
             os._exit(0)
-        order = json.loads(control.recv(int.from_bytes(size, "big"), socket.MSG_WAITALL))
-        if order["path"] is not None:
-            libraries.prepare(order["path"], order["modules"])
+        handed = [socket.socket(fileno=descriptor) for descriptor in descriptors]
+        for each in handed:
+            each.set_inheritable(False)
+        yield json.loads(control.recv(int.from_bytes(size, "big"), socket.MSG_WAITALL)), handed
+
+
+def _be_interpreter(control: socket.socket, libraries: _Libraries) -> socket.socket:
+    """Returns only in a new runner, with the socket on which its orders will come."""
+    for order, handed in _orders(control):
+        if "modules" in order:
+            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+            libraries.load(order["path"], order["modules"])
+            continue
         signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # The kernel then reaps the runners.
-        for descriptor in handed:
-            os.set_inheritable(descriptor, False)
-            if not fork():
-                signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-                return order, socket.socket(fileno=descriptor)
-            os.close(descriptor)
+        if not fork():
+            break
+        handed[0].close()
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    os.setsid()
+    return handed[0]
 
 
-def _become(launch: Launch, first_environment: dict[str, str]) -> None:
+def _be_runner(control: socket.socket, libraries: _Libraries, home: Home) -> tuple[Launch, bool]:
+    """Supervise one attempt after another. Returns only in a job's own process."""
+    for order, handed in _orders(control):
+        libraries.check()
+        if launch := attend(home, order["job"], order["grant"], handed[0]):
+            break
+    assert launch is not None
+    return launch, order["warm"]
+
+
+def _become(launch: Launch, first_environment: dict[str, str]) -> NoReturn:
     """Make this fork what a Python started for the job would be, and call the function."""
     from farside.runner import call
 
@@ -108,17 +131,21 @@ def _become(launch: Launch, first_environment: dict[str, str]) -> None:
             os.environ[name] = value
     sitecustomize.freeze()
     renew()
-    call.main(launch.record.call)
+    assert launch.record.call is not None
+    inherited = set(sys.modules)
+    gc.freeze()
+    shutdown.leave(call.run(launch.record.call), inherited)
 
 
 def main() -> None:
-    home, first_environment = Home(sys.argv[1]), dict(os.environ)
+    home, first_environment, libraries = Home(sys.argv[1]), dict(os.environ), _Libraries()
     sitecustomize.emulate_cpu_count()
     nursery()  # While this is the only process of its scope.
     with socket.socket(fileno=int(sys.argv[2])) as control:
         control.set_inheritable(False)
-        order, listener = _serve(control)
-    launch = attend(home, order["job"], order["grant"], listener)
-    if order["path"] is None:
+        own_control = _be_interpreter(control, libraries)
+    with own_control:
+        launch, warm = _be_runner(own_control, libraries, home)
+    if not warm:
         work.execute(launch)
     _become(launch, first_environment)

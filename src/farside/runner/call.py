@@ -101,7 +101,8 @@ def _picklable(outcome: Outcome) -> Outcome:
     return outcome
 
 
-def _run(call: Call) -> int:
+def run(call: Call) -> int:
+    """Make the job's calls, and return the status that its process should exit with."""
     folder, attempt = _folders()
     sys.argv, sys.path[:] = list(call.argv), call.path
     main = sys.modules["__main__"] = types.ModuleType("__main__")
@@ -140,8 +141,8 @@ def _run(call: Call) -> int:
     return 0
 
 
-def main(call: Call | None = None) -> None:
-    """Never returns: the interpreter ends as usual, with threads joined and `atexit` run."""
-    call = call or _folders()[0].record().call
+def main() -> None:
+    """A cold start."""
+    call = _folders()[0].record().call
     assert call is not None
-    sys.exit(_run(call))
+    sys.exit(run(call))

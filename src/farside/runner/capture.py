@@ -29,12 +29,14 @@ class Capture:
     def __init__(self, path: str, terminals: Mapping[str, Sequence[int]]) -> None:
         self._path = path
         self._theirs: dict[int, int] = {}
+        self._ours: list[int] = []
         self.streams: dict[int, int] = {}  # By the descriptor that we read.
         self.stderr_tail = b""
         self.problem: OSError | None = None
         for stream, name in ((STDOUT, "stdout"), (STDERR, "stderr")):
             ours, theirs = _open_terminal(terminals[name]) if name in terminals else os.pipe()
             os.set_blocking(ours, False)
+            self._ours.append(ours)
             self.streams[ours] = stream
             self._theirs[stream] = theirs
 
@@ -43,8 +45,7 @@ class Capture:
         for stream, theirs in self._theirs.items():
             os.dup2(theirs, stream)
         self.detach()
-        for ours in self.streams:
-            os.close(ours)
+        self._close_ours()
 
     def detach(self) -> None:
         """In the runner: leave the writing ends to the job."""
@@ -73,6 +74,11 @@ class Capture:
             budget = 64 * _CHUNK
             while budget > 0 and (size := self.pump(descriptor)):
                 budget -= size
+        self._close_ours()
+
+    def _close_ours(self) -> None:
+        for ours in self._ours:
+            os.close(ours)
 
     def write(self, stream: int, data: bytes) -> None:
         """On a full disk the job goes on; its log ends there, and `problem` says why."""

@@ -9,7 +9,7 @@ import select
 import signal
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from farside.model.retry import retry_with
@@ -83,11 +83,14 @@ class Supervisor:
     def finish(self) -> bool:
         """Return when every process of the job is gone: True if no attempt is to follow."""
         self._capture.detach()
-        self._listen_for_signals()
-        while self._reap():
-            self._act()
-            self._wait()
-        self._capture.drain()
+        with self._hearing_signals():
+            while self._reap():
+                self._act()
+                self._wait()
+            self._capture.drain()
+            return self._record_end()
+
+    def _record_end(self) -> bool:
         status = self._conclude(self._meter.usage())
         launch = self._launch
         for complaint in outputs.collect(
@@ -114,18 +117,24 @@ class Supervisor:
     def _note(self, event: str, **facts: object) -> None:
         self._launch.folder.note(self._launch.attempt, RUNNER_EVENTS, event, **facts)
 
-    def _listen_for_signals(self) -> None:
+    @contextlib.contextmanager
+    def _hearing_signals(self) -> Iterator[None]:
         woken, wake = os.pipe()
         os.set_blocking(wake, False)
-        signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
-        for number in (signal.SIGCHLD, signal.SIGTERM):
-            signal.signal(number, lambda *_: None)
 
         def on_signal() -> None:
             if signal.SIGTERM in os.read(woken, 4096):
                 self._stop(endings.preempted(), self._launch.grace)
 
         self.readers[woken] = on_signal
+        signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
+        before = {n: signal.signal(n, lambda *_: None) for n in (signal.SIGCHLD, signal.SIGTERM)}
+        yield
+        for number, handler in before.items():  # The next job will inherit these.
+            signal.signal(number, handler)
+        signal.set_wakeup_fd(-1)
+        os.close(woken)
+        os.close(wake)
 
     def _reap(self) -> bool:
         """Collect the dead, and say whether anything lives. As a subreaper we would know."""

@@ -1,0 +1,47 @@
+"""Ends a warm job's interpreter.
+
+Taking apart the libraries that a fork inherited copies every page of them, and costs far more
+than a short job does. So this does each step of Python's shutdown that the job could notice, and
+skips the rest only if nothing is left that the rest would affect.
+"""
+
+from __future__ import annotations
+
+import atexit
+import ctypes
+import gc
+import sys
+import threading
+from collections.abc import Set
+from typing import NoReturn
+
+_c_exit = ctypes.PyDLL(None).exit  # Unlike os._exit, it runs C's own exit handlers and flushes.
+
+
+def _is_native(name: str) -> bool:
+    return str(getattr(sys.modules[name], "__dict__", {}).get("__file__")).endswith(".so")
+
+
+def _nothing_is_left(inherited: Set[str]) -> bool:
+    own = [name for name in sys.modules if name not in inherited]
+    if len(sys._current_frames()) > 1 or any(map(_is_native, own)):
+        return False
+    for name in (*own, "__main__", "__mp_main__"):
+        sys.modules.pop(name, None)
+    gc.collect()
+    # The inherited objects are frozen, so these are the job's own.
+    return not any(hasattr(kind, "__del__") for kind in set(map(type, gc.get_objects())))
+
+
+def leave(status: int, inherited: Set[str]) -> NoReturn:
+    """`inherited` names the modules that were loaded, and frozen, before the job began."""
+    threading._shutdown()  # type: ignore[attr-defined]
+    atexit._run_exitfuncs()
+    try:
+        if _nothing_is_left(inherited):
+            for stream in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__):
+                stream.flush()  # type: ignore[union-attr]
+            _c_exit(status)
+    except Exception:
+        pass  # The long way deals with whatever the job did to its streams or modules.
+    sys.exit(status)
