@@ -14,6 +14,7 @@ import signal
 import socket
 import sys
 import threading
+import time
 from collections.abc import Iterator
 from typing import Any, NoReturn
 
@@ -26,6 +27,8 @@ from farside.runner.files import read_bytes
 from farside.runner.launch import Launch
 from farside.runner.libraries import FORK_SAFE, renew
 from farside.runner.supervisor import fork
+
+_BURST = 1.0  # Seconds.
 
 
 def _stamp(path: str) -> tuple[int, int, int] | None:
@@ -49,9 +52,16 @@ def _threads_survive_a_fork() -> bool:
 class _Libraries:
     def __init__(self) -> None:
         self._stamps: dict[str, object] = {}
+        self._installed: dict[str, object] = {}
+        self._checked = 0.0
 
     def check(self) -> None:
-        if any(_stamp(file) != stamp for file, stamp in self._stamps.items()):
+        """An installer always changes site-packages itself. A file below it changes only by hand,
+        so those, of which there are thousands, are not looked at again within a burst of jobs."""
+        stamps = self._stamps
+        if time.monotonic() - self._checked > _BURST:
+            stamps, self._checked = {**stamps, **self._installed}, time.monotonic()
+        if any(_stamp(file) != stamp for file, stamp in stamps.items()):
             sys.exit("A package has changed since it was imported; starting afresh.")
 
     def load(self, path: list[str], modules: list[str]) -> None:
@@ -73,16 +83,18 @@ class _Libraries:
             os._exit(1)
         spaces = (getattr(module, "__dict__", {}) for module in list(sys.modules.values()))
         files = [file for space in spaces if isinstance(file := space.get("__file__"), str)]
-        standard = os.path.dirname(os.__file__)
-        self._watch(
-            [file for file in files if "-packages/" in file or not file.startswith(standard)]
-        )
-        self._watch([os.__file__])  # It stands for the standard library.
+        self._watch(files)
+        # What the user named may be work in progress, wherever it lies.
+        theirs = (getattr(sys.modules.get(name), "__file__", None) for name in untested)
+        self._stamps.update({file: _stamp(file) for file in theirs if file})
         gc.freeze()  # A job's collections would otherwise copy every page of the libraries.
         gc.enable()
 
     def _watch(self, paths: list[str]) -> None:
-        self._stamps.update({path: _stamp(path) for path in paths if path not in self._stamps})
+        standard = f"{os.path.dirname(os.__file__)}/"
+        for path in paths:
+            installed = os.path.isfile(path) and ("-packages/" in path or path.startswith(standard))
+            (self._installed if installed else self._stamps).setdefault(path, _stamp(path))
 
 
 def _orders(control: socket.socket) -> Iterator[tuple[dict[str, Any], list[socket.socket]]]:
@@ -126,15 +138,17 @@ def _become(launch: Launch, first_environment: dict[str, str]) -> NoReturn:
     """Make this fork what a Python started for the job would be, and call the function."""
     from farside.runner import call
 
-    for name, value in launch.environment.items():
-        if first_environment.get(name) != value:  # What a library changed since, it keeps.
-            os.environ[name] = value
+    # What a library changed after the interpreter began, it keeps.
+    os.environ.update(launch.environment.items() - first_environment.items())
     sitecustomize.freeze()
     renew()
     assert launch.record.call is not None
     inherited = set(sys.modules)
     gc.freeze()
-    shutdown.leave(call.run(launch.record.call), inherited)
+    status = call.run(launch.record.call)
+    if launch.gpus:  # A driver is shut down only in the order that its libraries were written for.
+        sys.exit(status)
+    shutdown.leave(status, inherited)
 
 
 def main() -> None:

@@ -16,6 +16,7 @@ from farside.pack.stamps import Memo
 from farside.runner.libraries import SETTINGS
 
 _SETS_A_VARIABLE = r"environ\[[^\]]*\]\s*=[^=]|environ\.(?:setdefault|update)|putenv"
+_NEVER = ("__pycache__", "farside")  # A job has the farside of its runner.
 
 
 class Needs(NamedTuple):
@@ -45,7 +46,7 @@ def _list(folder: str) -> tuple[tuple[set[str], set[str]], list[str]]:
         for entry in os.scandir(folder):
             if entry.name.endswith(".py") and entry.is_file():
                 modules.add(entry.name[:-3])
-            elif "." not in entry.name and entry.name != "__pycache__" and entry.is_dir():
+            elif "." not in entry.name and entry.name not in _NEVER and entry.is_dir():
                 folders.add(entry.name)
     except OSError:
         pass

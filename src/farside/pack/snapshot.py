@@ -33,17 +33,11 @@ def _within(path: str, folder: str) -> bool:
 
 
 @cache
-def _installed() -> tuple[str, ...]:
+def _is_installed(folder: str) -> bool:
+    """Whether an entry of the import path belongs to Python or its packages, not to the user."""
     places = [os.path.dirname(os.__file__), *site.getsitepackages(), site.getusersitepackages()]
-    return tuple(os.path.realpath(place) for place in places)
-
-
-def _is_users(folder: str, project: str | None) -> bool:
-    if any(_within(folder, place) for place in _installed()) or folder.endswith(
-        (".zip", "-packages")
-    ):
-        return False
-    return project is None or _within(folder, project)
+    inside = any(_within(os.path.realpath(folder), os.path.realpath(place)) for place in places)
+    return inside or folder.endswith((".zip", "-packages"))
 
 
 @cache
@@ -90,9 +84,13 @@ def freeze(
     from the job's code or command, and `scripts` are files that it will run.
     """
     project = find_project(cwd)
-    real = {entry: os.path.realpath(os.path.join(cwd, entry)) for entry in path}
+    real = {
+        entry: os.path.realpath(os.path.join(cwd, entry))
+        for entry in path
+        if not _is_installed(os.path.join(cwd, entry))
+    }
     first = next(iter(real.values()), None)
-    mine = {e: r for e, r in real.items() if _is_users(r, None if r == first else project)}
+    mine = {e: r for e, r in real.items() if r == first or not project or _within(r, project)}
     needs = find_needs(mine.values(), words, scripts)
     main = getattr(sys.modules["__main__"], "__file__", None)
     files = {*needs.files, *(python_files(project) if project else ())}

@@ -51,8 +51,9 @@ def startup_variables(record: Record) -> dict[str, str]:
 
 def outer_environment() -> dict[str, str]:
     """This process's environment, less whatever farside changed if this process is in a job."""
-    merged = {**os.environ, **json.loads(os.environ.get("FARSIDE_OUTER", "{}"))}
-    return {n: value for n, value in merged.items() if value is not None and n != "FARSIDE_OUTER"}
+    merged = os.environ.copy()
+    merged.update(json.loads(merged.pop("FARSIDE_OUTER", "{}")))
+    return {name: value for name, value in merged.items() if value is not None}
 
 
 @dataclass(frozen=True)

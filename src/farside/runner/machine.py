@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 import os
+from functools import cache
 
 from farside.model.units import tidy
 from farside.runner.cgroup import own_cgroup
@@ -14,13 +16,18 @@ def usable_cores() -> list[int]:
     return list(range(os.sysconf("SC_NPROCESSORS_ONLN")))
 
 
+@cache
+def _cpu_quota() -> float:
+    cgroup = own_cgroup("cpu")
+    return (cgroup and cgroup.cpu_quota()) or math.inf
+
+
 def usable_cpus() -> float:
     """The usable cores, or the CPU quota of a container if that is less."""
-    cgroup = own_cgroup("cpu")
-    cores = len(usable_cores())
-    return tidy(min(cores, (cgroup and cgroup.cpu_quota()) or cores))
+    return tidy(min(len(usable_cores()), _cpu_quota()))
 
 
+@cache
 def usable_memory() -> int:
     """The machine's memory, or the limit of a container if that is less."""
     cgroup = own_cgroup("memory")

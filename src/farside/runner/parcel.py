@@ -1,13 +1,15 @@
 """A pickle with its large buffers beside it, so that they are written and read without copies.
 
-The file is one line of JSON, then each buffer that the line lists, then the pickle.
+The file is one line of JSON, then each buffer that it lists at the next multiple of 4096, then
+the pickle.
 """
 
 from __future__ import annotations
 
-import contextlib
+import io
 import json
 import mmap
+import os
 import pickle
 import sys
 from typing import BinaryIO
@@ -17,7 +19,8 @@ from farside.runner.files import json_line
 
 _PYTHON = "{}.{}".format(*sys.version_info)
 _LARGE = 2**16
-_HUGE = 2**21
+_HUGE = 2**25  # Mapped, not read. A mapping holds a descriptor, so not for many small results.
+_ALIGN = 4096
 
 
 class Parcel:
@@ -40,29 +43,33 @@ class Parcel:
 
     def chunks(self) -> list[bytes | memoryview]:
         sizes = [buffer.nbytes for buffer in self._buffers]
-        header = {"format": FORMAT, "python": _PYTHON, "buffers": sizes, **self.facts}
-        return [json_line(header), *self._buffers, *self._pickle]
+        header = json_line({"format": FORMAT, "python": _PYTHON, "buffers": sizes, **self.facts})
+        chunks: list[bytes | memoryview] = [header]
+        offset = len(header)
+        for buffer in self._buffers:
+            chunks += [bytes(-offset % _ALIGN), buffer]
+            offset += -offset % _ALIGN + buffer.nbytes
+        return [*chunks, *self._pickle]
 
 
-def _allocate(size: int) -> bytearray | mmap.mmap:
-    if size < _HUGE:
-        return bytearray(size)
-    memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
-    with contextlib.suppress(AttributeError, OSError):  # As NumPy does: far fewer page faults.
-        memory.madvise(mmap.MADV_HUGEPAGE)
-    return memory
-
-
-def read_buffers(file: BinaryIO) -> list[bytearray | mmap.mmap]:
-    """Read a parcel up to its pickle, into writable memory."""
+def read_buffers(file: BinaryIO) -> list[bytearray | memoryview]:
+    """Read a parcel up to its pickle. The buffers are writable, and private to this process."""
     header = check_format(json.loads(file.readline()), "This value")
     if header["python"] != _PYTHON and header.get("code"):
         # Another version's bytecode can crash the interpreter.
         raise pickle.UnpicklingError(
             f"it holds code from Python {header['python']}, and this is Python {_PYTHON}"
         )
-    buffers = [_allocate(size) for size in header["buffers"]]
-    for buffer in buffers:
-        if file.readinto(buffer) != len(buffer):  # type: ignore[attr-defined]
-            raise pickle.UnpicklingError("the file is cut short")
-    return buffers
+    mapped = None
+    if sum(header["buffers"]) >= _HUGE and isinstance(file, io.BufferedReader):
+        mapped = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY))
+    buffers: list[bytearray | memoryview] = []
+    for size in header["buffers"]:
+        start = file.seek(-file.tell() % _ALIGN, os.SEEK_CUR)
+        if mapped:
+            buffers.append(mapped[start : start + size])
+            file.seek(start + size)
+        else:
+            buffers.append(bytearray(size))
+            file.readinto(buffers[-1])  # type: ignore[attr-defined]
+    return buffers  # Were the file cut short, the pickle after them would be missing.
