@@ -145,10 +145,8 @@ def _become(launch: Launch, first_environment: dict[str, str]) -> NoReturn:
     assert launch.record.call is not None
     inherited = set(sys.modules)
     gc.freeze()
-    status = call.run(launch.record.call)
-    if launch.gpus:  # A driver is shut down only in the order that its libraries were written for.
-        sys.exit(status)
-    shutdown.leave(status, inherited)
+    # A GPU's driver is shut down only in the order that its libraries were written for.
+    shutdown.leave(call.run(launch.record.call), inherited, thorough=bool(launch.gpus))
 
 
 def main() -> None:

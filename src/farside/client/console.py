@@ -34,7 +34,7 @@ def terminals() -> dict[str, tuple[int, int]]:
     streams = {"stdout": sys.stdout, "stderr": sys.stderr}
     real = {n: s for n, s in streams.items() if isinstance(s, io.TextIOWrapper) and s.isatty()}
     sizes = {name: os.get_terminal_size(stream.fileno()) for name, stream in real.items()}
-    return {name: (size.columns, size.lines) for name, size in sizes.items()}
+    return {name: (size.columns or 80, size.lines or 24) for name, size in sizes.items()}
 
 
 class Relay:

@@ -11,9 +11,9 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from typing import Any, ParamSpec, TypeVar
 
+from farside.client.calls import title_of
 from farside.client.console import Relay
 from farside.client.handle import Handle, Tail
-from farside.client.payload import title_of
 from farside.client.results import Outcome, outcomes
 from farside.client.task import Task, positive, task
 from farside.client.tracking import Tracker

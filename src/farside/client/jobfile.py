@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from ruamel.yaml import YAML
+from ruamel.yaml.composer import MaxDepthExceededError
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 
@@ -78,7 +79,9 @@ def read_job_file(path: str) -> tuple[str | list[str] | None, dict[str, Any]]:
             data = file.read(_LARGEST + 1)
         if len(data) > _LARGEST:
             raise SpecError(f"{path} is larger than 1 MiB, the limit for a job file.")
-        root = YAML(typ="safe", pure=True).compose(data)
+        yaml = YAML(typ="safe", pure=True)
+        yaml.max_depth = 8
+        root = yaml.compose(data)
         if root is None:
             raise SpecError(f"{path} is empty; it needs at least a `command:` line.")
         command, options = _job(root)
@@ -86,6 +89,8 @@ def read_job_file(path: str) -> tuple[str | list[str] | None, dict[str, Any]]:
         raise SpecError(f"{path} cannot be read: {problem.strerror}.") from None
     except _Wrong as problem:
         raise SpecError(f"{path}, {problem}") from None
+    except MaxDepthExceededError:
+        raise SpecError(f"{path} is nested too deeply; a job file has two levels.") from None
     except MarkedYAMLError as problem:
         cure = (
             "Use spaces, not tabs" if "\\t" in problem.problem else "Check indentation and quotes"
@@ -94,8 +99,6 @@ def read_job_file(path: str) -> tuple[str | list[str] | None, dict[str, Any]]:
         raise SpecError(f"{path}, line {line}: {problem.problem}. {cure}.") from None
     except YAMLError:
         raise SpecError(f"{path} is not UTF-8 text; save it as UTF-8.") from None
-    except RecursionError:
-        raise SpecError(f"{path} is nested too deeply; a job file has two levels.") from None
     if workdir := options.get("workdir"):
         folder = os.path.dirname(os.path.abspath(path))
         options["workdir"] = os.path.join(folder, os.path.expanduser(workdir))

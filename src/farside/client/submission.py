@@ -114,7 +114,7 @@ class Submission:
                 refusals.append(f"{target.name}: {refusal}" if len(targets) > 1 else str(refusal))
         raise Unsatisfiable(" ".join(refusals))
 
-    def _record(self, payload: Payload, frozen: Frozen | None) -> Record:
+    def _record(self, payload: Payload, frozen: Frozen) -> Record:
         return Record(
             id=new_id(),
             name=self._spec.name or printable(payload.name),
@@ -123,13 +123,13 @@ class Submission:
             submitted=time.time(),
             options=self._options,
             cwd=self.cwd,
-            code=frozen.code if frozen else Code(self.cwd, ""),
+            code=frozen.code,
             command=payload.commands[0],
-            call=payload.call(frozen),
+            call=payload.call(frozen) if payload.call else None,
         )
 
     def plan(self, payload: Payload) -> Plan:
-        record = self._record(payload, None)
+        record = self._record(payload, Frozen(Code(self.cwd, ""), [], set(), False))
         return Plan(record, self._backend.plan([record], self._offer))
 
     def drafts(
@@ -137,7 +137,7 @@ class Submission:
     ) -> list[Draft]:
         """Freeze the code, and give each job its id. Nothing is queued yet."""
         with self._storing():
-            frozen = freeze(self.home, self.cwd, payload.path, payload.words, payload.scripts)
+            frozen = freeze(self.home, self.cwd, payload.leads)
         _check_preload(self._spec, frozen)
         first = replace(self._record(payload, frozen), group=group, parallel=parallel)
         links = {name: self.home.job(first.id) / name for name in payload.shared}

@@ -9,11 +9,13 @@ import types
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Generic, ParamSpec, TypeVar, overload
 
-from farside.client import console, payload
+from farside.client import console
+from farside.client.calls import function_payload, title_of
+from farside.client.commands import command_payload, command_words, with_arguments
 from farside.client.group import Group
 from farside.client.handle import Handle
 from farside.client.job import Job
-from farside.client.payload import Arguments, Payload
+from farside.client.payload import Arguments, Batch, Payload
 from farside.client.plan import Plan
 from farside.client.submission import Submission, Terminals
 from farside.model.errors import SpecError
@@ -49,7 +51,7 @@ class Task(Generic[P, R]):
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         if callable(self._work):
             return self._work(*args, **kwargs)
-        words = payload.with_arguments(self._work, args, kwargs)
+        words = with_arguments(self._work, args, kwargs)
         return subprocess.run(words, check=True).returncode  # type: ignore[return-value]
 
     def options(self, **options: Any) -> Task[P, R]:
@@ -102,10 +104,10 @@ class Task(Generic[P, R]):
             remove_group(submission.home, id)
             raise
 
-    def _payload(self, batch: list[list[Arguments]], submission: Submission) -> Payload:
+    def _payload(self, batch: Batch, submission: Submission) -> Payload:
         if callable(self._work):
-            return payload.of_function(self._work, batch)
-        return payload.of_command(self._work, batch, submission.cwd)
+            return function_payload(self._work, batch)
+        return command_payload(self._work, batch, submission.cwd)
 
     def _start(
         self,
@@ -137,7 +139,7 @@ class Task(Generic[P, R]):
         return Task, (self._work, self._options)
 
     def __repr__(self) -> str:
-        work = payload.title_of(self._work) if callable(self._work) else repr(list(self._work))
+        work = title_of(self._work) if callable(self._work) else repr(list(self._work))
         options = "".join(f" {name}={value!r}" for name, value in self._options.items())
         return f"<farside.Task {work}{options}>"
 
@@ -169,4 +171,4 @@ def command(
 
     Arguments to `run`, `submit` and `map` become further words.
     """
-    return Task(payload.command_words(words), parse_options(options))
+    return Task(command_words(words), parse_options(options))

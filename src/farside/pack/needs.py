@@ -91,11 +91,11 @@ def find_needs(roots: Iterable[str], words: Iterable[str], scripts: Iterable[str
             for name in folders if whole else folders & known:
                 if (path := f"{folder}/{name}") in entered:
                     continue
-                entered.add(path)
                 is_package = os.path.exists(f"{path}/__init__.py")
                 real = os.path.realpath(path) if os.path.islink(path) else path
-                if real not in listings and (is_package or name in known):
-                    listings[real] = _listings(real)
+                if is_package or name in known:
+                    entered.add(path)
+                    listings.setdefault(real, _listings(real))
                 if is_package:
                     packages.add(real)
                     size = -1

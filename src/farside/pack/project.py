@@ -39,7 +39,7 @@ def _ask_git(root: str) -> list[str] | None:
         reply = subprocess.run(command, cwd=root, env=environment, capture_output=True, check=True)
     except (OSError, subprocess.CalledProcessError):  # No git, or a tree that it does not trust.
         return None
-    return [name.rstrip("/") for name in os.fsdecode(reply.stdout).split("\0") if name]
+    return os.fsdecode(reply.stdout).split("\0")[:-1]
 
 
 def _walk(folder: str, prefix: str, rules: list[tuple[str, Any]]) -> Iterator[str]:
@@ -63,32 +63,29 @@ def _walk(folder: str, prefix: str, rules: list[tuple[str, Any]]) -> Iterator[st
         yield from _walk(entry.path, path, rules) if path.endswith("/") else [path]
 
 
+def _without_environments(names: list[str]) -> list[str]:
+    marked = (name.partition(f"/{mark}") for name in names for mark in _ENVIRONMENT_MARKS)
+    environments = tuple({f"{folder}/" for folder, found, _ in marked if found})
+    return [name for name in names if not name.startswith(environments)]
+
+
 def _list(root: str) -> tuple[list[str], list[str]]:
+    """The Python files, and the folders and ignore files that decide which those are."""
     names = _ask_git(root) if os.path.exists(f"{root}/.git") else None
-    if names is None:
-        names = list(_walk(root, "", []))
-    environments = tuple(
-        {
-            name.partition(mark)[0]
-            for mark in _ENVIRONMENT_MARKS
-            for name in names
-            if f"/{mark}" in name
-        }
-    )
-    names = [name for name in names if not name.startswith(environments)]
+    names = _without_environments(list(_walk(root, "", [])) if names is None else names)
     folders = {""}
     for folder in {os.path.dirname(name) for name in names}:
         while folder not in folders:
             folders.add(folder)
             folder = os.path.dirname(folder)
     python = [f"{root}/{name}" for name in names if name.endswith(".py")]
-    watched = [
-        f"{root}/{name}" for name in (*folders, *(n for n in names if n.endswith(".gitignore")))
-    ]
-    # git lists a submodule or a nested repository as one entry.
-    for name in (n for n in names if "." not in n[-5:] and os.path.exists(f"{root}/{n}/.git")):
-        if not os.path.islink(f"{root}/{name}"):
-            more = _list(f"{root}/{name}")
+    ignores = [name for name in names if name.endswith(".gitignore")]
+    watched = [f"{root}/{name}" for name in (*folders, *ignores)]
+    # git lists a nested repository as one entry that ends in a slash, and a submodule as a file.
+    for name in names if ".gitmodules" in names else (n for n in names if n.endswith("/")):
+        inner = f"{root}/{name.rstrip('/')}"
+        if os.path.exists(f"{inner}/.git") and not os.path.islink(inner):
+            more = _list(inner)
             python, watched = python + more[0], watched + more[1]
     return python, watched
 

@@ -5,8 +5,7 @@ from __future__ import annotations
 import json
 import os
 import site
-import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import cache
 from typing import NamedTuple
 
@@ -63,8 +62,9 @@ def _store(home: Home, root: str, files: Iterable[str]) -> str:
             folder, _, name = path.rpartition("/")
             by_folder.setdefault(folder or "/", {})[name] = entry
     folders = {os.path.relpath(folder, root): entries for folder, entries in by_folder.items()}
-    for folder in list(folders):  # So that a package without __init__.py is known too.
-        while (folder := os.path.dirname(folder)) and not folder.endswith(".."):
+    for folder in list(folders):  # Those above too, so that a deleted package can be found.
+        while os.path.basename(folder) not in (".", ".."):
+            folder = os.path.dirname(folder) or "."
             folders.setdefault(folder, {})
     manifest = json.dumps({"format": FORMAT, "folders": folders}, sort_keys=True).encode()
     if not blobs.has(home, blobs.digest_of(manifest)):
@@ -75,28 +75,28 @@ def _store(home: Home, root: str, files: Iterable[str]) -> str:
     return blobs.put(home, manifest)
 
 
-def freeze(
-    home: Home, cwd: str, path: Iterable[str], words: Iterable[str], scripts: Iterable[str] = ()
-) -> Frozen:
-    """Snapshot the project's Python files, and any others of the user's that the job may need.
+class Leads(NamedTuple):
+    """What points to the code that a job may need."""
 
-    `path` is the job's import path, whose first entry is the user's wherever it lies. `words` come
-    from the job's code or command, and `scripts` are files that it will run.
-    """
+    path: list[str]  # Its import path. The first entry is the user's, wherever it lies.
+    words: set[str]  # From its own code or command.
+    scripts: Sequence[str] = ()  # Files that it will run.
+    quoted: Sequence[str] = ()  # Files whose functions travel by value; tracebacks quote them.
+
+
+def freeze(home: Home, cwd: str, leads: Leads) -> Frozen:
+    """Snapshot the project's Python files, and any others of the user's that the job may need."""
     project = find_project(cwd)
-    real = {
-        entry: os.path.realpath(os.path.join(cwd, entry))
-        for entry in path
-        if not _is_installed(os.path.join(cwd, entry))
-    }
-    first = next(iter(real.values()), None)
-    mine = {e: r for e, r in real.items() if r == first or not project or _within(r, project)}
-    needs = find_needs(mine.values(), words, scripts)
-    main = getattr(sys.modules["__main__"], "__file__", None)
+    entries = {entry: os.path.join(cwd, entry) for entry in leads.path}
+    mine = {entry: os.path.realpath(at) for entry, at in entries.items() if not _is_installed(at)}
+    if project:
+        first = leads.path[:1]
+        mine = {entry: at for entry, at in mine.items() if entry in first or _within(at, project)}
+    needs = find_needs(mine.values(), leads.words, leads.scripts)
     files = {*needs.files, *(python_files(project) if project else ())}
-    if main and main.endswith(".py") and os.path.dirname(main := os.path.realpath(main)) == first:
-        files.add(main)  # Not run again, but quoted in tracebacks.
+    for folder, name in map(os.path.split, leads.quoted):
+        if name.endswith(".py") and not _is_installed(folder):
+            files.add(os.path.join(os.path.realpath(folder), name))
     files = {file for file in files if not file.startswith((_OURS, f"{home.path}/jobs/"))}
-    root = project or cwd
-    code = Code(root, _store(home, root, files))
+    code = Code(project or cwd, _store(home, project or cwd, files))
     return Frozen(code, list(mine), modules_in(mine.values()), needs.configures_libraries)

@@ -10,7 +10,7 @@ import types
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from farside.runner.pickling import dump
+from farside.runner.pickling import code_within, dump
 
 _PATIENCE = 3.0  # Seconds to search before naming the nearest holder found so far.
 
@@ -23,19 +23,12 @@ def _pickles(thing: object) -> bool:
     return True
 
 
-def _names(code: types.CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from _names(constant)
-
-
 def _parts(label: str, thing: Any) -> Iterator[tuple[str, object]]:
     """What pickling `thing` would pickle next. A label has backticks around its expression."""
     opening, _, closing = label.rpartition("`")
     if isinstance(thing, types.FunctionType):
         user = f"that {thing.__qualname__} uses"
-        for name in _names(thing.__code__):
+        for name in (name for code in code_within(thing.__code__) for name in code.co_names):
             if name in thing.__globals__:
                 yield f"the global variable `{name}` {user}", thing.__globals__[name]
         for name, cell in zip(thing.__code__.co_freevars, thing.__closure__ or ()):

@@ -10,12 +10,13 @@ import copyreg
 import dataclasses
 import functools
 import linecache
+import marshal
 import os
 import pickle
 import sys
 import types
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, BinaryIO
 
 import cloudpickle
@@ -64,6 +65,14 @@ def _main_namespace(attributes: dict[str, Any]) -> dict[str, Any]:
     return attributes
 
 
+def code_within(code: types.CodeType) -> Iterator[types.CodeType]:
+    """Some code, and that of the functions and classes that it defines."""
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from code_within(constant)
+
+
 def found_by_name(thing: Any) -> Any:
     """What has this thing's name in this thing's module, if anything."""
     try:
@@ -93,7 +102,9 @@ def _send_by_value_unless_importable(module: types.ModuleType) -> None:
     if path.endswith(".py") and not path.startswith((sys.prefix, sys.base_prefix)):
         top = module.__name__.partition(".")[0]
         finders = (finder for finder in sys.meta_path if hasattr(finder, "find_spec"))
-        if top != "farside" and not any(finder.find_spec(top, None) for finder in finders):
+        if top not in ("farside", "__main__") and not any(
+            finder.find_spec(top, None) for finder in finders
+        ):
             with contextlib.suppress(ValueError):
                 cloudpickle.register_pickle_by_value(module)
 
@@ -105,15 +116,17 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self.parcel = Parcel()
         super().__init__(self.parcel, protocol=5, buffer_callback=self.parcel.set_aside)
         self.code: list[types.CodeType] = []
-        self.modules: set[str] = set()
+        self.modules: set[str] = set()  # Those that loading it will import.
         self.from_main: dict[str, object] = {}
 
     def reducer_override(self, thing: Any) -> Any:
         if isinstance(thing, types.CodeType):
             self.code.append(thing)
             self.parcel.facts["code"] = True
-        elif isinstance(thing, types.ModuleType):
-            self._meet(thing.__name__)
+            return marshal.loads, (marshal.dumps(thing),)  # cloudpickle drops the file's name.
+        if isinstance(thing, types.ModuleType):
+            _send_by_value_unless_importable(thing)
+            self.modules.add(thing.__name__)
         elif isinstance(thing, BaseException):
             return _reduce_exception(thing)
         elif thing is dataclasses.MISSING:
@@ -124,19 +137,16 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return self._reduce_definition(thing)
         return NotImplemented
 
-    def _meet(self, name: object) -> None:
-        if isinstance(name, str) and name not in self.modules:
-            self.modules.add(name)
-            if name != "__main__" and isinstance(sys.modules.get(name), types.ModuleType):
-                _send_by_value_unless_importable(sys.modules[name])
-
     def _reduce_definition(self, thing: Any) -> Any:
-        module, named = getattr(thing, "__module__", None), found_by_name(thing)
-        self._meet(module)
+        module, named = str(getattr(thing, "__module__", None)), found_by_name(thing)
+        if module != "__main__" and isinstance(home := sys.modules.get(module), types.ModuleType):
+            _send_by_value_unless_importable(home)
         decorated = named is not thing and getattr(named, "__wrapped__", None) is thing
         by_value = module == "__main__" or module in cloudpickle.list_registry_pickle_by_value()
         if module == "__main__" and (named is thing or decorated) and "." not in thing.__qualname__:
             self.from_main.setdefault(thing.__qualname__, thing)
+        if (decorated or named is thing) and not by_value:
+            self.modules.add(module)
         if decorated and not by_value:
             return _unwrapped, (module, thing.__qualname__)
         if by_value or named is not thing:

@@ -26,22 +26,21 @@ def _nothing_is_left(inherited: Set[str]) -> bool:
     own = [name for name in sys.modules if name not in inherited]
     if len(sys._current_frames()) > 1 or any(map(_is_native, own)):
         return False
-    for name in (*own, "__main__", "__mp_main__"):
-        sys.modules.pop(name, None)
     gc.collect()
     # The inherited objects are frozen, so these are the job's own.
     return not any(hasattr(kind, "__del__") for kind in set(map(type, gc.get_objects())))
 
 
-def leave(status: int, inherited: Set[str]) -> NoReturn:
+def leave(status: int, inherited: Set[str], *, thorough: bool) -> NoReturn:
     """`inherited` names the modules that were loaded, and frozen, before the job began."""
     threading._shutdown()  # type: ignore[attr-defined]
     atexit._run_exitfuncs()
     try:
-        if _nothing_is_left(inherited):
+        if not thorough and _nothing_is_left(inherited):
             for stream in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__):
                 stream.flush()  # type: ignore[union-attr]
             _c_exit(status)
     except Exception:
         pass  # The long way deals with whatever the job did to its streams or modules.
+    gc.unfreeze()
     sys.exit(status)

@@ -220,12 +220,16 @@ class Supervisor:
             if self._cgroup.killed_for_memory() and not self._verdict:
                 ending = endings.out_of_memory(self._limit, self._limit)
             self._cgroup.remove()
-            # The kernel held it to the limit, whatever was shared with a warm interpreter.
-            full = ending.reason == Reason.OUT_OF_MEMORY
-            peak = self._limit if full else min(usage.peak_memory, self._limit)
-            usage = replace(usage, peak_memory=peak)
-        if ending.reason == Reason.OUT_OF_MEMORY and self._limit:
-            ending = endings.out_of_memory(self._limit, usage.peak_memory)
+        if self._limit and ending.reason == Reason.OUT_OF_MEMORY:
+            peak = self._limit if self._cgroup else usage.peak_memory
+            usage, ending = (
+                replace(usage, peak_memory=peak),
+                endings.out_of_memory(self._limit, peak),
+            )
+        elif (
+            self._limit
+        ):  # What a meter adds on top, such as a warm interpreter's, was not its own.
+            usage = replace(usage, peak_memory=min(usage.peak_memory, self._limit))
         return endings.of_attempt(ending, self._launch.attempt, usage)
 
     def _own_ending(self) -> Status:

@@ -29,7 +29,7 @@ def emulate_cpu_count() -> None:
             return int(count)
 
         cpu_count.__module__, cpu_count.__qualname__ = "os", "cpu_count"
-        os.cpu_count = cpu_count
+        os.cpu_count = vars(sys.modules["posix"])["cpu_count"] = cpu_count
 
 
 class FrozenCode:

@@ -1,0 +1,112 @@
+"""The payload of a function: its pickles, and what its code says about a warm start."""
+
+from __future__ import annotations
+
+import functools
+import opcode
+import os
+import re
+import subprocess
+import sys
+from collections.abc import Callable, Iterable
+from types import CodeType, FunctionType
+from typing import TYPE_CHECKING, Any
+
+from farside.client.payload import Arguments, Batch, Payload
+from farside.model.errors import SpecError
+from farside.model.record import Call
+from farside.pack.needs import words_of
+from farside.pack.snapshot import Frozen, Leads
+from farside.runner.folder import ARGUMENTS, FUNCTION
+from farside.runner.libraries import SETTINGS, fork_safe, named_by
+
+if TYPE_CHECKING:
+    from farside.runner.pickling import Pickler
+
+Holders = Iterable[tuple[str, object]]
+
+
+def _plain(function: Any) -> Any:
+    """The function or class behind partials, methods, decorators and callable objects."""
+    if isinstance(function, functools.partial):
+        return _plain(function.func)
+    for link in ("__func__", "__wrapped__"):
+        if link in dir(function):
+            return _plain(getattr(function, link))
+    return function if isinstance(getattr(function, "__qualname__", None), str) else type(function)
+
+
+def title_of(function: Any) -> str:
+    return str(_plain(function).__name__).strip("<>")
+
+
+def _pickle(value: object, holders: Callable[[], Holders]) -> Pickler:
+    from farside.runner.pickling import dump_for_job
+
+    try:
+        return dump_for_job(value)
+    except Exception as problem:
+        from farside.runner.blame import culprit
+
+        holder = culprit(holders()) or "part of the call"
+        raise SpecError(
+            f"The job cannot be sent: {holder} cannot be pickled ({problem}). "
+            "Create that object inside the function instead."
+        ) from None
+
+
+def _argument_holders(function: object, calls: list[Arguments]) -> Holders:
+    from farside.runner.blame import arguments
+
+    return (holder for args, kwargs in calls for holder in arguments(function, args, kwargs))
+
+
+def _texts(code: CodeType) -> str:
+    groups = (c if isinstance(c, (tuple, frozenset)) else [c] for c in code.co_consts)
+    return " ".join(text for group in groups for text in group if isinstance(text, str))
+
+
+def _sets_variables(code: CodeType) -> bool:
+    names = set(code.co_names)
+    stores = opcode.opmap["STORE_SUBSCR"] in code.co_code[::2] or names & {"setdefault", "update"}
+    return "putenv" in names or ("environ" in names and bool(stores))
+
+
+def function_payload(function: Callable[..., Any], batch: Batch) -> Payload:
+    from farside.runner.pickling import code_within
+
+    plain, title = _plain(function), title_of(function)
+    sent = _pickle(function, lambda: [(f"the callable `{title}`", function)])
+    code, modules, own = set(sent.code), set(sent.modules), []
+    for calls in batch:
+        pickler = _pickle(calls, functools.partial(_argument_holders, function, calls))
+        code.update(pickler.code)
+        modules |= pickler.modules
+        own.append({ARGUMENTS: pickler.parcel.chunks()})
+    if isinstance(plain, FunctionType):
+        code.add(plain.__code__)
+    code = {inner for outer in code for inner in code_within(outer)}
+    names = words_of(" ".join([*modules, *(name for each in code for name in each.co_names)]))
+    texts = " ".join(map(_texts, code))
+    configures = any(map(_sets_variables, code)) and re.search(SETTINGS, texts)
+    path = [os.path.abspath(entry) for entry in sys.path if isinstance(entry, str)]
+    full_name = f"{getattr(plain, '__module__', '')}.{plain.__qualname__}"
+    # Lambdas all have one name, so they are told apart by what they mention.
+    mentions = plain.__code__.co_names if plain.__name__ == "<lambda>" else ()
+
+    def call(frozen: Frozen) -> Call:
+        # A project's own numpy.py must win over the library.
+        cold = configures or frozen.configures_libraries or fork_safe(frozen.modules)
+        return Call(
+            title=full_name,
+            python=[sys.executable, *subprocess._args_from_interpreter_flags()],  # type: ignore[attr-defined]
+            path=path,
+            argv=list(sys.argv),
+            library_path=[entry for entry in path if entry not in frozen.folders],
+            imports=named_by(names),
+            habit=None if cold else " ".join([frozen.code.root, full_name, *mentions]),
+        )
+
+    quoted = sorted({each.co_filename for each in code})
+    leads = Leads(path, names | words_of(texts), quoted=quoted)
+    return Payload(title, leads, [None] * len(batch), own, {FUNCTION: sent.parcel.chunks()}, call)

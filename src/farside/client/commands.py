@@ -1,0 +1,76 @@
+"""The payload of a command."""
+
+from __future__ import annotations
+
+import os
+import re
+import sys
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from farside.client.payload import Batch, Payload
+from farside.model.errors import SpecError
+from farside.pack.needs import words_of
+from farside.pack.snapshot import Leads
+from farside.runner.launch import outer_environment
+
+_SHELL = ("sh", "-c")
+
+
+def _word(value: object) -> str:
+    if isinstance(value, (bytes, os.PathLike)):
+        value = os.fsdecode(value)
+    if not isinstance(value, (str, int, float)) or "\0" in str(value):
+        raise SpecError(f"command: {value!r} must be a path, a number, or text without NUL.")
+    return str(value)
+
+
+def _users_python() -> str:
+    """Ours, unless farside was installed as a tool, away from the user's packages."""
+    marks = ("pipx_metadata.json", "uv-receipt.toml")
+    tool = any(os.path.exists(f"{sys.prefix}/{mark}") for mark in marks)
+    return "python3" if tool else sys.executable
+
+
+def command_words(command: object) -> tuple[str, ...]:
+    """A command as its program's arguments. A string goes to `sh -c`, a `.py` file to Python."""
+    if isinstance(command, str):
+        command = [*_SHELL, command] if command.strip() else []
+    elif isinstance(command, os.PathLike):
+        command = [command]
+    if not isinstance(command, (list, tuple)) or not command or not str(command[0]):
+        raise SpecError("command: give a list of words, or one string for the shell.")
+    words = tuple(map(_word, command))
+    runs_itself = "/" in words[0] and os.access(words[0], os.X_OK)
+    return (_users_python(), *words) if words[0].endswith(".py") and not runs_itself else words
+
+
+def with_arguments(
+    command: Sequence[str], args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> list[str]:
+    if kwargs:
+        raise SpecError("A command takes further words only by position, such as '--lr', 0.1.")
+    zeroth = ["sh"] if args and tuple(command[:-1]) == _SHELL else []  # So that the first is $1.
+    return [*command, *zeroth, *map(_word, args)]
+
+
+def _name(command: Sequence[str], scripts: list[str]) -> str:
+    """The script that is run, else the module of `python -m`, else the program."""
+    words = " ".join(command[2:3]).split() if tuple(command[:2]) == _SHELL else list(command)
+    if words[1:2] == ["-m"] and words[2:]:
+        return words[2]
+    return os.path.basename([*scripts, *words, "sh"][0])
+
+
+def command_payload(command: Sequence[str], batch: Batch, cwd: str) -> Payload:
+    commands = [with_arguments(command, *calls[0]) for calls in batch]
+    given = list(dict.fromkeys(word for words in commands for word in words))
+    scripts, text = [], " ".join(given)
+    for name in dict.fromkeys([*given, *re.findall(r"[^\s'\";&|()]+", text)]):
+        if name.endswith((".py", ".sh")) and os.path.isfile(path := os.path.join(cwd, name)):
+            folder, base = os.path.split(path)
+            scripts.append(os.path.join(os.path.realpath(folder), base))
+    folders = [os.path.dirname(os.path.realpath(script)) for script in scripts]
+    inherited = filter(None, outer_environment().get("PYTHONPATH", "").split(os.pathsep))
+    leads = Leads([*folders, cwd, *inherited], words_of(text), scripts)
+    return Payload(_name(command, scripts), leads, commands, [{}] * len(batch))

@@ -1,0 +1,95 @@
+import contextlib
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from importlib.util import find_spec
+from pathlib import Path
+
+import hypothesis
+import pytest
+from support import Gate, User, processes_of, shut_down, wait_for, write
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis.settings.load_profile("seeded")
+
+NOBODY = 65534
+SETTINGS = "[targets.local]\ncpus = 2\ngrace = 1\n"
+
+
+def pytest_addoption(parser):
+    parser.addoption("--target", default="local", help="the target of the conformance suite")
+
+
+@pytest.fixture(scope="session")
+def used_homes():
+    homes = []
+    yield homes
+    wait_for(lambda: not any(map(processes_of, homes)))
+
+
+@pytest.fixture
+def home(tmp_path, monkeypatch, used_homes):
+    """A new state folder and working directory, on a machine of two CPUs and no GPU."""
+    for name in [n for n in os.environ if n.startswith("FARSIDE_") or n.endswith("_DEVICES")]:
+        monkeypatch.delenv(name)
+    path = tmp_path / "home"
+    write(path / "config.toml", SETTINGS)
+    for tool in ("nvidia-smi", "amd-smi", "rocm-smi"):
+        write(tmp_path / "bin" / tool, "#!/bin/sh\n").chmod(0o755)
+    (tmp_path / "work").mkdir()
+    monkeypatch.setenv("PATH", f"{tmp_path / 'bin'}:{Path(sys.executable).parent}:{os.defpath}")
+    monkeypatch.setenv("FARSIDE_HOME", str(path))
+    monkeypatch.chdir(tmp_path / "work")
+    used_homes.append(path)
+    yield path
+    monkeypatch.setenv("FARSIDE_HOME", str(path))
+    monkeypatch.chdir(tmp_path)
+    write(path / "config.toml", SETTINGS)
+    shut_down(path)
+
+
+@pytest.fixture
+def user(home):
+    return User()
+
+
+@pytest.fixture
+def gate(home):
+    return Gate()
+
+
+@pytest.fixture(scope="session")
+def readable_install():
+    """A Python and a copy of farside that `nobody` can use, which root's own may not be."""
+    with tempfile.TemporaryDirectory() as folder:
+        os.chmod(folder, 0o755)
+        for name in ("farside", "click", "cloudpickle", "tomli"):
+            if spec := find_spec(name):
+                shutil.copytree(Path(spec.origin).parent, Path(folder, name))
+        subprocess.run(["chmod", "-R", "a+rX", folder], check=True)
+        for python in (sys.executable, "/usr/bin/python3"):
+            check = [python, "-c", "import sys; assert sys.version_info >= (3, 10)"]
+            with contextlib.suppress(OSError, subprocess.CalledProcessError):
+                subprocess.run(check, user=NOBODY, cwd="/", check=True, capture_output=True)
+                yield python, folder
+                return
+    pytest.skip("there is no Python that a user other than root can run")
+
+
+@pytest.fixture
+def plain_user(home, request, monkeypatch, used_homes):
+    """A user who is not root and has no systemd session."""
+    monkeypatch.delenv("XDG_RUNTIME_DIR", raising=False)
+    monkeypatch.delenv("DBUS_SESSION_BUS_ADDRESS", raising=False)
+    if os.geteuid() != 0:
+        yield User()
+        return
+    python, packages = request.getfixturevalue("readable_install")
+    with tempfile.TemporaryDirectory() as folder:
+        os.chown(folder, NOBODY, NOBODY)
+        monkeypatch.chdir(folder)
+        used_homes.append(f"{folder}/home")
+        environment = {"PATH": os.defpath, "PYTHONPATH": packages, "FARSIDE_HOME": used_homes[-1]}
+        yield User(python, user=NOBODY, group=NOBODY, extra_groups=[], env=environment)

@@ -1,0 +1,149 @@
+"""What the tests share: waiting on conditions, gates that hold jobs, and a user at a shell."""
+
+import contextlib
+import json
+import os
+import shutil
+import subprocess
+import sys
+import textwrap
+import time
+from pathlib import Path
+
+MIB = 2**20
+ROOT = Path(__file__).parent.parent
+
+
+def wait_for(condition, seconds=30):
+    """The first true value of `condition()`."""
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"{condition} did not come true"
+        time.sleep(0.01)
+    return value
+
+
+def reaches(job, state):
+    wait_for(lambda: job.status().state == state)
+    return job
+
+
+def logged(job, text):
+    """The first whole line of a job's log that has `text`, once there is one."""
+    return next(line for line in job.logs(follow=True) if text in line)
+
+
+def alive(pid):
+    import psutil
+
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def write(path, text):
+    path = Path(path)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(textwrap.dedent(text))
+    return path
+
+
+class Gate:
+    """A job that calls it stays running until the test opens it."""
+
+    def __init__(self, name="gate"):
+        self.path = Path(name).absolute()
+
+    def __call__(self, value=None):
+        print("at the gate")
+        wait_for(self.path.exists, seconds=100)
+        return value
+
+    def open(self):
+        self.path.touch()
+
+
+class User:
+    """Runs scripts and the `farside` command in new processes."""
+
+    def __init__(self, python=sys.executable, **popen):
+        self.python = python
+        self.popen = popen
+
+    def start(self, *args, **options):
+        pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+        return subprocess.Popen(
+            [self.python, *map(os.fspath, args)], **{**pipes, "text": True, **self.popen, **options}
+        )
+
+    def run(self, *args, status=0, **options):
+        with self.start(*args, **options) as process:
+            out, err = process.communicate(timeout=100)
+        assert status in (None, process.returncode), f"exit {process.returncode}\n{out}\n{err}"
+        return subprocess.CompletedProcess(args, process.returncode, out, err)
+
+    def farside(self, *args, **options):
+        return self.run("-m", "farside", *args, **options)
+
+    def json(self, command, *args):
+        return json.loads(self.farside(command, "--json", *args).stdout)
+
+    def script(self, text, **options):
+        return self.run(write("main.py", text), **options)
+
+
+def agent_pid():
+    from farside.agent.link import ask
+    from farside.client.targets import current_home
+
+    return ask(current_home(), "start")["pid"]
+
+
+def runner_pid(job):
+    folder = Path(os.environ["FARSIDE_HOME"], "jobs", job.id)
+    events = folder / f"attempt-{job.status().attempt}" / "runner.jsonl"
+    return json.loads(events.read_text().splitlines()[0])["runner"]
+
+
+def processes_of(home):
+    """The agent, interpreters, runners and warm jobs that serve a state folder."""
+    import psutil
+
+    found = psutil.process_iter(["cmdline"])
+    return [process for process in found if str(home) in (process.info["cmdline"] or ())]
+
+
+def shut_down(home):
+    """Remove a state folder, whereupon all that serves it must leave."""
+    import farside
+    from farside.client.tracking import cancel_all
+
+    with contextlib.suppress(farside.Error):
+        live = [job for state in ("queued", "starting", "running") for job in farside.jobs(state)]
+        cancel_all([job._handle for job in live])
+    shutil.rmtree(home, ignore_errors=True)
+
+
+def fake_tool(name, program):
+    """Put a Python program on the PATH. GPUs are the one thing that the tests fake."""
+    path = write(Path(os.environ["PATH"].split(os.pathsep)[0], name), program)
+    path.write_text(f"#!{sys.executable} -S\nimport sys\n{path.read_text()}")
+    path.chmod(0o755)
+
+
+def fake_nvidia(*models):
+    """An nvidia-smi that answers queries as the real one does. Returns the cards' UUIDs."""
+    cards = [
+        {"uuid": f"GPU-{n}{n}aa-{n}b", "name": name, "memory.used": 1024, "utilization.gpu": 75}
+        for n, name in enumerate(models)
+    ]
+    fake_tool(
+        "nvidia-smi",
+        f"""
+        assert sys.argv[2].startswith("--format=csv,noheader")
+        for card in {cards!r}:
+            print(", ".join(str(card[field]) for field in sys.argv[1].split("=")[1].split(",")))
+        """,
+    )
+    return [card["uuid"] for card in cards]

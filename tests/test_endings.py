@@ -1,0 +1,212 @@
+import ctypes
+import inspect
+import os
+import signal
+import sys
+
+import pytest
+from support import MIB, alive, logged, reaches, write
+
+import farside
+from farside.model.receipt import advice
+from farside.model.status import State, Status, Usage
+
+
+def ending(job):
+    status = job.wait()
+    return status.state, status.reason, status.exit_code
+
+
+@pytest.mark.parametrize(
+    ("function", "expected", "message"),
+    [
+        (lambda: 1, ("succeeded", None, 0), "Succeeded."),
+        (lambda: sys.exit(), ("succeeded", None, 0), "Succeeded."),
+        (lambda: 1 / 0, ("failed", "exception", 1), "Raised ZeroDivisionError: division by zero"),
+        (lambda: sys.exit(3), ("failed", "exit", 3), "Exited with status 3."),
+        (lambda: os._exit(0), ("failed", "exit", 1), "exited before the function returned"),
+        (lambda: os.kill(os.getpid(), 9), ("failed", "signal", 137), "SIGKILL (Killed), not from"),
+        (lambda: os.killpg(0, 15), ("failed", "signal", 143), "Killed by SIGTERM"),
+    ],
+)
+def test_a_functions_ending(home, function, expected, message):
+    job = farside.task(function).submit()
+    assert ending(job) == expected
+    assert message in job.status().message
+
+
+def test_a_failed_command_raises_with_its_status(home):
+    with pytest.raises(farside.JobFailed, match="Exited with status 137") as caught:
+        farside.command("exit 137").run()
+    assert (caught.value.status.reason, type(caught.value)) == ("exit", farside.JobFailed)
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [(["no-such-program"], "not found"), (["./data"], "chmod +x"), (["ls -l"], "its own argument")],
+)
+def test_a_command_that_cannot_start(home, words, cause):
+    write("data", "")
+    job = farside.command(words).submit()
+    assert ending(job) == ("failed", "setup", 125)
+    assert cause in job.status().message
+
+
+def crash_here():
+    print("last words", end="")
+    ctypes.string_at(0)
+
+
+@pytest.mark.parametrize("kind", ["warm", "cold", "command"])
+def test_a_segfault_shows_its_python_stack(home, kind):
+    write(
+        "crash.py",
+        f"import ctypes\n{inspect.getsource(crash_here)}crash_here()",
+    )
+    function = farside.task(crash_here, preload=kind == "warm")
+    job = (farside.command(["crash.py"]) if kind == "command" else function).submit()
+    assert ending(job) == ("failed", "signal", 139)
+    assert "SIGSEGV (Segmentation fault) in string_at at " in job.status().message
+    assert "last words" in job.logs()
+    assert any(line.endswith("in crash_here") for line in job.logs())
+
+
+def test_a_timeout_counts_only_running_time(gate):
+    first = farside.command(["sleep", "100"], cpus=2, timeout=1.5).submit()
+    second = farside.command(["true"], timeout=1).submit()
+    assert ending(first) == ("failed", "timeout", 124)
+    assert ending(second) == ("succeeded", None, 0)
+
+
+def test_a_wait_that_times_out_leaves_the_job_running(gate):
+    job = farside.task(gate).submit("done")
+    for wait in (job.wait, job.result):
+        with pytest.raises(farside.WaitTimeout) as caught:
+            wait(0.05)
+    assert isinstance(caught.value, TimeoutError)
+    gate.open()
+    assert job.result() == "done"
+
+
+def test_cancel_ends_every_descendant_before_the_slot_is_reused(home):
+    write(
+        "tree.py",
+        """
+        import multiprocessing, os, signal, subprocess, sys
+
+        def worker(name):
+            os.setsid()
+            signal.signal(signal.SIGTERM, signal.SIG_IGN)
+            os.write(1, f"{name} {os.getpid()}\\n".encode())
+            signal.pause()
+
+        if sys.argv[1:] == ["child"]:
+            multiprocessing.get_context("fork").Process(target=worker, args=["worker"]).start()
+        elif not os.fork():
+            os._exit(0) if os.fork() else worker("daemon")
+        else:
+            subprocess.run([sys.executable, __file__, "child"], env={})
+        """,
+    )
+    job = farside.command(["tree.py"], cpus=2).submit()
+    pids = [int(logged(job, name).split()[1]) for name in ("worker", "daemon")]
+    successor = farside.task(lambda: [pid for pid in pids if alive(pid)]).submit()
+    job.cancel()
+    assert not any(map(alive, pids))
+    assert (ending(job), successor.result()) == (("cancelled", None, 143), [])
+    with pytest.raises(farside.JobCancelled):
+        job.result()
+
+
+def test_a_job_that_asks_whether_it_is_stopping_can_save_its_work(home):
+    def train():
+        context = farside.context()
+        while not context.stopping:
+            print("training")
+            signal.pause()
+        (context.output_dir / "state").write_text("saved")
+
+    job = farside.task(train).submit()
+    logged(job, "training")
+    job.cancel()
+    assert job.status().state == "cancelled"
+    assert job.download()[0].read_text() == "saved"
+
+
+def test_cancelling_a_queued_or_finished_job(gate):
+    running = reaches(farside.task(gate, cpus=2).submit(), "running")
+    queued = farside.command(["touch", "ran"]).submit()
+    queued.cancel()
+    gate.open()
+    running.wait()
+    running.cancel()
+    assert (queued.status().message, running.status().state) == (
+        "Cancelled before it started.",
+        "succeeded",
+    )
+    assert not os.path.exists("ran")
+
+
+def test_only_the_chosen_failures_are_retried_and_checkpoints_last(home):
+    def flaky():
+        context = farside.context()
+        print("attempt", context.attempt)
+        farside.report(attempt=context.attempt)
+        (context.checkpoint_dir / str(context.attempt)).touch()
+        assert context.attempt == 3
+        return sorted(os.listdir(context.checkpoint_dir))
+
+    task = farside.task(flaky, retries=2)
+    assert task.submit().wait().attempt == 1
+    assert task.options(retry_on="exception", retries=1).submit().wait().attempt == 2
+    job = task.options(retry_on="exception").submit()
+    assert [line for line in job.logs(follow=True) if line.startswith("attempt")] == [
+        f"attempt {n}" for n in (1, 2, 3)
+    ]
+    assert (job.result(), len(job.metrics())) == (["1", "2", "3"], 3)
+
+
+def test_outputs_are_kept_as_they_were_even_after_a_failure(user):
+    script = "mkdir -p runs/a; echo 1 > runs/a/m.pt; echo 2 > top.pt; echo 3 > no.txt; exit 1"
+    job = farside.command(script, outputs=["*.pt", "runs", "*.png"]).submit()
+    job.wait()
+    write("top.pt", "overwritten")
+    copies = {str(path): path.read_text() for path in job.download("got")}
+    assert copies == {"got/top.pt": "2\n", "got/runs/a/m.pt": "1\n"}
+    assert "'*.png' matched no file" in user.farside("logs", job.id).stderr
+
+
+def test_a_run_closes_with_a_receipt(home, capfd):
+    def work():
+        import time
+
+        held = b"x" * 100 * MIB
+        while time.process_time() < 0.3:
+            pass
+        return len(held)
+
+    farside.task(work, cpus=2, memory=4, name="busy").run()
+    opening, receipt, better = capfd.readouterr().err.splitlines()
+    job = farside.job("busy")
+    usage = job.status().usage
+    assert opening == f"farside: job {job.id} (busy) on local: 2 CPUs, 4 GiB of memory"
+    assert " of 2, peak memory 1" in receipt and receipt.endswith(" MiB of 4 GiB")
+    assert better.startswith("farside: A better request would be ") and "memory=256MiB" in better
+    assert usage.cpu_seconds >= 0.3 and usage.wall_seconds >= 0.25 and usage.peak_memory > 100 * MIB
+
+
+@pytest.mark.parametrize(
+    ("cpus", "memory", "busy", "peak", "better"),
+    [
+        (8, 16, 1.0, 9000, "cpus=1"),
+        (2, 16, 1.9, 1000, "memory=2GiB"),
+        (2, 1, 1.9, 1000, "memory=2GiB"),
+        (16, 64, 3.5, 300, "cpus=4, memory=512MiB"),
+        (2, 2, 1.5, 1000, None),
+        (None, None, 0.1, 10, None),
+    ],
+)
+def test_advice_only_where_request_and_use_are_far_apart(cpus, memory, busy, peak, better):
+    status = Status(State.SUCCEEDED, "", usage=Usage(peak * MIB, 100 * busy, 100))
+    expected = better and f"A better request would be {better}."
+    assert advice(status, farside.Resources(cpus, memory)) == expected

@@ -1,0 +1,376 @@
+"""Functions behave as in a plain run. Most of these are whole scripts, for their `__main__`."""
+
+import asyncio
+import functools
+import inspect
+import os
+import sys
+import threading
+
+import numpy
+import pytest
+from support import write
+
+import farside
+
+
+@farside.task(cpus=1)
+def decorated(x: int, scale: int = 2) -> int:
+    """Scales."""
+    return x * scale
+
+
+class Model:
+    def __init__(self, weight):
+        self.weight = weight
+
+    def __call__(self, x):
+        return self.weight * x
+
+    @farside.task
+    def predict(self, x):
+        return self(x)
+
+
+LOCK = threading.Lock()
+
+
+@farside.task
+def uses_a_module_level_lock():
+    with LOCK:
+        return "by name"
+
+
+def test_every_kind_of_callable(home):
+    offset = 10
+
+    async def later(x):
+        await asyncio.sleep(0)
+        return x + offset
+
+    callables = [
+        lambda x: x + offset,
+        later,
+        Model(6),
+        Model(6).__call__,
+        functools.partial(max, 12),
+    ]
+    assert [farside.task(each).submit(2).result() for each in callables] == [12] * 5
+    assert Model(3).predict.run(4) == Model(3).predict(4) == 12
+    assert farside.task(dict).run(self=1, function=2) == {"self": 1, "function": 2}
+
+
+def test_a_task_is_still_its_function(home):
+    assert (decorated(3), decorated.run(3, scale=3)) == (6, 9)
+    assert (decorated.__name__, decorated.__doc__) == ("decorated", "Scales.")
+    assert str(inspect.signature(decorated)) == "(x: int, scale: int = 2) -> int"
+
+
+def test_a_decorated_function_that_can_be_imported_travels_by_name(home):
+    assert uses_a_module_level_lock.run() == "by name"
+
+
+def test_a_job_can_be_awaited(home):
+    async def both():
+        return await asyncio.gather(decorated.submit(1), decorated.submit(2))
+
+    assert asyncio.run(both()) == [2, 4]
+
+
+def test_helpers_in_the_script_and_beside_it(user):
+    write("neighbour.py", "def double(x): return 2 * x")
+    write("lazy/deep/part.py", "THREE = 3")
+    write("data.txt", "5")
+    script = """
+        import functools, os, sys, farside, neighbour
+
+        @functools.cache
+        def fibonacci(n):
+            return n if n < 2 else fibonacci(n - 1) + fibonacci(n - 2)
+
+        @farside.task
+        def factorial(n):
+            return n * factorial(n - 1) if n else 1
+
+        def work():
+            from lazy.deep.part import THREE
+            beside = open(os.path.join(os.path.dirname(__file__), "data.txt")).read()
+            return neighbour.double(fibonacci(30)), factorial(THREE), beside, sys.argv, __name__
+
+        assert farside.task(work).run() == work()
+        print(factorial.run(4))
+        """
+    assert user.script(script).stdout == "24\n"
+
+
+def test_classes_of_the_script_come_back_as_themselves(user):
+    script = """
+        import dataclasses, enum, pickle, typing, farside
+
+        FACTOR = 1
+
+        @dataclasses.dataclass
+        class Point:
+            x: int
+            y: list = dataclasses.field(default_factory=list)
+
+            def scaled(self):
+                return self.x * FACTOR
+
+        class Colour(enum.IntEnum):
+            RED = 1
+
+        class Pair(typing.NamedTuple):
+            a: int
+
+        def work(point, colour, pair):
+            assert dataclasses.fields(point)[0].default is dataclasses.MISSING
+            assert colour is Colour.RED
+            names = [field.name for field in dataclasses.fields(point)]
+            return names, pickle.loads(pickle.dumps(point)), colour, pair
+
+        before = dict(vars(Point))
+        names, point, colour, pair = farside.task(work).run(Point(1, [2]), Colour.RED, Pair(3))
+        assert point == Point(1, [2]) and colour is Colour.RED and type(pair) is Pair
+        assert all(vars(Point)[name] is value for name, value in before.items())
+        FACTOR = 7
+        print(names, [field.name for field in dataclasses.fields(Point)], point.scaled())
+        """
+    assert user.script(script).stdout == "['x', 'y'] ['x', 'y'] 7\n"
+
+
+def test_another_process_can_load_a_result_whose_class_it_lacks(user):
+    user.script(
+        """
+        import dataclasses, farside
+
+        @dataclasses.dataclass
+        class Score:
+            value: int
+            def twice(self): return 2 * self.value
+
+        farside.task(lambda: Score(4), name="scored").run()
+        """
+    )
+    assert farside.job("scored").result().twice() == 8
+
+
+@pytest.mark.parametrize("preload", [True, False])
+@pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
+def test_multiprocessing_needs_no_main_guard(user, method, preload):
+    script = f"""
+        import multiprocessing, farside
+        print("the script ran")
+
+        class Item:
+            def __init__(self, value): self.value = value
+
+        def prepare(value):
+            global offset
+            offset = value
+
+        def helper(item):
+            return Item(item.value + offset)
+
+        @farside.task
+        def decorated(x):
+            return -x
+
+        def given(x):
+            return x * 100
+
+        def work(function):
+            assert not multiprocessing.current_process().daemon
+            with multiprocessing.get_context({method!r}).Pool(1, prepare, [10]) as pool:
+                item = pool.apply(helper, [Item(1)])
+                return item.value, pool.apply(function, [2]), pool.apply(decorated, [3])
+
+        print(farside.task(work, preload={preload}).run(given))
+        """
+    assert user.script(script).stdout == "the script ran\n(11, 200, -3)\n"
+
+
+def test_a_data_loader_has_its_workers(home):
+    torch = pytest.importorskip("torch")
+
+    def work():
+        loader = torch.utils.data.DataLoader(torch.arange(8), batch_size=2, num_workers=2)
+        return sum(batch.sum().item() for batch in loader)
+
+    assert farside.task(work, cpus=2, memory=2).run() == 28
+
+
+def test_a_module_loaded_from_a_path_travels_by_value(user):
+    write("plugins.d/tool.py", "def answer(): return 42")
+    script = """
+        import importlib.util, sys, farside
+        spec = importlib.util.spec_from_file_location("tool", "plugins.d/tool.py")
+        tool = sys.modules["tool"] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(tool)
+        print(farside.task(tool.answer).run())
+        """
+    assert user.script(script).stdout == "42\n"
+
+
+def test_a_global_that_cannot_be_pickled_is_named_at_submit(user, home):
+    script = """
+        import threading, farside
+
+        class Client:
+            def __init__(self): self.lock = threading.Lock()
+
+        client = Client()
+        def fetch(n): return fetch(n - 1) if n else client
+        def work(): return fetch(1)
+
+        farside.task(work).submit()
+        """
+    error = user.script(script, status=1).stderr.splitlines()[-1]
+    assert error.startswith("farside.SpecError: ")
+    assert "the global variable `client.lock` that fetch uses" in error
+    assert "Create that object inside the function" in error
+    assert [path.name for path in home.iterdir()] == ["config.toml"]
+
+
+def test_other_holders_of_what_cannot_be_pickled_are_named(home):
+    lock = threading.Lock()
+    cases = {
+        r"the argument `config\['locks'\]\[1\]`": (lambda size, config: 0, 1, {"locks": [0, lock]}),
+        "the enclosing variable `lock`": (lambda: lock,),
+        "the default of `guard`": (lambda guard=lock: 0,),
+        "the object `self.weight`": (Model(lock).__call__,),
+    }
+    for holder, (function, *args) in cases.items():
+        with pytest.raises(farside.SpecError, match=holder):
+            farside.task(function).submit(*args)
+
+
+def test_a_result_that_cannot_be_pickled_is_named(home):
+    job = farside.task(lambda: {"ok": 1, "rows": (n for n in [1])}).submit()
+    with pytest.raises(farside.Error, match=r"`result\['rows'\]` cannot be pickled"):
+        job.result()
+    assert job.status().reason == "exception"
+
+
+def test_a_result_that_cannot_be_loaded_is_kept(home, monkeypatch, tmp_path):
+    write(tmp_path / "elsewhere/exotic.py", "class Tensor: size = 3")
+
+    def work():
+        sys.path.append(str(tmp_path / "elsewhere"))
+        return __import__("exotic").Tensor()
+
+    job = farside.task(work).submit()
+    with pytest.raises(farside.Error, match=f"No module named 'exotic'. It is kept in {home}"):
+        job.result()
+    monkeypatch.syspath_prepend(tmp_path / "elsewhere")
+    assert job.result().size == 3
+
+
+class Fixed(Exception):
+    def __init__(self):
+        super().__init__("a fixed message")
+
+
+class Formatted(OSError):
+    def __init__(self, path, *, code):
+        super().__init__(code, f"cannot use {path}")
+        self.path = path
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        Fixed,
+        lambda: Formatted("x", code=5),
+        lambda: KeyError("k"),
+        lambda: FileNotFoundError(2, "No such file", "a.txt"),
+        lambda: numpy.exceptions.AxisError(3, 2),
+        lambda: __import__("subprocess").CalledProcessError(3, ["ls"], b"out"),
+        lambda: __import__("json").JSONDecodeError("bad", "{", 1),
+    ],
+)
+def test_an_exception_returns_as_itself(home, make):
+    def work():
+        raise make()
+
+    job, expected = farside.task(work).submit(), make()
+    with pytest.raises(type(expected)) as caught:
+        job.result()
+    error = caught.value
+    assert (type(error), str(error), vars(error)) == (type(expected), str(expected), vars(expected))
+    assert "raise make()" in str(error.__cause__)
+    assert "farside/runner" not in str(error.__cause__)
+    assert type(expected).__name__ in job.status().message
+    assert "    raise make()" in job.logs()
+
+
+def test_an_exception_that_cannot_be_rebuilt_shows_type_text_and_traceback(home):
+    def work():
+        error = RuntimeError("held a lock")
+        error.lock = threading.Lock()
+        raise error
+
+    with pytest.raises(
+        farside.JobFailed, match=r"(?s)raise error.*RuntimeError: held a lock"
+    ) as caught:
+        farside.task(work).run()
+    assert caught.value.status.reason == "exception"
+
+
+def test_a_function_that_cannot_be_loaded_fails_as_setup(user):
+    write(
+        "fragile.py", "import os\nassert 'FARSIDE_JOB_ID' not in os.environ, 'not here'\ndef f(): 0"
+    )
+    error = user.script("import farside, fragile; farside.task(fragile.f).run()", status=1).stderr
+    assert "failed (setup)" in error
+    assert "AssertionError: not here" in error
+
+
+@pytest.mark.parametrize("size", [10, 2**17, 2**23])
+def test_arrays_arrive_whole_and_writable(home, size):
+    def work(first, second):
+        first += 1
+        return first, second
+
+    given = numpy.arange(size + 1, dtype=float), numpy.asfortranarray(numpy.ones((301, 299), "u1"))
+    job = farside.task(work).submit(*given)
+    first, second = job.result()
+    assert numpy.array_equal(first, given[0] + 1)
+    assert numpy.array_equal(second, given[1])
+    assert first.flags.aligned and second.flags.f_contiguous
+    first[0] = second[0, 0] = 99
+    assert job.result()[0][0] == 1
+
+
+def test_a_job_inherits_directory_environment_and_umask(home, monkeypatch):
+    look = farside.task(lambda: (os.getcwd(), os.environ["MOOD"], os.umask(0), sys.stdin.read()))
+    for mood, mask in (("calm", 0o027), ("keen", 0o002)):
+        monkeypatch.setenv("MOOD", mood)
+        before = os.umask(mask)
+        try:
+            assert look.run() == (os.getcwd(), mood, mask, "")
+        finally:
+            os.umask(before)
+    assert look.options(workdir="..").run()[0] == os.path.dirname(os.getcwd())
+
+
+def test_context_and_report(home):
+    def work():
+        farside.report(step=1, loss=numpy.float32(0.5))
+        farside.report(step=2, loss=0.25)
+        context = farside.context()
+        return context, context.output_dir.is_dir(), context.stopping
+
+    job = farside.task(work, cpus=0.5, memory="300M").submit()
+    context, *rest = job.result()
+    assert (context.job_id, context.attempt, context.cpus) == (job.id, 1, 0.5)
+    assert (context.memory, context.rank, context.world_size, rest) == (
+        300 * 2**20,
+        0,
+        1,
+        [True, False],
+    )
+    assert job.metrics() == [{"step": 1, "loss": 0.5}, {"step": 2, "loss": 0.25}]
+    outside, *rest = work()
+    assert (outside.job_id, outside.attempt, rest) == (None, 1, [True, False])
+    assert outside.cpus > 0 and outside.memory > 0

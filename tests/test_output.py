@@ -1,0 +1,157 @@
+import contextlib
+import io
+import os
+import pty
+import sys
+
+import psutil
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from support import MIB, logged, runner_pid, wait_for, write
+
+import farside
+from farside.runner.output import FrameReader, frame
+
+
+def test_bytes_pass_through_with_the_streams_apart(user):
+    program = r"printf 'line\n\200'; printf 'err\r\0' >&2; printf more >> /dev/stdout"
+    done = user.farside("run", "-q", "sh", "-c", program, text=False)
+    assert (done.stdout, done.stderr) == (b"line\n\x80more", b"err\r\0")
+    again = user.farside("logs", "printf", text=False)
+    assert (again.stdout, again.stderr) == (done.stdout, done.stderr)
+    assert sorted(farside.job("printf").logs()) == ["err\r\0", "line", "\ufffdmore"]
+
+
+def test_output_reaches_a_text_stream_with_characters_whole(gate):
+    def work():
+        for byte in "né€\n".encode():
+            os.write(1, bytes([byte]))
+
+    with contextlib.redirect_stdout(io.StringIO()) as out:
+        farside.task(work).run()
+    assert out.getvalue() == "né€\n"
+
+
+def test_output_is_live_without_a_flush(gate):
+    job = farside.task(gate).submit()
+    lines = job.logs(follow=True)
+    assert next(lines) == "at the gate"
+    assert job.status().state == "running"
+    gate.open()
+    assert list(lines) == []
+
+
+class Terminal:
+    def __init__(self, user, *args):
+        self._ours, theirs = pty.openpty()
+        os.set_blocking(self._ours, False)
+        self.process = user.start(*args, stdin=theirs, stdout=theirs, stderr=theirs)
+        os.close(theirs)
+        self._seen = b""
+
+    def seen(self):
+        with contextlib.suppress(OSError):
+            while data := os.read(self._ours, 2**16):
+                self._seen += data
+        return self._seen.decode(errors="replace")
+
+    def close(self):
+        os.close(self._ours)
+
+
+@pytest.mark.parametrize("follower", ["run", "logs"])
+def test_a_progress_bar_updates_in_place(user, gate, follower):
+    write(
+        "bar.py",
+        """
+        import os, time, tqdm
+        for step in tqdm.trange(6, mininterval=0, ncols=60):
+            while step == 3 and not os.path.exists("gate"):
+                time.sleep(0.01)
+        """,
+    )
+    if follower == "logs":
+        user.farside("run", "-d", "bar.py")
+    flag = {"run": "-q", "logs": "-f"}[follower]
+    with contextlib.closing(Terminal(user, "-m", "farside", follower, flag, "bar.py")) as terminal:
+        wait_for(lambda: "3/6" in terminal.seen())
+        assert "\n" not in terminal.seen()
+        gate.open()
+        assert terminal.process.wait() == 0
+        assert "6/6" in terminal.seen()
+        assert terminal.seen().count("\n") == 1
+
+
+def test_a_job_has_a_terminal_only_where_its_watcher_does(user):
+    words = ["-m", "farside", "run", "-q", "sh", "-c", "test -t 1 && echo yes || echo no"]
+    assert user.run(*words).stdout == "no\n"
+    with contextlib.closing(Terminal(user, *words)) as terminal:
+        terminal.process.wait()
+        assert terminal.seen() == "yes\r\n"
+
+
+def test_a_map_shows_its_progress_on_a_terminal(user):
+    write("many.py", "import farside; print(list(farside.task(abs).map([-1, -2, -3])))")
+    assert user.run("many.py").stderr == ""
+    with contextlib.closing(Terminal(user, "many.py")) as terminal:
+        wait_for(lambda: "[1, 2, 3]" in terminal.seen())
+        assert terminal.process.wait() == 0
+        assert "3/3" in terminal.seen()
+
+
+def test_no_line_is_lost(user):
+    out = user.farside("run", sys.executable, "-c", "for n in range(200_000): print(n)").stdout
+    assert out.split() == list(map(str, range(200_000)))
+
+
+def test_memory_stays_flat_however_much_is_printed(user, gate):
+    def peak(pid):
+        with open(f"/proc/{pid}/status") as status:
+            return next(int(line.split()[1]) * 1024 for line in status if line.startswith("VmHWM"))
+
+    script = "head -c 200000000 /dev/zero; until [ -e gate ]; do sleep .05; done"
+    with user.start("-m", "farside", "run", "sh", "-c", script, text=False) as client:
+        assert sum(len(client.stdout.read(10**6)) for _ in range(200)) == 200 * 10**6
+        assert max(peak(client.pid), peak(runner_pid(farside.job("head")))) < 60 * MIB
+        gate.open()
+    before = psutil.Process().memory_info().rss
+    for piece in farside.job("head").logs():
+        assert len(piece) <= 2 * MIB + 1
+        assert psutil.Process().memory_info().rss < before + 60 * MIB
+
+
+def test_a_reader_that_leaves_ends_the_job_as_it_would_the_command(user):
+    with user.start(
+        "-m", "farside", "run", "sh", "-c", "while echo y; do sleep .01; done"
+    ) as client:
+        assert client.stdout.readline() == "y\n"
+        client.stdout.close()
+        assert client.wait() == 141
+    assert farside.jobs()[0].wait().state == "cancelled"
+
+
+def test_a_log_that_cannot_be_written_does_not_end_the_job(gate):
+    def work():
+        gate()
+        for _ in range(100):
+            print("x" * 10_000)
+        return "finished"
+
+    job = farside.task(work).submit()
+    logged(job, "at the gate")
+    log = f"{os.environ['FARSIDE_HOME']}/jobs/{job.id}/attempt-1/output"
+    os.unlink(log)
+    os.symlink("/dev/full", log)
+    gate.open()
+    assert job.result() == "finished"
+    assert "Its log was cut short: [Errno 28] No space left" in job.status().message
+
+
+@given(st.lists(st.tuples(st.integers(1, 2), st.binary(min_size=1))), st.integers(1, 20))
+def test_frames_can_be_cut_anywhere(pieces, size):
+    data, reader = b"".join(frame(*piece) for piece in pieces), FrameReader()
+    read = [p for at in range(0, len(data), size) for p in reader.feed(data[at : at + size])]
+    assert [(s, b) for s, text in read for b in text] == [
+        (s, b) for s, text in pieces for b in text
+    ]

@@ -1,0 +1,166 @@
+import os
+import signal
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from support import Gate, agent_pid, fake_nvidia, logged, reaches, wait_for, write
+
+import farside
+from farside.agent.admission import Admission, Need, Pool
+from farside.agent.gpus import Gpu
+
+
+def states(jobs):
+    return [job.status().state for job in jobs]
+
+
+def test_twenty_jobs_run_two_at_a_time_in_order(gate):
+    def work(number):
+        with open("log", "a") as log:
+            print("+", number, file=log, flush=True)
+            gate()
+            print("-", number, file=log)
+
+    jobs = [farside.task(work, cpus=1).submit(number) for number in range(20)]
+    wait_for(lambda: states(jobs) == ["running"] * 2 + ["queued"] * 18)
+    assert jobs[13].status().message == "Waiting for 1 CPU (0 of 2 free); 12th in the queue."
+    assert farside.jobs(state="queued") == jobs[:1:-1]
+    gate.open()
+    assert {job.wait().state for job in jobs} == {"succeeded"}
+    running, ended = set(), 0
+    for sign, number in map(str.split, open("log").read().splitlines()):  # noqa: SIM115
+        ended += sign == "-"
+        running ^= {number}
+        assert len(running) <= 2
+        assert int(number) < ended + 2
+
+
+def test_jobs_from_many_processes_share_one_queue(user, gate):
+    command = ["-m", "farside", "run", "-d", "sh", "-c", "until [ -e gate ]; do sleep .05; done"]
+    submitters = [user.start(*command) for _ in range(5)]
+    jobs = [farside.job(process.communicate()[0].strip()) for process in submitters]
+    wait_for(lambda: sorted(states(jobs)) == ["queued"] * 3 + ["running"] * 2)
+    gate.open()
+    assert [job.result() for job in jobs] == [0] * 5
+
+
+def test_small_jobs_fill_gaps_but_do_not_starve_a_large_one(home):
+    gates = {name: Gate(name) for name in ("old", "large", "filler", "late")}
+    old, large, filler, late = (
+        farside.task(gate, cpus=2 if name == "large" else 1).submit()
+        for name, gate in gates.items()
+    )
+    reaches(filler, "running")
+    gates["old"].open()
+    old.wait()
+    assert states([large, late]) == ["queued", "queued"]
+    assert late.status().message == "Waiting for earlier jobs to start; 2nd in the queue."
+    gates["filler"].open()
+    reaches(large, "running")
+    assert late.status().state == "queued"
+
+
+def test_memory_is_shared_out_too(home, gate):
+    write(home / "config.toml", "targets.local = {cpus = 2, memory = '1G'}")
+    reaches(farside.task(gate, memory="768M").submit(), "running")
+    waiting = farside.task(print, memory="512M..1G").submit()
+    assert "512 MiB of memory (256 MiB of 1 GiB free)" in waiting.status().message
+    with pytest.raises(farside.Unsatisfiable, match=r"2 GiB of memory, but .* 1 GiB of memory"):
+        farside.task(print, memory=2).submit()
+    gate.open()
+    assert waiting.wait().state == "succeeded"
+
+
+def test_after(gate):
+    first = farside.task(gate, name="first").submit()
+    second = farside.task(lambda: 1 / 0, after="first").submit()
+    third = farside.task(print, after=[first, second]).submit()
+    fourth = farside.task(print, after=third.id).submit()
+    assert second.status().message == f"Waiting for {first.id} to succeed."
+    assert farside.task(lambda: "not held up", cpus=1).run() == "not held up"
+    os.kill(agent_pid(), signal.SIGKILL)
+    gate.open()
+    with pytest.raises(farside.JobCancelled, match=f"run after {third.id}"):
+        fourth.result()
+    assert f"after {second.id}, whose state is failed (exception)" in third.status().message
+    assert second.status().reason == "exception"
+
+
+@pytest.mark.parametrize("how", ["result", "polling", "command"])
+def test_parents_that_fill_the_machine_do_not_deadlock(gate, how):
+    def parent():
+        gate()
+        if how == "command":
+            return int(os.popen("farside run -q --cpus 2 printenv PYTHON_CPU_COUNT").read())
+        child = farside.task(lambda: len(os.sched_getaffinity(0)), cpus=2).submit()
+        if how == "polling":
+            reaches(child, "succeeded")
+        return child.result()
+
+    parents = [farside.task(parent, cpus=1).submit() for _ in range(3)]
+    for job in parents[:2]:
+        logged(job, "at the gate")
+    gate.open()
+    assert [job.result(60) for job in parents] == [2, 2, 2]
+
+
+def test_deep_nesting_borrows_memory_and_gpus_too(home):
+    write(home / "config.toml", "targets.local = {cpus = 1, memory = '1G'}")
+    cards = fake_nvidia("L4")
+
+    def descend(depth):
+        task = farside.task(descend, cpus=1, memory=1, gpus=1)
+        return farside.context().gpus + (task.run(depth - 1) if depth else [])
+
+    assert descend(3) == cards * 3
+
+
+def test_parents_that_hold_each_others_gpus_do_not_deadlock(gate):
+    cards = fake_nvidia("L4", "L4")
+    child = farside.task(lambda: sorted(farside.context().gpus), gpus=2)
+    parents = [farside.task(lambda: gate() or child.run(), gpus=1).submit() for _ in range(2)]
+    for job in parents:
+        logged(job, "at the gate")
+    gate.open()
+    assert [job.result(60) for job in parents] == [cards, cards]
+
+
+def test_a_parent_that_does_not_wait_lends_nothing(gate):
+    fake_nvidia("L4")
+    child = farside.task(lambda: "ran", gpus=1, name="child")
+    logged(farside.task(lambda: child.submit() and gate(), gpus=1).submit(), "at the gate")
+    assert farside.job("child").status().state == "queued"
+    gate.open()
+    assert farside.job("child").result() == "ran"
+
+
+POOL = Pool(4, 8 * 2**30, (0, 1, 2, 3), tuple(Gpu(f"GPU-{n}", "nvidia", "L4") for n in range(2)))
+REQUESTS = st.builds(
+    farside.Resources,
+    st.sampled_from([0.5, 1, 2, 4]),
+    st.none() | st.integers(1, 8),
+    st.integers(0, 2),
+)
+
+
+@given(st.lists(REQUESTS | st.integers(0, 7), max_size=60))
+def test_admission_never_hands_out_more_than_exists(events):
+    """A request arrives; a number ends one of the running jobs."""
+    admission, waiting, running = Admission(), {}, {}
+    for time, event in enumerate([*events, *[0] * len(events)]):
+        if isinstance(event, farside.Resources):
+            waiting[str(time)] = Need(event, POOL)
+            admission.add(str(time), time, waiting[str(time)])
+        elif running:
+            admission.remove(job := list(running)[event % len(running)])
+            del running[job]
+        while choice := admission.choose():
+            job, share = choice
+            admission.hold(job, int(job), waiting[job], share)
+            running[job] = waiting.pop(job).resources, share
+        assert sum(asked.cpus for asked, _ in running.values()) <= POOL.cpus
+        assert sum(asked.memory or 0 for asked, _ in running.values()) <= POOL.memory
+        cards = [gpu for _, share in running.values() for gpu in share.gpus]
+        assert len(cards) == len(set(cards))
+    assert not waiting
