@@ -6,7 +6,7 @@ import os
 import subprocess
 from functools import cache
 
-from farside.agent.link import BARE_PYTHON
+from farside.agent.link import BARE_PYTHON, connect
 from farside.model.units import GIB
 from farside.runner.cgroup import nursery, own_cgroup
 from farside.runner.launch import python_command
@@ -24,8 +24,7 @@ def main() -> None:
     trial.remove()
 
 
-@cache
-def _works(prefix: tuple[str, ...]) -> bool:
+def _probe(prefix: tuple[str, ...]) -> bool:
     try:
         probe = [*prefix, *python_command(BARE_PYTHON, __name__)]
         return subprocess.run(probe, capture_output=True, timeout=10).returncode == 0
@@ -34,14 +33,39 @@ def _works(prefix: tuple[str, ...]) -> bool:
 
 
 @cache
+def _works_directly() -> bool:
+    return _probe(())
+
+
+@cache
+def _needs_scope() -> bool:
+    own = own_cgroup("memory")
+    return own is not None and own.version == 2 and not _works_directly()
+
+
+def _manager_listens() -> bool:
+    try:
+        connection = connect(f"{os.environ['XDG_RUNTIME_DIR']}/systemd/private")
+    except (KeyError, OSError):
+        return False
+    if connection:
+        connection.close()
+    return connection is not None
+
+
+@cache
+def _works_in_scope(manager_listens: bool) -> bool:
+    """The argument keys the cache: the user's manager may stop and start while an agent lives."""
+    return _probe(_SCOPE)
+
+
 def scope() -> tuple[str, ...]:
     """What to put before a command so that it can make cgroups, where it otherwise could not."""
-    own = own_cgroup("memory")
-    return _SCOPE if own and own.version == 2 and not _works(()) and _works(_SCOPE) else ()
+    return _SCOPE if _needs_scope() and _works_in_scope(_manager_listens()) else ()
 
 
 def memory_enforcement() -> str:
     """`cgroup`, `systemd` (a cgroup in a scope of the user's), `sampling` or `none`."""
     if not LINUX:
         return "none"
-    return "systemd" if scope() else "cgroup" if _works(()) else "sampling"
+    return "systemd" if scope() else "cgroup" if _works_directly() else "sampling"
