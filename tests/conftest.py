@@ -20,6 +20,7 @@ SETTINGS = "[targets.local]\ncpus = 2\ngrace = 1\n"
 
 def pytest_addoption(parser):
     parser.addoption("--target", default="local", help="the target of the conformance suite")
+    parser.addoption("--python39", help="a Python 3.9, on which to test the agent and the runner")
 
 
 @pytest.fixture(scope="session")

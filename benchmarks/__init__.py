@@ -1,0 +1,1 @@
+"""farside beside its peers. See docs/performance.md."""

@@ -1,0 +1,90 @@
+"""Takes one measurement of one launcher, in a process of its own.
+
+Usage: python -m benchmarks.measure LAUNCHER MEASUREMENT. The figures are the last line of stdout.
+"""
+
+import sys
+import time
+
+from benchmarks import work
+from benchmarks.launchers import LAUNCHERS
+
+
+def median_time(action, rounds, warm_up=2):
+    times = []
+    for _ in range(warm_up + rounds):
+        began = time.perf_counter()
+        action()
+        times.append(time.perf_counter() - began)
+    return sorted(times[warm_up:])[rounds // 2]
+
+
+def expect(got, wanted):
+    assert got == wanted, got
+
+
+def first_result(launcher):
+    call = getattr(launcher, "shared", None) or launcher.fresh
+    expect(call(work.trivial, 1), 2)
+    return {"ended": time.time()}
+
+
+def one_more(launcher):
+    return {"seconds": median_time(lambda: expect(launcher.fresh(work.trivial, 1), 2), 21)}
+
+
+def one_more_sklearn(launcher):
+    return {"seconds": median_time(lambda: expect(launcher.fresh(work.with_sklearn, 1), 2), 7)}
+
+
+def _thousand(method, rounds):
+    items, answers = range(1000), list(range(1, 1001))
+    method(work.trivial, items[:4])
+    return median_time(lambda: expect(method(work.trivial, items), answers), rounds, warm_up=0)
+
+
+def thousand_jobs(launcher):
+    return {"seconds": _thousand(launcher.many_fresh, 1) / 1000}
+
+
+def thousand_calls(launcher):
+    return {"seconds": _thousand(launcher.chunked, 3)}
+
+
+def large_array(launcher):
+    import resource
+
+    import numpy
+
+    array = numpy.ones(2**28 // 8)
+
+    def there_and_back():
+        result = numpy.require(launcher.shared(work.echo, array), requirements="W")
+        expect(result.sum(), array.size)
+
+    launcher.shared(work.echo, array[:10])
+    first = median_time(there_and_back, 1, warm_up=0)
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    return {"seconds": first, "peak": peak, "again": median_time(there_and_back, 3, warm_up=1)}
+
+
+def printed_lines(launcher):
+    """The caller of this process times the arrival of the last line."""
+    launcher.shown(work.trivial, 1)
+    print("began", time.time(), flush=True)
+    launcher.shown(work.chatter, 1)
+    sys.stdin.read()
+    return {}
+
+
+def idle(launcher):
+    """The caller of this process looks at what is running."""
+    first_result(launcher)
+    print("ready", flush=True)
+    sys.stdin.read()
+    return {}
+
+
+if __name__ == "__main__":
+    figures = globals()[sys.argv[2]](LAUNCHERS[sys.argv[1]]())
+    print("\nfigures", figures, flush=True)

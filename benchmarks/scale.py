@@ -1,0 +1,51 @@
+"""farside alone, as its past and its queue grow. Usage: python -m benchmarks.scale past|queue N."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+
+import farside
+from benchmarks import work
+from benchmarks.measure import median_time
+from farside.stores.jobs import new_id
+
+
+def past(count):
+    """One real job is copied, with new ids, to stand for the rest."""
+    home, task = os.environ["FARSIDE_HOME"], farside.task(work.trivial)
+    job = task.submit(1)
+    job.wait()
+    with open(f"{home}/jobs/{job.id}/job.json") as file:
+        record = json.load(file)
+    with open(f"{home}/jobs/{job.id}/attempt-1/runner.jsonl") as file:
+        events = file.read()
+    with open(f"{home}/index.jsonl", "a") as index:
+        for id in (new_id() for _ in range(count - 1)):
+            os.makedirs(f"{home}/jobs/{id}/attempt-1")
+            files = {"job.json": json.dumps({**record, "id": id}), "attempt-1/runner.jsonl": events}
+            for name, text in files.items():
+                with open(f"{home}/jobs/{id}/{name}", "w") as file:
+                    file.write(text)
+            print(json.dumps([id, record["name"]]), file=index)
+    os.sync()
+    ls = [sys.executable, "-m", "farside", "ls"]
+    return {
+        "submit": median_time(lambda: task.submit(1).result(), 21),
+        "ls": median_time(lambda: subprocess.run(ls, capture_output=True, check=True), 11),
+    }
+
+
+def queue(count):
+    """All are queued behind one job that holds the machine, and then let go."""
+    blocker = farside.command(["sleep", "1000"], cpus=farside.context().cpus).submit()
+    began = time.perf_counter()
+    group = farside.task(work.trivial).map(range(count))
+    blocker.cancel()
+    assert sum(group) == count * (count + 1) // 2
+    return {"each": (time.perf_counter() - began) / count}
+
+
+if __name__ == "__main__":
+    print("figures", globals()[sys.argv[1]](int(sys.argv[2])))

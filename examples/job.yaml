@@ -1,0 +1,7 @@
+# farside run -f examples/job.yaml, then farside get digits
+name: digits
+command: [digits.py]
+workdir: .
+cpus: 2
+memory: 512MiB
+timeout: 10m

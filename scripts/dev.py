@@ -1,0 +1,62 @@
+"""Sets up a virtual environment in the checkout, and runs something in it. Needs only Python.
+
+python3 scripts/dev.py example     train a model as a job
+python3 scripts/dev.py test        run the tests; further arguments go to pytest
+python3 scripts/dev.py lint        ruff, mypy and the import contracts
+python3 scripts/dev.py benchmark   measure, and rewrite the table in docs/performance.md
+python3 scripts/dev.py pip ...     pip, in the environment of the first three
+"""
+
+import hashlib
+import os
+import subprocess
+import sys
+import venv
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+EDITABLE = ["--constraint", "constraints.txt", "--editable"]
+# For each job: what to install, and the arguments of each Python to run.
+JOBS = {
+    "example": ([*EDITABLE, ".[examples]"], [["examples/train.py"]]),
+    "test": ([*EDITABLE, ".[test]"], [["-m", "pytest", "--numprocesses", "2"]]),
+    "lint": (
+        [*EDITABLE, ".[lint]"],
+        [
+            ["-m", "ruff", "check"],
+            ["-m", "ruff", "format", "--check"],
+            ["-m", "mypy"],
+            ["-c", "from importlinter.cli import lint_imports_command as lint; lint()"],
+        ],
+    ),
+    "benchmark": (["--requirement", "benchmarks/requirements.txt", "."], [["-m", "benchmarks"]]),
+    "pip": ([*EDITABLE, "."], [["-m", "pip"]]),
+}
+
+
+def run(*command):
+    if status := subprocess.run(command, cwd=ROOT).returncode:
+        sys.exit(status)
+
+
+def main(job=None, *arguments):
+    if job not in JOBS:
+        sys.exit(__doc__)
+    requirements, commands = JOBS[job]
+    measuring = job == "benchmark"  # With its peers, and farside installed as users have it.
+    folder = ROOT / (".venv-benchmarks" if measuring else os.environ.get("VENV", ".venv"))
+    python = folder / "bin/python"
+    if not (folder / "bin/pip").exists():
+        venv.create(folder, with_pip=True, symlinks=True)
+    inputs = b"".join((ROOT / name).read_bytes() for name in ("pyproject.toml", "constraints.txt"))
+    installed = folder / f".{job}-{hashlib.sha256(inputs).hexdigest()[:12]}"
+    if measuring or not installed.exists():
+        print(f"Installing into {folder.name} ...", file=sys.stderr, flush=True)
+        run(python, "-m", "pip", "install", "--quiet", *requirements)
+        installed.touch()
+    for command in commands:
+        run(python, *command, *arguments)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
