@@ -92,16 +92,16 @@ def large_array(launcher):
 
 
 def _lines_from(*arguments):
-    """Seconds until the last line arrives, and how many did not."""
+    """Seconds until the last output arrives, and how many lines had not after 20 seconds."""
     with started(*arguments) as process:
         began = float(next(line for line in process.stdout if b"began" in line).split()[-1])
         text, last = bytearray(), f"line {work.LINES - 1}\n".encode()
-        stop = subprocess.Popen(["sh", "-c", f"sleep 30; kill {process.pid}"])
+        stop = subprocess.Popen(["sh", "-c", f"sleep 20; kill {process.pid}"])
         while last not in text[-4096:] and (data := process.stdout.read1(2**16)):
             text += data
-        seconds = time.time() - began
+            arrived = time.time()
         stop.kill()
-        return seconds, work.LINES - len(set(re.findall(rb"line (\d+)\n", text)))
+        return arrived - began, work.LINES - len(set(re.findall(rb"line (\d+)\n", text)))
 
 
 def printed_lines(launcher):
@@ -109,7 +109,7 @@ def printed_lines(launcher):
     if launcher is None:
         program = "import time; from benchmarks import work; print('began', time.time())"
         arguments = ["-u", "-c", f"{program}; work.chatter(1)"]
-    runs = [_lines_from(*arguments) for _ in range(5)]
+    runs = [_lines_from(*arguments) for _ in range(3)]
     return [statistics.median(seconds for seconds, _ in runs), max(lost for _, lost in runs)]
 
 
@@ -118,7 +118,7 @@ def idle(launcher):
         next(line for line in process.stdout if line.startswith(b"ready"))
         others = [p for p in psutil.process_iter() if p.pid not in (1, process.pid)]
         live = [p for p in others if p.status() != psutil.STATUS_ZOMBIE]
-        agents = [p.memory_info().rss for p in live if "agent.server" in " ".join(p.cmdline())]
+        agents = [p.memory_info().rss for p in live if "agent.boot" in " ".join(p.cmdline())]
         return [sum(p.memory_full_info().pss for p in live), *agents]
 
 

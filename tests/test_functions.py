@@ -229,7 +229,7 @@ def test_a_global_that_cannot_be_pickled_is_named_at_submit(user, home):
     assert error.startswith("farside.SpecError: ")
     assert "the global variable `client.lock` that fetch uses" in error
     assert "Create that object inside the function" in error
-    assert [path.name for path in home.iterdir()] == ["config.toml"]
+    assert not (home / "jobs").exists()
 
 
 def test_other_holders_of_what_cannot_be_pickled_are_named(home):

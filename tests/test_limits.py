@@ -171,7 +171,7 @@ def test_off_linux_jobs_run_and_say_once_what_is_not_enforced(user, tmp_path):
     import shutil
 
     copy = Path(shutil.copytree(Path(farside.__file__).parent, tmp_path / "other/farside"))
-    source = copy / "runner/processes.py"
+    source = copy / "runner/machine.py"
     source.write_text(source.read_text().replace('sys.platform == "linux"', "False"))
     script = """
         import os, subprocess, farside

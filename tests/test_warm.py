@@ -242,7 +242,7 @@ def test_project_code_is_never_preloaded(user):
 
 def test_interpreters_are_capped(home):
     def interpreters():
-        (agent,) = (p for p in processes_of(home) if "agent.server" in p.cmdline()[-4])
+        (agent,) = (p for p in processes_of(home) if "agent.boot" in " ".join(p.cmdline()))
         return [child for child in agent.children() if child.status() != "zombie"]
 
     for number in range(MOST + 2):

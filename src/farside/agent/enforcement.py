@@ -6,11 +6,12 @@ import os
 import subprocess
 from functools import cache
 
-from farside.agent.link import BARE_PYTHON, connect
+from farside.agent.link import connect
+from farside.agent.recipes import BARE_PYTHON
 from farside.model.units import GIB
 from farside.runner.cgroup import nursery, own_cgroup
 from farside.runner.launch import python_command
-from farside.runner.processes import LINUX
+from farside.runner.machine import LINUX
 
 _SCOPE = ("systemd-run", "--user", "--scope", "--quiet", "--collect", "--property=Delegate=yes")
 

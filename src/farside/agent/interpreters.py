@@ -1,62 +1,22 @@
-"""The agent's warm interpreters: which one suits a job, and how long each is kept."""
+"""The agent's warm interpreters: their runners, and how long each is kept."""
 
 from __future__ import annotations
 
 import contextlib
 import os
 import socket
-import subprocess
 import sys
 import time
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
 
-from farside.agent.enforcement import scope
+from farside.agent.boot import Spawned
 from farside.agent.home import Home
-from farside.agent.link import BARE_PYTHON
+from farside.agent.recipes import Recipe
 from farside.model.record import Record
 from farside.runner.files import json_line
-from farside.runner.launch import Surroundings, python_command, startup_variables
-from farside.runner.processes import LINUX
 
 MOST = 4
 _SPARE_RUNNERS = 2
-# These differ from one command to the next, and no library reads them as it is imported.
-_VOLATILE = ("_", "PWD", "OLDPWD", "SHLVL", "COLUMNS", "LINES", "PYTEST_CURRENT_TEST")
-
-
-class Recipe(NamedTuple):
-    """All that goes into an interpreter before it forks. Jobs share one only if this is equal."""
-
-    command: tuple[str, ...]
-    environment: frozenset[tuple[str, str]]
-    library_path: tuple[str, ...] | None = None  # None where it only runs commands.
-    libraries: frozenset[str] = frozenset()
-
-    @property
-    def warm(self) -> bool:
-        return self.library_path is not None
-
-
-def bare(record: Record) -> Recipe:
-    """For a job that executes a program of its own: a command, or a function's cold start."""
-    prefix = scope() if record.spec.resources.memory_limit else ()
-    return Recipe((*prefix, *BARE_PYTHON), frozenset(os.environ.items()))
-
-
-def recipe(record: Record, surroundings: Surroundings, modules: Sequence[str]) -> Recipe:
-    call, spec = record.call, record.spec
-    if not call or spec.preload is False or not LINUX:  # macOS's own libraries break in a fork.
-        return bare(record)
-    environment = {**surroundings.environment, **startup_variables(record)}
-    for name in (*_VOLATILE, *spec.secrets):
-        environment.pop(name, None)
-    return Recipe(
-        (*(scope() if spec.resources.memory_limit else ()), *call.python),
-        frozenset(environment.items()),
-        tuple(call.library_path),
-        frozenset(module.partition(".")[0] for module in modules),
-    )
 
 
 def _send(control: socket.socket, order: object, handed: socket.socket | None = None) -> None:
@@ -67,27 +27,16 @@ def _send(control: socket.socket, order: object, handed: socket.socket | None = 
 
 
 class Interpreter:
-    def __init__(self, home: Home, recipe: Recipe) -> None:
+    def __init__(self, process: Spawned, recipe: Recipe) -> None:
+        self.process = process
         self.recipe = recipe
         self.expires = 0.0
         self.said = b""
         self._loaded: set[str] | None = None
         self._idle: list[socket.socket] = []
         self._busy: dict[str, socket.socket] = {}
-        self._control, theirs = socket.socketpair()
-        with theirs:
-            arguments = home.path, str(theirs.fileno())
-            self.process = subprocess.Popen(
-                python_command(recipe.command, "farside.agent.warm", *arguments),
-                stdin=subprocess.DEVNULL,
-                # A pipe, as a job's streams are: Python asks only once whether they can seek.
-                stdout=subprocess.PIPE,
-                stderr=subprocess.STDOUT,
-                pass_fds=[theirs.fileno()],
-                env=dict(recipe.environment),
-            )
-        assert self.process.stdout
-        self.output = self.process.stdout
+        self._control = socket.socket(fileno=process.control)
+        self.output = open(process.output, "rb", buffering=0)  # noqa: SIM115
         os.set_blocking(self.output.fileno(), False)
 
     def load(self, modules: Sequence[str]) -> None:
@@ -140,8 +89,10 @@ class Interpreter:
 
 
 class Interpreters:
-    def __init__(self, home: Home) -> None:
+    def __init__(self, home: Home, first: Spawned | None) -> None:
         self._home = home
+        self._born = time.monotonic()
+        self._first = first  # Started ahead, for the job that the agent was started for.
         self._kept: dict[Recipe, Interpreter] = {}  # The least recently used comes first.
         self._retired: list[Interpreter] = []
         self._habits: dict[str, list[str]] = {}
@@ -161,7 +112,10 @@ class Interpreters:
     def get(self, recipe: Recipe, keep: float) -> Interpreter:
         interpreter = self._kept.pop(recipe, None)
         if interpreter is None:
-            interpreter = Interpreter(self._home, recipe)
+            wanted = recipe.process(self._home)
+            process = self._first if self._first and self._first.made_from == wanted else None
+            self._first = None if process else self._first
+            interpreter = Interpreter(process or Spawned(*wanted), recipe)
             self.fresh.append(interpreter)
         self._kept[recipe] = interpreter
         self.keep(interpreter, keep)
@@ -178,11 +132,16 @@ class Interpreters:
             interpreter.retire()
 
     def tidy(self) -> None:
+        if self._first and time.monotonic() > self._born + 2:  # Its job needed another, or waits.
+            unused, self._first = Interpreter(self._first, Recipe(())), None
+            unused.retire()
+            unused.output.close()
+            self._retired.append(unused)
         for interpreter in list(self._kept.values()):
             interpreter.shed_runner()
-            if interpreter.expires < time.monotonic() or interpreter.process.poll() is not None:
+            if interpreter.expires < time.monotonic() or interpreter.process.ended():
                 self.discard(interpreter)
-        self._retired = [old for old in self._retired if old.process.poll() is None]
+        self._retired = [old for old in self._retired if not old.process.ended()]
 
     def __len__(self) -> int:
         return len(self._kept)

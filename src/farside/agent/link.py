@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import fcntl
 import json
+import marshal
 import os
 import socket
 import subprocess
-import sys
 import time
 from typing import Any
 
+from farside.agent import recipes
 from farside.agent.home import Home
 from farside.model.errors import TargetError
 from farside.runner.files import discard, json_line, private, read_bytes
@@ -26,7 +28,6 @@ _INHERITED = (
     "XDG_RUNTIME_DIR",
     "DBUS_SESSION_BUS_ADDRESS",
 )
-BARE_PYTHON = (sys.executable, "-I", "-S")
 
 
 def connect(path: str) -> socket.socket | None:
@@ -48,11 +49,11 @@ def listen(path: str) -> socket.socket:
     return listener
 
 
-def summon(home: Home) -> None:
+def summon(home: Home, first: recipes.Recipe | None = None) -> None:
     """Start an agent, unless another process holds the lock.
 
     The lock and the listening socket are made here and handed down, so that requests can be sent
-    at once and wait for the agent to read them.
+    at once and wait for the agent to read them. `first` is an interpreter for it to start early.
     """
     home.make(home.queue)
     with open(home.lock, "ab", opener=private) as lock:
@@ -62,9 +63,16 @@ def summon(home: Home) -> None:
                 return
         except (BlockingIOError, FileNotFoundError):  # An agent lives, or is just leaving.
             return
-        with listen(home.agent_socket) as listener, open(home.log, "ab", opener=private) as log:
-            handed = [listener.fileno(), lock.fileno()]
-            agent = python_command(BARE_PYTHON, "farside.agent.server", home.path, str(handed[0]))
+        ours, hint = socket.socketpair()
+        with (
+            listen(home.agent_socket) as listener,
+            open(home.log, "ab", opener=private) as log,
+            ours,
+            hint,
+        ):
+            handed = [listener.fileno(), lock.fileno(), hint.fileno()]
+            arguments = *map(str, handed), home.path
+            agent = python_command(recipes.BARE_PYTHON, "farside.agent.boot", *arguments)
             subprocess.run(
                 ["/bin/sh", "-c", '"$@" &', "farside", *agent],  # So that it is nobody's child.
                 stdin=subprocess.DEVNULL,
@@ -75,6 +83,10 @@ def summon(home: Home) -> None:
                 env={name: os.environ[name] for name in _INHERITED if name in os.environ},
                 start_new_session=True,
             )
+            hint.close()
+            with contextlib.suppress(ConnectionError):  # Its silence will be reported.
+                ours.sendall(marshal.dumps(first.process(home)) if first else b"")
+                ours.shutdown(socket.SHUT_WR)
 
 
 def enclosing_job(home: Home) -> str | None:

@@ -10,14 +10,16 @@ import signal
 import socket
 import time
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 
 from farside.agent.admission import Admission, Need, Pool, Share
+from farside.agent.enforcement import scope
 from farside.agent.gpus import Gpu
 from farside.agent.home import Home
-from farside.agent.interpreters import Interpreter, Interpreters, bare, recipe
+from farside.agent.interpreters import Interpreter, Interpreters
 from farside.agent.link import connect, listen
+from farside.agent.recipes import Recipe, recipe
 from farside.agent.ticket import Ticket
 from farside.model.record import Record
 from farside.model.retry import retry_with
@@ -27,12 +29,11 @@ from farside.runner import endings, processes
 from farside.runner.cgroup import Cgroup
 from farside.runner.files import discard, read_bytes
 from farside.runner.folder import AGENT_EVENTS, IMPORTED, JobFolder, Progress, in_attempt
-from farside.runner.launch import Surroundings
 
 KEEP_WARM = 300.0
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class _Job:
     record: Record
     folder: JobFolder
@@ -44,13 +45,24 @@ class _Job:
     awaits: set[str] = field(default_factory=set)  # Children that it has asked about.
     runner: socket.socket | None = None
     interpreter: Interpreter | None = None
-    surroundings: Surroundings | None = None  # Only while it runs: a long queue stays small.
+    environment: Mapping[str, str] = field(default_factory=dict)  # Only while it runs.
     false_starts: int = 0
 
     @property
     def need(self) -> Need:
         resources = self.progress.resources(self.record.spec)
         return Need(resources, self.pool, self.parent, self.record.group, self.record.parallel)
+
+    def recipe(self, modules: list[str] | None) -> Recipe:
+        """The interpreter for a start with these modules imported, or with None for a cold one."""
+        spec, call = self.record.spec, None if modules is None else self.record.call
+        made = recipe(spec, call and call.python, self.environment)
+        if call and made.warm:
+            libraries = frozenset(module.partition(".")[0] for module in modules or ())
+            made = made._replace(library_path=tuple(call.library_path), libraries=libraries)
+        return (
+            made._replace(python=(*scope(), *made.python)) if spec.resources.memory_limit else made
+        )
 
     @property
     def keep_warm(self) -> float:
@@ -60,7 +72,11 @@ class _Job:
 
 class Queue:
     def __init__(
-        self, home: Home, selector: selectors.BaseSelector, changed: Callable[[str], None]
+        self,
+        home: Home,
+        interpreters: Interpreters,
+        selector: selectors.BaseSelector,
+        changed: Callable[[str], None],
     ) -> None:
         self._home = home
         self._selector = selector
@@ -70,7 +86,7 @@ class Queue:
         self._lenders: set[str] = set()
         self._ended: list[str] = []  # Whose dependents have yet to hear of it.
         self._jobs: dict[str, _Job] = {}
-        self.interpreters = Interpreters(home)
+        self._interpreters = interpreters
 
     def __len__(self) -> int:
         return len(self._jobs)
@@ -190,22 +206,22 @@ class Queue:
 
     def _start(self, job: _Job, share: Share) -> None:
         record, attempt = job.record, job.progress.attempt
-        job.surroundings = Ticket.read(self._home.ticket(record.id)).surroundings
+        job.environment = Ticket.read(self._home.ticket(record.id)).surroundings.environment
         memory = job.progress.overrides.get("memory", record.spec.memory)
         grant = {"attempt": attempt, "memory": memory, **share._asdict()}
         job.folder.make(in_attempt(attempt))
         job.folder.note(attempt, AGENT_EVENTS, "granted", **grant)
-        modules = self.interpreters.modules(record)
-        wanted = recipe(record, job.surroundings, modules)
+        modules = self._interpreters.modules(record)
+        wanted = job.recipe(modules)
         if job.false_starts == 2 and wanted.warm:  # Once may be an upgrade; twice is a pattern.
-            self.interpreters.unsafe.add(wanted)
-        if wanted in self.interpreters.unsafe:
-            wanted = bare(record)
+            self._interpreters.unsafe.add(wanted)
+        if wanted in self._interpreters.unsafe:
+            wanted = job.recipe(None)
         path = self._home.runner_socket(record.id, attempt)
         with listen(path) as listener:
             runner = connect(path)
             assert runner is not None
-            job.interpreter = self.interpreters.get(wanted, job.keep_warm)
+            job.interpreter = self._interpreters.get(wanted, job.keep_warm)
             job.interpreter.load(modules)
             job.interpreter.run(record.id, grant, listener)
         self._follow(job, runner, share)
@@ -232,25 +248,25 @@ class Queue:
                 job.interpreter.take_back(id, reuse=sound and not job.record.spec.secrets)
             if job.interpreter and job.folder.claimed(attempt):
                 job.false_starts = 0
-                self.interpreters.keep(job.interpreter, job.keep_warm)
+                self._interpreters.keep(job.interpreter, job.keep_warm)
                 self._learn(job)
             elif job.interpreter and not job.folder.cancelled():
                 job.false_starts += 1
                 job.interpreter.relay()
-                self.interpreters.discard(job.interpreter)
-            job.surroundings = None
+                self._interpreters.discard(job.interpreter)
+            job.environment = {}
             self._advance(job, seen_to_die=True)
         self._changed(id)
 
     def _learn(self, job: _Job) -> None:
         """Import now what this job had to import itself, so that its next run finds it ready."""
         used = read_bytes(job.folder / in_attempt(job.progress.attempt, IMPORTED))
-        if used and job.surroundings and job.interpreter and job.interpreter.recipe.warm:
-            self.interpreters.learn(job.record, json.loads(used))
-            modules = self.interpreters.modules(job.record)
-            wanted = recipe(job.record, job.surroundings, modules)
-            if job.keep_warm and wanted not in self.interpreters.unsafe:
-                self.interpreters.get(wanted, job.keep_warm).load(modules)
+        if used and job.interpreter and job.interpreter.recipe.warm:
+            self._interpreters.learn(job.record, json.loads(used))
+            modules = self._interpreters.modules(job.record)
+            wanted = job.recipe(modules)
+            if job.keep_warm and wanted not in self._interpreters.unsafe:
+                self._interpreters.get(wanted, job.keep_warm).load(modules)
 
     def _end(self, job: _Job, ending: Status) -> None:
         """End an attempt that no runner will speak for."""

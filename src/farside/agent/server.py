@@ -7,16 +7,15 @@ import json
 import os
 import resource
 import selectors
-import signal
 import socket
-import sys
 import time
 from functools import partial
 from typing import Any
 
+from farside.agent.boot import Spawned
 from farside.agent.enforcement import memory_enforcement
 from farside.agent.home import Home
-from farside.agent.interpreters import Interpreter
+from farside.agent.interpreters import Interpreter, Interpreters
 from farside.agent.queue import Queue
 from farside.model.record import FORMAT
 from farside.runner.files import discard, json_line
@@ -34,11 +33,12 @@ class _Client:
 
 
 class Server:
-    def __init__(self, home: Home, listener: socket.socket) -> None:
+    def __init__(self, home: Home, listener: socket.socket, first: Spawned | None) -> None:
         self._home = home
         self._listener = listener
         self._selector = selectors.DefaultSelector()
-        self._queue = Queue(home, self._selector, self._announce)
+        self._interpreters = Interpreters(home, first)
+        self._queue = Queue(home, self._interpreters, self._selector, self._announce)
         self._watchers: set[_Client] = set()
         self._last_request = time.monotonic()
 
@@ -48,20 +48,20 @@ class Server:
         born, next_tick = os.stat(self._home.queue), 0.0
         while True:
             self._queue.schedule()
-            while self._queue.interpreters.fresh:
-                new = self._queue.interpreters.fresh.pop()
+            while self._interpreters.fresh:
+                new = self._interpreters.fresh.pop()
                 self._selector.register(new.output, selectors.EVENT_READ, partial(self._relay, new))
             for key, _ in self._selector.select(_TICK):
                 if self._selector.get_map().get(key.fd) is key:  # Not closed by an earlier one.
                     key.data()
             if time.monotonic() >= next_tick:
                 next_tick = time.monotonic() + _TICK
-                self._queue.interpreters.tidy()
+                self._interpreters.tidy()
                 if self._idle() or not _still_there(self._home.queue, born):
                     return
 
     def _idle(self) -> bool:
-        busy = len(self._queue) or len(self._queue.interpreters)
+        busy = len(self._queue) or len(self._interpreters)
         return not busy and time.monotonic() - self._last_request > _LINGER
 
     def _relay(self, interpreter: Interpreter) -> None:
@@ -141,17 +141,11 @@ def _still_there(path: str, found: os.stat_result) -> bool:
         return False
 
 
-def main() -> None:
-    home, listener = Home(sys.argv[1]), socket.socket(fileno=int(sys.argv[2]))
-    # Jobs inherit from here, and must not find signals as the agent's starter had them.
-    signal.pthread_sigmask(signal.SIG_SETMASK, [])
-    for number in signal.valid_signals() - {signal.SIGPIPE, signal.SIGXFSZ}:
-        if signal.getsignal(number) == signal.SIG_IGN:
-            signal.signal(number, signal.SIG_DFL)
-    os.umask(0o077)
+def serve(path: str, listener: int, first: Spawned | None) -> None:
+    home = Home(path)
     with contextlib.suppress(ValueError):  # Two descriptors for each running job and its client.
         _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-    Server(home, listener).serve()
+    Server(home, socket.socket(fileno=listener), first).serve()
     discard(home.agent_socket)
     discard(home.lock)

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from farside.agent.admission import Pool
 from farside.agent.gpus import Gpu
@@ -12,8 +11,7 @@ from farside.runner.files import read_json
 from farside.runner.launch import Surroundings
 
 
-@dataclass(frozen=True)
-class Ticket:
+class Ticket(NamedTuple):
     arrived: int  # Nanoseconds since the epoch.
     pool: Pool
     surroundings: Surroundings
@@ -21,8 +19,8 @@ class Ticket:
     parent: str | None  # The job that submitted this one.
 
     def to_json(self) -> dict[str, Any]:
-        parts = {"pool": self.pool._asdict(), "surroundings": vars(self.surroundings)}
-        return {"format": FORMAT, **vars(self), **parts}
+        parts = {"pool": self.pool._asdict(), "surroundings": self.surroundings._asdict()}
+        return {"format": FORMAT, **self._asdict(), **parts}
 
     @classmethod
     def read(cls, path: str) -> Ticket:

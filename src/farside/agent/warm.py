@@ -6,6 +6,7 @@ order's listener close, and starts another interpreter or a cold job.
 
 from __future__ import annotations
 
+import contextlib
 import gc
 import importlib
 import json
@@ -19,6 +20,7 @@ from collections.abc import Iterator
 from typing import Any, NoReturn
 
 from farside.agent.attendant import attend
+from farside.agent.boot import CONTROL
 from farside.agent.home import Home
 from farside.runner import shutdown, work
 from farside.runner.boot import sitecustomize
@@ -152,8 +154,11 @@ def _become(launch: Launch, first_environment: dict[str, str]) -> NoReturn:
 def main() -> None:
     home, first_environment, libraries = Home(sys.argv[1]), dict(os.environ), _Libraries()
     sitecustomize.emulate_cpu_count()
+    if not sys.flags.no_site:  # Not a bare one: it will call functions, so begin on that now.
+        with contextlib.suppress(ImportError):
+            import farside.runner.call  # noqa: F401
     nursery()  # While this is the only process of its scope.
-    with socket.socket(fileno=int(sys.argv[2])) as control:
+    with socket.socket(fileno=CONTROL) as control:
         control.set_inheritable(False)
         own_control = _be_interpreter(control, libraries)
     with own_control:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import glob
 import os
 import select
@@ -15,6 +16,7 @@ from farside.agent import link
 from farside.agent.admission import Need, Pool, shortages
 from farside.agent.gpus import find_gpus
 from farside.agent.home import Home
+from farside.agent.recipes import recipe
 from farside.agent.ticket import Ticket
 from farside.backends.seam import Absent, Active, Offer, Presence, Request, Waiting
 from farside.model.errors import SpecError, TargetError, Unsatisfiable, suggest
@@ -22,7 +24,7 @@ from farside.model.record import Record
 from farside.model.resources import checked
 from farside.model.spec import JobSpec
 from farside.model.units import count_of, format_size, parse_cpus, parse_duration, parse_size
-from farside.runner import machine, processes
+from farside.runner import machine
 from farside.runner.files import append, discard, write_json
 from farside.runner.folder import CANCEL
 from farside.runner.launch import Surroundings, outer_environment
@@ -113,12 +115,19 @@ class Local:
                 + ". Ask for less."
             )
         notes: tuple[str, ...] = ()
-        if not processes.LINUX and (resources.cpu_limit or resources.memory_limit):
+        if not machine.LINUX and (resources.cpu_limit or resources.memory_limit):
             notes = (
                 "On this system the memory limit is not enforced, and `cpus` sets thread counts "
                 "without pinning the job to cores.",
             )
         return [Offer("this machine", 0.0, notes, pool)]
+
+    def prepare(
+        self, spec: JobSpec, python: Sequence[str] | None, environment: Mapping[str, str]
+    ) -> None:
+        if not os.path.exists(self._home.agent_socket) and not link.enclosing_job(self._home):
+            with contextlib.suppress(OSError):
+                link.summon(self._home, recipe(spec, python, environment))
 
     def plan(self, jobs: Sequence[Record], offer: Offer) -> Request:
         body = {"queue": self._home.queue, "grace": self._settings.get("grace", _GRACE)}
@@ -206,7 +215,7 @@ class Local:
             "cpus": pool.cpus,
             "memory": pool.memory,
             "gpus": gpus,
-            "cpu_limits": "affinity" if processes.LINUX else "threads",
+            "cpu_limits": "affinity" if machine.LINUX else "threads",
             "memory_limits": agent["memory_limits"],
             "agent_pid": agent["pid"],
             "problems": problems,

@@ -6,17 +6,15 @@ memory, so every method is safe to repeat and works from any process.
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass
-from typing import Any, BinaryIO, Protocol
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, BinaryIO, NamedTuple, Protocol
 
 from farside.model.record import Record
 from farside.model.spec import JobSpec
 from farside.runner.launch import Surroundings
 
 
-@dataclass(frozen=True)
-class Offer:
+class Offer(NamedTuple):
     """A place where a whole spec fits."""
 
     place: str
@@ -25,8 +23,7 @@ class Offer:
     detail: Any = None  # The backend's own, for `plan`.
 
 
-@dataclass(frozen=True)
-class Request:
+class Request(NamedTuple):
     """The platform's own request for a batch of jobs. It holds no secret, so it can be printed."""
 
     jobs: Sequence[str]
@@ -34,17 +31,14 @@ class Request:
     body: dict[str, Any]
 
 
-@dataclass(frozen=True)
-class Waiting:
+class Waiting(NamedTuple):
     why: str
 
 
-@dataclass(frozen=True)
 class Active:
     """The platform holds resources for the job."""
 
 
-@dataclass(frozen=True)
 class Absent:
     """The platform knows for certain that nothing of the job is waiting or running."""
 
@@ -62,6 +56,14 @@ class Watch(Protocol):
 class Backend(Protocol):
     def offers(self, spec: JobSpec) -> list[Offer]:
         """Where the spec fits, best first. Raises `Unsatisfiable` or `SpecError` if nowhere."""
+
+    def prepare(
+        self, spec: JobSpec, python: Sequence[str] | None, environment: Mapping[str, str]
+    ) -> None:
+        """A hint that a job is being packed: begin what is slow, do not wait, and do not fail.
+
+        `python` is the caller's, for a function. What is begun must end by itself if no job comes.
+        """
 
     def plan(self, jobs: Sequence[Record], offer: Offer) -> Request:
         """Pure: creates nothing."""

@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import stat
 import sys
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -13,10 +12,10 @@ import click
 from farside.cli.parameters import F, given_options, job_options, json_flag, one_job, print_json
 from farside.model.errors import SpecError
 from farside.model.spec import merge_options
+from farside.model.status import Reason
 
 if TYPE_CHECKING:
     from farside.client.handle import Handle
-    from farside.client.submission import Terminals
     from farside.client.task import Task
 
 # Options end at the first word of the command, so that its own flags are never taken for ours.
@@ -63,12 +62,10 @@ def _input_is_waiting() -> bool:
     return stat.S_ISREG(found.st_mode) and found.st_size > 0
 
 
-def _launch(start: Callable[[Terminals], Handle], detach: bool, quiet: bool) -> None:
+def _launch(handle: Handle, detach: bool, quiet: bool) -> None:
     from farside.client import console
-    from farside.model.status import Reason
 
     relay = console.Relay(quiet=quiet)
-    handle = start({} if detach else console.terminals())
     if detach:
         relay.say(console.announcement(handle))
         click.echo(handle.id)
@@ -95,7 +92,7 @@ def run(file: str | None, words: tuple[str, ...], detach: bool, quiet: bool, **f
     it was refused or could not start. Ctrl-C cancels it; closing the terminal does not.
     """
     task = _task(file, words, flags)
-    _launch(lambda terminals: task._start(((), {}), terminals), detach, quiet)
+    _launch(task._start(((), {}), watched=not detach), detach, quiet)
 
 
 @click.command(context_settings=_WORDS_LAST)
@@ -134,4 +131,4 @@ def rerun(job: str, detach: bool, quiet: bool, **flags: Any) -> None:
             click.echo(new.id)
         return
     old = find_handle(home, job)
-    _launch(lambda terminals: submission.rerun([old], options, terminals)[0], detach, quiet)
+    _launch(submission.rerun([old], options, watched=not detach)[0], detach, quiet)

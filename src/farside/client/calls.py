@@ -6,13 +6,13 @@ import functools
 import opcode
 import os
 import re
-import subprocess
 import sys
 from collections.abc import Callable, Iterable
 from types import CodeType, FunctionType
 from typing import TYPE_CHECKING, Any
 
 from farside.client.payload import Arguments, Batch, Payload
+from farside.client.placement import this_python
 from farside.model.errors import SpecError
 from farside.model.record import Call
 from farside.pack.needs import words_of
@@ -99,7 +99,7 @@ def function_payload(function: Callable[..., Any], batch: Batch) -> Payload:
         cold = configures or frozen.configures_libraries or fork_safe(frozen.modules)
         return Call(
             title=full_name,
-            python=[sys.executable, *subprocess._args_from_interpreter_flags()],  # type: ignore[attr-defined]
+            python=this_python(),
             path=path,
             argv=list(sys.argv),
             library_path=[entry for entry in path if entry not in frozen.folders],

@@ -85,7 +85,7 @@ class Executor(concurrent.futures.Executor):
         with self._lock:
             if self._shut:
                 raise RuntimeError("cannot schedule new futures after shutdown")
-            handle = made._start((args, kwargs), None, self._group, self._max_workers)
+            handle = made._start((args, kwargs), group=self._group, parallel=self._max_workers)
             future = self._futures[handle.id] = _JobFuture[T](handle)
             self._tracker.add(handle)
             if self._thread is None:

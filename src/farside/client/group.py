@@ -11,15 +11,16 @@ from farside.agent.home import Home
 from farside.client.console import Relay
 from farside.client.handle import Handle, Tail, statuses
 from farside.client.job import Job
+from farside.client.payload import Payload
 from farside.client.results import outcomes
-from farside.client.submission import rerun
+from farside.client.submission import Submission, rerun
 from farside.client.targets import current_home
 from farside.client.tracking import cancel_all, updates
 from farside.model.errors import SpecError
 from farside.model.spec import parse_options
 from farside.model.status import State, Status
-from farside.stores.groups import GroupRecord, has_group, read_group, write_group
-from farside.stores.jobs import JobStore
+from farside.stores.groups import GroupRecord, has_group, read_group, remove_group, write_group
+from farside.stores.jobs import JobStore, new_id
 
 R = TypeVar("R", covariant=True)
 
@@ -136,6 +137,24 @@ class Group(Generic[R]):
 
     def __repr__(self) -> str:
         return f"<farside.Group {self.id} of {len(self)} calls>"
+
+
+def start_group(
+    submission: Submission,
+    payload: Payload,
+    calls: list[int],
+    parallel: int | None,
+    return_exceptions: bool,
+) -> Group[Any]:
+    home, id = submission.home, new_id()
+    drafts = submission.drafts(payload, id, parallel) if calls else []
+    record = GroupRecord(id, [job.id for job, _, _ in drafts], calls, return_exceptions)
+    write_group(home, record)
+    try:
+        return Group(home, record, submission.start(drafts))
+    except BaseException:
+        remove_group(home, id)
+        raise
 
 
 def group(id: str) -> Group[Any]:

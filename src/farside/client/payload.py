@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from farside.model.record import Call
 from farside.pack.snapshot import Frozen, Leads
@@ -14,11 +13,10 @@ Arguments = tuple[Sequence[Any], Mapping[str, Any]]
 Batch = list[list[Arguments]]  # For each job, its calls.
 
 
-@dataclass(frozen=True)
-class Payload:
+class Payload(NamedTuple):
     name: str
     leads: Leads
     commands: Sequence[Sequence[str] | None]  # One for each job, as is `own`.
     own: Sequence[dict[str, Chunks]]
-    shared: dict[str, Chunks] = field(default_factory=dict)  # Files that every job has.
+    shared: Mapping[str, Chunks] = {}  # Files that every job has.
     call: Callable[[Frozen], Call] | None = None

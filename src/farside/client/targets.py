@@ -7,9 +7,8 @@ import os
 import re
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from farside.agent.home import Home
 from farside.backends.local import Local
@@ -43,12 +42,11 @@ def config_path() -> str:
     return f"{platformdirs.user_config_dir('farside')}/config.toml"
 
 
-@dataclass(frozen=True)
-class Target:
+class Target(NamedTuple):
     name: str
     url: str
-    defaults: Options = field(default_factory=dict)
-    settings: Mapping[str, object] = field(default_factory=dict)
+    defaults: Options = {}
+    settings: Mapping[str, object] = {}
 
     def backend(self, home: Home) -> Backend:
         if self.url not in _BACKENDS:

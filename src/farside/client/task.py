@@ -1,27 +1,26 @@
-"""`Task`: a function or a command, with the options that it will run with."""
+"""`Task`: a function or a command, with the options that it will run with.
+
+A job that imports a decorated function imports this too, so the rest of the client loads on use.
+"""
 
 from __future__ import annotations
 
 import functools
 import os
-import subprocess
 import types
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Generic, ParamSpec, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeVar, overload
 
-from farside.client import console
-from farside.client.calls import function_payload, title_of
-from farside.client.commands import command_payload, command_words, with_arguments
-from farside.client.group import Group
-from farside.client.handle import Handle
-from farside.client.job import Job
-from farside.client.payload import Arguments, Batch, Payload
-from farside.client.plan import Plan
-from farside.client.submission import Submission, Terminals
 from farside.model.errors import SpecError
 from farside.model.spec import Options, merge_options, parse_options
-from farside.stores.groups import GroupRecord, remove_group, write_group
-from farside.stores.jobs import new_id
+
+if TYPE_CHECKING:
+    from farside.client.group import Group
+    from farside.client.handle import Handle
+    from farside.client.job import Job
+    from farside.client.payload import Arguments, Batch, Payload
+    from farside.client.plan import Plan
+    from farside.client.submission import Submission
 
 P = ParamSpec("P")
 R = TypeVar("R", covariant=True)
@@ -51,6 +50,10 @@ class Task(Generic[P, R]):
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         if callable(self._work):
             return self._work(*args, **kwargs)
+        import subprocess
+
+        from farside.client.commands import with_arguments
+
         words = with_arguments(self._work, args, kwargs)
         return subprocess.run(words, check=True).returncode  # type: ignore[return-value]
 
@@ -60,18 +63,24 @@ class Task(Generic[P, R]):
 
     def run(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         """Run as a job, stream its output, and return its value. Ctrl-C cancels it."""
-        handle = self._start((args, kwargs), console.terminals())
+        handle = self._start((args, kwargs), watched=True)
+        from farside.client import console
+        from farside.client.job import Job
+
         console.attach(handle, console.Relay(tracebacks=False))
         return Job[R](handle).result()
 
     def submit(self, /, *args: P.args, **kwargs: P.kwargs) -> Job[R]:
         """Queue a job that outlives this process."""
-        return Job(self._start((args, kwargs)))
+        handle = self._start((args, kwargs))
+        from farside.client.job import Job
+
+        return Job(handle)
 
     def plan(self, /, *args: P.args, **kwargs: P.kwargs) -> Plan:
         """What `submit` would create, and its price. Creates nothing, and refuses what it would."""
-        submission = Submission(self._options)
-        return submission.plan(self._payload([[(args, kwargs)]], submission))
+        submission, payload = self._pack([[(args, kwargs)]], prepare=False)
+        return submission.plan(payload)
 
     def map(
         self,
@@ -93,32 +102,37 @@ class Task(Generic[P, R]):
             raise SpecError("chunksize: only calls of a function can share a job.")
         calls: list[Arguments] = [(args, {}) for args in zip(*iterables)]
         batch = [calls[start : start + chunksize] for start in range(0, len(calls), chunksize)]
-        submission, id = Submission(self._options, many=True), new_id()
-        drafts = submission.drafts(self._payload(batch, submission), id, parallel) if batch else []
-        ids = [record.id for record, _, _ in drafts]
-        group = GroupRecord(id, ids, list(map(len, batch)), return_exceptions)
-        write_group(submission.home, group)
-        try:
-            return Group(submission.home, group, submission.start(drafts))
-        except BaseException:
-            remove_group(submission.home, id)
-            raise
+        submission, payload = self._pack(batch, many=True)
+        from farside.client.group import start_group
 
-    def _payload(self, batch: Batch, submission: Submission) -> Payload:
+        return start_group(submission, payload, list(map(len, batch)), parallel, return_exceptions)
+
+    def _pack(
+        self, batch: Batch, *, many: bool = False, prepare: bool = True
+    ) -> tuple[Submission, Payload]:
+        from farside.client.placement import Placement
+
+        placement = Placement(self._options, many=many)
+        if prepare:  # First, so that the target gets ready while the rest loads and packs.
+            placement.prepare(function=callable(self._work))
+        from farside.client.calls import function_payload
+        from farside.client.commands import command_payload
+        from farside.client.submission import Submission
+
         if callable(self._work):
-            return function_payload(self._work, batch)
-        return command_payload(self._work, batch, submission.cwd)
+            return Submission(placement), function_payload(self._work, batch)
+        return Submission(placement), command_payload(self._work, batch, placement.cwd)
 
     def _start(
         self,
         call: Arguments,
-        terminals: Terminals | None = None,
+        *,
+        watched: bool = False,
         group: str | None = None,
         parallel: int | None = None,
     ) -> Handle:
-        submission = Submission(self._options, many=group is not None)
-        drafts = submission.drafts(self._payload([[call]], submission), group, parallel)
-        return submission.start(drafts, terminals)[0]
+        submission, payload = self._pack([[call]], many=group is not None)
+        return submission.start(submission.drafts(payload, group, parallel), watched=watched)[0]
 
     @overload
     def __get__(self, instance: None, owner: type) -> Task[P, R]: ...
@@ -139,6 +153,8 @@ class Task(Generic[P, R]):
         return Task, (self._work, self._options)
 
     def __repr__(self) -> str:
+        from farside.client.calls import title_of
+
         work = title_of(self._work) if callable(self._work) else repr(list(self._work))
         options = "".join(f" {name}={value!r}" for name, value in self._options.items())
         return f"<farside.Task {work}{options}>"
@@ -171,4 +187,6 @@ def command(
 
     Arguments to `run`, `submit` and `map` become further words.
     """
+    from farside.client.commands import command_words
+
     return Task(command_words(words), parse_options(options))

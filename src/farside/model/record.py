@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from farside.model.errors import Error
 from farside.model.spec import JobSpec, Options, spec_of
@@ -23,8 +23,7 @@ def check_format(data: dict[str, Any], what: str) -> dict[str, Any]:
     return {name: value for name, value in data.items() if name != "format"}
 
 
-@dataclass(frozen=True)
-class Call:
+class Call(NamedTuple):
     """What a function needs of the Python that submitted it."""
 
     title: str
@@ -39,8 +38,7 @@ class Call:
     habit: str | None
 
 
-@dataclass(frozen=True)
-class Code:
+class Code(NamedTuple):
     """A snapshot of the project, and the folder that it was taken from."""
 
     root: str
@@ -70,8 +68,8 @@ class Record:
 
     def to_json(self) -> dict[str, Any]:
         data = {name: getattr(self, name) for name in self.__dataclass_fields__}
-        call = self.call and vars(self.call)
-        return {"format": FORMAT, **data, "code": vars(self.code), "call": call}
+        call = self.call and self.call._asdict()
+        return {"format": FORMAT, **data, "code": self.code._asdict(), "call": call}
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Record:

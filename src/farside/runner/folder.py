@@ -6,8 +6,7 @@ import contextlib
 import os
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from farside.model.record import Record
 from farside.model.resources import Resources
@@ -46,16 +45,15 @@ def in_attempt(attempt: int, name: str = "") -> str:
     return f"attempt-{attempt}/{name}"
 
 
-@dataclass(frozen=True)
-class Progress:
+class Progress(NamedTuple):
     """A job's latest attempt, as its events tell it."""
 
     attempt: int = 1
-    overrides: Options = field(default_factory=dict)  # What a retry changed in the options.
+    overrides: Options = {}  # What a retry changed in the options.
     previous: Status | None = None
     granted: dict[str, Any] | None = None
     started: dict[str, Any] | None = None
-    usage: Usage = field(default_factory=Usage)
+    usage: Usage = Usage()
     ended: Status | None = None  # Set only when no attempt follows.
 
     def resources(self, spec: JobSpec) -> Resources:

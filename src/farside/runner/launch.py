@@ -9,9 +9,11 @@ import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 from farside.model.record import Record
 from farside.model.resources import Resources
+from farside.model.spec import JobSpec
 from farside.runner.folder import CHECKPOINT, METRICS, OUTPUTS, JobFolder, in_attempt
 
 _PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
@@ -35,18 +37,18 @@ _CPU_COUNT_VARIABLES = (
 def python_command(python: Sequence[str], module: str, *arguments: str) -> list[str]:
     """A command that calls `main` of a module of this very farside, installed there or not."""
     program = (
-        "import sys; sys.path[:] = [sys.argv.pop(1), *filter(None, sys.path)]; "
-        f"import farside; del sys.path[0]; from {module} import main; main()"
+        "import gc, sys; gc.disable(); sys.path[:] = [sys.argv.pop(1), *filter(None, sys.path)]; "
+        f"import farside; del sys.path[0]; from {module} import main; gc.enable(); main()"
     )
     return [*python, "-c", program, os.path.dirname(_PACKAGE), *arguments]
 
 
-def startup_variables(record: Record) -> dict[str, str]:
+def startup_variables(spec: JobSpec) -> dict[str, str]:
     """The variables that Python and its libraries read as they start. `env` has the last word."""
     variables = {"PYTHONUNBUFFERED": "1", "PYTHONFAULTHANDLER": "1"}
-    if limit := record.spec.resources.cpu_limit:
+    if limit := spec.resources.cpu_limit:
         variables.update(dict.fromkeys(_CPU_COUNT_VARIABLES, str(math.ceil(limit))))
-    return {**variables, **record.spec.env}
+    return {**variables, **spec.env}
 
 
 def outer_environment() -> dict[str, str]:
@@ -56,8 +58,7 @@ def outer_environment() -> dict[str, str]:
     return {name: value for name, value in merged.items() if value is not None}
 
 
-@dataclass(frozen=True)
-class Surroundings:
+class Surroundings(NamedTuple):
     """What a job inherits from the process that submitted it."""
 
     environment: Mapping[str, str]
@@ -66,7 +67,7 @@ class Surroundings:
     terminals: Mapping[str, Sequence[int]]  # Columns and rows, for "stdout" and "stderr".
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, repr=False)
 class Launch:
     folder: JobFolder
     record: Record
@@ -86,7 +87,7 @@ class Launch:
     @cached_property
     def environment(self) -> dict[str, str]:
         outer, spec = self.surroundings.environment, self.record.spec
-        ours = {**startup_variables(self.record), **self.variables}
+        ours = {**startup_variables(spec), **self.variables}
         given_path = ours.get("PYTHONPATH", outer.get("PYTHONPATH"))
         ours.update(
             PYTHONPATH=os.pathsep.join(filter(None, [_BOOT, given_path])),

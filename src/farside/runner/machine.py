@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import math
 import os
+import sys
 from functools import cache
 
 from farside.model.units import tidy
 from farside.runner.cgroup import own_cgroup
+
+LINUX = sys.platform == "linux"
 
 
 def usable_cores() -> list[int]:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import glob
 import os
-import shutil
 from collections.abc import Iterable, Iterator
 
 
@@ -27,12 +26,14 @@ def collect(patterns: Iterable[str], workdir: str, destination: str) -> Iterator
         if not files and not glob.glob(f"{glob.escape(destination)}/{pattern}", recursive=True):
             yield f"The outputs pattern {pattern!r} matched no file in {workdir}."
         for path in files:
+            from shutil import copy2  # Slow to import, and most jobs name no outputs.
+
             name = os.path.relpath(path, workdir)
             if name in kept:
                 continue
             kept.add(name)
             try:
                 os.makedirs(os.path.dirname(os.path.join(destination, name)), exist_ok=True)
-                shutil.copy2(path, os.path.join(destination, name))
+                copy2(path, os.path.join(destination, name))
             except OSError as problem:
                 yield f"The output {name!r} could not be kept: {problem}."

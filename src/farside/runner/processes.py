@@ -6,13 +6,11 @@ import contextlib
 import ctypes
 import os
 import signal
-import sys
 from collections.abc import Iterable
 from typing import NamedTuple
 
 from farside.runner.files import read_bytes
-
-LINUX = sys.platform == "linux"
+from farside.runner.machine import LINUX
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36

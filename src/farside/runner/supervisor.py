@@ -29,6 +29,7 @@ from farside.runner.folder import (
     STOPPING,
 )
 from farside.runner.launch import Launch
+from farside.runner.machine import LINUX
 from farside.runner.output import TRACEBACK
 from farside.runner.usage import Meter
 
@@ -73,7 +74,7 @@ class Supervisor:
         launch.folder.make(OUTPUTS)
         launch.folder.make(CHECKPOINT)
         processes.adopt_orphans()
-        cgroup = self._cgroup and vars(self._cgroup)
+        cgroup = self._cgroup and self._cgroup._asdict()
         self._note("started", runner=os.getpid(), cgroup=cgroup, **facts)
         self._pid = fork()
         if not self._pid:
@@ -142,7 +143,7 @@ class Supervisor:
             try:
                 pid, status, usage = os.wait4(-1, os.WNOHANG)
             except ChildProcessError:
-                if not processes.LINUX:
+                if not LINUX:
                     processes.send([-self._pid], signal.SIGKILL)
                 return False
             if not pid:
@@ -166,7 +167,7 @@ class Supervisor:
 
     def _signal(self, number: int) -> None:
         pids = [process.pid for process in processes.descendants()]
-        processes.send(pids if processes.LINUX else [-self._pid], number)
+        processes.send(pids if LINUX else [-self._pid], number)
 
     def _act(self) -> None:
         """Do whatever has come due."""

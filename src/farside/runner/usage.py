@@ -10,7 +10,8 @@ from collections.abc import Mapping, Sequence
 
 from farside.model.status import Usage
 from farside.model.units import MIB
-from farside.runner.processes import LINUX, Family, read_proc
+from farside.runner.machine import LINUX
+from farside.runner.processes import Family, read_proc
 
 _GPU_INTERVAL = 5.0
 _GPU_FIRST_LOOK = 1.0

@@ -14,7 +14,8 @@ from farside.runner.cgroup import Cgroup
 from farside.runner.files import write_json
 from farside.runner.folder import FAILURE
 from farside.runner.launch import Launch
-from farside.runner.processes import LINUX, die_with_parent
+from farside.runner.machine import LINUX
+from farside.runner.processes import die_with_parent
 
 
 def enter(launch: Launch, capture: Capture, cgroup: Cgroup | None) -> None:

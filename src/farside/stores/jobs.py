@@ -6,7 +6,6 @@ import contextlib
 import json
 import os
 import re
-import shutil
 from collections.abc import Iterator
 
 from farside.agent.home import Home
@@ -46,8 +45,10 @@ class JobStore:
         for name, source in like.items():
             try:
                 os.link(source, folder / name)
+            except FileNotFoundError:
+                raise
             except OSError:  # Too many links, or a file system that has none.
-                shutil.copy(source, folder / name)
+                write_whole(folder / name, [read_bytes(source)])
         for name, chunks in files.items():
             write_whole(folder / name, chunks)
         append(self._index, json_line([record.id, record.name]))
@@ -67,6 +68,8 @@ class JobStore:
             ) from None
 
     def remove(self, id: str) -> None:
+        import shutil
+
         folder = self.home.job(id)
         with contextlib.suppress(FileNotFoundError):
             os.unlink(folder / RECORD)  # First, so that a half-removed job is not a job.
@@ -112,5 +115,5 @@ class JobStore:
         except FileExistsError:
             pass
         except OSError:
-            shutil.copy(draft, self._index)
+            append(self._index, read_bytes(draft))
         os.unlink(draft)

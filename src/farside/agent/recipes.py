@@ -1,0 +1,46 @@
+"""Which interpreter suits a job."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from farside.agent.home import Home
+from farside.model.spec import JobSpec
+from farside.runner.launch import python_command, startup_variables
+from farside.runner.machine import LINUX
+
+BARE_PYTHON = (sys.executable, "-I", "-S")
+# These differ from one command to the next, and no library reads them as it is imported.
+_VOLATILE = ("_", "PWD", "OLDPWD", "SHLVL", "COLUMNS", "LINES", "PYTEST_CURRENT_TEST")
+
+
+class Recipe(NamedTuple):
+    """All that goes into an interpreter before it forks. Jobs share one only if this is equal.
+
+    One with no environment is bare: it has the agent's, and its jobs execute a program.
+    """
+
+    python: tuple[str, ...]
+    environment: frozenset[tuple[str, str]] | None = None
+    library_path: tuple[str, ...] = ()
+    libraries: frozenset[str] = frozenset()
+
+    @property
+    def warm(self) -> bool:
+        return self.environment is not None
+
+    def process(self, home: Home) -> tuple[list[str], dict[str, str] | None]:
+        command = python_command(self.python, "farside.agent.warm", home.path)
+        return command, None if self.environment is None else dict(self.environment)
+
+
+def recipe(spec: JobSpec, python: Sequence[str] | None, environment: Mapping[str, str]) -> Recipe:
+    """For a command, or for a function from `python`, before any libraries are chosen."""
+    if not python or spec.preload is False or not LINUX:  # macOS's own libraries break in a fork.
+        return Recipe(BARE_PYTHON)
+    variables = {**environment, **startup_variables(spec)}
+    for name in (*_VOLATILE, *spec.secrets):
+        variables.pop(name, None)
+    return Recipe(tuple(python), frozenset(variables.items()))
