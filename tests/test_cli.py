@@ -201,3 +201,8 @@ def test_import_and_help_load_little(user):
 def test_every_public_name_loads():
     assert [name for name in farside.__all__ if getattr(farside, name).__name__ != name] == []
     assert os.path.exists(os.path.join(os.path.dirname(farside.__file__), "py.typed"))
+
+
+@pytest.mark.parametrize(("closed", "left"), [(">&-", ""), ("2>&-", "hi\n")])
+def test_a_closed_stream_is_no_error(home, closed, left):
+    assert subprocess.check_output(f"farside run echo hi {closed}", shell=True, text=True) == left

@@ -1,8 +1,10 @@
+import atexit
 import ctypes
 import inspect
 import os
 import signal
 import sys
+import threading
 
 import pytest
 from support import MIB, alive, logged, reaches, write
@@ -167,12 +169,16 @@ def test_only_the_chosen_failures_are_retried_and_checkpoints_last(home):
 
 
 def test_outputs_are_kept_as_they_were_even_after_a_failure(user):
-    script = "mkdir -p runs/a; echo 1 > runs/a/m.pt; echo 2 > top.pt; echo 3 > no.txt; exit 1"
+    script = "mkdir -p runs/a; echo 1 > runs/a/m.pt; echo 2 > top.pt; chmod +x top.pt; >no; exit 1"
     job = farside.command(script, outputs=["*.pt", "runs", "*.png"]).submit()
     job.wait()
     write("top.pt", "overwritten")
     copies = {str(path): path.read_text() for path in job.download("got")}
     assert copies == {"got/top.pt": "2\n", "got/runs/a/m.pt": "1\n"}
+    assert (os.access("got/top.pt", os.X_OK), os.access("got/runs/a/m.pt", os.X_OK)) == (
+        True,
+        False,
+    )
     assert "'*.png' matched no file" in user.farside("logs", job.id).stderr
 
 
@@ -210,3 +216,26 @@ def test_advice_only_where_request_and_use_are_far_apart(cpus, memory, busy, pea
     status = Status(State.SUCCEEDED, "", usage=Usage(peak * MIB, 100 * busy, 100))
     expected = better and f"A better request would be {better}."
     assert advice(status, farside.Resources(cpus, memory)) == expected
+
+
+def test_a_value_survives_a_bad_ending_after_it(home):
+    def work():
+        atexit.register(ctypes.string_at, 0)
+        return "model"
+
+    with pytest.raises(farside.JobFailed, match=r"SIGSEGV.*The function had returned") as caught:
+        farside.task(work).run()
+    assert caught.value.value == "model"
+
+
+def test_an_exception_shows_while_a_thread_keeps_the_job_alive(user):
+    def work():
+        threading.Thread(target=threading.Event().wait, args=[100]).start()
+        raise ValueError("the real bug")
+
+    job = farside.task(work).submit()
+    assert logged(job, "ValueError") and job.status().state == "running"
+    with user.start("-m", "farside", "logs", "-f", job.id) as follower:
+        assert any("a thread or process that it started" in line for line in follower.stderr)
+        job.cancel()
+    assert job.status().message == "Cancelled. Before that: Raised ValueError: the real bug"

@@ -374,3 +374,55 @@ def test_context_and_report(home):
     outside, *rest = work()
     assert (outside.job_id, outside.attempt, rest) == (None, 1, [True, False])
     assert outside.cpus > 0 and outside.memory > 0
+
+
+def test_the_definitions_that_scripts_really_have(user):
+    script = """
+        from __future__ import annotations
+        import dataclasses, enum, functools, typing, farside
+
+        class Split(enum.Enum):
+            TRAIN = ("train", 0.8)
+            FIT = ("train", 0.8)
+            def __init__(self, label, share): self.share = share
+
+        class Data:
+            @functools.cached_property
+            def size(self): return 3
+            @functools.singledispatchmethod
+            def kind(self, x): return "any"
+            @kind.register
+            def _(self, x: int): return "int"
+
+        @functools.singledispatch
+        def show(x): return "any"
+        show.register(Data, lambda x: "data")
+
+        REGISTRY = {}
+        class Model:
+            def __init_subclass__(cls, key): REGISTRY[key + cls.name] = cls
+        class Net(Model, key="net-"):
+            name = "small"
+
+        @dataclasses.dataclass
+        class Inner:
+            rate: float
+        @dataclasses.dataclass
+        class Outer:
+            inner: typing.Optional[Inner]
+
+        def work():
+            class Late(Model, key="late-"):
+                name = ""
+            hints = typing.get_type_hints(Outer)
+            kinds = Data().size, Data().kind(1), show(Data()), show(1)
+            return Split.FIT.share, list(Split.__members__), kinds, sorted(REGISTRY), Net, hints
+
+        from_job = farside.task(work).run()
+        assert REGISTRY == {"net-small": Net}
+        assert from_job == work()
+        print(*from_job[:4])
+        """
+    assert user.script(script).stdout == (
+        "0.8 ['TRAIN', 'FIT'] (3, 'int', 'data', 'any') ['late-', 'net-small']\n"
+    )

@@ -1,6 +1,7 @@
 """CPU and memory limits, the latter by a cgroup and by sampling."""
 
 import os
+import resource
 import subprocess
 from pathlib import Path
 
@@ -182,3 +183,20 @@ def test_off_linux_jobs_run_and_say_once_what_is_not_enforced(user, tmp_path):
     done = user.script(script, env={**os.environ, "PYTHONPATH": str(copy.parent)})
     assert done.stdout == "1 1\ntimeout\n"
     assert done.stderr.count("the memory limit is not enforced") == 1
+
+
+def test_a_range_wider_than_the_machine_shows_the_machine(home):
+    look = farside.task(lambda: (os.cpu_count(), farside.context().cpus), cpus="1..4096")
+    assert look.run() == (len(os.sched_getaffinity(0)),) * 2
+
+
+def test_niceness_and_ulimits_are_each_submitters_own(plain_user):
+    look = ["-m", "farside", "run", "sh", "-c", "nice; ulimit -t"]
+
+    def restrict():
+        os.nice(5)
+        resource.setrlimit(resource.RLIMIT_CPU, (500, 500))
+
+    plain = subprocess.check_output(look[3:], text=True)
+    seen = [plain_user.run(*look, preexec_fn=first).stdout for first in (restrict, None, restrict)]
+    assert seen == [f"{os.nice(0) + 5}\n500\n", plain, f"{os.nice(0) + 5}\n500\n"]

@@ -129,10 +129,46 @@ def test_parents_that_hold_each_others_gpus_do_not_deadlock(gate):
 def test_a_parent_that_does_not_wait_lends_nothing(gate):
     fake_nvidia("L4")
     child = farside.task(lambda: "ran", gpus=1, name="child")
-    logged(farside.task(lambda: child.submit() and gate(), gpus=1).submit(), "at the gate")
+    logged(farside.task(lambda: child.submit().status() and gate(), gpus=1).submit(), "at the gate")
     assert farside.job("child").status().state == "queued"
     gate.open()
     assert farside.job("child").result() == "ran"
+
+
+def test_a_job_may_wait_for_jobs_that_others_submitted(gate):
+    def parent():
+        gate()
+        return farside.task(lambda: "child", after="prepare").run(), farside.job("other").result()
+
+    job = farside.task(parent, cpus=2).submit()
+    logged(job, "at the gate")
+    for name in ("prepare", "other"):
+        farside.task(lambda: "ran", name=name, cpus=2).submit()
+    gate.open()
+    assert job.result(60) == ("child", "ran")
+
+
+def test_a_run_ends_with_the_job_that_called_it_and_a_submit_does_not(gate):
+    def parent():
+        farside.task(gate, name="submitted").submit()
+        farside.task(gate, name="run").run()
+
+    job = farside.task(parent).submit()
+    logged(job, "at the gate")
+    job.cancel()
+    assert farside.job("run").wait().state == "cancelled"
+    gate.open()
+    assert farside.job("submitted").wait().state == "succeeded"
+
+
+def test_a_child_gets_what_its_parent_set_but_not_its_confinement(home):
+    def parent():
+        os.environ["MKL_NUM_THREADS"] = "7"
+        return farside.task(
+            lambda: (os.getenv("MKL_NUM_THREADS"), os.getenv("OMP_NUM_THREADS"))
+        ).run()
+
+    assert farside.task(parent, cpus=1).run() == ("7", os.getenv("OMP_NUM_THREADS"))
 
 
 POOL = Pool(4, 8 * 2**30, (0, 1, 2, 3), tuple(Gpu(f"GPU-{n}", "nvidia", "L4") for n in range(2)))

@@ -167,3 +167,28 @@ def test_the_users_own_sitecustomize_still_runs(home, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", "custom")
     job = farside.command(["python", "-c", "import os; print(os.cpu_count())"], cpus=1).submit()
     assert list(job.logs(follow=True)) == ["customized", "1"]
+
+
+def test_a_jobs_children_run_its_frozen_code(project, gate, monkeypatch):
+    write("trial.py", "print('old')")
+    driver = farside.task(lambda: gate() or farside.command(["trial.py"]).run()).submit()
+    write("trial.py", "print('new')")
+    gate.open()
+    assert "old" in list(driver.logs(follow=True))
+
+
+def test_a_folder_on_pythonpath_and_a_module_that_became_a_package(project, gate, tmp_path):
+    write(tmp_path / "outside/shared.py", "WORD = 'old'")
+    write("part.py", "WORD = 'old'")
+    write("show.py", "import part, shared; print(part.WORD, shared.WORD)")
+    options = {"env": {"PYTHONPATH": tmp_path / "outside"}, "after": farside.task(gate).submit()}
+    job = farside.command(["show.py"], **options).submit()
+    for path in (tmp_path / "outside/shared.py", "part/__init__.py"):
+        write(path, "WORD = 'new'")
+    gate.open()
+    assert list(job.logs(follow=True)) == ["old old"]
+
+
+def test_a_command_that_would_escape_the_freeze_is_told(user):
+    assert "replaces PYTHONPATH" in user.farside("run", "sh", "-c", "PYTHONPATH=. true").stderr
+    assert "replaces" not in user.farside("run", "sh", "-c", "PYTHONPATH=$PYTHONPATH:. true").stderr

@@ -1,5 +1,6 @@
 """A warm job cannot be told from a cold one: the same jobs run both ways."""
 
+import importlib
 import os
 import subprocess
 import sys
@@ -225,7 +226,7 @@ def test_a_library_that_starts_threads_starts_cold(user, installed, start):
     assert user.script(ASK).stdout == "(False, 1) (False, 1)\n"
 
 
-def test_project_code_is_never_preloaded(user):
+def test_a_projects_own_module_wins_over_a_library(user):
     write("numpy.py", "WHOSE = 'mine'")
     script = """
         import farside
@@ -233,11 +234,20 @@ def test_project_code_is_never_preloaded(user):
             import numpy
             return numpy.WHOSE
         print(farside.task(work).run(), farside.task(work).run())
-        farside.task(work, preload="numpy").run()
         """
-    done = user.script(script, status=1)
-    assert done.stdout == "mine mine\n"
-    assert "numpy is the project's own code" in done.stderr
+    assert user.script(script).stdout == "mine mine\n"
+
+
+def test_preloaded_project_code_is_that_of_each_submit(gate, monkeypatch):
+    monkeypatch.syspath_prepend(".")
+    look = farside.task(lambda: sys.modules["heavy"].VERSION, preload="heavy")
+    first, jobs = farside.task(gate).submit(), []
+    for version in (1, 2):
+        write("heavy.py", f"VERSION = {version}")
+        importlib.invalidate_caches()
+        jobs.append(look.options(after=first).submit())
+    gate.open()
+    assert [job.result() for job in jobs] == [1, 2]
 
 
 def test_interpreters_are_capped(home):

@@ -101,9 +101,9 @@ class Interpreters:
 
     def modules(self, record: Record) -> list[str]:
         """What to import for a job: what it names, what it used last time, what it asks for."""
-        call, asked = record.call, record.spec.preload
+        call = record.call
         known = [*call.imports, *self._habits.get(call.habit, [])] if call and call.habit else []
-        return list(dict.fromkeys([*known, *(() if isinstance(asked, bool) else asked)]))
+        return list(dict.fromkeys([*known, *record.spec.named_preloads]))
 
     def learn(self, record: Record, used: list[str]) -> None:
         if record.call and record.call.habit:

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import json
+import math
 import os
 import selectors
-import signal
 import socket
 import time
 import traceback
@@ -19,18 +19,20 @@ from farside.agent.gpus import Gpu
 from farside.agent.home import Home
 from farside.agent.interpreters import Interpreter, Interpreters
 from farside.agent.link import connect, listen
+from farside.agent.orphans import kill_orphans
 from farside.agent.recipes import Recipe, recipe
 from farside.agent.ticket import Ticket
 from farside.model.record import Record
 from farside.model.retry import retry_with
 from farside.model.spec import Options
 from farside.model.status import State, Status
-from farside.runner import endings, processes
-from farside.runner.cgroup import Cgroup
-from farside.runner.files import discard, read_bytes
-from farside.runner.folder import AGENT_EVENTS, IMPORTED, JobFolder, Progress, in_attempt
+from farside.runner import endings
+from farside.runner.files import append, discard, read_bytes
+from farside.runner.folder import AGENT_EVENTS, CANCEL, IMPORTED, JobFolder, Progress, in_attempt
+from farside.runner.launch import code_variables
 
 KEEP_WARM = 300.0
+_POLLING = 0.5
 
 
 @dataclass(eq=False, repr=False)
@@ -39,10 +41,11 @@ class _Job:
     folder: JobFolder
     arrived: int
     pool: Pool
-    parent: str | None
+    parent: str | None  # The job that submitted it, or failing that one that waits for it.
+    watched_by: str | None
     progress: Progress = field(default_factory=Progress)
     after: set[str] = field(default_factory=set)  # The jobs that have yet to succeed.
-    awaits: set[str] = field(default_factory=set)  # Children that it has asked about.
+    first_polled: float = math.inf  # By its parent.
     runner: socket.socket | None = None
     interpreter: Interpreter | None = None
     environment: Mapping[str, str] = field(default_factory=dict)  # Only while it runs.
@@ -53,13 +56,18 @@ class _Job:
         resources = self.progress.resources(self.record.spec)
         return Need(resources, self.pool, self.parent, self.record.group, self.record.parallel)
 
-    def recipe(self, modules: list[str] | None) -> Recipe:
+    def recipe(self, modules: list[str] | None, blobs: str) -> Recipe:
         """The interpreter for a start with these modules imported, or with None for a cold one."""
         spec, call = self.record.spec, None if modules is None else self.record.call
-        made = recipe(spec, call and call.python, self.environment)
+        made = recipe(spec, call and call.python, self.environment, len(self.pool.cores))
         if call and made.warm:
             libraries = frozenset(module.partition(".")[0] for module in modules or ())
-            made = made._replace(library_path=tuple(call.library_path), libraries=libraries)
+            made = made._replace(
+                library_path=tuple(call.library_path or call.path), libraries=libraries
+            )
+            if call.library_path is None:  # Then it imports frozen code, and serves only that.
+                frozen = code_variables(blobs, self.record.code).items()
+                made = made._replace(environment=frozenset(frozen).union(made.environment or ()))
         return (
             made._replace(python=(*scope(), *made.python)) if spec.resources.memory_limit else made
         )
@@ -83,7 +91,7 @@ class Queue:
         self._changed = changed
         self._admission = Admission()
         self._dependents: dict[str, set[str]] = {}
-        self._lenders: set[str] = set()
+        self._lenders: dict[str, set[str]] = {}  # Running jobs, and the jobs they wait for.
         self._ended: list[str] = []  # Whose dependents have yet to hear of it.
         self._jobs: dict[str, _Job] = {}
         self._interpreters = interpreters
@@ -98,26 +106,48 @@ class Queue:
             if id not in self._jobs and os.path.exists(self._home.ticket(id)):
                 with self._isolated(id):
                     ticket, folder = Ticket.read(self._home.ticket(id)), self._home.job(id)
-                    job = _Job(folder.record(), folder, ticket.arrived, ticket.pool, ticket.parent)
+                    parent, watched = ticket.parent, ticket.surroundings.watched
+                    watcher = parent if watched else None
+                    job = _Job(
+                        folder.record(), folder, ticket.arrived, ticket.pool, parent, watcher
+                    )
                     self._jobs[id] = job
                     new.append(job)
         for job in sorted(new, key=lambda job: job.arrived):
             with self._isolated(job.record.id):
                 self._advance(job)
 
-    def observe(self, id: str, asker: str | None) -> str | bool:
-        """Why the job waits; else whether it has a runner."""
+    def observe(self, id: str, asker: str | None, waiting: bool) -> str | bool:
+        """Why the job waits; else whether it has a runner. `asker` is the job that asks, if one."""
         job = self._jobs.get(id)
         if job is None:
             return False
-        if asker and asker == job.parent and asker in self._jobs:
-            self._jobs[asker].awaits.add(id)
-            self._lenders.add(asker)
+        if asker == job.parent and asker:  # One look is no wait, but to keep looking is.
+            job.first_polled = min(job.first_polled, time.monotonic())
+            waiting = waiting or time.monotonic() > job.first_polled + _POLLING
+        if waiting and asker and asker != id and self._runs(asker):
+            self._lend(asker, job)
         if job.runner:
             return True
         if job.after:
             return f"Waiting for {', '.join(sorted(job.after))} to succeed."
         return self._admission.explain(id, self._lenders)
+
+    def _runs(self, id: str | None) -> bool:
+        return id in self._jobs and self._jobs[id].runner is not None
+
+    def _lend(self, lender: str, awaited: _Job) -> None:
+        """The lender's share is now at the service of this job, and of those it must run after."""
+        known, jobs = self._lenders.setdefault(lender, set()), [awaited]
+        for job in jobs:
+            if (id := job.record.id) not in known and id != lender:
+                known.add(id)
+                jobs += [self._jobs[other] for other in job.after if other in self._jobs]
+                if not self._runs(job.parent) and not job.runner:
+                    job.parent = lender
+                    if not job.after:
+                        self._admission.remove(id)
+                        self._admission.add(id, job.arrived, job.need)
 
     def notice_cancel(self, id: str) -> None:
         job = self._jobs.get(id)
@@ -170,13 +200,13 @@ class Queue:
         if progress.ended:
             return self._forget(id)
         if folder.claimed(progress.attempt):
-            _kill_orphans(folder, progress, seen_to_die)
+            kill_orphans(folder, progress, seen_to_die)
             message = "Its runner vanished: it was killed, or the machine restarted."
             return self._end(
                 job, endings.cancelled() if folder.cancelled() else endings.lost(message)
             )
         if folder.cancelled():
-            return self._end(job, endings.cancelled_unstarted())
+            return self._end(job, endings.cancelled_unstarted(progress.attempt))
         if job.false_starts > 2:
             said = job.interpreter.said.decode(errors="replace").strip() if job.interpreter else ""
             cause = said.rpartition("\n")[2] or f"see {self._home.log}"
@@ -212,11 +242,11 @@ class Queue:
         job.folder.make(in_attempt(attempt))
         job.folder.note(attempt, AGENT_EVENTS, "granted", **grant)
         modules = self._interpreters.modules(record)
-        wanted = job.recipe(modules)
+        wanted = job.recipe(modules, self._home.blobs)
         if job.false_starts == 2 and wanted.warm:  # Once may be an upgrade; twice is a pattern.
             self._interpreters.unsafe.add(wanted)
         if wanted in self._interpreters.unsafe:
-            wanted = job.recipe(None)
+            wanted = job.recipe(None, self._home.blobs)
         path = self._home.runner_socket(record.id, attempt)
         with listen(path) as listener:
             runner = connect(path)
@@ -237,8 +267,11 @@ class Queue:
         self._selector.unregister(job.runner)
         job.runner.close()
         job.runner, id = None, job.record.id
-        job.awaits.clear()
-        self._lenders.discard(id)
+        for child in map(self._jobs.get, self._lenders.pop(id, ())):
+            if child and child.watched_by == id:  # A `run` ends with its caller, as a call would.
+                with contextlib.suppress(OSError):
+                    append(child.folder / CANCEL, b"")
+                self.notice_cancel(child.record.id)
         with self._isolated(id):
             attempt = job.progress.attempt
             if job.interpreter:
@@ -264,7 +297,7 @@ class Queue:
         if used and job.interpreter and job.interpreter.recipe.warm:
             self._interpreters.learn(job.record, json.loads(used))
             modules = self._interpreters.modules(job.record)
-            wanted = job.recipe(modules)
+            wanted = job.recipe(modules, self._home.blobs)
             if job.keep_warm and wanted not in self._interpreters.unsafe:
                 self._interpreters.get(wanted, job.keep_warm).load(modules)
 
@@ -289,27 +322,10 @@ class Queue:
         with contextlib.suppress(OSError):
             discard(self._home.ticket(id))
         self._admission.remove(id)
-        job = self._jobs.pop(id, None)
-        if job and (parent := self._jobs.get(job.parent or "")):
-            parent.awaits.discard(id)
-            if not parent.awaits:
-                self._lenders.discard(parent.record.id)
+        self._jobs.pop(id, None)
+        for lender, awaited in list(self._lenders.items()):
+            awaited.discard(id)
+            if not awaited:
+                del self._lenders[lender]
         self._ended.append(id)
         self._changed(id)
-
-
-def _kill_orphans(folder: JobFolder, progress: Progress, seen_to_die: bool) -> None:
-    """End what a dead runner left behind, before its share is given to another job."""
-    started = progress.started or {}
-    cgroup = started.get("cgroup") and Cgroup(**started["cgroup"])
-    # If it died some time ago, its process id may since have become a stranger's session.
-    session = started.get("runner") if seen_to_die else None
-    mark = os.fsencode(f"FARSIDE_ATTEMPT_DIR={folder / in_attempt(progress.attempt)}".rstrip("/"))
-    deadline = time.monotonic() + 5
-    while time.monotonic() < deadline and (
-        left := [*processes.orphans(session, mark), *(cgroup.pids() if cgroup else [])]
-    ):
-        processes.send(left, signal.SIGKILL)
-        time.sleep(0.01)
-    if cgroup:
-        cgroup.remove()

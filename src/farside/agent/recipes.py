@@ -36,11 +36,13 @@ class Recipe(NamedTuple):
         return command, None if self.environment is None else dict(self.environment)
 
 
-def recipe(spec: JobSpec, python: Sequence[str] | None, environment: Mapping[str, str]) -> Recipe:
+def recipe(
+    spec: JobSpec, python: Sequence[str] | None, environment: Mapping[str, str], cores: int
+) -> Recipe:
     """For a command, or for a function from `python`, before any libraries are chosen."""
     if not python or spec.preload is False or not LINUX:  # macOS's own libraries break in a fork.
         return Recipe(BARE_PYTHON)
-    variables = {**environment, **startup_variables(spec)}
+    variables = {**environment, **startup_variables(spec, cores)}
     for name in (*_VOLATILE, *spec.secrets):
         variables.pop(name, None)
     return Recipe(tuple(python), frozenset(variables.items()))

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import json
 import os
-import resource
 import selectors
 import socket
 import time
@@ -18,6 +17,7 @@ from farside.agent.home import Home
 from farside.agent.interpreters import Interpreter, Interpreters
 from farside.agent.queue import Queue
 from farside.model.record import FORMAT
+from farside.runner.allowance import exceeds, own_allowance, take_on
 from farside.runner.files import discard, json_line
 
 _TICK = 0.5
@@ -92,6 +92,8 @@ class Server:
             self._drop(client)
         elif data.endswith(b"\n"):
             request, client.received = json.loads(client.received), bytearray()
+            if request.get("successor") and exceeds(request["successor"], own_allowance()):
+                raise SystemExit  # With no reply, so that the client starts the next agent.
             self._last_request = time.monotonic()
             self._send(client, json_line(self._answer(client, request)))
 
@@ -99,7 +101,7 @@ class Server:
         do, jobs = request["do"], request.get("jobs", [])
         self._queue.accept(jobs)
         if do == "observe":
-            return [self._queue.observe(job, request["asker"]) for job in jobs]
+            return [self._queue.observe(job, request["asker"], request["waiting"]) for job in jobs]
         if do == "about":
             return {"pid": os.getpid(), "memory_limits": memory_enforcement()}
         if do == "cancel":
@@ -143,9 +145,11 @@ def _still_there(path: str, found: os.stat_result) -> bool:
 
 def serve(path: str, listener: int, first: Spawned | None) -> None:
     home = Home(path)
-    with contextlib.suppress(ValueError):  # Two descriptors for each running job and its client.
-        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    # Soft limits were meant for the starter's own job. The agent needs descriptors, at the least.
+    allowance = own_allowance()
+    take_on(
+        {kind: pair if kind == "STACK" else (pair[-1],) * 2 for kind, pair in allowance.items()}
+    )
     Server(home, socket.socket(fileno=listener), first).serve()
     discard(home.agent_socket)
     discard(home.lock)

@@ -157,6 +157,7 @@ def main() -> None:
     if not sys.flags.no_site:  # Not a bare one: it will call functions, so begin on that now.
         with contextlib.suppress(ImportError):
             import farside.runner.call  # noqa: F401
+    sitecustomize.freeze()  # Only one that preloads the user's own code has any to serve yet.
     nursery()  # While this is the only process of its scope.
     with socket.socket(fileno=CONTROL) as control:
         control.set_inheritable(False)

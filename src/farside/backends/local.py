@@ -127,7 +127,9 @@ class Local:
     ) -> None:
         if not os.path.exists(self._home.agent_socket) and not link.enclosing_job(self._home):
             with contextlib.suppress(OSError):
-                link.summon(self._home, recipe(spec, python, environment))
+                link.summon(
+                    self._home, recipe(spec, python, environment, len(machine.usable_cores()))
+                )
 
     def plan(self, jobs: Sequence[Record], offer: Offer) -> Request:
         body = {"queue": self._home.queue, "grace": self._settings.get("grace", _GRACE)}
@@ -139,15 +141,15 @@ class Local:
         for job in request.jobs:
             ticket = Ticket(time.time_ns(), pool, surroundings, request.body["grace"], parent)
             write_json(self._home.ticket(job), ticket.to_json())
-        link.ask(self._home, "start", jobs=request.jobs)
+        # An agent that `nice` or `ulimit` left with less than the job is due makes way for ours.
+        due = None if parent else surroundings.allowance
+        link.ask(self._home, "start", jobs=request.jobs, successor=due)
 
-    def observe(self, jobs: Sequence[str]) -> list[Presence]:
+    def observe(self, jobs: Sequence[str], *, waiting: bool = False) -> list[Presence]:
         # A finished job has no ticket, so looking at old jobs starts no agent.
         live = [job for job in jobs if os.path.exists(self._home.ticket(job))]
-        asker = link.enclosing_job(self._home)
-        said = dict(
-            zip(live, link.ask(self._home, "observe", jobs=live, asker=asker) if live else ())
-        )
+        who = {"asker": link.enclosing_job(self._home), "waiting": waiting}
+        said = dict(zip(live, link.ask(self._home, "observe", jobs=live, **who))) if live else {}
         others = self._other_hosts() if len(live) < len(jobs) else []
 
         def presence(job: str) -> Presence:
@@ -178,9 +180,9 @@ class Local:
             file.seek(offset)
         return file
 
-    def files(self, job: str, folder: str) -> list[str]:
+    def files(self, job: str, folder: str) -> dict[str, bool]:
         top = self._home.job(job) / folder
-        return [os.path.relpath(path, top) for path in files_under(top)]
+        return {os.path.relpath(path, top): os.access(path, os.X_OK) for path in files_under(top)}
 
     def stop(self, jobs: Sequence[str]) -> None:
         others = self._other_hosts()

@@ -71,16 +71,19 @@ class Backend(Protocol):
     def start(self, request: Request, surroundings: Surroundings) -> None:
         """Hand over jobs whose folders are in the submitter's store."""
 
-    def observe(self, jobs: Sequence[str]) -> list[Presence]:
-        """Raises `TargetError` if the platform cannot be asked; that is never `Absent`."""
+    def observe(self, jobs: Sequence[str], *, waiting: bool = False) -> list[Presence]:
+        """Raises `TargetError` if the platform cannot be asked; that is never `Absent`.
+
+        `waiting` says that the caller, which may itself be a job, is blocked until these end.
+        """
 
     def watch(self) -> Watch: ...
 
     def open(self, job: str, name: str, offset: int = 0) -> BinaryIO:
         """A file of the job's folder as it is now. Raises `FileNotFoundError`."""
 
-    def files(self, job: str, folder: str) -> list[str]:
-        """The names, relative to it, of all the files below one of the job's folders."""
+    def files(self, job: str, folder: str) -> dict[str, bool]:
+        """The files below one of the job's folders, relative to it, and whether each can be run."""
 
     def stop(self, jobs: Sequence[str]) -> None:
         """Begin to end the work, and keep its record."""

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import sys
-from functools import partial
 
 import click
 
@@ -12,9 +11,7 @@ import farside
 from farside.cli.inspecting import job_json
 from farside.cli.parameters import handles_of, json_flag, many_jobs, one_job, print_json
 from farside.model.errors import Error, SpecError, TargetError, WaitTimeout
-from farside.model.resources import checked
 from farside.model.status import EXIT_TIMEOUT
-from farside.model.units import parse_duration
 
 
 @click.command()
@@ -29,10 +26,9 @@ def wait(jobs: tuple[str, ...], timeout: str | None, as_json: bool) -> None:
     from farside.client.console import receipt, say
     from farside.client.tracking import updates
 
-    seconds = checked("timeout", partial(parse_duration, zero=True), timeout) if timeout else None
     handles = handles_of(jobs)
     try:
-        for news in updates(handles, seconds):
+        for news in updates(handles, timeout):
             for handle, status in news:
                 for line in receipt(handle, status) if status.state.final else ():
                     say(line)

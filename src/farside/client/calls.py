@@ -15,6 +15,7 @@ from farside.client.payload import Arguments, Batch, Payload
 from farside.client.placement import this_python
 from farside.model.errors import SpecError
 from farside.model.record import Call
+from farside.model.spec import JobSpec
 from farside.pack.needs import words_of
 from farside.pack.snapshot import Frozen, Leads
 from farside.runner.folder import ARGUMENTS, FUNCTION
@@ -94,7 +95,8 @@ def function_payload(function: Callable[..., Any], batch: Batch) -> Payload:
     # Lambdas all have one name, so they are told apart by what they mention.
     mentions = plain.__code__.co_names if plain.__name__ == "<lambda>" else ()
 
-    def call(frozen: Frozen) -> Call:
+    def call(frozen: Frozen, spec: JobSpec) -> Call:
+        own = any(module.partition(".")[0] in frozen.modules for module in spec.named_preloads)
         # A project's own numpy.py must win over the library.
         cold = configures or frozen.configures_libraries or fork_safe(frozen.modules)
         return Call(
@@ -102,7 +104,7 @@ def function_payload(function: Callable[..., Any], batch: Batch) -> Payload:
             python=this_python(),
             path=path,
             argv=list(sys.argv),
-            library_path=[entry for entry in path if entry not in frozen.folders],
+            library_path=None if own else [entry for entry in path if entry not in frozen.folders],
             imports=named_by(names),
             habit=None if cold else " ".join([frozen.code.root, full_name, *mentions]),
         )

@@ -12,15 +12,18 @@ from farside.client.payload import Batch, Payload
 from farside.model.errors import SpecError
 from farside.pack.needs import words_of
 from farside.pack.snapshot import Leads
-from farside.runner.launch import outer_environment
 
 _SHELL = ("sh", "-c")
+_UNFROZEN = (
+    "This command replaces PYTHONPATH, so its Python will read the code on disk and not as it is "
+    "now. Set PYTHONPATH with `env`, or keep $PYTHONPATH at its front."
+)
 
 
 def _word(value: object) -> str:
     if isinstance(value, (bytes, os.PathLike)):
         value = os.fsdecode(value)
-    if not isinstance(value, (str, int, float)) or "\0" in str(value):
+    if not (isinstance(value, str) or hasattr(value, "__float__")) or "\0" in str(value):
         raise SpecError(f"command: {value!r} must be a path, a number, or text without NUL.")
     return str(value)
 
@@ -62,7 +65,9 @@ def _name(command: Sequence[str], scripts: list[str]) -> str:
     return os.path.basename([*scripts, *words, "sh"][0])
 
 
-def command_payload(command: Sequence[str], batch: Batch, cwd: str) -> Payload:
+def command_payload(
+    command: Sequence[str], batch: Batch, cwd: str, environment: Mapping[str, str]
+) -> Payload:
     commands = [with_arguments(command, *calls[0]) for calls in batch]
     given = list(dict.fromkeys(word for words in commands for word in words))
     scripts, text = [], " ".join(given)
@@ -71,6 +76,7 @@ def command_payload(command: Sequence[str], batch: Batch, cwd: str) -> Payload:
             folder, base = os.path.split(path)
             scripts.append(os.path.join(os.path.realpath(folder), base))
     folders = [os.path.dirname(os.path.realpath(script)) for script in scripts]
-    inherited = filter(None, outer_environment().get("PYTHONPATH", "").split(os.pathsep))
+    inherited = filter(None, environment.get("PYTHONPATH", "").split(os.pathsep))
     leads = Leads([*folders, cwd, *inherited], words_of(text), scripts)
-    return Payload(_name(command, scripts), leads, commands, [{}] * len(batch))
+    notes = [_UNFROZEN] if re.search(r"\bPYTHONPATH=(?!\S*\$\{?PYTHONPATH)", text) else []
+    return Payload(_name(command, scripts), leads, commands, [{}] * len(batch), notes=notes)

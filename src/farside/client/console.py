@@ -26,7 +26,8 @@ def printable(text: object) -> str:
 
 
 def say(sentence: str) -> None:
-    print(f"farside: {printable(sentence)}", file=sys.stderr, flush=True)
+    if sys.stderr:  # None if it was closed, and `print` would then choose stdout.
+        print(f"farside: {printable(sentence)}", file=sys.stderr, flush=True)
 
 
 def terminals() -> dict[str, tuple[int, int]]:
@@ -54,6 +55,8 @@ class Relay:
                 self.say(data.decode(errors="replace").removeprefix("farside: ").rstrip("\n"))
                 continue
             target: TextIO = sys.stdout if stream == STDOUT else sys.stderr
+            if not target:
+                continue
             if isinstance(target, io.TextIOWrapper):
                 target.flush()
                 target.buffer.write(data)
@@ -66,7 +69,7 @@ class Relay:
 
     def say(self, sentence: str) -> None:
         if not self._quiet:
-            if self._mid_line:
+            if self._mid_line and sys.stderr:
                 print(file=sys.stderr)
             self._mid_line = False
             say(sentence)

@@ -28,7 +28,7 @@ R = TypeVar("R", covariant=True)
 @contextlib.contextmanager
 def _progress_bar(title: str, total: int) -> Iterator[Callable[[int, int], None]]:
     """Yields a function that takes the numbers of calls done and of jobs that did not succeed."""
-    if not sys.stderr.isatty():
+    if not (sys.stderr and sys.stderr.isatty()):
         yield lambda done, failed: None
         return
     from rich import progress

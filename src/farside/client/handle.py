@@ -57,7 +57,7 @@ class Handle:
         return self._progress.resources(self.record.spec)
 
 
-def statuses(handles: Sequence[Handle]) -> list[Status]:
+def statuses(handles: Sequence[Handle], *, waiting: bool = False) -> list[Status]:
     """The status of each job, with one question to each backend."""
     unsettled: dict[Backend, list[Handle]] = {}
     for handle in handles:
@@ -65,7 +65,8 @@ def statuses(handles: Sequence[Handle]) -> list[Status]:
             unsettled.setdefault(handle.backend, []).append(handle)
     found = {}
     for backend, batch in unsettled.items():
-        for handle, presence in zip(batch, backend.observe([handle.id for handle in batch])):
+        seen = backend.observe([handle.id for handle in batch], waiting=waiting)
+        for handle, presence in zip(batch, seen):
             found[handle.id] = handle.judge(presence)
     return [handle.final or found[handle.id] for handle in handles]
 

@@ -86,13 +86,17 @@ class Job(Generic[R]):
         from pathlib import Path
 
         backend, copies = self._handle.backend, []
-        for name in backend.files(self.id, OUTPUTS):
+        for name, executable in backend.files(self.id, OUTPUTS).items():
             copies.append(path := Path(dest, name))
             path.parent.mkdir(parents=True, exist_ok=True)
             draft = path.with_name(f".farside-{self.id}")
-            with backend.open(self.id, f"{OUTPUTS}/{name}") as source, draft.open("wb") as copy:
-                shutil.copyfileobj(source, copy)
-            draft.replace(path)
+            try:
+                draft.touch(0o777 if executable else 0o666)
+                with backend.open(self.id, f"{OUTPUTS}/{name}") as source, draft.open("wb") as copy:
+                    shutil.copyfileobj(source, copy)
+                draft.replace(path)
+            finally:
+                draft.unlink(missing_ok=True)
         return copies
 
     def metrics(self) -> list[dict[str, Any]]:
@@ -168,6 +172,8 @@ def find_handle(home: Home, reference: str) -> Handle:
 
 def job(id_or_name: str) -> Job[Any]:
     """The job with this id, or the newest with this name, from any process."""
+    if not isinstance(id_or_name, str):
+        raise SpecError(f"job needs an id or a name as text, not {id_or_name!r}.")
     return Job(find_handle(current_home(), id_or_name))
 
 

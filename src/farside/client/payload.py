@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from farside.model.record import Call
+from farside.model.spec import JobSpec
 from farside.pack.snapshot import Frozen, Leads
 from farside.stores.jobs import Chunks
 
@@ -19,4 +20,5 @@ class Payload(NamedTuple):
     commands: Sequence[Sequence[str] | None]  # One for each job, as is `own`.
     own: Sequence[dict[str, Chunks]]
     shared: Mapping[str, Chunks] = {}  # Files that every job has.
-    call: Callable[[Frozen], Call] | None = None
+    call: Callable[[Frozen, JobSpec], Call] | None = None
+    notes: Sequence[str] = ()  # What the user should know.

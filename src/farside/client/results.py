@@ -26,10 +26,12 @@ class Outcome(NamedTuple):
         return self.value
 
 
-def _failure(handle: Handle, status: Status, trace: str = "") -> Error:
-    kind = {Reason.OUT_OF_MEMORY: OutOfMemory, None: JobCancelled}.get(status.reason, JobFailed)
+def _failure(handle: Handle, status: Status, trace: str = "") -> JobFailed | JobCancelled:
+    kind: Any = {Reason.OUT_OF_MEMORY: OutOfMemory, None: JobCancelled}.get(
+        status.reason, JobFailed
+    )
     message = f"Job {handle.id} ({handle.record.name}) {status.headline}. {status.message}"
-    return kind(f"{message}\n\n{trace}".rstrip(), status)
+    return kind(f"{message}\n\n{trace}".rstrip(), status)  # type: ignore[no-any-return]
 
 
 def _exception(handle: Handle, status: Status, trace: str, pickled: bytes | None) -> BaseException:
@@ -48,12 +50,20 @@ def _exception(handle: Handle, status: Status, trace: str, pickled: bytes | None
 
 def outcomes(handle: Handle, status: Status, calls: int = 1) -> list[Outcome]:
     """One for each of the job's calls. A failure of the job as a whole is that of every call."""
-    if not (status.state == State.SUCCEEDED or status.reason == Reason.EXCEPTION):
-        failures = json_lines(handle.read(in_attempt(status.attempt, FAILURE)))
-        trace = failures[0].get("traceback", "") if failures else ""
-        return [Outcome(error=_failure(handle, status, trace))] * calls
-    if handle.record.command:
-        return [Outcome(0)]
+    if status.state == State.SUCCEEDED or status.reason == Reason.EXCEPTION:
+        return [Outcome(0)] if handle.record.command else _stored(handle, status, calls)
+    failures = json_lines(handle.read(in_attempt(status.attempt, FAILURE)))
+    trace = failures[0].get("traceback", "") if failures else ""
+    returned = handle.read(in_attempt(status.attempt, RESULT), size=1)
+    failed = []
+    for outcome in _stored(handle, status, calls) if returned else [Outcome()] * calls:
+        error = _failure(handle, status, trace)
+        error.value = outcome.value
+        failed.append(Outcome(error=error))
+    return failed
+
+
+def _stored(handle: Handle, status: Status, calls: int) -> list[Outcome]:
     from farside.runner import pickling
 
     name = in_attempt(status.attempt, RESULT)

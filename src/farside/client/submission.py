@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import resource
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -18,7 +17,9 @@ from farside.client.plan import Plan
 from farside.model.errors import Error, SpecError, TargetError
 from farside.model.record import Code, Record
 from farside.model.spec import JobSpec, Options, merge_options
+from farside.pack.needs import words_of
 from farside.pack.snapshot import Frozen, freeze
+from farside.runner.allowance import own_allowance
 from farside.runner.files import read_bytes
 from farside.runner.folder import ARGUMENTS, FUNCTION
 from farside.runner.launch import Surroundings
@@ -26,7 +27,6 @@ from farside.stores.jobs import Chunks, JobStore, new_id
 
 Draft = tuple[Record, dict[str, Chunks], dict[str, str]]  # With its files, and those to link.
 
-_RLIMITS = ("RLIMIT_NOFILE", "RLIMIT_STACK", "RLIMIT_CORE")
 _LARGEST_BATCH = 64
 
 
@@ -43,17 +43,11 @@ def _umask() -> int:
     return mask
 
 
-def _check_preload(spec: JobSpec, frozen: Frozen) -> None:
+def _check_preload(spec: JobSpec) -> None:
     from importlib.util import find_spec
 
-    for module in () if isinstance(spec.preload, bool) else spec.preload:
-        top = module.partition(".")[0]
-        if top in frozen.modules:
-            raise SpecError(
-                f"preload: {module} is the project's own code, which each job gets as it was at "
-                "submit. Name the libraries that it imports instead."
-            )
-        if find_spec(top) is None:
+    for module in spec.named_preloads:
+        if find_spec(module.partition(".")[0]) is None:
             raise SpecError(f"preload: there is no module {module!r}; install it, or leave it out.")
 
 
@@ -73,7 +67,7 @@ class Submission:
             cwd=self._at.cwd,
             code=frozen.code,
             command=payload.commands[0],
-            call=payload.call(frozen) if payload.call else None,
+            call=payload.call(frozen, self._at.spec) if payload.call else None,
         )
 
     def plan(self, payload: Payload) -> Plan:
@@ -84,9 +78,12 @@ class Submission:
         self, payload: Payload, group: str | None = None, parallel: int | None = None
     ) -> list[Draft]:
         """Freeze the code, and give each job its id. Nothing is queued yet."""
+        _check_preload(self._at.spec)
+        for note in payload.notes:
+            _say_once(note)
+        words = payload.leads.words | words_of(" ".join(self._at.spec.named_preloads))
         with self._storing():
-            frozen = freeze(self.home, self._at.cwd, payload.leads)
-        _check_preload(self._at.spec, frozen)
+            frozen = freeze(self.home, self._at.cwd, payload.leads._replace(words=words))
         first = replace(self._record(payload, frozen), group=group, parallel=parallel)
         links = {name: self.home.job(first.id) / name for name in payload.shared}
         return [
@@ -118,9 +115,9 @@ class Submission:
         """
         for note in self._at.offer.notes:
             _say_once(note)
-        rlimits = {name: resource.getrlimit(getattr(resource, name))[0] for name in _RLIMITS}
+        streams = terminals() if watched else {}
         surroundings = Surroundings(
-            self._at.environment, _umask(), rlimits, terminals() if watched else {}
+            self._at.environment, _umask(), own_allowance(), watched, streams
         )
         store, records, started = JobStore(self.home), list[Record](), 0
 
@@ -170,6 +167,7 @@ def rerun(old: Sequence[Handle], overrides: Options, *, watched: bool = False) -
     if not old:
         return []
     first = old[0].record
-    options = merge_options(first.options, {"on": (first.target,), "workdir": first.cwd}, overrides)
+    again = {"on": (first.target,), "workdir": first.cwd, "after": None}
+    options = merge_options(first.options, again, overrides)
     submission = Submission(Placement(options, old[0].home))
     return submission.start([submission.redraft(handle.record) for handle in old], watched=watched)

@@ -121,7 +121,8 @@ class Task(Generic[P, R]):
 
         if callable(self._work):
             return Submission(placement), function_payload(self._work, batch)
-        return Submission(placement), command_payload(self._work, batch, placement.cwd)
+        environment = {**placement.environment, **placement.spec.env}
+        return Submission(placement), command_payload(self._work, batch, placement.cwd, environment)
 
     def _start(
         self,

@@ -7,12 +7,14 @@ import math
 import threading
 import time
 from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 
 from farside.backends.seam import Watch
 from farside.client.handle import Handle, statuses
 from farside.model.errors import WaitTimeout
+from farside.model.resources import checked
 from farside.model.status import Status
-from farside.model.units import format_duration
+from farside.model.units import format_duration, parse_duration
 
 
 class Tracker:
@@ -48,7 +50,7 @@ class Tracker:
                 changed, self._checked = self._pending, time.monotonic()
             due = [self._pending[id] for id in {*changed, *self._due} if id in self._pending]
             self._due.clear()
-        found = list(zip(due, statuses(due)))
+        found = list(zip(due, statuses(due, waiting=True)))
         with self._lock:
             for handle, status in found:
                 if status.state.final:
@@ -61,16 +63,19 @@ class Tracker:
 
 
 def updates(
-    handles: Iterable[Handle], timeout: float | None = None, tick: float = math.inf
+    handles: Iterable[Handle], timeout: float | str | None = None, tick: float = math.inf
 ) -> Iterator[list[tuple[Handle, Status]]]:
     """News of the jobs until all have ended, at least once a `tick` even if there is none."""
-    deadline = math.inf if timeout is None else time.monotonic() + timeout
+    seconds = math.inf if timeout is None else timeout
+    if not isinstance(seconds, (int, float)):
+        seconds = float(checked("timeout", partial(parse_duration, zero=True), timeout))
+    deadline = time.monotonic() + seconds
     with contextlib.closing(Tracker(handles)) as tracker:
         while len(tracker):
             yield tracker.poll(max(0, min(tick, deadline - time.monotonic())))
             if len(tracker) and time.monotonic() >= deadline:
                 which = "The job has" if len(tracker) == 1 else f"{len(tracker)} jobs have"
-                waited = format_duration(timeout or 0)
+                waited = format_duration(max(0, seconds))
                 raise WaitTimeout(f"{which} not ended after {waited}, and will go on.")
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from farside.model.status import Status
@@ -33,9 +33,10 @@ class _JobEnded(Error):
     def __init__(self, message: str, status: Status) -> None:
         super().__init__(message)
         self.status = status
+        self.value: Any = None  # What the function returned, if the job ended badly after that.
 
     def __reduce__(self) -> tuple[object, ...]:
-        return type(self), (str(self), self.status)
+        return type(self), (str(self), self.status), vars(self)
 
 
 class JobFailed(_JobEnded):

@@ -32,8 +32,9 @@ class Call(NamedTuple):
     argv: Sequence[str]
     # For a warm start: `path` less the project's folders, the libraries that the code names, and
     # what tells this function from others. `habit` is None if the code must import its libraries
-    # itself, because it configures them first.
-    library_path: Sequence[str]
+    # itself, because it configures them first. `library_path` is None if `preload` names the
+    # user's own code.
+    library_path: Sequence[str] | None
     imports: Sequence[str]
     habit: str | None
 

@@ -71,7 +71,8 @@ def _pairs(option: str) -> Callable[[object], dict[str, str]]:
         for name, text in value.items():
             if "=" in checked(option, _text, name):
                 raise SpecError(f"{option}: the name {name!r} cannot hold '='.")
-            if not isinstance(text, (str, int, float, os.PathLike)) or "\0" in str(text):
+            plain = isinstance(text, (str, os.PathLike)) or hasattr(text, "__float__")
+            if not plain or "\0" in str(text):
                 raise SpecError(f"{option}: {name} must be a number, or text without NUL.")
         return {name: str(text) for name, text in value.items()}
 
@@ -172,6 +173,10 @@ class JobSpec:
     @cached_property
     def resources(self) -> Resources:
         return Resources(self.cpus, self.memory, self.gpus)
+
+    @property
+    def named_preloads(self) -> tuple[str, ...]:
+        return () if isinstance(self.preload, bool) else self.preload
 
 
 OPTIONS = {option.name: option.metadata for option in fields(JobSpec)}

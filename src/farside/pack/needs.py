@@ -16,6 +16,7 @@ from farside.pack.stamps import Memo
 from farside.runner.libraries import SETTINGS
 
 _SETS_A_VARIABLE = r"environ\[[^\]]*\]\s*=[^=]|environ\.(?:setdefault|update)|putenv"
+_INSTALLED = ("pyvenv.cfg", "conda-meta", "site-packages")
 _NEVER = ("__pycache__", "farside")  # A job has the farside of its runner.
 
 
@@ -41,20 +42,17 @@ def _read(path: str) -> tuple[tuple[set[str], bool], list[str]]:
 
 
 def _list(folder: str) -> tuple[tuple[set[str], set[str]], list[str]]:
-    modules, folders = set(), set()
+    modules, folders, installed = set(), set(), False
     try:
         for entry in os.scandir(folder):
+            installed |= entry.name in _INSTALLED
             if entry.name.endswith(".py") and entry.is_file():
                 modules.add(entry.name[:-3])
             elif "." not in entry.name and entry.name not in _NEVER and entry.is_dir():
                 folders.add(entry.name)
     except OSError:
         pass
-    if not folders.isdisjoint({"conda-meta", "site-packages"}) or os.path.exists(
-        f"{folder}/pyvenv.cfg"
-    ):
-        modules, folders = set(), set()
-    return (modules, folders), [folder]
+    return (set(), set()) if installed else (modules, folders), [folder]
 
 
 _texts, _listings = Memo(_read), Memo(_list)

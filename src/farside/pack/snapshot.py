@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 import os
 import site
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from functools import cache
 from typing import NamedTuple
 
 import farside
 from farside.agent.home import Home
+from farside.agent.link import enclosing_job
 from farside.model.record import FORMAT, Code
 from farside.pack.needs import find_needs, modules_in
 from farside.pack.project import find_project, python_files
 from farside.pack.stamps import Memo
+from farside.runner.files import read_json
 from farside.stores import blobs
 
 _OURS = os.path.dirname(os.path.realpath(farside.__file__)) + "/"
@@ -39,46 +42,58 @@ def _is_installed(folder: str) -> bool:
     return inside or folder.endswith((".zip", "-packages"))
 
 
+def _inherited(home: Home) -> dict[str, dict[str, object]]:
+    """The frozen files of the job that this process is in: its children run the same code."""
+    if not enclosing_job(home):
+        return {}
+    root, folders = (
+        os.environ["FARSIDE_CODE_ROOT"],
+        read_json(os.environ["FARSIDE_CODE"])["folders"],
+    )
+    return {
+        os.path.normpath(f"{root}/{folder}"): found for folder, found in folders.items() if found
+    }
+
+
 @cache
 def _storer(home: Home) -> Memo[dict[str, object] | None]:
     def store(path: str) -> tuple[dict[str, object] | None, list[str]]:
         try:
             with open(path, "rb") as file:
                 data, runs = file.read(), bool(os.fstat(file.fileno()).st_mode & 0o100)
-        except (
-            OSError
-        ):  # Deleted but still tracked, or a broken link: the job cannot read it either.
+        except OSError:  # Deleted but still tracked, or a broken link.
             return None, [path]
         return {"sha256": blobs.put(home, data), "executable": runs}, [path]
 
     return Memo(store)
 
 
-def _store(home: Home, root: str, files: Iterable[str]) -> str:
+def _store(home: Home, root: str, files: set[str]) -> str:
     store = _storer(home)
     by_folder: dict[str, dict[str, object]] = {}
     for path in files:
         if entry := store(path):
             folder, _, name = path.rpartition("/")
             by_folder.setdefault(folder or "/", {})[name] = entry
+    for folder, frozen in _inherited(home).items():
+        by_folder.setdefault(folder, {}).update(frozen)
     folders = {os.path.relpath(folder, root): entries for folder, entries in by_folder.items()}
     for folder in list(folders):  # Those above too, so that a deleted package can be found.
         while os.path.basename(folder) not in (".", ".."):
             folder = os.path.dirname(folder) or "."
             folders.setdefault(folder, {})
     manifest = json.dumps({"format": FORMAT, "folders": folders}, sort_keys=True).encode()
-    if not blobs.has(home, blobs.digest_of(manifest)):
-        entries = (entry for folder in by_folder.values() for entry in folder.values())
-        if not all(blobs.has(home, entry["sha256"]) for entry in entries):  # type: ignore[index]
-            _storer.cache_clear()  # The home was emptied under this process.
-            return _store(home, root, files)
+    own = (str(entry["sha256"]) for entry in filter(None, map(store, files)))
+    if not blobs.has(home, blobs.digest_of(manifest)) and not all(blobs.has(home, d) for d in own):
+        _storer.cache_clear()  # The home was emptied under this process.
+        return _store(home, root, files)
     return blobs.put(home, manifest)
 
 
 class Leads(NamedTuple):
     """What points to the code that a job may need."""
 
-    path: list[str]  # Its import path. The first entry is the user's, wherever it lies.
+    path: list[str]  # Its import path.
     words: set[str]  # From its own code or command.
     scripts: Sequence[str] = ()  # Files that it will run.
     quoted: Sequence[str] = ()  # Files whose functions travel by value; tracebacks quote them.
@@ -90,8 +105,9 @@ def freeze(home: Home, cwd: str, leads: Leads) -> Frozen:
     entries = {entry: os.path.join(cwd, entry) for entry in leads.path}
     mine = {entry: os.path.realpath(at) for entry, at in entries.items() if not _is_installed(at)}
     if project:
-        first = leads.path[:1]
-        mine = {entry: at for entry, at in mine.items() if entry in first or _within(at, project)}
+        # Those that follow Python's own folders are other projects' editable installs.
+        ahead = set(itertools.takewhile(mine.__contains__, leads.path))
+        mine = {entry: at for entry, at in mine.items() if entry in ahead or _within(at, project)}
     needs = find_needs(mine.values(), leads.words, leads.scripts)
     files = {*needs.files, *(python_files(project) if project else ())}
     for folder, name in map(os.path.split, leads.quoted):

@@ -19,6 +19,8 @@ from farside.model.status import (
 )
 from farside.model.units import format_duration, format_size
 
+RETURNED = "The function had returned, and the error from result() has that as `value`."
+
 
 def _failed(reason: Reason, exit_code: int, message: str) -> Status:
     return Status(State.FAILED, message, reason, exit_code)
@@ -32,8 +34,8 @@ def cancelled(message: str = "Cancelled.") -> Status:
     return Status(State.CANCELLED, message, exit_code=EXIT_CANCELLED)
 
 
-def cancelled_unstarted() -> Status:
-    return cancelled("Cancelled before it started.")
+def cancelled_unstarted(attempt: int) -> Status:
+    return cancelled(f"Cancelled before {'it' if attempt == 1 else f'attempt {attempt}'} started.")
 
 
 def lost(message: str) -> Status:
@@ -85,6 +87,12 @@ def signalled(number: int, stderr_tail: bytes) -> Status:
     elif number == signal.SIGKILL:
         message += ", not from farside: someone killed it, or the machine ran out of memory"
     return _failed(Reason.SIGNAL, 128 + number, f"{message}.")
+
+
+def after_the_function(ending: Status, failure: str | None) -> Status:
+    """For an ending that came when the function itself was already over."""
+    before = f"Before that: {failure}" if failure else RETURNED
+    return replace(ending, message=f"{ending.message} {before}")
 
 
 def of_attempt(ending: Status, attempt: int, usage: Usage) -> Status:

@@ -11,9 +11,10 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from farside.model.record import Record
+from farside.model.record import Code, Record
 from farside.model.resources import Resources
 from farside.model.spec import JobSpec
+from farside.runner.allowance import Allowance
 from farside.runner.folder import CHECKPOINT, METRICS, OUTPUTS, JobFolder, in_attempt
 
 _PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
@@ -43,19 +44,31 @@ def python_command(python: Sequence[str], module: str, *arguments: str) -> list[
     return [*python, "-c", program, os.path.dirname(_PACKAGE), *arguments]
 
 
-def startup_variables(spec: JobSpec) -> dict[str, str]:
+def cpus_seen(resources: Resources, cores: int) -> float | None:
+    """The job's CPU limit. The upper end of a range may be more than the machine has."""
+    return resources.cpu_limit and min(resources.cpu_limit, max(resources.cpus or 0, cores))
+
+
+def startup_variables(spec: JobSpec, cores: int) -> dict[str, str]:
     """The variables that Python and its libraries read as they start. `env` has the last word."""
     variables = {"PYTHONUNBUFFERED": "1", "PYTHONFAULTHANDLER": "1"}
-    if limit := spec.resources.cpu_limit:
+    if limit := cpus_seen(spec.resources, cores):
         variables.update(dict.fromkeys(_CPU_COUNT_VARIABLES, str(math.ceil(limit))))
     return {**variables, **spec.env}
+
+
+def code_variables(blobs: str, code: Code) -> dict[str, str]:
+    return {"FARSIDE_CODE": f"{blobs}/{code.snapshot}", "FARSIDE_CODE_ROOT": code.root}
 
 
 def outer_environment() -> dict[str, str]:
     """This process's environment, less whatever farside changed if this process is in a job."""
     merged = os.environ.copy()
-    merged.update(json.loads(merged.pop("FARSIDE_OUTER", "{}")))
-    return {name: value for name, value in merged.items() if value is not None}
+    for name, (ours, outer) in json.loads(merged.pop("FARSIDE_OUTER", "{}")).items():
+        if merged.get(name) == ours:  # Otherwise the job has set it itself since.
+            del merged[name]
+            merged.update({} if outer is None else {name: outer})
+    return merged
 
 
 class Surroundings(NamedTuple):
@@ -63,7 +76,8 @@ class Surroundings(NamedTuple):
 
     environment: Mapping[str, str]
     umask: int
-    rlimits: Mapping[str, int]  # Soft limits, by their names in the `resource` module.
+    allowance: Allowance
+    watched: bool  # Whether its submitter waits for it as for a plain call.
     terminals: Mapping[str, Sequence[int]]  # Columns and rows, for "stdout" and "stderr".
 
 
@@ -87,14 +101,15 @@ class Launch:
     @cached_property
     def environment(self) -> dict[str, str]:
         outer, spec = self.surroundings.environment, self.record.spec
-        ours = {**startup_variables(spec), **self.variables}
+        cores = len(self.cores)
+        ours = {**startup_variables(spec, cores), **self.variables}
         given_path = ours.get("PYTHONPATH", outer.get("PYTHONPATH"))
         ours.update(
             PYTHONPATH=os.pathsep.join(filter(None, [_BOOT, given_path])),
             PWD=self.record.cwd,
             FARSIDE_JOB_ID=self.record.id,
             FARSIDE_ATTEMPT=str(self.attempt),
-            FARSIDE_CPUS=str(self.resources.cpu_limit or len(self.cores)),
+            FARSIDE_CPUS=str(cpus_seen(self.resources, cores) or cores),
             FARSIDE_MEMORY=str(self.resources.memory_limit or self.most_memory),
             FARSIDE_GPUS=",".join(self.gpus),
             FARSIDE_RANK="0",
@@ -105,11 +120,10 @@ class Launch:
             FARSIDE_CHECKPOINT_DIR=self.folder / CHECKPOINT,
             FARSIDE_METRICS_FILE=self.file(METRICS),
             FARSIDE_ATTEMPT_DIR=self.file("").rstrip("/"),
-            FARSIDE_CODE=f"{self.blobs}/{self.record.code.snapshot}",
-            FARSIDE_CODE_ROOT=self.record.code.root,
+            **code_variables(self.blobs, self.record.code),
         )
         # A job that submits jobs hands them what it was given itself, not its own confinement.
-        undo = {name: spec.env.get(name, outer.get(name)) for name in ours}
+        undo = {name: (ours[name], spec.env.get(name, outer.get(name))) for name in ours}
         return {**outer, **ours, "FARSIDE_OUTER": json.dumps(undo)}
 
     def command(self) -> Sequence[str]:

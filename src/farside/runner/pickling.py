@@ -6,33 +6,30 @@ Stored pickles name the underscored functions of this module: do not move or ren
 from __future__ import annotations
 
 import contextlib
-import copyreg
 import dataclasses
 import functools
 import linecache
 import marshal
 import os
 import pickle
+import re
 import sys
 import types
-import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, BinaryIO
 
 import cloudpickle
 
+from farside.runner import reducers
 from farside.runner.parcel import Parcel, read_buffers
 
-_Cached = type(functools.cache(print))
-# Classes that are whole in this process. cloudpickle finds them again when they come back, but
-# would then overwrite their attributes with the copies.
-_settled: weakref.WeakSet[type] = weakref.WeakSet()
-
-
-def _settle(cls: type, how: tuple[Callable[[type, Any], object], Any]) -> None:
-    if cls not in _settled:
-        how[0](cls, how[1])
-        _settled.add(cls)
+_DEFINITIONS = (
+    type,
+    types.FunctionType,
+    reducers.Cached,
+    functools.cached_property,
+    functools.singledispatchmethod,
+)
 
 
 def _find(module: str, qualname: str) -> Any:
@@ -42,22 +39,6 @@ def _find(module: str, qualname: str) -> Any:
 def _unwrapped(module: str, qualname: str) -> Any:
     __import__(module)
     return _find(module, qualname).__wrapped__
-
-
-def _cached(function: Callable[..., object], parameters: dict[str, Any]) -> object:
-    return functools.lru_cache(**parameters)(function)
-
-
-def _exception(cls: type[BaseException], base: Any, args: Any) -> BaseException:
-    """An exception as it was, without a call to a constructor that may take anything."""
-    error: BaseException = base.__new__(cls, *args)
-    base.__init__(error, *args)
-    return error
-
-
-def _restore(error: BaseException, state: dict[str, Any]) -> None:
-    for name, value in state.items():
-        object.__setattr__(error, name, value)  # Frozen dataclasses refuse the usual way.
 
 
 def _main_namespace(attributes: dict[str, Any]) -> dict[str, Any]:
@@ -79,20 +60,6 @@ def found_by_name(thing: Any) -> Any:
         return _find(thing.__module__, thing.__qualname__)
     except (AttributeError, KeyError):
         return None
-
-
-def _reduce_exception(error: BaseException) -> Any:
-    cls = type(error)
-    base: Any = next(
-        c for c in cls.__mro__ if c.__module__ == "builtins" and issubclass(c, BaseException)
-    )
-    own_way = cls.__reduce__ is not base.__reduce__ or cls.__reduce_ex__ is not base.__reduce_ex__
-    if cls is base or own_way or cls in copyreg.dispatch_table:
-        return NotImplemented
-    _, args, *rest = base.__reduce__(error)
-    slots = {n: getattr(error, n) for n in copyreg._slotnames(cls) if hasattr(error, n)}  # type: ignore[attr-defined]
-    state = {**((rest and rest[0]) or {}), **slots}
-    return _exception, (cls, base, args), state, None, None, _restore
 
 
 @functools.lru_cache(maxsize=1024)
@@ -128,12 +95,10 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             _send_by_value_unless_importable(thing)
             self.modules.add(thing.__name__)
         elif isinstance(thing, BaseException):
-            return _reduce_exception(thing)
+            return reducers.reduce_exception(thing)
         elif thing is dataclasses.MISSING:
             return getattr, (dataclasses, "MISSING")
-        elif isinstance(thing, (type, types.FunctionType, _Cached)) or hasattr(
-            type(thing), "_by_value"
-        ):
+        elif isinstance(thing, _DEFINITIONS) or hasattr(type(thing), "_by_value"):
             return self._reduce_definition(thing)
         return NotImplemented
 
@@ -150,15 +115,27 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if decorated and not by_value:
             return _unwrapped, (module, thing.__qualname__)
         if by_value or named is not thing:
-            if isinstance(thing, _Cached):
-                return _cached, (thing.__wrapped__, dict(thing.cache_parameters()))
             if hasattr(type(thing), "_by_value"):
                 return thing._by_value()
+            if (reduced := reducers.reduce_decorated(thing)) is not NotImplemented:
+                return reduced
         reduced = super().reducer_override(thing)
         if isinstance(thing, type) and reduced is not NotImplemented and len(reduced) == 6:
-            _settled.add(thing)
-            return *reduced[:2], (reduced[5], reduced[2]), None, None, _settle
+            if module == "__main__":
+                self._note_annotations(thing)
+            return reducers.reduce_class(thing, reduced)
         return reduced
+
+    def _note_annotations(self, cls: type) -> None:
+        """Annotations that are text are looked up later, by `get_type_hints` and its like."""
+        main = vars(sys.modules["__main__"])
+        texts = (
+            text for text in vars(cls).get("__annotations__", {}).values() if type(text) is str
+        )
+        for name in main.keys() & re.findall(r"\w+", " ".join(texts)):
+            thing = main[name]
+            if isinstance(thing, (type, types.ModuleType)) or type(thing).__module__ == "typing":
+                self.from_main.setdefault(name, thing)
 
 
 class _MainGlobals(dict):  # type: ignore[type-arg]
@@ -182,13 +159,15 @@ def dump_for_job(value: object) -> Pickler:
     kept = {name: main[name] for name in ("__name__", "__package__", "__file__") if name in main}
     pickler.globals_ref[id(main)] = _MainGlobals(kept)
     pickler.dump(value)
+    sent: dict[str, object] = {}
+    while more := {name: thing for name, thing in pickler.from_main.items() if name not in sent}:
+        sent.update(more)
+        pickler.dump(more)
+    pickler.dump({})
+    pickler.parcel.facts["main"] = bool(sent)
     # A notebook's cells have no files, and tracebacks need their text.
-    names = {code.co_filename for code in pickler.code}
-    cells = {
-        n: linecache.getlines(n) for n in names if n in linecache.cache and not os.path.exists(n)
-    }
-    pickler.parcel.facts["main"] = bool(pickler.from_main)
-    pickler.dump((dict(pickler.from_main), cells))
+    names = {code.co_filename for code in pickler.code} & linecache.cache.keys()
+    pickler.dump({name: linecache.getlines(name) for name in names if not os.path.exists(name)})
     return pickler
 
 
@@ -210,10 +189,10 @@ def load_in_job(file: BinaryIO, main: dict[str, Any]) -> Any:
 
     unpickler = Unpickler(file, buffers=read_buffers(file))
     value = unpickler.load()
-    definitions, cells = unpickler.load()
-    for name, thing in definitions.items():
-        if getattr(main.get(name), "__wrapped__", None) is not thing:
-            main[name] = thing
-    for name, lines in cells.items():
+    while definitions := unpickler.load():
+        for name, thing in definitions.items():
+            if getattr(main.get(name), "__wrapped__", None) is not thing:
+                main[name] = thing
+    for name, lines in unpickler.load().items():
         linecache.cache[name] = (0, None, lines, name)
     return value

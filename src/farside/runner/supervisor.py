@@ -34,6 +34,7 @@ from farside.runner.output import TRACEBACK
 from farside.runner.usage import Meter
 
 _SETTLE = 0.25  # Seconds for the job's leftover processes to finish by themselves.
+_LINGERING = 3.0  # Seconds that a process may take to exit before that is worth a word.
 _BATCH = 0.002  # Seconds to let a busy printer fill its pipe, rather than wake for every line.
 
 
@@ -59,6 +60,8 @@ class Supervisor:
         self._terminate_at = self._kill_at = math.inf
         self._next_sample = 0.02
         self._next_report = 1.0
+        self._failure: dict[str, str] | None = None
+        self._function_ended = math.inf
         self.readers: dict[int, Callable[[], object]] = {}  # Others' descriptors to attend to.
 
     def _make_cgroup(self) -> Cgroup | None:
@@ -197,11 +200,29 @@ class Supervisor:
         # Often while the job is young, and never for more than a twentieth of the time.
         self._next_sample = now + max(min(0.02 + now / 20, longest), min(20 * (now - began), 2))
         self.check_cancelled()
+        self._notice_lingering(now)
         self._meter.sample_gpus()
         if now >= self._next_report:
             self._next_report = now + min(max(1, now / 10), 60)
             with contextlib.suppress(OSError):  # A full disk is no reason to end the job.
                 self._note("usage", usage=vars(self._meter.usage()), memory=held)
+
+    def _function_is_over(self) -> bool:
+        """Also puts its traceback, if it has one, in the log."""
+        if self._failure is None:
+            self._failure = next(iter(json_lines(read_bytes(self._launch.file(FAILURE)))), None)
+            if self._failure and (trace := self._failure.get("traceback")):
+                self._capture.write(TRACEBACK, trace.encode(errors="backslashreplace"))
+        return self._failure is not None or os.path.exists(self._launch.file(RESULT))
+
+    def _notice_lingering(self, now: float) -> None:
+        if self._function_ended == math.inf and now > 1 and self._function_is_over():
+            self._function_ended = now
+        elif now > self._function_ended + _LINGERING > 0 and self._exit_code is None:
+            self._function_ended = -math.inf
+            self._function_is_over()
+            how = self._failure["message"] if self._failure else "The function has returned"
+            self._capture.note(f"{how}, but a thread or process that it started is still running.")
 
     def _wait(self) -> None:
         now, timeout = self._meter.elapsed(), self._launch.record.spec.timeout or 0
@@ -216,32 +237,27 @@ class Supervisor:
             time.sleep(_BATCH)
 
     def _conclude(self, usage: Usage) -> Status:
-        ending = self._verdict or self._own_ending()
-        if self._cgroup and self._limit:
-            if self._cgroup.killed_for_memory() and not self._verdict:
-                ending = endings.out_of_memory(self._limit, self._limit)
+        over, code, limit = self._function_is_over(), self._exit_code or 0, self._limit
+        ending = self._verdict
+        if self._cgroup and limit:
+            if self._cgroup.killed_for_memory() and not ending:
+                ending = endings.out_of_memory(limit, limit)
             self._cgroup.remove()
-        if self._limit and ending.reason == Reason.OUT_OF_MEMORY:
-            peak = self._limit if self._cgroup else usage.peak_memory
-            usage, ending = (
-                replace(usage, peak_memory=peak),
-                endings.out_of_memory(self._limit, peak),
+            # The kernel held it to the limit. Any more was shared with a warm interpreter.
+            full = ending and ending.reason == Reason.OUT_OF_MEMORY
+            usage = replace(usage, peak_memory=limit if full else min(usage.peak_memory, limit))
+        if limit and ending and ending.reason == Reason.OUT_OF_MEMORY:
+            ending = endings.out_of_memory(limit, usage.peak_memory)
+        if ending is None and self._failure and code:
+            setup = self._failure["reason"] == Reason.SETUP
+            ending = (endings.not_set_up if setup else endings.raised)(self._failure["message"])
+        elif ending is None and not code and (over or not self._launch.record.call):
+            ending = endings.succeeded()
+        else:
+            tail = self._capture.stderr_tail
+            ending = ending or (
+                endings.signalled(-code, tail) if code < 0 else endings.exited(code)
             )
-        elif (
-            self._limit
-        ):  # What a meter adds on top, such as a warm interpreter's, was not its own.
-            usage = replace(usage, peak_memory=min(usage.peak_memory, self._limit))
+            if over:
+                ending = endings.after_the_function(ending, (self._failure or {}).get("message"))
         return endings.of_attempt(ending, self._launch.attempt, usage)
-
-    def _own_ending(self) -> Status:
-        code, launch = self._exit_code or 0, self._launch
-        for failure in json_lines(read_bytes(launch.file(FAILURE))) if code else ():
-            if trace := failure.get("traceback"):
-                self._capture.write(TRACEBACK, trace.encode(errors="backslashreplace"))
-            tell = endings.not_set_up if failure["reason"] == Reason.SETUP else endings.raised
-            return tell(failure["message"])
-        if code < 0:
-            return endings.signalled(-code, self._capture.stderr_tail)
-        if code or (launch.record.call and not os.path.exists(launch.file(RESULT))):
-            return endings.exited(code)
-        return endings.succeeded()

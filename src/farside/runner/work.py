@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
-import resource
 import signal
 from typing import NoReturn
 
 from farside.model.status import EXIT_REFUSED, Reason
+from farside.runner.allowance import take_on
 from farside.runner.capture import Capture
 from farside.runner.cgroup import Cgroup
 from farside.runner.files import write_json
@@ -29,10 +28,7 @@ def enter(launch: Launch, capture: Capture, cgroup: Cgroup | None) -> None:
         if LINUX:
             os.sched_setaffinity(0, launch.cores)
         os.umask(launch.surroundings.umask)
-        for name, soft in launch.surroundings.rlimits.items():
-            kind = getattr(resource, name)
-            with contextlib.suppress(ValueError):  # Above the agent's hard limit.
-                resource.setrlimit(kind, (soft, resource.getrlimit(kind)[1]))
+        take_on(launch.surroundings.allowance)
         os.chdir(launch.record.cwd)
     except OSError as problem:
         _give_up(launch, f"Could not start: {problem}.")

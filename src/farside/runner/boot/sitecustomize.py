@@ -99,9 +99,11 @@ class FrozenCode:
 
         def frozen_find_spec(finder: FileFinder, name: str, target: Any = None) -> Any:
             spec = find_spec(finder, name, target)
-            if (spec is None or spec.loader is None) and self._folder(finder.path) is not None:
-                return self._find_deleted(finder.path, name) or spec
-            return spec
+            origin = spec and spec.origin
+            # What is on disk stands if it is frozen too, or is a compiled module.
+            if self._folder(finder.path) is None or (origin and not origin.endswith(".py")):
+                return spec
+            return spec if self.blob(origin) else self._find_frozen(finder.path, name, spec)
 
         def find_deleted_folder(path: str) -> FileFinder:
             if self._folder(path) is None:
@@ -113,15 +115,15 @@ class FrozenCode:
         io.open_code = _io.open_code = frozen_open_code
         sys.path_hooks.append(find_deleted_folder)
 
-    def _find_deleted(self, folder: str, name: str) -> ModuleSpec | None:
+    def _find_frozen(self, folder: str, name: str, on_disk: ModuleSpec | None) -> ModuleSpec | None:
         stem = os.path.join(folder, name.rpartition(".")[2])
         for path in (f"{stem}/__init__.py", f"{stem}.py"):
             if self.blob(path):
                 from importlib.util import spec_from_file_location
 
                 return spec_from_file_location(name, path)
-        if self._folder(stem) is None:
-            return None
+        if on_disk or self._folder(stem) is None:
+            return on_disk
         namespace = ModuleSpec(name, None, is_package=True)
         namespace.submodule_search_locations = [stem]
         return namespace

@@ -1,0 +1,27 @@
+"""Ends what a dead runner left behind, before its share is given to another job."""
+
+from __future__ import annotations
+
+import os
+import signal
+import time
+
+from farside.runner import processes
+from farside.runner.cgroup import Cgroup
+from farside.runner.folder import JobFolder, Progress, in_attempt
+
+
+def kill_orphans(folder: JobFolder, progress: Progress, seen_to_die: bool) -> None:
+    started = progress.started or {}
+    cgroup = started.get("cgroup") and Cgroup(**started["cgroup"])
+    # If it died some time ago, its process id may since have become a stranger's session.
+    session = started.get("runner") if seen_to_die else None
+    mark = os.fsencode(f"FARSIDE_ATTEMPT_DIR={folder / in_attempt(progress.attempt)}".rstrip("/"))
+    deadline = time.monotonic() + 5
+    while time.monotonic() < deadline and (
+        left := [*processes.orphans(session, mark), *(cgroup.pids() if cgroup else [])]
+    ):
+        processes.send(left, signal.SIGKILL)
+        time.sleep(0.01)
+    if cgroup:
+        cgroup.remove()
