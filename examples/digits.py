@@ -20,4 +20,4 @@ def fit(trees: int) -> RandomForestClassifier:
 
 
 if __name__ == "__main__":
-    (farside.context().output_dir / "model.pkl").write_bytes(pickle.dumps(fit(400)))
+    (farside.context().output_dir / "model.pkl").write_bytes(pickle.dumps(fit(200)))

@@ -19,7 +19,7 @@ EDITABLE = ["--constraint", "constraints.txt", "--editable"]
 # For each job: what to install, and the arguments of each Python to run.
 JOBS = {
     "example": ([*EDITABLE, ".[examples]"], [["examples/train.py"]]),
-    "test": ([*EDITABLE, ".[test]"], [["-m", "pytest", "--numprocesses", "2"]]),
+    "test": ([*EDITABLE, ".[test]"], [["-m", "pytest", "--numprocesses=2", "--dist=worksteal"]]),
     "lint": (
         [*EDITABLE, ".[lint]"],
         [

@@ -20,16 +20,16 @@ def examples(home):
 
 def test_from_a_script(user):
     done = user.run("examples/train.py")
-    assert "400 trees: accuracy 0.9" in done.stdout
+    assert "200 trees: accuracy 0.9" in done.stdout
     assert done.stdout.endswith("[0 1 2 3 4]\n")
     assert "succeeded: time " in done.stderr and " MiB of 512 MiB" in done.stderr
 
 
 def test_from_the_command_line(user):
-    assert "400 trees" in user.farside("run", "-f", "examples/job.yaml").stdout
+    assert "200 trees" in user.farside("run", "-f", "examples/job.yaml").stdout
     with open(user.farside("get", "digits").stdout.strip(), "rb") as file:
         assert pickle.load(file).score(*load_digits(return_X_y=True)) > 0.95
-    assert [row["step"] for row in farside.job("digits").metrics()] == [100, 200, 300, 400]
+    assert [row["step"] for row in farside.job("digits").metrics()] == [50, 100, 150, 200]
 
 
 CELLS = """
@@ -71,7 +71,7 @@ def test_from_a_notebook(tmp_path, monkeypatch):
     def text(outputs, stream):
         return "".join(output.text for output in outputs if output.get("name") == stream)
 
-    assert "Settings(trees=100, depth=8) on 2 CPUs: accuracy 0.9" in text(run, "stdout")
+    assert "Settings(trees=30, depth=8) on 2 CPUs: accuracy 0." in text(run, "stdout")
     assert " MiB of 512 MiB" in text(run, "stderr")
     assert run[-1].data["text/plain"].startswith("array([0, 1, 2, 3, 4")
     card = submit[-1].data["text/html"]

@@ -426,3 +426,18 @@ def test_the_definitions_that_scripts_really_have(user):
     assert user.script(script).stdout == (
         "0.8 ['TRAIN', 'FIT'] (3, 'int', 'data', 'any') ['late-', 'net-small']\n"
     )
+
+
+def test_tensors_of_every_kind_arrive_as_they_were(home):
+    torch = pytest.importorskip("torch")
+    plain = torch.arange(2**20, dtype=torch.float32)
+    sent = [plain, plain.view(1024, -1).T, plain.bfloat16(), torch.nn.Parameter(plain), plain[:9]]
+    for before, after in zip(sent, farside.task(lambda tensors: tensors).run(sent)):
+        assert torch.equal(before, after)
+        assert (type(after), after.dtype, after.stride()) == (
+            type(before),
+            before.dtype,
+            before.stride(),
+        )
+        assert after.requires_grad == before.requires_grad
+        after.detach().add_(1)

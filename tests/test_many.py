@@ -185,3 +185,38 @@ def test_submitting_from_many_threads(home):
         assert list(
             threads.map(lambda n: farside.task(abs).submit(-n).result(), range(18))
         ) == list(range(18))
+
+
+def test_a_cancelled_future_never_runs(home):
+    with farside.Executor(1) as executor:
+        futures = [executor.submit(Path(str(n)).touch) for n in range(30)]
+        futures[0].result()
+        cancelled = [future.cancel() for future in futures]
+    assert [not Path(str(n)).exists() for n in range(30)] == cancelled
+
+
+def test_an_executor_outlives_a_failure_of_its_own(gate, monkeypatch):
+    with farside.Executor() as executor:
+        first = executor.submit(gate)
+        with monkeypatch.context() as patch:
+            patch.setattr("socket.socket", lambda *_: os.open("/no/descriptors/left", os.O_RDONLY))
+            assert isinstance(first.exception(), OSError)
+        assert executor.submit(abs, -1).result() == 1
+
+
+def test_ctrl_c_in_an_executors_block_cancels_its_jobs(gate):
+    with pytest.raises(KeyboardInterrupt), farside.Executor(1) as executor:
+        first, _ = executor.submit(gate), executor.submit(gate)
+        wait_for(first.running)
+        raise KeyboardInterrupt
+    assert [job.status().state for job in farside.jobs()] == ["cancelled"] * 2
+
+
+def test_a_slow_consumer_is_no_timeout(gate):
+    group = farside.task(lambda n: gate(n) if n else n).map([0, 1])
+    group.jobs[0].wait()
+    results = group.as_completed(timeout=0)
+    assert next(results) == 0
+    gate.open()
+    farside.job(group.jobs[1].id).wait()
+    assert list(results) == [1]

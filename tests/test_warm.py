@@ -1,5 +1,6 @@
 """A warm job cannot be told from a cold one: the same jobs run both ways."""
 
+import functools
 import importlib
 import os
 import subprocess
@@ -80,7 +81,7 @@ def test_the_process_looks_the_same(home, monkeypatch):
 
         import numpy
 
-        own = ("FARSIDE_JOB_ID", "_DIR", "_FILE")
+        own = ("FARSIDE_JOB_ID", "_DIR", "_FILE", "_OUTER")
         streams = (sys.stdin, sys.stdout, sys.stderr)
         return {
             "environment": {k: v for k, v in os.environ.items() if not k.endswith(own)},
@@ -258,3 +259,31 @@ def test_interpreters_are_capped(home):
     for number in range(MOST + 2):
         farside.task(abs, env={"N": number}).run(1)
     assert wait_for(lambda: len(interpreters()) == MOST)
+
+
+def test_a_job_can_be_cancelled_while_its_interpreter_imports(gate, monkeypatch, tmp_path):
+    began = tmp_path / "began"
+    write(
+        "slow.py", f"import support\nopen({str(began)!r}, 'w')\nsupport.Gate({str(gate.path)!r})()"
+    )
+    monkeypatch.syspath_prepend(".")
+    job = farside.task(Path("ran").touch, preload="slow").submit()
+    wait_for(began.exists)
+    job.cancel()
+    gate.open()
+    assert farside.task(Path("ran").exists, preload="slow").run() is False
+    assert job.status().state == "cancelled"
+
+
+def test_thread_pools_follow_the_submitters_cores_and_not_the_agents(user):
+    script = """
+        import farside
+        def threads():
+            import numpy, threadpoolctl
+            return threadpoolctl.threadpool_info()[0]["num_threads"]
+        print(farside.task(threads).run(), farside.task(threads, preload=False).run())
+        """
+    cores = sorted(os.sched_getaffinity(0))
+    for count in (1, 2):
+        pin = functools.partial(os.sched_setaffinity, 0, cores[:count])
+        assert user.script(script, preexec_fn=pin).stdout == f"{count} {count}\n"

@@ -44,7 +44,8 @@ class Interpreter:
         if self.recipe.warm and (self._loaded is None or not self._loaded.issuperset(modules)):
             self._loaded = {*(self._loaded or ()), *modules}
             self._dismiss_runners()
-            _send(self._control, {"path": self.recipe.library_path, "modules": modules})
+            path, cores = self.recipe.library_path, self.recipe.cores
+            _send(self._control, {"path": path, "cores": cores, "modules": modules})
 
     def run(self, job: str, grant: Mapping[str, object], listener: socket.socket) -> None:
         """Give an attempt to an idle runner, or a new one, which takes over the listener."""

@@ -63,7 +63,9 @@ class _Job:
         if call and made.warm:
             libraries = frozenset(module.partition(".")[0] for module in modules or ())
             made = made._replace(
-                library_path=tuple(call.library_path or call.path), libraries=libraries
+                library_path=tuple(call.library_path or call.path),
+                libraries=libraries,
+                cores=self.pool.cores,
             )
             if call.library_path is None:  # Then it imports frozen code, and serves only that.
                 frozen = code_variables(blobs, self.record.code).items()
@@ -149,14 +151,27 @@ class Queue:
                         self._admission.remove(id)
                         self._admission.add(id, job.arrived, job.need)
 
+    def withdraw(self, id: str) -> bool:
+        waits = id in self._jobs and not self._runs(id)
+        if waits:
+            self._cancel(self._jobs[id])
+        return waits
+
+    def _cancel(self, job: _Job) -> None:
+        with self._isolated(job.record.id):
+            append(job.folder / CANCEL, b"")
+            self.notice_cancel(job.record.id)
+
     def notice_cancel(self, id: str) -> None:
         job = self._jobs.get(id)
-        if job and job.runner:
-            with contextlib.suppress(OSError):
-                job.runner.send(b"!", socket.MSG_DONTWAIT)
-        elif job:
-            with self._isolated(id):
+        with self._isolated(id):
+            if job and not job.runner:
                 self._advance(job)
+            elif job and job.folder.claim(job.progress.attempt):
+                self._runner_gone(job)  # Its interpreter is still importing; now it cannot start.
+            elif job and job.runner:
+                with contextlib.suppress(OSError):
+                    job.runner.send(b"!", socket.MSG_DONTWAIT)
 
     def schedule(self) -> None:
         """Start all that can start."""
@@ -269,9 +284,7 @@ class Queue:
         job.runner, id = None, job.record.id
         for child in map(self._jobs.get, self._lenders.pop(id, ())):
             if child and child.watched_by == id:  # A `run` ends with its caller, as a call would.
-                with contextlib.suppress(OSError):
-                    append(child.folder / CANCEL, b"")
-                self.notice_cancel(child.record.id)
+                self._cancel(child)
         with self._isolated(id):
             attempt = job.progress.attempt
             if job.interpreter:

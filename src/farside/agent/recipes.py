@@ -26,6 +26,7 @@ class Recipe(NamedTuple):
     environment: frozenset[tuple[str, str]] | None = None
     library_path: tuple[str, ...] = ()
     libraries: frozenset[str] = frozenset()
+    cores: tuple[int, ...] = ()  # Libraries size their thread pools by these.
 
     @property
     def warm(self) -> bool:
@@ -40,7 +41,9 @@ def recipe(
     spec: JobSpec, python: Sequence[str] | None, environment: Mapping[str, str], cores: int
 ) -> Recipe:
     """For a command, or for a function from `python`, before any libraries are chosen."""
-    if not python or spec.preload is False or not LINUX:  # macOS's own libraries break in a fork.
+    # macOS's own libraries break in a fork, and a module may read a secret as it is imported.
+    unsafe = not LINUX or (spec.secrets and spec.named_preloads)
+    if not python or spec.preload is False or unsafe:
         return Recipe(BARE_PYTHON)
     variables = {**environment, **startup_variables(spec, cores)}
     for name in (*_VOLATILE, *spec.secrets):

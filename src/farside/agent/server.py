@@ -102,6 +102,8 @@ class Server:
         self._queue.accept(jobs)
         if do == "observe":
             return [self._queue.observe(job, request["asker"], request["waiting"]) for job in jobs]
+        if do == "withdraw":
+            return [self._queue.withdraw(job) for job in jobs]
         if do == "about":
             return {"pid": os.getpid(), "memory_limits": memory_enforcement()}
         if do == "cancel":

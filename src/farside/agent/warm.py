@@ -25,20 +25,13 @@ from farside.agent.home import Home
 from farside.runner import shutdown, work
 from farside.runner.boot import sitecustomize
 from farside.runner.cgroup import nursery
-from farside.runner.files import read_bytes
+from farside.runner.files import read_bytes, stamp
 from farside.runner.launch import Launch
 from farside.runner.libraries import FORK_SAFE, renew
 from farside.runner.supervisor import fork
 
 _BURST = 1.0  # Seconds.
-
-
-def _stamp(path: str) -> tuple[int, int, int] | None:
-    try:
-        found = os.stat(path)
-    except OSError:
-        return None
-    return found.st_ino, found.st_size, found.st_ctime_ns
+_PATIENCE = 300  # Seconds, after which imports are taken to have hung.
 
 
 def _threads_survive_a_fork() -> bool:
@@ -63,13 +56,15 @@ class _Libraries:
         stamps = self._stamps
         if time.monotonic() - self._checked > _BURST:
             stamps, self._checked = {**stamps, **self._installed}, time.monotonic()
-        if any(_stamp(file) != stamp for file, stamp in stamps.items()):
+        if any(stamp(file) != mark for file, mark in stamps.items()):
             sys.exit("A package has changed since it was imported; starting afresh.")
 
     def load(self, path: list[str], modules: list[str]) -> None:
         self.check()
         sys.path[:] = path
-        self._watch([folder for folder in path if folder.endswith("-packages")])
+        began = time.time_ns()
+        frozen = "FARSIDE_CODE" in os.environ  # The project's folders change, but not its snapshot.
+        self._watch([folder for folder in path if folder.endswith("-packages") or not frozen])
         gc.disable()  # Nearly all that an import makes is kept.
         for name in ("farside.runner.call", *modules):
             try:
@@ -85,10 +80,12 @@ class _Libraries:
             os._exit(1)
         spaces = (getattr(module, "__dict__", {}) for module in list(sys.modules.values()))
         files = [file for space in spaces if isinstance(file := space.get("__file__"), str)]
+        if any((mark := stamp(file)) and began < mark[0] < time.time_ns() for file in files):
+            sys.exit("A package changed while it was being imported; starting afresh.")
         self._watch(files)
         # What the user named may be work in progress, wherever it lies.
         theirs = (getattr(sys.modules.get(name), "__file__", None) for name in untested)
-        self._stamps.update({file: _stamp(file) for file in theirs if file})
+        self._stamps.update({file: stamp(file) for file in theirs if file})
         gc.freeze()  # A job's collections would otherwise copy every page of the libraries.
         gc.enable()
 
@@ -96,7 +93,7 @@ class _Libraries:
         standard = f"{os.path.dirname(os.__file__)}/"
         for path in paths:
             installed = os.path.isfile(path) and ("-packages/" in path or path.startswith(standard))
-            (self._installed if installed else self._stamps).setdefault(path, _stamp(path))
+            (self._installed if installed else self._stamps).setdefault(path, stamp(path))
 
 
 def _orders(control: socket.socket) -> Iterator[tuple[dict[str, Any], list[socket.socket]]]:
@@ -115,7 +112,10 @@ def _be_interpreter(control: socket.socket, libraries: _Libraries) -> socket.soc
     for order, handed in _orders(control):
         if "modules" in order:
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+            os.sched_setaffinity(0, order["cores"])
+            signal.alarm(_PATIENCE)
             libraries.load(order["path"], order["modules"])
+            signal.alarm(0)
             continue
         signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # The kernel then reaps the runners.
         if not fork():
@@ -147,8 +147,9 @@ def _become(launch: Launch, first_environment: dict[str, str]) -> NoReturn:
     assert launch.record.call is not None
     inherited = set(sys.modules)
     gc.freeze()
-    # A GPU's driver is shut down only in the order that its libraries were written for.
-    shutdown.leave(call.run(launch.record.call), inherited, thorough=bool(launch.gpus))
+    # A GPU's driver, or a module that we have not tested, gets the shutdown it was written for.
+    thorough = bool(launch.gpus or set(launch.record.spec.named_preloads) - set(FORK_SAFE))
+    shutdown.leave(call.run(launch.record.call), inherited, thorough=thorough)
 
 
 def main() -> None:

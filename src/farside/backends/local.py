@@ -198,6 +198,9 @@ class Local:
         if live:
             link.ask(self._home, "cancel", jobs=live)
 
+    def withdraw(self, job: str) -> bool:
+        return bool(link.ask(self._home, "withdraw", jobs=[job])[0])
+
     def release(self, job: str) -> None:
         for host in (self._home.host, *self._other_hosts()):
             discard(f"{host}/queue/{job}")

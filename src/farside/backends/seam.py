@@ -88,6 +88,9 @@ class Backend(Protocol):
     def stop(self, jobs: Sequence[str]) -> None:
         """Begin to end the work, and keep its record."""
 
+    def withdraw(self, job: str) -> bool:
+        """Cancel a job only if it has been given no resources yet, and say whether that was so."""
+
     def release(self, job: str) -> None:
         """Free all that a finished job holds. Succeeds if it is already gone."""
 

@@ -73,7 +73,7 @@ def _sets_variables(code: CodeType) -> bool:
     return "putenv" in names or ("environ" in names and bool(stores))
 
 
-def function_payload(function: Callable[..., Any], batch: Batch) -> Payload:
+def function_payload(function: Callable[..., Any], batch: Batch, cwd: str) -> Payload:
     from farside.runner.pickling import code_within
 
     plain, title = _plain(function), title_of(function)
@@ -97,8 +97,9 @@ def function_payload(function: Callable[..., Any], batch: Batch) -> Payload:
 
     def call(frozen: Frozen, spec: JobSpec) -> Call:
         own = any(module.partition(".")[0] in frozen.modules for module in spec.named_preloads)
-        # A project's own numpy.py must win over the library.
-        cold = configures or frozen.configures_libraries or fork_safe(frozen.modules)
+        # A project's own numpy.py or secrets.py must win over what a library would have loaded.
+        shadows = fork_safe(frozen.modules) or frozen.modules & sys.stdlib_module_names
+        cold = configures or frozen.configures_libraries or shadows
         return Call(
             title=full_name,
             python=this_python(),
@@ -110,5 +111,5 @@ def function_payload(function: Callable[..., Any], batch: Batch) -> Payload:
         )
 
     quoted = sorted({each.co_filename for each in code})
-    leads = Leads(path, names | words_of(texts), quoted=quoted)
+    leads = Leads([*path, cwd], names | words_of(texts), quoted=quoted)
     return Payload(title, leads, [None] * len(batch), own, {FUNCTION: sent.parcel.chunks()}, call)

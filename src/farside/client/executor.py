@@ -5,7 +5,6 @@ from __future__ import annotations
 import concurrent.futures
 import contextlib
 import functools
-import itertools
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
@@ -16,8 +15,7 @@ from farside.client.console import Relay
 from farside.client.handle import Handle, Tail
 from farside.client.results import Outcome, outcomes
 from farside.client.task import Task, positive, task
-from farside.client.tracking import Tracker
-from farside.model.errors import Error
+from farside.client.tracking import Tracker, cancel_all
 from farside.model.spec import parse_options
 from farside.model.status import State, Status
 from farside.stores.jobs import new_id
@@ -43,19 +41,12 @@ class _JobFuture(Future[T]):
 
     def cancel(self) -> bool:
         """Like any future, only while the job has not started."""
-        if self.done() or self.running():
-            return self.cancelled()
-        if self._handle.status().state != State.QUEUED:
-            self.begin()
-        return self.withdraw()
+        if self.done() or self.running() or not self._handle.backend.withdraw(self._handle.id):
+            return not self.begin()
+        return self.mark_cancelled()
 
-    def withdraw(self, *, stop: bool = True) -> bool:
-        if not super().cancel():
-            return False
-        self.begin()
-        if stop:
-            self._handle.backend.stop([self._handle.id])
-        return True
+    def mark_cancelled(self) -> bool:
+        return super().cancel() and not self.begin()
 
 
 def _each(function: Callable[..., T], chunk: list[tuple[Any, ...]]) -> list[T]:
@@ -89,7 +80,9 @@ class Executor(concurrent.futures.Executor):
             future = self._futures[handle.id] = _JobFuture[T](handle)
             self._tracker.add(handle)
             if self._thread is None:
-                self._thread = threading.Thread(target=self._collect, name="farside-executor")
+                self._thread = threading.Thread(
+                    target=self._collect, name="farside-executor", daemon=False
+                )
                 self._thread.start()
         return future
 
@@ -110,7 +103,8 @@ class Executor(concurrent.futures.Executor):
             functools.partial(_each, getattr(fn, "_work", fn)),
             {"name": title_of(fn), **made._options},
         )
-        return itertools.chain.from_iterable(super().map(each, chunks, timeout=timeout, **more))
+        results = super().map(each, chunks, timeout=timeout, **more)
+        return (value for chunk in results for value in chunk)
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         with self._lock:
@@ -122,15 +116,18 @@ class Executor(concurrent.futures.Executor):
         if wait and thread and thread is not threading.current_thread():
             thread.join()
 
+    def __exit__(self, kind: type[BaseException] | None, *rest: object) -> None:
+        if kind is KeyboardInterrupt:  # A pool's workers would have got the same Ctrl-C.
+            cancel_all([future._handle for future in list(self._futures.values())])
+        self.shutdown()
+
     def _collect(self) -> None:
         while True:
             try:
-                news = self._tracker.poll(0.05)
-            except Error as problem:  # The jobs go on, but nobody may wait here for ever.
+                for handle, status in self._tracker.poll(0.05):
+                    self._update(handle, status)
+            except Exception as problem:  # The jobs go on, but nobody may wait here for ever.
                 self._abandon(problem)
-                news = []
-            for handle, status in news:
-                self._update(handle, status)
             if not len(self._tracker):
                 with self._lock:
                     if not len(self._tracker):
@@ -143,19 +140,21 @@ class Executor(concurrent.futures.Executor):
             if status.state != State.QUEUED:
                 self._futures[handle.id].begin()
             return
-        future = self._futures.pop(handle.id)
+        future = self._futures[handle.id]
         with contextlib.suppress(OSError, ValueError):  # Our own streams may be closed.
             Relay(tracebacks=False).write(Tail(handle).read(status))
         if status.state == State.CANCELLED:
-            future.withdraw(stop=False)
+            future.mark_cancelled()
         if future.begin():
             _settle(future, outcomes(handle, status)[0])
+        del self._futures[handle.id]
 
-    def _abandon(self, problem: Error) -> None:
+    def _abandon(self, problem: Exception) -> None:
         with self._lock:
+            self._tracker.close()
             futures, self._futures, self._tracker = self._futures, {}, Tracker()
         for future in futures.values():
-            if future.begin():
+            if future.begin() and not future.done():
                 future.set_exception(problem)
 
 

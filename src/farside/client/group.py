@@ -69,7 +69,13 @@ class Group(Generic[R]):
         return sum(self._record.calls)
 
     def __iter__(self) -> Iterator[R]:
-        return self._in_order(None)
+        ended, due = set(), 0
+        with contextlib.closing(self._ending(None)) as ending:
+            for position in ending:
+                ended.add(position)
+                while due in ended:
+                    yield from self._results(due)
+                    due += 1
 
     def as_completed(self, timeout: float | None = None) -> Iterator[R]:
         """The results as their jobs end."""
@@ -101,15 +107,6 @@ class Group(Generic[R]):
         self._record = self._record._replace(jobs=[handle.id for handle in self._handles])
         write_group(self._home, self._record)
         return self
-
-    def _in_order(self, timeout: float | None) -> Generator[R, None, None]:
-        ended, due = set(), 0
-        with contextlib.closing(self._ending(timeout)) as ending:
-            for position in ending:
-                ended.add(position)
-                while due in ended:
-                    yield from self._results(due)
-                    due += 1
 
     def _ending(self, timeout: float | None) -> Generator[int, None, None]:
         """The position of each job as it ends."""

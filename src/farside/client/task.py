@@ -120,7 +120,7 @@ class Task(Generic[P, R]):
         from farside.client.submission import Submission
 
         if callable(self._work):
-            return Submission(placement), function_payload(self._work, batch)
+            return Submission(placement), function_payload(self._work, batch, placement.cwd)
         environment = {**placement.environment, **placement.spec.env}
         return Submission(placement), command_payload(self._work, batch, placement.cwd, environment)
 

@@ -35,6 +35,11 @@ class Tracker:
             self._pending[handle.id] = handle
             self._due.add(handle.id)
 
+    def doubt(self) -> None:
+        """Have the next poll look at every job."""
+        with self._lock:
+            self._due.update(self._pending)
+
     def poll(self, timeout: float) -> list[tuple[Handle, Status]]:
         """The jobs that may have changed, waiting this long at most for there to be one."""
         changed: Iterable[str] | None = ()
@@ -74,6 +79,10 @@ def updates(
         while len(tracker):
             yield tracker.poll(max(0, min(tick, deadline - time.monotonic())))
             if len(tracker) and time.monotonic() >= deadline:
+                tracker.doubt()  # The consumer may have been the slow one.
+                yield tracker.poll(0)
+                if not len(tracker):
+                    return
                 which = "The job has" if len(tracker) == 1 else f"{len(tracker)} jobs have"
                 waited = format_duration(max(0, seconds))
                 raise WaitTimeout(f"{which} not ended after {waited}, and will go on.")

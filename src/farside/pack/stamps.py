@@ -2,21 +2,13 @@
 
 from __future__ import annotations
 
-import os
 import time
 from collections.abc import Callable, Iterable
 from typing import Generic, TypeVar
 
+from farside.runner.files import Stamp, stamp
+
 T = TypeVar("T")
-Stamp = tuple[int, int, int]
-
-
-def stamp(path: str) -> Stamp | None:
-    try:
-        found = os.stat(path)
-    except OSError:
-        return None
-    return found.st_ctime_ns, found.st_ino, found.st_size
 
 
 def _settled(mark: Stamp | None, read_at: int) -> bool:

@@ -8,6 +8,17 @@ import os
 from collections.abc import Iterable
 from typing import Any
 
+Stamp = tuple[int, int, int]
+
+
+def stamp(path: str) -> Stamp | None:
+    """What differs after any change to a file. The first part is the time of the last one."""
+    try:
+        found = os.stat(path)
+    except OSError:
+        return None
+    return found.st_ctime_ns, found.st_ino, found.st_size
+
 
 def private(path: str, flags: int) -> int:
     """An `opener` for files that only their owner may read."""

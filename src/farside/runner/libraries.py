@@ -26,7 +26,7 @@ FORK_SAFE = [
 # The variables that they read once, as they are imported.
 SETTINGS = (
     r"\b(?:OMP|GOMP|KMP|MKL|OPENBLAS|NUMEXPR|NPY|NUMPY|SCIPY|SKLEARN|JOBLIB|LOKY|PANDAS"
-    r"|ATEN|TORCH[A-Z]*|PYTORCH)_[A-Z]"
+    r"|ATEN|TORCH[A-Z]*|PYTORCH)_[A-Z]|_NUM_THREADS"
 )
 
 

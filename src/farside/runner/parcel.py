@@ -12,6 +12,7 @@ import mmap
 import os
 import pickle
 import sys
+import weakref
 from typing import BinaryIO
 
 from farside.model.record import FORMAT, check_format
@@ -19,8 +20,9 @@ from farside.runner.files import json_line
 
 _PYTHON = "{}.{}".format(*sys.version_info)
 _LARGE = 2**16
-_HUGE = 2**25  # Mapped, not read. A mapping holds a descriptor, so not for many small results.
+_HUGE = 2**25  # Mapped, not read.
 _ALIGN = 4096
+_mapped: weakref.WeakSet[mmap.mmap] = weakref.WeakSet()  # Few, since each holds a descriptor.
 
 
 class Parcel:
@@ -61,8 +63,13 @@ def read_buffers(file: BinaryIO) -> list[bytearray | memoryview]:
             f"it holds code from Python {header['python']}, and this is Python {_PYTHON}"
         )
     mapped = None
-    if sum(header["buffers"]) >= _HUGE and isinstance(file, io.BufferedReader):
-        mapped = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY))
+    if (
+        sum(header["buffers"]) >= _HUGE
+        and isinstance(file, io.BufferedReader)
+        and len(_mapped) < 16
+    ):
+        mapped = memoryview(mapping := mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY))
+        _mapped.add(mapping)
     buffers: list[bytearray | memoryview] = []
     for size in header["buffers"]:
         start = file.seek(-file.tell() % _ALIGN, os.SEEK_CUR)

@@ -96,6 +96,9 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             self.modules.add(thing.__name__)
         elif isinstance(thing, BaseException):
             return reducers.reduce_exception(thing)
+        elif type(thing) is getattr(sys.modules.get("torch"), "Tensor", None):
+            self.modules.add("torch")
+            return reducers.reduce_tensor(thing)
         elif thing is dataclasses.MISSING:
             return getattr, (dataclasses, "MISSING")
         elif isinstance(thing, _DEFINITIONS) or hasattr(type(thing), "_by_value"):

@@ -5,9 +5,11 @@ Stored pickles name the underscored functions of this module: do not move or ren
 
 from __future__ import annotations
 
+import contextlib
 import copyreg
 import enum
 import functools
+import sys
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -90,6 +92,22 @@ def reduce_exception(error: BaseException) -> Any:
         **{n: getattr(error, n) for n in slots if hasattr(error, n)},
     }
     return _exception, (cls, base, args), state, None, None, _restore
+
+
+def _tensor(array: Any) -> Any:
+    return __import__("torch").from_numpy(array)
+
+
+def reduce_tensor(tensor: Any) -> Any:
+    """A large tensor as a NumPy array, whose memory is sent as it is; PyTorch copies it twice."""
+    if (
+        tensor.layout == sys.modules["torch"].strided
+        and tensor.nbytes >= 2**20
+        and not vars(tensor)
+    ):
+        with contextlib.suppress(TypeError, RuntimeError):  # On a GPU, in autograd, or bfloat16.
+            return _tensor, (tensor.numpy(),)
+    return NotImplemented
 
 
 def _cached(function: Callable[..., object], parameters: dict[str, Any]) -> object:
