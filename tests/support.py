@@ -64,6 +64,13 @@ class Gate:
         self.path.touch()
 
 
+class _Process(subprocess.Popen):
+    def __exit__(self, kind, *rest):
+        if kind:  # A failed test must not wait for a process that is waiting for it.
+            self.kill()
+        super().__exit__(kind, *rest)
+
+
 class User:
     """Runs scripts and the `farside` command in new processes."""
 
@@ -73,7 +80,7 @@ class User:
 
     def start(self, *args, **options):
         pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-        return subprocess.Popen(
+        return _Process(
             [self.python, *map(os.fspath, args)], **{**pipes, "text": True, **self.popen, **options}
         )
 
