@@ -25,6 +25,7 @@ def test_from_a_script(user):
     assert "succeeded: time " in done.stderr and " MiB of 512 MiB" in done.stderr
 
 
+@pytest.mark.slow
 def test_from_the_command_line(user):
     assert "200 trees" in user.farside("run", "-f", "examples/job.yaml").stdout
     with open(user.farside("get", "digits").stdout.strip(), "rb") as file:
@@ -60,6 +61,7 @@ job
 """
 
 
+@pytest.mark.slow
 def test_from_a_notebook(tmp_path, monkeypatch):
     for name in ("IPYTHONDIR", "JUPYTER_RUNTIME_DIR", "JUPYTER_DATA_DIR"):
         monkeypatch.setenv(name, str(tmp_path / name))

@@ -190,6 +190,7 @@ def test_multiprocessing_needs_no_main_guard(user, method, preload):
     assert user.script(script).stdout == "the script ran\n(11, 200, -3)\n"
 
 
+@pytest.mark.slow
 def test_a_data_loader_has_its_workers(home):
     torch = pytest.importorskip("torch")
 
@@ -428,6 +429,7 @@ def test_the_definitions_that_scripts_really_have(user):
     )
 
 
+@pytest.mark.slow
 def test_tensors_of_every_kind_arrive_as_they_were(home):
     torch = pytest.importorskip("torch")
     plain = torch.arange(2**20, dtype=torch.float32)

@@ -86,6 +86,7 @@ def test_shared_pages_count_once(limited):
     assert 120 * MIB < run(limited, program)[0]["usage"]["peak_memory"] < 200 * MIB
 
 
+@pytest.mark.slow
 def test_page_cache_does_not_count(limited):
     if subprocess.check_output(["stat", "-fc", "%T", "."]).strip() == b"tmpfs":
         pytest.skip("files here are memory")
@@ -155,6 +156,7 @@ def test_the_limit_rounded_up_is_what_a_job_sees(home, cpus, seen):
     assert look.run() == ((seen, seen) if seen else look())
 
 
+@pytest.mark.slow
 def test_openmp_follows_cpus_unless_env_says_otherwise(home, monkeypatch):
     def pools():
         import sklearn.cluster  # noqa: F401

@@ -105,6 +105,7 @@ def test_no_line_is_lost(user):
     assert out.split() == list(map(str, range(200_000)))
 
 
+@pytest.mark.slow
 def test_memory_stays_flat_however_much_is_printed(user, gate):
     def peak(pid):
         with open(f"/proc/{pid}/status") as status:

@@ -1,5 +1,6 @@
 """A task keeps its function's signature for type checkers."""
 
+import pytest
 from support import write
 
 PROGRAM = """
@@ -15,6 +16,7 @@ PROGRAM = """
     """
 
 
+@pytest.mark.slow
 def test_mypy_sees_through_a_task(user):
     lines = user.run("-m", "mypy", write("program.py", PROGRAM), status=1).stdout.splitlines()
     said = [line.replace("builtins.", "") for line in lines]

@@ -22,6 +22,7 @@ def both(function, **options):
     return task.run(), task.run(), task.options(preload=False).run()
 
 
+@pytest.mark.slow
 def test_libraries_that_a_function_names_are_ready(home):
     def work():
         ready = "sklearn.svm" in sys.modules, "pandas" in sys.modules and "torch" in sys.modules
@@ -41,6 +42,7 @@ def test_libraries_that_a_function_used_are_ready_next_time(home, monkeypatch):
 
 
 @pytest.mark.parametrize("libraries", [("numpy", "scipy", "pandas", "sklearn"), ("torch",)])
+@pytest.mark.slow
 def test_every_listed_library_works_after_a_fork_with_its_own_random_state(home, libraries):
     if not find_spec(libraries[0]):
         pytest.skip(f"{libraries[0]} is not installed")
