@@ -35,7 +35,7 @@ def python39(request, home, monkeypatch):
 
 @pytest.mark.parametrize("preload", [True, False])
 def test_a_function(python39, monkeypatch, preload):
-    monkeypatch.syspath_prepend(".")
+    monkeypatch.syspath_prepend(Path.cwd())
     task = farside.task(__import__("old_work").look, cpus=1, memory="200M", preload=preload)
     path = subprocess.check_output(
         [python39, "-c", "import sys, json; print(json.dumps(sys.path))"]

@@ -35,7 +35,7 @@ def test_libraries_that_a_function_names_are_ready(home):
 
 def test_libraries_that_a_function_used_are_ready_next_time(home, monkeypatch):
     write("indirect.py", "import scipy.sparse")
-    monkeypatch.syspath_prepend(".")
+    monkeypatch.syspath_prepend(Path.cwd())
     first, second, cold = both(lambda: ("scipy.sparse" in sys.modules, __import__("indirect"))[0])
     assert (first, second, cold) == (False, True, False)
     assert not farside.task(lambda: "scipy" in sys.modules).run()
@@ -168,7 +168,7 @@ def test_shutdown_is_the_same(user, leftover):
 @pytest.mark.parametrize("where", ["function", "module"])
 def test_code_that_configures_a_library_before_importing_it(home, monkeypatch, where):
     write("settings.py", "import os\nos.environ['OPENBLAS_NUM_THREADS'] = '1'")
-    monkeypatch.syspath_prepend(".")
+    monkeypatch.syspath_prepend(Path.cwd())
 
     def threads():
         import numpy  # noqa: F401
@@ -242,7 +242,7 @@ def test_a_projects_own_module_wins_over_a_library(user):
 
 
 def test_preloaded_project_code_is_that_of_each_submit(gate, monkeypatch):
-    monkeypatch.syspath_prepend(".")
+    monkeypatch.syspath_prepend(Path.cwd())
     look = farside.task(lambda: sys.modules["heavy"].VERSION, preload="heavy")
     first, jobs = farside.task(gate).submit(), []
     for version in (1, 2):
@@ -268,7 +268,7 @@ def test_a_job_can_be_cancelled_while_its_interpreter_imports(gate, monkeypatch,
     write(
         "slow.py", f"import support\nopen({str(began)!r}, 'w')\nsupport.Gate({str(gate.path)!r})()"
     )
-    monkeypatch.syspath_prepend(".")
+    monkeypatch.syspath_prepend(Path.cwd())
     job = farside.task(Path("ran").touch, preload="slow").submit()
     wait_for(began.exists)
     job.cancel()

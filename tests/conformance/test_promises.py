@@ -49,7 +49,7 @@ def test_1_memory_past_the_limit_ends_a_job(target):
 def test_2_a_job_runs_the_code_as_it_was_at_submit(target, monkeypatch):
     write("recipe.py", "ANSWER = 'as submitted'")
     write("show.py", "import recipe; print(recipe.ANSWER)")
-    monkeypatch.syspath_prepend(".")
+    monkeypatch.syspath_prepend(Path.cwd())
     blocker = target.fill()
     function = target.task(lambda: __import__("recipe").ANSWER).submit()
     command = target.command(["python", "show.py"]).submit()
