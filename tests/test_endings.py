@@ -228,6 +228,7 @@ def test_a_value_survives_a_bad_ending_after_it(home):
     assert caught.value.value == "model"
 
 
+@pytest.mark.slow
 def test_an_exception_shows_while_a_thread_keeps_the_job_alive(user):
     def work():
         threading.Thread(target=threading.Event().wait, args=[100]).start()

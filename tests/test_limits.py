@@ -70,6 +70,7 @@ UNTIL_SAMPLED = """
 """
 
 
+@pytest.mark.slow
 def test_shared_pages_count_once(limited):
     program = f"""
         import mmap, os
@@ -104,6 +105,7 @@ def test_page_cache_does_not_count(limited):
     assert run(limited, program)[0]["usage"]["peak_memory"] < 100 * MIB
 
 
+@pytest.mark.slow
 def test_a_retry_after_out_of_memory_has_double(limited):
     program = f"""
         import os

@@ -106,6 +106,7 @@ def test_a_bad_argument_anywhere_starts_nothing(home):
     assert farside.jobs() == []
 
 
+@pytest.mark.slow
 def test_queued_jobs_need_no_process(home, gate):
     group = farside.task(gate).map(range(300))
     logged(group.jobs[1], "at the gate")

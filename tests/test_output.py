@@ -100,6 +100,7 @@ def test_a_map_shows_its_progress_on_a_terminal(user):
         assert "3/3" in terminal.seen()
 
 
+@pytest.mark.slow
 def test_no_line_is_lost(user):
     out = user.farside("run", sys.executable, "-c", "for n in range(200_000): print(n)").stdout
     assert out.split() == list(map(str, range(200_000)))

@@ -28,6 +28,7 @@ def frozen_files(home, job):
 
 
 @pytest.mark.parametrize("change", ["edited", "deleted"])
+@pytest.mark.slow
 def test_commands_run_frozen_code_under_its_real_paths(project, gate, change):
     write("pkg/__init__.py", "")
     write("pkg/__main__.py", "from pkg.space import deep; print(deep.WORD)")

@@ -33,6 +33,7 @@ def test_libraries_that_a_function_names_are_ready(home):
     assert both(work) == (((True, False), [1]), ((True, False), [1]), ((False, False), [1]))
 
 
+@pytest.mark.slow
 def test_libraries_that_a_function_used_are_ready_next_time(home, monkeypatch):
     write("indirect.py", "import scipy.sparse")
     monkeypatch.syspath_prepend(Path.cwd())
