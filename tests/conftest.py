@@ -24,8 +24,21 @@ SETTINGS = "[targets.local]\ncpus = 2\ngrace = 1\n"
 
 
 def pytest_addoption(parser):
-    parser.addoption("--target", default="local", help="the target of the conformance suite")
+    parser.addoption("--testbed", action="store_true", help="fail where a service is missing")
     parser.addoption("--python39", help="a Python 3.9, on which to test the agent and the runner")
+
+
+@pytest.fixture(scope="session")
+def testbed(request):
+    """`testbed("REGISTRY")` is the variable TESTBED_REGISTRY, and skips the test if it is unset."""
+
+    def variable(name):
+        if f"TESTBED_{name}" not in os.environ:
+            give_up = pytest.fail if request.config.getoption("--testbed") else pytest.skip
+            give_up("needs the testbed: python3 scripts/dev.py testbed")
+        return os.environ[f"TESTBED_{name}"]
+
+    return variable
 
 
 @pytest.fixture(scope="session")

@@ -57,6 +57,10 @@ for _error in (Error, *Error.__subclasses__(), JobFailed, OutOfMemory, JobCancel
         _error.__module__ = "farside"
 
 
+def missing_extra(extra: str, purpose: str) -> str:
+    return f"{purpose} needs more packages: pip install 'farside[{extra}]'."
+
+
 def suggest(word: object, choices: Iterable[str]) -> str:
     """A sentence that offers the nearest of `choices`, or all of them if none is near."""
     import difflib

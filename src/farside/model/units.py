@@ -116,6 +116,11 @@ def format_duration(seconds: float) -> str:
     return f"{count}{large}" + (f"{rest}{small}" if rest else "")
 
 
+def format_progress(done: int, total: int | None) -> str:
+    """`120 MiB of 2 GiB`, or the first alone where the total is unknown."""
+    return format_size(done) + (f" of {format_size(total)}" if total else "")
+
+
 def count_of(number: float, noun: str) -> str:
     """`1 CPU`, `2 CPUs`, `0.5 CPUs`."""
     return f"{number:g} {noun}{'' if number == 1 else 's'}"

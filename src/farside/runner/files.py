@@ -80,3 +80,14 @@ def json_lines(data: bytes) -> list[dict[str, Any]]:
 def discard(path: str) -> None:
     with contextlib.suppress(FileNotFoundError):
         os.unlink(path)
+
+
+def remove_tree(path: str) -> None:
+    """Delete what is at `path`, if anything, read-only folders included. Links are not followed."""
+    if os.path.islink(path) or not os.path.isdir(path):
+        discard(path)
+        return
+    os.chmod(path, 0o700)
+    for name in os.listdir(path):
+        remove_tree(f"{path}/{name}")
+    os.rmdir(path)

@@ -11,7 +11,15 @@ from collections.abc import Iterator
 from farside.agent.home import Home
 from farside.model.errors import Error
 from farside.model.record import Record
-from farside.runner.files import append, json_line, read_bytes, write_json, write_whole
+from farside.runner.files import (
+    append,
+    discard,
+    json_line,
+    read_bytes,
+    remove_tree,
+    write_json,
+    write_whole,
+)
 from farside.runner.folder import RECORD
 
 _ALPHABET = "0123456789abcdefghjkmnpqrstvwxyz"
@@ -68,17 +76,9 @@ class JobStore:
             ) from None
 
     def remove(self, id: str) -> None:
-        import shutil
-
         folder = self.home.job(id)
-        with contextlib.suppress(FileNotFoundError):
-            os.unlink(folder / RECORD)  # First, so that a half-removed job is not a job.
-        for parent, names, _ in os.walk(folder.path):  # A job may have left read-only folders.
-            for path in (os.path.join(parent, name) for name in names):
-                if not os.path.islink(path):
-                    os.chmod(path, 0o700)
-        if os.path.isdir(folder.path):
-            shutil.rmtree(folder.path)
+        discard(folder / RECORD)  # First, so that a half-removed job is not a job.
+        remove_tree(folder.path)
 
     def newest(self, name: str | None = None) -> Iterator[str]:
         """Job ids from the newest back. The cost is that of the entries taken, not of the past."""

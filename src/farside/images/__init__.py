@@ -1,0 +1,1 @@
+"""Container images, made and pushed without a daemon."""

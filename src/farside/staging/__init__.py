@@ -1,0 +1,1 @@
+"""What is done for a job before it is given resources: its image, environment and inputs."""

@@ -1,0 +1,41 @@
+"""Things that are made once, however many processes want them at the same moment."""
+
+from __future__ import annotations
+
+import fcntl
+import hashlib
+import json
+import os
+from collections.abc import Callable
+
+from farside.runner.files import private, remove_tree
+
+
+def key_of(*facts: object) -> str:
+    """A file name that stands for these facts."""
+    return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:24]
+
+
+def once(path: str, make: Callable[[str], object], waiting: Callable[[], object] = str) -> str:
+    """Return `path`, which `make` creates under another name unless it is there already.
+
+    `make` gets a path at which nothing is yet. `waiting` is called if another process is at it.
+    """
+    if os.path.lexists(path):
+        return path
+    os.makedirs(os.path.dirname(path), 0o700, exist_ok=True)
+    with open(f"{path}.lock", "ab", opener=private) as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            waiting()
+            fcntl.flock(lock, fcntl.LOCK_EX)
+        if not os.path.lexists(path):
+            draft = f"{path}.draft"
+            remove_tree(draft)  # A killed maker's.
+            try:
+                make(draft)
+                os.rename(draft, path)
+            finally:
+                remove_tree(draft)
+    return path

@@ -1,0 +1,35 @@
+# Podman's service, with containers on 10.77.2.0/24. The client reaches it by CONTAINER_HOST.
+podman_needs=image
+
+podman_install() { apt_install podman runc netavark; }
+
+tb_podman() { inside podman --url "unix://$RUN/podman.sock" "$@"; }
+
+podman_up() {
+    mkdir -p "$RUN/podman-networks"
+    cat >"$RUN/containers.conf" <<TOML
+[containers]
+default_ulimits = ["nofile=1024:1024", "nproc=4096:4096"] # its own are above what root may set here
+init_path = "/usr/bin/catatonit"
+[network]
+network_backend = "netavark"
+network_config_dir = "$RUN/podman-networks"
+default_subnet = "10.77.2.0/24"
+[engine]
+cgroup_manager = "cgroupfs"
+events_logger = "file"
+runtime = "runc"
+TOML
+    printf '[[registry]]\nlocation = "%s"\ninsecure = true\n' "$REGISTRY" >"$RUN/registries.conf"
+    daemon podman env CONTAINERS_CONF="$RUN/containers.conf" \
+        CONTAINERS_REGISTRIES_CONF="$RUN/registries.conf" \
+        podman --root "$RUN/podman" --storage-driver overlay system service --time 0 \
+        "unix://$RUN/podman.sock"
+    wait_for podman podman_ready
+    quietly tb_podman pull "$REGISTRY/python:latest"
+    quietly tb_podman tag "$REGISTRY/python:latest" "docker.io/library/python:$IMAGE_PYTHON"
+}
+
+podman_ready() { tb_podman version; }
+
+podman_env() { exports CONTAINER_HOST="unix://$RUN/podman.sock" CONTAINERS_CONF="$RUN/containers.conf"; }
