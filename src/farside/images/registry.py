@@ -1,0 +1,335 @@
+"""The registry API: reaching a repository, logging in, and moving manifests and blobs."""
+
+from __future__ import annotations
+
+import base64
+import contextlib
+import functools
+import hashlib
+import ipaddress
+import json
+import os
+import re
+import time
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any, ParamSpec, TypeVar
+from urllib.parse import urljoin, urlsplit
+
+import docker.auth
+import docker.errors
+import requests
+import urllib3
+
+from farside.images.reference import HUB, Reference
+from farside.model.errors import TargetError
+from farside.model.units import MIB, format_progress
+
+Json = dict[str, Any]
+Body = Callable[[], contextlib.AbstractContextManager[Any]]  # Opened anew for each try.
+P = ParamSpec("P")
+T = TypeVar("T")
+
+INSECURE = "FARSIDE_INSECURE_REGISTRIES"
+OCI = "application/vnd.oci.image.manifest.v1+json"
+DOCKER = "application/vnd.docker.distribution.manifest.v2+json"
+_ACCEPT = (
+    f"{OCI}, {DOCKER}, application/vnd.oci.image.index.v1+json, "
+    "application/vnd.docker.distribution.manifest.list.v2+json"
+)
+_DENIED = (401, 403, 405)
+_FIELD = r'(\w+)=(?:"([^"]*)"|([^,\s]*))'
+
+
+class _Passing(TargetError):
+    """A failure that may not happen again."""
+
+
+def retried(action: Callable[P, T]) -> Callable[P, T]:
+    """Start over after a lost connection, a 429 or a 5xx. Half an upload cannot be resumed."""
+
+    def attempts(*args: P.args, **options: P.kwargs) -> T:
+        for pause in (0.25, 1, 4):
+            with contextlib.suppress(_Passing):
+                return action(*args, **options)
+            time.sleep(pause)
+        try:
+            return action(*args, **options)
+        except _Passing as error:
+            raise TargetError(str(error)) from error.__cause__
+
+    return attempts
+
+
+def digest_of(data: bytes) -> str:
+    return f"sha256:{hashlib.sha256(data).hexdigest()}"
+
+
+class Stream:
+    """A blob on its way, which tells its progress and is checked against its digest at the end."""
+
+    def __init__(self, file: Any, blob: Json, progress: Callable[[str], object]) -> None:
+        self._file, self._blob, self._progress = file, blob, progress
+        self._hashed, self._done = hashlib.sha256(), 0
+
+    def __len__(self) -> int:
+        return int(self._blob["size"])
+
+    def read(self, size: int = MIB) -> bytes:
+        digest = self._blob["digest"]
+        try:
+            data: bytes = self._file.read(size)
+        except urllib3.exceptions.HTTPError as error:
+            raise _Passing(f"The download of {digest} broke off; try again.") from error
+        self._hashed.update(data)
+        if size and not data and digest != f"sha256:{self._hashed.hexdigest()}":
+            raise TargetError(f"The blob {digest} is damaged: its bytes have another digest.")
+        if self._done % MIB + len(data) >= MIB:
+            self._progress(format_progress(self._done + len(data), len(self)))
+        self._done += len(data)
+        return data
+
+
+class Registry:
+    """One repository. It logs in when the registry asks, and again when a token runs out."""
+
+    def __init__(self, name: Reference, *, push: bool = False, source: str | None = None) -> None:
+        """`source` is another repository of the same registry, from which to `mount`."""
+        self._name, self._push, self._source = name, push, source
+        self._session = requests.Session()
+        self._session.headers["Accept-Encoding"] = "identity"
+        self._authorization: str | None = None
+        self._exposed: str | None = None  # The plain HTTP host from which a login was withheld.
+
+    @retried
+    def manifest(self, version: str) -> tuple[Json, str]:
+        """The manifest or index of a tag or a digest, and its digest."""
+        reply = self._call("GET", f"manifests/{version}", also=404, headers={"Accept": _ACCEPT})
+        if reply.status_code == 404:
+            raise TargetError(f"There is no image {self._name}; check its name and tag.")
+        if ":" in version and version != digest_of(reply.content):
+            raise TargetError(f"{self._name.host} sent another manifest than {version}.")
+        return self._json(reply.content), digest_of(reply.content)
+
+    @retried
+    def config(self, blob: Json) -> Json:
+        with self.download(blob, str) as stream:
+            return self._json(b"".join(iter(stream.read, b"")))
+
+    @contextlib.contextmanager
+    def download(self, blob: Json, progress: Callable[[str], object]) -> Iterator[Stream]:
+        """Whatever reads this should be `retried`."""
+        with self._call("GET", f"blobs/{blob['digest']}", stream=True) as reply:
+            yield Stream(reply.raw, blob, progress)
+
+    @retried
+    def has(self, blob: Json) -> bool:
+        return self._call("HEAD", f"blobs/{blob['digest']}", also=404).ok
+
+    def mount(self, blob: Json) -> bool:
+        """Whether the registry agreed to share the blob with the source repository."""
+        query = {"mount": blob["digest"], "from": self._source}
+        with contextlib.suppress(TargetError):
+            reply = self._call("POST", "blobs/uploads/", params=query)
+            if reply.status_code == 201:
+                return True
+            self._call("DELETE", _location(reply))  # It opened an upload instead.
+        return False
+
+    @retried
+    def try_upload(self) -> None:
+        reply = self._call("POST", "blobs/uploads/")
+        with contextlib.suppress(TargetError):
+            self._call("DELETE", _location(reply))
+
+    @retried
+    def upload(self, blob: Json, body: Body) -> None:
+        place = _location(self._call("POST", "blobs/uploads/"))
+        place += f"{'&' if '?' in place else '?'}digest={blob['digest']}"
+        self._call("PUT", place, body, headers={"Content-Type": "application/octet-stream"})
+
+    @retried
+    def publish(self, tag: str, manifest: bytes, kind: str) -> None:
+        body = functools.partial(contextlib.nullcontext, manifest)
+        self._call("PUT", f"manifests/{tag}", body, headers={"Content-Type": kind})
+
+    @functools.cached_property
+    def _origin(self) -> str:
+        host = f"registry-1.{HUB}" if self._name.host == HUB else self._name.host
+        try:
+            self._send("GET", f"https://{host}/v2/", timeout=15)
+            return f"https://{host}"
+        except _Passing as error:
+            cause = error.__cause__
+            if "CERTIFICATE_VERIFY_FAILED" in str(cause):
+                raise TargetError(
+                    f"The certificate of {host} is not trusted; "
+                    "set REQUESTS_CA_BUNDLE to a file with that of its authority."
+                ) from cause
+            no_tls = isinstance(cause, requests.exceptions.SSLError)
+            shut = type(cause) is requests.ConnectionError  # Port 443 is, but 80 may not be.
+            if no_tls or (shut and _allowed(f"http://{host}")):
+                with contextlib.suppress(_Passing):
+                    self._send("GET", f"http://{host}/v2/", timeout=15)
+                    return f"http://{host}"
+            raise TargetError(str(error)) from cause
+
+    def _call(
+        self,
+        method: str,
+        path: str,
+        body: Body = contextlib.nullcontext,
+        also: int | None = None,
+        **options: Any,
+    ) -> requests.Response:
+        """A reply that is a success or has the status `also`."""
+        url = urljoin(f"{self._origin}/v2/{self._name.repository}/", path)
+        logged_in = False
+        for _ in range(10):
+            at_home = _place(url) == _place(self._origin)
+            with body() as data:
+                authorization = self._authorization if at_home else None
+                reply = self._send(method, url, authorization, data=data, **options)
+            if reply.is_redirect:
+                url = _location(reply)
+            elif reply.status_code == 401 and at_home and not logged_in:
+                self._log_in(reply.headers.get("WWW-Authenticate", ""))
+                logged_in = True
+            else:
+                break
+            reply.close()
+        if reply.status_code >= 300 and reply.status_code != also:
+            raise self._failure(reply)
+        return reply
+
+    def _send(
+        self, method: str, url: str, authorization: str | None = None, **options: Any
+    ) -> requests.Response:
+        try:
+            host = urlsplit(url).netloc
+        except ValueError as error:
+            raise TargetError(f"{url} is not an address; check the registry's name.") from error
+        if not _allowed(url):
+            raise TargetError(f"{host} does not offer HTTPS; to do without, list it in {INSECURE}.")
+
+        def sign(request: requests.PreparedRequest) -> requests.PreparedRequest:
+            if authorization:
+                request.headers["Authorization"] = authorization
+            return request
+
+        options.setdefault("timeout", (30, 300))
+        if _local(url):
+            options["proxies"] = {"no_proxy": urlsplit(url).hostname}
+        try:  # Without an `auth` of ours, requests would take a password from .netrc.
+            return self._session.request(method, url, auth=sign, allow_redirects=False, **options)
+        except OSError as error:
+            raise _Passing(
+                f"Cannot reach {host} ({_root_cause(error)}); check the name and the network."
+            ) from error
+
+    def _log_in(self, challenge: str) -> None:
+        fields = {k.lower(): a or b for k, a, b in re.findall(_FIELD, challenge)}
+        realm = fields.get("realm", "") if challenge.lower().startswith("bearer") else None
+        login = {}
+        if exposed := [url for url in (self._origin, realm) if url and not _confidential(url)]:
+            self._exposed = urlsplit(exposed[0]).netloc
+        else:
+            login = _credentials(self._name.host)
+        pair = f"{login.get('username')}:{login.get('password')}".encode()
+        basic = f"Basic {base64.b64encode(pair).decode()}" if "password" in login else None
+        if not realm:
+            self._authorization = basic
+            return
+        scopes = [f"repository:{self._name.repository}:{'pull,push' if self._push else 'pull'}"]
+        scopes += [f"repository:{self._source}:pull"] if self._source else []
+        query = {"service": fields.get("service"), "scope": scopes}
+        if token := login.get("identitytoken"):
+            grant = {"grant_type": "refresh_token", "refresh_token": token, "client_id": "farside"}
+            reply = self._send("POST", realm, data=query | grant | {"scope": " ".join(scopes)})
+        else:
+            reply = self._send("GET", realm, basic, params=query)
+        if reply.status_code != 200:
+            raise self._failure(reply)
+        answer = self._json(reply.content)
+        self._authorization = f"Bearer {answer.get('token') or answer.get('access_token')}"
+
+    def _failure(self, reply: requests.Response) -> TargetError:
+        host, repository, *_ = self._name
+        status, said = reply.status_code, reply.reason
+        with contextlib.suppress(ValueError, LookupError, TypeError, OSError):
+            said = reply.json()["errors"][0]["message"]
+        if status == 429 or status >= 500:
+            return _Passing(f"{host} is not serving requests ({status}: {said}); try again later.")
+        refused = f"{host} refused a {'push to' if self._push else 'pull of'} {repository}"
+        cure = f"; check the name, and run `docker login {host}`"
+        if self._exposed:
+            cure += f". To log in over plain HTTP, list {self._exposed} in {INSECURE}"
+        return TargetError(f"{refused} ({status}: {said}){cure if status in _DENIED else ''}.")
+
+    def _json(self, data: bytes) -> Json:
+        with contextlib.suppress(ValueError):
+            if isinstance(value := json.loads(data), dict):
+                return value
+        raise TargetError(f"{self._name.host} does not answer as a registry does; check the name.")
+
+
+def _credentials(host: str) -> dict[str, str]:
+    """A username and password, an identitytoken, or nothing, from Docker's or Podman's login."""
+    for path in (
+        os.getenv("REGISTRY_AUTH_FILE", ""),
+        f"{os.getenv('DOCKER_CONFIG') or os.path.expanduser('~/.docker')}/config.json",
+        f"{os.getenv('XDG_RUNTIME_DIR') or os.path.expanduser('~/.config')}/containers/auth.json",
+    ):
+        if not os.path.isfile(path):
+            continue
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")  # It warns of a missing helper, and then raises.
+                found = docker.auth.load_config(path).resolve_authconfig(host)
+        except (docker.errors.DockerException, ValueError, KeyError, AttributeError) as error:
+            why = " ".join(str(error.__cause__ or error).split()).rstrip(".")
+            raise TargetError(
+                f"Cannot get the login for {host} ({why}); "
+                f"mend {path} or the credential helper that it names."
+            ) from error
+        if found:
+            return {key.lower(): value for key, value in found.items()}
+    return {}
+
+
+def _location(reply: requests.Response) -> str:
+    return urljoin(reply.url, reply.headers.get("Location", ""))
+
+
+def _place(url: str) -> tuple[str, str]:
+    scheme, host, *_ = urlsplit(url)
+    return scheme, host.lower().removesuffix(":443" if scheme == "https" else ":80")
+
+
+def _local(url: str) -> bool:
+    host = urlsplit(url).hostname or ""
+    with contextlib.suppress(ValueError):
+        return ipaddress.ip_address(host).is_loopback
+    return host == "localhost"
+
+
+def _confidential(url: str) -> bool:
+    """Whether credentials may go there."""
+    parts = urlsplit(url)
+    listed = os.getenv(INSECURE, "").lower().replace(",", " ").split()
+    named = parts.netloc.lower() in listed or parts.hostname in listed
+    return parts.scheme == "https" or _local(url) or named
+
+
+def _allowed(url: str) -> bool:
+    """Whether anything at all may go there."""
+    with contextlib.suppress(ValueError):
+        if ipaddress.ip_address(urlsplit(url).hostname or "").is_private:
+            return True
+    return _confidential(url)
+
+
+def _root_cause(error: BaseException) -> str:
+    while deeper := error.__cause__ or error.__context__:
+        error = deeper
+    return str(getattr(error, "strerror", None) or error)
