@@ -53,6 +53,11 @@ def home(tmp_path, monkeypatch, used_homes):
     """A new state folder and working directory, on a machine of two CPUs and no GPU."""
     for name in [n for n in os.environ if n.startswith("FARSIDE_") or n.endswith("_DEVICES")]:
         monkeypatch.delenv(name)
+    for name in [name for name in os.environ if name.startswith(("PIP_", "UV_"))]:
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("PIP_CONFIG_FILE", os.devnull)
+    monkeypatch.setenv("PIP_NO_INDEX", "1")
+    monkeypatch.setenv("PIP_FIND_LINKS", str(tmp_path / "wheels"))
     path = tmp_path / "home"
     write(path / "config.toml", SETTINGS)
     for tool in ("nvidia-smi", "amd-smi", "rocm-smi"):
@@ -67,6 +72,20 @@ def home(tmp_path, monkeypatch, used_homes):
     monkeypatch.chdir(tmp_path)
     write(path / "config.toml", SETTINGS)
     shut_down(path)
+
+
+@pytest.fixture
+def engines(home, testbed):
+    """Docker and Podman, in which the testbed's image has the name of the official one."""
+    if testbed("PYTHON") != "{}.{}".format(*sys.version_info):
+        pytest.skip(f"the testbed's image has Python {testbed('PYTHON')}")
+
+
+@pytest.fixture
+def index(home, testbed, monkeypatch):
+    """The testbed's package index, beside the folder `../wheels` that every test has."""
+    monkeypatch.delenv("PIP_NO_INDEX")
+    monkeypatch.setenv("PIP_INDEX_URL", testbed("INDEX"))
 
 
 @pytest.fixture

@@ -15,7 +15,7 @@ ROOT = Path(__file__).parent.parent
 
 
 def wait_for(condition, seconds=30):
-    """The first true value of `condition()`."""
+    """The first true value of `condition()`. Jobs import this file, so it needs no pytest."""
     deadline = time.monotonic() + seconds
     while not (value := condition()):
         assert time.monotonic() < deadline, f"{condition} did not come true"
@@ -114,11 +114,46 @@ def runner_pid(job):
 
 
 def processes_of(home):
-    """The agent, interpreters, runners and warm jobs that serve a state folder."""
+    """The agent, interpreters, runners and jobs that serve a state folder."""
     import psutil
 
-    found = psutil.process_iter(["cmdline"])
-    return [process for process in found if str(home) in (process.info["cmdline"] or ())]
+    return [
+        process
+        for process in psutil.process_iter(["cmdline", "environ"])
+        if str(home) in (process.info["cmdline"] or ())
+        or (process.info["environ"] or {}).get("FARSIDE_ATTEMPT_DIR", "").startswith(f"{home}/")
+    ]
+
+
+def containers(engine="docker"):
+    """Those of the current state folder's jobs, running or not."""
+    listed = subprocess.check_output([engine, "ps", "--all", "--format={{.Names}}"], text=True)
+    jobs = os.listdir(Path(os.environ["FARSIDE_HOME"], "jobs"))
+    return [name for name in listed.split() if any(job in name for job in jobs)]
+
+
+def git(*words, cwd="."):
+    identity = ["-c", "user.name=test", "-c", "user.email=test@example.org"]
+    return subprocess.check_output(["git", *identity, *words], cwd=cwd, text=True)
+
+
+def wheel(folder, name, version="1.0", requires=(), code=""):
+    """Write a wheel of one module, which has the package's name and knows its VERSION."""
+    import zipfile
+
+    stem, info = f"{name}-{version}", f"{name}-{version}.dist-info"
+    needs = "".join(f"Requires-Dist: {need}\n" for need in requires)
+    files = {
+        f"{name}.py": f"VERSION = {version!r}\n{code}",
+        f"{info}/METADATA": f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n{needs}",
+        f"{info}/WHEEL": "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n",
+    }
+    files[f"{info}/RECORD"] = "".join(f"{file},,\n" for file in (*files, f"{info}/RECORD"))
+    Path(folder).mkdir(parents=True, exist_ok=True)
+    with zipfile.ZipFile(path := Path(folder, f"{stem}-py3-none-any.whl"), "w") as archive:
+        for file, text in files.items():
+            archive.writestr(file, text)
+    return path.absolute()
 
 
 def shut_down(home):

@@ -7,7 +7,7 @@ IMAGE_PYTHON=3.11 # Debian 12's
 image_install() {
     apt_install mmdebstrap docker-registry skopeo busybox-static
     mkdir -p "$CACHE/rootfs"
-    image_bootstrap python python3,python-is-python3,ca-certificates,procps
+    image_bootstrap python python3,python-is-python3,ca-certificates,procps,libstdc++6,libgomp1
     image_busybox bare
     rm -rf "$CACHE/oci"
     image_pack python '"Cmd": ["python3"]'

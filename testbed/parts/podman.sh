@@ -5,11 +5,25 @@ podman_install() { apt_install podman runc netavark; }
 
 tb_podman() { inside podman --url "unix://$RUN/podman.sock" "$@"; }
 
+# podman_confined CGROUP COMMAND...: Podman has no setting for its parent cgroup, so it is shown
+# ours as the root.
+podman_confined() {
+    local root
+    for root in /sys/fs/cgroup/*/; do echo $$ >"$root$1/cgroup.procs"; done
+    shift
+    exec unshare --cgroup --mount --propagation slave bash -ec '
+        while read -r _ point kind options _; do
+            umount "$point"
+            mount -t "$kind" -o "$options" cgroup "$point"
+        done <<<"$(grep " /sys/fs/cgroup/" /proc/mounts)"
+        exec "$@"' - "$@"
+}
+
 podman_up() {
     mkdir -p "$RUN/podman-networks"
     cat >"$RUN/containers.conf" <<TOML
 [containers]
-default_ulimits = ["nofile=1024:1024", "nproc=4096:4096"] # its own are above what root may set here
+default_ulimits = ["nofile=1024:1024", "nproc=4096:4096"] # its own may be more than root can set
 init_path = "/usr/bin/catatonit"
 [network]
 network_backend = "netavark"
@@ -23,6 +37,7 @@ TOML
     printf '[[registry]]\nlocation = "%s"\ninsecure = true\n' "$REGISTRY" >"$RUN/registries.conf"
     daemon podman env CONTAINERS_CONF="$RUN/containers.conf" \
         CONTAINERS_REGISTRIES_CONF="$RUN/registries.conf" \
+        bash -c "$(declare -f podman_confined); podman_confined \"\$@\"" - "$CGROUP" \
         podman --root "$RUN/podman" --storage-driver overlay system service --time 0 \
         "unix://$RUN/podman.sock"
     wait_for podman podman_ready

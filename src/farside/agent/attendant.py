@@ -15,16 +15,18 @@ from typing import Any
 
 from farside.agent.gpus import Gpu, visibility
 from farside.agent.home import HOST, Home
-from farside.agent.link import summon
+from farside.agent.link import revive
 from farside.agent.ticket import Ticket
 from farside.model.resources import Resources
+from farside.runner.enclosure import Enclosure
 from farside.runner.files import append, discard
 from farside.runner.launch import Launch
 from farside.runner.processes import adopt_orphans
+from farside.runner.stage import Staged
 from farside.runner.supervisor import Supervisor
 
 
-def _launch(home: Home, job: str, grant: dict[str, Any]) -> Launch:
+def launch_of(home: Home, job: str, grant: dict[str, Any]) -> Launch:
     folder, ticket = home.job(job), Ticket.read(home.ticket(job))
     record, gpus = folder.record(), [Gpu(*gpu) for gpu in grant["gpus"]]
     return Launch(
@@ -33,13 +35,24 @@ def _launch(home: Home, job: str, grant: dict[str, Any]) -> Launch:
         attempt=grant["attempt"],
         resources=Resources(record.spec.cpus, grant["memory"], record.spec.gpus),
         surroundings=ticket.surroundings,
+        home=home.path,
         blobs=home.blobs,
         cores=grant["cores"],
         gpus=[gpu.id for gpu in gpus],
         variables=visibility(gpus, ticket.surroundings.environment),
         most_memory=ticket.pool.memory,
         grace=ticket.grace,
+        staging=ticket.staging,
+        staged=Staged(**grant.get("staged", {})),
     )
+
+
+def enclosure_of(launch: Launch) -> Enclosure:
+    if launch.staging and launch.staging.engine:
+        from farside.runner.container import Container
+
+        return Container(launch)
+    return Enclosure(launch)
 
 
 class _Lifeline:
@@ -68,15 +81,11 @@ class _Lifeline:
 
     def _replace_agent(self) -> None:
         """The queue moves on, and jobs inside this one find an agent, with no client present."""
-        if not os.path.isdir(self._home.queue):
-            return
-        # A dying agent closes its lock a moment after its connections; one that keeps dying
-        # must not be restarted in a tight loop.
-        time.sleep(1 if time.monotonic() - self._summoned < 2 else 0.05)
+        if time.monotonic() - self._summoned < 2:  # It must not be restarted in a tight loop.
+            time.sleep(1)
         self._summoned = time.monotonic()
         adopt_orphans(False)  # The agent is not one of the job's processes.
-        with contextlib.suppress(OSError):
-            summon(self._home)
+        revive(self._home)
         adopt_orphans()
 
     def close(self) -> None:
@@ -84,17 +93,19 @@ class _Lifeline:
             connection.close()
 
 
-def attend(home: Home, job: str, grant: dict[str, Any], listener: socket.socket) -> Launch | None:
-    """Be the runner of one attempt. Returns the launch in the job's own process, and None here."""
+def attend(
+    home: Home, job: str, grant: dict[str, Any], listener: socket.socket
+) -> Enclosure | None:
+    """Be the runner of one attempt. Returns None here, and the enclosure in the job's process."""
     try:
-        launch = _launch(home, job, grant)
+        launch = launch_of(home, job, grant)
         if launch.folder.cancelled() or not launch.folder.claim(launch.attempt):
             listener.close()
             return None
-        supervisor = Supervisor(launch)
+        supervisor = Supervisor(enclosure := enclosure_of(launch))
         if supervisor.start(host=HOST):
             listener.close()
-            return launch
+            return enclosure
         lifeline = _Lifeline(home, listener, supervisor)
         if supervisor.finish():
             discard(home.ticket(job))

@@ -28,6 +28,10 @@ class Home:
         return f"{self.path}/blobs"
 
     @property
+    def environments(self) -> str:
+        return f"{self.path}/environments"
+
+    @property
     def host(self) -> str:
         return f"{self.path}/hosts/{HOST}"
 

@@ -89,6 +89,14 @@ def summon(home: Home, first: recipes.Recipe | None = None) -> None:
                 ours.shutdown(socket.SHUT_WR)
 
 
+def revive(home: Home) -> None:
+    """Replace an agent whose connection has just closed, unless its home is gone."""
+    time.sleep(0.05)  # It closes its lock a moment after its connections.
+    if os.path.isdir(home.queue):
+        with contextlib.suppress(OSError):
+            summon(home)
+
+
 def enclosing_job(home: Home) -> str | None:
     """The job of this home that the current process belongs to."""
     job = os.environ.get("FARSIDE_JOB_ID", "")

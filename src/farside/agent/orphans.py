@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import signal
 import time
 
+from farside.agent.home import Home
+from farside.agent.ticket import Ticket
+from farside.model.errors import TargetError
 from farside.runner import processes
 from farside.runner.cgroup import Cgroup
-from farside.runner.folder import JobFolder, Progress, in_attempt
+from farside.runner.folder import Progress, in_attempt
 
 
-def kill_orphans(folder: JobFolder, progress: Progress, seen_to_die: bool) -> None:
-    started = progress.started or {}
+def kill_orphans(home: Home, job: str, progress: Progress, seen_to_die: bool) -> None:
+    folder, started = home.job(job), progress.started or {}
     cgroup = started.get("cgroup") and Cgroup(**started["cgroup"])
     # If it died some time ago, its process id may since have become a stranger's session.
     session = started.get("runner") if seen_to_die else None
@@ -25,3 +29,10 @@ def kill_orphans(folder: JobFolder, progress: Progress, seen_to_die: bool) -> No
         time.sleep(0.01)
     if cgroup:
         cgroup.remove()
+    if container := started.get("container"):
+        from farside.runner.engine import remove
+
+        ticket = Ticket.read(home.ticket(job))
+        assert ticket.staging and ticket.staging.engine
+        with contextlib.suppress(TargetError):  # With no daemon, nothing is running.
+            remove(ticket.staging.engine, container, ticket.surroundings.environment)

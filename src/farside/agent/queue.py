@@ -4,80 +4,30 @@ from __future__ import annotations
 
 import contextlib
 import json
-import math
 import os
 import selectors
 import socket
 import time
 import traceback
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator
 
-from farside.agent.admission import Admission, Need, Pool, Share
-from farside.agent.enforcement import scope
+from farside.agent.admission import Admission, Share
+from farside.agent.entry import Entry
 from farside.agent.gpus import Gpu
 from farside.agent.home import Home
-from farside.agent.interpreters import Interpreter, Interpreters
+from farside.agent.interpreters import Interpreters
 from farside.agent.link import connect, listen
 from farside.agent.orphans import kill_orphans
-from farside.agent.recipes import Recipe, recipe
+from farside.agent.stagers import Stagers
 from farside.agent.ticket import Ticket
-from farside.model.record import Record
 from farside.model.retry import retry_with
 from farside.model.spec import Options
 from farside.model.status import State, Status
 from farside.runner import endings
 from farside.runner.files import append, discard, read_bytes
 from farside.runner.folder import AGENT_EVENTS, CANCEL, IMPORTED, JobFolder, Progress, in_attempt
-from farside.runner.launch import code_variables
 
-KEEP_WARM = 300.0
 _POLLING = 0.5
-
-
-@dataclass(eq=False, repr=False)
-class _Job:
-    record: Record
-    folder: JobFolder
-    arrived: int
-    pool: Pool
-    parent: str | None  # The job that submitted it, or failing that one that waits for it.
-    watched_by: str | None
-    progress: Progress = field(default_factory=Progress)
-    after: set[str] = field(default_factory=set)  # The jobs that have yet to succeed.
-    first_polled: float = math.inf  # By its parent.
-    runner: socket.socket | None = None
-    interpreter: Interpreter | None = None
-    environment: Mapping[str, str] = field(default_factory=dict)  # Only while it runs.
-    false_starts: int = 0
-
-    @property
-    def need(self) -> Need:
-        resources = self.progress.resources(self.record.spec)
-        return Need(resources, self.pool, self.parent, self.record.group, self.record.parallel)
-
-    def recipe(self, modules: list[str] | None, blobs: str) -> Recipe:
-        """The interpreter for a start with these modules imported, or with None for a cold one."""
-        spec, call = self.record.spec, None if modules is None else self.record.call
-        made = recipe(spec, call and call.python, self.environment, len(self.pool.cores))
-        if call and made.warm:
-            libraries = frozenset(module.partition(".")[0] for module in modules or ())
-            made = made._replace(
-                library_path=tuple(call.library_path or call.path),
-                libraries=libraries,
-                cores=self.pool.cores,
-            )
-            if call.library_path is None:  # Then it imports frozen code, and serves only that.
-                frozen = code_variables(blobs, self.record.code).items()
-                made = made._replace(environment=frozenset(frozen).union(made.environment or ()))
-        return (
-            made._replace(python=(*scope(), *made.python)) if spec.resources.memory_limit else made
-        )
-
-    @property
-    def keep_warm(self) -> float:
-        keep = self.record.spec.keep_warm
-        return KEEP_WARM if keep is None else keep
 
 
 class Queue:
@@ -95,8 +45,9 @@ class Queue:
         self._dependents: dict[str, set[str]] = {}
         self._lenders: dict[str, set[str]] = {}  # Running jobs, and the jobs they wait for.
         self._ended: list[str] = []  # Whose dependents have yet to hear of it.
-        self._jobs: dict[str, _Job] = {}
+        self._jobs: dict[str, Entry] = {}
         self._interpreters = interpreters
+        self._stagers = Stagers(home, selector, self._staged)
 
     def __len__(self) -> int:
         return len(self._jobs)
@@ -110,8 +61,14 @@ class Queue:
                     ticket, folder = Ticket.read(self._home.ticket(id)), self._home.job(id)
                     parent, watched = ticket.parent, ticket.surroundings.watched
                     watcher = parent if watched else None
-                    job = _Job(
-                        folder.record(), folder, ticket.arrived, ticket.pool, parent, watcher
+                    job = Entry(
+                        folder.record(),
+                        folder,
+                        ticket.arrived,
+                        ticket.pool,
+                        parent,
+                        watcher,
+                        ticket.staging,
                     )
                     self._jobs[id] = job
                     new.append(job)
@@ -133,12 +90,14 @@ class Queue:
             return True
         if job.after:
             return f"Waiting for {', '.join(sorted(job.after))} to succeed."
+        if not job.ready:
+            return self._stagers.progress(job)
         return self._admission.explain(id, self._lenders)
 
     def _runs(self, id: str | None) -> bool:
         return id in self._jobs and self._jobs[id].runner is not None
 
-    def _lend(self, lender: str, awaited: _Job) -> None:
+    def _lend(self, lender: str, awaited: Entry) -> None:
         """The lender's share is now at the service of this job, and of those it must run after."""
         known, jobs = self._lenders.setdefault(lender, set()), [awaited]
         for job in jobs:
@@ -147,7 +106,7 @@ class Queue:
                 jobs += [self._jobs[other] for other in job.after if other in self._jobs]
                 if not self._runs(job.parent) and not job.runner:
                     job.parent = lender
-                    if not job.after:
+                    if job.ready:
                         self._admission.remove(id)
                         self._admission.add(id, job.arrived, job.need)
 
@@ -157,7 +116,7 @@ class Queue:
             self._cancel(self._jobs[id])
         return waits
 
-    def _cancel(self, job: _Job) -> None:
+    def _cancel(self, job: Entry) -> None:
         with self._isolated(job.record.id):
             append(job.folder / CANCEL, b"")
             self.notice_cancel(job.record.id)
@@ -183,8 +142,16 @@ class Queue:
         while choice := self._admission.choose(self._lenders):
             with self._isolated(choice[0]):
                 self._start(self._jobs[choice[0]], choice[1])
+        self._stagers.start()
         if self._ended:
             self.schedule()
+
+    def _staged(self, job: Entry, problem: str | None) -> None:
+        with self._isolated(job.record.id):
+            if problem:
+                self._end(job, endings.not_set_up(problem))
+            else:
+                self._advance(job)
 
     @contextlib.contextmanager
     def _isolated(self, id: str) -> Iterator[None]:
@@ -200,7 +167,7 @@ class Queue:
                     self._record(folder, progress, ending, retry=None)
             self._forget(id)
 
-    def _advance(self, job: _Job, seen_to_die: bool = False) -> None:
+    def _advance(self, job: Entry, seen_to_die: bool = False) -> None:
         """Work out what comes next for a job that has no runner known to us."""
         id, folder = job.record.id, job.folder
         self._admission.remove(id)
@@ -215,7 +182,7 @@ class Queue:
         if progress.ended:
             return self._forget(id)
         if folder.claimed(progress.attempt):
-            kill_orphans(folder, progress, seen_to_die)
+            kill_orphans(self._home, id, progress, seen_to_die)
             message = "Its runner vanished: it was killed, or the machine restarted."
             return self._end(
                 job, endings.cancelled() if folder.cancelled() else endings.lost(message)
@@ -228,11 +195,13 @@ class Queue:
             return self._end(job, endings.not_set_up(f"Its runner could not start: {cause}."))
         if unmet := self._check_after(job):
             return self._end(job, endings.cancelled(unmet))
-        if not job.after:
+        if not job.after and not job.ready:
+            self._stagers.request(job)
+        if job.ready:
             self._admission.add(id, job.arrived, job.need)
         return None
 
-    def _check_after(self, job: _Job) -> str | None:
+    def _check_after(self, job: Entry) -> str | None:
         """Note which jobs this one still waits for, and say so if one of them cannot succeed."""
         after = job.record.spec.after if job.progress.attempt == 1 else ()
         for other in list(job.after or after):
@@ -249,11 +218,13 @@ class Queue:
                 return f"Cancelled, because it was to run after {other}, whose state is {fate}."
         return None
 
-    def _start(self, job: _Job, share: Share) -> None:
+    def _start(self, job: Entry, share: Share) -> None:
         record, attempt = job.record, job.progress.attempt
         job.environment = Ticket.read(self._home.ticket(record.id)).surroundings.environment
         memory = job.progress.overrides.get("memory", record.spec.memory)
         grant = {"attempt": attempt, "memory": memory, **share._asdict()}
+        if job.staged:
+            grant["staged"] = job.staged._asdict()
         job.folder.make(in_attempt(attempt))
         job.folder.note(attempt, AGENT_EVENTS, "granted", **grant)
         modules = self._interpreters.modules(record)
@@ -271,13 +242,13 @@ class Queue:
             job.interpreter.run(record.id, grant, listener)
         self._follow(job, runner, share)
 
-    def _follow(self, job: _Job, runner: socket.socket, share: Share) -> None:
+    def _follow(self, job: Entry, runner: socket.socket, share: Share) -> None:
         job.runner = runner
         self._admission.hold(job.record.id, job.arrived, job.need, share)
         self._selector.register(runner, selectors.EVENT_READ, lambda: self._runner_gone(job))
         self._changed(job.record.id)
 
-    def _runner_gone(self, job: _Job) -> None:
+    def _runner_gone(self, job: Entry) -> None:
         assert job.runner is not None
         self._selector.unregister(job.runner)
         job.runner.close()
@@ -304,7 +275,7 @@ class Queue:
             self._advance(job, seen_to_die=True)
         self._changed(id)
 
-    def _learn(self, job: _Job) -> None:
+    def _learn(self, job: Entry) -> None:
         """Import now what this job had to import itself, so that its next run finds it ready."""
         used = read_bytes(job.folder / in_attempt(job.progress.attempt, IMPORTED))
         if used and job.interpreter and job.interpreter.recipe.warm:
@@ -314,7 +285,7 @@ class Queue:
             if job.keep_warm and wanted not in self._interpreters.unsafe:
                 self._interpreters.get(wanted, job.keep_warm).load(modules)
 
-    def _end(self, job: _Job, ending: Status) -> None:
+    def _end(self, job: Entry, ending: Status) -> None:
         """End an attempt that no runner will speak for."""
         status = endings.of_attempt(ending, job.progress.attempt, job.progress.usage)
         retry = retry_with(job.record.spec, job.need.resources, status, job.pool.memory)
@@ -335,7 +306,8 @@ class Queue:
         with contextlib.suppress(OSError):
             discard(self._home.ticket(id))
         self._admission.remove(id)
-        self._jobs.pop(id, None)
+        if job := self._jobs.pop(id, None):
+            self._stagers.withdraw(job)
         for lender, awaited in list(self._lenders.items()):
             awaited.discard(id)
             if not awaited:

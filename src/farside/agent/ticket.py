@@ -9,6 +9,7 @@ from farside.agent.gpus import Gpu
 from farside.model.record import FORMAT, check_format
 from farside.runner.files import read_json
 from farside.runner.launch import Surroundings
+from farside.runner.stage import Staging
 
 
 class Ticket(NamedTuple):
@@ -17,10 +18,12 @@ class Ticket(NamedTuple):
     surroundings: Surroundings
     grace: float
     parent: str | None  # The job that submitted this one.
+    staging: Staging | None = None
 
     def to_json(self) -> dict[str, Any]:
         parts = {"pool": self.pool._asdict(), "surroundings": self.surroundings._asdict()}
-        return {"format": FORMAT, **self._asdict(), **parts}
+        staging = self.staging and self.staging.to_json()
+        return {"format": FORMAT, **self._asdict(), **parts, "staging": staging}
 
     @classmethod
     def read(cls, path: str) -> Ticket:
@@ -29,4 +32,5 @@ class Ticket(NamedTuple):
         gpus = tuple(Gpu(*gpu) for gpu in pool["gpus"])
         data["pool"] = Pool(pool["cpus"], pool["memory"], tuple(pool["cores"]), gpus)
         data["surroundings"] = Surroundings(**data["surroundings"])
+        data["staging"] = data.get("staging") and Staging.from_json(data["staging"])
         return cls(**data)

@@ -25,6 +25,7 @@ from farside.agent.home import Home
 from farside.runner import shutdown, work
 from farside.runner.boot import sitecustomize
 from farside.runner.cgroup import nursery
+from farside.runner.enclosure import Enclosure
 from farside.runner.files import read_bytes, stamp
 from farside.runner.launch import Launch
 from farside.runner.libraries import FORK_SAFE, renew
@@ -126,14 +127,14 @@ def _be_interpreter(control: socket.socket, libraries: _Libraries) -> socket.soc
     return handed[0]
 
 
-def _be_runner(control: socket.socket, libraries: _Libraries, home: Home) -> tuple[Launch, bool]:
+def _be_runner(control: socket.socket, libraries: _Libraries, home: Home) -> tuple[Enclosure, bool]:
     """Supervise one attempt after another. Returns only in a job's own process."""
     for order, handed in _orders(control):
         libraries.check()
-        if launch := attend(home, order["job"], order["grant"], handed[0]):
+        if enclosure := attend(home, order["job"], order["grant"], handed[0]):
             break
-    assert launch is not None
-    return launch, order["warm"]
+    assert enclosure is not None
+    return enclosure, order["warm"]
 
 
 def _become(launch: Launch, first_environment: dict[str, str]) -> NoReturn:
@@ -164,7 +165,7 @@ def main() -> None:
         control.set_inheritable(False)
         own_control = _be_interpreter(control, libraries)
     with own_control:
-        launch, warm = _be_runner(own_control, libraries, home)
+        enclosure, warm = _be_runner(own_control, libraries, home)
     if not warm:
-        work.execute(launch)
-    _become(launch, first_environment)
+        work.execute(enclosure)
+    _become(enclosure.launch, first_environment)

@@ -7,6 +7,7 @@ import glob
 import os
 import select
 import socket
+import sys
 import time
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
@@ -18,23 +19,20 @@ from farside.agent.gpus import find_gpus
 from farside.agent.home import Home
 from farside.agent.recipes import recipe
 from farside.agent.ticket import Ticket
-from farside.backends.seam import Absent, Active, Offer, Presence, Request, Waiting
-from farside.model.errors import SpecError, TargetError, Unsatisfiable, suggest
-from farside.model.record import Record
-from farside.model.resources import checked
+from farside.backends.seam import Absent, Active, File, Offer, Presence, Request, Visit, Waiting
+from farside.backends.settings import Parsers, parse_settings
+from farside.model.errors import SpecError, TargetError, Unsatisfiable
+from farside.model.record import Destination, Record
 from farside.model.spec import JobSpec
+from farside.model.text import text
 from farside.model.units import count_of, format_size, parse_cpus, parse_duration, parse_size
 from farside.runner import machine
 from farside.runner.files import append, discard, write_json
 from farside.runner.folder import CANCEL
 from farside.runner.launch import Surroundings, outer_environment
 from farside.runner.outputs import files_under
+from farside.runner.stage import Engine, Staging
 
-_SETTINGS: dict[str, Any] = {
-    "cpus": parse_cpus,
-    "memory": parse_size,
-    "grace": lambda value: parse_duration(value, zero=True),
-}
 _GRACE = 10
 _GPU_VARIABLES = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES")
 
@@ -76,14 +74,17 @@ class _Watch:
 
 
 class Local:
-    def __init__(self, home: Home, settings: Mapping[str, object]) -> None:
+    SETTINGS: Parsers = {
+        "cpus": parse_cpus,
+        "memory": parse_size,
+        "grace": lambda value: parse_duration(value, zero=True),
+        "python": lambda value: os.path.expanduser(text(value)),
+    }
+
+    def __init__(self, home: Home, url: str, settings: Mapping[str, object]) -> None:
         self._home = home
-        self._settings = {}
-        for name, value in settings.items():
-            if name not in _SETTINGS:
-                cure = suggest(name, [*_SETTINGS, "url", "defaults"])
-                raise SpecError(f"A local target has no setting {name!r}. {cure}")
-            self._settings[name] = checked(name, _SETTINGS[name], value)
+        self._url = url
+        self._settings = parse_settings(f"A {url} target", self.SETTINGS, settings)
 
     def _pool(self, with_gpus: bool) -> Pool:
         if parent := link.enclosing_job(self._home):  # This process is confined; its child is not.
@@ -104,23 +105,38 @@ class Local:
             )
         resources = spec.resources
         pool = self._pool(with_gpus=bool(resources.gpus))
-        if lacking := [text.rpartition(" (")[0] for text in shortages(Need(resources, pool))]:
+        if lacking := [lack.rpartition(" (")[0] for lack in shortages(Need(resources, pool))]:
             environment = outer_environment()
             hidden = [f"{n}={environment[n]}" for n in _GPU_VARIABLES if n in environment]
             has = _contents(pool) if resources.gpus else _contents(pool).rpartition(" and ")[0]
             raise Unsatisfiable(
                 f"The job asks for {' and '.join(lacking)}, but jobs on this machine can use {has}"
                 + (f" (with {' '.join(hidden)})" if hidden and resources.gpus else "")
-                + (", as the target's settings say" if self._settings.keys() - {"grace"} else "")
+                + (
+                    ", as the target's settings say"
+                    if self._settings.keys() & {"cpus", "memory"}
+                    else ""
+                )
                 + ". Ask for less."
             )
+        return [self._offer(spec, pool)]
+
+    def _offer(self, spec: JobSpec, pool: Pool) -> Offer:
+        remapped = [ports for ports in spec.ports if len(set(ports.split(":"))) > 1]
+        given = {"image": spec.image, "mounts": spec.mounts, "shm": spec.shm, "ports": remapped}
+        for name in filter(given.get, given):
+            raise Unsatisfiable(
+                f"`{name}` needs a container, which a local job lacks; use on='docker' or drop it."
+            )
+        resources = spec.resources
         notes: tuple[str, ...] = ()
         if not machine.LINUX and (resources.cpu_limit or resources.memory_limit):
             notes = (
                 "On this system the memory limit is not enforced, and `cpus` sets thread counts "
                 "without pinning the job to cores.",
             )
-        return [Offer("this machine", 0.0, notes, pool)]
+        to = Destination(other_python="python" in self._settings)
+        return Offer("this machine", 0.0, notes, (pool, None), to)
 
     def prepare(
         self, spec: JobSpec, python: Sequence[str] | None, environment: Mapping[str, str]
@@ -133,17 +149,47 @@ class Local:
 
     def plan(self, jobs: Sequence[Record], offer: Offer) -> Request:
         body = {"queue": self._home.queue, "grace": self._settings.get("grace", _GRACE)}
-        return Request([job.id for job in jobs], offer, body)
+        return Request(jobs, offer, body)
 
     def start(self, request: Request, surroundings: Surroundings) -> None:
         self._home.make(self._home.queue)
-        pool, parent = request.offer.detail, link.enclosing_job(self._home)
+        (pool, _), grace = request.offer.detail, request.body["grace"]
+        parent = link.enclosing_job(self._home)
         for job in request.jobs:
-            ticket = Ticket(time.time_ns(), pool, surroundings, request.body["grace"], parent)
-            write_json(self._home.ticket(job), ticket.to_json())
+            staging = self._staging(job, request.offer, surroundings.environment)
+            ticket = Ticket(time.time_ns(), pool, surroundings, grace, parent, staging)
+            write_json(self._home.ticket(job.id), ticket.to_json())
         # An agent that `nice` or `ulimit` left with less than the job is due makes way for ours.
         due = None if parent else surroundings.allowance
-        link.ask(self._home, "start", jobs=request.jobs, successor=due)
+        link.ask(self._home, "start", jobs=[job.id for job in request.jobs], successor=due)
+
+    def _staging(self, job: Record, offer: Offer, environment: Mapping[str, str]) -> Staging | None:
+        python = self._settings.get("python") or (job.code.environment and job.code.python)
+        if not python and not job.spec.inputs:
+            return None
+        return self._order(job, environment, python, None, [])
+
+    def _order(
+        self,
+        job: Record,
+        environment: Mapping[str, str],
+        python: str | None,
+        engine: Engine | None,
+        facts: list[Any],
+    ) -> Staging:
+        from farside.pack.kit import kit
+        from farside.staging.cache import key_of
+
+        indexes = []
+        if job.code.environment:
+            from farside.pack.indexes import user_indexes
+
+            indexes = user_indexes(environment)
+        # Each submit looks at its inputs' sources afresh.
+        inputs = job.spec.inputs and [job.spec.inputs, job.group or job.id]
+        key = key_of(facts, python, job.code.environment, bool(job.call), inputs)
+        tools = kit(self._home) if python or engine else None
+        return Staging(key, sys.executable, engine, python, tools, indexes)
 
     def observe(self, jobs: Sequence[str], *, waiting: bool = False) -> list[Presence]:
         # A finished job has no ticket, so looking at old jobs starts no agent.
@@ -180,9 +226,21 @@ class Local:
             file.seek(offset)
         return file
 
-    def files(self, job: str, folder: str) -> dict[str, bool]:
+    def files(self, job: str, folder: str) -> dict[str, File]:
         top = self._home.job(job) / folder
-        return {os.path.relpath(path, top): os.access(path, os.X_OK) for path in files_under(top)}
+        return {
+            os.path.relpath(path, top): File(os.path.getsize(path), os.access(path, os.X_OK))
+            for path in files_under(top)
+        }
+
+    def visit(self, job: str, command: Sequence[str], *, terminal: bool) -> Visit:
+        from farside.agent.attendant import enclosure_of, launch_of
+
+        granted = self._home.job(job).progress().granted
+        if not granted or not os.path.exists(self._home.ticket(job)):
+            raise TargetError(f"Job {job} is not running on this host.")
+        launch = launch_of(self._home, job, granted)
+        return Visit(*enclosure_of(launch).visit(command, terminal=terminal), launch.workdir)
 
     def stop(self, jobs: Sequence[str]) -> None:
         others = self._other_hosts()

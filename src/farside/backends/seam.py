@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, BinaryIO, NamedTuple, Protocol
 
-from farside.model.record import Record
+from farside.model.record import Destination, Record
 from farside.model.spec import JobSpec
 from farside.runner.launch import Surroundings
 
@@ -21,14 +21,29 @@ class Offer(NamedTuple):
     price: float  # USD an hour.
     notes: tuple[str, ...] = ()  # What the user should know before relying on it.
     detail: Any = None  # The backend's own, for `plan`.
+    destination: Destination = Destination()
 
 
 class Request(NamedTuple):
     """The platform's own request for a batch of jobs. It holds no secret, so it can be printed."""
 
-    jobs: Sequence[str]
+    jobs: Sequence[Record]
     offer: Offer
     body: dict[str, Any]
+    text: str = ""  # As the platform's own users would write it.
+
+
+class File(NamedTuple):
+    size: int
+    executable: bool
+
+
+class Visit(NamedTuple):
+    """A program of this machine that runs a command where a job runs."""
+
+    words: Sequence[str]
+    environment: Mapping[str, str]
+    cwd: str
 
 
 class Waiting(NamedTuple):
@@ -54,6 +69,8 @@ class Watch(Protocol):
 
 
 class Backend(Protocol):
+    """Made by `factory(home, url, settings)`, which raises `SpecError` for a wrong setting."""
+
     def offers(self, spec: JobSpec) -> list[Offer]:
         """Where the spec fits, best first. Raises `Unsatisfiable` or `SpecError` if nowhere."""
 
@@ -82,8 +99,11 @@ class Backend(Protocol):
     def open(self, job: str, name: str, offset: int = 0) -> BinaryIO:
         """A file of the job's folder as it is now. Raises `FileNotFoundError`."""
 
-    def files(self, job: str, folder: str) -> dict[str, bool]:
-        """The files below one of the job's folders, relative to it, and whether each can be run."""
+    def files(self, job: str, folder: str) -> dict[str, File]:
+        """The files below one of the job's folders, by their paths from it."""
+
+    def visit(self, job: str, command: Sequence[str], *, terminal: bool) -> Visit:
+        """For a job that is running. With no command, a shell."""
 
     def stop(self, jobs: Sequence[str]) -> None:
         """Begin to end the work, and keep its record."""

@@ -60,6 +60,8 @@ for _command in (
     managing.get,
     running.rerun,
     managing.rm,
+    managing.execute,
+    running.build,
     inspecting.doctor,
 ):
     main.add_command(_command)

@@ -1,8 +1,10 @@
-"""The commands that act on jobs that exist: wait, cancel, get and rm."""
+"""The commands that act on jobs that exist: wait, cancel, get, rm and exec."""
 
 from __future__ import annotations
 
 import contextlib
+import os
+import signal
 import sys
 
 import click
@@ -103,3 +105,21 @@ def rm(jobs: tuple[str, ...], force: bool) -> None:
     for reference in jobs:
         if has_group(home, reference):
             remove_group(home, reference)
+
+
+@click.command("exec", context_settings={"allow_interspersed_args": False})
+@one_job
+@click.argument("words", metavar="[COMMAND]...", nargs=-1)
+def execute(job: str, words: tuple[str, ...]) -> None:
+    """Open a shell, or run a command, where a job runs."""
+    found = farside.job(job)
+    if (status := found.status()).state != "running":
+        raise SpecError(f"Job {found.id} is not running; its state is {status.headline}.")
+    command = words[1:] if words[:1] == ("--",) else words
+    visit = found._handle.backend.visit(found.id, command, terminal=os.isatty(0) and os.isatty(1))
+    os.chdir(visit.cwd)
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+    try:
+        os.execvpe(visit.words[0], list(visit.words), visit.environment)
+    except OSError as problem:
+        raise SpecError(f"Could not start {visit.words[0]!r}: {problem.strerror}.") from None

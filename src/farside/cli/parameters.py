@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
@@ -42,10 +42,11 @@ def _complete_target(ctx: click.Context, param: click.Parameter, typed: str) -> 
         return []
 
 
-def job_options(command: F) -> F:
+def job_options(command: F, names: Iterable[str] = OPTIONS) -> F:
     """A flag for each option of a job."""
     completions = {"after": _complete_job, "on": _complete_target}
-    for name, option in reversed(OPTIONS.items()):
+    for name in reversed(list(names)):
+        option = OPTIONS[name]
         command = click.option(
             f"--{name.replace('_', '-')}",
             metavar=option["form"],

@@ -1,4 +1,4 @@
-"""The commands that make jobs: run, plan and rerun."""
+"""The commands that make things: run, plan, rerun and build."""
 
 from __future__ import annotations
 
@@ -132,3 +132,30 @@ def rerun(job: str, detach: bool, quiet: bool, **flags: Any) -> None:
         return
     old = find_handle(home, job)
     _launch(submission.rerun([old], options, watched=not detach)[0], detach, quiet)
+
+
+def _what_to_build(command: F) -> F:
+    words = click.argument("words", metavar="[COMMAND]...", nargs=-1)
+    names = "on", "image", "packages", "gpus", "env", "workdir", "max_project_size"
+    return words(job_options(command, names))
+
+
+@click.command(context_settings=_WORDS_LAST)
+@click.option("--registry", metavar="HOST/NAME[:TAG]", help="Push here (default: the target's).")
+@click.option("--platform", default="linux/amd64", show_default=True, help="The image's platform.")
+@_what_to_build
+def build(words: tuple[str, ...], registry: str | None, platform: str, **flags: Any) -> None:
+    """Push an image with this project and its packages, and print its name.
+
+    It needs no Docker daemon, unless --image is a Dockerfile. The image runs COMMAND by default.
+    """
+    from farside.client.building import build_image
+    from farside.client.commands import command_words
+    from farside.client.console import Relay
+
+    relay, command = Relay(), command_words(words) if words else ()
+    try:
+        pushed = build_image(command, given_options(flags), registry, platform, relay)
+    finally:
+        relay.end_progress()
+    click.echo(pushed)

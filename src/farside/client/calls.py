@@ -7,7 +7,7 @@ import opcode
 import os
 import re
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from types import CodeType, FunctionType
 from typing import TYPE_CHECKING, Any
 
@@ -73,6 +73,21 @@ def _sets_variables(code: CodeType) -> bool:
     return "putenv" in names or ("environ" in names and bool(stores))
 
 
+def _imports(code: CodeType) -> Iterator[tuple[str, bool]]:
+    """The modules that some code imports, and whether it counts on having each."""
+    if opcode.opmap["IMPORT_NAME"] in code.co_code[::2]:
+        import dis
+
+        wary = {"ImportError", "ModuleNotFoundError", "platform"} & set(code.co_names)
+        source = ""
+        for step in dis.get_instructions(code):
+            source = step.argval if step.opname == "IMPORT_NAME" else source
+            if step.opname in ("IMPORT_NAME", "IMPORT_FROM"):
+                yield source + f".{step.argval}" * (step.opname == "IMPORT_FROM"), not wary
+    if {"import_module", "__import__"} & set(code.co_names):
+        yield from ((word, False) for word in _texts(code).split() if word[0] != ".")
+
+
 def function_payload(function: Callable[..., Any], batch: Batch, cwd: str) -> Payload:
     from farside.runner.pickling import code_within
 
@@ -95,6 +110,11 @@ def function_payload(function: Callable[..., Any], batch: Batch, cwd: str) -> Pa
     # Lambdas all have one name, so they are told apart by what they mention.
     mentions = plain.__code__.co_names if plain.__name__ == "<lambda>" else ()
 
+    imported = {
+        **{name: sure for each in code for name, sure in _imports(each)},
+        **dict.fromkeys(modules, True),
+    }
+
     def call(frozen: Frozen, spec: JobSpec) -> Call:
         own = any(module.partition(".")[0] in frozen.modules for module in spec.named_preloads)
         # A project's own numpy.py or secrets.py must win over what a library would have loaded.
@@ -108,8 +128,9 @@ def function_payload(function: Callable[..., Any], batch: Batch, cwd: str) -> Pa
             library_path=None if own else [entry for entry in path if entry not in frozen.folders],
             imports=named_by(names),
             habit=None if cold else " ".join([frozen.code.root, full_name, *mentions]),
+            modules=sorted(imported),
         )
 
     quoted = sorted({each.co_filename for each in code})
-    leads = Leads([*path, cwd], names | words_of(texts), quoted=quoted)
+    leads = Leads([*path, cwd], path, names | words_of(texts), imported, quoted=quoted)
     return Payload(title, leads, [None] * len(batch), own, {FUNCTION: sent.parcel.chunks()}, call)

@@ -10,10 +10,14 @@ from typing import Any
 
 from farside.client.payload import Batch, Payload
 from farside.model.errors import SpecError
+from farside.pack.imports import mentions
 from farside.pack.needs import words_of
 from farside.pack.snapshot import Leads
+from farside.runner.files import read_bytes
 
 _SHELL = ("sh", "-c")
+_NOTEBOOK = "farside.runner.notebook"
+_EVERYWHERE = ("python", "python3", "sh", "bash", "pip")
 _UNFROZEN = (
     "This command replaces PYTHONPATH, so its Python will read the code on disk and not as it is "
     "now. Set PYTHONPATH with `env`, or keep $PYTHONPATH at its front."
@@ -44,6 +48,10 @@ def command_words(command: object) -> tuple[str, ...]:
     if not isinstance(command, (list, tuple)) or not command or not str(command[0]):
         raise SpecError("command: give a list of words, or one string for the shell.")
     words = tuple(map(_word, command))
+    if words[0].endswith(".ipynb"):
+        if words[1:]:
+            raise SpecError("A notebook takes no arguments; give it variables with `env`.")
+        return sys.executable, "-m", _NOTEBOOK, words[0]
     runs_itself = "/" in words[0] and os.access(words[0], os.X_OK)
     return (_users_python(), *words) if words[0].endswith(".py") and not runs_itself else words
 
@@ -60,9 +68,15 @@ def with_arguments(
 def _name(command: Sequence[str], scripts: list[str]) -> str:
     """The script that is run, else the module of `python -m`, else the program."""
     words = " ".join(command[2:3]).split() if tuple(command[:2]) == _SHELL else list(command)
-    if words[1:2] == ["-m"] and words[2:]:
+    if words[1:2] == ["-m"] and words[2:3] not in ([], [_NOTEBOOK]):
         return words[2]
     return os.path.basename([*scripts, *words, "sh"][0])
+
+
+def _is_text(path: str) -> bool:
+    """Whether a program is a script of the user's own."""
+    own = os.path.isfile(path) and not path.startswith((sys.prefix, "/usr/", "/bin/"))
+    return own and os.access(path, os.R_OK) and read_bytes(path, size=2) == b"#!"
 
 
 def command_payload(
@@ -72,11 +86,30 @@ def command_payload(
     given = list(dict.fromkeys(word for words in commands for word in words))
     scripts, text = [], " ".join(given)
     for name in dict.fromkeys([*given, *re.findall(r"[^\s'\";&|()]+", text)]):
-        if name.endswith((".py", ".sh")) and os.path.isfile(path := os.path.join(cwd, name)):
+        if name.endswith((".py", ".sh", ".ipynb")) and os.path.isfile(
+            path := os.path.join(cwd, name)
+        ):
             folder, base = os.path.split(path)
             scripts.append(os.path.join(os.path.realpath(folder), base))
     folders = [os.path.dirname(os.path.realpath(script)) for script in scripts]
-    inherited = filter(None, environment.get("PYTHONPATH", "").split(os.pathsep))
-    leads = Leads([*folders, cwd, *inherited], words_of(text), scripts)
+    inherited = list(filter(None, environment.get("PYTHONPATH", "").split(os.pathsep)))
+    notebook = _NOTEBOOK in command[2:3]
+    if notebook and not scripts:
+        raise SpecError(f"There is no notebook {os.path.join(cwd, command[3])}.")
+    if "/" in command[0] and _is_text(path := os.path.join(cwd, command[0])):
+        scripts.append(os.path.realpath(path))
+    modules = mentions("\n".join([text, *given])).modules
+    modules.update({word: True for flag, word in zip(command[1:2], command[2:]) if flag == "-m"})
+    shell = command[2] if tuple(command[:2]) == _SHELL and command[2:] else ""
+    programs = [command[0], *re.findall(r"(?:^|[;&|(\n])\s*(?:\w+=\S*\s+)*([\w.-]+)", shell)]
+    leads = Leads(
+        [*folders, cwd, *inherited],
+        inherited,
+        words_of(text),
+        modules,
+        scripts,
+        programs=[word for word in programs if word not in _EVERYWHERE and "/" not in word],
+        packages=("nbclient", "ipykernel") if notebook else (),
+    )
     notes = [_UNFROZEN] if re.search(r"\bPYTHONPATH=(?!\S*\$\{?PYTHONPATH)", text) else []
     return Payload(_name(command, scripts), leads, commands, [{}] * len(batch), notes=notes)

@@ -15,6 +15,7 @@ from farside.client.handle import Handle, Tail
 from farside.client.tracking import follow
 from farside.model.receipt import advice, used
 from farside.model.status import State, Status
+from farside.runner.folder import OUTPUTS
 from farside.runner.output import NOTE, STDOUT, TRACEBACK
 
 TICK = 0.03
@@ -46,11 +47,14 @@ class Relay:
         self._quiet = quiet
         self._decoders: dict[int, codecs.IncrementalDecoder] = {}
         self._mid_line = False
+        self._shown = ""  # The progress line now on the terminal.
+        self._told, self._next_word = "", time.monotonic() + 0.3
 
     def write(self, pieces: Iterable[tuple[int, bytes]]) -> None:
         for stream, data in pieces:
             if stream in self._skipped:
                 continue
+            self.end_progress()
             if stream == NOTE:
                 self.say(data.decode(errors="replace").removeprefix("farside: ").rstrip("\n"))
                 continue
@@ -68,11 +72,29 @@ class Relay:
                 self._mid_line = not data.endswith(b"\n")
 
     def say(self, sentence: str) -> None:
+        self.end_progress()
         if not self._quiet:
             if self._mid_line and sys.stderr:
                 print(file=sys.stderr)
             self._mid_line = False
             say(sentence)
+
+    def progress(self, sentence: str) -> None:
+        """Tell of something slow: on a terminal in one line that changes, and else now and then."""
+        if self._quiet or sentence == self._told or time.monotonic() < self._next_word:
+            return
+        size = terminals().get("stderr")
+        if size and not self._mid_line:
+            self._shown = f"farside: {printable(sentence)}"[: size[0] - 1]
+            print(f"\r{self._shown}\x1b[K", end="", file=sys.stderr, flush=True)
+        else:
+            self.say(sentence)
+        self._told, self._next_word = sentence, time.monotonic() + (0.1 if self._shown else 5)
+
+    def end_progress(self) -> None:
+        if self._shown:
+            print("\r\x1b[K", end="", file=sys.stderr, flush=True)
+            self._shown = self._told = ""
 
 
 def announcement(handle: Handle) -> str:
@@ -94,18 +116,17 @@ def receipt(handle: Handle, status: Status) -> list[str]:
 
 def stream(handle: Handle, tail: Tail, relay: Relay) -> Status:
     """Relay a job's output until it ends, and meanwhile say why it waits."""
-    told, next_word = None, time.monotonic() + 0.3
     for status in follow(handle, tick=TICK):
         relay.write(tail.read(status))
-        waiting = status.message if status.state == State.QUEUED else None
-        if waiting and waiting != told and time.monotonic() > next_word:
-            relay.say(waiting)
-            told, next_word = waiting, time.monotonic() + 5
+        if status.state == State.QUEUED:
+            relay.progress(status.message)
+        else:
+            relay.end_progress()
     return status
 
 
 def attach(handle: Handle, relay: Relay) -> Status:
-    """Announce a job, stream it, and close with its receipt. Ctrl-C cancels it."""
+    """Announce a job, stream it, fetch its outputs and give its receipt. Ctrl-C cancels it."""
     tail = Tail(handle)
     try:
         relay.say(announcement(handle))
@@ -116,5 +137,9 @@ def attach(handle: Handle, relay: Relay) -> Status:
         stream(handle, tail, relay)
         raise
     finally:
+        if handle.final and handle.backend.files(handle.id, OUTPUTS):
+            from farside.client.homecoming import bring_home
+
+            bring_home(handle, relay)
         for line in receipt(handle, handle.final) if handle.final else ():
             relay.say(line)

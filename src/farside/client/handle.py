@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import time
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import cache
 
 from farside.agent.home import Home
@@ -32,6 +34,7 @@ class Handle:
         self.id = record.id
         self.backend = backend_at(home, record.url)
         self.final: Status | None = None
+        self.hint: str | None = None  # On a failure, from what this machine knows.
         self._progress = Progress()
 
     def read(self, name: str, offset: int = 0, size: int = -1) -> bytes:
@@ -47,6 +50,13 @@ class Handle:
     def judge(self, presence: Presence) -> Status:
         self._progress = read_progress(self.read)
         status = status_of(self._progress, presence, time.time() - self.record.submitted)
+        if status.state.final and self._progress.missing:
+            from farside.client.hints import hint
+
+            with contextlib.suppress(OSError):  # Its snapshot may have been cleared away.
+                self.hint = hint(self.home, self.record, self._progress.missing)
+            if self.hint:
+                status = replace(status, message=f"{status.message.rstrip('.')}. {self.hint}")
         if status.state.final:
             self.final = status
         return status

@@ -10,14 +10,14 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from farside.agent.home import Home
 from farside.client import tracking
-from farside.client.console import TICK, say
+from farside.client.console import TICK, Relay, say
 from farside.client.handle import Handle, Tail, backend_at, statuses
 from farside.client.results import outcomes
 from farside.client.targets import current_home, named_targets
 from farside.model.errors import Error, SpecError, WaitTimeout, suggest
 from farside.model.status import State, Status
 from farside.runner.files import json_lines
-from farside.runner.folder import METRICS, OUTPUTS, in_attempt
+from farside.runner.folder import METRICS, in_attempt
 from farside.runner.output import NOTE
 from farside.stores.groups import has_group, read_group
 from farside.stores.jobs import JobStore
@@ -82,22 +82,11 @@ class Job(Generic[R]):
 
     def download(self, dest: str | os.PathLike[str] = ".") -> list[Path]:
         """Copy the job's outputs into the folder `dest`, and return the paths of the copies."""
-        import shutil
         from pathlib import Path
 
-        backend, copies = self._handle.backend, []
-        for name, executable in backend.files(self.id, OUTPUTS).items():
-            copies.append(path := Path(dest, name))
-            path.parent.mkdir(parents=True, exist_ok=True)
-            draft = path.with_name(f".farside-{self.id}")
-            try:
-                draft.touch(0o777 if executable else 0o666)
-                with backend.open(self.id, f"{OUTPUTS}/{name}") as source, draft.open("wb") as copy:
-                    shutil.copyfileobj(source, copy)
-                draft.replace(path)
-            finally:
-                draft.unlink(missing_ok=True)
-        return copies
+        from farside.client.homecoming import download
+
+        return list(download(self._handle, lambda _: Path(dest), Relay()))
 
     def metrics(self) -> list[dict[str, Any]]:
         """What each call of `report` recorded, in order, over all attempts."""
@@ -183,7 +172,7 @@ def stored(home: Home, name: str | None = None, live: bool = False) -> Iterator[
     ids = store.newest(name)
     if live:  # Asked of the backends, so that the cost does not grow with the past.
         urls = {target.url for target in named_targets().values()}
-        ids = filter(store.exists, (id for url in urls for id in backend_at(home, url).owned()))
+        ids = filter(store.exists, {id for url in urls for id in backend_at(home, url).owned()})
     for id in ids:
         try:
             yield Handle(home, store.record(id))

@@ -10,8 +10,11 @@ from typing import Any
 from farside.agent.home import Home
 from farside.backends.seam import Backend, Offer
 from farside.client.targets import Target, current_home, find_targets
+from farside.model.attachments import JOB, is_remote, job_of
 from farside.model.errors import SpecError, Unsatisfiable
-from farside.model.spec import Options, merge_options, spec_of
+from farside.model.spec import JobSpec, Options, merge_options, names_dockerfile, spec_of
+from farside.pack.project import find_project
+from farside.runner.files import within
 from farside.runner.launch import outer_environment
 
 
@@ -20,12 +23,46 @@ def this_python() -> list[str]:
     return [sys.executable, *subprocess._args_from_interpreter_flags()]  # type: ignore[attr-defined]
 
 
+def working_directory(spec: JobSpec) -> str:
+    if not os.path.isdir(cwd := os.path.realpath(os.path.expanduser(spec.workdir or "."))):
+        raise SpecError(f"workdir: there is no folder {cwd}; create it first.")
+    return cwd
+
+
+def settle_paths(options: Options, cwd: str) -> dict[str, Any]:
+    """The options with their paths in full. Relative ones start from the job's directory."""
+
+    def full(path: str) -> str:
+        return os.path.normpath(os.path.join(cwd, os.path.expanduser(path)))
+
+    def existing(option: str, path: str) -> str:
+        if not os.path.exists(full(path)):
+            raise SpecError(f"{option}: there is no file or folder {full(path)}.")
+        return full(path)
+
+    settled, spec = dict(options), spec_of(options)
+    if spec.image and names_dockerfile(spec.image):
+        settled["image"] = os.path.realpath(existing("image", spec.image))
+    if spec.mounts:
+        settled["mounts"] = {full(target): full(source) for target, source in spec.mounts.items()}
+    if spec.inputs:
+        root = find_project(cwd) or cwd
+        for name in (name for name in spec.inputs if not within(full(name), root)):
+            raise SpecError(f"inputs: {name!r} lies outside {root}; name it, as in data={name}.")
+        settled["inputs"] = {
+            name: source if is_remote(source) or job_of(source) else existing("inputs", source)
+            for name, source in spec.inputs.items()
+        }
+    return settled
+
+
 def _choose(home: Home, base: Options, options: Options) -> tuple[Target, Backend, Options, Offer]:
     """The first target on which the job could ever fit."""
     refusals = []
     targets = find_targets(options.get("on"))
     for target in targets:
         backend, merged = target.backend(home), merge_options(base, target.defaults, options)
+        merged = settle_paths(merged, working_directory(spec_of(merged)))
         try:
             return target, backend, merged, backend.offers(spec_of(merged))[0]
         except Unsatisfiable as refusal:
@@ -43,18 +80,27 @@ class Placement:
         self.options: dict[str, Any] = {
             n: value for n, value in merged.items() if value is not None
         }
-        if after := self.options.get("after"):
-            from farside.client.job import find_id
-
-            self.options["after"] = [find_id(self.home, reference) for reference in after]
+        if "after" in self.options or "inputs" in self.options:
+            self._name_jobs_by_id()
         self.spec = spec_of(self.options)
         self.environment = outer_environment()
         if "FARSIDE_HOME" in self.environment:  # A relative one must survive `workdir`.
             self.environment["FARSIDE_HOME"] = self.home.path
         self._check_secrets()
-        self.cwd = os.path.realpath(os.path.expanduser(self.spec.workdir or "."))
-        if not os.path.isdir(self.cwd):
-            raise SpecError(f"workdir: there is no folder {self.cwd}; create it first.")
+        self.cwd = working_directory(self.spec)
+
+    def _name_jobs_by_id(self) -> None:
+        """A job whose outputs are an input must succeed first."""
+        from farside.client.job import find_id
+
+        after = [find_id(self.home, reference) for reference in self.options.get("after", ())]
+        for name, source in self.options.get("inputs", {}).items():
+            if job := job_of(source):
+                after.append(id := find_id(self.home, job[0]))
+                source = f"{JOB}{id}/{job[1]}".rstrip("/")
+                self.options["inputs"] = {**self.options["inputs"], name: source}
+        if after:
+            self.options["after"] = list(dict.fromkeys(after))
 
     def _check_secrets(self) -> None:
         for name in self.spec.secrets:

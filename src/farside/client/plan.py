@@ -9,7 +9,7 @@ from farside.backends.seam import Request
 from farside.client.console import printable
 from farside.model.record import Record
 from farside.model.resources import Resources
-from farside.model.units import format_duration
+from farside.model.units import format_duration, format_size
 
 
 def what_runs(record: Record) -> dict[str, str]:
@@ -34,10 +34,11 @@ def further_options(record: Record) -> dict[str, str]:
     """The options that the name, target, folder and resources do not already show."""
     shown = ("name", "on", "workdir", "cpus", "memory", "gpus")
     options = {name: value for name, value in record.options.items() if name not in shown}
-    times: dict[str, str] = {
+    figures: dict[str, str] = {
         n: format_duration(options[n]) for n in ("timeout", "keep_warm") if n in options
     }
-    return {name: times.get(name) or spelt(value) for name, value in options.items()}
+    figures |= {n: format_size(options[n]) for n in ("shm", "max_project_size") if n in options}
+    return {name: figures.get(name) or spelt(value) for name, value in options.items()}
 
 
 class Plan:
@@ -69,7 +70,7 @@ class Plan:
             **further_options(record),
             "price": f"${self.price:.2f} an hour" if self.price else "free",
         }
-        return "\n".join([table(rows), *offer.notes])
+        return "\n".join(filter(None, [table(rows), self._request.text, *offer.notes]))
 
 
 def described(record: Record, resources: Resources) -> dict[str, Any]:

@@ -43,7 +43,8 @@ def _exception(handle: Handle, status: Status, trace: str, pickled: bytes | None
         error = None
     if not isinstance(error, BaseException):
         return _failure(handle, status, trace)
-    cause = RemoteTraceback(f"in job {handle.id} ({handle.record.name})\n\n{trace.rstrip()}")
+    parts = f"in job {handle.id} ({handle.record.name})", trace.rstrip(), handle.hint
+    cause = RemoteTraceback("\n\n".join(filter(None, parts)))
     object.__setattr__(error, "__cause__", cause)
     return error
 

@@ -8,17 +8,19 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cache
+from importlib.util import find_spec
 
+from farside.client.commands import command_payload
 from farside.client.console import printable, say, terminals
 from farside.client.handle import Handle
 from farside.client.payload import Payload
 from farside.client.placement import Placement
 from farside.client.plan import Plan
-from farside.model.errors import Error, SpecError, TargetError
+from farside.model.errors import Error, SpecError, TargetError, missing_extra
 from farside.model.record import Code, Record
 from farside.model.spec import JobSpec, Options, merge_options
 from farside.pack.needs import words_of
-from farside.pack.snapshot import Frozen, freeze
+from farside.pack.snapshot import Frozen, Leads, freeze
 from farside.runner.allowance import own_allowance
 from farside.runner.files import read_bytes
 from farside.runner.folder import ARGUMENTS, FUNCTION
@@ -44,8 +46,6 @@ def _umask() -> int:
 
 
 def _check_preload(spec: JobSpec) -> None:
-    from importlib.util import find_spec
-
     for module in spec.named_preloads:
         if find_spec(module.partition(".")[0]) is None:
             raise SpecError(f"preload: there is no module {module!r}; install it, or leave it out.")
@@ -70,8 +70,29 @@ class Submission:
             call=payload.call(frozen, self._at.spec) if payload.call else None,
         )
 
+    def _pack(self, leads: Leads, old: Code | None = None) -> Frozen:
+        """`old` is a snapshot to keep, if it serves here."""
+        spec, cwd, to = self._at.spec, self._at.cwd, self._at.offer.destination
+        leads = leads._replace(words=leads.words | words_of(" ".join(spec.named_preloads)))
+        keep = old if old and (old.copied or not to.copied) else None
+        with self._storing():
+            if keep:
+                frozen = Frozen(keep._replace(copied=to.copied, environment=None))
+            elif not to.copied:
+                frozen = freeze(self.home, cwd, leads)
+            if not to.other_python and not spec.packages:
+                if leads.packages and not all(map(find_spec, leads.packages)):
+                    raise SpecError(missing_extra("notebook", "Running a notebook here"))
+                return frozen
+            from farside.pack.luggage import Luggage
+
+            luggage = Luggage(self.home, cwd, leads, spec, to)
+            if to.copied and not keep:
+                return Frozen(luggage.code())
+            return frozen._replace(code=frozen.code._replace(environment=luggage.environment()))
+
     def plan(self, payload: Payload) -> Plan:
-        record = self._record(payload, Frozen(Code(self._at.cwd, ""), [], set(), False))
+        record = self._record(payload, Frozen(Code(self._at.cwd, "")))
         return Plan(record, self._at.backend.plan([record], self._at.offer))
 
     def drafts(
@@ -81,10 +102,9 @@ class Submission:
         _check_preload(self._at.spec)
         for note in payload.notes:
             _say_once(note)
-        words = payload.leads.words | words_of(" ".join(self._at.spec.named_preloads))
-        with self._storing():
-            frozen = freeze(self.home, self._at.cwd, payload.leads._replace(words=words))
-        first = replace(self._record(payload, frozen), group=group, parallel=parallel)
+        first = replace(
+            self._record(payload, self._pack(payload.leads)), group=group, parallel=parallel
+        )
         links = {name: self.home.job(first.id) / name for name in payload.shared}
         return [
             (first, {**payload.shared, **payload.own[0]}, {}),
@@ -93,6 +113,27 @@ class Submission:
                 for command, own in zip(payload.commands[1:], payload.own[1:])
             ),
         ]
+
+    def _code_again(self, old: Record) -> Code:
+        spec, was = self._at.spec, old.spec
+        same = (spec.packages, spec.image, bool(spec.gpus)) == (
+            was.packages,
+            was.image,
+            bool(was.gpus),
+        )
+        if same and self._at.target.name == old.target:
+            return old.code
+        if self._at.offer.destination.copied and not old.code.copied:
+            _say_once(
+                f"Job {old.id} kept only its Python files, so the project is sent as it is now."
+            )
+        if old.call:
+            path, modules = list(old.call.path), dict.fromkeys(old.call.modules, False)
+            return self._pack(Leads(path, path, set(), modules), old.code).code
+        payload = command_payload(
+            old.command or (), [[((), {})]], self._at.cwd, self._at.environment
+        )
+        return self._pack(payload.leads, old.code).code
 
     def redraft(self, old: Record) -> Draft:
         """A new job with an old one's command or call, and its code as it was then."""
@@ -105,6 +146,7 @@ class Submission:
             url=self._at.target.url,
             options=self._at.options,
             cwd=self._at.cwd,
+            code=self._code_again(old),
         )
         return record, {}, {name: self.home.job(old.id) / name for name in names}
 

@@ -3,22 +3,39 @@
 from __future__ import annotations
 
 import contextlib
+import importlib
 import os
 import re
-import sys
 from collections.abc import Callable, Iterator, Mapping
 from functools import cache
 from typing import Any, NamedTuple
 
 from farside.agent.home import Home
-from farside.backends.local import Local
 from farside.backends.seam import Backend
 from farside.model.errors import SpecError, suggest
+from farside.model.resources import checked
 from farside.model.spec import Options, parse_options
+from farside.model.text import text
+from farside.pack.documents import read_text, read_toml
 from farside.pack.project import nearest
 from farside.pack.stamps import Memo
 
-_BACKENDS: dict[str, Callable[[Home, Mapping[str, object]], Backend]] = {"local": Local}
+# By the scheme of their URLs. Other packages add theirs as entry points of `farside.backends`.
+_BACKENDS = {
+    "local": "farside.backends.local:Local",
+    "docker": "farside.backends.docker:Docker",
+    "podman": "farside.backends.docker:Docker",
+}
+
+
+def _kind(url: str) -> Callable[[Home, str, Mapping[str, object]], Backend] | None:
+    scheme = url.partition("://")[0]
+    if not (place := _BACKENDS.get(scheme)):
+        from importlib.metadata import entry_points
+
+        return next((e.load() for e in entry_points(group="farside.backends", name=scheme)), None)
+    module, name = place.split(":")
+    return getattr(importlib.import_module(module), name) if url == scheme else None
 
 
 @cache
@@ -47,21 +64,22 @@ class Target(NamedTuple):
     url: str
     defaults: Options = {}
     settings: Mapping[str, object] = {}
+    registry: str | None = None
 
     def backend(self, home: Home) -> Backend:
-        if self.url not in _BACKENDS:
+        if not (kind := _kind(self.url)):
             raise SpecError(
                 f"There is no kind of target {self.url!r}. {suggest(self.url, _BACKENDS)}"
             )
-        return _BACKENDS[self.url](home, self.settings)
+        return kind(home, self.url, self.settings)
 
 
 class _Config:
     """One TOML file, with complaints about it traced to their lines."""
 
-    def __init__(self, path: str, text: str) -> None:
+    def __init__(self, path: str) -> None:
         self._path = path
-        self._text = text
+        self._text = read_text(path)
 
     @contextlib.contextmanager
     def _at(self, *keys: str) -> Iterator[None]:
@@ -98,35 +116,24 @@ class _Config:
         for option, value in self._table(settings.pop("defaults", {}), *keys, "defaults").items():
             with self._at(*keys, "defaults", option):
                 defaults.update(parse_options({option: value}))
+        with self._at(*keys, "registry"):
+            registry = (
+                checked("registry", text, settings.pop("registry"))
+                if "registry" in settings
+                else None
+            )
         for setting, value in settings.items():
             with self._at(*keys, setting):
                 Target(name, url, settings={setting: value}).backend(current_home())
-        return Target(name, url, defaults, settings)
+        return Target(name, url, defaults, settings, registry)
 
 
 def _read(path: str) -> tuple[dict[str, Target], list[str]]:
-    in_project = os.path.basename(path) == "pyproject.toml"
-    try:
-        with open(path, encoding="utf-8-sig") as file:
-            text = file.read()
-        if in_project and not re.search(r"tool\.\W*farside|^\s*farside\s*[.=]", text, re.M):
-            return {}, [path]
-        if sys.version_info >= (3, 11):
-            import tomllib
-        else:
-            import tomli as tomllib
-        data = tomllib.loads(text)
-    except (FileNotFoundError, NotADirectoryError):
-        return {}, [path]
-    except UnicodeError:
-        raise SpecError(f"{path} is not UTF-8 text; save it as UTF-8.") from None
-    except (OSError, ValueError) as problem:
-        raise SpecError(f"{path} cannot be read: {problem}.") from None
-    if in_project:
-        return _Config(path, text).targets(data.get("tool", {}).get("farside", {}), "farside"), [
-            path
-        ]
-    return _Config(path, text).targets(data), [path]
+    if os.path.basename(path) != "pyproject.toml":
+        return _Config(path).targets(read_toml(path)), [path]
+    ours = re.search(r"tool\.\W*farside|^\s*farside\s*[.=]", read_text(path), re.M)
+    table = read_toml(path).get("tool", {}).get("farside", {}) if ours else {}
+    return _Config(path).targets(table, "farside"), [path]
 
 
 _targets_in = Memo(_read)
@@ -145,7 +152,13 @@ def named_targets() -> dict[str, Target]:
 def find_targets(on: tuple[str, ...] | None) -> list[Target]:
     known, source = named_targets(), "on" if on else "FARSIDE_ON"
     names = on or (os.environ.get("FARSIDE_ON") or "local",)
+    targets = []
     for name in names:
-        if name not in known:
+        target = known.get(name, Target(name, name))
+        if not (kind := _kind(target.url)):
             raise SpecError(f"{source}: there is no target {name!r}. {suggest(name, known)}")
-    return [known[name] for name in names]
+        # A kind may take some of its settings from another target, unless it has its own.
+        other, shared = getattr(kind, "shares_settings", (name, ()))
+        taken = {n: known[other].settings[n] for n in shared if n in known[other].settings}
+        targets.append(target._replace(settings={**taken, **target.settings}))
+    return targets

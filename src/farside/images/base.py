@@ -15,9 +15,9 @@ from farside.images.registry import Json, Registry, retried
 from farside.model.errors import SpecError, TargetError
 from farside.model.python import Python
 from farside.runner.files import read_json, write_json
+from farside.runner.stage import DEFAULT_PATH
 from farside.staging.cache import key_of, once
 
-_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"  # Docker's default.
 _USUAL_VARIANTS = {"amd64": "v1", "arm64": "v8", "arm": "v7"}
 _MACHINES = {"amd64": "x86_64", "arm64": "aarch64"}
 _GLIBCS = (17, 28, *range(31, 41))  # Those for which uv has a name.
@@ -55,7 +55,7 @@ class Base(NamedTuple):
             if not (machine := _MACHINES.get(self.config["architecture"])):
                 raise SpecError("Packages can be installed only for linux/amd64 and linux/arm64.")
             files = self._files(progress)
-            folders = self.environment.get("PATH", _PATH).split(":")
+            folders = self.environment.get("PATH", DEFAULT_PATH).split(":")
             names = [executable] if executable else ["python3", "python"]
             paths = (join("/", folder, name) for folder in folders for name in names)
             found = next((path for path in paths if isinstance(files.at(path), bytes)), None)

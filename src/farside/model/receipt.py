@@ -25,6 +25,8 @@ def used(status: Status, asked: Resources) -> dict[str, str]:
         "CPU": f"{cpus} of {most_cpus:g}" if most_cpus else cpus,
         "peak memory": f"{memory} of {format_size(most_memory)}" if most_memory else memory,
     }
+    if not usage.peak_memory:  # It was never seen: too brief, or out of sight.
+        lines = {"time": lines["time"]}
     if usage.gpu_peak_memory is not None:
         lines["GPU"] = f"{usage.gpu_utilization:.0%} busy, {format_size(usage.gpu_peak_memory)}"
     return lines
@@ -40,7 +42,7 @@ def roomy(size: float) -> str:
 
 def advice(status: Status, asked: Resources) -> str | None:
     """A better request, if a job that succeeded was far from its own, or close to its limit."""
-    if status.state != State.SUCCEEDED:
+    if status.state != State.SUCCEEDED or not status.usage.peak_memory:
         return None
     usage, better = status.usage, []
     if asked.cpus and usage.wall_seconds >= _LONG_ENOUGH:

@@ -37,13 +37,26 @@ class Call(NamedTuple):
     library_path: Sequence[str] | None
     imports: Sequence[str]
     habit: str | None
+    modules: Sequence[str] = ()  # All that it imports itself.
 
 
 class Code(NamedTuple):
-    """A snapshot of the project, and the folder that it was taken from."""
+    """A snapshot of the project, the folder that it was taken from, and what it needs to run."""
 
     root: str
     snapshot: str
+    copied: bool = False  # Whether it holds the whole project, and the job runs in a copy.
+    path: Sequence[str] = ()  # The folders from which any other Python must import it.
+    environment: str | None = None  # The blob of an `Environment`.
+    python: str = ""  # The submitter's. As a command's first word it stands for the job's own.
+
+
+class Destination(NamedTuple):
+    """How the place where a job runs differs from its submitter's."""
+
+    copied: bool = False  # It runs on Linux, in a copy of the project.
+    bare: bool = False  # Its Python has no packages to go by, so it gets ones like the submitter's.
+    other_python: bool = False
 
 
 @dataclass(frozen=True)

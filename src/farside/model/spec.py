@@ -13,38 +13,35 @@ from dataclasses import dataclass, field, fields
 from functools import cached_property
 from typing import Any
 
+from farside.model.attachments import parse_inputs, parse_mounts, parse_port
 from farside.model.errors import SpecError, suggest
 from farside.model.resources import Resources, checked, parse_gpus, parse_range, spell_range
 from farside.model.status import Reason
-from farside.model.units import parse_cpus, parse_duration, parse_size
+from farside.model.text import items, text
+from farside.model.units import MIB, parse_cpus, parse_duration, parse_size
 
 Options = Mapping[str, Any]
 
 # What other launchers call these, where the spelling alone would not lead here.
-SYNONYMS = {"ram": "memory", "time": "timeout", "cwd": "workdir", "target": "on", "cores": "cpus"}
-
-
-def _text(value: object) -> str:
-    if isinstance(value, os.PathLike):
-        value = os.fspath(value)
-    if not isinstance(value, str) or not value.strip():
-        raise ValueError("must be text that is not empty")
-    if re.search(r"[\x00-\x1f\x7f-\x9f]", value):
-        raise ValueError("holds a control character; remove it")
-    return value
-
-
-def _items(value: object) -> list[Any]:
-    return list(value) if isinstance(value, (list, tuple, set, frozenset)) else [value]
+SYNONYMS = {
+    "cores": "cpus",
+    "cwd": "workdir",
+    "pip": "packages",
+    "ram": "memory",
+    "requirements": "packages",
+    "target": "on",
+    "time": "timeout",
+    "volumes": "mounts",
+}
 
 
 def _each(parse: Callable[[Any], str]) -> Callable[[object], tuple[str, ...]]:
-    return lambda value: tuple(dict.fromkeys(map(parse, _items(value))))
+    return lambda value: tuple(dict.fromkeys(map(parse, items(value))))
 
 
 def _words(value: object) -> list[str]:
     """A list of things that cannot hold a comma, and so may be written `a,b`."""
-    return [word.strip() for item in _items(value) for word in str(item).split(",")]
+    return [word.strip() for item in items(value) for word in str(item).split(",")]
 
 
 def parse_count(value: object) -> int:
@@ -64,17 +61,17 @@ def _reason(value: object) -> str:
 def _pairs(option: str) -> Callable[[object], dict[str, str]]:
     def parse(value: object) -> dict[str, str]:
         if not isinstance(value, Mapping):
-            items = _items(value)
-            if not all(isinstance(item, str) and "=" in item for item in items):
+            pairs = items(value)
+            if not all(isinstance(item, str) and "=" in item for item in pairs):
                 raise ValueError("must map names to values, or be written NAME=VALUE")
-            value = dict(item.split("=", 1) for item in items)
-        for name, text in value.items():
-            if "=" in checked(option, _text, name):
+            value = dict(item.split("=", 1) for item in pairs)
+        for name, given in value.items():
+            if "=" in checked(option, text, name):
                 raise SpecError(f"{option}: the name {name!r} cannot hold '='.")
-            plain = isinstance(text, (str, os.PathLike)) or hasattr(text, "__float__")
-            if not plain or "\0" in str(text):
+            plain = isinstance(given, (str, os.PathLike)) or hasattr(given, "__float__")
+            if not plain or "\0" in str(given):
                 raise SpecError(f"{option}: {name} must be a number, or text without NUL.")
-        return {name: str(text) for name, text in value.items()}
+        return {name: str(given) for name, given in value.items()}
 
     return parse
 
@@ -91,7 +88,7 @@ def _secrets(value: object) -> tuple[str, ...]:
 
 
 def _pattern(value: object) -> str:
-    pattern = _text(value)
+    pattern = text(value)
     if os.path.isabs(pattern) or ".." in pattern.split("/"):
         raise ValueError("must stay inside the job's working directory; write it like runs/*.pt")
     return pattern
@@ -106,6 +103,21 @@ def _preload(value: object) -> bool | tuple[str, ...]:
     return names
 
 
+def _image(value: object) -> str:
+    image = text(value)
+    if not names_dockerfile(image) and not re.fullmatch(r"[A-Za-z0-9][\w.:/@-]*", image):
+        raise ValueError("is neither an image, such as python:3.12, nor the path of a Dockerfile")
+    return image
+
+
+def names_dockerfile(image: str) -> bool:
+    """An image's name has no capitals before its tag."""
+    name = os.path.basename(image)
+    return name.startswith(("Dockerfile", "Containerfile")) or (
+        ":" not in name and name.lower().endswith(".dockerfile")
+    )
+
+
 def _option(parse: Callable[[Any], Any], form: str, help: str, default: Any = None) -> Any:
     """`form` shows a value in help. It ends in `...` if several may be given."""
     metadata = {"parse": parse, "form": form, "help": help}
@@ -117,7 +129,7 @@ class JobSpec:
     """Checked options. Build one from what `parse_options` returns."""
 
     on: tuple[str, ...] = _option(
-        _each(_text), "TARGET...", "Where to run (default: FARSIDE_ON, else local).", ()
+        _each(text), "TARGET...", "Where to run (default: FARSIDE_ON, else local).", ()
     )
     cpus: float | str | None = _option(
         lambda value: spell_range(*parse_range(value, parse_cpus)),
@@ -135,6 +147,9 @@ class JobSpec:
         "GPUs: 2, A100, A100:2 or all. Several are alternatives.",
         (),
     )
+    shm: int | None = _option(
+        parse_size, "SIZE", "A container's /dev/shm (default: half its memory, at least 1G)."
+    )
     timeout: float | None = _option(
         parse_duration, "TIME", "End the job after running this long: 90, 45m, 1h30m."
     )
@@ -145,18 +160,34 @@ class JobSpec:
         "The failures to retry (default: preempted, lost, out_of_memory).",
         (Reason.PREEMPTED.value, Reason.LOST.value, Reason.OUT_OF_MEMORY.value),
     )
+    image: str | None = _option(_image, "IMAGE", "The container's image, or a Dockerfile.")
+    packages: tuple[str, ...] | None = _option(
+        _each(text), "PACKAGE...", "Install only this: a requirement, or a file of them."
+    )
     env: Mapping[str, str] = _option(_pairs("env"), "NAME=VALUE...", "Set a variable.", {})
     secrets: tuple[str, ...] = _option(
         _secrets, "NAME...", "Pass this variable on, and never store it with the job.", ()
     )
+    inputs: Mapping[str, str] = _option(
+        parse_inputs, "[NAME=]SOURCE...", "Fetch a path, URL, git+URL, bucket or job:JOB.", {}
+    )
     outputs: tuple[str, ...] = _option(
         _each(_pattern), "GLOB...", "Keep these files with the job when it ends.", ()
     )
-    workdir: str | None = _option(_text, "DIR", "Run here (default: the current directory).")
-    name: str | None = _option(_text, "NAME", "A name to find the job by.")
+    mounts: Mapping[str, str] = _option(
+        parse_mounts, "SOURCE[:TARGET][:ro]...", "Show the container this path.", {}
+    )
+    ports: tuple[str, ...] = _option(
+        lambda value: _each(parse_port)(_words(value)),
+        "[HERE:]PORT...",
+        "Reach this port of the job at localhost.",
+        (),
+    )
+    workdir: str | None = _option(text, "DIR", "Run here (default: the current directory).")
+    name: str | None = _option(text, "NAME", "A name to find the job by.")
     labels: Mapping[str, str] = _option(_pairs("labels"), "KEY=VALUE...", "Label the job.", {})
     after: tuple[str, ...] = _option(
-        _each(lambda job: _text(getattr(job, "id", job))),
+        _each(lambda job: text(getattr(job, "id", job))),
         "JOB...",
         "Start only when this job has succeeded.",
         (),
@@ -168,6 +199,12 @@ class JobSpec:
     )
     preload: bool | tuple[str, ...] = _option(
         _preload, "MODULE...", "For a function: also import this ahead; false starts cold.", True
+    )
+    max_project_size: int = _option(
+        parse_size, "SIZE", "Refuse to send a larger project (default: 250MiB).", 250 * MIB
+    )
+    docker: Mapping[str, str] = _option(
+        _pairs("docker"), "SETTING=VALUE...", "A setting of the docker target, for this job.", {}
     )
 
     @cached_property
@@ -194,7 +231,7 @@ def parse_options(given: Options) -> dict[str, Any]:
 
 
 def merge_options(*layers: Options) -> dict[str, Any]:
-    """Later layers win. `env` and `labels` are merged name by name."""
+    """Later layers win. Mappings, such as `env`, are merged name by name."""
     merged: dict[str, Any] = {}
     for layer in layers:
         for name, value in layer.items():

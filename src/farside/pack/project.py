@@ -10,7 +10,7 @@ from typing import Any
 from farside.pack.stamps import Memo
 
 _ENVIRONMENT_MARKS = ("pyvenv.cfg", "conda-meta")
-_NEVER = (".git", "__pycache__", "node_modules", "site-packages")
+_IN_AN_ENVIRONMENT = ("bin/", "etc/jupyter/", "include/", "lib/", "lib64", "share/", "pyvenv.cfg")
 
 
 def nearest(folder: str, name: str) -> str | None:
@@ -32,17 +32,43 @@ def find_project(folder: str) -> str | None:
     return next((root for root in roots if root not in (None, home, "/")), None)
 
 
-def _ask_git(root: str) -> list[str] | None:
+def find_declarations(folder: str, root: str) -> list[str]:
+    """The files that may name a project's packages, from `folder` up to `root`, best first."""
+    locks = "uv.lock", "pylock.toml", "poetry.lock", "pdm.lock", "Pipfile.lock"
+    paths = (f"{folder}/{name}" for name in (*locks, "pyproject.toml", "requirements.txt"))
+    above = find_declarations(os.path.dirname(folder), root) if folder != root else []
+    return [*filter(os.path.isfile, paths), *above]
+
+
+class Rules:
+    """The ignore files that bear on one folder, nearest first, each with the folder it is in."""
+
+    def __init__(self, *files: tuple[str, Any]) -> None:
+        self._files = files
+
+    def with_file(self, prefix: str, path: str) -> Rules:
+        from pathspec import GitIgnoreSpec
+
+        with open(path, encoding="utf-8-sig", errors="replace") as file:
+            return Rules((prefix, GitIgnoreSpec.from_lines(file)), *self._files)
+
+    def ignore(self, path: str) -> bool:
+        """A folder's path ends in a slash."""
+        verdicts = (spec.check_file(path[len(base) :]).include for base, spec in self._files)
+        return next((verdict for verdict in verdicts if verdict is not None), False)
+
+
+def _ask_git(root: str) -> str | None:
     command = ["git", "ls-files", "-z", "--cached", "--others", "--exclude-standard"]
     environment = {n: v for n, v in os.environ.items() if n not in ("GIT_DIR", "GIT_INDEX_FILE")}
     try:
         reply = subprocess.run(command, cwd=root, env=environment, capture_output=True, check=True)
     except (OSError, subprocess.CalledProcessError):  # No git, or a tree that it does not trust.
         return None
-    return os.fsdecode(reply.stdout).split("\0")[:-1]
+    return os.fsdecode(reply.stdout)
 
 
-def _walk(folder: str, prefix: str, rules: list[tuple[str, Any]]) -> Iterator[str]:
+def _walk(folder: str, prefix: str, rules: Rules) -> Iterator[str]:
     """The files that git would add, worked out from the .gitignore files alone."""
     try:
         entries = {entry.name: entry for entry in os.scandir(folder)}
@@ -51,28 +77,51 @@ def _walk(folder: str, prefix: str, rules: list[tuple[str, Any]]) -> Iterator[st
     if prefix and not entries.keys().isdisjoint(_ENVIRONMENT_MARKS):
         return
     if ".gitignore" in entries:
-        from pathspec import GitIgnoreSpec
-
-        with open(entries[".gitignore"], encoding="utf-8-sig", errors="replace") as file:
-            rules = [(prefix, GitIgnoreSpec.from_lines(file)), *rules]
+        rules = rules.with_file(prefix, entries[".gitignore"].path)
     for name, entry in entries.items():
         path = prefix + name + ("/" if entry.is_dir(follow_symlinks=False) else "")
-        verdicts = (spec.check_file(path[len(base) :]).include for base, spec in rules)
-        if name in _NEVER or next((v for v in verdicts if v is not None), False):
-            continue
-        yield from _walk(entry.path, path, rules) if path.endswith("/") else [path]
+        if name != ".git" and not rules.ignore(path):
+            yield from _walk(entry.path, path, rules) if path.endswith("/") else [path]
 
 
-def _without_environments(names: list[str]) -> list[str]:
-    marked = (name.partition(f"/{mark}") for name in names for mark in _ENVIRONMENT_MARKS)
-    environments = tuple({f"{folder}/" for folder, found, _ in marked if found})
-    return [name for name in names if not name.startswith(environments)]
+def listing(root: str) -> str:
+    """The files that git would add, each followed by NUL. Nested repositories are looked into."""
+    names = _ask_git(root) if nearest(root, ".git") else None
+    if not names:
+        return "".join(f"{name}\0" for name in _walk(root, "", Rules()))
+    # git lists a nested repository as one entry that ends in a slash, and a submodule as a file.
+    for name in names.split("\0") if "/\0" in names or ".gitmodules\0" in names else ():
+        inner = name.rstrip("/")
+        if (
+            name
+            and os.path.exists(f"{root}/{inner}/.git")
+            and not os.path.islink(f"{root}/{inner}")
+        ):
+            names += "".join(
+                f"{inner}/{each}\0" for each in listing(f"{root}/{inner}").split("\0")[:-1]
+            )
+    return names
 
 
-def _list(root: str) -> tuple[list[str], list[str]]:
-    """The Python files, and the folders and ignore files that decide which those are."""
-    names = _ask_git(root) if os.path.exists(f"{root}/.git") else None
-    names = _without_environments(list(_walk(root, "", [])) if names is None else names)
+def own_files(root: str, listed: str) -> list[str]:
+    """The names in a listing, less virtual environments and bytecode."""
+    names = list(dict.fromkeys(listed.split("\0")[:-1]))  # A file in conflict is listed thrice.
+    marks = (*_ENVIRONMENT_MARKS, "site-packages/", "__pycache__/")
+    marked = (name.partition(f"/{mark}") for mark in marks if mark in listed for name in names)
+    foreign = {
+        f"{folder}/" if mark[1:] in _ENVIRONMENT_MARKS else folder + mark
+        for folder, mark, _ in marked
+        if mark
+    }
+    if os.path.exists(f"{root}/pyvenv.cfg"):  # It was made right in the project's folder.
+        foreign.update(_IN_AN_ENVIRONMENT)
+    prefixes = (*foreign, "__pycache__/")
+    return [name for name in names if not name.startswith(prefixes)]
+
+
+def _python_files(root: str) -> tuple[list[str], list[str]]:
+    """With the folders and ignore files that decide which they are."""
+    names = own_files(root, listing(root))
     folders = {""}
     for folder in {os.path.dirname(name) for name in names}:
         while folder not in folders:
@@ -80,14 +129,7 @@ def _list(root: str) -> tuple[list[str], list[str]]:
             folder = os.path.dirname(folder)
     python = [f"{root}/{name}" for name in names if name.endswith(".py")]
     ignores = [name for name in names if name.endswith(".gitignore")]
-    watched = [f"{root}/{name}" for name in (*folders, *ignores)]
-    # git lists a nested repository as one entry that ends in a slash, and a submodule as a file.
-    for name in names if ".gitmodules" in names else (n for n in names if n.endswith("/")):
-        inner = f"{root}/{name.rstrip('/')}"
-        if os.path.exists(f"{inner}/.git") and not os.path.islink(inner):
-            more = _list(inner)
-            python, watched = python + more[0], watched + more[1]
-    return python, watched
+    return python, [f"{root}/{name}" for name in (*folders, *ignores)]
 
 
-python_files = Memo(_list)
+python_files = Memo(_python_files)

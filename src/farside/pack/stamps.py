@@ -11,7 +11,7 @@ from farside.runner.files import Stamp, stamp
 T = TypeVar("T")
 
 
-def _settled(mark: Stamp | None, read_at: int) -> bool:
+def settled(mark: tuple[int, ...] | None, read_at: int) -> bool:
     """A file that changed within its clock's last tick could change again and look the same."""
     tick = 2_000_000_000 if mark and mark[0] % 1_000_000_000 == 0 else 20_000_000
     return mark is None or mark[0] < read_at - tick
@@ -31,6 +31,6 @@ class Memo(Generic[T]):
         began = time.time_ns()
         value, paths = self._compute(key)
         marks = [(path, stamp(path)) for path in paths]
-        if all(_settled(mark, began) for _, mark in marks):
+        if all(settled(mark, began) for _, mark in marks):
             self._known[key] = value, marks
         return value

@@ -23,6 +23,7 @@ from farside.runner import pickling
 from farside.runner.files import write_json, write_whole
 from farside.runner.folder import ARGUMENTS, FAILURE, FUNCTION, IMPORTED, RESULT, JobFolder
 from farside.runner.libraries import fork_safe
+from farside.runner.parcel import PYTHON, is_foreign
 
 Outcome = tuple[Any, ...]
 
@@ -35,6 +36,20 @@ def _folders() -> tuple[JobFolder, str]:
 def _load(path: str, main: dict[str, Any]) -> Any:
     with open(path, "rb") as file:
         return pickling.load_in_job(file, main)
+
+
+def _version_clash(folder: JobFolder) -> str | None:
+    """Why this Python cannot load the job's parcels, if they hold another version's bytecode."""
+    for name in (FUNCTION, ARGUMENTS):
+        with open(folder / name, "rb") as file:
+            header = json.loads(file.readline())
+        if is_foreign(header):
+            return (
+                f"The function comes from Python {header['python']}, and the job has Python "
+                f"{PYTHON}, which cannot load it. Use an image or a `python` of the same version, "
+                "or move the function into a module and import it."
+            )
+    return None
 
 
 def define_again(main: dict[str, Any]) -> None:
@@ -124,7 +139,8 @@ def run(call: Call) -> int:
         )
     except Exception as error:
         _, summary, trace, _ = _raised(error)
-        fail(Reason.SETUP, f"The function or its arguments could not be loaded: {summary}", trace)
+        message = f"The function or its arguments could not be loaded: {summary}"
+        fail(Reason.SETUP, _version_clash(folder) or message, trace)
         return EXIT_REFUSED
     outcomes = [_outcome(function, args, kwargs) for args, kwargs in calls]
     try:
@@ -145,4 +161,5 @@ def main() -> None:
     """A cold start."""
     call = _folders()[0].record().call
     assert call is not None
-    sys.exit(run(call))
+    # The submitter's import path means nothing to another Python.
+    sys.exit(run(call._replace(path=list(sys.path)) if sys.argv[1:] == ["staged"] else call))

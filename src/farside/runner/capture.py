@@ -10,7 +10,7 @@ import tty
 from collections.abc import Mapping, Sequence
 
 from farside.runner.files import append
-from farside.runner.output import NOTE, STDERR, STDOUT, frame
+from farside.runner.output import STDERR, STDOUT, frame, note
 
 _CHUNK = 2**16
 
@@ -81,12 +81,15 @@ class Capture:
             os.close(ours)
 
     def write(self, stream: int, data: bytes) -> None:
+        self._append(frame(stream, data))
+
+    def _append(self, framed: bytes) -> None:
         """On a full disk the job goes on; its log ends there, and `problem` says why."""
         if self.problem is None:
             try:
-                append(self._path, frame(stream, data))
+                append(self._path, framed)
             except OSError as problem:
                 self.problem = problem
 
     def note(self, sentence: str) -> None:
-        self.write(NOTE, f"farside: {sentence}\n".encode(errors="replace"))
+        self._append(note(sentence))

@@ -16,7 +16,10 @@ class Cgroup(NamedTuple):
     version: int
 
     def read(self, name: str) -> str:
-        return read_bytes(f"{self.path}/{name}").decode()
+        try:
+            return read_bytes(f"{self.path}/{name}").decode()
+        except OSError:  # It is being removed.
+            return ""
 
     def write(self, name: str, value: object) -> None:
         descriptor = os.open(f"{self.path}/{name}", os.O_WRONLY)
@@ -55,6 +58,16 @@ class Cgroup(NamedTuple):
     def killed_for_memory(self) -> bool:
         events = self.read("memory.events" if self.version == 2 else "memory.oom_control")
         return bool(re.search(r"^oom_kill [1-9]", events, re.MULTILINE))
+
+    def memory_held(self) -> int:
+        """What cannot be dropped: no page cache."""
+        keys = "anon|shmem" if self.version == 2 else "total_rss|total_shmem"
+        return sum(map(int, re.findall(rf"^(?:{keys}) (\d+)", self.read("memory.stat"), re.M)))
+
+    def cpu_seconds(self) -> float:
+        if self.version == 1:
+            return int(self.read("cpuacct.usage") or 0) / 1e9
+        return sum(map(int, re.findall(r"usage_usec (\d+)", self.read("cpu.stat")))) / 1e6
 
     def remove(self) -> None:
         for folder, _, _ in os.walk(self.path, topdown=False):
@@ -95,6 +108,16 @@ def own_cgroup(controller: str) -> Cgroup | None:
             and f"{path}/".startswith(root + "/")
         ):
             return Cgroup(os.path.normpath(mount + path[len(root) :]), version)
+    return None
+
+
+def cgroup_named(word: str, controller: str) -> Cgroup | None:
+    """The cgroup with a container's id in its name, wherever its engine put it."""
+    version = 2 if os.path.exists("/sys/fs/cgroup/cgroup.controllers") else 1
+    for folder, names, _ in os.walk("/sys/fs/cgroup/" + controller * (version == 1)):
+        for name in names:
+            if word in name and "conmon" not in name:  # That is Podman's monitor.
+                return Cgroup(os.path.join(folder, name), version)
     return None
 
 

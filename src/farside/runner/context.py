@@ -89,6 +89,7 @@ def context() -> Context:
         cpus=tidy(float(get("FARSIDE_CPUS") or usable_cpus())),
         memory=int(get("FARSIDE_MEMORY") or usable_memory()),
         gpus=gpus.split(",") if gpus else [],
+        inputs={name: Path(at) for name, at in json.loads(get("FARSIDE_INPUTS", "{}")).items()},
     )
 
 

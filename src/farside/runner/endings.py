@@ -95,5 +95,16 @@ def after_the_function(ending: Status, failure: str | None) -> Status:
     return replace(ending, message=f"{ending.message} {before}")
 
 
+def not_found(last_words: str) -> list[str]:
+    """What may be the files, and the modules (as `import NAME`), that a job did not find."""
+    phrases = r"(?i)no such file|not ?found|not exist|n't exist|(?:not|n't) (?:find|open)"
+    names = [f"import {name}" for name in re.findall(r"No module named '?([\w.]+)", last_words)]
+    for line in last_words.splitlines()[-50:]:
+        if re.search(phrases, line := line[:1000]):
+            quoted = [text for _, text in re.findall(r"(['\"`])(.+?)\1", line)]
+            names += quoted or [word.rstrip(".:,") for word in line.split()]
+    return list(dict.fromkeys(filter(None, reversed(names))))[:30]
+
+
 def of_attempt(ending: Status, attempt: int, usage: Usage) -> Status:
     return replace(ending, attempt=attempt, usage=usage)

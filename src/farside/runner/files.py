@@ -20,6 +20,10 @@ def stamp(path: str) -> Stamp | None:
     return found.st_ctime_ns, found.st_ino, found.st_size
 
 
+def within(path: str, folder: str) -> bool:
+    return f"{path}/".startswith(f"{folder.rstrip('/')}/")
+
+
 def private(path: str, flags: int) -> int:
     """An `opener` for files that only their owner may read."""
     return os.open(path, flags, 0o600)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from farside.model.record import Record
@@ -38,6 +38,10 @@ RESULT = "result"
 FAILURE = "failure.json"
 IMPORTED = "imported.json"
 STOPPING = "stopping"
+COLLECTED = "collected.json"
+COPY = "copy"
+HOME = "home"
+CONTAINER = "container"
 
 
 def in_attempt(attempt: int, name: str = "") -> str:
@@ -55,6 +59,7 @@ class Progress(NamedTuple):
     started: dict[str, Any] | None = None
     usage: Usage = Usage()
     ended: Status | None = None  # Set only when no attempt follows.
+    missing: Sequence[str] = ()  # The files and modules that its last words say were not found.
 
     def resources(self, spec: JobSpec) -> Resources:
         if not self.overrides:
@@ -77,7 +82,8 @@ def read_progress(read: Callable[[str], bytes]) -> Progress:
         if not end or end["retry"] is None:
             usage = Usage(**events["usage"]["usage"]) if "usage" in events else Usage()
             granted, started = events.get("granted"), events.get("started")
-            return Progress(attempt, overrides, previous, granted, started, usage, ended)
+            missing = end.get("missing", ()) if end else ()
+            return Progress(attempt, overrides, previous, granted, started, usage, ended, missing)
         attempt, overrides, previous = attempt + 1, end["retry"], ended
 
 
@@ -119,5 +125,5 @@ class JobFolder:
         line = json_line({"event": event, "time": time.time(), **facts})
         append(self / in_attempt(attempt, file), line)
 
-    def end(self, file: str, status: Status, retry: Options | None) -> None:
-        self.note(status.attempt, file, "ended", status=status.to_json(), retry=retry)
+    def end(self, file: str, status: Status, retry: Options | None, **facts: object) -> None:
+        self.note(status.attempt, file, "ended", status=status.to_json(), retry=retry, **facts)

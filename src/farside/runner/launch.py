@@ -5,20 +5,24 @@ from __future__ import annotations
 import json
 import math
 import os
-import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
+from farside.model.attachments import input_variable
 from farside.model.record import Code, Record
 from farside.model.resources import Resources
 from farside.model.spec import JobSpec
 from farside.runner.allowance import Allowance
-from farside.runner.folder import CHECKPOINT, METRICS, OUTPUTS, JobFolder, in_attempt
+from farside.runner.folder import CHECKPOINT, COPY, HOME, METRICS, OUTPUTS, JobFolder, in_attempt
+from farside.runner.stage import Staged, Staging
+
+if TYPE_CHECKING:
+    from farside.runner.copy import Copy
 
 _PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
-_BOOT = f"{_PACKAGE}/runner/boot"
+_ROOT = os.path.dirname(_PACKAGE)
 
 _CPU_COUNT_VARIABLES = (
     "PYTHON_CPU_COUNT",
@@ -35,13 +39,15 @@ _CPU_COUNT_VARIABLES = (
 )
 
 
-def python_command(python: Sequence[str], module: str, *arguments: str) -> list[str]:
+def python_command(
+    python: Sequence[str], module: str, *arguments: str, root: str = _ROOT
+) -> list[str]:
     """A command that calls `main` of a module of this very farside, installed there or not."""
     program = (
         "import gc, sys; gc.disable(); sys.path[:] = [sys.argv.pop(1), *filter(None, sys.path)]; "
         f"import farside; del sys.path[0]; from {module} import main; gc.enable(); main()"
     )
-    return [*python, "-c", program, os.path.dirname(_PACKAGE), *arguments]
+    return [*python, "-c", program, root, *arguments]
 
 
 def cpus_seen(resources: Resources, cores: int) -> float | None:
@@ -81,6 +87,10 @@ class Surroundings(NamedTuple):
     terminals: Mapping[str, Sequence[int]]  # Columns and rows, for "stdout" and "stderr".
 
 
+def _joined(*paths: str | None) -> str:
+    return os.pathsep.join(filter(None, paths))
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Launch:
     folder: JobFolder
@@ -88,24 +98,69 @@ class Launch:
     attempt: int
     resources: Resources
     surroundings: Surroundings
+    home: str
     blobs: str  # The folder that holds the frozen code.
     cores: Sequence[int]
     gpus: Sequence[str]
     variables: Mapping[str, str]  # From the scheduler, such as those that hide other GPUs.
     most_memory: int  # All that the machine can give.
     grace: float
+    staging: Staging | None
+    staged: Staged
 
     def file(self, name: str) -> str:
         return self.folder / in_attempt(self.attempt, name)
 
+    @property
+    def label(self) -> str:
+        return f"farside-{self.record.id}-{self.attempt}"
+
+    @cached_property
+    def copy(self) -> Copy | None:
+        if not self.record.code.copied:
+            return None
+        from farside.runner.copy import Copy
+
+        return Copy(self.record.code, self.blobs, self.file(COPY), int(self.record.submitted) - 1)
+
+    @property
+    def workdir(self) -> str:
+        """The job's working directory, as its runner reaches it."""
+        return self.file(COPY) * self.record.code.copied + self.record.cwd
+
+    @property
+    def inputs(self) -> dict[str, str]:
+        """Where the job finds each input."""
+        if not self.record.code.copied:
+            return dict(self.staged.inputs)
+        return {name: os.path.normpath(f"{self.record.cwd}/{name}") for name in self.staged.inputs}
+
+    @property
+    def _kit(self) -> str | None:
+        return self.staging and self.staging.kit
+
+    @property
+    def _inherited(self) -> Mapping[str, str]:
+        """A job in a copy has none of its submitter's variables but the secrets."""
+        outer = self.surroundings.environment
+        if not self.record.code.copied:
+            return outer
+        user = outer.get("USER") or outer.get("LOGNAME") or "farside"
+        own = {"HOME": self.file(HOME), "USER": user, "LOGNAME": user}
+        return {**self.staged.variables, **own, **{n: outer[n] for n in self.record.spec.secrets}}
+
     @cached_property
     def environment(self) -> dict[str, str]:
-        outer, spec = self.surroundings.environment, self.record.spec
+        outer, spec, code = self._inherited, self.record.spec, self.record.code
         cores = len(self.cores)
         ours = {**startup_variables(spec, cores), **self.variables}
-        given_path = ours.get("PYTHONPATH", outer.get("PYTHONPATH"))
+        given, boot = {**outer, **ours}, f"{self._kit or _ROOT}/farside/runner/boot"
+        imported = (self._kit, *code.path) if self._kit else ()
+        if self.staged.python:
+            ours["PATH"] = _joined(os.path.dirname(self.staged.python), given.get("PATH"))
         ours.update(
-            PYTHONPATH=os.pathsep.join(filter(None, [_BOOT, given_path])),
+            {input_variable(name): path for name, path in self.inputs.items()},
+            PYTHONPATH=_joined(boot, *imported, given.get("PYTHONPATH")),
             PWD=self.record.cwd,
             FARSIDE_JOB_ID=self.record.id,
             FARSIDE_ATTEMPT=str(self.attempt),
@@ -116,19 +171,29 @@ class Launch:
             FARSIDE_WORLD_SIZE="1",
             FARSIDE_NODE_RANK="0",
             FARSIDE_NODES="1",
+            FARSIDE_INPUTS=json.dumps(self.inputs),
             FARSIDE_OUTPUT_DIR=self.folder / OUTPUTS,
             FARSIDE_CHECKPOINT_DIR=self.folder / CHECKPOINT,
             FARSIDE_METRICS_FILE=self.file(METRICS),
             FARSIDE_ATTEMPT_DIR=self.file("").rstrip("/"),
-            **code_variables(self.blobs, self.record.code),
         )
+        if code.copied:
+            return {**outer, **ours}
+        ours.update(code_variables(self.blobs, code))
         # A job that submits jobs hands them what it was given itself, not its own confinement.
         undo = {name: (ours[name], spec.env.get(name, outer.get(name))) for name in ours}
         return {**outer, **ours, "FARSIDE_OUTER": json.dumps(undo)}
 
-    def command(self) -> Sequence[str]:
+    def command(self) -> list[str]:
         """What to execute: the job's command, or a fresh Python that calls its function."""
-        call = self.record.call
-        if self.record.command:
-            return self.record.command
-        return python_command(call.python if call else [sys.executable], "farside.runner.call")
+        record, python = self.record, self.staged.python
+        if record.call:
+            own, *flags = record.call.python
+            how = ["staged"] if python else []
+            return python_command(
+                [python or own, *flags], "farside.runner.call", *how, root=self._kit or _ROOT
+            )
+        program, *words = record.command or ()
+        if program == record.code.python and self._kit:
+            program = python or "python3"
+        return [program, *words]

@@ -17,6 +17,10 @@ def frame(stream: int, data: bytes) -> bytes:
     return _HEADER.pack(stream, len(data)) + data
 
 
+def note(sentence: str) -> bytes:
+    return frame(NOTE, f"farside: {sentence}\n".encode(errors="replace"))
+
+
 class FrameReader:
     """Turns the file's bytes, cut anywhere, back into pieces of each stream."""
 

@@ -1,10 +1,16 @@
-"""Keeps the files that a job's `outputs` option names."""
+"""Keeps the files that a job's `outputs` option names, and all that it wrote in a copy."""
 
 from __future__ import annotations
 
+import contextlib
 import glob
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
+
+from farside.model.units import count_of
+from farside.runner.files import write_json
+from farside.runner.folder import COLLECTED, OUTPUTS
+from farside.runner.launch import Launch
 
 
 def files_under(path: str) -> Iterator[str]:
@@ -15,25 +21,60 @@ def files_under(path: str) -> Iterator[str]:
         yield from filter(os.path.isfile, (os.path.join(folder, name) for name in sorted(names)))
 
 
-def collect(patterns: Iterable[str], workdir: str, destination: str) -> Iterator[str]:
-    """Copy what the patterns match, and yield a sentence for whatever could not be had."""
-    jobs = os.path.dirname(os.path.dirname(destination)) + os.sep
-    kept = set()
-    for pattern in patterns:
-        matches = glob.glob(os.path.join(glob.escape(workdir), pattern), recursive=True)
-        # The state folder may lie inside the working directory.
-        files = [f for match in matches for f in files_under(match) if not f.startswith(jobs)]
-        if not files and not glob.glob(f"{glob.escape(destination)}/{pattern}", recursive=True):
-            yield f"The outputs pattern {pattern!r} matched no file in {workdir}."
-        for path in files:
-            from shutil import copy2  # Slow to import, and most jobs name no outputs.
+def _keep(path: str, kept: str, link: bool) -> None:
+    import shutil  # Slow to import, and most jobs name no outputs.
 
+    os.makedirs(os.path.dirname(kept), exist_ok=True)
+    with contextlib.suppress(FileNotFoundError):
+        os.unlink(kept)  # It may be a link.
+    if link:
+        os.link(os.path.realpath(path), kept)
+    else:
+        shutil.copy2(path, kept)
+
+
+def collect(launch: Launch) -> Iterator[str]:
+    """Yields a sentence for whatever could not be had, or is not among the outputs."""
+    workdir, destination = launch.workdir, launch.folder / OUTPUTS
+    jobs, kept = os.path.dirname(launch.folder.path) + os.sep, dict[str, str]()
+
+    def belongs(path: str) -> bool:
+        if launch.copy:  # A link out of a container's folders would name one of this machine's.
+            return os.path.realpath(path).startswith(launch.folder / "")
+        return not path.startswith(jobs)  # The state folder may lie inside the working directory.
+
+    for path in files_under(destination) if launch.copy else ():
+        if not belongs(path):
+            os.unlink(path)
+            yield f"The output {os.path.relpath(path, destination)!r} was a link to elsewhere."
+    for pattern in launch.record.spec.outputs:
+        matches = glob.glob(os.path.join(glob.escape(workdir), pattern), recursive=True)
+        files = [file for match in matches for file in files_under(match) if belongs(file)]
+        if not files and not glob.glob(f"{glob.escape(destination)}/{pattern}", recursive=True):
+            yield f"The outputs pattern {pattern!r} matched no file in {launch.record.cwd}."
+        for path in files:
             name = os.path.relpath(path, workdir)
-            if name in kept:
-                continue
-            kept.add(name)
+            untouched = launch.copy and launch.copy.untouched(path)
             try:
-                os.makedirs(os.path.dirname(os.path.join(destination, name)), exist_ok=True)
-                copy2(path, os.path.join(destination, name))
+                if name not in kept and not untouched:
+                    _keep(path, os.path.join(destination, name), link=bool(launch.copy))
+                    kept[name] = path
             except OSError as problem:
                 yield f"The output {name!r} could not be kept: {problem}."
+    with contextlib.suppress(OSError):
+        if kept:
+            write_json(launch.file(COLLECTED), list(kept))
+        if launch.copy:
+            yield from _clear_copy(launch, list(kept.values()))
+
+
+def _clear_copy(launch: Launch, kept: list[str]) -> Iterator[str]:
+    assert launch.copy is not None
+    for path in kept:
+        os.unlink(path)
+    if left := launch.copy.prune():
+        names = ", ".join(os.path.relpath(path, launch.workdir) for path in left[:3])
+        yield (
+            f"The job wrote {count_of(len(left), 'file')} that `outputs` does not name "
+            f"({names}{', …' * (len(left) > 3)}); see {launch.workdir}"
+        )

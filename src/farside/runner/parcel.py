@@ -18,7 +18,7 @@ from typing import BinaryIO
 from farside.model.record import FORMAT, check_format
 from farside.runner.files import json_line
 
-_PYTHON = "{}.{}".format(*sys.version_info)
+PYTHON = "{}.{}".format(*sys.version_info)
 _LARGE = 2**16
 _HUGE = 2**25  # Mapped, not read.
 _ALIGN = 4096
@@ -45,7 +45,7 @@ class Parcel:
 
     def chunks(self) -> list[bytes | memoryview]:
         sizes = [buffer.nbytes for buffer in self._buffers]
-        header = json_line({"format": FORMAT, "python": _PYTHON, "buffers": sizes, **self.facts})
+        header = json_line({"format": FORMAT, "python": PYTHON, "buffers": sizes, **self.facts})
         chunks: list[bytes | memoryview] = [header]
         offset = len(header)
         for buffer in self._buffers:
@@ -54,13 +54,17 @@ class Parcel:
         return [*chunks, *self._pickle]
 
 
+def is_foreign(header: dict[str, object]) -> bool:
+    """Whether a parcel holds another version's bytecode, which can crash the interpreter."""
+    return header["python"] != PYTHON and bool(header.get("code"))
+
+
 def read_buffers(file: BinaryIO) -> list[bytearray | memoryview]:
     """Read a parcel up to its pickle. The buffers are writable, and private to this process."""
     header = check_format(json.loads(file.readline()), "This value")
-    if header["python"] != _PYTHON and header.get("code"):
-        # Another version's bytecode can crash the interpreter.
+    if is_foreign(header):
         raise pickle.UnpicklingError(
-            f"it holds code from Python {header['python']}, and this is Python {_PYTHON}"
+            f"it holds code from Python {header['python']}, and this is Python {PYTHON}"
         )
     mapped = None
     if (

@@ -103,6 +103,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return getattr, (dataclasses, "MISSING")
         elif isinstance(thing, _DEFINITIONS) or hasattr(type(thing), "_by_value"):
             return self._reduce_definition(thing)
+        elif callable(thing) and isinstance(module := getattr(thing, "__module__", None), str):
+            self.modules.add(module)  # Compiled functions, which go by name.
         return NotImplemented
 
     def _reduce_definition(self, thing: Any) -> Any:

@@ -13,11 +13,11 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from farside.model.retry import retry_with
-from farside.model.status import Reason, Status, Usage
+from farside.model.status import Reason, Status
 from farside.model.units import format_size
 from farside.runner import endings, outputs, processes, work
 from farside.runner.capture import Capture
-from farside.runner.cgroup import Cgroup, nursery
+from farside.runner.enclosure import Enclosure
 from farside.runner.files import append, json_lines, read_bytes
 from farside.runner.folder import (
     CHECKPOINT,
@@ -28,10 +28,8 @@ from farside.runner.folder import (
     RUNNER_EVENTS,
     STOPPING,
 )
-from farside.runner.launch import Launch
 from farside.runner.machine import LINUX
 from farside.runner.output import TRACEBACK
-from farside.runner.usage import Meter
 
 _SETTLE = 0.25  # Seconds for the job's leftover processes to finish by themselves.
 _LINGERING = 3.0  # Seconds that a process may take to exit before that is worth a word.
@@ -48,12 +46,11 @@ def fork() -> int:
 class Supervisor:
     """Call `start` once the attempt is claimed; then, in the parent, `finish`."""
 
-    def __init__(self, launch: Launch) -> None:
-        self._launch = launch
-        self._limit = launch.resources.memory_limit
+    def __init__(self, enclosure: Enclosure) -> None:
+        self._enclosure = enclosure
+        self._launch = launch = enclosure.launch
         self._capture = Capture(launch.file(OUTPUT), launch.surroundings.terminals)
-        self._meter = Meter(launch.gpus, launch.surroundings.environment)
-        self._cgroup = self._make_cgroup()
+        self._meter = enclosure.meter
         self._pid = 0
         self._exit_code: int | None = None
         self._verdict: Status | None = None  # Why we ended the job, if we did.
@@ -64,24 +61,16 @@ class Supervisor:
         self._function_ended = math.inf
         self.readers: dict[int, Callable[[], object]] = {}  # Others' descriptors to attend to.
 
-    def _make_cgroup(self) -> Cgroup | None:
-        if self._limit and (parent := nursery()):
-            cgroup = parent.child(f"farside-{self._launch.record.id}-{self._launch.attempt}")
-            if cgroup.create(self._limit):
-                return cgroup
-        return None
-
     def start(self, **facts: object) -> bool:
         """Fork the job's process, ready for its work, and return True in that process alone."""
         launch = self._launch
         launch.folder.make(OUTPUTS)
         launch.folder.make(CHECKPOINT)
         processes.adopt_orphans()
-        cgroup = self._cgroup and self._cgroup._asdict()
-        self._note("started", runner=os.getpid(), cgroup=cgroup, **facts)
+        self._note("started", runner=os.getpid(), **self._enclosure.open(), **facts)
         self._pid = fork()
         if not self._pid:
-            work.enter(launch, self._capture, self._cgroup)
+            work.enter(self._enclosure, self._capture)
         return not self._pid
 
     def finish(self) -> bool:
@@ -95,12 +84,10 @@ class Supervisor:
             return self._record_end()
 
     def _record_end(self) -> bool:
-        status = self._conclude(self._meter.usage())
-        launch = self._launch
-        for complaint in outputs.collect(
-            launch.record.spec.outputs, launch.record.cwd, launch.folder / OUTPUTS
-        ):
-            self._capture.note(complaint)
+        self._meter.stop()
+        status, launch = self._conclude(), self._launch
+        for remark in outputs.collect(launch):
+            self._capture.note(remark)
         if problem := self._capture.problem:
             status = replace(status, message=f"{status.message} Its log was cut short: {problem}.")
         retry = retry_with(launch.record.spec, launch.resources, status, launch.most_memory)
@@ -111,7 +98,10 @@ class Supervisor:
                 f"Attempt {launch.attempt} failed. {status.message} Trying again"
                 + (f" with {format_size(limit)}." if limit else ".")
             )
-        launch.folder.end(RUNNER_EVENTS, status, retry)
+        last_words = self._capture.stderr_tail.decode(errors="replace")
+        last_words += "\n" + (self._failure or {}).get("traceback", "")
+        missing = endings.not_found(last_words) if launch.staging and status.reason else []
+        launch.folder.end(RUNNER_EVENTS, status, retry, missing=missing)
         return retry is None
 
     def check_cancelled(self) -> None:
@@ -168,10 +158,6 @@ class Supervisor:
                 append(self._launch.file(STOPPING), b"")
         self._kill_at = min(self._kill_at, now + grace)
 
-    def _signal(self, number: int) -> None:
-        pids = [process.pid for process in processes.descendants()]
-        processes.send(pids if LINUX else [-self._pid], number)
-
     def _act(self) -> None:
         """Do whatever has come due."""
         timeout = self._launch.record.spec.timeout
@@ -181,22 +167,19 @@ class Supervisor:
             self._sample()
         now = self._meter.elapsed()
         if now >= self._kill_at:
-            self._signal(signal.SIGKILL)
+            self._enclosure.signal(self._pid, signal.SIGKILL)
             self._kill_at = now + 0.02  # Again, for any that forked meanwhile.
         elif now >= self._terminate_at:
-            self._signal(signal.SIGTERM)
-            self._signal(signal.SIGCONT)  # A stopped process must run to handle it.
-            self._terminate_at = math.inf
+            # A stopped process must run to handle it.
+            reached = self._enclosure.signal(self._pid, signal.SIGTERM, signal.SIGCONT)
+            self._terminate_at = math.inf if reached else now + 0.1
 
     def _sample(self) -> None:
         began = self._meter.elapsed()
         held = self._meter.sample()
-        if self._limit and (
-            self._cgroup.killed_for_memory() if self._cgroup else held > self._limit
-        ):
-            self._stop(endings.out_of_memory(self._limit, max(held, self._limit)), grace=0)
-        now = self._meter.elapsed()
-        longest = 0.05 if self._limit and not self._cgroup else 0.25
+        if (limit := self._enclosure.limit) and self._enclosure.past_limit(held):
+            self._stop(endings.out_of_memory(limit, max(held, limit)), grace=0)
+        now, longest = self._meter.elapsed(), self._enclosure.sampling_interval
         # Often while the job is young, and never for more than a twentieth of the time.
         self._next_sample = now + max(min(0.02 + now / 20, longest), min(20 * (now - began), 2))
         self.check_cancelled()
@@ -236,17 +219,19 @@ class Supervisor:
         if len(sizes) == len(ready) and 0 < sum(sizes) < 2048 and now > 0.05:
             time.sleep(_BATCH)
 
-    def _conclude(self, usage: Usage) -> Status:
-        over, code, limit = self._function_is_over(), self._exit_code or 0, self._limit
-        ending = self._verdict
-        if self._cgroup and limit:
-            if self._cgroup.killed_for_memory() and not ending:
-                ending = endings.out_of_memory(limit, limit)
-            self._cgroup.remove()
-            # The kernel held it to the limit. Any more was shared with a warm interpreter.
-            full = ending and ending.reason == Reason.OUT_OF_MEMORY
-            usage = replace(usage, peak_memory=limit if full else min(usage.peak_memory, limit))
-        if limit and ending and ending.reason == Reason.OUT_OF_MEMORY:
+    def _conclude(self) -> Status:
+        over, tail, limit = (
+            self._function_is_over(),
+            self._capture.stderr_tail,
+            self._enclosure.limit,
+        )
+        code, ending = self._enclosure.close(self._exit_code or 0, tail)
+        if ending and ending.reason == Reason.SETUP and self._failure:
+            ending = None  # The job's own process knows better why it did not start.
+        ending = self._verdict or ending
+        full = ending is not None and ending.reason == Reason.OUT_OF_MEMORY
+        usage = self._enclosure.usage(out_of_memory=full)
+        if limit and full:
             ending = endings.out_of_memory(limit, usage.peak_memory)
         if ending is None and self._failure and code:
             setup = self._failure["reason"] == Reason.SETUP
@@ -254,7 +239,6 @@ class Supervisor:
         elif ending is None and not code and (over or not self._launch.record.call):
             ending = endings.succeeded()
         else:
-            tail = self._capture.stderr_tail
             ending = ending or (
                 endings.signalled(-code, tail) if code < 0 else endings.exited(code)
             )

@@ -6,10 +6,11 @@ import re
 import resource
 import subprocess
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from farside.model.status import Usage
 from farside.model.units import MIB
+from farside.runner.cgroup import Cgroup, cgroup_named
 from farside.runner.machine import LINUX
 from farside.runner.processes import Family, read_proc
 
@@ -35,6 +36,7 @@ class Meter:
 
     def __init__(self, gpus: Sequence[str], environment: Mapping[str, str]) -> None:
         self._began = time.monotonic()
+        self._ended: float | None = None
         self._family = Family()
         self._peak = 0
         self._largest_resident = 0  # The kernel's own high-water mark of any one process.
@@ -49,6 +51,10 @@ class Meter:
 
     def elapsed(self) -> float:
         return time.monotonic() - self._began
+
+    def stop(self) -> None:
+        """Clearing up after the job is not its time."""
+        self._ended = self.elapsed()
 
     def sample(self) -> int:
         """Look at the job, and return the memory that it holds now."""
@@ -98,7 +104,37 @@ class Meter:
             # The kernel's mark catches a spike between samples, but includes mapped files.
             peak_memory=max(self._peak, self._largest_resident - self._mapped_files),
             cpu_seconds=round(self._ended_cpu + self._live_cpu, 4),
-            wall_seconds=round(self.elapsed(), 4),
+            wall_seconds=round(self._ended or self.elapsed(), 4),
             gpu_peak_memory=self._gpu_peak,
             gpu_utilization=round(sum(busy) / len(busy), 3) if busy else None,
         )
+
+
+class CgroupMeter(Meter):
+    """For a container, whose processes are not ours. One in a virtual machine shows no figures."""
+
+    def __init__(
+        self, gpus: Sequence[str], environment: Mapping[str, str], container: Callable[[], str]
+    ) -> None:
+        super().__init__(gpus, environment)
+        self._container = container
+        self._cgroups: dict[str, Cgroup | None] = {}
+        self._looks = 100
+
+    def sample(self) -> int:
+        if not self._cgroups.get("cpuacct") and self._looks and (id := self._container()):
+            self._looks -= 1
+            if memory := cgroup_named(id, "memory"):
+                self._cgroups = {"memory": memory, "cpuacct": cgroup_named(id, "cpuacct")}
+        memory, cpu = self._cgroups.get("memory"), self._cgroups.get("cpuacct")
+        held = memory.memory_held() if memory else 0
+        self._peak = max(self._peak, held)
+        self._live_cpu = max(self._live_cpu, cpu.cpu_seconds() if cpu else 0)
+        return held
+
+    def killed_for_memory(self) -> bool:
+        memory = self._cgroups.get("memory")
+        return memory is not None and memory.killed_for_memory()
+
+    def count_ended(self, usage: resource.struct_rusage) -> None:
+        """That was the engine's command, not the job."""

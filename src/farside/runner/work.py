@@ -7,39 +7,32 @@ import signal
 from typing import NoReturn
 
 from farside.model.status import EXIT_REFUSED, Reason
-from farside.runner.allowance import take_on
 from farside.runner.capture import Capture
-from farside.runner.cgroup import Cgroup
+from farside.runner.enclosure import Enclosure
 from farside.runner.files import write_json
 from farside.runner.folder import FAILURE
 from farside.runner.launch import Launch
-from farside.runner.machine import LINUX
 from farside.runner.processes import die_with_parent
 
 
-def enter(launch: Launch, capture: Capture, cgroup: Cgroup | None) -> None:
+def enter(enclosure: Enclosure, capture: Capture) -> None:
     """Take on the job's streams, limits and directory, or end the process saying why not."""
     try:
         die_with_parent()
         os.setpgid(0, 0)
         capture.attach()
-        if cgroup:
-            cgroup.enter()
-        if LINUX:
-            os.sched_setaffinity(0, launch.cores)
-        os.umask(launch.surroundings.umask)
-        take_on(launch.surroundings.allowance)
-        os.chdir(launch.record.cwd)
+        os.umask(enclosure.launch.surroundings.umask)
+        enclosure.enter()
     except OSError as problem:
-        _give_up(launch, f"Could not start: {problem}.")
+        _give_up(enclosure.launch, f"Could not start: {problem}.")
 
 
-def execute(launch: Launch) -> NoReturn:
-    command = launch.command()
+def execute(enclosure: Enclosure) -> NoReturn:
+    launch, (command, environment) = enclosure.launch, enclosure.program()
     for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(ignored_by_python, signal.SIG_DFL)
     try:
-        os.execvpe(command[0], list(command), launch.environment)
+        os.execvpe(command[0], command, environment)
     except FileNotFoundError:
         cure = "Check its spelling, the PATH, and the #! line if it is a script"
         if " " in command[0]:

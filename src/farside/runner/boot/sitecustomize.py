@@ -44,7 +44,7 @@ class FrozenCode:
         with open(manifest, "rb") as file:
             for folder, entries in json.loads(file.read())["folders"].items():
                 path = os.path.normpath(os.path.join(root, folder))
-                self._files[path] = {name: entry["sha256"] for name, entry in entries.items()}
+                self._files[path] = {n: e["sha256"] for n, e in entries.items() if "sha256" in e}
 
     def _folder(self, path: str) -> dict[str, str] | None:
         path = os.path.join(os.getcwd(), path) if not path.startswith("/") else path

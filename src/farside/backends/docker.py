@@ -1,0 +1,72 @@
+"""Containers on this machine, through Docker or Podman, in the same queue as local jobs."""
+
+from __future__ import annotations
+
+import os
+import shlex
+import sys
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from farside.agent.admission import Pool
+from farside.backends.local import Local
+from farside.backends.seam import Offer, Request
+from farside.backends.settings import parse_settings
+from farside.model.errors import SpecError
+from farside.model.record import Destination, Record
+from farside.model.spec import JobSpec, names_dockerfile
+from farside.model.text import text
+from farside.runner import engine as engines
+from farside.runner.container import limit_words
+from farside.runner.stage import Engine, Staging
+
+DEFAULT_IMAGE = "python:{}.{}".format(*sys.version_info)
+
+
+def _arguments(value: object) -> list[str]:
+    return list(map(text, value)) if isinstance(value, list) else shlex.split(text(value))
+
+
+_OWN_SETTINGS = {"network": text, "arguments": _arguments}
+
+
+class Docker(Local):
+    SETTINGS = {**Local.SETTINGS, **_OWN_SETTINGS}
+    shares_settings = "local", ("cpus", "memory", "grace")
+
+    def _engine(self, spec: JobSpec) -> Engine:
+        settings = {**self._settings, **parse_settings("docker", _OWN_SETTINGS, spec.docker)}
+        network = [f"--network={settings['network']}"] if "network" in settings else []
+        arguments = [*network, *settings.get("arguments", ())]
+        return engines.choose(self._url, spec.image or DEFAULT_IMAGE, arguments)
+
+    def _offer(self, spec: JobSpec, pool: Pool) -> Offer:
+        for target, source in spec.mounts.items():
+            if not os.path.exists(path := source.removesuffix(":ro")):
+                raise SpecError(f"mounts: there is nothing at {path} to show at {target}.")
+        engine = self._engine(spec)
+        if names_dockerfile(engine.image):
+            engines.ask(engine, "version")
+        image = None if names_dockerfile(engine.image) else engines.image_id(engine)
+        bare = not spec.image and "python" not in self._settings
+        to = Destination(copied=True, bare=bare, other_python=True)
+        return Offer(f"{engine.program}, {engine.image}", 0.0, (), (pool, image), to)
+
+    def prepare(
+        self, spec: JobSpec, python: Sequence[str] | None, environment: Mapping[str, str]
+    ) -> None:
+        super().prepare(spec, None, environment)
+
+    def plan(self, jobs: Sequence[Record], offer: Offer) -> Request:
+        request, spec, (pool, _) = super().plan(jobs, offer), jobs[0].spec, offer.detail
+        engine = self._engine(spec)
+        limits = limit_words(spec, spec.resources, len(pool.cores), pool.memory)
+        words = [engine.program, "run", "--init", *limits, *engine.arguments, engine.image]
+        return request._replace(body={**request.body, "run": words}, text=shlex.join(words))
+
+    def _staging(self, job: Record, offer: Offer, environment: Mapping[str, str]) -> Staging:
+        engine = self._engine(job.spec)
+        # An image that is yet to be pulled or built is looked up afresh by the next submit.
+        image = offer.detail[1] or job.group or job.id
+        facts: list[Any] = [image, engines.daemon_name(engine, environment)]
+        return self._order(job, environment, self._settings.get("python"), engine, facts)

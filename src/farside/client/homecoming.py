@@ -1,0 +1,64 @@
+"""Brings a job's outputs to this machine."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from farside.client.console import Relay
+from farside.client.handle import Handle
+from farside.model.errors import Error
+from farside.model.units import count_of, format_progress
+from farside.runner.files import within
+from farside.runner.folder import COLLECTED, OUTPUTS, in_attempt
+
+_CHUNK = 2**20
+
+
+def download(handle: Handle, place: Callable[[str], Path | None], relay: Relay) -> Iterator[Path]:
+    """Copy each output into the folder that `place` gives for its name, and yield the copy."""
+    files = handle.backend.files(handle.id, OUTPUTS)
+    folders = {name: folder for name in files if (folder := place(name)) is not None}
+    done, total = 0, sum(files[name].size for name in folders)
+    for name, folder in folders.items():
+        path = folder / name
+        if not within(os.path.realpath(path.parent), os.path.realpath(folder)):
+            raise Error(f"The output {name!r} would land outside {folder}; choose an empty folder.")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        draft = path.with_name(f".farside-{os.urandom(4).hex()}")
+        try:
+            draft.touch(0o777 if files[name].executable else 0o666)
+            source = handle.backend.open(handle.id, f"{OUTPUTS}/{name}")
+            with source, draft.open("wb") as copy:
+                while chunk := source.read(_CHUNK):
+                    done += copy.write(chunk)
+                    relay.progress(f"Fetching outputs: {format_progress(done, total)}.")
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)
+        yield path
+    relay.end_progress()
+
+
+def bring_home(handle: Handle, relay: Relay) -> None:
+    """Put the outputs of a job that has ended where a plain run would have left them."""
+    assert handle.final is not None
+    lists = (handle.read(in_attempt(n + 1, COLLECTED)) for n in range(handle.final.attempt))
+    collected = {name for data in lists for name in json.loads(data or "[]")}
+    cwd = Path(handle.record.cwd)
+
+    def place(name: str) -> Path | None:
+        if name not in collected:
+            return cwd / "outputs"
+        return cwd if handle.record.code.copied else None
+
+    try:
+        copies = [os.path.relpath(path) for path in download(handle, place, relay)]
+    except (Error, OSError) as problem:
+        relay.say(f"Its outputs are kept, but were not fetched: {problem}; try `farside get`.")
+        return
+    if copies:
+        listed = ", ".join(copies[:3]) + ", …" * (len(copies) > 3)
+        relay.say(f"fetched {count_of(len(copies), 'output')}: {listed}")

@@ -1,0 +1,116 @@
+"""An image of a job: its base, then farside's kit, the environment and the code as a layer each."""
+
+from __future__ import annotations
+
+import os
+import re
+import subprocess
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+from farside.agent.home import Home
+from farside.images.base import Base
+from farside.images.layers import Layer, make_layer
+from farside.images.push import push
+from farside.images.reference import Reference
+from farside.model.errors import SpecError
+from farside.model.python import Python
+from farside.model.record import Code, Record
+from farside.pack.indexes import user_indexes
+from farside.pack.kit import kit_key, write_kit
+from farside.runner.copy import Copy
+from farside.runner.files import discard, remove_tree
+from farside.runner.stage import DEFAULT_PATH
+from farside.staging.cache import key_of
+from farside.staging.environment import Builder
+from farside.staging.places import Host
+from farside.staging.reporter import Reporter
+
+_KIT, _ENVIRONMENT, _CODE = "/farside/kit", "/farside/environment", "/farside/code"
+_OF_THIS_BUILD = ("uv_cache.json", "direct_url.json", "uv_build.json")
+
+
+class Assembly:
+    def __init__(self, home: Home, base: Base, python: str | None, reporter: Reporter) -> None:
+        self._home, self._base, self._named, self._reporter = home, base, python, reporter
+        self._cache = f"{home.path}/layers"
+
+    def push(self, record: Record, to: Reference) -> Reference:
+        """The image runs the record's command, if it has one, in the copy of its directory."""
+        code, inherited = record.code, self._base.environment
+        copy = Copy(code, self._home.blobs, "", 0)
+        # The path on this machine is no part of the image, so that any clone gives the same one.
+        anchor = os.path.commonpath(copy.tops)
+
+        def moved(path: str) -> str:
+            return os.path.normpath(f"{_CODE}/{os.path.relpath(path, anchor)}")
+
+        layers = [self._layer("farside", [kit_key()], lambda root: write_kit(root + _KIT))]
+        variables = {**record.spec.env}
+        searched = variables.get("PATH") or inherited.get("PATH", DEFAULT_PATH)
+        if code.environment:
+            layers.append(self._environment(code.environment))
+            variables["PATH"] = f"{_ENVIRONMENT}/bin:{searched}"
+        workdir = moved(record.cwd)
+        fill = lambda root: self._write_code(root, code, anchor, workdir)  # noqa: E731
+        layers.append(self._layer("code", [code.snapshot, workdir], fill))
+        outer = variables.get("PYTHONPATH") or inherited.get("PYTHONPATH")
+        variables["PYTHONPATH"] = ":".join(filter(None, [_KIT, *map(moved, code.path), outer]))
+        changes: dict[str, object] = {"Env": variables, "WorkingDir": workdir, "Entrypoint": None}
+        if record.command:
+            program, *words = record.command
+            changes["Cmd"] = ["python3" if program == code.python else program, *words]
+        return push(self._base, layers, changes, to, self._reporter.note, self._reporter.progress)
+
+    def _layer(self, title: str, facts: list[object], fill: Callable[[str], None]) -> Layer:
+        self._reporter.progress(f"packing {title}")
+        return make_layer(self._cache, key_of(title, facts), title, fill)
+
+    def _write_code(self, root: str, code: Code, anchor: str, workdir: str) -> None:
+        Copy(code, self._home.blobs, f"{root}/copy", 0).unpack()
+        os.makedirs(os.path.dirname(root + _CODE))
+        os.rename(f"{root}/copy{anchor}".rstrip("/"), root + _CODE)
+        remove_tree(f"{root}/copy")
+        os.makedirs(root + workdir, exist_ok=True)
+        for folder, _, _ in os.walk(root + _CODE):  # The image may be run as any user.
+            os.chmod(folder, 0o777)
+
+    def _environment(self, blob: str) -> Layer:
+        python = self._base.python(self._cache, self._reporter.progress, self._named)
+        if not python:
+            raise SpecError(
+                f"{self._base.reference} has no Python to add packages to; choose another image, "
+                "or set the target's `python`."
+            )
+
+        def fill(root: str) -> None:
+            here, indexes = Host(sys.executable), user_indexes(os.environ)
+            builder = Builder(self._home, blob, here, indexes, self._reporter)
+            os.makedirs(os.path.dirname(root + _ENVIRONMENT))
+            builder.build(root + _ENVIRONMENT, python, across=True)
+            _transplant(Path(root + _ENVIRONMENT), python)
+
+        return self._layer("environment", [blob, python], fill)
+
+
+def _transplant(folder: Path, python: Python) -> None:
+    """Make an environment that was built here belong to the image's Python, and to no one build."""
+    own = "python{}.{}".format(*sys.version_info)
+    for path in (*folder.glob("bin/python*"), *folder.glob("bin/*activate*"), folder / ".lock"):
+        if path.is_symlink() or not path.name.startswith("python"):
+            discard(str(path))
+    for name in ("python", "python3", f"python{python.version}"):
+        (folder / "bin" / name).symlink_to(python.executable)
+    (folder / "pyvenv.cfg").write_text(f"home = {os.path.dirname(python.executable)}\n")
+    lib = (folder / "lib" / own).rename(folder / "lib" / f"python{python.version}")
+    for record in lib.glob("site-packages/*.dist-info/RECORD"):
+        lines = record.read_text("utf-8").splitlines(keepends=True)
+        kept = (line for line in lines if not re.search("|".join(_OF_THIS_BUILD), line))
+        for name in ("RECORD", *_OF_THIS_BUILD):  # Not written over: it may be linked to a cache.
+            discard(str(record.with_name(name)))
+        record.write_text("".join(kept), "utf-8")
+    if lib.name == own:  # Or else every container would compile all that it imports.
+        words = ["-m", "compileall", "-qqf", "--invalidation-mode=unchecked-hash"]
+        words += ["-s", str(folder), "-p", _ENVIRONMENT, str(lib)]
+        subprocess.run([sys.executable, "-S", *words], env={"PYTHONHASHSEED": "0"}, cwd="/")

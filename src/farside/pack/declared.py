@@ -1,0 +1,189 @@
+"""Reads what a project says it needs: lock files, pyproject.toml and requirements files."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import shlex
+import subprocess
+import urllib.parse
+from dataclasses import dataclass, field
+from typing import Any
+
+from packaging.requirements import InvalidRequirement, Requirement
+
+from farside.model.errors import SpecError
+from farside.pack.documents import read_text, read_toml
+from farside.pack.stamps import Memo
+from farside.staging.places import own_uv
+
+_SHORT = {"-r": "--requirement", "-c": "--constraint", "-e": "--editable"}
+_SHORT |= {"-i": "--index-url", "-f": "--find-links", "--pre": "--pre"}
+_INDEX_OPTIONS = ("index-url", "extra-index-url", "find-links", "trusted-host", "no-index", "pre")
+_WITHOUT_EFFECT = ("prefer-binary", "only-binary", "no-binary", "require-hashes", "use-feature")
+
+
+@dataclass
+class Declared:
+    requirements: list[str] = field(default_factory=list)
+    doubtful: list[str] = field(default_factory=list)  # conda's, which an index may not have.
+    constraints: list[str] = field(default_factory=list)
+    locked: dict[str, str] = field(default_factory=dict)  # Versions by name.
+    paths: list[tuple[str, str]] = field(default_factory=list)  # Wheels and folders, with extras.
+    indexes: list[tuple[str, str]] = field(default_factory=list)
+
+    def add(self, line: str, folder: str, where: str) -> None:
+        """One requirement as pip takes it, with any path in it relative to `folder`."""
+        named = re.fullmatch(r"([\w.-]+)\s*(\[.*\])?\s*@\s*(file:\S+).*", line)
+        spelt = named[3] if named else line
+        path, extras = re.fullmatch(r"(.*?)(\[.*\])?", spelt).groups("")  # type: ignore[union-attr]
+        if path.startswith("file:"):
+            path = urllib.parse.unquote(urllib.parse.urlsplit(path).path)
+        if named or re.match(r"[.~/]|[\w.-]+/|[^:@ ]+\.whl$|file:", spelt):
+            path = os.path.realpath(os.path.join(folder, os.path.expanduser(path)))
+            if os.path.exists(path):
+                self.paths.append((path, (named and named[2]) or extras))
+            elif named:  # As `pip freeze` writes conda's packages.
+                self.doubtful.append(named[1])
+            else:
+                raise SpecError(f"{where}: there is no file or folder {path}.")
+        elif re.match(r"[\w+]+://", line):
+            egg = re.search(r"[#&]egg=([\w.-]+)", line)
+            self.requirements.append(f"{egg[1]} @ {line}" if egg else line)
+        else:
+            try:
+                self.requirements.append(str(Requirement(line)))
+            except InvalidRequirement:
+                raise SpecError(
+                    f"{where}: {line!r} is not a requirement; write it like numpy or torch>=2.9."
+                ) from None
+
+    def read(self, path: str) -> None:
+        """Add a file of any kind that `find_declarations` finds, or else one of requirements."""
+        folder, name = os.path.split(path)
+        if not os.path.isfile(path):
+            raise SpecError(f"packages: there is no file {path}.")
+        try:
+            if name == "uv.lock":
+                self._read_lines(_exported(path), path)
+                self._read_uv_indexes(read_toml(f"{folder}/pyproject.toml"))
+            elif name == "Pipfile.lock":
+                self._read_pipfile(json.loads(read_text(path))["default"], path)
+            elif name.startswith("pylock."):
+                self._read_pylock(read_toml(path), path)
+            elif name in ("poetry.lock", "pdm.lock"):
+                self.locked |= {p["name"]: p["version"] for p in read_toml(path).get("package", ())}
+                self._read_pyproject(f"{folder}/pyproject.toml")
+            elif name.endswith(".toml"):
+                self._read_pyproject(path)
+            else:
+                self._read_lines(read_text(path), path)
+        except SpecError:
+            raise
+        except (LookupError, TypeError, AttributeError, ValueError) as problem:
+            raise SpecError(
+                f"{path} is not as expected ({problem!r}); or set `packages`."
+            ) from None
+
+    def _read_lines(self, text: str, path: str, outer: tuple[str, ...] = ()) -> None:
+        folder, line = os.path.dirname(path), ""
+        for number, part in enumerate([*text.splitlines(), ""], 1):
+            line += re.sub(r"(^|\s)#.*", "", part).strip()
+            if line.endswith("\\"):
+                line = f"{line[:-1]} "
+                continue
+            whole, line = re.sub(r"\s+--(hash|config-settings)[= ]\s*\S+", "", line).strip(), ""
+            if whole.startswith("-"):
+                self._read_option(whole, f"{path}, line {number}", (path, *outer))
+            elif whole:
+                self.add(whole, folder, f"{path}, line {number}")
+
+    def _read_option(self, line: str, where: str, files: tuple[str, ...]) -> None:
+        flag, value = re.fullmatch(r"(--[\w-]*|-\w?)[\s=]*(.*)", line).groups()  # type: ignore[union-attr]
+        name, value = _SHORT.get(flag, flag).lstrip("-"), " ".join(shlex.split(value))
+        path = os.path.normpath(os.path.join(os.path.dirname(files[0]), value))
+        if name == "editable":
+            self.add(
+                value if re.search(r"[/:.]", value) else path, os.path.dirname(files[0]), where
+            )
+        elif name in ("requirement", "constraint"):
+            if path in files or not os.path.isfile(path):
+                raise SpecError(f"{where}: {value} is missing, or includes this file again.")
+            inner = self if name == "requirement" else Declared()
+            inner._read_lines(read_text(path), path, files)
+            self.constraints += [] if inner is self else inner.requirements
+        elif name in _INDEX_OPTIONS:
+            self.indexes.append(
+                (name, path if name == "find-links" and ":" not in value else value)
+            )
+        elif name not in _WITHOUT_EFFECT:
+            raise SpecError(f"{where}: {flag} is not an option of a requirements file; remove it.")
+
+    def _read_pyproject(self, path: str) -> None:
+        data = read_toml(path)
+        for line in data.get("project", {}).get("dependencies", ()):
+            self.add(line, os.path.dirname(path), path)
+        # Poetry's older table has ranges of its own kind. Its lock file gives the versions.
+        for name, rule in data.get("tool", {}).get("poetry", {}).get("dependencies", {}).items():
+            rule = rule if isinstance(rule, dict) else {}
+            if name != "python" and not rule.get("optional"):
+                extras = f"[{','.join(rule['extras'])}]" if rule.get("extras") else ""
+                conditional = rule.keys() & {"markers", "platform", "python"}
+                (self.doubtful if conditional else self.requirements).append(name + extras)
+        self._read_uv_indexes(data)
+
+    def _read_uv_indexes(self, pyproject: dict[str, Any]) -> None:
+        from farside.pack.indexes import from_uv_table
+
+        self.indexes += from_uv_table(pyproject.get("tool", {}).get("uv", {}))
+
+    def _read_pylock(self, data: dict[str, Any], path: str) -> None:
+        for package in data["packages"]:
+            line, vcs = package["name"], package.get("vcs")
+            if vcs:
+                line += f" @ {vcs['type']}+{vcs['url']}@{vcs['commit-id']} "
+            elif "version" in package and "directory" not in package:
+                line += f"=={package['version']}"
+            # Markers that name extras or groups are the lock file's own dialect.
+            marker = package.get("marker", "")
+            if "directory" not in package and not re.search(r"\bin (extras|dependency_g)", marker):
+                self.add(f"{line}; {marker}" if marker else line, "", path)
+
+    def _read_pipfile(self, packages: dict[str, dict[str, str]], path: str) -> None:
+        for name, package in packages.items():
+            line = name + package.get("version", "")
+            self.add(f"{line}; {package['markers']}" if "markers" in package else line, "", path)
+
+
+def _export(lock: str) -> tuple[str, list[str]]:
+    words = ["export", "--frozen", "--no-hashes", "--no-emit-local", "--no-header", "--quiet"]
+    reply = subprocess.run(
+        [own_uv(), *words], cwd=os.path.dirname(lock), capture_output=True, errors="replace"
+    )
+    if reply.returncode:
+        cause = " ".join(reply.stderr.split())
+        raise SpecError(f"{lock} cannot be read ({cause}); run `uv lock`, or set `packages`.")
+    return reply.stdout, [lock, f"{os.path.dirname(lock)}/pyproject.toml"]
+
+
+_exported = Memo(_export)
+
+
+def first_declared(files: list[str]) -> Declared | None:
+    """From the first that names any package."""
+    for path in files:
+        (declared := Declared()).read(path)
+        if declared.requirements or declared.doubtful or declared.paths:
+            return declared
+    return None
+
+
+def from_option(packages: tuple[str, ...] | None, cwd: str) -> Declared:
+    declared = Declared()
+    for item in packages or ():
+        if re.search(r"\.(txt|in|toml|lock)$", item) and "://" not in item:
+            declared.read(os.path.join(cwd, os.path.expanduser(item)))
+        else:
+            declared.add(item, cwd, "packages")
+    return declared

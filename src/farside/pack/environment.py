@@ -1,0 +1,135 @@
+"""Decides which packages a job gets."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+from collections.abc import Iterable, Sequence
+
+from farside.agent.home import Home
+from farside.model.environment import Environment, canonical, name_of
+from farside.model.errors import SpecError
+from farside.pack.declared import Declared
+from farside.pack.imports import Survey
+from farside.pack.installed import installed_packages
+from farside.pack.portable import portable
+from farside.pack.wheels import store_wheel
+from farside.runner.files import within
+from farside.stores import blobs
+
+
+def _with_extras(line: str) -> tuple[str, list[str]]:
+    extras = re.match(r"[^@;\[]*\[(.*?)\]", line)
+    return name_of(line), re.findall(r"[\w.-]+", extras[1] if extras else "")
+
+
+class Chooser:
+    """Starts from what was declared, if anything. `here` is the project's folder."""
+
+    def __init__(self, home: Home, declared: Declared | None, here: str) -> None:
+        self._home, self._here = home, here
+        self._packages = installed_packages()
+        self._speaks = declared is not None
+        self._declared = declared = declared or Declared()
+        self._required = list(declared.requirements)
+        self._optional = [self._pinned(line) for line in declared.doubtful]
+        self._wheels: dict[str, str] = {}
+        for path, extras in declared.paths:  # It grows, if a folder names others.
+            self._add_path(path, extras)
+
+    def _pinned(self, name: str) -> str:
+        """At the version that is installed here, less a label such as +cu126 that no index has."""
+        package = self._packages.by_name.get(canonical(name))
+        if not package or package.source or package.url:
+            return name
+        return f"{name}=={re.sub(r'[+](?!cpu).*', '', package.version)}"
+
+    def _add_path(self, path: str, extras: str) -> None:
+        names = [name for name, each in self._packages.by_name.items() if each.source == path]
+        if path.endswith(".whl"):
+            with open(path, "rb") as file:
+                self._wheels[os.path.basename(path)] = blobs.put_file(self._home, file)
+            self._required.append(os.path.basename(path).partition("-")[0] + extras)
+        elif names:
+            self._required.append(names[0] + extras)
+        elif within(path, self._here) and os.path.isfile(f"{path}/pyproject.toml"):
+            (inner := Declared()).read(f"{path}/pyproject.toml")  # Its code travels anyway.
+            self._required += inner.requirements
+        elif not within(path, self._here):
+            raise SpecError(f"{path} travels only if it is installed here; `pip install -e` it.")
+
+    def add_imports(self, survey: Survey, programs: Iterable[str]) -> None:
+        """Add what the code imports and no declaration covers."""
+        packages = self._packages
+        found = {name: False for program in programs for name in packages.with_program(program)}
+        editable = {n: p for n, p in packages.by_name.items() if p.editable and n != "farside"}
+        while True:
+            before = len(survey.files)
+            for module, sure in survey.installed.items():
+                for name in packages.providing(module):
+                    found[name] = found.get(name, False) or sure
+            for path in survey.own:
+                homes = [
+                    (len(p.source), n)
+                    for n, p in editable.items()
+                    if p.source and within(path, p.source)
+                ]
+                if homes:  # Its code travels whatever happens; this brings what it says it needs.
+                    found.setdefault(max(homes)[1], False)
+            needed = packages.closure(map(_with_extras, [*self._required, *found]))
+            for name in needed.keys() & editable.keys():
+                modules = {name.replace("-", "_"), *editable[name].modules}
+                survey.follow(dict.fromkeys(filter(str.isidentifier, modules), False))
+            if len(survey.files) == before:
+                break
+        covered = packages.closure(map(_with_extras, self._required))
+        for name in sorted(found.keys() - covered.keys() - {"farside"}):
+            sure = found[name] and not self._speaks
+            (self._required if sure else self._optional).append(self._pinned(name))
+
+    def add(self, names: Sequence[str]) -> None:
+        self._required += names
+
+    def store(self, *, gpu: bool, linux: bool, like_here: bool) -> str | None:
+        """The blob of the environment, or None if it would be empty.
+
+        `like_here` prefers this Python's versions, and sends what it has from no index.
+        """
+        lines = [*self._required, *self._optional]
+        versions, constraints = dict[str, str](), list(self._declared.constraints)
+        given = {name_of(line) for line in lines if "@" in line}
+        given |= {name_of(file.partition("-")[0]) for file in self._wheels}
+        paths = {path for path, _ in self._declared.paths}
+        for name, package in self._packages.closure(map(_with_extras, lines)).items():
+            if name in given or not (like_here or package.source in paths):
+                continue
+            if package.source:
+                # What the project declares now stands over what it did when it was installed.
+                stale = (
+                    self._speaks and package.source == self._here and package.source not in paths
+                )
+                self._wheels.update([store_wheel(self._home, name, package, requires=not stale)])
+            elif package.url:
+                constraints.append(f"{name} @ {package.url}")
+            else:
+                versions[name] = package.version
+        versions |= {canonical(name): version for name, version in self._declared.locked.items()}
+        preferred = [f"{name}=={version.partition('+')[0]}" for name, version in versions.items()]
+
+        def tidied(lines: Iterable[str], gpu: bool = gpu) -> list[str]:
+            fitted = (portable(line, gpu) if linux else line for line in lines)
+            return sorted({line for line in fitted if line and name_of(line) != "farside"})
+
+        environment = Environment(
+            required=tidied(self._required),
+            optional=tidied(self._optional),
+            constraints=tidied(constraints),
+            preferred=tidied(preferred),
+            wheels=self._wheels,
+            indexes=self._declared.indexes,
+            gpu=gpu,
+        )
+        if not environment.required and not environment.optional:
+            return None
+        return blobs.put(self._home, json.dumps(environment._asdict(), sort_keys=True).encode())

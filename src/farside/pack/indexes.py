@@ -1,0 +1,98 @@
+"""The user's own settings for pip and uv on where packages come from, as one list."""
+
+from __future__ import annotations
+
+import configparser
+import os
+import re
+import sys
+import urllib.parse
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from farside.model.errors import SpecError
+from farside.pack.documents import read_text, read_toml
+
+Pairs = Iterator[tuple[str, str]]
+
+_AS_PIP_DOES = ("index-strategy", "unsafe-best-match")  # The best version of any index.
+_PIP_OPTIONS = ("index-url", "extra-index-url", "find-links", "trusted-host", "no-index", "cert")
+_UV_VARIABLES = {
+    "UV_INDEX_URL": "index-url",
+    "UV_DEFAULT_INDEX": "index-url",
+    "UV_EXTRA_INDEX_URL": "extra-index-url",
+    "UV_INDEX": "extra-index-url",
+    "UV_FIND_LINKS": "find-links",
+    "UV_INSECURE_HOST": "trusted-host",
+    "UV_INDEX_STRATEGY": "index-strategy",
+    "SSL_CERT_FILE": "cert",
+}
+
+
+def _config_folders(environment: Mapping[str, str]) -> list[str]:
+    shared = environment.get("XDG_CONFIG_DIRS", "/etc/xdg").split(":")
+    return [*shared, "/etc", environment.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config")]
+
+
+def _from_pip(environment: Mapping[str, str]) -> Pairs:
+    *shared, own = _config_folders(environment)
+    folders = [*(f"{folder}/pip" for folder in shared), "/etc", "~/.pip", f"{own}/pip"]
+    folders += ["~/Library/Application Support/pip", sys.prefix]
+    files = [os.path.expanduser(f"{folder}/pip.conf") for folder in folders]
+    chosen, settings = environment.get("PIP_CONFIG_FILE"), dict[str, str]()
+    for path in [] if chosen == os.devnull else filter(None, [*files, chosen]):
+        parser = configparser.RawConfigParser(strict=False)
+        try:
+            parser.read_string(read_text(path))
+        except configparser.Error:
+            raise SpecError(f"{path} is not a valid pip configuration; mend it.") from None
+        for section in filter(parser.has_section, ("global", "install")):
+            settings |= {name.replace("_", "-"): value for name, value in parser.items(section)}
+    for name in _PIP_OPTIONS:
+        value = environment.get(f"PIP_{name.upper().replace('-', '_')}") or settings.get(name, "")
+        if name != "no-index" or value.lower() in ("1", "true", "yes", "on"):
+            yield from (
+                (name, each) for each in ([value] if name == "cert" else value.split()) if each
+            )
+    yield _AS_PIP_DOES
+
+
+def from_uv_table(table: Mapping[str, Any]) -> Pairs:
+    """From uv.toml, or `[tool.uv]`. A named index's login is left to the helper's variables."""
+    for source in (table, table.get("pip", {})):
+        for name in (
+            "index-url",
+            "extra-index-url",
+            "find-links",
+            "allow-insecure-host",
+            "no-index",
+        ):
+            values = source.get(name) or []
+            for value in values if isinstance(values, list) else [values]:
+                yield name.replace("allow-insecure", "trusted"), str(value)
+    for index in table.get("index", ()):
+        url, login = urllib.parse.urlsplit(index["url"]), re.sub(r"\W", "_", index.get("name", ""))
+        variable = f"UV_INDEX_{login.upper()}"
+        if f"{variable}_PASSWORD" in os.environ:
+            url = url._replace(
+                netloc=f"${{{variable}_USERNAME}}:${{{variable}_PASSWORD}}@{url.netloc}"
+            )
+        kind = "index-url" if index.get("default") else "extra-index-url"
+        yield "find-links" if index.get("format") == "flat" else kind, url.geturl()
+    # An index that is not explicit is trusted over the default one, for every package that it has.
+    if any(not (i.get("explicit") or i.get("default")) for i in table.get("index", ())):
+        yield "index-strategy", table.get("index-strategy", "first-index")
+
+
+def user_indexes(environment: Mapping[str, str]) -> list[tuple[str, str]]:
+    """Later ones win. They may hold passwords, so they go only in a job's ticket."""
+    pairs = list(_from_pip(environment))
+    files = [f"{folder}/uv/uv.toml" for folder in _config_folders(environment)]
+    for path in filter(None, [*files, environment.get("UV_CONFIG_FILE")]):
+        pairs += from_uv_table(read_toml(path))
+    if environment.get("UV_INDEX") or environment.get("UV_EXTRA_INDEX_URL"):
+        pairs.append(("index-strategy", "first-index"))
+    for variable, name in _UV_VARIABLES.items():
+        values = re.findall(r"[^\s,]+", environment.get(variable, ""))
+        pairs += [(name, re.sub(r"^[\w-]+=", "", value)) for value in values]
+    return [*pairs, ("netrc", environment.get("NETRC") or os.path.expanduser("~/.netrc"))]

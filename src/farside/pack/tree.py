@@ -1,0 +1,167 @@
+"""Stores a whole folder for travel, at the cost of a `stat` for each file that has not changed."""
+
+from __future__ import annotations
+
+import contextlib
+import marshal
+import os
+import re
+import stat
+import time
+from collections import Counter
+from functools import cache
+from typing import Any
+
+from farside.agent.home import Home
+from farside.model.errors import SpecError
+from farside.model.units import format_size
+from farside.pack.project import Rules, listing, own_files
+from farside.pack.stamps import settled
+from farside.runner.files import read_bytes, stamp, write_whole
+from farside.stores import blobs
+
+IGNORE_FILE = ".farsideignore"
+_SECRETS = re.compile(r"\.env(\.(?!example$|sample$|template$).+)?")
+_NEVER_STORED: dict[str, Any] = {
+    "listed": None,
+    "names": [],
+    "marks": [],
+    "entries": marshal.dumps([]),
+}
+
+Entry = dict[str, Any]  # Of a manifest.
+_Mark = tuple[int, int, int, int]  # A stamp, then the mode.
+
+
+def entry_of(home: Home, path: str) -> Entry:
+    if os.path.islink(path):
+        return {"link": os.readlink(path)}
+    try:
+        with open(path, "rb") as file:
+            runs = bool(os.fstat(file.fileno()).st_mode & 0o100)
+            return {"sha256": blobs.put_file(home, file), "executable": runs}
+    except PermissionError as problem:
+        if problem.filename != path:
+            raise
+        raise SpecError(
+            f"{path} cannot be read; allow that, or list it in {IGNORE_FILE}."
+        ) from None
+
+
+def _travelling(root: str, names: list[str], home: str) -> list[str]:
+    @cache
+    def rules(folder: str) -> Rules | None:
+        """None if nothing in the folder travels."""
+        above = rules(os.path.dirname(folder)) if folder else Rules()
+        path, prefix = os.path.join(root, folder), folder and f"{folder}/"
+        # git still lists what it tracked in a folder that has become a link.
+        if not above or (folder and (above.ignore(prefix) or os.path.islink(path) or path == home)):
+            return None
+        file = os.path.join(path, IGNORE_FILE)
+        return above.with_file(prefix, file) if os.path.isfile(file) else above
+
+    def travels(name: str) -> bool:
+        folder, _, base = name.rpartition("/")
+        here = rules(folder)
+        return here is not None and not _SECRETS.fullmatch(base) and not here.ignore(name)
+
+    return list(filter(travels, names))
+
+
+def _marks(root: str, names: list[str]) -> list[_Mark | None]:
+    marks: list[_Mark | None] = []
+    folder = os.open(root, os.O_RDONLY)
+    for name in names:
+        try:
+            found = os.lstat(name, dir_fd=folder)
+            marks.append((found.st_ctime_ns, found.st_ino, found.st_size, found.st_mode))
+        except OSError:  # Deleted, but still tracked.
+            marks.append(None)
+    os.close(folder)
+    return marks
+
+
+class Tree:
+    """A folder's files that git would add, less `.farsideignore`, environments and `.env`."""
+
+    def __init__(self, home: Home, root: str) -> None:
+        self._home, self.root, self._began = home, root, time.time_ns()
+        # Among the blobs, so that it cannot outlive them.
+        self._path = f"{home.blobs}/tree-{blobs.digest_of(os.fsencode(root))}"
+        self._last: dict[str, Any] = _NEVER_STORED
+        with contextlib.suppress(EOFError, ValueError, TypeError):
+            self._last = marshal.loads(read_bytes(self._path))
+        listed = listing(root)
+        ignores = re.finditer(re.escape(IGNORE_FILE) + "\0", listed)
+        files = [listed[listed.rfind("\0", 0, m.start()) + 1 : m.end() - 1] for m in ignores]
+        self._stamps = [stamp(f"{root}/{name}") for name in (IGNORE_FILE, *files)]
+        self._listed = [blobs.digest_of(os.fsencode(listed)), self._stamps]
+        self.names: list[str] = self._last["names"]
+        if self._listed != self._last["listed"]:
+            self.names = _travelling(root, own_files(root, listed), home.path)
+        self._marks = _marks(root, self.names)
+        self.size = sum(mark[2] for mark in self._marks if mark)
+
+    def unchanged_since(self, occasion: object) -> str | None:
+        """The snapshot that `remember` was given with this occasion, if no file has changed."""
+        same = self._last["marks"] == self._marks and self._last["names"] == self.names
+        return self._last["snapshot"] if same and self._last.get("occasion") == occasion else None
+
+    def store(self) -> dict[str, Entry]:
+        """The entries of its files, by path."""
+        last = self._last
+        known = dict(zip(last["names"], zip(last["marks"], marshal.loads(last["entries"]))))
+        self._entries: list[Entry | None] = []
+        for name, mark in zip(self.names, self._marks):
+            old_mark, entry = known.get(name, (None, None))
+            if mark != old_mark:
+                entry = None
+                with contextlib.suppress(FileNotFoundError):
+                    if mark and (stat.S_ISREG(mark[3]) or stat.S_ISLNK(mark[3])):
+                        entry = entry_of(self._home, f"{self.root}/{name}")
+            self._entries.append(entry)
+        return {f"{self.root}/{name}": e for name, e in zip(self.names, self._entries) if e}
+
+    def remember(self, occasion: object, snapshot: str) -> None:
+        """Call after `store`."""
+        sure = all(settled(mark, self._began) for mark in self._stamps)
+        state = {
+            "listed": self._listed if sure else None,
+            "names": self.names,
+            "marks": [mark if settled(mark, self._began) else () for mark in self._marks],
+            "entries": marshal.dumps(self._entries),  # Read only when something has changed.
+            "occasion": occasion,
+            "snapshot": snapshot,
+        }
+        write_whole(self._path, [marshal.dumps(state)])
+
+    def largest(self) -> list[tuple[str, int]]:
+        """The top-level paths, each followed down for as long as one part holds nearly all."""
+        sizes = Counter[str]()
+        for name, mark in zip(self.names, self._marks):
+            for end in (*(m.end() for m in re.finditer("/", name)), len(name)):
+                sizes[name[:end]] += mark[2] if mark else 0
+        tops = [path for path, _ in sizes.most_common() if "/" not in path.rstrip("/")][:5]
+        paths = (
+            max((p for p in sizes if p.startswith(top) and sizes[p] >= 0.9 * sizes[top]), key=len)
+            if top.endswith("/")
+            else top
+            for top in tops
+        )
+        return [(os.path.join(self.root, path), sizes[path]) for path in paths]
+
+
+def check_size(trees: list[Tree], root: str, limit: int) -> None:
+    if (size := sum(tree.size for tree in trees)) > limit:
+        paths = sorted((pair for tree in trees for pair in tree.largest()), key=lambda p: -p[1])
+        listed = ", ".join(
+            f"{path.removeprefix(root + '/')} ({format_size(part)})"
+            for path, part in paths[:5]
+            if part > size / 100
+        )
+        raise SpecError(
+            f"The project at {root} holds {format_size(size)}, and at most {format_size(limit)} "
+            f"is sent with a job. Its largest paths: {listed or 'none stands out'}. List what the "
+            f"job does not need in {IGNORE_FILE}, pass data as `inputs`, or raise "
+            "`max_project_size`."
+        )

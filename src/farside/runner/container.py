@@ -1,0 +1,175 @@
+"""The enclosure of an attempt in a container.
+
+The runner stays outside, and the job's process is the engine's own `run` command. So an image needs
+no Python, and the runner's record does not depend on the daemon.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import re
+import signal
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from farside.model.attachments import Mount
+from farside.model.errors import TargetError
+from farside.model.resources import Resources
+from farside.model.spec import JobSpec
+from farside.model.status import Status
+from farside.model.units import GIB
+from farside.runner import endings, engine
+from farside.runner.enclosure import Enclosure
+from farside.runner.files import read_bytes, remove_tree, within
+from farside.runner.folder import CONTAINER, HOME
+from farside.runner.launch import Launch
+from farside.runner.machine import LINUX
+from farside.runner.stage import Daemon
+from farside.runner.usage import CgroupMeter
+
+_NOT_EXECUTED = r"^(?:\[FATAL tini \(\d+\)\] exec .*|ERROR \(catatonit:\d+\): .*): ([\w ]+)$"
+
+
+def limit_words(spec: JobSpec, resources: Resources, cores: int, most_memory: int) -> list[str]:
+    """The arguments of `run` that follow from the request alone."""
+    words = []
+    if resources.cpu_limit:
+        words.append(f"--cpus={max(0.01, min(resources.cpu_limit, cores)):g}")
+    if limit := resources.memory_limit:
+        words += [f"--memory={limit}", f"--memory-swap={limit}"]
+    words.append(f"--shm-size={spec.shm or max((limit or most_memory) // 2, GIB)}")
+    words.append("--ulimit=stack=67108864")
+    return words + [f"--publish=127.0.0.1:{ports}" for ports in spec.ports]
+
+
+def _gpu_words(gpus: Sequence[str], podman: bool) -> list[str]:
+    if not gpus:
+        return ["--env=NVIDIA_VISIBLE_DEVICES=void"]  # CUDA's images ask for all.
+    if gpus[0].isdecimal():  # AMD's. ROCR_VISIBLE_DEVICES chooses among them.
+        return ["--device=/dev/kfd", "--device=/dev/dri"]
+    if podman:
+        return [f"--device=nvidia.com/gpu={gpu}" for gpu in gpus]
+    return [f"--gpus={engine.csv_row('device=' + ','.join(gpus))}"]
+
+
+class Container(Enclosure):
+    def __init__(self, launch: Launch) -> None:
+        super().__init__(launch)
+        assert launch.staging and launch.staging.engine
+        self._engine = launch.staging.engine
+        self._outer = launch.surroundings.environment
+        self._mounts: list[Mount] = []
+        self.meter = CgroupMeter(
+            launch.gpus, self._outer, lambda: read_bytes(launch.file(CONTAINER)).decode()
+        )
+
+    def open(self) -> dict[str, object]:
+        return {"container": self.launch.label}
+
+    def enter(self) -> None:
+        """Everything is at the path that it has outside, so a path means the same on both sides."""
+        launch, record = self.launch, self.launch.record
+        copy = launch.copy
+        assert copy is not None
+        copy.unpack()
+        copy.make_room(record.cwd, for_folder=True)
+        for folder in (caches := f"{launch.home}/caches", f"{launch.file(HOME)}/.cache"):
+            os.makedirs(folder, 0o700, exist_ok=True)
+        ours = [launch.staging and launch.staging.kit, launch.staged.environment]
+        mounts = [
+            Mount(launch.folder.path, launch.folder.path),
+            Mount(caches, f"{launch.file(HOME)}/.cache"),
+            *(Mount(folder, folder, True) for folder in ours if folder),
+            *(Mount(launch.staged.inputs[name], at, True) for name, at in launch.inputs.items()),
+            *(Mount.of(*entry) for entry in record.spec.mounts.items()),
+        ]
+        for source, target, _ in mounts:
+            if any(within(target, top) for top in copy.tops):
+                copy.make_room(target, for_folder=os.path.isdir(source))
+        # The user's own mounts come last, and win.
+        mounts[:0] = [Mount(copy.path + top, top) for top in copy.tops]
+        self._mounts = list({mount.target: mount for mount in mounts}.values())
+
+    def program(self) -> tuple[list[str], dict[str, str]]:
+        launch, daemon = self.launch, Daemon(**self.launch.staged.daemon)
+        spec, cores = launch.record.spec, launch.cores
+        words = engine.run_words(self._engine, launch.label, daemon, self._mounts)
+        words += limit_words(spec, launch.resources, daemon.cores, launch.most_memory)
+        words += _gpu_words(launch.gpus, self._engine.is_podman)
+        if LINUX and not daemon.rootless and max(cores) < daemon.cores:
+            words.append(f"--cpuset-cpus={','.join(map(str, cores))}")
+        words += [f"--label=farside.job={launch.record.id}", f"--cidfile={launch.file(CONTAINER)}"]
+        words += [f"--workdir={launch.record.cwd}", "--env=TINI_KILL_PROCESS_GROUP=1"]
+        # A secret goes by name, from the environment, and so is in no process list.
+        words += [f"--env={name}" for name in spec.secrets]
+        words += [f"--env={n}={v}" for n, v in launch.environment.items() if n not in spec.secrets]
+        words += [*self._engine.arguments, str(launch.staged.image), *launch.command()]
+        mark = {"FARSIDE_ATTEMPT_DIR": launch.environment["FARSIDE_ATTEMPT_DIR"]}
+        return [self._engine.program, *words], {**self._outer, **mark}
+
+    def visit(self, command: Sequence[str], *, terminal: bool) -> tuple[list[str], dict[str, str]]:
+        deadline = time.monotonic() + 30  # A job runs from a moment before its container does.
+        while not self._state().get("Running"):
+            if self.launch.folder.progress().ended or time.monotonic() > deadline:
+                raise TargetError(f"The container of job {self.launch.record.id} is not running.")
+            time.sleep(0.05)
+        words = [self._engine.program, "exec", "--interactive", *["--tty"][:terminal]]
+        shell = ["sh", "-c", "command -v bash >/dev/null && exec bash; exec sh"]
+        return [*words, self.launch.label, *(command or shell)], dict(self._outer)
+
+    def _state(self) -> dict[str, Any]:
+        """Empty if there is no such container."""
+        words = "container", "inspect", "--format={{json .State}}", self.launch.label
+        reply = engine.ask(self._engine, *words, environment=self._outer)
+        return {} if reply.returncode else dict(json.loads(reply.stdout))
+
+    def signal(self, leader: int, *numbers: int) -> bool:
+        words = "kill", f"--signal={signal.Signals(numbers[0]).name}", self.launch.label
+        try:
+            return not engine.ask(self._engine, *words, environment=self._outer).returncode
+        except TargetError:  # No daemon will end it, so at least stop waiting for one.
+            return super().signal(leader, signal.SIGKILL)
+
+    @property
+    def sampling_interval(self) -> float:
+        return 0.25
+
+    def past_limit(self, held: int) -> bool:
+        return isinstance(self.meter, CgroupMeter) and self.meter.killed_for_memory()
+
+    @property
+    def kernel_held(self) -> bool:
+        return True
+
+    def close(self, code: int, stderr_tail: bytes) -> tuple[int, Status | None]:
+        said = stderr_tail.decode(errors="replace")
+        try:
+            ending = self._diagnose(code, said) if code or self.limit else None
+            engine.remove(self._engine, self.launch.label, self._outer)
+        except TargetError as problem:
+            ending = endings.lost(f"Its container was lost. {problem}") if code else None
+        with contextlib.suppress(OSError):
+            remove_tree(self.launch.file(HOME))
+        return (128 - code if 128 < code < 128 + signal.NSIG else code), ending
+
+    def _diagnose(self, code: int, said: str) -> Status | None:
+        state = self._state()
+        if self.limit and state.get("OOMKilled"):
+            return endings.out_of_memory(self.limit, self.limit)
+        created = os.path.exists(self.launch.file(CONTAINER))
+        if state.get("Status") in ("created", "initialized") or not (state or created):
+            cause = engine.complaint(self._engine, said)
+            if "bind source path does not exist" in cause:
+                cause += ". The daemon must be able to see this machine's files"
+            return endings.not_set_up(f"Its container could not start: {cause}.")
+        if code and (not state or state["Running"] or state["ExitCode"] != code):
+            return endings.lost("Its container was lost: it was removed, or the daemon restarted.")
+        if failure := code and re.search(_NOT_EXECUTED, said.strip()):
+            return endings.not_set_up(
+                f"Could not start {self.launch.command()[0]!r} in the image {self._engine.image}: "
+                f"{failure[1]}. Check its spelling, and that the image or `packages` has it."
+            )
+        return None

@@ -1,0 +1,69 @@
+"""`python -m farside.runner.notebook FILE` executes a notebook into the job's output folder."""
+
+from __future__ import annotations
+
+import os
+import re
+import sys
+import tempfile
+from typing import Any
+
+import nbclient
+import nbformat
+
+from farside.model.record import Code
+from farside.runner.context import context
+from farside.runner.copy import snapshot_files
+from farside.runner.files import write_whole
+
+
+def _as_submitted(path: str) -> str:
+    if manifest := os.environ.get("FARSIDE_CODE"):
+        blobs, digest = os.path.split(manifest)
+        files = snapshot_files(Code(os.environ["FARSIDE_CODE_ROOT"], digest), blobs)
+        if blob := files.get(os.path.realpath(path), {}).get("sha256"):
+            return f"{blobs}/{blob}"
+    return path
+
+
+class _Client(nbclient.NotebookClient):
+    def output(self, outs: Any, msg: dict[str, Any], display_id: Any, cell_index: int) -> Any:
+        """What the cells print is the job's output too."""
+        content = msg["content"]
+        if msg["msg_type"] == "stream":
+            print(content["text"], end="", file=getattr(sys, content["name"]), flush=True)
+        elif msg["msg_type"] == "error":
+            print(re.sub(r"\x1b\[[\d;]*m", "", "\n".join(content["traceback"])), file=sys.stderr)
+        return super().output(outs, msg, display_id, cell_index)
+
+
+def main(path: str) -> None:
+    try:
+        with open(_as_submitted(path), encoding="utf-8-sig") as file:
+            notebook = nbformat.read(file, as_version=4)  # type: ignore[no-untyped-call]
+    except (OSError, ValueError, nbformat.ValidationError) as problem:
+        sys.exit(f"{path} cannot be read as a notebook: {problem}")
+    for cell in (cell for cell in notebook.cells if cell.cell_type == "code"):
+        cell.update(outputs=[], execution_count=None)  # One that is not reached shows nothing old.
+    copy = str(context().output_dir / os.path.basename(path))
+
+    def save(**_: object) -> None:
+        write_whole(copy, [nbformat.writes(notebook).encode()])  # type: ignore[no-untyped-call]
+
+    client = _Client(notebook, kernel_name="python3", timeout=None, on_cell_executed=save)
+    client.km = client.create_kernel_manager()
+    client.km.kernel_spec_manager.kernel_dirs = []  # Then the kernel is this very Python.
+    with tempfile.TemporaryDirectory() as private:
+        client.km.transport, client.km.ip = "ipc", f"{private}/kernel"
+        try:
+            client.execute(cwd=os.path.dirname(os.path.abspath(path)), cleanup_kc=True)
+        except nbclient.exceptions.CellExecutionError:
+            sys.exit(1)
+        except nbclient.exceptions.DeadKernelError:
+            sys.exit("The notebook's kernel died.")
+        finally:
+            save()
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

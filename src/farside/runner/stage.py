@@ -1,0 +1,59 @@
+"""What a job needs set up before it can start, and what came of that."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from farside.model.environment import Index
+
+DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"  # In a container.
+
+
+class Engine(NamedTuple):
+    """How to run a container."""
+
+    program: str
+    image: str  # A name, or the path of a Dockerfile.
+    arguments: Sequence[str] = ()  # The user's own, for `run`.
+
+    @property
+    def is_podman(self) -> bool:
+        return self.program.endswith("podman")
+
+
+class Staging(NamedTuple):
+    """The order, from a job's ticket. Jobs with the same `key` share the outcome."""
+
+    key: str
+    helper: str  # A Python with farside's own dependencies, to do the work.
+    engine: Engine | None = None
+    python: str | None = None  # To run the job, or to build on. None is the image's.
+    kit: str | None = None  # Folder of farside and cloudpickle, for any Python but the submitter's.
+    indexes: Index = ()
+
+    def to_json(self) -> dict[str, Any]:
+        return {**self._asdict(), "engine": self.engine and self.engine._asdict()}
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> Staging:
+        return cls(**{**data, "engine": data["engine"] and Engine(**data["engine"])})
+
+
+class Daemon(NamedTuple):
+    """What a container engine allows."""
+
+    cores: int
+    rootless: bool
+    memlock: bool
+
+
+class Staged(NamedTuple):
+    """The outcome, which is stored with each attempt's grant."""
+
+    inputs: Mapping[str, str] = {}  # Paths by name.
+    python: str | None = None  # None is the submitter's, or in a container that there is none.
+    environment: str | None = None  # The virtual environment that `python` is in, if one was built.
+    image: str | None = None  # Its id.
+    variables: Mapping[str, str] = {}  # The image's PATH and PYTHONPATH.
+    daemon: Mapping[str, Any] = {}  # The fields of a `Daemon`.

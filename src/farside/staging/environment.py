@@ -1,0 +1,160 @@
+"""Builds a virtual environment with uv, on top of a Python and the packages that it has."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import re
+import shutil
+import tempfile
+import time
+import urllib.parse
+from collections.abc import Sequence
+from pathlib import Path
+
+from farside.agent.home import Home
+from farside.model.environment import Environment, Index, canonical, name_of
+from farside.model.errors import TargetError
+from farside.model.python import Python
+from farside.model.units import count_of, format_duration
+from farside.runner.files import read_json, remove_tree
+from farside.staging.cache import key_of, once
+from farside.staging.indexes import Indexes
+from farside.staging.places import Command, Place
+from farside.staging.reporter import Reporter
+
+_STAND_IN = "farside-stand-in"
+_STEPS = r"\s*(Resolved|Download|Building|Built|Prepared|Installed)\b"
+
+
+class _Failed(Exception):
+    """Holds what uv printed."""
+
+
+class Builder:
+    """`across` builds with the place's own Python for `base`, which cannot be run here."""
+
+    def __init__(
+        self, home: Home, blob: str, place: Place, index: Index, reporter: Reporter
+    ) -> None:
+        self._home = home
+        self._wanted = Environment(**read_json(f"{home.blobs}/{blob}"))
+        self._place = place
+        self._indexes = Indexes([*index, *self._wanted.indexes], self._wanted.gpu)
+        self._reporter = reporter
+
+    def build(self, folder: str, base: Python, *, across: bool = False) -> None:
+        """Make the environment at `folder`, from where it can be moved."""
+        began, builder = time.monotonic(), self._place.python()
+        assert builder is not None
+        self._reporter.progress("Building its environment.")
+        self._home.make(self._home.environments)
+        flags = [f"--python={folder}/bin/python", *self._indexes.flags()]
+        if across:
+            flags += [f"--python-version={base.version}", f"--python-platform={base.platform}"]
+        try:
+            self._uv("venv", "--relocatable", f"--python={builder.executable}", folder)
+            site = Path(folder, f"lib/python{builder.version}/site-packages")
+            _stand_in_for(base.installed, site)
+            with tempfile.TemporaryDirectory(dir=self._home.environments) as scratch:
+                self._install_what_can_be(Path(scratch), flags, compile=not across)
+        except _Failed as failure:
+            for line in str(failure).splitlines()[-30:]:
+                self._reporter.note(line)
+            raise TargetError(f"Its packages could not be installed: {_cause(failure)}") from None
+        for mark in site.glob(f"*.dist-info/{_STAND_IN}"):
+            remove_tree(str(mark.parent))
+        # Not --system-site-packages, which would pass over a base that is itself virtual.
+        adds = "".join(f"import site; site.addsitedir({path!r})\n" for path in base.sites)
+        (site / "zz_farside.pth").write_text(adds)
+        count, took = len(list(site.glob("*.dist-info"))), time.monotonic() - began
+        self._reporter.note(f"Installed {count_of(count, 'package')} in {format_duration(took)}.")
+
+    def _install_what_can_be(self, scratch: Path, flags: list[str], *, compile: bool) -> None:
+        wanted = self._wanted
+        required, optional = list(wanted.required), list(wanted.optional)
+        for name, blob in wanted.wheels.items():
+            shutil.copyfile(f"{self._home.blobs}/{blob}", scratch / name)
+        while True:
+            try:
+                return self._install([*required, *optional], scratch, flags, compile)
+            except _Failed as failure:
+                named = set(map(canonical, re.findall(r"\w[\w.-]*\w", _cause(failure))))
+                if not (blamed := [each for each in optional if name_of(each) in named]):
+                    raise
+                optional = [each for each in optional if each not in blamed]
+                self._reporter.note(f"Left out {', '.join(blamed)}: {_cause(failure)}")
+
+    def _install(
+        self, requirements: list[str], scratch: Path, flags: list[str], compile: bool
+    ) -> None:
+        def file(name: str, lines: Sequence[str]) -> str:
+            (scratch / name).write_text("".join(f"{line}\n" for line in lines), encoding="utf-8")
+            return str(scratch / name)
+
+        wheels = [
+            f"{name.partition('-')[0]} @ file://{urllib.parse.quote(str(scratch / name))}"
+            for name in self._wanted.wheels
+        ]
+        # A job has the farside of its runner, and no index is to be asked for another.
+        flags = [*flags, "--excludes", os.path.basename(file("excluded.txt", ["farside"]))]
+        file("wanted.txt", requirements)
+        file("constraints.txt", [*self._wanted.constraints, *wheels])
+        # Bare names, since uv splits some of these paths at spaces.
+        flags += [f"--directory={scratch}", "--constraints=constraints.txt"]
+        if self._wanted.preferred:  # What is already in the output file stays, where it can.
+            file("pins.txt", self._wanted.preferred)
+            self._uv("pip", "compile", *flags, "--quiet", "wanted.txt", "--output-file=pins.txt")
+        source = "pins.txt" if self._wanted.preferred else "wanted.txt"
+        self._uv("pip", "install", *flags, "-r", source, *["--compile-bytecode"][:compile])
+
+    def _uv(self, *words: str) -> None:
+        said: list[str] = []
+
+        def hear(line: str) -> None:
+            said.append(line)
+            if re.match(_STEPS, line):
+                self._reporter.progress(f"Building its environment: {line.strip()}.")
+
+        uv, folder = self._place.uv(), self._home.environments
+        ours = {"UV_CACHE_DIR": f"{folder}/.cache", "UV_PYTHON_DOWNLOADS": "never", "NO_COLOR": "1"}
+        variables = {**self._indexes.variables(), **ours, "UV_NO_CONFIG": "1", "UV_NO_WRAP": "1"}
+        command = Command([uv, *words], variables, [folder], [uv, *self._indexes.paths()])
+        if self._place.run(command, hear):
+            raise _Failed("\n".join(said))
+
+
+def _stand_in_for(installed: Sequence[str], site: Path) -> None:
+    """uv looks only inside an environment, so it is shown there what the base already has."""
+    seen = set()
+    for metadata in installed:
+        named = re.match(r"Name: ([\w.-]+)\s+Version: ([\w.!+]+)\s*$", metadata, re.MULTILINE)
+        if named and canonical(named[1]) not in seen:
+            seen.add(canonical(named[1]))
+            folder = site / f"{canonical(named[1]).replace('-', '_')}-{named[2]}.dist-info"
+            folder.mkdir()
+            (folder / "METADATA").write_text(f"Metadata-Version: 2.1\n{metadata}", "utf-8")
+            (folder / _STAND_IN).touch()
+            names = ("METADATA", _STAND_IN, "RECORD")
+            (folder / "RECORD").write_text("".join(f"{folder.name}/{n},,\n" for n in names))
+
+
+def _cause(failure: _Failed) -> str:
+    """uv's own explanation, as one sentence."""
+    told = re.split(r"(?m)^\s*(?:\xd7|error:)", str(failure), maxsplit=1)[-1]
+    lines = [re.sub(r"^\W*(cause:|Caused by:)?\s*|:$", "", line) for line in told.split("\n")]
+    causes = (line for line in itertools.takewhile(bool, lines) if "No solution found" not in line)
+    return f"{': '.join(causes)[:500].rstrip('.')}."
+
+
+def ensure_environment(
+    home: Home, blob: str, place: Place, index: Index, reporter: Reporter
+) -> str:
+    """The folder of the environment that `blob` describes, built now unless it was before."""
+    base = place.python()
+    assert base is not None
+    return once(
+        f"{home.environments}/{key_of(blob, place.identity, base)}",
+        lambda draft: Builder(home, blob, place, index, reporter).build(draft, base),
+        lambda: reporter.progress("Waiting for another job to build its environment."),
+    )

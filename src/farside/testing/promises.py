@@ -1,0 +1,188 @@
+"""The conformance suite. Each test's number is that of its promise."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+
+import farside
+from farside.testing.harness import Harness, wait_for
+
+_MIB = 2**20
+
+
+def _processes_with(secret: str, part: str) -> list[Path]:
+    found = []
+    for path in Path("/proc").glob(f"[0-9]*/{part}"):
+        with contextlib.suppress(OSError):
+            found += [path] * (secret.encode() in path.read_bytes())
+    return found
+
+
+class Conformance:
+    """Subclass it with a `harness` fixture, which also points FARSIDE_HOME at a new folder."""
+
+    @pytest.fixture
+    def target(
+        self,
+        harness: Harness,
+        request: pytest.FixtureRequest,
+        tmp_path_factory: pytest.TempPathFactory,
+        monkeypatch: pytest.MonkeyPatch,
+    ) -> Harness:
+        if reason := harness.exceptions.get(int(request.node.name.split("_")[1])):
+            pytest.skip(f"a declared exception: {reason}")
+        monkeypatch.chdir(tmp_path_factory.mktemp("work"))
+        return harness
+
+    @pytest.mark.parametrize("cpus", [1, 2])
+    def test_1_a_job_sees_the_cpus_it_asked_for(self, target: Harness, cpus: int) -> None:
+        def look() -> list[object]:
+            import multiprocessing
+
+            child = [sys.executable, "-c", "import os; print(os.cpu_count())"]
+            told = [subprocess.check_output(child), os.environ["OMP_NUM_THREADS"]]
+            counts = [os.cpu_count(), multiprocessing.cpu_count(), farside.context().cpus]
+            return [*counts, *map(int, told)]  # type: ignore[arg-type]
+
+        assert set(target.task(look, cpus=cpus).run()) == {cpus}
+
+    def test_1_a_job_sees_only_its_gpus(self, target: Harness) -> None:
+        look = target.task(lambda: (os.environ["CUDA_VISIBLE_DEVICES"], farside.context().gpus))
+        assert look.run() == ("", [])
+        if target.gpus:
+            visible, given = look.options(gpus=1).run()
+            assert [visible] == given
+
+    def test_1_memory_past_the_limit_ends_a_job(self, target: Harness) -> None:
+        hold = target.task(lambda size: b"x" * size and farside.context().memory, memory="200M")
+        assert hold.run(50 * _MIB) == 200 * _MIB
+        with pytest.raises(farside.OutOfMemory):
+            hold.run(1024 * _MIB)
+
+    def test_2_a_job_runs_the_code_as_it_was_at_submit(
+        self, target: Harness, monkeypatch: pytest.MonkeyPatch
+    ) -> None:
+        Path("recipe.py").write_text("ANSWER = 'as submitted'")
+        Path("show.py").write_text("import recipe; print(recipe.ANSWER)")
+        monkeypatch.syspath_prepend(Path.cwd())
+        blocker = target.fill()
+        function = target.task(lambda: __import__("recipe").ANSWER).submit()
+        command = target.command(["python", "show.py"]).submit()
+        Path("recipe.py").write_text("this is no longer Python")
+        Path("show.py").write_text("nor is this")
+        blocker.cancel()
+        assert function.result() == "as submitted"
+        assert (command.result(), list(command.logs())) == (0, ["as submitted"])
+
+    def test_3_a_job_outlives_its_submitter(self, target: Harness) -> None:
+        program = f"""
+            import os, farside
+
+            def work():
+                print("working")
+                (farside.context().output_dir / "model.txt").write_text("weights")
+                return 42
+
+            print(farside.task(work, **{dict(target.options)!r}).submit().id, flush=True)
+            os.kill(os.getpid(), 9)
+        """
+        Path("main.py").write_text(textwrap.dedent(program))
+        blocker = target.fill()
+        submitter = subprocess.run([sys.executable, "main.py"], capture_output=True, text=True)
+        assert submitter.returncode == -signal.SIGKILL, submitter.stderr
+        blocker.cancel()
+        job = farside.job(submitter.stdout.strip())
+        assert (job.result(), job.status().state) == (42, "succeeded")
+        assert list(job.logs()) == ["working"]
+        assert [path.read_text() for path in job.download("fetched")] == ["weights"]
+
+    def test_4_an_attempt_runs_once_whatever_is_cut_off(self, target: Harness) -> None:
+        def count(number: int) -> int:
+            with open(farside.context().output_dir / "runs", "a") as runs:
+                runs.write("ran\n")
+            return number
+
+        jobs = []
+        for number in range(6):
+            jobs += [target.task(count).submit(2 * number + n) for n in range(2)]
+            target.cut_off()
+        assert [job.result() for job in jobs] == list(range(12))
+        assert {job.download(job.id)[0].read_text() for job in jobs} == {"ran\n"}
+
+    def test_5_a_job_says_why_it_waits_and_why_it_died(self, target: Harness) -> None:
+        blocker = target.fill()
+        job = target.command(["sleep", "600"], timeout=0.2).submit()
+        wait_for(lambda: job.status().message.startswith("Waiting for 1 CPU"))
+        assert job.status().state == "queued"
+        blocker.cancel()
+        message = job.wait().message
+        assert message == "Stopped at its time limit of 200ms; raise `timeout` for more."
+
+    def test_6_nothing_is_left_running(self, target: Harness) -> None:
+        def litter() -> None:
+            subprocess.Popen(["sleep", "600"], start_new_session=True)
+
+        target.task(litter, keep_warm=0).run()
+        assert wait_for(lambda: not target.running())
+
+    @pytest.mark.parametrize(
+        ("option", "value", "named"),
+        [("tpus", "v0:4", "tpus"), ("cpus", 10**4, "10000 CPUs"), ("gpus", "Z9:3", "3 Z9 GPUs")],
+    )
+    def test_7_what_cannot_be_honoured_is_refused_by_name(
+        self, target: Harness, option: str, value: object, named: str
+    ) -> None:
+        with pytest.raises((farside.SpecError, farside.Unsatisfiable), match=named):
+            target.task(print, **{option: value}).submit()
+        assert farside.jobs() == []
+
+    def test_8_text_stays_text(self, target: Harness) -> None:
+        texts = ["{'a':{b}}", "two $NAME", '"', "a = b=c", "$(touch x)`touch x`;", "%j $$ \\n"]
+        texts += ["", "é\n"]
+        show = "print(ascii([sys.argv[1:], [os.environ[f'V{n}'] for n in range(8)]]))"
+        env, name = {f"V{n}": text for n, text in enumerate(texts)}, "../$(touch x) 'a' {b}"
+        words = ["python", "-c", f"import os, sys; {show}", *texts]
+        job = target.command(words, env=env, name=name).submit()
+        assert (job.result(), list(job.logs())) == (0, [ascii([texts, texts])])
+        assert farside.job(name) == job
+        assert target.task(lambda: [os.environ[name] for name in env], env=env).run() == texts
+        assert not Path("x").exists()
+
+    def test_9_secrets_are_not_stored(
+        self, target: Harness, monkeypatch: pytest.MonkeyPatch
+    ) -> None:
+        named, unnamed, home = os.urandom(8).hex(), os.urandom(8).hex(), os.environ["FARSIDE_HOME"]
+        monkeypatch.setenv("TOKEN", named)
+        monkeypatch.setenv("OTHER", unnamed)
+
+        def holders() -> list[Path]:
+            found = []
+            for path in Path(home).rglob("*"):
+                with contextlib.suppress(OSError):
+                    data = path.read_bytes()
+                    found += [path] * (named.encode() in data or unnamed.encode() in data)
+            return found
+
+        def use() -> None:
+            print(f"length {len(os.environ['TOKEN'])}")
+            signal.pause()
+
+        task, blocker = target.task(use, secrets=["TOKEN"]), target.fill()
+        job = task.submit()
+        assert named not in str(task.plan())
+        for path in holders():
+            assert path.stat().st_mode & 0o777 == 0o600
+            assert "jobs" not in path.relative_to(home).parts
+        blocker.cancel()
+        assert next(job.logs(follow=True)) == f"length {len(named)}"
+        assert not _processes_with(named, "cmdline")
+        job.cancel()
+        assert holders() == []

@@ -1,0 +1,28 @@
+import os
+import signal
+
+import pytest
+from support import agent_pid, containers, fake_nvidia, processes_of
+
+from farside.testing import Conformance, Harness
+
+
+def on_this_machine(options, running):
+    cards = fake_nvidia("NVIDIA L4", "NVIDIA L4")
+    cut_off = lambda: os.kill(agent_pid(), signal.SIGKILL)  # noqa: E731
+    gpus = 0 if options["on"] == "podman" else len(cards)  # The testbed's has no device files.
+    return Harness(options=options, cpus=2, gpus=gpus, cut_off=cut_off, running=running)
+
+
+class TestLocal(Conformance):
+    @pytest.fixture(params=["warm", "cold"])
+    def harness(self, request, home):
+        options = {"on": "local", "preload": request.param == "warm"}
+        return on_this_machine(options, lambda: processes_of(home))
+
+
+class TestContainers(Conformance):
+    @pytest.fixture(params=["docker", "podman"])
+    def harness(self, request, home, engines):
+        engine = request.param
+        return on_this_machine({"on": engine}, lambda: processes_of(home) + containers(engine))
