@@ -6,7 +6,6 @@ With words as arguments, it takes only the measurements whose names have one, an
 import ast
 import contextlib
 import os
-import platform
 import re
 import shutil
 import statistics
@@ -14,7 +13,6 @@ import subprocess
 import sys
 import tempfile
 import time
-from importlib.metadata import version
 from pathlib import Path
 
 import psutil
@@ -22,16 +20,15 @@ import psutil
 from benchmarks import work
 from benchmarks.launchers import LAUNCHERS
 from benchmarks.measure import median_time
+from benchmarks.report import mebibytes, rewrite, seconds, table
 
 ROOT = Path(__file__).parent.parent
-DOC = ROOT / "docs/performance.md"
 QUIET = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_DEDUP_LOGS": "0",
     "AWS_EC2_METADATA_DISABLED": "true",
     "NO_GCE_CHECK": "true",
 }
-MIB = 2**20
 
 
 def isolate():
@@ -122,14 +119,6 @@ def idle(launcher):
         return [sum(p.memory_full_info().pss for p in live), *agents]
 
 
-def seconds(value):
-    return f"{value:.2f} s" if value >= 1 else f"{value * 1000:.{1 if value < 0.02 else 0}f} ms"
-
-
-def mebibytes(value):
-    return f"{value / MIB:.0f} MiB"
-
-
 # For each measurement: how to take it, the method that it needs, and its rows.
 MEASUREMENTS = {
     "first": (first_result, "__init__", [("script start to first result", seconds)]),
@@ -149,11 +138,6 @@ MEASUREMENTS = {
     "lines": (printed_lines, "shown", [("200,000 printed lines", seconds), ("lines lost", str)]),
     "idle": (idle, "__init__", [("idle, all helper processes", mebibytes)]),
 }
-
-
-def table(heading, rows):
-    lines = [heading, ["---"] * len(heading), *rows]
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
 def beside_peers(names):
@@ -212,19 +196,11 @@ def main():
     baselines = beside_baselines(results, wanted)
     if sys.argv[1:]:
         return
-    processor = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
-    packages = ("ray", "dask", "submitit", "torchx", "scikit-learn")
-    about = (
-        f"Measured on {time.strftime('%Y-%m-%d')}, on {os.cpu_count()} cores "
-        f"({processor[1] if processor else platform.machine()}) with "
-        f"{psutil.virtual_memory().total / 2**30:.0f} GiB, Python {platform.python_version()}, "
-        f"{', '.join(f'{name} {version(name)}' for name in packages)}."
-    )
     agent = (
         f"Of farside's idle memory, the agent's resident size is {mebibytes(results['idle'][1])}."
     )
-    text = "\n\n".join(["<!-- measured -->", about, peers, agent, baselines, "<!-- end -->"])
-    DOC.write_text(re.sub(r"(?s)<!-- measured -->.*<!-- end -->", lambda _: text, DOC.read_text()))
+    packages = ("ray", "dask", "submitit", "torchx", "scikit-learn")
+    rewrite("measured", packages, peers, agent, baselines)
 
 
 main()

@@ -2,9 +2,11 @@
 
 python3 scripts/dev.py example     train a model as a job
 python3 scripts/dev.py test        run the tests; further arguments go to pytest
+python3 scripts/dev.py testbed     as root: install and start real services, and run every test
 python3 scripts/dev.py lint        ruff, mypy and the import contracts
 python3 scripts/dev.py benchmark   measure, and rewrite the table in docs/performance.md
-python3 scripts/dev.py pip ...     pip, in the environment of the first three
+python3 scripts/dev.py benchmark-targets   the same for the targets of the testbed
+python3 scripts/dev.py pip ...     pip, in the environment of the first four
 """
 
 import hashlib
@@ -16,10 +18,12 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 EDITABLE = ["--constraint", "constraints.txt", "--editable"]
+PYTEST = ["-m", "pytest", "--numprocesses=2", "--dist=worksteal"]
 # For each job: what to install, and the arguments of each Python to run.
 JOBS = {
     "example": ([*EDITABLE, ".[examples]"], [["examples/train.py"]]),
-    "test": ([*EDITABLE, ".[test]"], [["-m", "pytest", "--numprocesses=2", "--dist=worksteal"]]),
+    "test": ([*EDITABLE, ".[test]"], [PYTEST]),
+    "testbed": ([*EDITABLE, ".[test]"], [[*PYTEST, "--testbed", "-m", ""]]),
     "lint": (
         [*EDITABLE, ".[lint]"],
         [
@@ -30,6 +34,7 @@ JOBS = {
         ],
     ),
     "benchmark": (["--requirement", "benchmarks/requirements.txt", "."], [["-m", "benchmarks"]]),
+    "benchmark-targets": ([*EDITABLE, ".[test]"], [["-m", "benchmarks.targets"]]),
     "pip": ([*EDITABLE, "."], [["-m", "pip"]]),
 }
 
@@ -54,8 +59,12 @@ def main(job=None, *arguments):
         print(f"Installing into {folder.name} ...", file=sys.stderr, flush=True)
         run(python, "-m", "pip", "install", "--quiet", *requirements)
         installed.touch()
+    inside = []
+    if job in ("testbed", "benchmark-targets"):
+        run("testbed/testbed", "up")
+        inside = ["testbed/testbed", "exec", "--"]
     for command in commands:
-        run(python, *command, *arguments)
+        run(*inside, python, *command, *arguments)
 
 
 if __name__ == "__main__":

@@ -77,8 +77,7 @@ def home(tmp_path, monkeypatch, used_homes):
 @pytest.fixture
 def engines(home, testbed):
     """Docker and Podman, in which the testbed's image has the name of the official one."""
-    if testbed("PYTHON") != "{}.{}".format(*sys.version_info):
-        pytest.skip(f"the testbed's image has Python {testbed('PYTHON')}")
+    assert testbed("PYTHON") == "{}.{}".format(*sys.version_info), "the image has another Python"
 
 
 @pytest.fixture
@@ -103,7 +102,15 @@ def readable_install():
     """A Python and a copy of farside that `nobody` can use, which root's own may not be."""
     with tempfile.TemporaryDirectory() as folder:
         os.chmod(folder, 0o755)
-        for name in ("farside", "click", "cloudpickle", "tomli"):
+        for name in (
+            "farside",
+            "click",
+            "cloudpickle",
+            "packaging",
+            "pathspec",
+            "platformdirs",
+            "tomli",
+        ):
             if spec := find_spec(name):
                 shutil.copytree(Path(spec.origin).parent, Path(folder, name))
         subprocess.run(["chmod", "-R", "a+rX", folder], check=True)

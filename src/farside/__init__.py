@@ -1,6 +1,6 @@
 """Run a function or a command with the CPUs, memory and GPUs it asks for.
 
-The names in `__all__` are the public interface. Every submodule is private.
+The names in `__all__` are the public interface. Every submodule but `testing` is private.
 """
 
 __version__ = "0.1.0"

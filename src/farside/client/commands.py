@@ -79,6 +79,12 @@ def _is_text(path: str) -> bool:
     return own and os.access(path, os.R_OK) and read_bytes(path, size=2) == b"#!"
 
 
+def _may_be_a_tool(program: str) -> bool:
+    """Whether a program may come from a Python package."""
+    folders = os.path.dirname(sys.executable), os.path.expanduser("~/.local/bin")
+    return "/" not in program and any(os.path.exists(f"{folder}/{program}") for folder in folders)
+
+
 def command_payload(
     command: Sequence[str], batch: Batch, cwd: str, environment: Mapping[str, str]
 ) -> Payload:
@@ -108,7 +114,7 @@ def command_payload(
         words_of(text),
         modules,
         scripts,
-        programs=[word for word in programs if word not in _EVERYWHERE and "/" not in word],
+        programs=[word for word in programs if word not in _EVERYWHERE and _may_be_a_tool(word)],
         packages=("nbclient", "ipykernel") if notebook else (),
     )
     notes = [_UNFROZEN] if re.search(r"\bPYTHONPATH=(?!\S*\$\{?PYTHONPATH)", text) else []

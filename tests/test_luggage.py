@@ -1,0 +1,132 @@
+"""Which files travel. Nothing here needs a container."""
+
+import os
+from pathlib import Path
+
+import pytest
+from support import git, write
+
+import farside
+from farside.client.commands import command_payload
+from farside.client.targets import current_home
+from farside.model.record import Destination
+from farside.model.spec import parse_options, spec_of
+from farside.pack.luggage import Luggage
+from farside.runner.copy import snapshot_files
+
+
+def packed(*words, **options):
+    leads = command_payload(words or ["true"], [[((), {})]], os.getcwd(), os.environ).leads
+    spec, to = spec_of(parse_options(options)), Destination(copied=True, other_python=True)
+    return Luggage(current_home(), os.getcwd(), leads, spec, to).code()
+
+
+def travelling(*words, **options):
+    files = snapshot_files(packed(*words, **options), current_home().blobs)
+    return {os.path.relpath(path): entry for path, entry in files.items()}
+
+
+@pytest.fixture(params=["git", "no git"])
+def project(request, home):
+    write("pyproject.toml", "")
+    if request.param == "git":
+        git("init", "-q")
+
+
+def test_what_git_would_add_travels(project):
+    write(".gitignore", "dataset/*\n*.log\n!keep.log\n")
+    write("sub/.gitignore", "/local.txt\n")
+    write(".farsideignore", "docs/\n*.png\n")
+    write("sub/.farsideignore", "!logo.png\n")
+    kept = ["pkg/utils/dataset/__init__.py", "keep.log", "sub/deep/local.txt", "sub/logo.png"]
+    kept += [".env.example", "node_modules/x.js", "a b/é\n.txt"]
+    left = ["dataset/x.csv", "run.log", "sub/local.txt", "docs/a.md", "plot.png", "a/__pycache__/x"]
+    left += [".env", "sub/.env.local", "venv/pyvenv.cfg", "venv/lib/x.py", "c/conda-meta/history"]
+    for name in (*kept, *left):
+        write(name, name)
+    rules = [".gitignore", "sub/.gitignore", ".farsideignore", "sub/.farsideignore"]
+    assert travelling().keys() == {*kept, *rules, "pyproject.toml"}
+
+
+def test_run_bits_links_and_odd_files(project):
+    write("run.sh", "#!/bin/sh").chmod(0o755)
+    os.utime(write("old.txt", "1970"), (0, 0))
+    Path("loop").symlink_to(".")
+    Path("dangling").symlink_to("/no/such/place")
+    os.mkfifo("pipe")
+    files = travelling()
+    assert files.keys() == {"pyproject.toml", "run.sh", "old.txt", "loop", "dangling"}
+    assert (files["run.sh"]["executable"], files["old.txt"]["executable"]) == (True, False)
+    assert (files["loop"], files["dangling"]) == ({"link": "."}, {"link": "/no/such/place"})
+
+
+def test_tracked_deleted_and_nested(home):
+    git("init", "-q")
+    for name in ("forced.log", "deleted.txt", "moved/a.txt", "inner/b.txt", "inner/c.tmp"):
+        write(name, name)
+    git("init", "-q", "inner")
+    write("inner/.gitignore", "*.tmp")
+    write(".gitignore", "*.log")
+    git("add", "-f", "forced.log", "deleted.txt", "moved")
+    os.unlink("deleted.txt")
+    os.rename("moved", "../elsewhere")
+    os.symlink("../elsewhere", "moved")
+    expected = {"forced.log", ".gitignore", "moved", "inner/b.txt", "inner/.gitignore"}
+    assert travelling().keys() == expected
+
+
+def test_one_edit_stores_one_file(project, home):
+    for number in range(20):
+        write(f"f{number}.txt", str(number))
+    first, before = packed(), set(os.listdir(home / "blobs"))
+    assert packed() == first
+    write("f7.txt", "x")  # The same size, and very likely within the clock's same tick.
+    second = packed()
+    new = set(os.listdir(home / "blobs")) - before - {second.snapshot}
+    assert [(home / "blobs" / name).read_text() for name in new] == ["x"]
+    write(".farsideignore", "f1*")
+    assert len(travelling()) == 11
+
+
+def test_a_large_project_is_refused_with_its_largest_paths(project, home):
+    for name, size in {"data/raw/a.bin": 200, "data/raw/b.bin": 100, "model.pt": 50}.items():
+        os.truncate(write(name, ""), size * 2**20)
+    with pytest.raises(farside.SpecError) as refusal:
+        packed()
+    assert "350 MiB, and at most 250 MiB" in str(refusal.value)
+    assert "data/raw/ (300 MiB), model.pt (50 MiB)." in str(refusal.value)
+    assert not (home / "blobs").exists()
+    write(".farsideignore", "data")
+    with pytest.raises(farside.SpecError, match="at most 10 MiB"):
+        packed(max_project_size="10M")
+    assert "model.pt" in travelling()
+
+
+def test_the_state_folder_stays(project, monkeypatch):
+    monkeypatch.setenv("FARSIDE_HOME", "state")
+    assert travelling().keys() == travelling().keys() == {"pyproject.toml"}
+
+
+def test_with_no_project_only_what_is_imported_travels(home):
+    write("train.py", "import helper, json\nprint('secrets')\ndef f():\n    from pkg import a")
+    write("helper.py", "from space.inner import (\n    one as uno,  # first\n    two,\n)")
+    for name in ("pkg/__init__.py", "pkg/table.csv", "space/inner/one.py", "space/inner/two.py"):
+        write(name, "")
+    for name in ("secrets.py", "taxes.pdf", "space/inner/three.py"):
+        write(name, "")
+    assert travelling("python", "train.py").keys() == {
+        *("train.py", "helper.py", "pkg/__init__.py", "pkg/table.csv"),
+        *("space/inner/one.py", "space/inner/two.py"),
+    }
+
+
+def test_code_from_outside_the_project_travels_if_imported(project, monkeypatch):
+    write("../lib/shared/__init__.py", "")
+    write("../lib/unrelated.py", "")
+    write("../real.py", "")
+    os.symlink("../real.py", "linked.py")
+    write("main.py", "import shared, linked")
+    monkeypatch.setenv("PYTHONPATH", "../lib")
+    outside = {name for name in travelling("python", "main.py") if name.startswith("..")}
+    assert outside == {"../lib/shared/__init__.py", "../real.py"}
+    assert packed("python", "main.py").path == [os.path.realpath("../lib")]
