@@ -10,6 +10,7 @@ from pathlib import Path
 
 import hypothesis
 import pytest
+from far import Servers, whole_cluster
 from support import Gate, User, processes_of, shut_down, wait_for, write
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -65,6 +66,7 @@ def home(tmp_path, monkeypatch, used_homes):
     (tmp_path / "work").mkdir()
     monkeypatch.setenv("PATH", f"{tmp_path / 'bin'}:{Path(sys.executable).parent}:{os.defpath}")
     monkeypatch.setenv("FARSIDE_HOME", str(path))
+    monkeypatch.setenv("FARSIDE_CLAIMS", str(tmp_path / "claims"))
     monkeypatch.chdir(tmp_path / "work")
     used_homes.append(path)
     yield path
@@ -78,6 +80,20 @@ def home(tmp_path, monkeypatch, used_homes):
 def engines(home, testbed):
     """Docker and Podman, in which the testbed's image has the name of the official one."""
     assert testbed("PYTHON") == "{}.{}".format(*sys.version_info), "the image has another Python"
+
+
+@pytest.fixture
+def servers(home, engines, testbed):
+    with contextlib.closing(Servers(home, testbed)) as servers:
+        yield servers
+
+
+@pytest.fixture
+def cluster(home, testbed):
+    """The whole of Slurm's; it gives the folder of farside's state there."""
+    testbed("APPTAINER")
+    with whole_cluster():
+        yield home / "slurm"
 
 
 @pytest.fixture

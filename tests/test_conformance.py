@@ -2,6 +2,7 @@ import os
 import signal
 
 import pytest
+from far import kill_agents, squeue
 from support import agent_pid, containers, fake_nvidia, processes_of
 
 from farside.testing import Conformance, Harness
@@ -26,3 +27,29 @@ class TestContainers(Conformance):
     def harness(self, request, home, engines):
         engine = request.param
         return on_this_machine({"on": engine}, lambda: processes_of(home) + containers(engine))
+
+
+class TestSsh(Conformance):
+    @pytest.fixture(params=["ada@host-a", "bob@host-b"])
+    def harness(self, request, servers):
+        far = servers.far_home(request.param.partition("@")[0])
+        servers.gpus(0, 0)
+        return Harness(
+            options={"on": servers.target("far", f"ssh://{request.param}")},
+            cpus=2,
+            gpus=2,
+            cut_off=lambda: (kill_agents(far), servers.cut()),
+            running=lambda: processes_of(far),
+        )
+
+
+class TestSlurm(Conformance):
+    @pytest.fixture
+    def harness(self, cluster):
+        return Harness(
+            options={"on": "slurm", "memory": "400M"},
+            cpus=8,
+            gpus=4,
+            cut_off=lambda: kill_agents(cluster),
+            running=lambda: processes_of(cluster) + squeue(),
+        )

@@ -1,5 +1,6 @@
 import os
 import signal
+import time
 
 import pytest
 from hypothesis import given
@@ -7,8 +8,9 @@ from hypothesis import strategies as st
 from support import Gate, agent_pid, fake_nvidia, logged, reaches, wait_for, write
 
 import farside
-from farside.agent.admission import Admission, Need, Pool
+from farside.agent.admission import Admission
 from farside.agent.gpus import Gpu
+from farside.agent.needs import Need, Pool
 
 
 def states(jobs):
@@ -200,3 +202,15 @@ def test_admission_never_hands_out_more_than_exists(events):
         cards = [gpu for _, share in running.values() for gpu in share.gpus]
         assert len(cards) == len(set(cards))
     assert not waiting
+
+
+def test_priority_orders_ones_own_jobs_and_queue_timeout_gives_up(gate):
+    blocker = farside.task(gate, cpus=2).submit()
+    started = farside.task(time.time_ns, cpus=2)
+    low, high = started.submit(), started.options(priority=1).submit()
+    status = started.options(queue_timeout=0.1).submit().wait()
+    assert (status.reason, status.exit_code) == ("timeout", 124)
+    assert status.message.startswith("Gave up after 100ms, its `queue_timeout`. Waiting for 2 CPUs")
+    gate.open()
+    assert high.result() < low.result()
+    assert blocker.result() is None

@@ -3,13 +3,13 @@
 #   bare    BusyBox alone, with an entry point that fails
 image_needs=net
 IMAGE_PYTHON=3.11 # Debian 12's
+IMAGE_PACKAGES=python3,python-is-python3,ca-certificates,procps,libstdc++6,libgomp1
 
 image_install() {
     apt_install mmdebstrap docker-registry skopeo busybox-static
     mkdir -p "$CACHE/rootfs"
-    image_bootstrap python python3,python-is-python3,ca-certificates,procps,libstdc++6,libgomp1
+    image_bootstrap python $IMAGE_PACKAGES
     image_busybox bare
-    rm -rf "$CACHE/oci"
     image_pack python '"Cmd": ["python3"]'
     image_pack bare '"Entrypoint": ["/bin/false"]'
 }
@@ -22,7 +22,7 @@ image_bootstrap() {
     unshare --mount mmdebstrap --mode=root --variant=essential --format=tar --include="$2" \
         --dpkgopt='path-exclude=/usr/share/doc/*' --dpkgopt='path-exclude=/usr/share/man/*' \
         --dpkgopt='path-exclude=/usr/share/locale/*' --dpkgopt=force-unsafe-io \
-        --customize-hook='rm -f "$1"/etc/resolv.conf "$1"/etc/hostname' \
+        --customize-hook='rm -f "$1"/etc/resolv.conf "$1"/etc/hostname "$1"/etc/ssh/ssh_host_*' \
         bookworm "$tar.part" >"$LOGS/bootstrap-$1.txt" 2>&1 || die "see $LOGS/bootstrap-$1.txt"
     mv "$tar.part" "$tar"
 }
@@ -65,11 +65,13 @@ http: {addr: "$REGISTRY"}
 YAML
     daemon registry docker-registry serve "$RUN/registry.yml"
     wait_for registry http_ok "http://$REGISTRY/v2/"
-    local name
-    for name in python bare; do
-        quietly inside skopeo copy --dest-tls-verify=false --format v2s2 \
-            "oci:$CACHE/oci:$name" "docker://$REGISTRY/$name:latest"
-    done
+    image_push python
+    image_push bare
+}
+
+image_push() {
+    quietly inside skopeo copy --dest-tls-verify=false --format v2s2 \
+        "oci:$CACHE/oci:$1" "docker://$REGISTRY/$1:latest"
 }
 
 image_ready() { http_ok "http://$REGISTRY/v2/bare/tags/list"; }

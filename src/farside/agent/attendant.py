@@ -7,21 +7,25 @@ runner's end when the connection closes, and writes a byte to have it look for a
 from __future__ import annotations
 
 import contextlib
+import importlib
 import os
 import socket
 import time
 import traceback
 from typing import Any
 
+from farside.agent.claims import hold
 from farside.agent.gpus import Gpu, visibility
 from farside.agent.home import HOST, Home
 from farside.agent.link import revive
 from farside.agent.ticket import Ticket
 from farside.model.resources import Resources
+from farside.runner.allowance import own_allowance
 from farside.runner.enclosure import Enclosure
 from farside.runner.files import append, discard
 from farside.runner.launch import Launch
 from farside.runner.processes import adopt_orphans
+from farside.runner.relocated import Relocated
 from farside.runner.stage import Staged
 from farside.runner.supervisor import Supervisor
 
@@ -29,17 +33,19 @@ from farside.runner.supervisor import Supervisor
 def launch_of(home: Home, job: str, grant: dict[str, Any]) -> Launch:
     folder, ticket = home.job(job), Ticket.read(home.ticket(job))
     record, gpus = folder.record(), [Gpu(*gpu) for gpu in grant["gpus"]]
+    environment = ticket.environment()
+    allowance = own_allowance() if ticket.request else ticket.surroundings.allowance
     return Launch(
         folder=folder,
         record=record,
         attempt=grant["attempt"],
-        resources=Resources(record.spec.cpus, grant["memory"], record.spec.gpus),
-        surroundings=ticket.surroundings,
+        resources=Resources(record.spec.cpus, grant["memory"], record.spec.resources.gpus),
+        surroundings=ticket.surroundings._replace(environment=environment, allowance=allowance),
         home=home.path,
         blobs=home.blobs,
         cores=grant["cores"],
         gpus=[gpu.id for gpu in gpus],
-        variables=visibility(gpus, ticket.surroundings.environment),
+        variables=visibility(gpus, environment),
         most_memory=ticket.pool.memory,
         grace=ticket.grace,
         staging=ticket.staging,
@@ -47,16 +53,21 @@ def launch_of(home: Home, job: str, grant: dict[str, Any]) -> Launch:
     )
 
 
-def enclosure_of(launch: Launch) -> Enclosure:
-    if launch.staging and launch.staging.engine:
+def enclosure_of(launch: Launch, grant: dict[str, Any]) -> Enclosure:
+    if "enclosure" in grant:  # A scheduler's own kind, with what that is to know.
+        module, name, *facts = grant["enclosure"]
+        return getattr(importlib.import_module(module), name)(launch, *facts)  # type: ignore[no-any-return]
+    if launch.contained:
         from farside.runner.container import Container
 
         return Container(launch)
-    return Enclosure(launch)
+    return Relocated(launch) if launch.record.code.copied else Enclosure(launch)
 
 
 class _Lifeline:
-    def __init__(self, home: Home, listener: socket.socket, supervisor: Supervisor) -> None:
+    """With no `home`, its other end is not an agent, and is not replaced."""
+
+    def __init__(self, home: Home | None, listener: socket.socket, supervisor: Supervisor) -> None:
         self._home = home
         self._listener = listener
         self._supervisor = supervisor
@@ -77,15 +88,16 @@ class _Lifeline:
         del self._supervisor.readers[agent.fileno()]
         self._agents.remove(agent)
         agent.close()
-        self._replace_agent()
+        if self._home:
+            self._replace_agent(self._home)
 
-    def _replace_agent(self) -> None:
+    def _replace_agent(self, home: Home) -> None:
         """The queue moves on, and jobs inside this one find an agent, with no client present."""
         if time.monotonic() - self._summoned < 2:  # It must not be restarted in a tight loop.
             time.sleep(1)
         self._summoned = time.monotonic()
         adopt_orphans(False)  # The agent is not one of the job's processes.
-        revive(self._home)
+        revive(home)
         adopt_orphans()
 
     def close(self) -> None:
@@ -97,16 +109,18 @@ def attend(
     home: Home, job: str, grant: dict[str, Any], listener: socket.socket
 ) -> Enclosure | None:
     """Be the runner of one attempt. Returns None here, and the enclosure in the job's process."""
+    claim = None
     try:
+        claim = grant.get("claim") and hold(grant["claim"])
         launch = launch_of(home, job, grant)
         if launch.folder.cancelled() or not launch.folder.claim(launch.attempt):
             listener.close()
             return None
-        supervisor = Supervisor(enclosure := enclosure_of(launch))
+        supervisor = Supervisor(enclosure := enclosure_of(launch, grant))
         if supervisor.start(host=HOST):
             listener.close()
             return enclosure
-        lifeline = _Lifeline(home, listener, supervisor)
+        lifeline = _Lifeline(None if "enclosure" in grant else home, listener, supervisor)
         if supervisor.finish():
             discard(home.ticket(job))
         discard(home.runner_socket(job, launch.attempt))
@@ -116,3 +130,6 @@ def attend(
         with contextlib.suppress(OSError):
             append(home.log, f"The runner of {job} failed: {traceback.format_exc()}".encode())
         os._exit(1)
+    finally:
+        if claim:
+            os.close(claim)

@@ -6,12 +6,15 @@ import math
 import socket
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
-from farside.agent.admission import Need, Pool
 from farside.agent.enforcement import scope
 from farside.agent.interpreters import Interpreter
+from farside.agent.needs import Need, Pool
 from farside.agent.recipes import Recipe, recipe
+from farside.agent.ticket import Ticket
 from farside.model.record import Record
+from farside.model.status import Status
 from farside.runner.folder import JobFolder, Progress
 from farside.runner.launch import code_variables
 from farside.runner.stage import Staged, Staging
@@ -28,6 +31,7 @@ class Entry:
     parent: str | None  # The job that submitted it, or failing that one that waits for it.
     watched_by: str | None
     staging: Staging | None
+    request: dict[str, Any] | None
     staged: Staged | None = None
     progress: Progress = field(default_factory=Progress)
     after: set[str] = field(default_factory=set)  # The jobs that have yet to succeed.
@@ -36,6 +40,16 @@ class Entry:
     interpreter: Interpreter | None = None
     environment: Mapping[str, str] = field(default_factory=dict)  # Only while it runs.
     false_starts: int = 0
+    released: bool = False  # Whether the scheduler that it was handed to is done with it.
+    verdict: Status | None = None  # Why the agent cancelled it, if it did.
+
+    @classmethod
+    def of(cls, folder: JobFolder, ticket: Ticket) -> Entry:
+        watcher = ticket.parent if ticket.surroundings.watched else None
+        arrived, pool, parent = ticket.arrived, ticket.pool, ticket.parent
+        return cls(
+            folder.record(), folder, arrived, pool, parent, watcher, ticket.staging, ticket.request
+        )
 
     @property
     def ready(self) -> bool:
@@ -44,14 +58,27 @@ class Entry:
 
     @property
     def need(self) -> Need:
-        resources = self.progress.resources(self.record.spec)
-        return Need(resources, self.pool, self.parent, self.record.group, self.record.parallel)
+        record = self.record
+        return Need.of(record.spec, self.pool)._replace(
+            resources=self.progress.resources(record.spec),
+            parent=self.parent,
+            group=record.group,
+            parallel=record.parallel,
+        )
 
     def recipe(self, modules: list[str] | None, blobs: str) -> Recipe:
         """The interpreter for a start with these modules imported, or with None for a cold one."""
-        cold = modules is None or (self.staging and self.staging.kit)
-        spec, call = self.record.spec, None if cold else self.record.call
-        made = recipe(spec, call and call.python, self.environment, len(self.pool.cores))
+        spec, call = self.record.spec, None if modules is None else self.record.call
+        python, environment = call and call.python, self.environment
+        if call and self.staging and self.staging.kit:
+            # Another Python than the submitter's has its own libraries, and none of the project.
+            if self.staging.engine or call.library_path is None or not self.record.code.copied:
+                return self.recipe(None, blobs)
+            assert self.staged and self.staged.python
+            python = [self.staged.python, *call.python[1:]]
+            environment = {**environment, "PYTHONPATH": self.staging.kit}
+            call = call._replace(path=(), library_path=())
+        made = recipe(spec, python, environment, len(self.pool.cores))
         if call and made.warm:
             libraries = frozenset(module.partition(".")[0] for module in modules or ())
             made = made._replace(
@@ -62,9 +89,8 @@ class Entry:
             if call.library_path is None:  # Then it imports frozen code, and serves only that.
                 frozen = code_variables(blobs, self.record.code).items()
                 made = made._replace(environment=frozenset(frozen).union(made.environment or ()))
-        return (
-            made._replace(python=(*scope(), *made.python)) if spec.resources.memory_limit else made
-        )
+        limited = spec.resources.memory_limit and not self.pool.allocated
+        return made._replace(python=(*scope(), *made.python)) if limited else made
 
     @property
     def keep_warm(self) -> float:

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import re
 import subprocess
+import time
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from farside.model.errors import TargetError
+from farside.model.units import MIB
 
 Environment = Mapping[str, str]
 
@@ -18,6 +21,7 @@ class Gpu(NamedTuple):
     id: str  # NVIDIA's UUID, which no setting of CUDA_DEVICE_ORDER can confuse; AMD's index.
     vendor: str
     model: str
+    memory: int = 0  # Found only for jobs that ask; 0 if unknown.
 
 
 def _ask(command: list[str], environment: Environment) -> str | None:
@@ -98,6 +102,40 @@ def find_gpus(environment: Environment) -> list[Gpu]:
     if problems and not cards:
         raise problems[0]
     return cards
+
+
+def _figures(fields: str, environment: Environment, of: str = "gpu") -> dict[str, list[int]]:
+    """nvidia-smi's numbers, by the UUID that is the first field."""
+    query = [f"--query-{of}={fields}", "--format=csv,noheader,nounits"]
+    rows = re.findall(r"(GPU-[^\s,]+)(.*)", _ask(["nvidia-smi", *query], environment) or "")
+    return {uuid: list(map(int, re.findall(r"\d+", rest))) for uuid, rest in rows}
+
+
+def with_memory(cards: Sequence[Gpu], environment: Environment) -> list[Gpu]:
+    sizes = _figures("uuid,memory.total", environment)
+    return [card._replace(memory=sum(sizes.get(card.id, ())) * MIB) for card in cards]
+
+
+class Strangers:
+    """Finds the NVIDIA cards that some program uses. Asking is slow, so an answer lasts a while."""
+
+    def __init__(self) -> None:
+        self._ids: set[str] = set()
+        self._expires = 0.0
+
+    def forget(self) -> None:
+        self._expires = 0.0
+
+    def busy(self, cards: Sequence[Gpu], environment: Environment) -> list[Gpu]:
+        if time.monotonic() > self._expires:
+            self._ids = set()
+            with contextlib.suppress(TargetError):
+                # Another PID namespace's programs are not listed, but their memory shows.
+                used = _figures("uuid,memory.used,memory.total", environment).items()
+                self._ids |= {id for id, n in used if n[1:] and n[0] > max(1024, n[1] / 20)}
+                self._ids |= _figures("gpu_uuid,pid", environment, of="compute-apps").keys()
+            self._expires = time.monotonic() + 1
+        return [card for card in cards if card.id in self._ids]
 
 
 def visibility(gpus: Sequence[Gpu], environment: Environment) -> dict[str, str]:

@@ -14,6 +14,18 @@ from farside.runner.folder import JobFolder
 
 # A Linux home may be shared by many hosts. A Mac's is not, and its name changes with the network.
 HOST = os.uname().nodename if sys.platform == "linux" else "localhost"
+BOARD = "/tmp/farside-claims"  # See claims.py.
+
+
+def runtime_folder() -> str:
+    """For sockets and locks. Not in the home, which may be on NFS or too long a path for a socket.
+    Not under TMPDIR or XDG_RUNTIME_DIR, which differ between logins: one home has one agent."""
+    folder = f"/tmp/farside-{os.getuid()}"
+    os.makedirs(folder, 0o700, exist_ok=True)
+    found = os.lstat(folder)
+    if found.st_uid != os.getuid() or found.st_mode & 0o077 or not stat.S_ISDIR(found.st_mode):
+        raise TargetError(f"{folder} is not a private folder of yours; have it removed.")
+    return folder
 
 
 @dataclass(frozen=True)
@@ -31,9 +43,14 @@ class Home:
     def environments(self) -> str:
         return f"{self.path}/environments"
 
-    @property
+    @cached_property
     def host(self) -> str:
-        return f"{self.path}/hosts/{HOST}"
+        """The folder of this machine's queue. A cluster has one for all its machines."""
+        return self.cluster if os.path.isdir(self.cluster) else f"{self.path}/hosts/{HOST}"
+
+    @property
+    def cluster(self) -> str:
+        return f"{self.path}/cluster"
 
     @property
     def queue(self) -> str:
@@ -58,17 +75,15 @@ class Home:
                 self.make(os.path.dirname(folder))
             os.makedirs(folder, 0o700, exist_ok=True)
 
+    @property
+    def name(self) -> str:
+        """Short, and the same for this home on this host alone."""
+        name = os.fsencode(f"{HOST}:{self.path}")
+        return f"{zlib.crc32(name):08x}{zlib.crc32(name[::-1]):08x}"
+
     @cached_property
     def _runtime(self) -> str:
-        # Not in the home, which may be on NFS or too long a path for a socket. Not under TMPDIR
-        # or XDG_RUNTIME_DIR, which differ between logins: one home must have one agent.
-        folder = f"/tmp/farside-{os.getuid()}"
-        os.makedirs(folder, 0o700, exist_ok=True)
-        found = os.lstat(folder)
-        if found.st_uid != os.getuid() or found.st_mode & 0o077 or not stat.S_ISDIR(found.st_mode):
-            raise TargetError(f"{folder} is not a private folder of yours; have it removed.")
-        name = os.fsencode(f"{HOST}:{self.path}")
-        return f"{folder}/{zlib.crc32(name):08x}{zlib.crc32(name[::-1]):08x}"
+        return f"{runtime_folder()}/{self.name}"
 
     @property
     def lock(self) -> str:

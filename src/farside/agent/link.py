@@ -131,7 +131,7 @@ def open_request(home: Home, request: dict[str, Any]) -> tuple[socket.socket, An
         deaths += 1
         request = {**request, "successor": None}  # An agent is asked to make way only once.
     last = read_bytes(home.log).decode(errors="replace").strip().rpartition("\n")[2]
-    raise TargetError(f"The local agent does not answer; its log, {home.log}, ends: {last or '-'}")
+    raise TargetError(f"The agent does not answer; its log, {home.log}, ends: {last or '-'}")
 
 
 def ask(home: Home, do: str, **arguments: object) -> Any:

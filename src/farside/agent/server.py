@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import importlib
 import json
 import os
 import selectors
@@ -14,11 +15,14 @@ from typing import Any
 from farside.agent.boot import Spawned
 from farside.agent.enforcement import memory_enforcement
 from farside.agent.home import Home
+from farside.agent.intake import Intake
 from farside.agent.interpreters import Interpreter, Interpreters
+from farside.agent.needs import Pool
 from farside.agent.queue import Queue
 from farside.model.record import FORMAT
 from farside.runner.allowance import exceeds, own_allowance, take_on
-from farside.runner.files import discard, json_line
+from farside.runner.files import discard, json_line, read_bytes
+from farside.runner.launch import ROOT
 
 _TICK = 0.5
 _LINGER = 1.0
@@ -32,13 +36,19 @@ class _Client:
         self.unsent = bytearray()
 
 
+def _queue_kind(home: Home) -> type[Intake]:
+    """A cluster's folder names the module whose `Queue` speaks to its scheduler."""
+    module = read_bytes(f"{home.cluster}/kind").decode()
+    return importlib.import_module(module).Queue if module else Queue
+
+
 class Server:
     def __init__(self, home: Home, listener: socket.socket, first: Spawned | None) -> None:
         self._home = home
         self._listener = listener
         self._selector = selectors.DefaultSelector()
         self._interpreters = Interpreters(home, first)
-        self._queue = Queue(home, self._interpreters, self._selector, self._announce)
+        self._queue = _queue_kind(home)(home, self._interpreters, self._selector, self._announce)
         self._watchers: set[_Client] = set()
         self._last_request = time.monotonic()
 
@@ -47,11 +57,12 @@ class Server:
         self._queue.accept(self._home.queued())
         born, next_tick = os.stat(self._home.queue), 0.0
         while True:
+            self._queue.watched = bool(self._watchers)
             self._queue.schedule()
             while self._interpreters.fresh:
                 new = self._interpreters.fresh.pop()
                 self._selector.register(new.output, selectors.EVENT_READ, partial(self._relay, new))
-            for key, _ in self._selector.select(_TICK):
+            for key, _ in self._selector.select(self._queue.pause):
                 if self._selector.get_map().get(key.fd) is key:  # Not closed by an earlier one.
                     key.data()
             if time.monotonic() >= next_tick:
@@ -61,7 +72,7 @@ class Server:
                     return
 
     def _idle(self) -> bool:
-        busy = len(self._queue) or len(self._interpreters)
+        busy = self._queue.needed or len(self._interpreters)
         return not busy and time.monotonic() - self._last_request > _LINGER
 
     def _relay(self, interpreter: Interpreter) -> None:
@@ -92,7 +103,7 @@ class Server:
             self._drop(client)
         elif data.endswith(b"\n"):
             request, client.received = json.loads(client.received), bytearray()
-            if request.get("successor") and exceeds(request["successor"], own_allowance()):
+            if request.get("successor") and _outranks(request["successor"]):
                 raise SystemExit  # With no reply, so that the client starts the next agent.
             self._last_request = time.monotonic()
             self._send(client, json_line(self._answer(client, request)))
@@ -104,6 +115,8 @@ class Server:
             return [self._queue.observe(job, request["asker"], request["waiting"]) for job in jobs]
         if do == "withdraw":
             return [self._queue.withdraw(job) for job in jobs]
+        if do == "load" and isinstance(self._queue, Queue):
+            return self._queue.load(Pool.from_json(request["pool"]), request["environment"])
         if do == "about":
             return {"pid": os.getpid(), "memory_limits": memory_enforcement()}
         if do == "cancel":
@@ -136,6 +149,13 @@ class Server:
         self._watchers.discard(client)
         self._selector.unregister(client.connection)
         client.connection.close()
+
+
+def _outranks(successor: dict[str, Any]) -> bool:
+    """Whether an agent that this client started would have more, or be from a kit sent later."""
+    kit = successor.get("kit", ROOT)
+    newer = kit != ROOT and os.path.getmtime(kit) > os.path.getmtime(ROOT)
+    return newer or exceeds(successor["allowance"], own_allowance())
 
 
 def _still_there(path: str, found: os.stat_result) -> bool:

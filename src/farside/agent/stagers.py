@@ -58,9 +58,9 @@ class Stagers:
         else:
             self._wanted.setdefault(job.staging.key, _Stager()).jobs[job.record.id] = job
 
-    def progress(self, job: Entry) -> str:
-        assert job.staging is not None
-        return self._wanted[job.staging.key].progress
+    def progress(self, job: Entry) -> str | None:
+        stager = job.staging and self._wanted.get(job.staging.key)
+        return stager.progress if stager and job.record.id in stager.jobs else None
 
     def withdraw(self, job: Entry) -> None:
         if job.staging and (stager := self._wanted.get(job.staging.key)):

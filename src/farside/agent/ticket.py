@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+import os
 from typing import Any, NamedTuple
 
-from farside.agent.admission import Pool
-from farside.agent.gpus import Gpu
+from farside.agent.needs import Pool
 from farside.model.record import FORMAT, check_format
 from farside.runner.files import read_json
 from farside.runner.launch import Surroundings
@@ -19,6 +19,19 @@ class Ticket(NamedTuple):
     grace: float
     parent: str | None  # The job that submitted this one.
     staging: Staging | None = None
+    request: dict[str, Any] | None = None  # What to ask of a cluster's scheduler.
+
+    def environment(self) -> dict[str, str]:
+        """On the machine that runs the job. In an allocation, it starts from that one's own."""
+        given = self.surroundings.environment
+        if not self.request:
+            return dict(given)
+        return {**os.environ, **{name: given[name] for name in self.request["secrets"]}}
+
+    def public_environment(self) -> dict[str, str]:
+        """For a scheduler, which keeps what it is given."""
+        secrets = self.request["secrets"] if self.request else ()
+        return {n: value for n, value in self.surroundings.environment.items() if n not in secrets}
 
     def to_json(self) -> dict[str, Any]:
         parts = {"pool": self.pool._asdict(), "surroundings": self.surroundings._asdict()}
@@ -28,9 +41,7 @@ class Ticket(NamedTuple):
     @classmethod
     def read(cls, path: str) -> Ticket:
         data = check_format(read_json(path), "A job's ticket")
-        pool = data["pool"]
-        gpus = tuple(Gpu(*gpu) for gpu in pool["gpus"])
-        data["pool"] = Pool(pool["cpus"], pool["memory"], tuple(pool["cores"]), gpus)
+        data["pool"] = Pool.from_json(data["pool"])
         data["surroundings"] = Surroundings(**data["surroundings"])
         data["staging"] = data.get("staging") and Staging.from_json(data["staging"])
         return cls(**data)

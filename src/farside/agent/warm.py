@@ -62,7 +62,7 @@ class _Libraries:
 
     def load(self, path: list[str], modules: list[str]) -> None:
         self.check()
-        sys.path[:] = path
+        sys.path[:] = path = path or list(sys.path)
         began = time.time_ns()
         frozen = "FARSIDE_CODE" in os.environ  # The project's folders change, but not its snapshot.
         self._watch([folder for folder in path if folder.endswith("-packages") or not frozen])

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import os
+import re
 import shlex
 import sys
 from collections.abc import Mapping, Sequence
-from typing import Any
 
-from farside.agent.admission import Pool
+from farside.agent.needs import Pool
 from farside.backends.local import Local
-from farside.backends.seam import Offer, Request
+from farside.backends.seam import Offer, Request, Supplies
 from farside.backends.settings import parse_settings
+from farside.model.attachments import Mount
 from farside.model.errors import SpecError
 from farside.model.record import Destination, Record
 from farside.model.spec import JobSpec, names_dockerfile
@@ -24,30 +25,42 @@ DEFAULT_IMAGE = "python:{}.{}".format(*sys.version_info)
 
 
 def _arguments(value: object) -> list[str]:
-    return list(map(text, value)) if isinstance(value, list) else shlex.split(text(value))
+    words = list(map(text, value)) if isinstance(value, list) else shlex.split(text(value))
+    for word in words:
+        if re.fullmatch(
+            r"(--(rm|detach|name|cidfile|restart|tty|interactive)|-[dit]+)(=.*)?", word
+        ):
+            raise ValueError(f"has {word}, but farside starts and removes the container; drop it")
+    return words
 
 
 _OWN_SETTINGS = {"network": text, "arguments": _arguments}
+
+
+def check_mounts(spec: JobSpec) -> None:
+    for source, _, _ in map(Mount.of, spec.mounts.items()):
+        if not os.path.exists(source):
+            raise SpecError(f"mounts: there is nothing at {source} on the target.")
 
 
 class Docker(Local):
     SETTINGS = {**Local.SETTINGS, **_OWN_SETTINGS}
     shares_settings = "local", ("cpus", "memory", "grace")
 
-    def _engine(self, spec: JobSpec) -> Engine:
+    def _engine(self, spec: JobSpec) -> Engine | None:
         settings = {**self._settings, **parse_settings("docker", _OWN_SETTINGS, spec.docker)}
         network = [f"--network={settings['network']}"] if "network" in settings else []
         arguments = [*network, *settings.get("arguments", ())]
         return engines.choose(self._url, spec.image or DEFAULT_IMAGE, arguments)
 
     def _offer(self, spec: JobSpec, pool: Pool) -> Offer:
-        for target, source in spec.mounts.items():
-            if not os.path.exists(path := source.removesuffix(":ro")):
-                raise SpecError(f"mounts: there is nothing at {path} to show at {target}.")
-        engine = self._engine(spec)
+        check_mounts(spec)
+        engine, image = self._engine(spec), None
+        assert engine is not None
         if names_dockerfile(engine.image):
-            engines.ask(engine, "version")
-        image = None if names_dockerfile(engine.image) else engines.image_id(engine)
+            engines.ask(engine, "version", environment=self._environment())
+        else:
+            image = engines.image_id(engine, self._environment())
         bare = not spec.image and "python" not in self._settings
         to = Destination(copied=True, bare=bare, other_python=True)
         return Offer(f"{engine.program}, {engine.image}", 0.0, (), (pool, image), to)
@@ -59,14 +72,19 @@ class Docker(Local):
 
     def plan(self, jobs: Sequence[Record], offer: Offer) -> Request:
         request, spec, (pool, _) = super().plan(jobs, offer), jobs[0].spec, offer.detail
-        engine = self._engine(spec)
+        if not (engine := self._engine(spec)):
+            return request
         limits = limit_words(spec, spec.resources, len(pool.cores), pool.memory)
         words = [engine.program, "run", "--init", *limits, *engine.arguments, engine.image]
-        return request._replace(body={**request.body, "run": words}, text=shlex.join(words))
+        return request._replace(
+            body={**request.body, "run": words}, text=f"{shlex.join(words[:-1])} … {engine.image}"
+        )
 
-    def _staging(self, job: Record, offer: Offer, environment: Mapping[str, str]) -> Staging:
-        engine = self._engine(job.spec)
+    def _staging_of(self, job: Record, offer: Offer, supplies: Supplies) -> Staging | None:
+        if not (engine := self._engine(job.spec)):
+            return self._staging(job, supplies)
         # An image that is yet to be pulled or built is looked up afresh by the next submit.
         image = offer.detail[1] or job.group or job.id
-        facts: list[Any] = [image, engines.daemon_name(engine, environment)]
-        return self._order(job, environment, self._settings.get("python"), engine, facts)
+        return self._staging(
+            job, supplies, engine, image, engines.daemon_name(engine, self._environment())
+        )

@@ -6,11 +6,12 @@ memory, so every method is safe to repeat and works from any process.
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
-from typing import Any, BinaryIO, NamedTuple, Protocol
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, BinaryIO, NamedTuple, Protocol, Union
 
+from farside.model.environment import Index
 from farside.model.record import Destination, Record
-from farside.model.spec import JobSpec
+from farside.model.spec import JobSpec, Options
 from farside.runner.launch import Surroundings
 
 
@@ -22,6 +23,11 @@ class Offer(NamedTuple):
     notes: tuple[str, ...] = ()  # What the user should know before relying on it.
     detail: Any = None  # The backend's own, for `plan`.
     destination: Destination = Destination()
+    url: str | None = None  # By which its jobs are found again, if the target's is not enough.
+    options: Options = {}  # Figures that the platform needs, and that the spec left open.
+    capacity: int = 1  # How many such jobs it can run at once.
+    waiting: float = 0  # Rounds of such jobs that are ahead; negative for the share that is free.
+    all_at_once: bool = False  # Whether `start` wants the jobs of a `map` in one batch.
 
 
 class Request(NamedTuple):
@@ -31,6 +37,16 @@ class Request(NamedTuple):
     offer: Offer
     body: dict[str, Any]
     text: str = ""  # As the platform's own users would write it.
+
+
+class Supplies(NamedTuple):
+    """What set-up needs, as paths of the machine that is given this."""
+
+    kit: str | None = None
+    indexes: Index = ()
+    uv: str | None = None
+    sent: Mapping[str, str] = {}  # For each input that is a path of the submitter's, its manifest.
+    progress: Callable[[str], object] | None = None  # To tell the submitter of a long transfer.
 
 
 class File(NamedTuple):
@@ -44,6 +60,20 @@ class Visit(NamedTuple):
     words: Sequence[str]
     environment: Mapping[str, str]
     cwd: str
+    after_nul: bool = False  # Whether the command's own stdout begins only after a NUL.
+
+
+class Machine(NamedTuple):
+    """One of a target's machines, or a pool of them, as it is now."""
+
+    name: str
+    cpus: float = 0
+    free_cpus: float = 0
+    memory: int = 0
+    free_memory: int = 0
+    gpus: Sequence[tuple[str, str | None]] = ()  # Each one's model, and who uses it.
+    waiting: int = 0
+    problem: str | None = None
 
 
 class Waiting(NamedTuple):
@@ -58,7 +88,7 @@ class Absent:
     """The platform knows for certain that nothing of the job is waiting or running."""
 
 
-Presence = Waiting | Active | Absent
+Presence = Union[Waiting, Active, Absent]
 
 
 class Watch(Protocol):
@@ -70,6 +100,10 @@ class Watch(Protocol):
 
 class Backend(Protocol):
     """Made by `factory(home, url, settings)`, which raises `SpecError` for a wrong setting."""
+
+    @property
+    def queue(self) -> str:
+        """Equal for backends whose jobs can wait for each other, and read each other's outputs."""
 
     def offers(self, spec: JobSpec) -> list[Offer]:
         """Where the spec fits, best first. Raises `Unsatisfiable` or `SpecError` if nowhere."""
@@ -85,7 +119,7 @@ class Backend(Protocol):
     def plan(self, jobs: Sequence[Record], offer: Offer) -> Request:
         """Pure: creates nothing."""
 
-    def start(self, request: Request, surroundings: Surroundings) -> None:
+    def start(self, request: Request, surroundings: Surroundings, supplies: Supplies) -> None:
         """Hand over jobs whose folders are in the submitter's store."""
 
     def observe(self, jobs: Sequence[str], *, waiting: bool = False) -> list[Presence]:
@@ -97,13 +131,16 @@ class Backend(Protocol):
     def watch(self) -> Watch: ...
 
     def open(self, job: str, name: str, offset: int = 0) -> BinaryIO:
-        """A file of the job's folder as it is now. Raises `FileNotFoundError`."""
+        """A file of the job's folder, as of `observe` or later. Raises `FileNotFoundError`."""
 
     def files(self, job: str, folder: str) -> dict[str, File]:
         """The files below one of the job's folders, by their paths from it."""
 
     def visit(self, job: str, command: Sequence[str], *, terminal: bool) -> Visit:
         """For a job that is running. With no command, a shell."""
+
+    def tunnel(self, job: str, port: int) -> Sequence[str]:
+        """A command that joins its stdin and stdout to a port of a running job."""
 
     def stop(self, jobs: Sequence[str]) -> None:
         """Begin to end the work, and keep its record."""
@@ -115,7 +152,6 @@ class Backend(Protocol):
         """Free all that a finished job holds. Succeeds if it is already gone."""
 
     def owned(self) -> list[str]:
-        """The jobs that are waiting or running here."""
+        """The jobs that may be waiting or running here."""
 
-    def describe(self) -> dict[str, Any]:
-        """Facts for `farside doctor`."""
+    def machines(self) -> list[Machine]: ...

@@ -9,7 +9,7 @@ from typing import Any
 import click
 
 import farside
-from farside.cli import inspecting, managing, running
+from farside.cli import inspecting, managing, reaching, running
 from farside.model.errors import Error
 from farside.model.status import EXIT_REFUSED
 
@@ -60,7 +60,9 @@ for _command in (
     managing.get,
     running.rerun,
     managing.rm,
-    managing.execute,
+    reaching.execute,
+    reaching.forward,
+    reaching.targets,
     running.build,
     inspecting.doctor,
 ):

@@ -164,11 +164,12 @@ def logs(job: str, follow: bool) -> None:
 @json_flag
 def doctor(as_json: bool) -> None:
     """Check this machine, and say which limits are in force."""
+    from farside.backends.local import Local
     from farside.client.plan import table
     from farside.client.targets import config_path, current_home, named_targets
 
     home, targets = current_home(), named_targets()
-    facts = targets["local"].backend(home).describe()
+    facts = Local(home, "local", targets["local"].settings).describe()
     about = {"version": farside.__version__, "python": sys.executable, "home": home.path}
     if as_json:
         print_json({**about, "config": config_path(), "targets": list(targets), **facts})

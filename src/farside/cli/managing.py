@@ -1,10 +1,8 @@
-"""The commands that act on jobs that exist: wait, cancel, get, rm and exec."""
+"""The commands that act on jobs that exist: wait, cancel, get and rm."""
 
 from __future__ import annotations
 
 import contextlib
-import os
-import signal
 import sys
 
 import click
@@ -92,34 +90,19 @@ def rm(jobs: tuple[str, ...], force: bool) -> None:
     for id in ids:
         with contextlib.suppress(Error):  # A damaged job has no status, but can be removed.
             handles.append(find_handle(home, id))
-    live = [handle for handle, status in zip(handles, statuses(handles)) if not status.state.final]
+    live = handles
+    with contextlib.suppress(*[TargetError][:force]):
+        live = [handle for handle, seen in zip(handles, statuses(handles)) if not seen.state.final]
     if live and not force:
         raise SpecError(f"Job {live[0].id} has not ended; cancel it first, or add --force.")
     for handle in reversed(live):
         with contextlib.suppress(TargetError):  # With force, a job out of reach is forgotten.
             cancel_all([handle])
     for handle in handles:
-        handle.backend.release(handle.id)
+        with contextlib.suppress(*[TargetError][:force]):
+            handle.backend.release(handle.id)
     for id in ids:
         JobStore(home).remove(id)
     for reference in jobs:
         if has_group(home, reference):
             remove_group(home, reference)
-
-
-@click.command("exec", context_settings={"allow_interspersed_args": False})
-@one_job
-@click.argument("words", metavar="[COMMAND]...", nargs=-1)
-def execute(job: str, words: tuple[str, ...]) -> None:
-    """Open a shell, or run a command, where a job runs."""
-    found = farside.job(job)
-    if (status := found.status()).state != "running":
-        raise SpecError(f"Job {found.id} is not running; its state is {status.headline}.")
-    command = words[1:] if words[:1] == ("--",) else words
-    visit = found._handle.backend.visit(found.id, command, terminal=os.isatty(0) and os.isatty(1))
-    os.chdir(visit.cwd)
-    signal.signal(signal.SIGPIPE, signal.SIG_DFL)
-    try:
-        os.execvpe(visit.words[0], list(visit.words), visit.environment)
-    except OSError as problem:
-        raise SpecError(f"Could not start {visit.words[0]!r}: {problem.strerror}.") from None

@@ -50,6 +50,8 @@ def job_options(command: F, names: Iterable[str] = OPTIONS) -> F:
         command = click.option(
             f"--{name.replace('_', '-')}",
             metavar=option["form"],
+            is_flag=not option["form"] or None,
+            default=None,
             multiple=option["form"].endswith("..."),
             help=option["help"],
             shell_complete=completions.get(name),

@@ -37,6 +37,8 @@ def build_image(
         raise SpecError(
             "There is nowhere to push to; give --registry HOST/NAME, or set a target's `registry`."
         )
+    if "/" not in name:
+        raise SpecError(f"registry: write a host and a name, such as {name}/train.")
     options = merge_options(target.defaults, options)
     cwd = working_directory(spec_of(options))
     options = settle_paths(options, cwd)
@@ -47,6 +49,12 @@ def build_image(
     )
     check_push(to)
     leads = command_payload(words or ["true"], [[((), {})]], cwd, {**os.environ, **spec.env}).leads
+    for script in (
+        w for w in words[1:2] if w.endswith(".py") and not os.path.exists(os.path.join(cwd, w))
+    ):
+        raise SpecError(f"There is no script {script} in {cwd}.")
+    if spec.image and spec.packages is None:
+        relay.say("With an `image`, only `packages` are added to those that it has.")
     if not words:
         if not (project := find_project(cwd)):
             raise SpecError(f"{cwd} is in no project; name a command, as in `farside build x.py`.")
@@ -57,7 +65,7 @@ def build_image(
     if names_dockerfile(image):
         engine = engines.choose(target.url, image)
         engines.ask(engine, "version")
-        built = pulling.build(engine, home, code, reporter, f"--platform={platform}")
+        built = pulling.build(engine, home, code, cwd, reporter, f"--platform={platform}")
         image = _push_built(engine, built, to, reporter)
     base = find_base(Reference.parse(image), platform)
     record = Record("", "", "", "", 0, options, cwd, code, list(words) or None)

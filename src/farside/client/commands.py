@@ -67,7 +67,11 @@ def with_arguments(
 
 def _name(command: Sequence[str], scripts: list[str]) -> str:
     """The script that is run, else the module of `python -m`, else the program."""
-    words = " ".join(command[2:3]).split() if tuple(command[:2]) == _SHELL else list(command)
+    words = (
+        re.findall(r"[^\s;&|()]+", "".join(command[2:3]))
+        if tuple(command[:2]) == _SHELL
+        else list(command)
+    )
     if words[1:2] == ["-m"] and words[2:3] not in ([], [_NOTEBOOK]):
         return words[2]
     return os.path.basename([*scripts, *words, "sh"][0])

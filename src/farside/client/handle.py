@@ -12,6 +12,7 @@ from farside.agent.home import Home
 from farside.backends.seam import Backend, Presence
 from farside.client.targets import Target
 from farside.client.verdict import status_of
+from farside.model.errors import Unreachable
 from farside.model.record import Record
 from farside.model.resources import Resources
 from farside.model.status import Status
@@ -93,7 +94,12 @@ class Tail:
     def read(self, status: Status) -> Iterator[tuple[int, bytes]]:
         """The pieces of each stream written since the last read, and by the time of `status`."""
         while True:
-            data = self._handle.read(in_attempt(self._attempt, OUTPUT), self._offset, _CHUNK)
+            try:
+                data = self._handle.read(in_attempt(self._attempt, OUTPUT), self._offset, _CHUNK)
+            except Unreachable:
+                if status.state.final:
+                    raise
+                return  # The next read goes on from here.
             self._offset += len(data)
             yield from self._frames.feed(data)
             if len(data) < _CHUNK:

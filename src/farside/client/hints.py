@@ -14,7 +14,7 @@ from farside.runner.files import within
 def _left_behind(home: Home, record: Record, paths: Sequence[str]) -> str | None:
     """The first of the user's own paths that exists here and did not travel, or led nowhere."""
     own = (record.code.root, os.path.expanduser("~"), os.path.dirname(record.code.root))
-    given = [*record.spec.mounts, *(os.path.join(record.cwd, name) for name in record.spec.inputs)]
+    given = [os.path.join(record.cwd, name) for name in (*record.spec.inputs, *record.spec.mounts)]
     for name in paths:
         path = os.path.normpath(os.path.join(record.cwd, name))
         real = os.path.realpath(path)
@@ -44,6 +44,16 @@ def hint(home: Home, record: Record, missing: Sequence[str]) -> str | None:
         if not inside:
             cure = "pass it in `inputs` and open it from there, or name it in `mounts`"
         return f"{name} is on this machine, but was left behind; {cure}."
+    above = [folder for name in missing if (folder := os.path.dirname(name))]
+    if (
+        record.code.copied
+        and (path := _left_behind(home, record, above))
+        and within(path, record.code.root)
+    ):
+        return (
+            f"The folder {os.path.relpath(path, record.cwd)} was left behind; have the job create "
+            "it, name it in `outputs`, or pass it in `inputs`."
+        )
     if modules:
         spec, top = record.spec, modules[0].partition(".")[0]
         chosen = spec.packages is not None or spec.image or not record.code.copied

@@ -21,11 +21,13 @@ def download(handle: Handle, place: Callable[[str], Path | None], relay: Relay) 
     """Copy each output into the folder that `place` gives for its name, and yield the copy."""
     files = handle.backend.files(handle.id, OUTPUTS)
     folders = {name: folder for name in files if (folder := place(name)) is not None}
+    astray = None
     done, total = 0, sum(files[name].size for name in folders)
     for name, folder in folders.items():
         path = folder / name
         if not within(os.path.realpath(path.parent), os.path.realpath(folder)):
-            raise Error(f"The output {name!r} would land outside {folder}; choose an empty folder.")
+            astray = name
+            continue
         path.parent.mkdir(parents=True, exist_ok=True)
         draft = path.with_name(f".farside-{os.urandom(4).hex()}")
         try:
@@ -40,6 +42,8 @@ def download(handle: Handle, place: Callable[[str], Path | None], relay: Relay) 
             draft.unlink(missing_ok=True)
         yield path
     relay.end_progress()
+    if astray:
+        raise Error(f"{astray!r} would land outside {folders[astray]}, so it was not fetched")
 
 
 def bring_home(handle: Handle, relay: Relay) -> None:
@@ -54,11 +58,14 @@ def bring_home(handle: Handle, relay: Relay) -> None:
             return cwd / "outputs"
         return cwd if handle.record.code.copied else None
 
+    copies, fresh = [], not (cwd / "outputs").exists()
     try:
-        copies = [os.path.relpath(path) for path in download(handle, place, relay)]
+        for path in download(handle, place, relay):
+            copies.append(os.path.relpath(path))
+        if fresh and handle.record.code.copied and (cwd / "outputs").exists():
+            (cwd / "outputs/.farsideignore").write_text("*\n")  # Or the next job would carry them.
     except (Error, OSError) as problem:
-        relay.say(f"Its outputs are kept, but were not fetched: {problem}; try `farside get`.")
-        return
+        relay.say(f"{problem}; all are kept, and `farside get {handle.id}` fetches them.")
     if copies:
         listed = ", ".join(copies[:3]) + ", …" * (len(copies) > 3)
         relay.say(f"fetched {count_of(len(copies), 'output')}: {listed}")

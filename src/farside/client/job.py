@@ -14,7 +14,7 @@ from farside.client.console import TICK, Relay, say
 from farside.client.handle import Handle, Tail, backend_at, statuses
 from farside.client.results import outcomes
 from farside.client.targets import current_home, named_targets
-from farside.model.errors import Error, SpecError, WaitTimeout, suggest
+from farside.model.errors import Error, SpecError, TargetError, WaitTimeout, suggest
 from farside.model.status import State, Status
 from farside.runner.files import json_lines
 from farside.runner.folder import METRICS, in_attempt
@@ -199,8 +199,17 @@ def select(
         and group in (None, handle.record.group)
         and wanted.items() <= handle.record.spec.labels.items()
     )
+    silent: set[object] = set()
     while batch := list(itertools.islice(matching, 64)):
-        yield from ((h, s) for h, s in zip(batch, statuses(batch)) if state in (None, s.state))
+        seen: dict[Handle, Status] = {}
+        for backend in {handle.backend for handle in batch} - silent:
+            theirs = [handle for handle in batch if handle.backend is backend]
+            try:
+                seen.update(zip(theirs, statuses(theirs)))
+            except TargetError as problem:  # One dead server hides no other target's jobs.
+                silent.add(backend)
+                say(f"The jobs of {theirs[0].record.target} are left out. {problem}")
+        yield from ((h, seen[h]) for h in batch if h in seen and state in (None, seen[h].state))
 
 
 def jobs(

@@ -9,10 +9,12 @@ from typing import Any
 
 from farside.agent.home import Home
 from farside.backends.seam import Backend, Offer
+from farside.client.handle import Handle, backend_at
 from farside.client.targets import Target, current_home, find_targets
 from farside.model.attachments import JOB, is_remote, job_of
 from farside.model.errors import SpecError, Unsatisfiable
 from farside.model.spec import JobSpec, Options, merge_options, names_dockerfile, spec_of
+from farside.model.status import State
 from farside.pack.project import find_project
 from farside.runner.files import within
 from farside.runner.launch import outer_environment
@@ -43,8 +45,11 @@ def settle_paths(options: Options, cwd: str) -> dict[str, Any]:
     settled, spec = dict(options), spec_of(options)
     if spec.image and names_dockerfile(spec.image):
         settled["image"] = os.path.realpath(existing("image", spec.image))
-    if spec.mounts:
-        settled["mounts"] = {full(target): full(source) for target, source in spec.mounts.items()}
+    if spec.mounts:  # Their `~` is the target's.
+        settled["mounts"] = {
+            target: source if source.startswith(("/", "~")) else full(source)
+            for target, source in spec.mounts.items()
+        }
     if spec.inputs:
         root = find_project(cwd) or cwd
         for name in (name for name in spec.inputs if not within(full(name), root)):
@@ -56,7 +61,9 @@ def settle_paths(options: Options, cwd: str) -> dict[str, Any]:
     return settled
 
 
-def _choose(home: Home, base: Options, options: Options) -> tuple[Target, Backend, Options, Offer]:
+def _choose(
+    home: Home, base: Options, options: Options
+) -> tuple[Target, Backend, Options, list[Offer]]:
     """The first target on which the job could ever fit."""
     refusals = []
     targets = find_targets(options.get("on"))
@@ -64,10 +71,24 @@ def _choose(home: Home, base: Options, options: Options) -> tuple[Target, Backen
         backend, merged = target.backend(home), merge_options(base, target.defaults, options)
         merged = settle_paths(merged, working_directory(spec_of(merged)))
         try:
-            return target, backend, merged, backend.offers(spec_of(merged))[0]
+            return target, backend, merged, backend.offers(spec_of(merged))
         except Unsatisfiable as refusal:
             refusals.append(f"{target.name}: {refusal}" if len(targets) > 1 else str(refusal))
     raise Unsatisfiable(" ".join(refusals))
+
+
+def _outputs_here(job: Handle) -> str:
+    from pathlib import Path
+
+    from farside.client.console import Relay
+    from farside.client.homecoming import download
+    from farside.staging.cache import once
+
+    def fetch(folder: str) -> None:
+        os.mkdir(folder)
+        list(download(job, lambda _: Path(folder), Relay()))
+
+    return once(f"{job.home.path}/inputs/job-{job.id}", fetch)
 
 
 class Placement:
@@ -76,7 +97,9 @@ class Placement:
     def __init__(self, options: Options, home: Home | None = None, *, many: bool = False) -> None:
         self.home = home or current_home()
         base = {"cpus": 1} if many else {}
-        self.target, self.backend, merged, self.offer = _choose(self.home, base, options)
+        self.target, self.backend, merged, self.offers = _choose(self.home, base, options)
+        self.offer = self.offers[0]
+        merged = {**merged, **self.offer.options}
         self.options: dict[str, Any] = {
             n: value for n, value in merged.items() if value is not None
         }
@@ -91,16 +114,36 @@ class Placement:
 
     def _name_jobs_by_id(self) -> None:
         """A job whose outputs are an input must succeed first."""
-        from farside.client.job import find_id
+        from farside.client.job import find_handle
 
-        after = [find_id(self.home, reference) for reference in self.options.get("after", ())]
-        for name, source in self.options.get("inputs", {}).items():
-            if job := job_of(source):
-                after.append(id := find_id(self.home, job[0]))
-                source = f"{JOB}{id}/{job[1]}".rstrip("/")
-                self.options["inputs"] = {**self.options["inputs"], name: source}
-        if after:
-            self.options["after"] = list(dict.fromkeys(after))
+        inputs = dict(self.options.get("inputs", {}))
+        sources = {name: job for name, source in inputs.items() if (job := job_of(source))}
+        references = [*self.options.pop("after", ()), *(job for job, _ in sources.values())]
+        handles = {reference: find_handle(self.home, reference) for reference in references}
+        for handle in handles.values():  # Of several machines, take the one that has them.
+            beside = [offer for offer in self.offers if self._is_beside(handle, offer)]
+            self.offers = beside or self.offers
+        self.offer = self.offers[0]
+        near = [h.id for h in handles.values() if self._is_beside(h, self.offer)]
+        for handle in (handle for handle in handles.values() if handle.id not in near):
+            if (status := handle.status()).state != State.SUCCEEDED:
+                raise SpecError(
+                    f"Job {handle.id} is on another target, so it must have succeeded before this "
+                    f"one is submitted; its state is {status.headline}."
+                )
+        for name, (reference, path) in sources.items():
+            handle = handles[reference]
+            top = f"{JOB}{handle.id}" if handle.id in near else _outputs_here(handle)
+            inputs[name] = f"{top}/{path}".rstrip("/")
+        self.options.update(
+            {n: v for n, v in (("inputs", inputs), ("after", [*dict.fromkeys(near)])) if v}
+        )
+
+    def url_of(self, offer: Offer) -> str:
+        return offer.url or self.target.url
+
+    def _is_beside(self, job: Handle, offer: Offer) -> bool:
+        return job.backend.queue == backend_at(self.home, self.url_of(offer)).queue
 
     def _check_secrets(self) -> None:
         for name in self.spec.secrets:

@@ -35,9 +35,15 @@ def further_options(record: Record) -> dict[str, str]:
     shown = ("name", "on", "workdir", "cpus", "memory", "gpus")
     options = {name: value for name, value in record.options.items() if name not in shown}
     figures: dict[str, str] = {
-        n: format_duration(options[n]) for n in ("timeout", "keep_warm") if n in options
+        n: format_duration(options[n])
+        for n in ("timeout", "queue_timeout", "keep_warm")
+        if n in options
     }
-    figures |= {n: format_size(options[n]) for n in ("shm", "max_project_size") if n in options}
+    figures |= {
+        n: format_size(options[n])
+        for n in ("gpu_memory", "shm", "max_project_size")
+        if n in options
+    }
     return {name: figures.get(name) or spelt(value) for name, value in options.items()}
 
 

@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import contextlib
+import heapq
+import math
 import os
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cache
 from importlib.util import find_spec
+from typing import Any
 
+from farside.backends.seam import Absent, Supplies
 from farside.client.commands import command_payload
-from farside.client.console import printable, say, terminals
+from farside.client.console import Relay, printable, say, terminals
 from farside.client.handle import Handle
 from farside.client.payload import Payload
 from farside.client.placement import Placement
@@ -61,7 +65,7 @@ class Submission:
             id=new_id(),
             name=self._at.spec.name or printable(payload.name),
             target=self._at.target.name,
-            url=self._at.target.url,
+            url=self._at.url_of(self._at.offer),
             submitted=time.time(),
             options=self._at.options,
             cwd=self._at.cwd,
@@ -88,7 +92,10 @@ class Submission:
 
             luggage = Luggage(self.home, cwd, leads, spec, to)
             if to.copied and not keep:
-                return Frozen(luggage.code())
+                frozen = luggage.frozen()
+                for note in frozen.notes:
+                    _say_once(note)
+                return frozen
             return frozen._replace(code=frozen.code._replace(environment=luggage.environment()))
 
     def plan(self, payload: Payload) -> Plan:
@@ -106,13 +113,26 @@ class Submission:
             self._record(payload, self._pack(payload.leads)), group=group, parallel=parallel
         )
         links = {name: self.home.job(first.id) / name for name in payload.shared}
+        places = self._spread(len(payload.own), parallel)
         return [
-            (first, {**payload.shared, **payload.own[0]}, {}),
+            (replace(first, **next(places)), {**payload.shared, **payload.own[0]}, {}),
             *(
-                (replace(first, id=new_id(), command=command), own, links)
+                (replace(first, id=new_id(), command=command, **next(places)), own, links)
                 for command, own in zip(payload.commands[1:], payload.own[1:])
             ),
         ]
+
+    def _spread(self, count: int, parallel: int | None) -> Iterator[dict[str, Any]]:
+        """For each job the offer that would reach it soonest, and its share of `parallel`."""
+        offers = self._at.offers
+        if parallel:  # Each machine counts only its own, so a group that grows must keep to one.
+            offers = offers[:parallel] if count > 1 else [min(offers, key=self._at.url_of)]
+        line = [(offer.waiting, number) for number, offer in enumerate(offers)]
+        while True:
+            waiting, number = line[0]
+            heapq.heapreplace(line, (waiting + 1 / offers[number].capacity, number))
+            share = parallel and (parallel + len(offers) - 1 - number) // len(offers)
+            yield {"url": self._at.url_of(offers[number]), "parallel": share}
 
     def _code_again(self, old: Record) -> Code:
         spec, was = self._at.spec, old.spec
@@ -143,7 +163,7 @@ class Submission:
             id=new_id(),
             name=self._at.spec.name or old.name,
             target=self._at.target.name,
-            url=self._at.target.url,
+            url=self._at.url_of(self._at.offer),
             options=self._at.options,
             cwd=self._at.cwd,
             code=self._code_again(old),
@@ -162,12 +182,16 @@ class Submission:
             self._at.environment, _umask(), own_allowance(), watched, streams
         )
         store, records, started = JobStore(self.home), list[Record](), 0
+        relay, largest = Relay(), math.inf if self._at.offer.all_at_once else _LARGEST_BATCH
 
         def hand_over() -> None:
             nonlocal started
             batch, started = records[started:], len(records)
-            if batch:
-                self._at.backend.start(self._at.backend.plan(batch, self._at.offer), surroundings)
+            for offer in self._at.offers:
+                if jobs := [job for job in batch if job.url == self._at.url_of(offer)]:
+                    request = self._at.backend.plan(jobs, offer)
+                    self._at.backend.start(request, surroundings, self._supplies(jobs[0], relay))
+            relay.end_progress()
 
         try:
             with self._storing():
@@ -175,23 +199,39 @@ class Submission:
                     records.append(replace(record, submitted=time.time()))
                     store.add(records[-1], files, links)
                     # Small batches first, so that work begins while the rest is stored.
-                    if len(records) - started > min(started, _LARGEST_BATCH):
+                    if len(records) - started > min(started, largest) and largest < math.inf:
                         hand_over()
                 hand_over()
         except BaseException:
-            self._withdraw([record.id for record in records], store.remove)
+            self._withdraw([Handle(self.home, record) for record in records], store.remove)
             raise
         return [Handle(self.home, record) for record in records]
 
-    def _withdraw(self, jobs: list[str], remove: Callable[[str], None]) -> None:
-        with contextlib.suppress(Error, OSError):
-            self._at.backend.stop(jobs)
-            while set(jobs) & set(self._at.backend.owned()):
-                time.sleep(0.02)
-        for job in jobs:
+    def _supplies(self, job: Record, relay: Relay) -> Supplies:
+        supplies = Supplies(progress=relay.progress)
+        if job.code.environment or job.spec.inputs:
+            from farside.pack.indexes import user_indexes
+
+            supplies = supplies._replace(indexes=user_indexes(self._at.environment))
+        to = self._at.offer.destination
+        if (job.code.environment or to.other_python) and not to.far:
+            from farside.pack.kit import kit
+
+            supplies = supplies._replace(kit=kit(self.home))
+        return supplies
+
+    def _withdraw(self, handles: list[Handle], remove: Callable[[str], None]) -> None:
+        for backend in {handle.backend for handle in handles}:
+            jobs = [handle.id for handle in handles if handle.backend is backend]
             with contextlib.suppress(Error, OSError):
-                self._at.backend.release(job)
-                remove(job)
+                backend.stop(jobs)
+                while not all(isinstance(seen, Absent) for seen in backend.observe(jobs)):
+                    time.sleep(0.02)
+                for job in jobs:
+                    backend.release(job)
+        for handle in handles:
+            with contextlib.suppress(OSError):
+                remove(handle.id)
 
     @contextlib.contextmanager
     def _storing(self) -> Iterator[None]:

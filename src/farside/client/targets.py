@@ -25,17 +25,26 @@ _BACKENDS = {
     "local": "farside.backends.local:Local",
     "docker": "farside.backends.docker:Docker",
     "podman": "farside.backends.docker:Docker",
+    "slurm": "farside.backends.slurm.target:SlurmTarget",
+    "ssh": "farside.backends.ssh:SshTarget",
 }
 
 
 def _kind(url: str) -> Callable[[Home, str, Mapping[str, object]], Backend] | None:
     scheme = url.partition("://")[0]
-    if not (place := _BACKENDS.get(scheme)):
-        from importlib.metadata import entry_points
-
-        return next((e.load() for e in entry_points(group="farside.backends", name=scheme)), None)
+    if not (place := _BACKENDS.get(scheme) or _others().get(scheme)):
+        return None
     module, name = place.split(":")
-    return getattr(importlib.import_module(module), name) if url == scheme else None
+    try:
+        return getattr(importlib.import_module(module), name)  # type: ignore[no-any-return]
+    except (ImportError, AttributeError) as problem:
+        raise SpecError(f"The backend for {scheme} cannot be loaded: {problem}.") from problem
+
+
+def _others() -> dict[str, str]:
+    from importlib.metadata import entry_points
+
+    return {entry.name: entry.value for entry in entry_points(group="farside.backends")}
 
 
 @cache
@@ -68,9 +77,8 @@ class Target(NamedTuple):
 
     def backend(self, home: Home) -> Backend:
         if not (kind := _kind(self.url)):
-            raise SpecError(
-                f"There is no kind of target {self.url!r}. {suggest(self.url, _BACKENDS)}"
-            )
+            cure = suggest(self.url, {**_BACKENDS, **_others()})
+            raise SpecError(f"There is no kind of target {self.url!r}. {cure}")
         return kind(home, self.url, self.settings)
 
 
@@ -156,7 +164,9 @@ def find_targets(on: tuple[str, ...] | None) -> list[Target]:
     for name in names:
         target = known.get(name, Target(name, name))
         if not (kind := _kind(target.url)):
-            raise SpecError(f"{source}: there is no target {name!r}. {suggest(name, known)}")
+            raise SpecError(
+                f"{source}: there is no target {name!r}. {suggest(name, [*known, *_others()])}"
+            )
         # A kind may take some of its settings from another target, unless it has its own.
         other, shared = getattr(kind, "shares_settings", (name, ()))
         taken = {n: known[other].settings[n] for n in shared if n in known[other].settings}

@@ -7,12 +7,18 @@ from __future__ import annotations
 
 import functools
 import os
+import sys
 import types
 from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Generic, TypeVar, overload
 
 from farside.model.errors import SpecError
 from farside.model.spec import Options, merge_options, parse_options
+
+if sys.version_info >= (3, 10):
+    from typing import ParamSpec
+else:  # A target's own Python may be 3.9, and still import a decorated function.
+    ParamSpec = TypeVar
 
 if TYPE_CHECKING:
     from farside.client.group import Group

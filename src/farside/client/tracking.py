@@ -9,22 +9,24 @@ import time
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 
-from farside.backends.seam import Watch
+from farside.backends.seam import Backend, Watch
 from farside.client.handle import Handle, statuses
-from farside.model.errors import WaitTimeout
+from farside.model.errors import Unreachable, WaitTimeout
 from farside.model.resources import checked
 from farside.model.status import Status
 from farside.model.units import format_duration, parse_duration
 
 
 class Tracker:
-    """Jobs of one backend that have not ended. Other threads may `add` while one polls."""
+    """Jobs that have not ended. Other threads may `add` while one polls."""
 
     def __init__(self, handles: Iterable[Handle] = ()) -> None:
         self._pending = {handle.id: handle for handle in handles}
         self._due = set(self._pending)
         self._lock = threading.Lock()
-        self._watch: Watch | None = None
+        self._watches: dict[Backend, Watch] = {}
+        self._backends = {handle.backend for handle in self._pending.values()}
+        self._in_touch: bool | None = None  # None until a poll has worked.
         self._checked = time.monotonic()
 
     def __len__(self) -> int:
@@ -34,6 +36,7 @@ class Tracker:
         with self._lock:
             self._pending[handle.id] = handle
             self._due.add(handle.id)
+            self._backends = {*self._backends, handle.backend}
 
     def doubt(self) -> None:
         """Have the next poll look at every job."""
@@ -41,15 +44,39 @@ class Tracker:
             self._due.update(self._pending)
 
     def poll(self, timeout: float) -> list[tuple[Handle, Status]]:
-        """The jobs that may have changed, waiting this long at most for there to be one."""
+        """The jobs that may have changed, waiting this long at most for there to be one.
+
+        A connection that is lost while waiting is waited for too.
+        """
+        try:
+            found, self._in_touch = self._poll(timeout), True
+        except Unreachable as problem:
+            if self._in_touch is None:
+                raise
+            if self._in_touch:
+                from farside.client.console import say
+
+                say(f"{problem} The job goes on; trying again.")
+            found, self._in_touch = [], False
+            self.doubt()
+            time.sleep(min(max(timeout, 1), 5))
+        return found
+
+    def _changes(self, timeout: float) -> Iterable[str] | None:
+        changed: set[str] | None = set()
+        for backend in (backends := self._backends):
+            watch = self._watches.get(backend) or self._watches.setdefault(backend, backend.watch())
+            pause = timeout if len(backends) == 1 else 0 if changed else min(timeout, 0.05)
+            news = watch.changes(pause)
+            changed = None if news is None or changed is None else {*changed, *news}
+        return changed
+
+    def _poll(self, timeout: float) -> list[tuple[Handle, Status]]:
         changed: Iterable[str] | None = ()
         # Not every change is announced: a job's place in the queue, or one on another host.
         period = max(0.5, len(self._pending) / 200)
         if self._pending and not self._due:
-            with self._lock:
-                backend = next(iter(self._pending.values())).backend
-            self._watch = self._watch or backend.watch()
-            changed = self._watch.changes(min(timeout, period))
+            changed = self._changes(min(timeout, period))
         with self._lock:
             if changed is None or time.monotonic() > self._checked + period:
                 changed, self._checked = self._pending, time.monotonic()
@@ -63,8 +90,8 @@ class Tracker:
         return found
 
     def close(self) -> None:
-        if self._watch:
-            self._watch.close()
+        for watch in self._watches.values():
+            watch.close()
 
 
 def updates(

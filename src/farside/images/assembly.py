@@ -14,16 +14,17 @@ from farside.images.base import Base
 from farside.images.layers import Layer, make_layer
 from farside.images.push import push
 from farside.images.reference import Reference
+from farside.model.environment import Environment
 from farside.model.errors import SpecError
 from farside.model.python import Python
 from farside.model.record import Code, Record
 from farside.pack.indexes import user_indexes
 from farside.pack.kit import kit_key, write_kit
 from farside.runner.copy import Copy
-from farside.runner.files import discard, remove_tree
+from farside.runner.files import discard, read_json, remove_tree
 from farside.runner.stage import DEFAULT_PATH
 from farside.staging.cache import key_of
-from farside.staging.environment import Builder
+from farside.staging.environment import LEFT_OUT, Builder, adopt
 from farside.staging.places import Host
 from farside.staging.reporter import Reporter
 
@@ -39,6 +40,10 @@ class Assembly:
     def push(self, record: Record, to: Reference) -> Reference:
         """The image runs the record's command, if it has one, in the copy of its directory."""
         code, inherited = record.code, self._base.environment
+        if _KIT in inherited.get("PYTHONPATH", ""):
+            raise SpecError(
+                f"{self._base.reference} was built by farside; build on its base instead."
+            )
         copy = Copy(code, self._home.blobs, "", 0)
         # The path on this machine is no part of the image, so that any clone gives the same one.
         anchor = os.path.commonpath(copy.tops)
@@ -47,7 +52,10 @@ class Assembly:
             return os.path.normpath(f"{_CODE}/{os.path.relpath(path, anchor)}")
 
         layers = [self._layer("farside", [kit_key()], lambda root: write_kit(root + _KIT))]
-        variables = {**record.spec.env}
+        usable = {
+            n: value for n, value in (("HOME", "/tmp"), ("USER", "farside")) if n not in inherited
+        }
+        variables = {**usable, **record.spec.env}
         searched = variables.get("PATH") or inherited.get("PATH", DEFAULT_PATH)
         if code.environment:
             layers.append(self._environment(code.environment))
@@ -59,8 +67,12 @@ class Assembly:
         variables["PYTHONPATH"] = ":".join(filter(None, [_KIT, *map(moved, code.path), outer]))
         changes: dict[str, object] = {"Env": variables, "WorkingDir": workdir, "Entrypoint": None}
         if record.command:
-            program, *words = record.command
-            changes["Cmd"] = ["python3" if program == code.python else program, *words]
+            program, *words = (moved(word) if copy.has(word) else word for word in record.command)
+            if program == code.python:
+                program = (
+                    f"{_ENVIRONMENT}/bin/python" if code.environment else self._python().executable
+                )
+            changes["Cmd"] = [program, *words]
         return push(self._base, layers, changes, to, self._reporter.note, self._reporter.progress)
 
     def _layer(self, title: str, facts: list[object], fill: Callable[[str], None]) -> Layer:
@@ -76,19 +88,25 @@ class Assembly:
         for folder, _, _ in os.walk(root + _CODE):  # The image may be run as any user.
             os.chmod(folder, 0o777)
 
-    def _environment(self, blob: str) -> Layer:
-        python = self._base.python(self._cache, self._reporter.progress, self._named)
-        if not python:
+    def _python(self) -> Python:
+        if not (python := self._base.python(self._cache, self._reporter.progress, self._named)):
             raise SpecError(
-                f"{self._base.reference} has no Python to add packages to; choose another image, "
-                "or set the target's `python`."
+                f"{self._base.reference} has no Python; choose another image, or set the target's "
+                "`python`."
             )
+        return python
+
+    def _environment(self, blob: str) -> Layer:
+        python = self._python()
 
         def fill(root: str) -> None:
             here, indexes = Host(sys.executable), user_indexes(os.environ)
-            builder = Builder(self._home, blob, here, indexes, self._reporter)
+            wanted = Environment(**read_json(f"{self._home.blobs}/{blob}"))
+            builder = Builder(self._home, wanted, here, indexes, self._reporter)
             os.makedirs(os.path.dirname(root + _ENVIRONMENT))
             builder.build(root + _ENVIRONMENT, python, across=True)
+            for line in Path(root + _ENVIRONMENT, LEFT_OUT).read_text("utf-8").splitlines():
+                self._reporter.note(line)
             _transplant(Path(root + _ENVIRONMENT), python)
 
         return self._layer("environment", [blob, python], fill)
@@ -100,9 +118,7 @@ def _transplant(folder: Path, python: Python) -> None:
     for path in (*folder.glob("bin/python*"), *folder.glob("bin/*activate*"), folder / ".lock"):
         if path.is_symlink() or not path.name.startswith("python"):
             discard(str(path))
-    for name in ("python", "python3", f"python{python.version}"):
-        (folder / "bin" / name).symlink_to(python.executable)
-    (folder / "pyvenv.cfg").write_text(f"home = {os.path.dirname(python.executable)}\n")
+    adopt(folder, python)
     lib = (folder / "lib" / own).rename(folder / "lib" / f"python{python.version}")
     for record in lib.glob("site-packages/*.dist-info/RECORD"):
         lines = record.read_text("utf-8").splitlines(keepends=True)

@@ -41,7 +41,8 @@ def _source(value: object) -> str:
 
 
 def _named(value: object) -> tuple[str, object]:
-    if isinstance(value, str) and (pair := re.fullmatch(r"([^=:]+)=(.+)", value, re.DOTALL)):
+    pair = isinstance(value, str) and re.fullmatch(r"([^=:]+)=(.+)", value, re.DOTALL)
+    if pair and not os.path.exists(pair[0]):  # As `epoch=3.ckpt` may.
         return pair[1], pair[2]
     source = _source(value)
     if is_remote(source):
@@ -73,8 +74,9 @@ class Mount(NamedTuple):
     read_only: bool = False
 
     @classmethod
-    def of(cls, target: str, source: str) -> Mount:
-        """From an entry of the parsed `mounts`."""
+    def of(cls, entry: tuple[str, str]) -> Mount:
+        """From an entry of the parsed `mounts`, on the machine where the job runs."""
+        target, source = map(os.path.expanduser, entry)
         return cls(source.removesuffix(":ro"), target, source.endswith(":ro"))
 
 
@@ -86,7 +88,9 @@ def parse_mounts(value: object) -> dict[str, str]:
     for mount in map(text, items(value)):
         parts = re.fullmatch(r"([^:]+)(?::(?!r[ow]$)([^:]+))?(?:(:ro)|:rw)?", mount)
         if not parts:
-            raise ValueError("is not a mount; write SOURCE, SOURCE:TARGET or SOURCE:TARGET:ro")
+            raise SpecError(
+                f"mounts: write {mount!r} as SOURCE, SOURCE:TARGET or SOURCE:TARGET:ro."
+            )
         mounts[parts[2] or parts[1]] = parts[1] + (parts[3] or "")
     return mounts
 

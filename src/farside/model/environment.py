@@ -19,6 +19,7 @@ class Environment(NamedTuple):
     wheels: Mapping[str, str] = {}  # Blobs by file name, for what no index has.
     indexes: Index = ()  # From the project's files; the user's own settings are never stored.
     gpu: bool = False
+    origin: str = ""  # The name of the file that declared them.
 
 
 def canonical(name: str) -> str:

@@ -25,6 +25,10 @@ class TargetError(Error):
     """The target cannot be reached or used. This says nothing about the state of a job."""
 
 
+class Unreachable(TargetError):
+    """It may be reachable again soon."""
+
+
 class WaitTimeout(Error, TimeoutError):
     """The wait ended before the job did. The job goes on."""
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -49,6 +50,7 @@ class Code(NamedTuple):
     path: Sequence[str] = ()  # The folders from which any other Python must import it.
     environment: str | None = None  # The blob of an `Environment`.
     python: str = ""  # The submitter's. As a command's first word it stands for the job's own.
+    version: str = "{}.{}".format(*sys.version_info)  # Of that Python.
 
 
 class Destination(NamedTuple):
@@ -57,6 +59,7 @@ class Destination(NamedTuple):
     copied: bool = False  # It runs on Linux, in a copy of the project.
     bare: bool = False  # Its Python has no packages to go by, so it gets ones like the submitter's.
     other_python: bool = False
+    far: bool = False  # It is sent a kit of its own.
 
 
 @dataclass(frozen=True)

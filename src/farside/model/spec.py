@@ -50,6 +50,18 @@ def parse_count(value: object) -> int:
     return int(str(value))
 
 
+def _signed(value: object) -> int:
+    if not re.fullmatch(r"[-+]?[0-9]{1,9}", str(value).strip()):
+        raise ValueError("must be a whole number")
+    return int(str(value))
+
+
+def _truth(value: object) -> bool:
+    if (word := str(value).strip().lower()) not in ("true", "false"):
+        raise ValueError("must be true or false")
+    return word == "true"
+
+
 def _reason(value: object) -> str:
     word = str(value).strip().lower().replace("-", "_")
     reasons = [reason.value for reason in Reason]
@@ -105,7 +117,7 @@ def _preload(value: object) -> bool | tuple[str, ...]:
 
 def _image(value: object) -> str:
     image = text(value)
-    if not names_dockerfile(image) and not re.fullmatch(r"[A-Za-z0-9][\w.:/@-]*", image):
+    if not names_dockerfile(image) and not re.fullmatch(r"\w[\w.:/@-]*|[~/].*\.sif", image):
         raise ValueError("is neither an image, such as python:3.12, nor the path of a Dockerfile")
     return image
 
@@ -119,7 +131,7 @@ def names_dockerfile(image: str) -> bool:
 
 
 def _option(parse: Callable[[Any], Any], form: str, help: str, default: Any = None) -> Any:
-    """`form` shows a value in help. It ends in `...` if several may be given."""
+    """`form` shows a value in help. It ends in `...` if several may be given; a switch has none."""
     metadata = {"parse": parse, "form": form, "help": help}
     return field(default_factory=lambda: default, metadata=metadata)
 
@@ -147,12 +159,18 @@ class JobSpec:
         "GPUs: 2, A100, A100:2 or all. Several are alternatives.",
         (),
     )
+    gpu_memory: int | None = _option(parse_size, "SIZE", "The least memory of each GPU.")
+    gpu_share: bool = _option(_truth, "", "Take only --gpu-memory of each GPU.", False)
     shm: int | None = _option(
         parse_size, "SIZE", "A container's /dev/shm (default: half its memory, at least 1G)."
     )
     timeout: float | None = _option(
         parse_duration, "TIME", "End the job after running this long: 90, 45m, 1h30m."
     )
+    queue_timeout: float | None = _option(
+        parse_duration, "TIME", "Give up if the job has not started after this long."
+    )
+    priority: int = _option(_signed, "N", "Higher goes first among your own jobs.", 0)
     retries: int = _option(parse_count, "N", "How often to run again after a failure.", 0)
     retry_on: tuple[str, ...] = _option(
         lambda value: _each(_reason)(_words(value)),
@@ -175,7 +193,7 @@ class JobSpec:
         _each(_pattern), "GLOB...", "Keep these files with the job when it ends.", ()
     )
     mounts: Mapping[str, str] = _option(
-        parse_mounts, "SOURCE[:TARGET][:ro]...", "Show the container this path.", {}
+        parse_mounts, "SOURCE[:TARGET][:ro]...", "Show the job this path of the target.", {}
     )
     ports: tuple[str, ...] = _option(
         lambda value: _each(parse_port)(_words(value)),
@@ -206,10 +224,13 @@ class JobSpec:
     docker: Mapping[str, str] = _option(
         _pairs("docker"), "SETTING=VALUE...", "A setting of the docker target, for this job.", {}
     )
+    slurm: Mapping[str, str] = _option(
+        _pairs("slurm"), "SETTING=VALUE...", "An option of sbatch, such as partition=gpu.", {}
+    )
 
     @cached_property
     def resources(self) -> Resources:
-        return Resources(self.cpus, self.memory, self.gpus)
+        return Resources(self.cpus, self.memory, self.gpus or (1 if self.gpu_memory else None))
 
     @property
     def named_preloads(self) -> tuple[str, ...]:

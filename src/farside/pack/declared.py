@@ -13,10 +13,11 @@ from typing import Any
 
 from packaging.requirements import InvalidRequirement, Requirement
 
+from farside.model.environment import canonical, name_of
 from farside.model.errors import SpecError
 from farside.pack.documents import read_text, read_toml
 from farside.pack.stamps import Memo
-from farside.staging.places import own_uv
+from farside.staging.tools import own_uv
 
 _SHORT = {"-r": "--requirement", "-c": "--constraint", "-e": "--editable"}
 _SHORT |= {"-i": "--index-url", "-f": "--find-links", "--pre": "--pre"}
@@ -29,14 +30,16 @@ class Declared:
     requirements: list[str] = field(default_factory=list)
     doubtful: list[str] = field(default_factory=list)  # conda's, which an index may not have.
     constraints: list[str] = field(default_factory=list)
-    locked: dict[str, str] = field(default_factory=dict)  # Versions by name.
+    complete: bool = False  # Whether it lists what its `paths` need as well.
+    origin: str = ""
+    _revisions: dict[str, dict[str, str]] = field(default_factory=dict)
     paths: list[tuple[str, str]] = field(default_factory=list)  # Wheels and folders, with extras.
     indexes: list[tuple[str, str]] = field(default_factory=list)
 
     def add(self, line: str, folder: str, where: str) -> None:
         """One requirement as pip takes it, with any path in it relative to `folder`."""
         named = re.fullmatch(r"([\w.-]+)\s*(\[.*\])?\s*@\s*(file:\S+).*", line)
-        spelt = named[3] if named else line
+        spelt = named[3] if named else line.partition(" ; ")[0]
         path, extras = re.fullmatch(r"(.*?)(\[.*\])?", spelt).groups("")  # type: ignore[union-attr]
         if path.startswith("file:"):
             path = urllib.parse.unquote(urllib.parse.urlsplit(path).path)
@@ -62,6 +65,7 @@ class Declared:
     def read(self, path: str) -> None:
         """Add a file of any kind that `find_declarations` finds, or else one of requirements."""
         folder, name = os.path.split(path)
+        self.origin, self.complete = name, self.complete or name == "uv.lock"
         if not os.path.isfile(path):
             raise SpecError(f"packages: there is no file {path}.")
         try:
@@ -69,11 +73,11 @@ class Declared:
                 self._read_lines(_exported(path), path)
                 self._read_uv_indexes(read_toml(f"{folder}/pyproject.toml"))
             elif name == "Pipfile.lock":
-                self._read_pipfile(json.loads(read_text(path))["default"], path)
+                self._read_pipfile(json.loads(read_text(path)), path)
             elif name.startswith("pylock."):
                 self._read_pylock(read_toml(path), path)
             elif name in ("poetry.lock", "pdm.lock"):
-                self.locked |= {p["name"]: p["version"] for p in read_toml(path).get("package", ())}
+                self._read_poetry_lock(read_toml(path).get("package", ()))
                 self._read_pyproject(f"{folder}/pyproject.toml")
             elif name.endswith(".toml"):
                 self._read_pyproject(path)
@@ -120,18 +124,53 @@ class Declared:
         elif name not in _WITHOUT_EFFECT:
             raise SpecError(f"{where}: {flag} is not an option of a requirements file; remove it.")
 
+    def _add_from(self, line: str, source: dict[str, Any], path: str) -> None:
+        """A requirement, with the table in which uv, Poetry or Pipenv says where it comes from."""
+        named = re.split(r"[^\w.,\[\]-]", line)[0]
+        if place := source.get("path") or source.get("file"):
+            line = os.path.join(".", place) + "".join(named.partition("[")[1:])
+        elif url := source.get("git"):
+            keys = ("resolved_reference", "rev", "ref", "tag", "branch")
+            revision = next((f"@{source[key]}" for key in keys if key in source), "")
+            url = re.sub(r"^(\w+@[^:/]+):", r"ssh://\1/", url.removeprefix("git+"))
+            below = f"#subdirectory={source['subdirectory']}" if "subdirectory" in source else ""
+            line = f"{named} @ git+{url}{revision}{below}"
+        elif "url" in source:
+            line = f"{named} @ {source['url']}"
+        elif source.get("workspace"):
+            raise SpecError(f"{path}: {named} is a member of a workspace; run `uv lock` first.")
+        self.add(line, os.path.dirname(path), path)
+
     def _read_pyproject(self, path: str) -> None:
         data = read_toml(path)
+        uv, poetry = (data.get("tool", {}).get(tool, {}) for tool in ("uv", "poetry"))
+        sources = {canonical(name): each for name, each in uv.get("sources", {}).items()}
         for line in data.get("project", {}).get("dependencies", ()):
-            self.add(line, os.path.dirname(path), path)
-        # Poetry's older table has ranges of its own kind. Its lock file gives the versions.
-        for name, rule in data.get("tool", {}).get("poetry", {}).get("dependencies", {}).items():
-            rule = rule if isinstance(rule, dict) else {}
-            if name != "python" and not rule.get("optional"):
+            source = sources.get(name_of(line))
+            self._add_from(line, source if isinstance(source, dict) else {}, path)
+        for name, rule in poetry.get("dependencies", {}).items():
+            rule = {"version": rule} if isinstance(rule, str) else rule
+            if isinstance(rule, list) or rule.keys() & {"markers", "platform", "python"}:
+                self.doubtful.append(name)
+            elif name != "python" and not rule.get("optional"):
                 extras = f"[{','.join(rule['extras'])}]" if rule.get("extras") else ""
-                conditional = rule.keys() & {"markers", "platform", "python"}
-                (self.doubtful if conditional else self.requirements).append(name + extras)
+                line = name + extras + _poetry_range(rule.get("version", "*"))
+                self._add_from(line, {**rule, **self._revisions.get(canonical(name), {})}, path)
+        self.indexes += [
+            ("extra-index-url", s["url"]) for s in poetry.get("source", ()) if "url" in s
+        ]
         self._read_uv_indexes(data)
+
+    def _read_poetry_lock(self, packages: list[dict[str, Any]]) -> None:
+        names = [package["name"] for package in packages]
+        for package in packages:
+            source = package.get("source", {})
+            if "resolved_reference" in source:
+                self._revisions[canonical(package["name"])] = {
+                    "resolved_reference": source["resolved_reference"]
+                }
+            elif source.get("type") in (None, "legacy") and names.count(package["name"]) == 1:
+                self.constraints.append(f"{package['name']}=={package['version']}")
 
     def _read_uv_indexes(self, pyproject: dict[str, Any]) -> None:
         from farside.pack.indexes import from_uv_table
@@ -150,14 +189,37 @@ class Declared:
             if "directory" not in package and not re.search(r"\bin (extras|dependency_g)", marker):
                 self.add(f"{line}; {marker}" if marker else line, "", path)
 
-    def _read_pipfile(self, packages: dict[str, dict[str, str]], path: str) -> None:
-        for name, package in packages.items():
+    def _read_pipfile(self, data: dict[str, Any], path: str) -> None:
+        for name, package in data["default"].items():
             line = name + package.get("version", "")
-            self.add(f"{line}; {package['markers']}" if "markers" in package else line, "", path)
+            self._add_from(
+                f"{line}; {package['markers']}" if "markers" in package else line, package, path
+            )
+        sources = data.get("_meta", {}).get("sources", ())
+        self.indexes += [("extra-index-url", s["url"]) for s in sources if s["name"] != "pypi"]
+
+
+def _poetry_range(rule: str) -> str:
+    """As pip writes it. Alternatives, which pip has not, leave the version open."""
+    parts = []
+    for sign, version in (
+        re.findall(r"([<>=!~^]*)\s*(\d[\w.*+!-]*)", rule) if "|" not in rule else ()
+    ):
+        if sign in ("^", "~"):
+            numbers = [int(n) for n in re.findall(r"\d+", version)[:3]]
+            first = next((n for n, number in enumerate(numbers) if number), len(numbers) - 1)
+            last = first if sign == "^" else min(1, len(numbers) - 1)
+            parts += [
+                f">={version}",
+                "<" + ".".join(map(str, [*numbers[:last], numbers[last] + 1])),
+            ]
+        else:
+            parts.append(("==" if sign in ("", "=") else sign) + version)
+    return ",".join(parts)
 
 
 def _export(lock: str) -> tuple[str, list[str]]:
-    words = ["export", "--frozen", "--no-hashes", "--no-emit-local", "--no-header", "--quiet"]
+    words = ["export", "--frozen", "--no-hashes", "--no-header", "--quiet"]
     reply = subprocess.run(
         [own_uv(), *words], cwd=os.path.dirname(lock), capture_output=True, errors="replace"
     )

@@ -32,11 +32,17 @@ class Chooser:
         self._packages = installed_packages()
         self._speaks = declared is not None
         self._declared = declared = declared or Declared()
-        self._required = list(declared.requirements)
+        self._required = list(map(self._as_here, declared.requirements))
+        self.roots: list[str] = []  # To import from: the project's parts that are not installed.
         self._optional = [self._pinned(line) for line in declared.doubtful]
         self._wheels: dict[str, str] = {}
         for path, extras in declared.paths:  # It grows, if a folder names others.
             self._add_path(path, extras)
+
+    def _as_here(self, line: str) -> str:
+        """`pip freeze` gives the address of an editable package's repository, not its folder."""
+        package = self._packages.by_name.get(name_of(line))
+        return name_of(line) if "@ git+" in line and package and package.editable else line
 
     def _pinned(self, name: str) -> str:
         """At the version that is installed here, less a label such as +cu126 that no index has."""
@@ -53,11 +59,14 @@ class Chooser:
             self._required.append(os.path.basename(path).partition("-")[0] + extras)
         elif names:
             self._required.append(names[0] + extras)
-        elif within(path, self._here) and os.path.isfile(f"{path}/pyproject.toml"):
-            (inner := Declared()).read(f"{path}/pyproject.toml")  # Its code travels anyway.
-            self._required += inner.requirements
         elif not within(path, self._here):
             raise SpecError(f"{path} travels only if it is installed here; `pip install -e` it.")
+        elif (root := f"{path}/src" if os.path.isdir(f"{path}/src") else path) not in self.roots:
+            self.roots.append(root)  # Its code travels anyway.
+            if os.path.isfile(f"{path}/pyproject.toml") and not self._declared.complete:
+                (inner := Declared()).read(f"{path}/pyproject.toml")
+                self._required += inner.requirements
+                self._declared.paths += inner.paths
 
     def add_imports(self, survey: Survey, programs: Iterable[str]) -> None:
         """Add what the code imports and no declaration covers."""
@@ -114,11 +123,13 @@ class Chooser:
                 constraints.append(f"{name} @ {package.url}")
             else:
                 versions[name] = package.version
-        versions |= {canonical(name): version for name, version in self._declared.locked.items()}
         preferred = [f"{name}=={version.partition('+')[0]}" for name, version in versions.items()]
 
-        def tidied(lines: Iterable[str], gpu: bool = gpu) -> list[str]:
-            fitted = (portable(line, gpu) if linux else line for line in lines)
+        def tidied(lines: Iterable[str]) -> list[str]:
+            fitted = (
+                portable(line, gpu, bool(self._declared.indexes)) if linux else line
+                for line in lines
+            )
             return sorted({line for line in fitted if line and name_of(line) != "farside"})
 
         environment = Environment(
@@ -129,6 +140,7 @@ class Chooser:
             wheels=self._wheels,
             indexes=self._declared.indexes,
             gpu=gpu,
+            origin=self._declared.origin,
         )
         if not environment.required and not environment.optional:
             return None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import json
 import os
 import re
@@ -13,6 +14,7 @@ from functools import cache
 from importlib.machinery import PathFinder
 from typing import NamedTuple
 
+from farside.pack.project import python_files
 from farside.pack.stamps import Memo
 from farside.runner.files import within
 
@@ -24,7 +26,10 @@ _IMPORT = re.compile(
     r"|from[ \t]+(?P<source>[\w.]+)[ \t]*import[ \t]*(?P<parts>\([^)]*\)|(?:\\\n|[^\n;#])*))",
     re.MULTILINE,
 )
-_BY_NAME = re.compile(r"""(?:import_module\(|__import__\(|\s-m\s|["']-m["'],)\s*["']?([\w.]+)""")
+_SCRIPT = r"(?<![\w./-])[\w./-]+\.(?:py|sh)\b"
+_BY_NAME = re.compile(
+    r"""(?:_target_:|import_module\(|__import__\(|\s-m\s|["']-m["'],)\s*["']?([\w.]+)"""
+)
 
 
 @cache
@@ -52,7 +57,7 @@ def mentions(text: str) -> Mentions:
             names = [source, *(source + "." * (source[-1] != ".") + name for name in names)]
         for name in names:
             modules[name] = modules.get(name, False) or found["indent"] == ""
-    return Mentions(modules, set(re.findall(r"[\w./-]+\.(?:py|sh)\b", text)))
+    return Mentions(modules, set(re.findall(_SCRIPT, re.sub(r"(?m)^\s*#.*", "", text))))
 
 
 def _read(path: str) -> tuple[Mentions, list[str]]:
@@ -78,13 +83,16 @@ def _python_files(package: str) -> Iterator[str]:
 class Survey:
     """Nothing is imported. What only may be imported is followed too, and marked False."""
 
-    def __init__(self, path: Sequence[str], cwd: str) -> None:
+    def __init__(self, path: Sequence[str], cwd: str, project: str | None) -> None:
+        self._project = project
         self._path = [*(os.path.join(cwd, entry) for entry in path), *filter(None, sys.path)]
         self._cwd = cwd
         self._places: dict[str, list[str]] = {}
         self.files: dict[str, bool] = {}  # The user's own.
         self.own: dict[str, bool] = {}  # The user's top-level modules and packages, by path.
         self.installed: dict[str, bool] = {}  # Other modules, by their full names.
+        self.packages: set[str] = set()  # The outermost regular packages among the user's own.
+        self.aliases: dict[str, str] = {}  # Packages that no folder on a path gives that name.
 
     def follow(
         self, modules: dict[str, bool], scripts: Iterable[str] = (), optional: Iterable[str] = ()
@@ -99,11 +107,16 @@ class Survey:
                 found = _mentions_in(file)
                 for name, always in found.modules.items():
                     todo += self._files_of(name, sure and always, folder)
-                # The scripts that it runs. In a Python file's text, a name is too often a comment.
-                for name in found.scripts if not file.endswith(".py") else ():
+                for name in found.scripts:  # That it may run.
                     if os.path.isfile(script := os.path.normpath(os.path.join(self._cwd, name))):
                         self._path.append(os.path.dirname(script))
                         todo.append((script, False))
+
+    def search_too(self, folders: Sequence[str]) -> None:
+        """Follow all again, with more folders to import from."""
+        files, self.files, self._places = self.files, {}, {}
+        self._path += folders
+        self.follow({}, [file for file in files if files[file]], files)
 
     def _find(self, top: str) -> list[str]:
         """A top-level module's file, or a package's folders."""
@@ -127,17 +140,38 @@ class Survey:
             above = "../" * (len(name) - len(name.lstrip(".")) - 1)
             yield from _along(os.path.normpath(f"{importer}/{above}"), parts, sure)
             return
-        for place in self._find(parts[0]) if parts[0] not in _GIVEN else ():
-            if is_installed(os.path.dirname(place)):
-                if parts[0] not in sys.stdlib_module_names:
-                    self.installed[name] = self.installed.get(name, False) or sure
-                continue
-            place = os.path.join(os.path.realpath(os.path.dirname(place)), os.path.basename(place))
-            if place not in self.own and os.path.isfile(f"{place}/__init__.py"):
-                # A package may load any of its parts by name.
-                yield from ((file, False) for file in _python_files(place))
-            self.own[place] = self.own.get(place, False) or sure
-            yield from [(place, sure)] if os.path.isfile(place) else _along(place, parts[1:], sure)
+        if parts[0] in _GIVEN:
+            return
+        places = [(place, parts[1:]) for place in self._find(parts[0])]
+        for alias, place in _editable_aliases().items():
+            if f"{name}.".startswith(f"{alias}.") and not place.endswith(f"/{alias}"):
+                places, self.aliases[alias] = [], place
+                yield from self._within(place, parts[alias.count(".") + 1 :], sure)
+        if not places and self._project:  # The code may add to its own path.
+            endings = f"/{parts[0]}.py", f"/{parts[0]}/__init__.py"
+            yield from ((f, False) for f in python_files(self._project) if f.endswith(endings))
+        for place, rest in places:
+            if not is_installed(os.path.dirname(place)):
+                above, base = os.path.split(place)
+                place = os.path.join(os.path.realpath(above), base)
+                self.own[place] = self.own.get(place, False) or sure
+                yield from self._within(place, rest, sure)
+            elif parts[0] not in sys.stdlib_module_names:
+                self.installed[name] = self.installed.get(name, False) or sure
+
+    def _within(self, place: str, parts: Sequence[str], sure: bool) -> Iterator[tuple[str, bool]]:
+        folders = itertools.accumulate(parts, os.path.join, initial=place)
+        package = next((each for each in folders if os.path.isfile(f"{each}/__init__.py")), None)
+        if package and package not in self.packages:  # It may load any of its parts by name.
+            self.packages.add(package)
+            yield from ((file, False) for file in _python_files(package))
+        yield from [(place, sure)] if os.path.isfile(place) else _along(place, parts, sure)
+
+
+def _editable_aliases() -> dict[str, str]:
+    """The folders of the packages that setuptools' editable installs serve, by name."""
+    finders = (sys.modules.get(getattr(finder, "__module__", "")) for finder in sys.meta_path)
+    return {name: at for module in finders for name, at in getattr(module, "MAPPING", {}).items()}
 
 
 def _along(folder: str, parts: Sequence[str], sure: bool) -> Iterator[tuple[str, bool]]:

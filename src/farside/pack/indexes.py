@@ -2,21 +2,17 @@
 
 from __future__ import annotations
 
-import configparser
 import os
 import re
-import sys
 import urllib.parse
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from farside.model.errors import SpecError
-from farside.pack.documents import read_text, read_toml
+from farside.pack.documents import read_toml
+from farside.staging.pip import config_folders, pip_indexes
 
 Pairs = Iterator[tuple[str, str]]
 
-_AS_PIP_DOES = ("index-strategy", "unsafe-best-match")  # The best version of any index.
-_PIP_OPTIONS = ("index-url", "extra-index-url", "find-links", "trusted-host", "no-index", "cert")
 _UV_VARIABLES = {
     "UV_INDEX_URL": "index-url",
     "UV_DEFAULT_INDEX": "index-url",
@@ -27,34 +23,6 @@ _UV_VARIABLES = {
     "UV_INDEX_STRATEGY": "index-strategy",
     "SSL_CERT_FILE": "cert",
 }
-
-
-def _config_folders(environment: Mapping[str, str]) -> list[str]:
-    shared = environment.get("XDG_CONFIG_DIRS", "/etc/xdg").split(":")
-    return [*shared, "/etc", environment.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config")]
-
-
-def _from_pip(environment: Mapping[str, str]) -> Pairs:
-    *shared, own = _config_folders(environment)
-    folders = [*(f"{folder}/pip" for folder in shared), "/etc", "~/.pip", f"{own}/pip"]
-    folders += ["~/Library/Application Support/pip", sys.prefix]
-    files = [os.path.expanduser(f"{folder}/pip.conf") for folder in folders]
-    chosen, settings = environment.get("PIP_CONFIG_FILE"), dict[str, str]()
-    for path in [] if chosen == os.devnull else filter(None, [*files, chosen]):
-        parser = configparser.RawConfigParser(strict=False)
-        try:
-            parser.read_string(read_text(path))
-        except configparser.Error:
-            raise SpecError(f"{path} is not a valid pip configuration; mend it.") from None
-        for section in filter(parser.has_section, ("global", "install")):
-            settings |= {name.replace("_", "-"): value for name, value in parser.items(section)}
-    for name in _PIP_OPTIONS:
-        value = environment.get(f"PIP_{name.upper().replace('-', '_')}") or settings.get(name, "")
-        if name != "no-index" or value.lower() in ("1", "true", "yes", "on"):
-            yield from (
-                (name, each) for each in ([value] if name == "cert" else value.split()) if each
-            )
-    yield _AS_PIP_DOES
 
 
 def from_uv_table(table: Mapping[str, Any]) -> Pairs:
@@ -86,8 +54,8 @@ def from_uv_table(table: Mapping[str, Any]) -> Pairs:
 
 def user_indexes(environment: Mapping[str, str]) -> list[tuple[str, str]]:
     """Later ones win. They may hold passwords, so they go only in a job's ticket."""
-    pairs = list(_from_pip(environment))
-    files = [f"{folder}/uv/uv.toml" for folder in _config_folders(environment)]
+    pairs = pip_indexes(environment)
+    files = [f"{folder}/uv/uv.toml" for folder in config_folders(environment)]
     for path in filter(None, [*files, environment.get("UV_CONFIG_FILE")]):
         pairs += from_uv_table(read_toml(path))
     if environment.get("UV_INDEX") or environment.get("UV_EXTRA_INDEX_URL"):

@@ -11,14 +11,16 @@ from farside.model.errors import SpecError
 from farside.model.record import Code, Destination
 from farside.model.spec import JobSpec, names_dockerfile
 from farside.pack.imports import Survey, is_installed
-from farside.pack.project import find_declarations, find_project
-from farside.pack.snapshot import OURS, Leads, store_manifest
+from farside.pack.needs import configures_libraries
+from farside.pack.project import find_declarations, find_project, listing, own_files
+from farside.pack.snapshot import OURS, Frozen, Leads, store_manifest
 from farside.pack.tree import Tree, check_size, entry_of
-from farside.runner.copy import outermost
+from farside.runner.copy import build_context, outermost
 from farside.runner.files import within
 
 # A copy takes the place of its folder, and a container could not do without these.
 _SYSTEM = ("/", "/bin", "/dev", "/etc", "/lib", "/opt", "/proc", "/usr", "/usr/bin", "/usr/local")
+_ALIASES = ".farside-packages"  # In a copy: links that give editable packages their names.
 
 
 class Luggage:
@@ -26,9 +28,17 @@ class Luggage:
         self._home, self._cwd, self._leads, self._spec, self._to = home, cwd, leads, spec, to
         self._project = find_project(cwd)
         self._root = self._project or cwd
-        self._survey = Survey(leads.path, cwd)
+        self._survey = Survey(leads.path, cwd, self._project)
+        self._roots: list[str] = []
+        self._dangling: list[str] = []
         if to.copied:
             self._survey.follow(leads.modules, leads.scripts, leads.optional_scripts)
+        if self._project and any(name.startswith("hydra") for name in self._survey.installed):
+            names = own_files(self._project, listing(self._project))  # They name classes to load.
+            configs = [
+                f"{self._project}/{name}" for name in names if name.endswith((".yaml", ".yml"))
+            ]
+            self._survey.follow({}, (), configs)
 
     def environment(self) -> str | None:
         """The blob that says which packages to install, if any."""
@@ -43,10 +53,25 @@ class Luggage:
 
         declared = first_declared(files) if automatic else from_option(spec.packages, self._cwd)
         chooser = Chooser(self._home, declared, self._root)
+        if chooser.roots:
+            self._roots = chooser.roots
+            survey.search_too(chooser.roots)
         if automatic:
             chooser.add_imports(survey, leads.programs)
         chooser.add(leads.packages)
         return chooser.store(gpu=bool(spec.resources.gpus), linux=to.copied, like_here=to.bare)
+
+    def frozen(self) -> Frozen:
+        """The code, and what it says about a warm start."""
+        code, survey = self.code(), self._survey
+        modules = frozenset(os.path.basename(path).removesuffix(".py") for path in survey.own)
+        notes = [
+            f"The link {name} leads out of the project; if the target lacks {realpath(link)}, "
+            f"pass it in `inputs` (--inputs {name})."
+            for link in self._dangling[:3]
+            for name in [os.path.relpath(link, self._cwd)]
+        ]
+        return Frozen(code, (), modules, any(map(configures_libraries, survey.files)), notes)
 
     def code(self) -> Code:
         """The whole project, and whatever else of the user's the job imports."""
@@ -55,31 +80,58 @@ class Luggage:
             raise SpecError(f"A job cannot have its copy at {root}; submit from a folder of yours.")
         environment = self.environment()  # First, since it may lead to editable packages' files.
         folders = self._whole_folders()
-        trees = [Tree(home, folder) for folder in folders]
+        given = [*self._spec.inputs.values(), home.path]
+        trees = [Tree(home, folder, given) for folder in folders]
         check_size(trees, root, self._spec.max_project_size)
         singles = {file: entry_of(home, file) for file in self._single_files(folders)}
+        for name, place in self._survey.aliases.items():
+            link = f"{root}/{_ALIASES}/{name.replace('.', '/')}"
+            singles[link] = {"link": os.path.relpath(place, dirname(link))}
+        self._dangling = [
+            link for tree in trees for link in tree.links() if self._leaves(link, folders)
+        ]
         occasion = [root, singles] if len(trees) == 1 else None
         if not (snapshot := occasion and trees[0].unchanged_since(occasion)):
             entries = {path: entry for tree in trees for path, entry in tree.store().items()}
             snapshot = store_manifest(home, root, {**entries, **singles})
             for tree in trees:
                 tree.remember(occasion, snapshot)
-        return Code(root, snapshot, True, self._import_path(), environment, sys.executable)
+        for path in (home.path, *(folders := self._import_path())):
+            if ":" in path:
+                raise SpecError(
+                    f"{path} cannot be on a job's PYTHONPATH; take the colon out of it."
+                )
+        return Code(root, snapshot, True, folders, environment, sys.executable)
+
+    def _leaves(self, link: str, folders: list[str]) -> bool:
+        """Whether a link leads to something of this machine's that the job will not have."""
+        spec, real = self._spec, realpath(link)
+        names = (os.path.normpath(f"{self._cwd}/{name}") for name in (*spec.inputs, *spec.mounts))
+        given = (
+            *folders,
+            *self._survey.files,
+            *(s.removesuffix(":ro") for s in spec.mounts.values()),
+        )
+        return (
+            os.path.exists(real) and link not in names and not any(within(real, g) for g in given)
+        )
 
     def _whole_folders(self) -> list[str]:
         """A package travels with its data files, and a Dockerfile with what lies beside it."""
-        image, own = self._spec.image or "", map(realpath, self._survey.own)
-        packages = [path for path in own if os.path.isfile(f"{path}/__init__.py")]
-        context = dirname(image) if names_dockerfile(image) else None
-        return outermost(filter(None, [self._project, context, *packages]))
+        image, survey = self._spec.image or "", self._survey
+        context = build_context(image, self._cwd) if names_dockerfile(image) else None
+        return outermost(filter(None, [self._project, context, *map(realpath, survey.packages)]))
 
     def _single_files(self, folders: list[str]) -> set[str]:
         named = [*self._survey.files, *self._leads.sources, *filter(islink, self._survey.own)]
         files = {file for each in named for file in (each, realpath(each))}
         files = {file for file in files if not any(within(file, folder) for folder in folders)}
+        # What is run or built travels even if it is ignored, as does what setuptools-scm writes.
+        files |= {*self._leads.scripts, *filter(names_dockerfile, [self._spec.image or ""])}
+        files |= {file for file in named if file.endswith("/_version.py")}
         return {
             file
-            for file in (*files, *self._leads.scripts)  # What is run travels even if it is ignored.
+            for file in files
             if (os.path.isfile(file) or islink(file))
             and dirname(file) == realpath(dirname(file))
             and not file.startswith(OURS)
@@ -93,4 +145,5 @@ class Luggage:
         told += [realpath(entry) for entry in sys.path[1:] if entry and self._project]
         path = [folder for folder in told if within(folder, self._root) or folder in found]
         path += [folder for folder in found if folder not in given.values()]
+        path += [*self._roots, *[f"{self._root}/{_ALIASES}"] * bool(self._survey.aliases)]
         return [folder for folder in dict.fromkeys(path) if not is_installed(folder)]

@@ -58,6 +58,10 @@ def _list(folder: str) -> tuple[tuple[set[str], set[str]], list[str]]:
 _texts, _listings = Memo(_read), Memo(_list)
 
 
+def configures_libraries(path: str) -> bool:
+    return _texts(path)[1]
+
+
 def modules_in(roots: Iterable[str]) -> set[str]:
     """The names that can be imported from these folders, as modules or as regular packages."""
     found = set()

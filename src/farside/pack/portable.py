@@ -10,7 +10,8 @@ from packaging.specifiers import SpecifierSet
 from farside.model.environment import canonical, name_of
 
 _NOT_FOR_LINUX = (
-    r"pyobjc(-.*)?|appnope|appscript|py2app|mlx(-.*)?|(tensorflow|jax)-metal|pywin32|pywinpty"
+    r"pyobjc(-.*)?|appnope|appscript|py2app|mlx(-.*)?|(tensorflow|jax)-metal|pywin32|pywinpty|"
+    r"pkg-resources"
 )
 # The same module and versions, in the build that suits.
 _ON_LINUX = {
@@ -22,14 +23,18 @@ _WITH_A_GPU = {"tensorflow-cpu": "tensorflow", "onnxruntime": "onnxruntime-gpu"}
 _CUDA_EXTRAS = {"jax": "cuda12", "tensorflow": "and-cuda"}
 
 
-def portable(line: str, gpu: bool) -> str | None:
-    """None if Linux has no use for it."""
+def portable(line: str, gpu: bool, own_index: bool) -> str | None:
+    """None if Linux has no use for it. Only a project's `own_index` has labels such as +cu126."""
     if not name_of(line):
         return line
     need = Requirement(line)
     name = canonical(need.name)
     if re.fullmatch(_NOT_FOR_LINUX, name):
         return None
+    if gpu and (built := re.search(r"/whl/cpu/.*?-([\d.]+)", need.url or "")):
+        need.url, need.specifier = None, SpecifierSet(f"=={built[1]}+cpu")
+    if not own_index:
+        need.specifier = SpecifierSet(re.sub(r"\+(?!cpu)[^,]*", "", str(need.specifier)))
     if not need.url:
         name = _ON_LINUX.get(name, name)
         need.name = name = _WITH_A_GPU.get(name, name) if gpu else name

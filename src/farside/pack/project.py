@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import subprocess
 from collections.abc import Iterator
 from typing import Any
@@ -106,13 +107,10 @@ def listing(root: str) -> str:
 def own_files(root: str, listed: str) -> list[str]:
     """The names in a listing, less virtual environments and bytecode."""
     names = list(dict.fromkeys(listed.split("\0")[:-1]))  # A file in conflict is listed thrice.
-    marks = (*_ENVIRONMENT_MARKS, "site-packages/", "__pycache__/")
-    marked = (name.partition(f"/{mark}") for mark in marks if mark in listed for name in names)
-    foreign = {
-        f"{folder}/" if mark[1:] in _ENVIRONMENT_MARKS else folder + mark
-        for folder, mark, _ in marked
-        if mark
-    }
+    marks = r"\0([^\0]*/)(?:pyvenv\.cfg\0|conda-meta/)|\0([^\0]*?/(?:site-packages|__pycache__)/)"
+    suspect = any(word in listed for word in (*_ENVIRONMENT_MARKS, "site-packages", "__pycache__"))
+    found = re.findall(marks, "\0" + listed.replace("\0", "\0\0")) if suspect else ()
+    foreign = {environment or folder for environment, folder in found}
     if os.path.exists(f"{root}/pyvenv.cfg"):  # It was made right in the project's folder.
         foreign.update(_IN_AN_ENVIRONMENT)
     prefixes = (*foreign, "__pycache__/")

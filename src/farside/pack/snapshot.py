@@ -29,6 +29,7 @@ class Frozen(NamedTuple):
     folders: Sequence[str] = ()  # The folders of `path` that hold the user's code.
     modules: frozenset[str] = frozenset()  # The top-level modules that those give the job.
     configures_libraries: bool = False
+    notes: Sequence[str] = ()
 
 
 class Leads(NamedTuple):

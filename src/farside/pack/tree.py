@@ -9,6 +9,7 @@ import re
 import stat
 import time
 from collections import Counter
+from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
@@ -17,11 +18,11 @@ from farside.model.errors import SpecError
 from farside.model.units import format_size
 from farside.pack.project import Rules, listing, own_files
 from farside.pack.stamps import settled
-from farside.runner.files import read_bytes, stamp, write_whole
+from farside.runner.files import read_bytes, stamp, within, write_whole
 from farside.stores import blobs
 
 IGNORE_FILE = ".farsideignore"
-_SECRETS = re.compile(r"\.env(\.(?!example$|sample$|template$).+)?")
+_SECRETS = re.compile(r"\.envrc|\.env(\.(?!example$|sample$|template$).+)?")
 _NEVER_STORED: dict[str, Any] = {
     "listed": None,
     "names": [],
@@ -48,14 +49,16 @@ def entry_of(home: Home, path: str) -> Entry:
         ) from None
 
 
-def _travelling(root: str, names: list[str], home: str) -> list[str]:
+def _travelling(root: str, names: list[str], apart: list[str]) -> list[str]:
     @cache
     def rules(folder: str) -> Rules | None:
         """None if nothing in the folder travels."""
         above = rules(os.path.dirname(folder)) if folder else Rules()
         path, prefix = os.path.join(root, folder), folder and f"{folder}/"
         # git still lists what it tracked in a folder that has become a link.
-        if not above or (folder and (above.ignore(prefix) or os.path.islink(path) or path == home)):
+        if not above or (
+            folder and (above.ignore(prefix) or os.path.islink(path) or path in apart)
+        ):
             return None
         file = os.path.join(path, IGNORE_FILE)
         return above.with_file(prefix, file) if os.path.isfile(file) else above
@@ -63,7 +66,8 @@ def _travelling(root: str, names: list[str], home: str) -> list[str]:
     def travels(name: str) -> bool:
         folder, _, base = name.rpartition("/")
         here = rules(folder)
-        return here is not None and not _SECRETS.fullmatch(base) and not here.ignore(name)
+        barred = _SECRETS.fullmatch(base) or (apart and f"{root}/{name}" in apart)
+        return here is not None and not barred and not here.ignore(name)
 
     return list(filter(travels, names))
 
@@ -84,7 +88,9 @@ def _marks(root: str, names: list[str]) -> list[_Mark | None]:
 class Tree:
     """A folder's files that git would add, less `.farsideignore`, environments and `.env`."""
 
-    def __init__(self, home: Home, root: str) -> None:
+    def __init__(self, home: Home, root: str, apart: Sequence[str]) -> None:
+        """Paths that are `apart` reach the job another way, or not at all."""
+        apart = [path for path in apart if within(path, root)]
         self._home, self.root, self._began = home, root, time.time_ns()
         # Among the blobs, so that it cannot outlive them.
         self._path = f"{home.blobs}/tree-{blobs.digest_of(os.fsencode(root))}"
@@ -95,12 +101,16 @@ class Tree:
         ignores = re.finditer(re.escape(IGNORE_FILE) + "\0", listed)
         files = [listed[listed.rfind("\0", 0, m.start()) + 1 : m.end() - 1] for m in ignores]
         self._stamps = [stamp(f"{root}/{name}") for name in (IGNORE_FILE, *files)]
-        self._listed = [blobs.digest_of(os.fsencode(listed)), self._stamps]
+        self._listed = [blobs.digest_of(os.fsencode(listed)), self._stamps, apart]
         self.names: list[str] = self._last["names"]
         if self._listed != self._last["listed"]:
-            self.names = _travelling(root, own_files(root, listed), home.path)
+            self.names = _travelling(root, own_files(root, listed), apart)
         self._marks = _marks(root, self.names)
         self.size = sum(mark[2] for mark in self._marks if mark)
+
+    def links(self) -> list[str]:
+        pairs = zip(self.names, self._marks)
+        return [f"{self.root}/{name}" for name, mark in pairs if mark and stat.S_ISLNK(mark[3])]
 
     def unchanged_since(self, occasion: object) -> str | None:
         """The snapshot that `remember` was given with this occasion, if no file has changed."""

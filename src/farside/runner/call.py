@@ -119,7 +119,9 @@ def _picklable(outcome: Outcome) -> Outcome:
 def run(call: Call) -> int:
     """Make the job's calls, and return the status that its process should exit with."""
     folder, attempt = _folders()
-    sys.argv, sys.path[:] = list(call.argv), call.path
+    sys.argv = list(call.argv)
+    own = os.environ.get("FARSIDE_PATH")  # Set for any Python but the submitter's.
+    sys.path[:] = dict.fromkeys([*own.split(os.pathsep), *sys.path]) if own else call.path
     main = sys.modules["__main__"] = types.ModuleType("__main__")
     # `multiprocessing` runs this module in a spawned child, in place of the submitting script.
     main.__spec__ = ModuleSpec("farside.runner.spawned", None)
@@ -161,5 +163,4 @@ def main() -> None:
     """A cold start."""
     call = _folders()[0].record().call
     assert call is not None
-    # The submitter's import path means nothing to another Python.
-    sys.exit(run(call._replace(path=list(sys.path)) if sys.argv[1:] == ["staged"] else call))
+    sys.exit(run(call))

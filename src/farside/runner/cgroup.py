@@ -55,9 +55,10 @@ class Cgroup(NamedTuple):
     def pids(self) -> list[int]:
         return [int(pid) for pid in self.read("cgroup.procs").split()]
 
-    def killed_for_memory(self) -> bool:
+    def kills(self) -> int:
+        """How many of its processes were killed for memory."""
         events = self.read("memory.events" if self.version == 2 else "memory.oom_control")
-        return bool(re.search(r"^oom_kill [1-9]", events, re.MULTILINE))
+        return sum(map(int, re.findall(r"^oom_kill (\d+)", events, re.MULTILINE)))
 
     def memory_held(self) -> int:
         """What cannot be dropped: no page cache."""

@@ -30,8 +30,6 @@ from farside.runner.machine import LINUX
 from farside.runner.stage import Daemon
 from farside.runner.usage import CgroupMeter
 
-_NOT_EXECUTED = r"^(?:\[FATAL tini \(\d+\)\] exec .*|ERROR \(catatonit:\d+\): .*): ([\w ]+)$"
-
 
 def limit_words(spec: JobSpec, resources: Resources, cores: int, most_memory: int) -> list[str]:
     """The arguments of `run` that follow from the request alone."""
@@ -55,13 +53,52 @@ def _gpu_words(gpus: Sequence[str], podman: bool) -> list[str]:
     return [f"--gpus={engine.csv_row('device=' + ','.join(gpus))}"]
 
 
+def _seen_at(launch: Launch, name: str) -> str:
+    """An input keeps its own path, where its links hold, unless that would hide the project."""
+    source, tops = launch.staged.inputs[name], launch.copy.tops if launch.copy else []
+    return launch.place(name) if any(within(top, source) for top in tops) else source
+
+
+def mounts_of(launch: Launch) -> list[Mount]:
+    """Everything is at the path that it has outside, so a path means the same on both sides."""
+    copy, ours = launch.copy, [launch.staging and launch.staging.kit, launch.staged.environment]
+    assert copy is not None
+    users = map(Mount.of, launch.record.spec.mounts.items())
+    mounts = [
+        *(Mount(copy.path + top, top) for top in copy.tops),
+        Mount(launch.folder.path, launch.folder.path),
+        Mount(f"{launch.home}/caches", f"{launch.file(HOME)}/.cache"),
+        *(Mount(path, path, True) for path in (*ours, *launch.staged.linked) if path),
+        *(
+            Mount(source, _seen_at(launch, name), True)
+            for name, source in launch.staged.inputs.items()
+        ),
+        *(mount._replace(target=launch.place(mount.target)) for mount in users),
+    ]
+    # Of two at one place the later wins, and an outer one is made first.
+    return sorted({mount.target: mount for mount in mounts}.values(), key=lambda m: len(m.target))
+
+
+def lay_out(launch: Launch) -> None:
+    copy = launch.copy
+    assert copy is not None
+    copy.unpack(launch.record)
+    for folder in (f"{launch.home}/caches", f"{launch.file(HOME)}/.cache"):
+        os.makedirs(folder, 0o700, exist_ok=True)
+    for name in launch.staged.inputs:
+        if _seen_at(launch, name) != launch.place(name):
+            copy.link(launch.place(name), _seen_at(launch, name))
+    for source, target, _ in mounts_of(launch):
+        if any(within(target, top) for top in copy.tops):
+            copy.make_room(target, for_folder=os.path.isdir(source))
+
+
 class Container(Enclosure):
     def __init__(self, launch: Launch) -> None:
         super().__init__(launch)
         assert launch.staging and launch.staging.engine
         self._engine = launch.staging.engine
         self._outer = launch.surroundings.environment
-        self._mounts: list[Mount] = []
         self.meter = CgroupMeter(
             launch.gpus, self._outer, lambda: read_bytes(launch.file(CONTAINER)).decode()
         )
@@ -70,33 +107,12 @@ class Container(Enclosure):
         return {"container": self.launch.label}
 
     def enter(self) -> None:
-        """Everything is at the path that it has outside, so a path means the same on both sides."""
-        launch, record = self.launch, self.launch.record
-        copy = launch.copy
-        assert copy is not None
-        copy.unpack()
-        copy.make_room(record.cwd, for_folder=True)
-        for folder in (caches := f"{launch.home}/caches", f"{launch.file(HOME)}/.cache"):
-            os.makedirs(folder, 0o700, exist_ok=True)
-        ours = [launch.staging and launch.staging.kit, launch.staged.environment]
-        mounts = [
-            Mount(launch.folder.path, launch.folder.path),
-            Mount(caches, f"{launch.file(HOME)}/.cache"),
-            *(Mount(folder, folder, True) for folder in ours if folder),
-            *(Mount(launch.staged.inputs[name], at, True) for name, at in launch.inputs.items()),
-            *(Mount.of(*entry) for entry in record.spec.mounts.items()),
-        ]
-        for source, target, _ in mounts:
-            if any(within(target, top) for top in copy.tops):
-                copy.make_room(target, for_folder=os.path.isdir(source))
-        # The user's own mounts come last, and win.
-        mounts[:0] = [Mount(copy.path + top, top) for top in copy.tops]
-        self._mounts = list({mount.target: mount for mount in mounts}.values())
+        lay_out(self.launch)
 
     def program(self) -> tuple[list[str], dict[str, str]]:
         launch, daemon = self.launch, Daemon(**self.launch.staged.daemon)
         spec, cores = launch.record.spec, launch.cores
-        words = engine.run_words(self._engine, launch.label, daemon, self._mounts)
+        words = engine.run_words(self._engine, launch.label, daemon, mounts_of(launch))
         words += limit_words(spec, launch.resources, daemon.cores, launch.most_memory)
         words += _gpu_words(launch.gpus, self._engine.is_podman)
         if LINUX and not daemon.rootless and max(cores) < daemon.cores:
@@ -119,6 +135,11 @@ class Container(Enclosure):
         words = [self._engine.program, "exec", "--interactive", *["--tty"][:terminal]]
         shell = ["sh", "-c", "command -v bash >/dev/null && exec bash; exec sh"]
         return [*words, self.launch.label, *(command or shell)], dict(self._outer)
+
+    def address(self) -> str:
+        words = "container", "inspect", "--format={{json .NetworkSettings}}", self.launch.label
+        said = engine.ask(self._engine, *words, environment=self._outer).stdout
+        return next(iter(re.findall(r'"IPAddress":"([\d.]+)"', said)), "localhost")
 
     def _state(self) -> dict[str, Any]:
         """Empty if there is no such container."""
@@ -147,7 +168,9 @@ class Container(Enclosure):
     def close(self, code: int, stderr_tail: bytes) -> tuple[int, Status | None]:
         said = stderr_tail.decode(errors="replace")
         try:
-            ending = self._diagnose(code, said) if code or self.limit else None
+            ending = (
+                self._diagnose(code, said) if code or self.limit or self._engine.is_podman else None
+            )
             engine.remove(self._engine, self.launch.label, self._outer)
         except TargetError as problem:
             ending = endings.lost(f"Its container was lost. {problem}") if code else None
@@ -165,9 +188,9 @@ class Container(Enclosure):
             if "bind source path does not exist" in cause:
                 cause += ". The daemon must be able to see this machine's files"
             return endings.not_set_up(f"Its container could not start: {cause}.")
-        if code and (not state or state["Running"] or state["ExitCode"] != code):
+        if not state or state["Running"] or state["ExitCode"] != code:
             return endings.lost("Its container was lost: it was removed, or the daemon restarted.")
-        if failure := code and re.search(_NOT_EXECUTED, said.strip()):
+        if failure := code and re.search(engine.NOT_EXECUTED, said.strip()):
             return endings.not_set_up(
                 f"Could not start {self.launch.command()[0]!r} in the image {self._engine.image}: "
                 f"{failure[1]}. Check its spelling, and that the image or `packages` has it."

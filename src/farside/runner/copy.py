@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 import shutil
 from collections.abc import Iterable
 from typing import Any
 
-from farside.model.record import Code
-from farside.runner.files import read_json, within
+from farside.model.record import Code, Record
+from farside.runner.files import read_json, remove_tree, within
 
 
 def snapshot_files(code: Code, blobs: str) -> dict[str, dict[str, Any]]:
@@ -28,6 +29,11 @@ def outermost(folders: Iterable[str]) -> list[str]:
     return tops
 
 
+def build_context(dockerfile: str, cwd: str) -> str:
+    """As in `docker build -f docker/Dockerfile .`, unless the file lies elsewhere."""
+    return cwd if within(dockerfile, cwd) else os.path.dirname(dockerfile)
+
+
 class Copy:
     def __init__(self, code: Code, blobs: str, path: str, mtime: int) -> None:
         self.path = path
@@ -37,7 +43,8 @@ class Copy:
         self._folders = {code.root, *map(os.path.dirname, self._files)}
         self.tops = outermost(self._folders)
 
-    def unpack(self) -> None:
+    def unpack(self, job: Record | None = None) -> None:
+        """A job's directory is made even if it is ignored, as are those that its outputs name."""
         for folder in self._folders:
             os.makedirs(self.path + folder, exist_ok=True)
         for name, entry in self._files.items():
@@ -48,6 +55,9 @@ class Copy:
                 if entry["executable"]:
                     os.chmod(self.path + name, 0o755)
             os.utime(self.path + name, (self._mtime,) * 2, follow_symlinks=False)
+        for pattern in ("", *job.spec.outputs) if job else ():
+            plain = re.split(r"[*?[]", pattern)[0].rpartition("/")[0]
+            self.make_room(os.path.normpath(f"{job and job.cwd}/{plain}"), for_folder=True)
 
     def make_room(self, name: str, *, for_folder: bool) -> None:
         """Make a place to mount something on. The daemon would make one that is root's."""
@@ -64,9 +74,21 @@ class Copy:
             open(self.path + name, "xb").close()
             os.utime(self.path + name, (self._mtime,) * 2)
 
+    def link(self, name: str, source: str) -> None:
+        """Put a link to `source` in the place of whatever the copy has at `name`."""
+        self.make_room(os.path.dirname(name), for_folder=True)
+        remove_tree(self.path + name)
+        os.symlink(source, self.path + name)
+        os.utime(self.path + name, (self._mtime,) * 2, follow_symlinks=False)
+
+    def has(self, name: str) -> bool:
+        return name in self._files
+
     def untouched(self, path: str) -> bool:
         found = os.lstat(path)
-        ours = path.removeprefix(self.path) in self._files or not found.st_size
+        ours = (
+            path.removeprefix(self.path) in self._files or not found.st_size or os.path.islink(path)
+        )
         return ours and found.st_mtime == self._mtime
 
     def prune(self) -> list[str]:

@@ -36,7 +36,7 @@ class Enclosure:
         if LINUX:
             os.sched_setaffinity(0, self.launch.cores)
         take_on(self.launch.surroundings.allowance)
-        os.chdir(self.launch.record.cwd)
+        os.chdir(self.launch.workdir)
 
     def program(self) -> tuple[list[str], dict[str, str]]:
         """What the job's process executes, and with which variables."""
@@ -46,6 +46,10 @@ class Enclosure:
         """The same for another process, which is to run `command` or a shell beside the job."""
         environment = self.launch.environment
         return list(command or [environment.get("SHELL", "sh")]), environment
+
+    def address(self) -> str:
+        """At which this machine reaches the job's ports."""
+        return "localhost"
 
     def signal(self, leader: int, *numbers: int) -> bool:
         """Signal all of the job. False if it cannot be reached yet."""
@@ -60,14 +64,14 @@ class Enclosure:
 
     def past_limit(self, held: int) -> bool:
         if self._cgroup:
-            return self._cgroup.killed_for_memory()
+            return self._cgroup.kills() > 0
         return bool(self.limit and held > self.limit)
 
     def close(self, code: int, stderr_tail: bytes) -> tuple[int, Status | None]:
         """Once all is gone: the job's exit code, and an ending that only the enclosure can know."""
         if not self._cgroup or not self.limit:
             return code, None
-        full = self._cgroup.killed_for_memory()
+        full = self._cgroup.kills()
         self._cgroup.remove()
         return code, endings.out_of_memory(self.limit, self.limit) if full else None
 

@@ -46,18 +46,27 @@ def not_set_up(message: str) -> Status:
     return _failed(Reason.SETUP, EXIT_REFUSED, message)
 
 
-def raised(message: str) -> Status:
-    return _failed(Reason.EXCEPTION, 1, message)
+def as_told(reason: Reason, message: str) -> Status:
+    """By the job's own process."""
+    return _failed(reason, EXIT_REFUSED if reason == Reason.SETUP else 1, message)
 
 
-def preempted() -> Status:
-    message = "Stopped from outside: its runner was told to end, as when a machine shuts down."
-    return _failed(Reason.PREEMPTED, EXIT_CANCELLED, message)
+def preempted(how: str = "its runner was told to end, as when a machine shuts down") -> Status:
+    return _failed(Reason.PREEMPTED, EXIT_CANCELLED, f"Stopped from outside: {how}.")
+
+
+def out_of_time(message: str) -> Status:
+    return _failed(Reason.TIMEOUT, EXIT_TIMEOUT, message)
 
 
 def timed_out(timeout: float) -> Status:
     message = f"Stopped at its time limit of {format_duration(timeout)}; raise `timeout` for more."
-    return _failed(Reason.TIMEOUT, EXIT_TIMEOUT, message)
+    return out_of_time(message)
+
+
+def gave_up(patience: float, why: str) -> Status:
+    message = f"Gave up after {format_duration(patience)}, its `queue_timeout`. {why}"
+    return out_of_time(message)
 
 
 def out_of_memory(limit: int, peak: int) -> Status:

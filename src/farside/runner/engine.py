@@ -16,6 +16,7 @@ from farside.runner.allowance import own_allowance
 from farside.runner.machine import LINUX
 from farside.runner.stage import Daemon, Engine
 
+NOT_EXECUTED = r"(?m)^(?:\[FATAL tini \(\d+\)\] exec .*|ERROR \(catatonit:\d+\): .*): ([\w ]+)$"
 _UNREACHABLE = r"[Cc]annot connect|[Uu]nable to connect|error during connect|failed to connect"
 
 
@@ -30,7 +31,9 @@ def choose(wanted: str, image: str, arguments: Sequence[str] = ()) -> Engine:
 def complaint(engine: Engine, said: str) -> str:
     """The cause in what the program printed, as one line with no full stop."""
     lines = [line.strip() for line in said.splitlines() if line.strip()]
-    lines = [line for line in lines if not re.search(r"^(See|Run) '.* --help'|level=", line)]
+    lines = [
+        line for line in lines if not re.search(r"^(See|Run) '.* --help'|^Usage:|level=", line)
+    ]
     errors = [line for line in lines if re.match(r"(?i)(docker: )?error", line)]
     line = (errors or lines or [f"{engine.program} said nothing"])[-1]
     return re.sub(r"(?i)^(docker: )?(error( response from daemon)?: )?", "", line).rstrip(".")
@@ -83,6 +86,10 @@ def image_id(engine: Engine, environment: Mapping[str, str] | None = None) -> st
     reply = ask(
         engine, "image", "inspect", "--format={{.Id}}", engine.image, environment=environment
     )
+    if reply.returncode and not re.search(r"(?i)no such image|image not known", reply.stderr):
+        raise TargetError(
+            f"{engine.program} cannot look for {engine.image}: {complaint(engine, reply.stderr)}."
+        )
     return None if reply.returncode else reply.stdout.strip()
 
 

@@ -25,6 +25,7 @@ from farside.runner.files import (
 RECORD = "job.json"
 FUNCTION = "function"
 ARGUMENTS = "arguments"
+FETCHED = "fetched.json"
 CANCEL = "cancel"
 OUTPUTS = "outputs"
 CHECKPOINT = "checkpoint"
@@ -64,7 +65,13 @@ class Progress(NamedTuple):
     def resources(self, spec: JobSpec) -> Resources:
         if not self.overrides:
             return spec.resources
-        return Resources(spec.cpus, self.overrides["memory"], spec.gpus)
+        return Resources(spec.cpus, self.overrides["memory"], spec.resources.gpus)
+
+
+def brief_events(data: bytes) -> bytes:
+    """The first and the last two. Between these lie only those that later ones outdate."""
+    lines = data.splitlines(keepends=True)
+    return b"".join(lines[:1] + lines[1:][-2:])
 
 
 def read_progress(read: Callable[[str], bytes]) -> Progress:
@@ -74,8 +81,7 @@ def read_progress(read: Callable[[str], bytes]) -> Progress:
     while True:
         # The runner's word comes last, so that it stands if the agent also gave one.
         lines = read(in_attempt(attempt, AGENT_EVENTS)).splitlines()
-        told = read(in_attempt(attempt, RUNNER_EVENTS)).splitlines()
-        lines += told[:1] + told[1:][-2:]  # Between these lie only earlier samples of usage.
+        lines += brief_events(read(in_attempt(attempt, RUNNER_EVENTS))).splitlines()
         events = {event.get("event"): event for event in json_lines(b"\n".join(lines))}
         end = events.get("ended")
         ended = Status.from_json(end["status"]) if end else None

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from farside.runner.copy import Copy
 
 _PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
-_ROOT = os.path.dirname(_PACKAGE)
+ROOT = os.path.dirname(_PACKAGE)
 
 _CPU_COUNT_VARIABLES = (
     "PYTHON_CPU_COUNT",
@@ -40,7 +40,7 @@ _CPU_COUNT_VARIABLES = (
 
 
 def python_command(
-    python: Sequence[str], module: str, *arguments: str, root: str = _ROOT
+    python: Sequence[str], module: str, *arguments: str, root: str = ROOT
 ) -> list[str]:
     """A command that calls `main` of a module of this very farside, installed there or not."""
     program = (
@@ -129,11 +129,23 @@ class Launch:
         return self.file(COPY) * self.record.code.copied + self.record.cwd
 
     @property
+    def contained(self) -> bool:
+        return bool(self.staging and self.staging.engine)
+
+    def view(self, path: str) -> str:
+        """Where the job itself finds a path of its project."""
+        return self.copy.path + path if self.copy and not self.contained else path
+
+    def place(self, name: str) -> str:
+        """The full path of an input's or a mount's name."""
+        return os.path.normpath(os.path.join(self.record.cwd, name))
+
+    @property
     def inputs(self) -> dict[str, str]:
         """Where the job finds each input."""
         if not self.record.code.copied:
             return dict(self.staged.inputs)
-        return {name: os.path.normpath(f"{self.record.cwd}/{name}") for name in self.staged.inputs}
+        return {name: self.view(self.place(name)) for name in self.staged.inputs}
 
     @property
     def _kit(self) -> str | None:
@@ -141,9 +153,9 @@ class Launch:
 
     @property
     def _inherited(self) -> Mapping[str, str]:
-        """A job in a copy has none of its submitter's variables but the secrets."""
+        """A container has none of the variables around it but the secrets."""
         outer = self.surroundings.environment
-        if not self.record.code.copied:
+        if not self.contained:
             return outer
         user = outer.get("USER") or outer.get("LOGNAME") or "farside"
         own = {"HOME": self.file(HOME), "USER": user, "LOGNAME": user}
@@ -154,14 +166,17 @@ class Launch:
         outer, spec, code = self._inherited, self.record.spec, self.record.code
         cores = len(self.cores)
         ours = {**startup_variables(spec, cores), **self.variables}
-        given, boot = {**outer, **ours}, f"{self._kit or _ROOT}/farside/runner/boot"
-        imported = (self._kit, *code.path) if self._kit else ()
-        if self.staged.python:
+        given, boot = {**outer, **ours}, f"{self._kit or ROOT}/farside/runner/boot"
+        imported = [self._kit, *map(self.view, code.path)] if self._kit else []
+        moved = [self.copy.path, *self.copy.tops] if self.copy and not self.contained else None
+        if self.staged.python and os.path.isabs(self.staged.python):
             ours["PATH"] = _joined(os.path.dirname(self.staged.python), given.get("PATH"))
         ours.update(
             {input_variable(name): path for name, path in self.inputs.items()},
             PYTHONPATH=_joined(boot, *imported, given.get("PYTHONPATH")),
-            PWD=self.record.cwd,
+            PWD=self.view(self.record.cwd),
+            FARSIDE_PATH=_joined(*imported),
+            FARSIDE_COPY=json.dumps(moved) if moved else "",
             FARSIDE_JOB_ID=self.record.id,
             FARSIDE_ATTEMPT=str(self.attempt),
             FARSIDE_CPUS=str(cpus_seen(self.resources, cores) or cores),
@@ -189,11 +204,13 @@ class Launch:
         record, python = self.record, self.staged.python
         if record.call:
             own, *flags = record.call.python
-            how = ["staged"] if python else []
             return python_command(
-                [python or own, *flags], "farside.runner.call", *how, root=self._kit or _ROOT
+                [python or own, *flags], "farside.runner.call", root=self._kit or ROOT
             )
         program, *words = record.command or ()
         if program == record.code.python and self._kit:
             program = python or "python3"
-        return [program, *words]
+        # A script that was named by its full path is the copy's.
+        scripts = (program, *(word for word in words if word.endswith((".py", ".sh", ".ipynb"))))
+        moved = {word: self.view(word) for word in scripts if self.copy and self.copy.has(word)}
+        return [moved.get(word, word) for word in (program, *words)]

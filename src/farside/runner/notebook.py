@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import asyncio
 import os
 import re
+import signal
+import subprocess
 import sys
 import tempfile
 from typing import Any
@@ -12,9 +15,11 @@ import nbclient
 import nbformat
 
 from farside.model.record import Code
+from farside.model.status import Reason
 from farside.runner.context import context
 from farside.runner.copy import snapshot_files
-from farside.runner.files import write_whole
+from farside.runner.files import write_json, write_whole
+from farside.runner.folder import FAILURE
 
 
 def _as_submitted(path: str) -> str:
@@ -27,6 +32,12 @@ def _as_submitted(path: str) -> str:
 
 
 class _Client(nbclient.NotebookClient):
+    async def async_start_new_kernel_client(self) -> Any:
+        client = await super().async_start_new_kernel_client()
+        # nbclient's own handlers race its shutdown. The kernel is signalled with the whole job.
+        asyncio.get_running_loop().call_soon(signal.signal, signal.SIGTERM, signal.SIG_DFL)
+        return client
+
     def output(self, outs: Any, msg: dict[str, Any], display_id: Any, cell_index: int) -> Any:
         """What the cells print is the job's output too."""
         content = msg["content"]
@@ -41,7 +52,7 @@ def main(path: str) -> None:
     try:
         with open(_as_submitted(path), encoding="utf-8-sig") as file:
             notebook = nbformat.read(file, as_version=4)  # type: ignore[no-untyped-call]
-    except (OSError, ValueError, nbformat.ValidationError) as problem:
+    except (OSError, ValueError, AttributeError, nbformat.ValidationError) as problem:
         sys.exit(f"{path} cannot be read as a notebook: {problem}")
     for cell in (cell for cell in notebook.cells if cell.cell_type == "code"):
         cell.update(outputs=[], execution_count=None)  # One that is not reached shows nothing old.
@@ -56,8 +67,15 @@ def main(path: str) -> None:
     with tempfile.TemporaryDirectory() as private:
         client.km.transport, client.km.ip = "ipc", f"{private}/kernel"
         try:
-            client.execute(cwd=os.path.dirname(os.path.abspath(path)), cleanup_kc=True)
-        except nbclient.exceptions.CellExecutionError:
+            # The kernel also sends what its subprocesses print.
+            unseen = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+            client.execute(cwd=os.path.dirname(os.path.abspath(path)), cleanup_kc=True, **unseen)
+        except nbclient.exceptions.CellExecutionError as error:
+            message = (
+                f"Cell {client.code_cells_executed} raised {error.ename}: {error.evalue[:300]}"
+            )
+            if attempt := os.environ.get("FARSIDE_ATTEMPT_DIR"):
+                write_json(f"{attempt}/{FAILURE}", {"reason": Reason.EXIT, "message": message})
             sys.exit(1)
         except nbclient.exceptions.DeadKernelError:
             sys.exit("The notebook's kernel died.")

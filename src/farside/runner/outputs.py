@@ -4,21 +4,34 @@ from __future__ import annotations
 
 import contextlib
 import glob
+import json
 import os
 from collections.abc import Iterator
 
 from farside.model.units import count_of
-from farside.runner.files import write_json
-from farside.runner.folder import COLLECTED, OUTPUTS
+from farside.runner.files import read_bytes, within, write_json
+from farside.runner.folder import COLLECTED, OUTPUTS, in_attempt
 from farside.runner.launch import Launch
 
 
-def files_under(path: str) -> Iterator[str]:
-    """The file at `path`, or every file in the folder there. Links to folders are not followed."""
-    if os.path.isfile(path):
-        yield path
-    for folder, _, names in os.walk(path):
-        yield from filter(os.path.isfile, (os.path.join(folder, name) for name in sorted(names)))
+def files_under(path: str, *, follow: bool = False) -> Iterator[str]:
+    """The file at `path`, or every file in the folder there.
+
+    A link to a folder is followed if that lies within `path`, or with `follow` anywhere.
+    """
+    top = os.path.realpath(path)
+
+    def walk(folder: str, above: list[str]) -> Iterator[str]:
+        real = os.path.realpath(folder)
+        if real not in above and (follow or within(real, top)):
+            with contextlib.suppress(OSError):
+                for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
+                    if entry.is_dir():
+                        yield from walk(entry.path, [*above, real])
+                    elif entry.is_file():
+                        yield entry.path
+
+    return iter([path]) if os.path.isfile(path) else walk(path, [])
 
 
 def _keep(path: str, kept: str, link: bool) -> None:
@@ -47,6 +60,12 @@ def collect(launch: Launch) -> Iterator[str]:
         if not belongs(path):
             os.unlink(path)
             yield f"The output {os.path.relpath(path, destination)!r} was a link to elsewhere."
+    earlier = (
+        read_bytes(launch.folder / in_attempt(n, COLLECTED)) for n in range(1, launch.attempt)
+    )
+    present = files_under(destination) if launch.record.spec.outputs else ()
+    own = {os.path.relpath(path, destination) for path in present}
+    own -= {name for listed in earlier for name in json.loads(listed or "[]")}
     for pattern in launch.record.spec.outputs:
         matches = glob.glob(os.path.join(glob.escape(workdir), pattern), recursive=True)
         files = [file for match in matches for file in files_under(match) if belongs(file)]
@@ -56,7 +75,9 @@ def collect(launch: Launch) -> Iterator[str]:
             name = os.path.relpath(path, workdir)
             untouched = launch.copy and launch.copy.untouched(path)
             try:
-                if name not in kept and not untouched:
+                if name in own and not os.path.samefile(path, f"{destination}/{name}"):
+                    yield f"The output folder has a {name!r} too, and that is the one kept."
+                elif name not in kept and name not in own and not untouched:
                     _keep(path, os.path.join(destination, name), link=bool(launch.copy))
                     kept[name] = path
             except OSError as problem:

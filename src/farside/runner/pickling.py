@@ -20,7 +20,7 @@ from typing import Any, BinaryIO
 
 import cloudpickle
 
-from farside.runner import reducers
+from farside.runner import reducers, relocation
 from farside.runner.parcel import Parcel, read_buffers
 
 _DEFINITIONS = (
@@ -190,6 +190,8 @@ def load_in_job(file: BinaryIO, main: dict[str, Any]) -> Any:
     class Unpickler(pickle.Unpickler):
         def find_class(self, module: str, name: str) -> Any:
             found = super().find_class(module, name)
+            if name == "PosixPath" and module.startswith("pathlib") and relocation.is_moved():
+                return relocation.relocated_path
             return namespace if found is _main_namespace else found
 
     unpickler = Unpickler(file, buffers=read_buffers(file))
@@ -200,4 +202,6 @@ def load_in_job(file: BinaryIO, main: dict[str, Any]) -> Any:
                 main[name] = thing
     for name, lines in unpickler.load().items():
         linecache.cache[name] = (0, None, lines, name)
+    if relocation.is_moved():
+        relocation.relocate_globals(main)
     return value

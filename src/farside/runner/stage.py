@@ -16,6 +16,7 @@ class Engine(NamedTuple):
     program: str
     image: str  # A name, or the path of a Dockerfile.
     arguments: Sequence[str] = ()  # The user's own, for `run`.
+    kind: str | None = None  # The class that stages the image, if it is not Docker's or Podman's.
 
     @property
     def is_podman(self) -> bool:
@@ -29,8 +30,11 @@ class Staging(NamedTuple):
     helper: str  # A Python with farside's own dependencies, to do the work.
     engine: Engine | None = None
     python: str | None = None  # To run the job, or to build on. None is the image's.
+    version: str | None = None  # Or else the version of a Python to find or fetch.
     kit: str | None = None  # Folder of farside and cloudpickle, for any Python but the submitter's.
     indexes: Index = ()
+    uv: str | None = None  # Set where the helper has none.
+    sent: Mapping[str, str] = {}  # Blobs that list the files of inputs, by name.
 
     def to_json(self) -> dict[str, Any]:
         return {**self._asdict(), "engine": self.engine and self.engine._asdict()}
@@ -52,6 +56,7 @@ class Staged(NamedTuple):
     """The outcome, which is stored with each attempt's grant."""
 
     inputs: Mapping[str, str] = {}  # Paths by name.
+    linked: Sequence[str] = ()  # What links in those lead to, outside them.
     python: str | None = None  # None is the submitter's, or in a container that there is none.
     environment: str | None = None  # The virtual environment that `python` is in, if one was built.
     image: str | None = None  # Its id.

@@ -118,6 +118,7 @@ class Supervisor:
 
         def on_signal() -> None:
             if signal.SIGTERM in os.read(woken, 4096):
+                self.check_cancelled()
                 self._stop(endings.preempted(), self._launch.grace)
 
         self.readers[woken] = on_signal
@@ -228,14 +229,15 @@ class Supervisor:
         code, ending = self._enclosure.close(self._exit_code or 0, tail)
         if ending and ending.reason == Reason.SETUP and self._failure:
             ending = None  # The job's own process knows better why it did not start.
-        ending = self._verdict or ending
+        # Whoever stopped it from outside may have told the enclosure more.
+        vague = self._verdict is None or self._verdict.reason == Reason.PREEMPTED
+        ending = (ending or self._verdict) if vague else self._verdict
         full = ending is not None and ending.reason == Reason.OUT_OF_MEMORY
         usage = self._enclosure.usage(out_of_memory=full)
         if limit and full:
             ending = endings.out_of_memory(limit, usage.peak_memory)
         if ending is None and self._failure and code:
-            setup = self._failure["reason"] == Reason.SETUP
-            ending = (endings.not_set_up if setup else endings.raised)(self._failure["message"])
+            ending = endings.as_told(Reason(self._failure["reason"]), self._failure["message"])
         elif ending is None and not code and (over or not self._launch.record.call):
             ending = endings.succeeded()
         else:

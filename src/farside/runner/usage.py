@@ -134,7 +134,7 @@ class CgroupMeter(Meter):
 
     def killed_for_memory(self) -> bool:
         memory = self._cgroups.get("memory")
-        return memory is not None and memory.killed_for_memory()
+        return memory is not None and memory.kills() > 0
 
     def count_ended(self, usage: resource.struct_rusage) -> None:
         """That was the engine's command, not the job."""

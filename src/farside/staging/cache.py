@@ -8,6 +8,7 @@ import json
 import os
 from collections.abc import Callable
 
+from farside.agent.home import HOST, runtime_folder
 from farside.runner.files import private, remove_tree
 
 
@@ -24,18 +25,19 @@ def once(path: str, make: Callable[[str], object], waiting: Callable[[], object]
     if os.path.lexists(path):
         return path
     os.makedirs(os.path.dirname(path), 0o700, exist_ok=True)
-    with open(f"{path}.lock", "ab", opener=private) as lock:
+    with open(f"{runtime_folder()}/{key_of(path)}.once", "ab", opener=private) as lock:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             waiting()
             fcntl.flock(lock, fcntl.LOCK_EX)
         if not os.path.lexists(path):
-            draft = f"{path}.draft"
+            draft = f"{path}.{key_of(HOST)[:6]}"
             remove_tree(draft)  # A killed maker's.
             try:
                 make(draft)
-                os.rename(draft, path)
+                if not os.path.lexists(path):  # Another host that shares the folder may be first.
+                    os.rename(draft, path)
             finally:
                 remove_tree(draft)
     return path

@@ -17,13 +17,16 @@ from farside.model.environment import Environment, Index, canonical, name_of
 from farside.model.errors import TargetError
 from farside.model.python import Python
 from farside.model.units import count_of, format_duration
-from farside.runner.files import read_json, remove_tree
+from farside.runner.files import read_bytes, remove_tree
 from farside.staging.cache import key_of, once
 from farside.staging.indexes import Indexes
 from farside.staging.places import Command, Place
 from farside.staging.reporter import Reporter
 
 _STAND_IN = "farside-stand-in"
+_SOURCES = ("index-url", "extra-index-url", "find-links", "no-index")
+LEFT_OUT = "left-out.txt"
+_PASSING = r"(?i)failed to (fetch|download)|request failed|timed out|no space left"
 _STEPS = r"\s*(Resolved|Download|Building|Built|Prepared|Installed)\b"
 
 
@@ -35,10 +38,10 @@ class Builder:
     """`across` builds with the place's own Python for `base`, which cannot be run here."""
 
     def __init__(
-        self, home: Home, blob: str, place: Place, index: Index, reporter: Reporter
+        self, home: Home, wanted: Environment, place: Place, index: Index, reporter: Reporter
     ) -> None:
         self._home = home
-        self._wanted = Environment(**read_json(f"{home.blobs}/{blob}"))
+        self._wanted = wanted
         self._place = place
         self._indexes = Indexes([*index, *self._wanted.indexes], self._wanted.gpu)
         self._reporter = reporter
@@ -57,7 +60,7 @@ class Builder:
             site = Path(folder, f"lib/python{builder.version}/site-packages")
             _stand_in_for(base.installed, site)
             with tempfile.TemporaryDirectory(dir=self._home.environments) as scratch:
-                self._install_what_can_be(Path(scratch), flags, compile=not across)
+                left_out = self._install_what_can_be(Path(scratch), flags, compile=not across)
         except _Failed as failure:
             for line in str(failure).splitlines()[-30:]:
                 self._reporter.note(line)
@@ -67,23 +70,30 @@ class Builder:
         # Not --system-site-packages, which would pass over a base that is itself virtual.
         adds = "".join(f"import site; site.addsitedir({path!r})\n" for path in base.sites)
         (site / "zz_farside.pth").write_text(adds)
+        Path(folder, LEFT_OUT).write_text("".join(left_out), "utf-8")
         count, took = len(list(site.glob("*.dist-info"))), time.monotonic() - began
-        self._reporter.note(f"Installed {count_of(count, 'package')} in {format_duration(took)}.")
+        packages = count_of(count, "package") + f" for {self._wanted.origin}" * bool(
+            self._wanted.origin
+        )
+        self._reporter.note(f"Installed {packages} in {format_duration(took)}.")
 
-    def _install_what_can_be(self, scratch: Path, flags: list[str], *, compile: bool) -> None:
-        wanted = self._wanted
+    def _install_what_can_be(self, scratch: Path, flags: list[str], *, compile: bool) -> list[str]:
+        """Returns a line for what was left out."""
+        wanted, left_out = self._wanted, list[str]()
         required, optional = list(wanted.required), list(wanted.optional)
         for name, blob in wanted.wheels.items():
             shutil.copyfile(f"{self._home.blobs}/{blob}", scratch / name)
         while True:
             try:
-                return self._install([*required, *optional], scratch, flags, compile)
+                self._install([*required, *optional], scratch, flags, compile)
+                return left_out
             except _Failed as failure:
                 named = set(map(canonical, re.findall(r"\w[\w.-]*\w", _cause(failure))))
-                if not (blamed := [each for each in optional if name_of(each) in named]):
+                blamed = [each for each in optional if name_of(each) in named]
+                if not blamed or re.search(_PASSING, str(failure)):  # The outcome is kept for good.
                     raise
                 optional = [each for each in optional if each not in blamed]
-                self._reporter.note(f"Left out {', '.join(blamed)}: {_cause(failure)}")
+                left_out.append(f"Left out {', '.join(blamed)}: {_cause(failure)}\n")
 
     def _install(
         self, requirements: list[str], scratch: Path, flags: list[str], compile: bool
@@ -147,14 +157,39 @@ def _cause(failure: _Failed) -> str:
     return f"{': '.join(causes)[:500].rstrip('.')}."
 
 
+def _make_empty(folder: str, base: Python) -> None:
+    """It gives `python` the right meaning, hides the machine's own packages, and needs no uv."""
+    os.makedirs(f"{folder}/lib/python{base.version}/site-packages")
+    os.mkdir(f"{folder}/bin")
+    adopt(Path(folder), base)
+
+
+def adopt(folder: Path, base: Python) -> None:
+    """Make a folder that is laid out as an environment belong to a Python."""
+    for name in ("python", "python3", f"python{base.version}"):
+        (folder / "bin" / name).symlink_to(base.executable)
+    home = os.path.dirname(base.executable)
+    (folder / "pyvenv.cfg").write_text(f"home = {home}\ninclude-system-site-packages = false\n")
+
+
 def ensure_environment(
-    home: Home, blob: str, place: Place, index: Index, reporter: Reporter
+    home: Home, wanted: Environment, place: Place, index: Index, reporter: Reporter
 ) -> str:
-    """The folder of the environment that `blob` describes, built now unless it was before."""
+    """The folder of that environment, built now unless it was before."""
     base = place.python()
     assert base is not None
-    return once(
-        f"{home.environments}/{key_of(blob, place.identity, base)}",
-        lambda draft: Builder(home, blob, place, index, reporter).build(draft, base),
+    # Logins change more often than what they give access to.
+    sources = [re.sub(r"//[^/]*@", "//", value) for name, value in index if name in _SOURCES]
+    empty = not wanted.required and not wanted.optional
+    folder = once(
+        f"{home.environments}/{key_of(wanted, place.identity, base, [] if empty else sources)}",
+        lambda draft: (
+            _make_empty(draft, base)
+            if empty
+            else Builder(home, wanted, place, index, reporter).build(draft, base)
+        ),
         lambda: reporter.progress("Waiting for another job to build its environment."),
     )
+    for line in read_bytes(f"{folder}/{LEFT_OUT}").decode().splitlines():
+        reporter.note(line)
+    return folder

@@ -3,15 +3,22 @@
 from __future__ import annotations
 
 import contextlib
+import glob
 import json
 import os
+import platform
 import subprocess
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache
 from typing import NamedTuple, Protocol
 
+from farside.agent.home import HOST, Home
 from farside.model.errors import TargetError
 from farside.model.python import Python
+from farside.runner.machine import find_python
+from farside.runner.stage import Staged
+from farside.staging.cache import once
+from farside.staging.tools import own_uv
 
 # Prints the fields of a `Python`. It must run on any Python 3, if only to be refused by version.
 PROBE = """
@@ -48,6 +55,9 @@ class Place(Protocol):
 
     def python(self) -> Python | None: ...
 
+    def staged(self) -> Staged:
+        """What a job needs to know of it, beyond its Python."""
+
     def uv(self) -> str:
         """A uv on this machine that can run there."""
 
@@ -76,18 +86,37 @@ def run_here(
     return process.returncode
 
 
-def own_uv() -> str:
-    from uv import find_uv_bin
+def python_of_version(version: str, home: Home, uv: str | None) -> str | None:
+    """One of this machine's; else, if given a uv, one that it fetches."""
+    if found := find_python(version):
+        return found
+    if not uv:
+        return None
 
-    return os.path.realpath(find_uv_bin())
+    def fetch(folder: str) -> None:
+        words = [uv, "python", "install", "--no-bin", f"--install-dir={folder}", version]
+        if (reply := subprocess.run(words, capture_output=True, errors="replace")).returncode:
+            cause = reply.stderr.strip().rpartition("\n")[2].rpartition(": ")[2]
+            raise TargetError(
+                f"{HOST} has no Python {version}, and could not download one ({cause}); put one on "
+                "its PATH with the target's `setup`, or name another in its `python`."
+            )
+
+    folder = once(f"{home.path}/tools/python-{version}-{platform.machine()}", fetch)
+    return glob.glob(f"{glob.escape(folder)}/*-{version}.*/bin/python{version}")[0]
 
 
 class Host:
-    """A Python of this machine."""
+    """A Python of this machine. A `bare` one is taken to have no packages."""
 
-    def __init__(self, executable: str) -> None:
+    def __init__(self, executable: str, uv: str | None = None, *, bare: bool = False) -> None:
         self.title = self.identity = executable
         self.python = cache(self._probe)
+        self.bare = bare
+        self._uv = uv
+
+    def staged(self) -> Staged:
+        return Staged()
 
     def _probe(self) -> Python:
         try:
@@ -97,10 +126,11 @@ class Host:
             raise TargetError(
                 f"The target's `python`, {self.title}, cannot run: {cause}."
             ) from None
-        return probed(reply.stdout.decode())
+        found = probed(reply.stdout.decode())
+        return found._replace(sites=[], installed=[]) if self.bare else found
 
     def uv(self) -> str:
-        return own_uv()
+        return self._uv or own_uv()
 
     def run(self, command: Command, hear: Callable[[str], None]) -> int:
         inherited = {n: value for n, value in os.environ.items() if not n.startswith("UV_")}

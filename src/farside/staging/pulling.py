@@ -16,7 +16,7 @@ from farside.agent.home import Home
 from farside.model.errors import TargetError
 from farside.model.record import Code
 from farside.model.units import format_duration, format_progress
-from farside.runner.copy import Copy
+from farside.runner.copy import Copy, build_context
 from farside.runner.engine import complaint
 from farside.runner.stage import Engine
 from farside.staging.cache import key_of
@@ -64,7 +64,8 @@ def _lines(terminal: int) -> Iterator[str]:
 
 def pull(engine: Engine, reporter: Reporter) -> None:
     began, progress, said = time.monotonic(), PullProgress(), ""
-    reporter.progress(f"Pulling {engine.image}.")
+    name = engine.image.partition("@")[0].rpartition("/")[2]
+    reporter.progress(f"Pulling {name}.")
     ours, theirs = os.openpty()  # Only a terminal is told of bytes.
     fcntl.ioctl(theirs, termios.TIOCSWINSZ, struct.pack("4H", 200, 200, 0, 0))
     words = [engine.program, "pull", engine.image]
@@ -73,7 +74,7 @@ def pull(engine: Engine, reporter: Reporter) -> None:
         for line in _lines(ours):
             said = f"{said[-4000:]}\n{line}"
             if so_far := progress.read(line):
-                reporter.progress(f"Pulling {engine.image}: {so_far}.")
+                reporter.progress(f"Pulling {name}: {so_far}.")
     os.close(ours)
     if process.returncode:
         cause, cure = complaint(engine, said), "check the network, or choose another `image`"
@@ -83,24 +84,28 @@ def pull(engine: Engine, reporter: Reporter) -> None:
     reporter.note(f"Pulled {engine.image} in {format_duration(time.monotonic() - began)}.")
 
 
-def build(engine: Engine, home: Home, code: Code, reporter: Reporter, *flags: str) -> str:
-    """Build the engine's Dockerfile, in its folder as that was at submit. Returns its id."""
+def build(engine: Engine, home: Home, code: Code, cwd: str, reporter: Reporter, *flags: str) -> str:
+    """Build the engine's Dockerfile, with the files as they were at submit. Returns its id."""
     said, name = list[str](), os.path.basename(engine.image)
 
     def hear(line: str) -> None:
         said.append(line)
         if re.match(r"(?i)step \d|#\d+ \[", line):
-            reporter.progress(f"Building {name}: {line[:100]}")
+            reporter.progress(f"Building {name}, {line[:100].replace(': ', '', 1)}")
 
     with tempfile.TemporaryDirectory(dir=home.path) as folder:
         Copy(code, home.blobs, f"{folder}/copy", mtime=0).unpack()
         file, tag = f"{folder}/copy{engine.image}", f"farside-build:{key_of(engine.image)}"
         words = ["build", "--force-rm", f"--file={file}", f"--tag={tag}", f"--iidfile={folder}/id"]
-        if run_here([engine.program, *words, *flags, os.path.dirname(file)], os.environ, hear):
+        if run_here(
+            [engine.program, *words, *flags, f"{folder}/copy{build_context(engine.image, cwd)}"],
+            os.environ,
+            hear,
+        ):
             for line in said[-30:]:
                 reporter.note(line)
-            raise TargetError(
-                f"{name} could not be built: {complaint(engine, chr(10).join(said))}."
-            )
+            cause = complaint(engine, "\n".join(said))
+            hint = " Only files that travel can be copied." * ("COPY" in cause.upper())
+            raise TargetError(f"{name} could not be built: {cause}.{hint}")
         with open(f"{folder}/id") as built:
             return built.read().strip()

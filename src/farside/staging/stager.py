@@ -3,75 +3,144 @@
 from __future__ import annotations
 
 import contextlib
+import glob
+import importlib.util
+import itertools
 import json
 import os
+import shutil
 import signal
+import site
 import sys
 import threading
 import traceback
+from collections.abc import Collection
 
 from farside.agent.home import Home
 from farside.agent.link import revive
 from farside.model.attachments import is_remote, job_of
+from farside.model.environment import Environment
 from farside.model.errors import Error, TargetError
 from farside.model.record import Record
+from farside.runner.copy import outermost
+from farside.runner.files import read_json, within
 from farside.runner.folder import OUTPUTS
 from farside.runner.stage import Staged, Staging
+from farside.staging.cache import once
 from farside.staging.environment import ensure_environment
 from farside.staging.image import Image
-from farside.staging.places import Host, Place
+from farside.staging.pip import pip_indexes
+from farside.staging.places import Host, Place, python_of_version
 from farside.staging.reporter import Reporter
 
+_BUCKET_LIBRARIES = {"s3": "boto3", "gs": "obstore"}
 
-def _input(home: Home, name: str, source: str, reporter: Reporter) -> str:
-    if is_remote(source):
-        from farside.staging.inputs import fetch
 
-        reporter.progress(f"Fetching {name}.")
-        return fetch(
-            source, f"{home.path}/inputs", lambda so: reporter.progress(f"Fetching {name}: {so}.")
+class Stager:
+    def __init__(self, home: Home, record: Record, staging: Staging, reporter: Reporter) -> None:
+        self._home, self._record, self._reporter = home, record, reporter
+        own = pip_indexes(os.environ) if staging.uv else []  # A server's, such as its mirror.
+        self._staging = staging._replace(indexes=[*own, *staging.indexes])
+
+    def stage(self) -> Staged:
+        staged, inputs = self._staged_python(), {}
+        for name, source in self._record.spec.inputs.items():
+            try:
+                inputs[name] = self._input(name, source)
+            except TargetError as problem:
+                raise TargetError(f"The input {name!r} could not be fetched. {problem}") from None
+        linked = self._linked(inputs.values()) if self._staging.engine else []
+        return staged._replace(inputs=inputs, linked=linked)
+
+    def _linked(self, inputs: Collection[str]) -> list[str]:
+        """What a container must also see for the links near the top of its inputs to hold."""
+        walks = (itertools.islice(os.walk(path), 200) for path in inputs)
+        paths = (
+            f"{at}/{n}"
+            for walk in walks
+            for at, folders, files in walk
+            for n in folders + files[:500]
         )
-    job = job_of(source)
-    path = os.path.normpath(home.job(job[0]) / f"{OUTPUTS}/{job[1]}") if job else source
-    if not os.path.exists(path):
-        raise TargetError(f"Job {job[0]} has no output {job[1]!r}." if job else f"{path} is gone.")
-    return path
+        reals = {os.path.realpath(path) for path in paths if os.path.islink(path)}
+        if len(reals) > 20:  # As in a model hub's cache, where all lie in one folder.
+            reals = set(map(os.path.dirname, reals))
+        root = self._record.code.root
+        outside = (real for real in reals if not any(within(real, path) for path in inputs))
+        return outermost(
+            real for real in outside if os.path.exists(real) and not within(root, real)
+        )[:100]
 
+    def _place(self) -> Place | None:
+        home, record, staging = self._home, self._record, self._staging
+        if staging.engine and staging.engine.kind:
+            module, name = staging.engine.kind.split(":")
+            kind = getattr(importlib.import_module(module), name)
+            return kind(home, record, staging, self._reporter)  # type: ignore[no-any-return]
+        if staging.engine:
+            return Image(home, record, staging, self._reporter)
+        if staging.python:
+            return Host(os.path.expanduser(staging.python), staging.uv)
+        if staging.version:
+            needed = bool(record.call or record.code.environment)
+            found = python_of_version(staging.version, home, staging.uv if needed else None)
+            return Host(found or sys.executable, staging.uv, bare=True)
+        return None
 
-def stage(home: Home, record: Record, staging: Staging, reporter: Reporter) -> Staged:
-    staged = Staged()
-    place: Place | None = None
-    if staging.engine:
-        place = Image(home, record, staging, reporter)
-        staged = place.staged()
-    elif staging.python:
-        place = Host(staging.python)
-    if place:
-        staged = _with_python(staged, place, home, record, staging, reporter)
-    inputs = {}
-    for name, source in record.spec.inputs.items():
-        try:
-            inputs[name] = _input(home, name, source, reporter)
-        except TargetError as problem:
-            raise TargetError(f"The input {name!r} could not be fetched. {problem}") from None
-    return staged._replace(inputs=inputs)
-
-
-def _with_python(
-    staged: Staged, place: Place, home: Home, record: Record, staging: Staging, reporter: Reporter
-) -> Staged:
-    python = place.python()
-    if record.call or record.code.environment:
-        need = "a function" if record.call else "`packages`"
-        if not python or tuple(map(int, python.version.split("."))) < (3, 9):
+    def _staged_python(self) -> Staged:
+        if not (place := self._place()):
+            return Staged()
+        python, blob = place.python(), self._record.code.environment
+        staged = place.staged()._replace(python=python and python.executable)
+        recent = python and tuple(map(int, python.version.split("."))) >= (3, 9)
+        if (self._record.call or blob) and not recent:
+            need = "a function" if self._record.call else "`packages`"
             raise TargetError(
                 f"{place.title} has {f'Python {python.version}' if python else 'no Python'}, and "
                 f"{need} needs Python 3.9 or later; choose another, or set the target's `python`."
             )
-    if not python or not record.code.environment:
-        return staged._replace(python=python and python.executable)
-    folder = ensure_environment(home, record.code.environment, place, staging.indexes, reporter)
-    return staged._replace(python=f"{folder}/bin/python", environment=folder)
+        if not blob and not (isinstance(place, Host) and place.bare):
+            return staged
+        wanted = Environment(**read_json(f"{self._home.blobs}/{blob}")) if blob else Environment()
+        folder = ensure_environment(
+            self._home, wanted, place, self._staging.indexes, self._reporter
+        )
+        return staged._replace(python=f"{folder}/bin/python", environment=folder)
+
+    def _input(self, name: str, source: str) -> str:
+        cache, progress = f"{self._home.path}/inputs", self._reporter.progress
+        if is_remote(source):
+            from farside.staging.inputs import fetch
+
+            self._provide(_BUCKET_LIBRARIES.get(source.partition(":")[0]))
+            progress(f"Fetching {name}.")
+            return fetch(source, cache, lambda so_far: progress(f"Fetching {name}: {so_far}."))
+        if blob := self._staging.sent.get(name):
+            sent = read_json(f"{self._home.blobs}/{blob}")
+            folder = once(f"{cache}/{blob}", lambda draft: self._lay_out(sent, draft))
+            return f"{folder}/{sent['name']}"
+        job = job_of(source)
+        path = os.path.normpath(self._home.job(job[0]) / f"{OUTPUTS}/{job[1]}") if job else source
+        if not os.path.exists(path):
+            raise TargetError(
+                f"Job {job[0]} has no output {job[1]!r}." if job else f"{path} is gone."
+            )
+        return os.path.realpath(path)
+
+    def _lay_out(self, sent: dict[str, dict[str, tuple[str, bool]]], folder: str) -> None:
+        os.makedirs(f"{folder}/{sent['name']}" if not sent["files"] else folder)
+        for name, (digest, executable) in sent["files"].items():
+            os.makedirs(os.path.dirname(path := f"{folder}/{name}"), exist_ok=True)
+            (shutil.copyfile if executable else os.link)(f"{self._home.blobs}/{digest}", path)
+            os.chmod(path, 0o500 if executable else 0o400)
+
+    def _provide(self, library: str | None) -> None:
+        """On a machine with no farside of its own, install what this helper needs."""
+        if library and self._staging.uv and not importlib.util.find_spec(library):
+            here, wanted = Host(sys.executable, self._staging.uv, bare=True), Environment([library])
+            folder = ensure_environment(
+                self._home, wanted, here, self._staging.indexes, self._reporter
+            )
+            site.addsitedir(glob.glob(f"{glob.escape(folder)}/lib/*/site-packages")[0])
 
 
 def _outlive_no_agent(home: Home) -> None:
@@ -93,8 +162,8 @@ def main() -> None:
 
     reporter = Reporter(lambda text: send(note=text), lambda text: send(progress=text))
     try:
-        staged = stage(home, Record.from_json(record), Staging.from_json(staging), reporter)
-        send(staged=staged._asdict())
+        stager = Stager(home, Record.from_json(record), Staging.from_json(staging), reporter)
+        send(staged=stager.stage()._asdict())
     except Error as problem:
         send(error=str(problem))
     except Exception as problem:

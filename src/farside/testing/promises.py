@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -37,7 +38,8 @@ class Conformance:
         tmp_path_factory: pytest.TempPathFactory,
         monkeypatch: pytest.MonkeyPatch,
     ) -> Harness:
-        if reason := harness.exceptions.get(int(request.node.name.split("_")[1])):
+        reasons = (why for n, why in harness.exceptions.items() if f"_{n}_" in request.node.name)
+        if reason := next(reasons, None):
             pytest.skip(f"a declared exception: {reason}")
         monkeypatch.chdir(tmp_path_factory.mktemp("work"))
         return harness
@@ -120,7 +122,7 @@ class Conformance:
     def test_5_a_job_says_why_it_waits_and_why_it_died(self, target: Harness) -> None:
         blocker = target.fill()
         job = target.command(["sleep", "600"], timeout=0.2).submit()
-        wait_for(lambda: job.status().message.startswith("Waiting for 1 CPU"))
+        wait_for(lambda: re.match("Waiting for .*CPU", job.status().message))
         assert job.status().state == "queued"
         blocker.cancel()
         message = job.wait().message

@@ -1,0 +1,191 @@
+"""The part of a queue that is the same on a machine and on a cluster: from a ticket to a job that
+lacks only resources, and from there to its end. Its state is on disk, so any agent can go on."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import selectors
+import time
+import traceback
+from collections.abc import Callable, Iterator
+
+from farside.agent.entry import Entry
+from farside.agent.home import Home
+from farside.agent.interpreters import Interpreters
+from farside.agent.stagers import Stagers
+from farside.agent.ticket import Ticket
+from farside.model.retry import retry_with
+from farside.model.spec import Options
+from farside.model.status import State, Status
+from farside.runner import endings
+from farside.runner.files import append, discard
+from farside.runner.folder import AGENT_EVENTS, CANCEL, JobFolder, Progress, in_attempt
+
+
+class Intake:
+    pause = 0.5  # The longest that `schedule` may go uncalled.
+    watched = False  # Whether any client waits for news.
+
+    def __init__(
+        self,
+        home: Home,
+        interpreters: Interpreters,
+        selector: selectors.BaseSelector,
+        changed: Callable[[str], None],
+    ) -> None:
+        self._home = home
+        self._interpreters = interpreters
+        self._selector = selector
+        self._changed = changed
+        self._stagers = Stagers(home, selector, self._staged)
+        self._jobs: dict[str, Entry] = {}
+        self._dependents: dict[str, set[str]] = {}
+        self._deadlines: dict[str, float] = {}  # Of the jobs that will not wait for ever.
+        self._ended: list[str] = []  # Whose dependents have yet to hear of it.
+
+    @property
+    def needed(self) -> bool:
+        """Whether any job would miss the agent."""
+        return bool(self._jobs)
+
+    def _advance(self, job: Entry) -> None:
+        """Work out from its folder what comes next for a job."""
+        raise NotImplementedError
+
+    def _presence(self, job: Entry) -> str | bool:
+        """For a job that is ready: why it waits, or True if it has resources."""
+        raise NotImplementedError
+
+    def _place(self) -> None:
+        """Give resources to the jobs that can have them."""
+        raise NotImplementedError
+
+    def notice_cancel(self, id: str) -> None:
+        raise NotImplementedError
+
+    def accept(self, ids: list[str]) -> None:
+        """Take up tickets: new ones, or those that an earlier agent left."""
+        new = []
+        for id in ids:
+            if id not in self._jobs and os.path.exists(self._home.ticket(id)):
+                with self._isolated(id):
+                    ticket = Ticket.read(self._home.ticket(id))
+                    new.append(job := Entry.of(self._home.job(id), ticket))
+                    self._jobs[id] = job
+                    if patience := job.record.spec.queue_timeout:
+                        self._deadlines[id] = job.arrived / 1e9 + patience
+        for job in sorted(new, key=lambda job: job.arrived):
+            with self._isolated(job.record.id):
+                self._advance(job)
+
+    def observe(self, id: str, asker: str | None = None, waiting: bool = False) -> str | bool:
+        """Why the job waits; else whether it has resources. `asker` is the job that asks."""
+        if not (job := self._jobs.get(id)):
+            return False
+        if job.after:
+            return f"Waiting for {', '.join(sorted(job.after))} to succeed."
+        return self._stagers.progress(job) or self._presence(job)
+
+    def withdraw(self, id: str) -> bool:
+        waits = isinstance(self.observe(id), str)
+        if waits:
+            self._cancel(self._jobs[id])
+        return waits
+
+    def _cancel(self, job: Entry, ending: Status | None = None) -> None:
+        with self._isolated(job.record.id):
+            job.verdict = ending
+            append(job.folder / CANCEL, b"")
+            self.notice_cancel(job.record.id)
+
+    def schedule(self) -> None:
+        """Start all that can start."""
+        while self._ended:
+            for id in self._dependents.pop(self._ended.pop(), ()):
+                if id in self._jobs:
+                    with self._isolated(id):
+                        self._advance(self._jobs[id])
+        self._place()
+        self._stagers.start()
+        for id in [id for id, deadline in self._deadlines.items() if deadline < time.time()]:
+            del self._deadlines[id]
+            job = self._jobs[id]
+            if job.progress.attempt == 1 and isinstance(why := self.observe(id), str):
+                self._cancel(job, endings.gave_up(job.record.spec.queue_timeout or 0, why))
+        if self._ended:
+            self.schedule()
+
+    @contextlib.contextmanager
+    def _isolated(self, id: str) -> Iterator[None]:
+        """A job that is damaged, or cannot be written to, must not hold up the others."""
+        try:
+            yield
+        except Exception as problem:
+            traceback.print_exc()
+            with contextlib.suppress(Exception):
+                folder = self._home.job(id)
+                if not (progress := folder.progress()).ended:
+                    ending = endings.not_set_up(f"The agent could not run it: {problem}.")
+                    record_end(folder, progress, ending, retry=None)
+            self._forget(id)
+
+    def _prepare(self, job: Entry) -> bool:
+        """For a job that has not begun: whether it lacks only resources. It may be ended here."""
+        if job.folder.cancelled():
+            self._end(job, job.verdict or endings.cancelled_unstarted(job.progress.attempt))
+        elif unmet := self._check_after(job):
+            self._end(job, endings.cancelled(unmet))
+        else:
+            if not job.after and not job.ready:
+                self._stagers.request(job)
+            return job.ready
+        return False
+
+    def _check_after(self, job: Entry) -> str | None:
+        """Note which jobs this one still waits for, and say so if one of them cannot succeed."""
+        after = job.record.spec.after if job.progress.attempt == 1 else ()
+        for other in list(job.after or after):
+            if other not in self._jobs:
+                self.accept([other])
+            if other in self._jobs:
+                job.after.add(other)
+                self._dependents.setdefault(other, set()).add(job.record.id)
+                continue
+            job.after.discard(other)
+            ended = self._home.job(other).progress().ended
+            if not ended or ended.state != State.SUCCEEDED:
+                fate = ended.headline if ended else "unknown to this machine"
+                return f"Cancelled, because it was to run after {other}, whose state is {fate}."
+        return None
+
+    def _staged(self, job: Entry, problem: str | None) -> None:
+        with self._isolated(job.record.id):
+            if problem:
+                self._end(job, endings.not_set_up(problem))
+            else:
+                self._advance(job)
+
+    def _end(self, job: Entry, ending: Status) -> None:
+        """End an attempt that no runner will speak for."""
+        status = endings.of_attempt(ending, job.progress.attempt, job.progress.usage)
+        retry = retry_with(job.record.spec, job.need.resources, status, job.pool.memory)
+        record_end(job.folder, job.progress, ending, None if job.folder.cancelled() else retry)
+        job.false_starts = 0
+        self._advance(job)
+
+    def _forget(self, id: str) -> None:
+        with contextlib.suppress(OSError):
+            discard(self._home.ticket(id))
+        if job := self._jobs.pop(id, None):
+            self._stagers.withdraw(job)
+        self._deadlines.pop(id, None)
+        self._ended.append(id)
+        self._changed(id)
+
+
+def record_end(
+    folder: JobFolder, progress: Progress, ending: Status, retry: Options | None
+) -> None:
+    folder.make(in_attempt(progress.attempt))
+    folder.end(AGENT_EVENTS, endings.of_attempt(ending, progress.attempt, progress.usage), retry)

@@ -1,0 +1,85 @@
+"""Hands an attempt to a runner from the interpreter that suits it, and takes the runner back."""
+
+from __future__ import annotations
+
+import json
+import os
+import socket
+from collections.abc import Mapping
+
+from farside.agent.entry import Entry
+from farside.agent.home import Home
+from farside.agent.interpreters import Interpreters
+from farside.agent.link import connect, listen
+from farside.agent.ticket import Ticket
+from farside.model.status import Status
+from farside.runner import endings
+from farside.runner.files import read_bytes
+from farside.runner.folder import AGENT_EVENTS, IMPORTED, in_attempt
+
+
+class Launcher:
+    def __init__(self, home: Home, interpreters: Interpreters) -> None:
+        self._home = home
+        self._interpreters = interpreters
+
+    def start(self, job: Entry, share: Mapping[str, object]) -> socket.socket:
+        """Returns a connection that closes when the runner has finished, or has died."""
+        record, attempt = job.record, job.progress.attempt
+        job.environment = Ticket.read(self._home.ticket(record.id)).environment()
+        memory = job.progress.overrides.get("memory", record.spec.memory)
+        grant = {"attempt": attempt, "memory": memory, **share}
+        if job.staged:
+            grant["staged"] = job.staged._asdict()
+        job.folder.make(in_attempt(attempt))
+        job.folder.note(attempt, AGENT_EVENTS, "granted", **grant)
+        modules = self._interpreters.modules(record)
+        wanted = job.recipe(modules, self._home.blobs)
+        if job.false_starts == 2 and wanted.warm:  # Once may be an upgrade; twice is a pattern.
+            self._interpreters.unsafe.add(wanted)
+        if wanted in self._interpreters.unsafe:
+            wanted = job.recipe(None, self._home.blobs)
+        path = self._home.runner_socket(record.id, attempt)
+        with listen(path) as listener:
+            runner = connect(path)
+            assert runner is not None
+            job.interpreter = self._interpreters.get(wanted, job.keep_warm)
+            job.interpreter.load(modules)
+            job.interpreter.run(record.id, grant, listener)
+        return runner
+
+    def finish(self, job: Entry) -> None:
+        """Call when the connection has closed."""
+        id, attempt = job.record.id, job.progress.attempt
+        if job.interpreter:
+            # A runner that ends an attempt in good order removes its socket. One that has held
+            # secrets leaves, and they with it.
+            sound = not os.path.exists(self._home.runner_socket(id, attempt))
+            job.interpreter.take_back(id, reuse=sound and not job.record.spec.secrets)
+        if job.interpreter and job.folder.claimed(attempt):
+            job.false_starts = 0
+            self._interpreters.keep(job.interpreter, job.keep_warm)
+            self._learn(job)
+        elif job.interpreter and not job.folder.cancelled():
+            job.false_starts += 1
+            job.interpreter.relay()
+            self._interpreters.discard(job.interpreter)
+        job.environment = {}
+
+    def hopeless(self, job: Entry) -> Status | None:
+        """The ending of a job whose runners keep failing to start."""
+        if job.false_starts <= 2:
+            return None
+        said = job.interpreter.said.decode(errors="replace").strip() if job.interpreter else ""
+        cause = said.rpartition("\n")[2] or f"see {self._home.log}"
+        return endings.not_set_up(f"Its runner could not start: {cause}.")
+
+    def _learn(self, job: Entry) -> None:
+        """Import now what this job had to import itself, so that its next run finds it ready."""
+        used = read_bytes(job.folder / in_attempt(job.progress.attempt, IMPORTED))
+        if used and job.interpreter and job.interpreter.recipe.warm:
+            self._interpreters.learn(job.record, json.loads(used))
+            modules = self._interpreters.modules(job.record)
+            wanted = job.recipe(modules, self._home.blobs)
+            if job.keep_warm and wanted not in self._interpreters.unsafe:
+                self._interpreters.get(wanted, job.keep_warm).load(modules)

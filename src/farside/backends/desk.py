@@ -1,0 +1,203 @@
+"""The far end of a connection: it keeps the files that it is sent, and calls a backend there.
+
+It ends with its connection, and holds nothing that a job needs. Every request is safe to repeat.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import importlib
+import json
+import os
+import platform
+import re
+import shutil
+import subprocess
+import sys
+import threading
+import traceback
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from farside.agent.home import Home
+from farside.backends import wire
+from farside.backends.seam import Absent, Backend, File, Presence, Watch
+from farside.model.errors import Error, TargetError
+from farside.runner.files import private, read_bytes, remove_tree
+from farside.runner.folder import (
+    COLLECTED,
+    FAILURE,
+    METRICS,
+    OUTPUT,
+    OUTPUTS,
+    RESULT,
+    brief_events,
+    in_attempt,
+    read_progress,
+)
+from farside.runner.launch import ROOT
+from farside.runner.machine import find_python
+
+_SMALL = 2**15
+
+
+class Part(NamedTuple):
+    """Of a file on its way into the home. The last one makes it appear."""
+
+    name: str
+    data: bytes
+    offset: int = 0
+    last: bool = True
+    same_as: str | None = None  # A file that is there already, to link.
+
+
+class Look(NamedTuple):
+    presence: Presence
+    files: dict[str, bytes | None]  # Some of its folder's, whole; None for one that is not there.
+    outputs: dict[str, File] | None = None  # Set once the job is over.
+
+
+def backend_of(home: Home, kind: str, settings: Mapping[str, object]) -> Backend:
+    module, name = kind.split(":")
+    backend: Backend = getattr(importlib.import_module(module), name)(home, name.lower(), settings)
+    return backend
+
+
+class Desk:
+    def __init__(self, home: Home) -> None:
+        self._home = home
+        self._watches: dict[int, Watch] = {}
+
+    def about(self) -> dict[str, str]:
+        libc = "gnu" if platform.libc_ver()[0] == "glibc" else "musl"
+        system = f"unknown-linux-{libc}" if sys.platform == "linux" else sys.platform
+        machine = f"{platform.machine()}-{system}"
+        return {"home": self._home.path, "kit": ROOT, "python": sys.executable, "platform": machine}
+
+    def has_python(self, version: str) -> bool:
+        return find_python(version) is not None
+
+    def uv(self, version: str) -> str | None:
+        """The machine's own uv, if that is of this version or later."""
+        with contextlib.suppress(OSError):
+            path = shutil.which("uv") or os.path.expanduser("~/.local/bin/uv")
+            said = subprocess.run([path, "--version"], capture_output=True, text=True).stdout
+            has, wanted = ([int(n) for n in re.findall(r"\d+", v)[:3]] for v in (said, version))
+            return os.path.realpath(path) if has >= wanted else None
+        return None
+
+    def lacking(self, names: Sequence[str]) -> list[str]:
+        return [name for name in names if not os.path.exists(f"{self._home.path}/{name}")]
+
+    def put(self, parts: Sequence[Part], sender: str) -> None:
+        for name, data, offset, last, same_as in parts:
+            folder, base = os.path.split(path := f"{self._home.path}/{name}")
+            if os.path.exists(path):
+                continue
+            self._home.make(folder)
+            if same_as:
+                try:
+                    os.link(f"{self._home.path}/{same_as}", path)
+                    continue
+                except OSError:  # Too many links, or a file system that has none.
+                    data = read_bytes(f"{self._home.path}/{same_as}")
+            draft = f"{folder}/.{base}.{sender}"
+            with open(private(draft, os.O_RDWR | os.O_CREAT), "r+b") as file:
+                file.seek(offset)
+                file.write(data)
+                if last and folder == self._home.blobs:
+                    _check_digest(file, base)
+            if last:
+                os.chmod(draft, 0o700 if name.startswith("tools/") else 0o600)
+                os.replace(draft, path)
+
+    def call(self, kind: str, settings: Any, method: str, *arguments: Any) -> Any:
+        return getattr(backend_of(self._home, kind, settings), method)(*arguments)
+
+    def look(self, kind: str, jobs: Sequence[str], waiting: bool) -> list[Look]:
+        """With what the submitter would ask for next, to spare it the round trips."""
+        backend, looks, room = backend_of(self._home, kind, {}), [], 2**22
+        for job, presence in zip(jobs, backend.observe(jobs, waiting=waiting)):
+            files: dict[str, bytes | None] = {}
+
+            def read(name: str) -> bytes:
+                files[name] = data = brief_events(self.read(kind, job, name) or b"")  # noqa: B023
+                return data
+
+            progress = read_progress(read)
+            if not (progress.ended and isinstance(presence, Absent)):
+                looks.append(Look(presence, files))
+                continue
+            for name in (COLLECTED, FAILURE, METRICS, OUTPUT, RESULT) if room > 0 else ():
+                data = self.read(kind, job, name := in_attempt(progress.attempt, name), 0, _SMALL)
+                if data is None or len(data) < _SMALL:
+                    files[name], room = data, room - len(data or b"")
+            looks.append(Look(presence, files, backend.files(job, OUTPUTS)))
+        return looks
+
+    def read(self, kind: str, job: str, name: str, offset: int = 0, size: int = -1) -> bytes | None:
+        try:
+            with backend_of(self._home, kind, {}).open(job, name, offset) as file:
+                return file.read(size)
+        except FileNotFoundError:
+            return None
+
+    def changes(self, kind: str, watch: int, timeout: float) -> Collection[str] | None:
+        if watch not in self._watches:
+            self._watches[watch] = backend_of(self._home, kind, {}).watch()
+        return self._watches[watch].changes(timeout)
+
+    def unwatch(self, watch: int) -> None:
+        if watch in self._watches:
+            self._watches.pop(watch).close()
+
+    def remove(self, kind: str, job: str) -> None:
+        backend_of(self._home, kind, {}).release(job)
+        remove_tree(self._home.job(job).path)
+
+
+def _check_digest(file: Any, digest: str) -> None:
+    file.seek(0)
+    found = hashlib.sha256()
+    while chunk := file.read(2**20):
+        found.update(chunk)
+    if found.hexdigest() != digest:
+        file.truncate(0)
+        raise TargetError("A file changed while it was being sent; submit again.")
+
+
+def serve(path: str) -> None:
+    desk, lock = Desk(Home(path)), threading.Lock()
+    requests, replies = sys.stdin.buffer, open(os.dup(1), "wb")  # noqa: SIM115
+    os.dup2(2, 1)  # Nothing that a child prints may pass for a reply.
+
+    def answer(number: int, method: str, arguments: Sequence[Any]) -> None:
+        value, error = None, None
+        try:
+            value = getattr(desk, method)(*arguments)
+        except Error as problem:
+            error = problem
+        except OSError as problem:
+            error = TargetError(f"On {platform.node()}: {problem}; check its disk and quota.")
+        except Exception:
+            error = TargetError(f"farside failed on {platform.node()}: {traceback.format_exc()}")
+        with lock, contextlib.suppress(OSError):
+            wire.send(replies, (number, value, error))
+
+    with contextlib.suppress(EOFError):
+        while True:
+            threading.Thread(target=answer, args=wire.receive(requests)).start()
+
+
+def main() -> None:
+    """`farside exec`, on the far side. Its one argument is hex, which no shell changes."""
+    path, kind, job, command, terminal = json.loads(bytes.fromhex(sys.argv[1]))
+    try:
+        visit = backend_of(Home(path), kind, {}).visit(job, command, terminal=terminal)
+        os.write(1, b"\0" * (not terminal))  # What came before is the login's own chatter.
+        os.chdir(visit.cwd)
+        os.execvpe(visit.words[0], list(visit.words), visit.environment)
+    except (Error, OSError) as problem:
+        print(f"farside: {problem}", file=sys.stderr)
+        sys.exit(125)

@@ -1,0 +1,199 @@
+"""What backends do alike whose jobs are tickets to an agent on the machine where they run."""
+
+from __future__ import annotations
+
+import glob
+import os
+import select
+import socket
+import sys
+import time
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any, BinaryIO, ClassVar
+
+from farside.agent import link
+from farside.agent.home import Home
+from farside.agent.needs import Pool
+from farside.agent.ticket import Ticket
+from farside.backends.seam import Absent, Active, File, Presence, Supplies, Waiting
+from farside.backends.settings import Parsers, parse_settings
+from farside.model.attachments import is_remote
+from farside.model.errors import SpecError, TargetError
+from farside.model.record import Record
+from farside.model.spec import JobSpec
+from farside.model.text import text
+from farside.model.units import parse_duration
+from farside.runner.files import append, discard, write_json
+from farside.runner.folder import CANCEL
+from farside.runner.launch import ROOT, Surroundings
+from farside.runner.outputs import files_under
+from farside.runner.stage import Engine, Staging
+
+GPU_VARIABLES = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES")
+GRACE = 10
+
+
+class _Watch:
+    def __init__(self, home: Home) -> None:
+        self._home = home
+        self._connection: socket.socket | None = None
+        self._rest = b""
+
+    def changes(self, timeout: float) -> Collection[str] | None:
+        if self._connection is None:
+            self._connection, self._rest = link.open_request(self._home, {"do": "watch"})[0], b""
+            return None
+        poll = select.poll()
+        poll.register(self._connection, select.POLLIN)
+        if not poll.poll(timeout * 1000):
+            return ()
+        try:
+            data = self._connection.recv(2**16)
+        except ConnectionError:
+            data = b""
+        if not data:
+            self.close()
+            return None
+        *lines, self._rest = (self._rest + data).split(b"\n")
+        return {line.decode() for line in lines}
+
+    def close(self) -> None:
+        if self._connection:
+            self._connection.close()
+        self._connection = None
+
+
+def check_options(spec: JobSpec) -> None:
+    for name in spec.env.keys() & GPU_VARIABLES:
+        raise SpecError(
+            f"env: farside sets {name} to the job's own GPUs. Ask for some with `gpus`; "
+            f"to choose among cards, set {name} where you submit."
+        )
+    if spec.gpu_share and not spec.gpu_memory:
+        raise SpecError("gpu_share: say how much of a card the job needs, with `gpu_memory`.")
+
+
+class Queued:
+    SETTINGS: ClassVar[Parsers] = {
+        "grace": lambda value: parse_duration(value, zero=True),
+        "python": text,
+    }
+    queue = "this machine"
+    far = False  # Whether it runs from a kit, for a submitter that is somewhere else.
+
+    def __init__(self, home: Home, url: str, settings: Mapping[str, object]) -> None:
+        if "://" in url:
+            raise SpecError(f"{url} is not a target; write {url.partition(':')[0]}, or ssh://HOST.")
+        self._home = home
+        self._url = url
+        self._settings = parse_settings(f"A {url} target", self.SETTINGS, settings)
+
+    def _staging(
+        self, job: Record, supplies: Supplies, engine: Engine | None = None, *facts: object
+    ) -> Staging | None:
+        """`facts` are whatever else the outcome depends on."""
+        python, code, inputs = self._settings.get("python"), job.code, job.spec.inputs
+        if not (python or engine or inputs or code.environment or code.copied):
+            return None
+        from farside.staging.cache import key_of
+
+        if not engine:
+            python = python or (code.python if code.environment and not code.copied else None)
+        version = None if python or engine or not code.copied else code.version
+        # Each submit looks afresh at the sources that may have changed.
+        fetched = any(map(is_remote, inputs.values())) and (job.group or job.id)
+        facts += python, version, code.environment, bool(job.call), inputs, fetched, supplies.sent
+        kit = supplies.kit if python or code.copied else None
+        given = supplies.indexes, supplies.uv, supplies.sent
+        return Staging(
+            key_of(*facts, supplies.indexes), sys.executable, engine, python, version, kit, *given
+        )
+
+    def _enqueue(
+        self,
+        jobs: Iterable[tuple[Record, Staging | None]],
+        pool: Pool,
+        surroundings: Surroundings,
+        request: dict[str, Any] | None = None,
+    ) -> None:
+        self._home.make(self._home.queue)
+        grace, parent, ids = self._settings.get("grace", GRACE), link.enclosing_job(self._home), []
+        for job, staging in jobs:
+            ticket = Ticket(time.time_ns(), pool, surroundings, grace, parent, staging, request)
+            write_json(self._home.ticket(job.id), ticket.to_json())
+            ids.append(job.id)
+        # An agent that `nice` or `ulimit` left with less than the job is due makes way for ours.
+        due = {"allowance": surroundings.allowance, **({"kit": ROOT} if self.far else {})}
+        link.ask(self._home, "start", jobs=ids, successor=None if parent else due)
+
+    def observe(self, jobs: Sequence[str], *, waiting: bool = False) -> list[Presence]:
+        # A finished job has no ticket, so looking at old jobs starts no agent.
+        live = [job for job in jobs if os.path.exists(self._home.ticket(job))]
+        who = {"asker": link.enclosing_job(self._home), "waiting": waiting}
+        said = dict(zip(live, link.ask(self._home, "observe", jobs=live, **who))) if live else {}
+        others = self._other_hosts() if len(live) < len(jobs) else []
+
+        def presence(job: str) -> Presence:
+            if answer := said.get(job):
+                return Active() if answer is True else Waiting(answer)
+            host = self._host_of(job, others)
+            return Waiting(f"In the queue of the host {host}.") if host else Absent()
+
+        return [presence(job) for job in jobs]
+
+    def _other_hosts(self) -> list[str]:
+        """The folders of other machines that share this home."""
+        hosts = glob.glob(f"{glob.escape(self._home.path)}/hosts/*")
+        return [path for path in hosts if path != self._home.host]
+
+    @staticmethod
+    def _host_of(job: str, hosts: list[str]) -> str | None:
+        found = (host for host in hosts if os.path.exists(f"{host}/queue/{job}"))
+        return next(map(os.path.basename, found), None)
+
+    def watch(self) -> _Watch:
+        return _Watch(self._home)
+
+    def open(self, job: str, name: str, offset: int = 0) -> BinaryIO:
+        file = open(self._home.job(job) / name, "rb")  # noqa: SIM115
+        if offset:
+            file.seek(offset)
+        return file
+
+    def files(self, job: str, folder: str) -> dict[str, File]:
+        top = self._home.job(job) / folder
+        return {
+            os.path.relpath(path, top): File(os.path.getsize(path), os.access(path, os.X_OK))
+            for path in files_under(top)
+        }
+
+    def _granted(self, job: str) -> dict[str, Any]:
+        granted = self._home.job(job).progress().granted
+        if not granted or not os.path.exists(self._home.ticket(job)):
+            raise TargetError(f"Job {job} is not running on this host.")
+        return granted
+
+    def stop(self, jobs: Sequence[str]) -> None:
+        others = self._other_hosts()
+        for job in jobs:
+            if host := self._host_of(job, others):
+                raise TargetError(
+                    f"Job {job} belongs to the host {host}; cancel it there. "
+                    f"If that host is gone, `farside rm --force {job}` forgets the job."
+                )
+        live = [job for job in jobs if os.path.exists(self._home.ticket(job))]
+        for job in live:
+            append(self._home.job(job) / CANCEL, b"")
+        if live:
+            link.ask(self._home, "cancel", jobs=live)
+
+    def withdraw(self, job: str) -> bool:
+        return bool(link.ask(self._home, "withdraw", jobs=[job])[0])
+
+    def release(self, job: str) -> None:
+        for host in (self._home.host, *self._other_hosts()):
+            discard(f"{host}/queue/{job}")
+
+    def owned(self) -> list[str]:
+        hosts = map(glob.escape, (self._home.host, *self._other_hosts()))
+        return [os.path.basename(path) for host in hosts for path in glob.glob(f"{host}/queue/*")]

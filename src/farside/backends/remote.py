@@ -1,0 +1,195 @@
+"""A backend that runs on another machine, as the submitter sees it.
+
+What is fetched of a job that has ended is kept in its folder here, and read from there.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import json
+import os
+from collections.abc import Collection, Mapping, Sequence
+from functools import cache
+from typing import Any, BinaryIO
+
+from farside.agent.home import Home
+from farside.backends.desk import Look
+from farside.backends.seam import Absent, File, Machine, Offer, Presence, Request, Supplies, Visit
+from farside.backends.session import Session, Shell
+from farside.backends.upload import Upload
+from farside.model.record import Record
+from farside.model.spec import JobSpec
+from farside.runner.files import append, discard, read_bytes, write_json, write_whole
+from farside.runner.folder import FETCHED, OUTPUTS, RESULT
+from farside.runner.launch import Surroundings
+
+_CHUNK = 2**22
+
+
+@cache
+def _session(shell: Shell, home: str, pid: int) -> Session:
+    return Session(shell, home)
+
+
+class _Watch:
+    def __init__(self, session: Session, kind: str) -> None:
+        self._session, self._kind = session, kind
+        self._number = int.from_bytes(os.urandom(6), "big")
+
+    def changes(self, timeout: float) -> Collection[str] | None:
+        changed = self._session.call("changes", self._kind, self._number, timeout)
+        return None if changed is None else set(changed)
+
+    def close(self) -> None:
+        self._session.tell("unwatch", self._number)
+
+
+class _Stream(io.RawIOBase):
+    """A far file. A read that comes back short has found its end."""
+
+    def __init__(self, session: Session, kind: str, job: str, name: str, offset: int) -> None:
+        self._session, self._file, self._offset = session, (kind, job, name), offset
+        self._rest, self._more = memoryview(b""), True
+        self._fetch(2**20)
+
+    def _fetch(self, size: int) -> None:
+        if (data := self._session.call("read", *self._file, self._offset, size)) is None:
+            raise FileNotFoundError(f"{self._session.shell.name} has no {self._file[2]}")
+        self._rest, self._more = memoryview(data), len(data) == size
+        self._offset += len(data)
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        if not self._rest and self._more:
+            self._fetch(_CHUNK)
+        size = min(len(buffer), len(self._rest))
+        buffer[:size], self._rest = self._rest[:size], self._rest[size:]
+        return size
+
+
+class Remote:
+    """`kind` names the backend's class on the far side, which gets `settings`."""
+
+    def __init__(
+        self, home: Home, shell: Shell, far_home: str, kind: str, settings: Mapping[str, object]
+    ) -> None:
+        self._home, self._shell, self._far_home = home, shell, far_home
+        self._kind, self._settings = kind, dict(settings)
+        self._seen: dict[str, dict[str, bytes | None]] = {}  # Events, as of the last look.
+        self.queue = f"{shell.name}:{far_home}"
+
+    @property
+    def _session(self) -> Session:
+        return _session(self._shell, self._far_home, os.getpid())
+
+    def _call(self, method: str, *arguments: object) -> Any:
+        return self._session.call("call", self._kind, self._settings, method, *arguments)
+
+    def offers(self, spec: JobSpec) -> list[Offer]:
+        offers = self._call("offers", spec)
+        return [each._replace(destination=each.destination._replace(far=True)) for each in offers]
+
+    def prepare(
+        self, spec: JobSpec, python: Sequence[str] | None, environment: Mapping[str, str]
+    ) -> None:
+        pass
+
+    def plan(self, jobs: Sequence[Record], offer: Offer) -> Request:
+        request: Request = self._call("plan", jobs, offer)
+        return request
+
+    def start(self, request: Request, surroundings: Surroundings, supplies: Supplies) -> None:
+        self._home.make(self._away)
+        for job in request.jobs:
+            append(f"{self._away}/{job.id}", b"")
+        supplies = Upload(self._home, self._session, supplies.progress or str).send(
+            request.jobs, supplies, request.offer.destination
+        )
+        secrets = {name: surroundings.environment[name] for name in request.jobs[0].spec.secrets}
+        self._call("start", request, surroundings._replace(environment=secrets), supplies)
+
+    @property
+    def _away(self) -> str:
+        """An empty file for each job that was not yet seen to have ended."""
+        return f"{self._home.path}/away"
+
+    def _fetched(self, job: str) -> dict[str, Any] | None:
+        data = read_bytes(self._home.job(job) / FETCHED)
+        return dict(json.loads(data)) if data else None
+
+    def observe(self, jobs: Sequence[str], *, waiting: bool = False) -> list[Presence]:
+        asked = [job for job in jobs if not os.path.exists(self._home.job(job) / FETCHED)]
+        looks = dict(
+            zip(asked, self._session.call("look", self._kind, asked, waiting) if asked else ())
+        )
+        for job, look in looks.items():
+            self._seen[job] = look.files
+            if look.outputs is not None:
+                with contextlib.suppress(OSError):  # It can be fetched again.
+                    self._keep(job, look)
+                    del self._seen[job]
+        return [looks[job].presence if job in looks else Absent() for job in jobs]
+
+    def _keep(self, job: str, look: Look) -> None:
+        folder = self._home.job(job)
+        for name, data in look.files.items():
+            if data is not None and name.count("/") == 1 and name.startswith("attempt-"):
+                folder.make(os.path.dirname(name))
+                write_whole(folder / name, [data])
+        absent = [name for name, data in look.files.items() if data is None]
+        write_json(folder / FETCHED, {"absent": absent, "outputs": look.outputs})
+        discard(f"{self._away}/{job}")
+
+    def watch(self) -> _Watch:
+        return _Watch(self._session, self._kind)
+
+    def open(self, job: str, name: str, offset: int = 0) -> BinaryIO:
+        if (seen := self._seen.get(job, {}).get(name)) is not None:
+            return io.BytesIO(seen[offset:])
+        path, fetched = self._home.job(job) / name, self._fetched(job)
+        if not (fetched and (os.path.exists(path) or name in fetched["absent"])):
+            stream = _Stream(self._session, self._kind, job, name, offset)
+            if os.path.basename(name) != RESULT or offset or name.startswith(OUTPUTS):
+                return io.BufferedReader(stream)
+            self._home.job(job).make(os.path.dirname(name))
+            write_whole(path, iter(lambda: stream.read(_CHUNK) or b"", b""))
+        file = open(path, "rb")  # noqa: SIM115
+        file.seek(offset)
+        return file
+
+    def files(self, job: str, folder: str) -> dict[str, File]:
+        if folder == OUTPUTS and (fetched := self._fetched(job)):
+            return {name: File(*file) for name, file in fetched["outputs"].items()}
+        return dict(self._call("files", job, folder))
+
+    def visit(self, job: str, command: Sequence[str], *, terminal: bool) -> Visit:
+        about = self._session.about
+        order = json.dumps([about["home"], self._kind, job, command, terminal]).encode().hex()
+        program = "import sys;sys.path.insert(0,bytes.fromhex(sys.argv.pop()).decode());"
+        program += "from farside.backends.desk import main;main()"
+        words = self._shell.python(program, order, about["kit"].encode().hex(), terminal=terminal)
+        return Visit(words, self._shell.environment(), os.getcwd(), after_nul=not terminal)
+
+    def tunnel(self, job: str, port: int) -> Sequence[str]:
+        words: Sequence[str] = self._call("tunnel", job, port)
+        return self._shell.tunnel(*words[-2:]) or words
+
+    def stop(self, jobs: Sequence[str]) -> None:
+        if jobs:
+            self._call("stop", jobs)
+
+    def withdraw(self, job: str) -> bool:
+        return bool(self._call("withdraw", job))
+
+    def release(self, job: str) -> None:
+        discard(f"{self._away}/{job}")
+        self._session.call("remove", self._kind, job)
+
+    def owned(self) -> list[str]:
+        return os.listdir(self._away) if os.path.isdir(self._away) else []
+
+    def machines(self) -> list[Machine]:
+        return list(self._call("machines"))

@@ -1,0 +1,109 @@
+"""A shared server, as seen from the server itself. `remote.py` is the submitter's side."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+from collections.abc import Mapping
+from functools import cache
+
+from farside.agent.needs import Need, Pool
+from farside.backends.docker import Docker, check_mounts
+from farside.backends.local import refuse_containers_options
+from farside.backends.seam import Offer, Request, Supplies
+from farside.model.attachments import Mount
+from farside.model.errors import TargetError, Unsatisfiable
+from farside.model.record import Destination
+from farside.model.spec import JobSpec
+from farside.runner.allowance import own_allowance
+from farside.runner.launch import Surroundings
+from farside.runner.stage import Engine
+
+_OF_ONE_LOGIN = r"SSH_\w+|XDG_SESSION_\w+|_|SHLVL|(OLD)?PWD|REMOTEHOST"
+
+
+def shell_lines(value: object) -> str:
+    lines = value if isinstance(value, list) else [value]
+    if not all(isinstance(line, str) and "\0" not in line for line in lines):
+        raise ValueError("must be lines for the shell")
+    return "\n".join(map(str, lines))
+
+
+@cache
+def environment_after(setup: str) -> dict[str, str]:
+    """The variables of this login, once a target's `setup` lines have run."""
+    environment = dict(os.environ)
+    if setup:
+        dump = "import json, os; print(); print(json.dumps(dict(os.environ)))"
+        script = f'set -e\n{setup}\nexec "$0" -I -S -c "{dump}"'
+        shell = [shutil.which("bash") or "sh", "-l", "-c", script, sys.executable]
+        reply = subprocess.run(
+            shell, stdin=subprocess.DEVNULL, capture_output=True, errors="replace"
+        )
+        last = reply.stdout.strip().rpartition("\n")[2]
+        if reply.returncode or not last.startswith("{"):
+            cause = reply.stderr.strip().rpartition("\n")[2] or f"status {reply.returncode}"
+            raise TargetError(f"The target's `setup` lines failed ({cause}); mend them.")
+        environment = json.loads(last)
+    return {n: value for n, value in environment.items() if not re.fullmatch(_OF_ONE_LOGIN, n)}
+
+
+def check_links(spec: JobSpec) -> None:
+    """Without a container, a mount is a link in the job's copy."""
+    check_mounts(spec)
+    for source, target, read_only in map(Mount.of, spec.mounts.items()):
+        if read_only or (target != source and os.path.isabs(target)):
+            raise Unsatisfiable(
+                f"mounts: with no `image`, {source} can only be linked into the job's directory, "
+                "and not read-only; write SOURCE or SOURCE:NAME."
+            )
+
+
+def from_here(given: Surroundings, environment: Mapping[str, str]) -> Surroundings:
+    """`given` has no variables but the secrets."""
+    merged = {**environment, **given.environment}
+    return given._replace(environment=merged, allowance=own_allowance())
+
+
+class Server(Docker):
+    SETTINGS = {**Docker.SETTINGS, "setup": shell_lines}
+    far = True
+
+    def _environment(self) -> Mapping[str, str]:
+        return environment_after(self._settings.get("setup", ""))
+
+    def _engine(self, spec: JobSpec) -> Engine | None:
+        return super()._engine(spec) if spec.image else None
+
+    def _offer(self, spec: JobSpec, pool: Pool) -> Offer:
+        if spec.image:
+            offer = super()._offer(spec, pool)
+        else:
+            refuse_containers_options(spec, "shm", "ports")
+            check_links(spec)
+            to = Destination(copied=True, bare="python" not in self._settings, other_python=True)
+            offer = Offer("", 0.0, (), (pool, None), to)
+        if spec.ports:
+            note = "The job's ports are the server's own; `farside forward JOB PORT` reaches them."
+            offer = offer._replace(notes=(note,))
+        load, need = self._load(pool), Need.of(spec, pool)
+        cards = sum(gpu.id not in load["gpu_users"] for gpu in need.cards)
+        capacity = _how_many(need, pool.cpus, pool.memory, len(need.cards))
+        room = _how_many(need, load["cpus"], load["memory"], cards)
+        return offer._replace(capacity=capacity, waiting=(load["waiting"] - room) / capacity)
+
+    def start(self, request: Request, surroundings: Surroundings, supplies: Supplies) -> None:
+        super().start(request, from_here(surroundings, self._environment()), supplies)
+
+
+def _how_many(need: Need, cpus: float, memory: int, cards: int) -> int:
+    resources, counts = need.resources, [cpus / need.cpus]
+    if resources.memory:
+        counts.append(memory / resources.memory)
+    if resources.gpus:
+        counts.append(cards / min(ask.count or len(need.cards) for ask in resources.gpus))
+    return int(min(counts) + 1e-9)

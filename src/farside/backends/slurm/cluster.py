@@ -1,0 +1,176 @@
+"""A cluster, as seen from its login node."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import sys
+import time
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
+from typing import BinaryIO
+
+from farside.agent.home import Home
+from farside.agent.needs import Pool
+from farside.backends.docker import check_mounts
+from farside.backends.queued import GRACE, Queued, check_options
+from farside.backends.seam import Machine, Offer, Request, Supplies, Visit, Waiting
+from farside.backends.server import check_links, environment_after, from_here, shell_lines
+from farside.backends.slurm import site
+from farside.backends.slurm.handover import refresh
+from farside.backends.slurm.script import sbatch_options, script
+from farside.model.errors import TargetError, Unsatisfiable
+from farside.model.record import Destination, Record
+from farside.model.resources import Resources
+from farside.model.spec import JobSpec, names_dockerfile
+from farside.runner.files import write_whole
+from farside.runner.launch import Surroundings, python_command
+from farside.runner.stage import Engine
+
+_HERE = __name__.rpartition(".")[0]
+_REFUSED = {
+    "gpu_memory": "Slurm does not tell the memory of its cards; name a model in `gpus`",
+    "shm": "a job has its node's own /dev/shm",
+}
+
+
+@lru_cache(maxsize=4)
+def _partitions(environment: frozenset[tuple[str, str]], minute: float) -> list[site.Partition]:
+    return site.partitions(dict(environment))
+
+
+class Cluster(Queued):
+    SETTINGS = {**Queued.SETTINGS, "setup": shell_lines}
+    far = True
+
+    def __init__(self, home: Home, url: str, settings: Mapping[str, object]) -> None:
+        settings = dict(settings)
+        self._sbatch: dict[str, str] = settings.pop("sbatch", {})  # type: ignore[assignment]
+        self._own_python = settings.pop("own_python", None)  # The submitter's, if it is here.
+        super().__init__(home, url, settings)
+        if not os.path.exists(f"{home.cluster}/kind"):
+            home.make(home.cluster)
+            write_whole(f"{home.cluster}/kind", [f"{_HERE}.queue".encode()])
+
+    def _environment(self) -> dict[str, str]:
+        """Less all that an enclosing allocation set, which Slurm would take for options."""
+        return {
+            name: value
+            for name, value in environment_after(self._settings.get("setup", "")).items()
+            if name.startswith(("SLURM_CONF", "SLURM_JWT"))
+            or not name.startswith(("SLURM_", "SRUN_", "SBATCH_", "PMI"))
+        }
+
+    def _options(self, spec: JobSpec) -> dict[str, str]:
+        login = environment_after(self._settings.get("setup", ""))
+        usual = {
+            name: login.get(f"SBATCH_{name.upper()}") for name in ("account", "partition", "qos")
+        }
+        return {
+            **{n: v for n, v in usual.items() if v},
+            **self._sbatch,
+            **sbatch_options(spec.slurm),
+        }
+
+    def _engine(self, spec: JobSpec) -> Engine | None:
+        if not spec.image:
+            return None
+        if names_dockerfile(spec.image):
+            raise Unsatisfiable("image: a cluster cannot build a Dockerfile; use `farside build`.")
+        environment = self._environment()
+        if program := shutil.which("apptainer", path=environment.get("PATH")):
+            return Engine(program, spec.image, kind=f"{_HERE}.apptainer:ApptainerImage")
+        if "--container-image" not in site.ask(["srun", "--help"], environment):
+            raise Unsatisfiable(
+                "`image` needs Apptainer or Pyxis, and the cluster has neither on its PATH; load "
+                "one in the target's `setup`, or drop it."
+            )
+        if spec.packages:
+            raise Unsatisfiable("`packages` cannot be added under Pyxis; use `farside build`.")
+        return Engine("srun", spec.image, kind=f"{_HERE}.apptainer:PyxisImage")
+
+    def offers(self, spec: JobSpec) -> list[Offer]:
+        check_options(spec)
+        for name in (name for name in _REFUSED if getattr(spec, name)):
+            raise Unsatisfiable(f"`{name}` cannot be honoured: {_REFUSED[name]}.")
+        if spec.priority > 0:
+            raise Unsatisfiable("`priority` can only be lowered on Slurm; lower the other jobs'.")
+        if any(len(set(ports.split(":"))) > 1 for ports in spec.ports):
+            raise Unsatisfiable("`ports` keep their numbers on Slurm; see `farside forward`.")
+        engine = self._engine(spec)
+        check_mounts(spec) if engine else check_links(spec)
+        known = _partitions(frozenset(self._environment().items()), time.monotonic() // 60)
+        fit = site.choose(spec, known, self._options(spec).get("partition"))
+        figures = {"cpus": spec.cpus or fit.cpus, "memory": spec.memory or fit.memory}
+        bare = not (engine or self._own_python or "python" in self._settings)
+        to = Destination(copied=True, bare=bare, other_python=True)
+        place = f"partition {fit.partition.name}"
+        detail = fit._replace(partition=fit.partition._replace(nodes=[])), engine
+        return [Offer(place, 0.0, (), detail, to, options=figures, all_at_once=True)]
+
+    def _node(self, *words: str) -> list[str]:
+        return python_command(
+            [sys.executable, "-I", "-S"], f"{_HERE}.node", self._home.path, *words
+        )
+
+    def plan(self, jobs: Sequence[Record], offer: Offer) -> Request:
+        spec, (fit, engine) = jobs[0].spec, offer.detail
+        setup, grace = self._settings.get("setup", ""), self._settings.get("grace", GRACE)
+        text = script(spec, fit, self._options(spec), setup, grace, self._node())
+        kind = "Allocated" if not engine else "Pyxis" if engine.program == "srun" else "Apptainer"
+        body = {
+            "script": text,
+            "needs": str(Resources(fit.cpus, fit.memory, spec.gpus)),
+            "secrets": spec.secrets,
+            "enclosure": [f"{_HERE}.enclosures", kind],
+        }
+        return Request(jobs, offer, body, text)
+
+    def start(self, request: Request, surroundings: Surroundings, supplies: Supplies) -> None:
+        fit, engine = request.offer.detail
+        if self._own_python and not engine:
+            self._settings.setdefault("python", self._own_python)
+        facts = [engine.image, engine.kind] if engine else []
+        jobs = ((job, self._staging(job, supplies, engine, *facts)) for job in request.jobs)
+        pool = Pool(fit.cpus, fit.most_memory, (), (), allocated=True)
+        self._enqueue(jobs, pool, from_here(surroundings, self._environment()), request.body)
+        # An agent that was started inside an allocation ends with it, so see the job off first.
+        while "SLURM_JOB_ID" in os.environ and not request.jobs[0].spec.after:
+            (seen,) = self.observe([request.jobs[-1].id])
+            if not isinstance(seen, Waiting) or seen.why.startswith("Waiting"):
+                break
+            time.sleep(0.05)
+
+    def open(self, job: str, name: str, offset: int = 0) -> BinaryIO:
+        if not os.path.exists(self._home.job(job) / name):
+            refresh(self._home.job(job))
+        return super().open(job, name, offset)
+
+    def _started(self, job: str) -> dict[str, str]:
+        if not (started := self._granted(job) and self._home.job(job).progress().started):
+            raise TargetError(f"Job {job} has not started yet.")
+        return started
+
+    def visit(self, job: str, command: Sequence[str], *, terminal: bool) -> Visit:
+        step = [f"--jobid={self._started(job)['slurm']}", "--overlap", "--ntasks=1", "--quiet"]
+        words = ["srun", *step, *["--pty"][:terminal], *self._node(job, "1" * terminal, *command)]
+        return Visit(words, self._environment(), "/")
+
+    def tunnel(self, job: str, port: int) -> Sequence[str]:
+        address = self._started(job)["host"]
+        return python_command([sys.executable, "-I"], "farside.runner.tunnel", address, str(port))
+
+    def machines(self) -> list[Machine]:
+        """A row for each partition."""
+        machines = []
+        for partition in site.partitions(self._environment()):
+            nodes, gpus = partition.nodes, list[tuple[str, "str | None"]]()
+            for node in nodes:
+                cards = [kind or "GPU" for kind, count in node.gpus.items() for _ in range(count)]
+                taken = len(cards) if node.down else node.used[2]
+                gpus += [(kind, "in use" if n < taken else None) for n, kind in enumerate(cards)]
+            up = [node for node in nodes if not node.down]
+            cpus = sum(n.cpus for n in nodes), sum(n.cpus - n.used[0] for n in up)
+            memory = sum(n.memory for n in nodes), sum(n.memory - n.used[1] for n in up)
+            machines.append(Machine(partition.name, *cpus, *memory, gpus))
+        return machines

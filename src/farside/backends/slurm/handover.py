@@ -1,0 +1,73 @@
+"""What the login node and the allocations tell each other, in files that are safe on NFS.
+
+A `handover` in an attempt's folder says which element of which batch has the job. It is created
+exclusively, before Slurm is asked. An idle allocation is taken by renaming its file.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+from typing import Any, NamedTuple
+
+from farside.agent.home import Home
+from farside.runner.files import json_line, private, read_bytes
+from farside.runner.folder import JobFolder, in_attempt
+
+_FILE = "handover.json"
+
+
+class Handover(NamedTuple):
+    attempt: int
+    batch: str
+    element: int
+    warm: bool  # Whether the allocation was there already, for another job.
+    staged: dict[str, Any]
+
+    def path(self, folder: JobFolder) -> str:
+        return folder / in_attempt(self.attempt, _FILE)
+
+    def write(self, folder: JobFolder) -> bool:
+        """False if the attempt has one already."""
+        folder.make(in_attempt(self.attempt))
+        try:
+            with open(self.path(folder), "xb", opener=private) as file:
+                file.write(json_line(self._asdict()))
+        except FileExistsError:
+            return False
+        return True
+
+    def log(self, home: Home) -> str:
+        return f"{batch_folder(home, self.batch)}/{self.element}.log"
+
+
+def latest_handover(folder: JobFolder, attempt: int) -> Handover | None:
+    for number in range(attempt, 0, -1):
+        with contextlib.suppress(ValueError):
+            return Handover(**json.loads(read_bytes(folder / in_attempt(number, _FILE))))
+    return None
+
+
+def batch_folder(home: Home, batch: str) -> str:
+    return f"{home.cluster}/batches/{batch}"
+
+
+def slurm_id(home: Home, handover: Handover) -> str | None:
+    """None until sbatch has answered."""
+    id = read_bytes(f"{batch_folder(home, handover.batch)}/id").decode()
+    return id.format(element=handover.element) or None
+
+
+def listed(folder: str) -> list[str]:
+    """Listing also makes an NFS client forget that a name was absent."""
+    try:
+        return os.listdir(folder)
+    except OSError:
+        return []
+
+
+def refresh(folder: JobFolder) -> None:
+    for name in listed(folder.path):
+        if name.startswith("attempt-"):
+            listed(folder / name)

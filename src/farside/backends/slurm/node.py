@@ -1,0 +1,145 @@
+"""What an allocation runs: its job, and while it is kept warm any others that it is given."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+import select
+import signal
+import sys
+import time
+
+from farside.agent.attendant import enclosure_of, launch_of
+from farside.agent.entry import Entry
+from farside.agent.gpus import Gpu
+from farside.agent.home import Home
+from farside.agent.intake import record_end
+from farside.agent.interpreters import Interpreters
+from farside.agent.launcher import Launcher
+from farside.agent.ticket import Ticket
+from farside.backends.slurm import words
+from farside.backends.slurm.feeder import kind_of
+from farside.backends.slurm.handover import batch_folder, latest_handover, listed, refresh
+from farside.backends.slurm.site import ask, seconds_of
+from farside.model.errors import TargetError
+from farside.model.retry import retry_with
+from farside.model.status import Status
+from farside.runner import endings
+from farside.runner.files import append, discard, read_bytes, read_json
+from farside.runner.machine import usable_cores
+from farside.runner.stage import Staged
+
+
+def _gpus() -> list[Gpu]:
+    amd = os.path.exists("/dev/kfd") and "ROCR_VISIBLE_DEVICES" in os.environ
+    ids = os.environ.get("ROCR_VISIBLE_DEVICES" if amd else "CUDA_VISIBLE_DEVICES", "")
+    return [Gpu(id, "amd" if amd else "nvidia", "") for id in ids.split(",") if id]
+
+
+class Allocation:
+    def __init__(self, home: Home, batch: str) -> None:
+        self._home, self._batch = home, batch
+        self._element = int(os.environ.get("SLURM_ARRAY_TASK_ID", 0))
+        self._launcher = Launcher(home, Interpreters(home, None))
+        self._began, self._ends = time.time(), 0.0
+        self._stopping = False
+        # Slurm signals the runner too, and kills everything once this process has gone.
+        signal.signal(signal.SIGTERM, lambda *_: setattr(self, "_stopping", True))
+
+    def serve(self) -> None:
+        ids = read_json(f"{batch_folder(self._home, self._batch)}/jobs")
+        id: str | None = ids[self._element]
+        while id and (job := self._take(id)):
+            if job.record.spec.keep_warm and not self._ends:
+                self._ends = time.time() + self._time_left()
+            over = self._run(job)
+            # Any other element of an array would only keep those after it waiting.
+            stays = over and job.record.spec.keep_warm and self._element == len(ids) - 1
+            id = self._wait_for_another(job) if stays else None
+
+    def _take(self, id: str) -> Entry | None:
+        refresh(folder := self._home.job(id))
+        listed(self._home.queue)
+        if not os.path.exists(self._home.ticket(id)) or folder.cancelled():
+            return None
+        job = Entry.of(folder, Ticket.read(self._home.ticket(id)))
+        job.pool, job.progress = job.pool._replace(cores=tuple(usable_cores())), folder.progress()
+        handover = latest_handover(folder, job.progress.attempt)
+        if not handover or (handover.batch, handover.element) != (self._batch, self._element):
+            return None  # It was submitted again, and is that one's.
+        job.staged, self._log = Staged(**handover.staged), handover.log(self._home)
+        if not job.progress.ended and folder.claimed(job.progress.attempt):
+            # Slurm has requeued it, and its runner had no time to say why.
+            state = words.state_in(read_bytes(self._log).decode(errors="replace")[-1000:])
+            self._end(job, words.ending(state, 0) or endings.lost("Its node failed."))
+        return None if job.progress.ended else job
+
+    def _end(self, job: Entry, ending: Status) -> None:
+        status = endings.of_attempt(ending, job.progress.attempt, job.progress.usage)
+        retry = retry_with(job.record.spec, job.need.resources, status, job.pool.memory)
+        record_end(job.folder, job.progress, ending, retry)
+        job.progress = job.folder.progress()
+        if job.progress.ended:
+            discard(self._home.ticket(job.record.id))
+
+    def _run(self, job: Entry) -> bool:
+        """Whether the job is over. If its runner was killed, the agent will say why."""
+        assert job.request is not None
+        share = {
+            "cores": job.pool.cores,
+            "gpus": _gpus() if job.record.spec.resources.gpus else [],
+            "enclosure": [*job.request["enclosure"], self._log, os.path.getsize(self._log)],
+        }
+        while not (self._stopping or job.folder.claimed(job.progress.attempt)):
+            if hopeless := self._launcher.hopeless(job):
+                self._end(job, hopeless)
+                return False
+            with self._launcher.start(job, share) as runner:
+                while not select.select([runner], [], [], 1)[0]:
+                    listed(job.folder.path)  # So that the runner sees a request to cancel.
+            self._launcher.finish(job)
+            if job.folder.cancelled():
+                break
+        return job.folder.progress().ended is not None
+
+    def _time_left(self) -> float:
+        query = ["squeue", "--noheader", "--format=%L", f"--jobs={os.environ['SLURM_JOB_ID']}"]
+        try:
+            return min(seconds_of(ask(query, os.environ).strip().partition("\n")[0]), 1e9)
+        except TargetError:
+            return 0
+
+    def _wait_for_another(self, last: Entry) -> str | None:
+        folder, own = f"{self._home.cluster}/idle", f"{self._batch}_{self._element}_"
+        self._home.make(folder)
+        # A job with no `timeout` is given it only while half its time is left.
+        idle = (
+            f"{folder}/{kind_of(last)}_{own}{self._ends:.0f}_{(self._began + self._ends) / 2:.0f}"
+        )
+        append(idle, b"")
+        since, withdrawn = time.monotonic(), math.inf
+        while time.monotonic() < withdrawn + 60:
+            for name in (name for name in listed(folder) if name.startswith(own)):
+                os.unlink(f"{folder}/{name}")
+                return None if self._stopping else name.removeprefix(own)
+            if self._stopping or time.monotonic() > since + last.keep_warm:
+                with contextlib.suppress(FileNotFoundError):  # Else it has just been taken.
+                    os.unlink(idle)
+                    return None
+                withdrawn = min(withdrawn, time.monotonic())
+            time.sleep(min(0.1, 0.01 + (time.monotonic() - since) / 1000))
+        return None
+
+
+def main() -> None:
+    path, *rest = sys.argv[1:]
+    if len(rest) == 1:
+        Allocation(Home(path), rest[0]).serve()
+        return
+    job, terminal, *command = rest  # `farside exec`, in a step of the job's allocation.
+    grant = Home(path).job(job).progress().granted or {}
+    enclosure = enclosure_of(launch_of(Home(path), job, grant), grant)
+    program, environment = enclosure.visit(command, terminal=bool(terminal))
+    os.chdir(enclosure.launch.workdir)
+    os.execvpe(program[0], program, environment)

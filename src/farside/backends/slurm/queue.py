@@ -1,0 +1,193 @@
+"""The agent's queue on a login node: it feeds jobs to Slurm, and follows all with one query."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import time
+from typing import Any, NamedTuple
+
+from farside.agent.entry import Entry
+from farside.agent.intake import Intake
+from farside.agent.ticket import Ticket
+from farside.backends.slurm import words
+from farside.backends.slurm.feeder import Feeder
+from farside.backends.slurm.handover import (
+    Handover,
+    batch_folder,
+    latest_handover,
+    listed,
+    refresh,
+    slurm_id,
+)
+from farside.backends.slurm.site import ask
+from farside.model.errors import TargetError
+from farside.runner import endings
+from farside.runner.files import discard, read_bytes, remove_tree
+from farside.runner.folder import CANCEL
+
+_SOONEST, _WATCHED, _UNWATCHED = 2.0, 10.0, 60.0  # Seconds between queries.
+_UNANSWERED = 60.0  # Seconds after which a submit that Slurm does not list never arrived.
+
+
+class _Row(NamedTuple):
+    id: str
+    state: str
+    reason: str
+
+
+class Queue(Intake):
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._feeder = Feeder(self._home)
+        self._unsent: dict[str, Entry] = {}
+        self._sent: dict[str, Handover] = {}
+        self._rows: dict[tuple[str, int], _Row] = {}
+        self._doomed: list[str] = []  # Slurm's ids, for one scancel.
+        self._environment: dict[str, str] = {}
+        self._problem = ""
+        self._asked, self._interval = time.monotonic(), _SOONEST
+        self._wanted_until = 0.0
+
+    @property
+    def needed(self) -> bool:
+        """A job that Slurm has, and that will not be tried again, can do without the agent."""
+        unsettled = len(self._jobs) > len(self._sent) or self._deadlines or self._doomed
+        retried = any(job.record.spec.retries for job in self._jobs.values())
+        return bool(unsettled or retried or time.monotonic() < self._wanted_until)
+
+    def _advance(self, job: Entry) -> None:
+        id = job.record.id
+        self._unsent.pop(id, None)
+        self._wanted_until = time.monotonic() + min(job.keep_warm, 300)
+        if not self._environment:
+            self._environment = Ticket.read(self._home.ticket(id)).public_environment()
+        job.progress = job.folder.progress()
+        if job.progress.ended:
+            self._forget(id)
+        elif not job.released and (handover := latest_handover(job.folder, job.progress.attempt)):
+            self._sent[id] = handover
+        elif self._prepare(job):
+            self._unsent[id] = job
+
+    def _presence(self, job: Entry) -> str | bool:
+        if not (handover := self._sent.get(job.record.id)):
+            return self._feeder.why_held(job)
+        row = self._rows.get((handover.batch, handover.element))
+        begun = job.folder.claimed(job.progress.attempt) and not (row and row.state == "PENDING")
+        if handover.warm or begun or (row and row.state in (*words.HOLDING, *words.OVER)):
+            return True
+        if self._problem or not row:
+            return f"Waiting in Slurm's queue. {self._problem}".strip()
+        assert job.request is not None
+        return words.why_waiting(*row, job.request["needs"])
+
+    def notice_cancel(self, id: str) -> None:
+        """A runner that has begun finds the request by itself."""
+        job, handover = self._jobs.get(id), self._sent.get(id)
+        with self._isolated(id):
+            if job and not handover:
+                self._advance(job)
+            elif job and handover:
+                job.progress = job.folder.progress()
+                if not job.progress.ended and job.folder.claim(job.progress.attempt):
+                    self._doom(handover)
+                    self._end(job, job.verdict or endings.cancelled_unstarted(job.progress.attempt))
+
+    def _doom(self, handover: Handover) -> None:
+        row = self._rows.get((handover.batch, handover.element))
+        if not handover.warm and (id := slurm_id(self._home, handover) or (row and row.id)):
+            self._doomed.append(id)
+
+    def _place(self) -> None:
+        # A runner removes its job's ticket, so one listing tells of every ending.
+        for id in self._sent.keys() - set(os.listdir(self._home.queue)):
+            self._forget(id)
+        self.pause = min(0.5, 0.01 + len(self._sent) / 2000) if self.watched else 0.5
+        if self._doomed:
+            with contextlib.suppress(TargetError):  # Such a job finds its attempt claimed.
+                ask(["scancel", "--quiet", *self._doomed], self._environment)
+            self._doomed = []
+        longest = _WATCHED if self.watched or self._unsent else _UNWATCHED
+        if self._jobs and time.monotonic() > self._asked + min(self._interval, longest):
+            self._follow()
+        if self._unsent:
+            self._feed()
+
+    def _feed(self) -> None:
+        running = [self._jobs[id].record.group for id in self._sent]
+        for job, problem in self._feeder.feed(list(self._unsent.values()), running):
+            with self._isolated(job.record.id):
+                job.released, self._interval = False, _SOONEST
+                if problem:
+                    self._end(job, endings.not_set_up(f"Slurm refused it. {problem}"))
+                else:
+                    self._advance(job)
+            self._changed(job.record.id)
+
+    def _follow(self) -> None:
+        began, self._interval = time.time(), self._interval * 1.5
+        query = ["--noheader", "--all", "--array", "--states=all", "--format=%i|%K|%T|%r|%j"]
+        try:
+            said = ask(["squeue", f"--user={os.getuid()}", *query], self._environment)
+        except TargetError as problem:  # That says nothing of the jobs.
+            self._problem = str(problem)
+            return
+        finally:
+            self._asked = time.monotonic()
+        rows = re.findall(r"(?m)^(\S+)\|([^|]*)\|(\w+)\|([^|]*)\|.*\.(\w+)$", said)
+        self._rows = {
+            (batch, int(element) if element.isdecimal() else 0): _Row(id, state, reason)
+            for id, element, state, reason, batch in rows
+        }
+        self._problem = ""
+        self._feeder.try_again()
+        for id, handover in list(self._sent.items()):
+            with self._isolated(id):
+                self._check(self._jobs[id], handover, began)
+        live = {batch for batch, _ in self._rows} | {each.batch for each in self._sent.values()}
+        for batch in set(listed(f"{self._home.cluster}/batches")) - live:
+            with contextlib.suppress(OSError):  # Unless another login node is just submitting it.
+                if os.path.getmtime(folder := batch_folder(self._home, batch)) < began - 3600:
+                    remove_tree(folder)
+
+    def _check(self, job: Entry, handover: Handover, listed_at: float) -> None:
+        row, folder = self._rows.get((handover.batch, handover.element)), job.folder
+        if row and row.state not in words.OVER:
+            if folder.cancelled() and os.path.getmtime(folder / CANCEL) < listed_at - 120:
+                self._doomed.append(row.id)  # Its runner is stuck.
+            elif row.state == "PENDING":  # It may have been requeued.
+                job.progress = folder.progress()
+            return None
+        # Another login node's agent may have submitted it since, or be at it.
+        doubtful = not row and not slurm_id(self._home, handover)
+        age = listed_at - os.path.getmtime(handover.path(folder))
+        if not row and age < (_UNANSWERED if doubtful else 5):
+            return None
+        refresh(folder)
+        progress = job.progress = folder.progress()
+        del self._sent[job.record.id]
+        job.released, claimed = True, folder.claimed(progress.attempt)
+        if progress.ended or (progress.attempt > handover.attempt and not claimed):
+            return self._advance(job)
+        if not claimed and (handover.warm or doubtful):
+            discard(handover.path(folder))
+            return self._advance(job)
+        log = read_bytes(handover.log(self._home)).decode(errors="replace")[-4000:]
+        memory, last = job.need.resources.memory or 0, log.strip().rpartition("\n")[2]
+        ending = words.ending(row.state if row else "", memory) or words.ending(
+            words.state_in(log), memory
+        )
+        if folder.cancelled():
+            ending = endings.cancelled()
+        elif not ending and not claimed:
+            cause = last or "it printed nothing; check that the nodes share farside's folder"
+            ending = endings.not_set_up(f"Its batch script ended before the job began: {cause}.")
+        return self._end(job, ending or endings.lost("Its runner vanished."))
+
+    def _forget(self, id: str) -> None:
+        self._sent.pop(id, None)
+        self._unsent.pop(id, None)
+        self._feeder.try_again()
+        super()._forget(id)

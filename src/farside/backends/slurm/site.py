@@ -1,0 +1,167 @@
+"""What a cluster has, and the choice of a partition for a job."""
+
+from __future__ import annotations
+
+import math
+import re
+import subprocess
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from farside.model.errors import TargetError, Unreachable, Unsatisfiable, suggest
+from farside.model.resources import GpuRequest
+from farside.model.spec import JobSpec
+from farside.model.units import GIB, MIB, count_of, format_duration, format_size
+
+_UNREACHABLE = r"(?i)unable to contact|timed out|connection refused|connect failure|zero bytes"
+
+
+def ask(words: Sequence[str], environment: Mapping[str, str], stdin: str = "") -> str:
+    """What a Slurm command prints. `Unreachable` leaves open whether it took effect."""
+    try:
+        reply = subprocess.run(
+            words, input=stdin, env=environment, capture_output=True, errors="replace", timeout=20
+        )
+    except FileNotFoundError:
+        raise TargetError(
+            f"There is no `{words[0]}` on the PATH; use slurm://LOGIN-NODE, or add it with the "
+            "target's `setup`."
+        ) from None
+    except subprocess.TimeoutExpired:
+        raise Unreachable(f"Slurm did not answer `{words[0]}` in 20 seconds.") from None
+    if reply.returncode:
+        lines = re.sub(r"(?m)^\w+: (error: |fatal: )?", "", reply.stderr).strip().splitlines()
+        kind = Unreachable if re.search(_UNREACHABLE, reply.stderr) else TargetError
+        raise kind(f"`{words[0]}` failed: {'; '.join(lines[-3:]).rstrip('.')}.")
+    return reply.stdout
+
+
+def seconds_of(time: str) -> float:
+    """From `[D-][HH:]MM:SS`, as Slurm prints it. Any word means no limit."""
+    if not (found := re.fullmatch(r"(?:(\d+)-)?(?:(\d+):)?(\d+):(\d+)", time.strip())):
+        return math.inf
+    return sum(int(n or 0) * unit for n, unit in zip(found.groups(), (86400, 3600, 60, 1)))
+
+
+class Node(NamedTuple):
+    cpus: int
+    memory: int
+    gpus: dict[str, int]  # By type, which is empty if the site gives none.
+    features: list[str]
+    used: tuple[int, int, int]  # CPUs, memory and GPUs.
+    down: bool
+
+
+class Partition(NamedTuple):
+    name: str
+    default: bool
+    time: float
+    nodes: list[Node]
+
+
+def _fields(line: str) -> dict[str, str]:
+    return dict(reversed(re.findall(r"(?:^| )(\w+)=(\S*)", line)))
+
+
+def _node(fields: Mapping[str, str], partition: Mapping[str, str]) -> Node:
+    cpus, gpus = int(fields.get("CPUEfctv") or fields["CPUTot"]), dict[str, int]()
+    for kind, count in re.findall(r"\bgpu(?::([^:,(]+))?:(\d+)", fields.get("Gres", "")):
+        gpus[kind] = gpus.get(kind, 0) + int(count)
+    memory = int(fields["RealMemory"]) - int(fields.get("MemSpecLimit", 0))
+    for name, times in (("MaxMemPerNode", 1), ("MaxMemPerCPU", cpus)):
+        if partition.get(name, "").isdecimal():
+            memory = min(memory, int(partition[name]) * times)
+    used_gpus = sum(map(int, re.findall(r"gres/gpu=(\d+)", fields.get("AllocTRES", ""))))
+    used = int(fields["CPUAlloc"]), int(fields.get("AllocMem", 0)) * MIB, used_gpus
+    features = fields.get("AvailableFeatures", "").split(",")
+    down = re.search("DOWN|DRAIN|FAIL|MAINT", fields.get("State", "")) is not None
+    return Node(cpus, memory * MIB, gpus, features, used, down)
+
+
+def partitions(environment: Mapping[str, str]) -> list[Partition]:
+    """Those that take jobs, the default first."""
+    listed, nodes = (
+        list(map(_fields, ask(["scontrol", "-o", "show", what], environment).splitlines()))
+        for what in ("partitions", "nodes")
+    )
+    found = [
+        Partition(
+            each["PartitionName"],
+            each.get("Default") == "YES",
+            seconds_of(each.get("MaxTime", "")),
+            [
+                _node(n, each)
+                for n in nodes
+                if each["PartitionName"] in n.get("Partitions", "").split(",")
+            ],
+        )
+        for each in listed
+        if each.get("State") in ("UP", "DOWN")
+    ]
+    return sorted(found, key=lambda partition: not partition.default)
+
+
+class Fit(NamedTuple):
+    partition: Partition
+    cpus: int
+    memory: int
+    most_memory: int
+    gres: str | None = None
+    feature: str | None = None  # That names the GPU's model, where its type does not.
+    whole: bool = False
+
+
+def _cards(request: GpuRequest, node: Node) -> tuple[str, str | None, int] | None:
+    """The type, the feature and the number of the node's GPUs that would do."""
+    if not request.model or request.model.lower() == "nvidia":
+        return "", None, sum(node.gpus.values())
+    for kind in (kind for kind in node.gpus if request.matches("", kind)):
+        return kind, None, node.gpus[kind]
+    feature = next((each for each in node.features if request.matches("", each)), None)
+    return ("", feature, sum(node.gpus.values())) if feature else None
+
+
+def _fit(spec: JobSpec, request: GpuRequest | None, partition: Partition, node: Node) -> Fit | None:
+    kind, feature, has = (request and _cards(request, node)) or ("", None, 0)
+    count, asked = (request.count or has) if request else 0, spec.resources
+    whole = request == GpuRequest(None)
+    usual = node.cpus if whole else min(node.cpus, 4 * count or 1)
+    cpus = math.ceil(asked.cpu_limit or asked.cpus or usual)
+    usual = node.memory if whole else min(node.memory, 4 * GIB * cpus)
+    memory = asked.memory_limit or asked.memory or usual
+    if cpus > node.cpus or memory > node.memory or (request and not 0 < count <= has):
+        return None
+    gres = ":".join(filter(None, ["gpu", kind, str(count)])) if count else None
+    return Fit(partition, cpus, memory, node.memory, gres, feature, whole)
+
+
+def choose(spec: JobSpec, site: Sequence[Partition], named: str | None) -> Fit:
+    """The first partition, of those named if any are, with a node that could hold the job."""
+    known = {partition.name: partition for partition in site}
+    for name in (name for name in (named.split(",") if named else ()) if name not in known):
+        raise Unsatisfiable(f"The cluster has no partition {name!r}. {suggest(name, known)}")
+    candidates = [known[name] for name in named.split(",")] if named else site
+    for request in spec.resources.gpus or [None]:
+        for partition in (p for p in candidates if p.time >= (spec.timeout or 0)):
+            fits = (_fit(spec, request, partition, node) for node in partition.nodes)
+            # The least of the defaults, so that the job can have any of those nodes.
+            if fit := min(filter(None, fits), key=lambda fit: fit[1:3], default=None):
+                return fit
+    time = f" for {format_duration(spec.timeout)}" if spec.timeout else ""
+    asked = str(spec.resources).replace(" (not confined)", "").replace(", no memory limit", "")
+    raise Unsatisfiable(
+        f"The job asks for {asked}{time}, which no partition can hold. "
+        + " ".join(_largest(partition) for partition in candidates if partition.nodes)
+        + " Ask for less, or name another partition."
+    )
+
+
+def _largest(partition: Partition) -> str:
+    nodes = partition.nodes
+    kinds = {kind: max(n.gpus.get(kind, 0) for n in nodes) for node in nodes for kind in node.gpus}
+    gpus = " or ".join(GpuRequest(count, kind).describe() for kind, count in kinds.items())
+    time = f", for up to {format_duration(partition.time)}" if partition.time < math.inf else ""
+    return (
+        f"A node of {partition.name} has at most {count_of(max(n.cpus for n in nodes), 'CPU')}, "
+        f"{format_size(max(n.memory for n in nodes))} of memory and {gpus or 'no GPU'}{time}."
+    )

@@ -1,0 +1,68 @@
+"""Slurm's states, reasons and last words, in farside's."""
+
+from __future__ import annotations
+
+import re
+
+from farside.model.status import Status
+from farside.runner import endings
+
+HOLDING = ("RUNNING", "CONFIGURING", "COMPLETING", "SIGNALING", "STAGE_OUT", "RESIZING")
+OVER = (
+    "COMPLETED",
+    "FAILED",
+    "CANCELLED",
+    "TIMEOUT",
+    "OUT_OF_MEMORY",
+    "NODE_FAIL",
+    "PREEMPTED",
+    "BOOT_FAIL",
+    "DEADLINE",
+    "REVOKED",
+)
+
+_REASONS = {
+    "None|Resources": "{needs} to come free",
+    "Priority": "{needs}, behind jobs with a higher priority",
+    "JobArrayTaskLimit": "its turn in its group",
+    "BeginTime": "the time at which it may begin",
+    "Dependency.*": "another of the cluster's jobs",
+    "JobHeld.*|.*[Hh]eld.*": "someone to release it with `scontrol release`",
+    "ReqNodeNotAvail.*|NodeDown|Nodes required.*|Reservation": "nodes that are down or reserved",
+    "Partition(Down|Inactive)": "its partition to open",
+    "Partition.*|.*PerJob.*|Invalid.*|BadConstraints": "what will not come: it breaks a limit",
+    "(QOS|Assoc).*": "your other jobs to end, as the cluster's limits demand",
+}
+_LAST_WORDS = {
+    "DUE TO TIME LIMIT": "TIMEOUT",
+    "DUE TO PREEMPTION|DUE TO JOB REQUEUE": "PREEMPTED",
+    "DUE TO NODE FAILURE": "NODE_FAIL",
+    r"oom[-_]kill": "OUT_OF_MEMORY",
+    r"\*\*\* JOB \d+ .* CANCELLED AT": "CANCELLED",
+}
+
+
+def why_waiting(id: str, state: str, reason: str, needs: str) -> str:
+    cause = next((words for each, words in _REASONS.items() if re.fullmatch(each, reason)), "Slurm")
+    if state != "PENDING":
+        cause, reason = "Slurm to let it go on", state
+    return f"Waiting for {cause.format(needs=needs)} (Slurm job {id}: {reason})."
+
+
+def state_in(log: str) -> str:
+    """How Slurm says, in a job's own log, that it ended it. This needs no accounting."""
+    return next((state for pattern, state in _LAST_WORDS.items() if re.search(pattern, log)), "")
+
+
+def ending(state: str, memory: int) -> Status | None:
+    """None if Slurm had no hand in it."""
+    time = "Stopped at Slurm's time limit; set `timeout` higher, or choose a partition with more."
+    return {
+        "TIMEOUT": endings.out_of_time(time),
+        "DEADLINE": endings.out_of_time("Slurm could not run it before its deadline."),
+        "PREEMPTED": endings.preempted("Slurm gave its place to another job"),
+        "NODE_FAIL": endings.lost("Its node failed."),
+        "BOOT_FAIL": endings.lost("Its node did not start."),
+        "OUT_OF_MEMORY": endings.out_of_memory(memory, memory),
+        "CANCELLED": endings.cancelled("Cancelled in Slurm, with scancel."),
+    }.get(state)

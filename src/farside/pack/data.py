@@ -1,0 +1,47 @@
+"""Describes an input of this machine for sending. Its files are read where they are."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import json
+import marshal
+import os
+import time
+from collections.abc import Callable
+
+from farside.agent.home import Home
+from farside.model.units import format_progress
+from farside.pack.stamps import settled
+from farside.runner.files import Stamp, read_bytes, stamp, write_whole
+from farside.runner.outputs import files_under
+from farside.stores import blobs
+
+
+def describe(
+    home: Home, path: str, progress: Callable[[str], object]
+) -> tuple[str, dict[str, str]]:
+    """The digest of its list of files, and by digest the paths of those files and that list."""
+    began, memory = time.time_ns(), f"{home.blobs}/data-{blobs.digest_of(os.fsencode(path))}"
+    known: dict[str, tuple[Stamp, str]] = {}
+    with contextlib.suppress(EOFError, ValueError, TypeError):
+        known = marshal.loads(read_bytes(memory))
+    marks = {file: mark for file in files_under(path, follow=True) if (mark := stamp(file))}
+    changed = [file for file, mark in marks.items() if known.get(file, [None])[0] != mark]
+    done, total = 0, sum(marks[file][2] for file in changed)
+    for file in changed:
+        digest = hashlib.sha256()
+        with open(file, "rb") as stream:
+            while chunk := stream.read(2**20):
+                digest.update(chunk)
+                progress(f"Reading {path}: {format_progress(done := done + len(chunk), total)}.")
+        known[file] = marks[file], digest.hexdigest()
+    above = os.path.dirname(path)
+    listed = {os.path.relpath(f, above): [known[f][1], os.access(f, os.X_OK)] for f in marks}
+    manifest = {"name": os.path.basename(path), "files": listed}
+    blob = blobs.put(home, json.dumps(manifest, sort_keys=True).encode())
+    if changed:
+        write_whole(
+            memory, [marshal.dumps({f: known[f] for f in marks if settled(marks[f], began)})]
+        )
+    return blob, {**{known[file][1]: file for file in marks}, blob: f"{home.blobs}/{blob}"}

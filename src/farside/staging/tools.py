@@ -1,0 +1,45 @@
+"""uv, for this machine and for others."""
+
+from __future__ import annotations
+
+import os
+import platform
+import subprocess
+import sys
+
+from farside.agent.home import Home
+from farside.model.environment import Index
+from farside.model.errors import TargetError
+from farside.staging.cache import once
+from farside.staging.indexes import Indexes
+
+
+def own_uv() -> str:
+    from uv import find_uv_bin
+
+    return os.path.realpath(find_uv_bin())
+
+
+def uv_for(system: str, home: Home, index: Index, ours: str | None = None) -> str:
+    """Ours if a system such as `x86_64-unknown-linux-gnu` can run it, and else the static build."""
+    ours = ours or own_uv()
+    if sys.platform == "linux" and system == f"{platform.machine()}-unknown-linux-gnu":
+        return ours
+    machine, indexes = system.partition("-")[0], Indexes(index, gpu=False)
+    if "linux" not in system:
+        raise TargetError(
+            f"Packages can be installed only on Linux, not {system}; install uv there."
+        )
+    version = subprocess.check_output([ours, "--version"], text=True).split()[1]
+
+    def fetch(folder: str) -> None:
+        words = ["pip", "install", "--no-config", "--only-binary=:all:", *indexes.flags()]
+        words += [f"--python={sys.executable}", f"--python-platform={machine}-unknown-linux-musl"]
+        words += [f"--target={folder}", f"uv=={version}"]
+        variables = {**os.environ, **indexes.variables()}
+        reply = subprocess.run([ours, *words], env=variables, capture_output=True, errors="replace")
+        if reply.returncode:
+            cause = " ".join(reply.stderr.split())
+            raise TargetError(f"uv for {machine} Linux could not be fetched: {cause}")
+
+    return once(f"{home.path}/tools/static-uv-{version}-{machine}", fetch) + "/bin/uv"

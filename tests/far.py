@@ -1,0 +1,95 @@
+"""The testbed's servers and cluster, set up so that each test has them to itself."""
+
+import contextlib
+import fcntl
+import os
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+import psutil
+from support import processes_of, wait_for, write
+
+
+def kill_agents(home):
+    for process in processes_of(home):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            if "agent.boot" in " ".join(process.cmdline()):
+                process.kill()
+
+
+class Servers:
+    """Writes targets for them, with connections, homes, claims and GPUs of this test's own."""
+
+    def __init__(self, home, testbed):
+        self.home, self.homes = home, Path(testbed("HOMES"))
+        self.folder = Path(tempfile.mkdtemp(dir=self.homes))
+        self.folder.chmod(0o1777)
+        self.sockets = tempfile.mkdtemp()
+        self.config = write(
+            home.parent / "ssh_config",
+            f"ControlPath {self.sockets}/%r@%h\nInclude {testbed('SSH_CONFIG')}\n",
+        )
+        self.gpus()
+
+    def far_home(self, user="ada"):
+        return self.homes / user / self.folder.name
+
+    def target(self, name, url, **settings):
+        setup = [f"PATH={self.folder}:$PATH", f"export FARSIDE_CLAIMS={self.folder}/$HOSTNAME"]
+        usual = {"ssh_config": str(self.config), "home": f"~/{self.folder.name}", "grace": 1}
+        settings = {"url": url, "setup": setup, **usual, **settings}
+        with open(self.home / "config.toml", "a") as config:
+            config.write(
+                f"[targets.{name}]\n" + "".join(f"{k} = {v!r}\n" for k, v in settings.items())
+            )
+        return name
+
+    def gpus(self, *used):
+        """Cards of 24 GiB, with this many MiB of each in use by someone."""
+        cards = [
+            {"uuid": f"GPU-{n}", "name": "NVIDIA L4", "memory.used": each, "memory.total": 23034}
+            for n, each in enumerate(used)
+        ]
+        program = f"""#!/usr/bin/python3 -S
+import sys
+kind, fields = sys.argv[1].split("=")
+for card in {cards!r} if kind == "--query-gpu" else ():
+    print(", ".join(str(card.get(field, 0)) for field in fields.split(",")))
+"""
+        write(self.folder / "draft", program).chmod(0o755)
+        (self.folder / "draft").replace(self.folder / "nvidia-smi")
+
+    def cut(self):
+        """End every shared connection."""
+        for socket in Path(self.sockets).iterdir():
+            subprocess.run(
+                ["ssh", "-F", "none", "-S", socket, "-O", "exit", "x"], capture_output=True
+            )
+
+    def close(self):
+        import farside
+        from farside.client.tracking import cancel_all
+
+        with contextlib.suppress(farside.Error):
+            cancel_all([job._handle for job in farside.jobs()])
+        self.cut()
+        for folder in (self.far_home("ada"), self.far_home("bob"), self.folder, self.sockets):
+            shutil.rmtree(folder, ignore_errors=True)
+
+
+def squeue(*words):
+    return subprocess.check_output(["squeue", "--noheader", "--array", *words], text=True).split()
+
+
+@contextlib.contextmanager
+def whole_cluster():
+    with open(os.environ["SLURM_CONF"]) as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        try:
+            yield
+        finally:
+            if left := squeue("--format=%F"):
+                subprocess.run(["scancel", *set(left)])
+            wait_for(lambda: not squeue(), 60)

@@ -1,0 +1,227 @@
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from far import kill_agents, squeue
+from support import MIB, logged, wait_for, wheel, write
+
+import farside
+
+
+def task(function, **options):
+    return farside.task(function, **{"on": "slurm", "memory": "200M", **options})
+
+
+def sleeper(**options):
+    script = "echo attempt $FARSIDE_ATTEMPT; [ $FARSIDE_ATTEMPT = 2 ] || exec sleep 600"
+    job = farside.command(script, **{"on": "slurm", "memory": "200M", **options}).submit()
+    logged(job, "attempt")
+    return job
+
+
+@pytest.fixture
+def calls(cluster):
+    """Logs each of Slurm's commands that farside runs. sacct fails, as it does with no accounting."""
+    log, folder = Path("../calls").resolve(), Path(os.environ["PATH"].split(":")[0])
+    for name in ("sbatch", "squeue"):
+        write(
+            folder / name, f'#!/bin/sh\necho {name} "$@" >>{log}\nexec {shutil.which(name)} "$@"'
+        ).chmod(0o755)
+    write(folder / "sacct", "#!/bin/sh\nexit 1").chmod(0o755)
+    log.touch()
+    return lambda start: [line for line in log.read_text().splitlines() if line.startswith(start)]
+
+
+def test_plan_prints_the_script_that_slurm_accepts(cluster, user):
+    write(
+        cluster.parent / "config.toml",
+        "[targets.c]\nurl = 'slurm'\nqos = 'normal'\nsetup = 'export A=1'",
+    )
+    flags = (
+        "--on=c",
+        "--gpus=A100:2",
+        "--memory=1.5GB",
+        "--timeout=1h",
+        '--slurm=comment=it\'s a "b"',
+    )
+    script = user.json("plan", *flags, "true")["request"]["script"]
+    for line in ("cpus-per-task=8", "mem=1536M", "gres=gpu:a100:2", "time=62", "qos=normal"):
+        assert f"#SBATCH --{line}\n" in script
+    assert script in user.farside("plan", *flags, "true").stdout
+    show = "echo $A $CUDA_VISIBLE_DEVICES; squeue -h -j $SLURM_JOB_ID -o %k"
+    assert user.farside("run", *flags, "sh", "-c", show).stdout == '1 0,1\nit\'s a "b"\n'
+
+
+@pytest.mark.parametrize(
+    ("options", "said"),
+    [
+        ({"memory": "9G"}, "A node of main has at most 8 CPUs, 8 GiB of memory and 4 a100 GPUs"),
+        ({"gpus": "H100"}, "1 H100 GPU, which no partition can hold"),
+        ({"timeout": "1h", "on": "slurm:///urgent"}, "for up to 10m"),
+        ({"slurm": {"partition": "mian"}}, "no partition 'mian'. Did you mean 'main'"),
+        ({"slurm": {"mem": "1G"}}, "farside sets --mem itself; use `memory`"),
+        ({"gpu_memory": "8G"}, "`gpu_memory` cannot be honoured"),
+    ],
+)
+def test_what_cannot_run_is_refused_at_submit(home, testbed, options, said):
+    testbed("APPTAINER")
+    with pytest.raises((farside.Unsatisfiable, farside.SpecError), match=said):
+        task(print, **options).submit()
+
+
+def test_what_slurm_or_the_setup_refuses_ends_the_job(cluster):
+    status = task(print, slurm={"qos": "absent"}).submit().wait()
+    assert (status.reason, "Invalid qos" in status.message) == ("setup", True)
+    setup = '[ -z "$SLURM_JOB_ID" ] || { echo no such module >&2; exit 1; }'
+    write(cluster.parent / "config.toml", f"[targets.slurm]\nsetup = {setup!r}")
+    status = task(print).submit().wait()
+    assert status.message == "Its batch script ended before the job began: no such module."
+
+
+def test_the_callers_own_environment_is_used(cluster):
+    assert task(lambda: __import__("psutil") and sys.executable).run() == sys.executable
+    assert not (cluster / "environments").exists()
+
+
+def test_a_map_is_one_array_and_one_query(calls):
+    group = task(lambda n: (n, os.environ["SLURM_ARRAY_TASK_ID"])).map(range(12), parallel=6)
+    assert list(group) == [(n, str(n)) for n in range(12)]
+    (sbatch,) = calls("sbatch")
+    assert "--array=0-11%6" in sbatch
+    assert all("--user=" in query for query in calls("squeue"))
+
+
+def test_a_map_is_fed_in_under_a_submit_limit(cluster):
+    group = task(abs, slurm={"qos": "few"}).map(range(-7, 0))
+    wait_for(lambda: "the cluster limits how many" in group.jobs[-1].status().message)
+    assert list(group) == list(range(7, 0, -1))
+
+
+def test_out_of_memory_is_retried_with_more(cluster):
+    job = task(lambda: b"x" * 250 * MIB and os.environ["SLURM_MEM_PER_NODE"], retries=1).submit()
+    assert (job.result(), job.status().attempt) == ("400", 2)
+
+
+def scontrol(*words):
+    subprocess.run(["scontrol", *words], check=True)
+
+
+@pytest.mark.parametrize("retries", [0, 1])
+def test_preemption(cluster, retries):
+    job = sleeper(cpus=8, retries=retries)
+    (id,) = squeue("--format=%i")
+    task(print, cpus=8, on="slurm:///urgent").run()
+    if retries:
+        kill_agents(cluster)  # Slurm's own requeue does it.
+        wait_for(lambda: squeue("--format=%T", f"--job={id}") == ["PENDING"])
+        scontrol("update", f"job={id}", "starttime=now")
+        assert (job.result(), list(job.logs())) == (0, ["attempt 1", "attempt 2"])
+    else:
+        assert job.wait().message == "Stopped from outside: Slurm gave its place to another job."
+        assert job.status().reason == "preempted"
+
+
+def test_a_failed_node(cluster):
+    job = sleeper()
+    scontrol("update", "node=testbed", "state=down", "reason=test")
+    try:
+        assert (job.wait().reason, job.status().message) == ("lost", "Its node failed.")
+    finally:
+        scontrol("update", "node=testbed", "state=resume")
+
+
+def test_slurms_own_time_limit_and_scancel(cluster):
+    job, other = sleeper(), sleeper()
+    first, second = sorted(squeue("--format=%i"), key=int)
+    scontrol("update", f"job={first}", "endtime=now+1")
+    subprocess.run(["scancel", second], check=True)
+    assert other.wait().message == "Cancelled in Slurm, with scancel."
+    assert (job.wait().reason, job.status().message[:29]) == (
+        "timeout",
+        "Stopped at Slurm's time limit",
+    )
+
+
+def test_a_waiting_job_gives_up_or_is_cancelled_in_slurm_too(cluster):
+    sleeper(cpus=8)
+    impatient, cancelled = task(print, queue_timeout=4).submit(), task(print).submit()
+    assert impatient.wait().message.startswith("Gave up after 4s, its `queue_timeout`. Waiting")
+    cancelled.cancel()
+    assert wait_for(lambda: len(squeue()) and squeue("--format=%T") == ["RUNNING"])
+
+
+def test_a_submit_whose_answer_is_lost_runs_once(cluster):
+    lost = f'#!/bin/sh\n{shutil.which("sbatch")} "$@" >/dev/null\necho Socket timed out >&2; exit 1'
+    write(Path(os.environ["PATH"].split(":")[0], "sbatch"), lost).chmod(0o755)
+    runs = Path("runs").resolve()
+    job = farside.command(f"echo ran >>{runs}; sleep 3", on="slurm", memory="200M").submit()
+    wait_for(runs.exists)
+    kill_agents(cluster)
+    assert (job.result(), runs.read_text()) == (0, "ran\n")
+    assert len(list(cluster.glob("cluster/batches/*"))) == 1
+
+
+def test_submitting_from_inside_an_allocation(cluster, user):
+    program = "import farside, os; print(farside.task(lambda: os.environ['SLURM_CPUS_PER_TASK'], on='slurm', cpus=2, memory=1).submit().id)"
+    outer = [
+        "srun",
+        "--cpus-per-task=1",
+        "--mem-per-cpu=500",
+        sys.executable,
+        write("main.py", program),
+    ]
+    assert farside.job(subprocess.check_output(outer, text=True).strip()).result() == "2"
+
+
+def test_a_warm_allocation_takes_the_next_job_and_frees_itself(calls):
+    write("pyproject.toml", "")
+    look = task(lambda: (open("word").read(), os.environ["SLURM_JOB_ID"]), keep_warm=4)
+    write("word", "first")
+    _, allocation = look.run()
+    write("word", "second")
+    wait_for(lambda: list(Path(os.environ["FARSIDE_HOME"]).glob("slurm/cluster/idle/*")))
+    assert (look.run(), len(calls("sbatch"))) == (("second", allocation), 1)
+    assert look.options(cpus=2, keep_warm=None).run()[1] != allocation
+    assert wait_for(lambda: not squeue())
+
+
+def test_exec_and_state_that_suits_nfs(cluster, user):
+    job = sleeper()
+    said = user.farside("exec", job.id, "sh", "-c", "echo $FARSIDE_JOB_ID $SLURM_JOB_ID").stdout
+    assert said.split() == [job.id, *squeue("--format=%i")]
+    odd = [p for p in cluster.parent.rglob("*") if p.is_socket() or p.suffix in (".lock", ".db")]
+    assert odd == []
+
+
+def test_an_image_runs_in_apptainer(cluster, testbed, monkeypatch):
+    monkeypatch.setenv("PATH", f"{os.environ['PATH']}:{testbed('APPTAINER')}")
+    monkeypatch.setenv("APPTAINER_NOHTTPS", "1")
+    monkeypatch.setenv("APPTAINER_CACHEDIR", os.path.realpath("../apptainer"))
+    monkeypatch.setenv("TOKEN", "a $(b)")
+    write("pyproject.toml", "")
+    wheel("../wheels", "alpha")
+
+    def look():
+        import alpha
+
+        return alpha.VERSION, os.getcwd(), os.environ["TOKEN"], os.path.exists("/usr/bin/sbatch")
+
+    options = {"image": testbed("IMAGE"), "packages": "alpha", "secrets": "TOKEN", "memory": 1}
+    assert task(look, **options).run() == ("1.0", os.getcwd(), "a $(b)", False)
+
+
+def test_an_image_is_given_to_pyxis(cluster):
+    """The testbed has no Pyxis, so an srun that prints its arguments stands in."""
+    fake = '#!/bin/sh\n[ "$1" = --help ] && echo --container-image || printf "%s\\n" "$@"'
+    write(Path(os.environ["PATH"].split(":")[0], "srun"), fake).chmod(0o755)
+    job = farside.command(["ls", "a b"], on="slurm", image="nvcr.io/nvidia/pytorch:25.01").submit()
+    job.result()
+    words = list(job.logs())
+    assert {
+        "--container-image=nvcr.io#nvidia/pytorch:25.01",
+        f"--container-workdir={os.getcwd()}",
+    } < {*words}
+    assert words[-2:] == ["ls", "a b"]
