@@ -5,7 +5,9 @@ Every function yields rows of (work, ours, baseline's name, baseline).
 
 import functools
 import http.server
+import itertools
 import os
+import shutil
 import statistics
 import subprocess
 import sys
@@ -45,10 +47,21 @@ def docker():
         runs("docker", "run", "--label=benchmark", image, "python", "-c", "pass"),
         lambda: command.submit().result(),
         lambda: function.submit(1).result(),
+        runs(
+            sys.executable,
+            "-m",
+            "farside",
+            "run",
+            "--on=docker",
+            f"--image={image}",
+            "python",
+            "-c",
+            "pass",
+        ),
     )
     runs("docker", "container", "prune", "--force", "--filter=label=benchmark")()
-    for kind, taken in zip(("command", "function"), ours):
-        yield f"a {kind} in a cached image", taken, "`docker run IMAGE python -c pass`", base
+    for kind, taken in zip(("a command", "a function", "`farside run`"), ours):
+        yield f"{kind} in a cached image", taken, "`docker run IMAGE python -c pass`", base
 
 
 def snapshot():
@@ -95,7 +108,60 @@ def _held(client):
     return held
 
 
-MEASUREMENTS = {docker: seconds, snapshot: seconds, large_input: mebibytes}
+def _edit_and_rerun(**options):
+    Path("pyproject.toml").touch()
+    task, edits = farside.task(lambda: __import__("model").EDIT, **options), itertools.count()
+    sys.path.insert(0, os.getcwd())
+
+    def rerun():
+        Path("model.py").write_text(f"EDIT = {(edit := next(edits))}")
+        assert task.run() == edit
+
+    return rerun
+
+
+def ssh():
+    config, home = os.environ["TESTBED_SSH_CONFIG"], Path(os.environ["FARSIDE_HOME"])
+    home.mkdir()
+    (home / "config.toml").write_text(f"[targets.a]\nurl='ssh://host-a'\nssh_config='{config}'")
+    shared = "-F", config, "-oControlMaster=auto", f"-oControlPath={home}/c", "-oControlPersist=5"
+    bare = runs("ssh", *shared, "host-a", "python3 -c pass")
+    base, ours = side_by_side(bare, _edit_and_rerun(on="a"), rounds=41)
+    yield "edit and rerun on a server", ours, "`ssh HOST python3 -c pass`", base
+
+
+def slurm():
+    import submitit
+
+    peer = submitit.SlurmExecutor(folder=f"{os.environ['FARSIDE_HOME']}-submitit")
+    peer.update_parameters(time=5, mem="500M")
+    cold = farside.task(abs, on="slurm", memory="500M")
+    theirs = lambda: peer.submit(abs, -1).result()  # noqa: E731
+    base, ours = side_by_side(theirs, lambda: cold.run(-1), rounds=9)
+    yield "a job on Slurm", ours, "submitit", base
+    (ours,) = side_by_side(_edit_and_rerun(on="slurm", memory="500M", keep_warm=3))
+    yield "edit and rerun in a warm allocation", ours, "submitit", base
+
+
+def array():
+    """Ours counts the commands; the baseline is the number of calls."""
+    log = Path("sbatch.log").resolve()
+    Path("sbatch").write_text(f'#!/bin/sh\necho >>{log}\nexec {shutil.which("sbatch")} "$@"')
+    Path("sbatch").chmod(0o755)
+    os.environ["PATH"] = f"{os.getcwd()}:{os.environ['PATH']}"
+    group = farside.task(abs, on="slurm", memory="200M").map(range(1000))
+    assert list(group) == list(range(1000))
+    yield "`sbatch` commands for a `map`", len(log.read_text()), "jobs", 1000
+
+
+MEASUREMENTS = {
+    docker: seconds,
+    snapshot: seconds,
+    large_input: mebibytes,
+    ssh: seconds,
+    slurm: seconds,
+    array: str,
+}
 
 
 def main(*wanted):
@@ -109,11 +175,11 @@ def main(*wanted):
             os.mkdir(f"{folder}/project")
             os.chdir(f"{folder}/project")
             for work, ours, name, base in measure():
-                rows.append([work, show(ours), f"{name}: {show(base)}", f"{ours / base:.2f}"])
+                rows.append([work, show(ours), f"{name}: {show(base)}", f"{ours / base:.3g}"])
                 print(*rows[-1], sep=" | ", flush=True)
             os.chdir("/")
     if not wanted:
-        rewrite("targets", (), table(["work", "farside", "baseline", "ratio"], rows))
+        rewrite("targets", ["submitit"], table(["work", "farside", "baseline", "ratio"], rows))
 
 
 if __name__ == "__main__":

@@ -23,7 +23,7 @@ PYTEST = ["-m", "pytest", "--numprocesses=2", "--dist=worksteal"]
 JOBS = {
     "example": ([*EDITABLE, ".[examples]"], [["examples/train.py"]]),
     "test": ([*EDITABLE, ".[test]"], [PYTEST]),
-    "testbed": ([*EDITABLE, ".[test]"], [[*PYTEST, "--testbed", "-m", ""]]),
+    "testbed": ([*EDITABLE, ".[test]"], [[*PYTEST, "--dist=loadgroup", "--testbed", "-m", ""]]),
     "lint": (
         [*EDITABLE, ".[lint]"],
         [
@@ -34,7 +34,10 @@ JOBS = {
         ],
     ),
     "benchmark": (["--requirement", "benchmarks/requirements.txt", "."], [["-m", "benchmarks"]]),
-    "benchmark-targets": ([*EDITABLE, ".[test]"], [["-m", "benchmarks.targets"]]),
+    "benchmark-targets": (
+        [*EDITABLE, ".[test]", "submitit==1.5.4"],
+        [["-m", "benchmarks.targets"]],
+    ),
     "pip": ([*EDITABLE, "."], [["-m", "pip"]]),
 }
 

@@ -29,6 +29,12 @@ def pytest_addoption(parser):
     parser.addoption("--python39", help="a Python 3.9, on which to test the agent and the runner")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in (item for item in items if "cluster" in item.fixturenames):
+        item.add_marker(pytest.mark.xdist_group("cluster"))  # They take turns in any case.
+
+
 @pytest.fixture(scope="session")
 def testbed(request):
     """`testbed("REGISTRY")` is the variable TESTBED_REGISTRY, and skips the test if it is unset."""

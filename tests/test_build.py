@@ -40,6 +40,9 @@ def test_an_image_is_pushed_with_no_daemon(registry, testbed, user, home, monkey
     assert "environment: sent" in said
     assert run(image) == "1.0 first 1\n"
 
+    again = user.farside("build", "--registry", registry, "--image", image, status=125)
+    assert "was built by farside; build on its base" in again.stderr
+
     shutil.copytree(".", "../clone")
     write("../other home/config.toml", (home / "config.toml").read_text())
     with monkeypatch.context() as elsewhere:
@@ -67,3 +70,5 @@ def test_a_dockerfile_builds_through_the_daemon(registry, testbed, user):
 
 def test_build_says_where_to_push(home, user):
     assert "give --registry" in user.farside("build", status=125).stderr
+    said = user.farside("build", "--registry", "localhost:1", status=125).stderr
+    assert "such as localhost:1/train" in said

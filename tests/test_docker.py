@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 import signal
 import socket
 import subprocess
@@ -250,3 +251,18 @@ def test_a_user_who_is_not_root_owns_what_the_job_writes(engines, plain_user):
     done = plain_user.farside("run", "--on", "docker", "--outputs", "made", "sh", "-c", script)
     assert os.stat("made").st_uid == int(done.stdout) != 0
     plain_user.farside("rm", "touch")
+
+
+def test_a_probe_that_is_killed_is_not_remembered(engines):
+    shim = Path(os.environ["PATH"].split(":")[0], "docker")
+    text = '#!/bin/sh\ncase "$2" in *farside-setup*) exit 137;; esac\n'
+    text += f'exec {shutil.which("docker")} "$@"'
+    write(shim, text).chmod(0o755)
+    assert "status 137" in farside.task(abs, on="docker").submit(-1).wait().message
+    shim.unlink()
+    assert farside.task(abs, on="docker").run(-1) == 1
+
+
+def test_arguments_that_take_the_container_from_farside_are_refused(home):
+    with pytest.raises(farside.SpecError, match="has --rm, but farside starts and removes"):
+        farside.command("true", on="docker", docker={"arguments": "--rm"}).submit()

@@ -270,3 +270,81 @@ def test_another_python_version_is_caught_before_unpickling(home, request):
     )
     assert "Use an image or a `python` of the same version" in status.message
     assert farside.task(os.path.basename).run("a/b") == "b"
+
+
+def test_a_dependency_from_git_or_a_path_is_never_the_indexs(home):
+    wheel("vendor", "forked")
+    text = """
+        [project]
+        dependencies = ["forked>=1", "mine[fast]"]
+        [tool.uv.sources]
+        forked = { path = "vendor/forked-1.0-py3-none-any.whl" }
+        mine = { git = "git@example.org:team/mine", tag = "v1" }
+        [tool.poetry.dependencies]
+        python = "^3.10"
+        a = "^1.2.3"
+        b = "^0.2"
+        c = { version = "~1.2.3", extras = ["x"] }
+        d = "1.16.0"
+        e = { git = "https://example.org/e", branch = "main" }
+    """
+    write("pyproject.toml", text)
+    lock = """
+        [[package]]
+        name = "a"
+        version = "1.5"
+        [[package]]
+        name = "e"
+        version = "1"
+        source = { type = "git", resolved_reference = "abc" }
+    """
+    write("poetry.lock", lock)
+    found = chosen("poetry.lock")
+    assert [line.replace(" ", "") for line in found["required"]] == [
+        *("a<2,>=1.2.3", "b<0.3,>=0.2", "c[x]<1.3,>=1.2.3", "d==1.16.0"),
+        *("e@git+https://example.org/e@abc", "forked"),
+        "mine[fast]@git+ssh://git@example.org/team/mine@v1",
+    ]
+    assert (found["constraints"], list(found["wheels"])) == (["a==1.5"], os.listdir("vendor"))
+
+
+def test_an_outage_of_the_index_leaves_no_environment_behind(home, monkeypatch):
+    import http.server
+    import threading
+
+    class Down(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_error(503)
+
+    write("r.txt", "alpha @ file:///conda/build")  # Which is optional.
+    monkeypatch.delenv("PIP_NO_INDEX")
+    monkeypatch.setenv("UV_HTTP_RETRIES", "0")
+    with http.server.HTTPServer(("127.0.0.1", 0), Down) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        monkeypatch.setenv("PIP_INDEX_URL", f"http://127.0.0.1:{server.server_port}/")
+        status = farside.command("true", packages="r.txt").submit().wait()
+        server.shutdown()
+    assert (status.reason, "503" in status.message) == ("setup", True)
+
+
+def test_imports_are_followed_through_scripts_paths_and_aliases(caller):
+    write("../code/__init__.py", "import beta")
+    finder = f"""
+        import importlib.util, sys
+        MAPPING = {{"ns.mapped": {os.path.realpath("../code")!r}}}
+        class Finder:
+            def find_spec(name, *rest): pass
+        sys.meta_path.append(Finder)
+    """
+    write(caller.site / "editable_finder.py", finder)
+    write(caller.site / "editable.pth", "import editable_finder")
+    write("lib/helper.py", "import alpha")
+    write("other.py", "import gamma; print(gamma.VERSION)")
+    program = """
+        import subprocess, sys
+        sys.path.append("lib")
+        import helper, ns.mapped
+        print(helper.alpha.VERSION, ns.mapped.beta.VERSION)
+        subprocess.run([sys.executable, "other.py"])
+    """
+    assert in_docker(caller, write("main.py", program)).stdout == "1.0 1.0\n1.0\n"

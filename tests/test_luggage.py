@@ -130,3 +130,10 @@ def test_code_from_outside_the_project_travels_if_imported(project, monkeypatch)
     outside = {name for name in travelling("python", "main.py") if name.startswith("..")}
     assert outside == {"../lib/shared/__init__.py", "../real.py"}
     assert packed("python", "main.py").path == [os.path.realpath("../lib")]
+
+
+def test_an_input_is_not_counted_or_sent_twice(project):
+    os.truncate(write("big/a.bin", ""), 300 * 2**20)
+    write("docs/conda-meta-notes/a.md", "")
+    kept = travelling(inputs={"big": os.path.realpath("big")}).keys()
+    assert kept == {"pyproject.toml", "docs/conda-meta-notes/a.md"}

@@ -1,6 +1,5 @@
 import os
 import signal
-import time
 
 import pytest
 from hypothesis import given
@@ -206,7 +205,7 @@ def test_admission_never_hands_out_more_than_exists(events):
 
 def test_priority_orders_ones_own_jobs_and_queue_timeout_gives_up(gate):
     blocker = farside.task(gate, cpus=2).submit()
-    started = farside.task(time.time_ns, cpus=2)
+    started = farside.task(lambda: __import__("time").time_ns(), cpus=2)
     low, high = started.submit(), started.options(priority=1).submit()
     status = started.options(queue_timeout=0.1).submit().wait()
     assert (status.reason, status.exit_code) == ("timeout", 124)

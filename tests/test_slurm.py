@@ -24,7 +24,7 @@ def sleeper(**options):
 
 @pytest.fixture
 def calls(cluster):
-    """Logs each of Slurm's commands that farside runs. sacct fails, as it does with no accounting."""
+    """Logs Slurm's commands as farside runs them. sacct fails, as it does with no accounting."""
     log, folder = Path("../calls").resolve(), Path(os.environ["PATH"].split(":")[0])
     for name in ("sbatch", "squeue"):
         write(
@@ -130,13 +130,13 @@ def test_a_failed_node(cluster):
     try:
         assert (job.wait().reason, job.status().message) == ("lost", "Its node failed.")
     finally:
-        scontrol("update", "node=testbed", "state=resume")
+        subprocess.run(["scontrol", "update", "node=testbed", "state=resume"])  # If it has not.
 
 
 def test_slurms_own_time_limit_and_scancel(cluster):
     job, other = sleeper(), sleeper()
     first, second = sorted(squeue("--format=%i"), key=int)
-    scontrol("update", f"job={first}", "endtime=now+1")
+    scontrol("update", f"job={first}", "endtime=now+1seconds")
     subprocess.run(["scancel", second], check=True)
     assert other.wait().message == "Cancelled in Slurm, with scancel."
     assert (job.wait().reason, job.status().message[:29]) == (
@@ -165,7 +165,11 @@ def test_a_submit_whose_answer_is_lost_runs_once(cluster):
 
 
 def test_submitting_from_inside_an_allocation(cluster, user):
-    program = "import farside, os; print(farside.task(lambda: os.environ['SLURM_CPUS_PER_TASK'], on='slurm', cpus=2, memory=1).submit().id)"
+    program = """
+        import farside, os
+        task = farside.task(lambda: os.environ["SLURM_CPUS_PER_TASK"], on="slurm", cpus=2, memory=1)
+        print(task.submit().id)
+    """
     outer = [
         "srun",
         "--cpus-per-task=1",
@@ -178,7 +182,7 @@ def test_submitting_from_inside_an_allocation(cluster, user):
 
 def test_a_warm_allocation_takes_the_next_job_and_frees_itself(calls):
     write("pyproject.toml", "")
-    look = task(lambda: (open("word").read(), os.environ["SLURM_JOB_ID"]), keep_warm=4)
+    look = task(lambda: (Path("word").read_text(), os.environ["SLURM_JOB_ID"]), keep_warm=4)
     write("word", "first")
     _, allocation = look.run()
     write("word", "second")

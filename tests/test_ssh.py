@@ -74,7 +74,7 @@ def test_an_edit_sends_one_file_to_a_warm_interpreter(servers):
     for number in range(20):
         write(f"file{number}", str(number))
     task = farside.task(
-        lambda: (open("file7").read(), os.getppid()), on=servers.target("far", "ssh://host-a")
+        lambda: (Path("file7").read_text(), os.getppid()), on=servers.target("far", "ssh://host-a")
     )
     _, runner = task.run()
     before = set((servers.far_home() / "blobs").iterdir())
@@ -142,7 +142,7 @@ def test_what_stands_in_the_way_is_named(servers, user):
     assert "host-a:1 cannot be reached: ssh: connect to host" in said("ssh://host-a:1")
     unknown = said("ssh://host-a", "UserKnownHostsFile /dev/null")
     assert "needs you to log in (Host key verification failed)" in unknown
-    locked = said("ssh://nobody@host-a")
+    locked = said("ssh://stranger@host-a")
     assert "Open the connection in a terminal, and farside will share it: ssh -F" in locked
     assert "is not a host" in said("ssh://-oProxyCommand=true")
 
@@ -241,7 +241,15 @@ def test_an_image_runs_in_the_servers_docker(servers, testbed):
     write("pyproject.toml", "")
     write(servers.folder / "set/a", "data")
     wheel("wheels", "alpha")
-    look = lambda: (os.getuid(), os.getcwd(), open("/set/a").read(), __import__("alpha").VERSION)  # noqa: E731
+
+    def look():
+        return (
+            os.getuid(),
+            os.getcwd(),
+            Path("/set/a").read_text(),
+            __import__("alpha").VERSION,
+        )
+
     options = {
         "mounts": f"{servers.folder}/set:/set:ro",
         "packages": "wheels/alpha-1.0-py3-none-any.whl",

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import nbformat
 import pytest
-from support import git, write
+from support import git, logged, write
 
 import farside
 from farside.model.spec import parse_options
@@ -145,8 +145,36 @@ def test_a_notebook_comes_back_executed(on, request, user):
     original = write("book/analysis.ipynb", nbformat.writes(notebook)).read_text()
     done = user.farside("run", "--on", on, "book/analysis.ipynb", status=1)
     assert done.stdout.startswith("working\n")
-    assert "ZeroDivisionError" in done.stderr
+    assert "Cell 3 raised ZeroDivisionError: division by zero" in done.stderr
     cells = nbformat.read("outputs/analysis.ipynb", 4).cells
     assert cells[1].outputs[-1].data["text/plain"] == "42"
     assert (cells[2].outputs[0].ename, cells[3].outputs) == ("ZeroDivisionError", [])
     assert Path("book/analysis.ipynb").read_text() == original
+
+
+def test_neither_of_two_outputs_with_one_name_is_lost(on):
+    script = "echo here >r.txt; echo there >$FARSIDE_OUTPUT_DIR/r.txt"
+    job = farside.command(script, on=on, outputs="*.txt").submit()
+    job.wait()
+    assert job.download("got")[0].read_text() == "there\n"
+    assert "here\n" in {path.read_text() for path in Path("..").rglob("r.txt")}
+
+
+def test_links_within_an_input_hold_in_a_container(engines):
+    write("../hub/blobs/abc", "weights")
+    Path("../hub/snapshot").mkdir()
+    os.symlink("../blobs/abc", "../hub/snapshot/model.bin")
+    inputs = [os.path.realpath("../hub/snapshot"), str(write("ck/epoch=3.pt", "!"))]
+    job = farside.command("cat snapshot/model.bin ck/*", on="docker", inputs=inputs).submit()
+    assert (job.result(), list(job.logs())) == (0, ["weights!"])
+
+
+@pytest.mark.slow
+def test_a_notebook_that_is_stopped_ends_quietly(user):
+    sources = ["import os; os.system('echo once')", "print('up'); __import__('time').sleep(600)"]
+    notebook = nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, sources)))
+    job = farside.command([write("a.ipynb", nbformat.writes(notebook))]).submit()
+    logged(job, "up")
+    job.cancel()
+    assert list(job.logs()) == ["once", "up"]
+    assert nbformat.read(job.download("got")[0], 4).cells[0].execution_count == 1

@@ -26,7 +26,16 @@ def exec_words(
     program: str, image: str, mounts: Sequence[Mount], options: Sequence[str]
 ) -> list[str]:
     """Variables go in by the prefix APPTAINERENV_, which keeps them out of the process list."""
-    words = [program, "--silent", "exec", "--cleanenv", "--no-eval", *options]
+    words = [
+        program,
+        "--silent",
+        "--nocolor",
+        "exec",
+        "--cleanenv",
+        "--no-eval",
+        "--no-privs",
+        *options,
+    ]
     for source, target, read_only in mounts:
         fields = "type=bind", f"src={source}", f"dst={target}", *["ro"][:read_only]
         words.append(f"--mount={csv_row(*fields)}")

@@ -33,6 +33,10 @@ class Allocated(Relocated):
     def past_limit(self, held: int) -> bool:
         return super().past_limit(held) or bool(self._slurms and self._slurms.kills() > self._kills)
 
+    @property
+    def kernel_held(self) -> bool:
+        return self.past_limit(0)
+
     def close(self, code: int, stderr_tail: bytes) -> tuple[int, Status | None]:
         memory = self.limit or self.launch.resources.memory or 0
         if self.past_limit(0):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import re
 import time
 from typing import Any, NamedTuple
 
@@ -136,10 +135,12 @@ class Queue(Intake):
             return
         finally:
             self._asked = time.monotonic()
-        rows = re.findall(r"(?m)^(\S+)\|([^|]*)\|(\w+)\|([^|]*)\|.*\.(\w+)$", said)
+        rows = (line.split("|", 4) for line in said.splitlines() if line.count("|") >= 4)
         self._rows = {
-            (batch, int(element) if element.isdecimal() else 0): _Row(id, state, reason)
-            for id, element, state, reason, batch in rows
+            (name.rpartition(".")[2], int(element) if element.isdecimal() else 0): _Row(
+                id, state, reason
+            )
+            for id, element, state, reason, name in rows
         }
         self._problem = ""
         self._feeder.try_again()
