@@ -68,6 +68,16 @@ for card in {cards!r} if kind == "--query-gpu" else ():
                 ["ssh", "-F", "none", "-S", socket, "-O", "exit", "x"], capture_output=True
             )
 
+    @contextlib.contextmanager
+    def unreachable(self, host):
+        config = self.config.read_text()
+        self.config.write_text(f"Host {host}\n  Port 1\nHost *\n{config}")
+        self.cut()
+        try:
+            yield
+        finally:
+            self.config.write_text(config)
+
     def close(self):
         import farside
         from farside.client.tracking import cancel_all

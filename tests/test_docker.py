@@ -180,7 +180,7 @@ def test_a_file_left_behind_is_named(engines, user):
     assert hint in user.farside(*run, "cat", "data/train.csv", status=1).stderr
     said = user.farside(*run, "python", "-c", "import local_settings", status=1).stderr
     assert "local_settings.py is on this machine" in said
-    assert "left behind" not in user.farside(*run, "cat", "data/typo.csv", status=1).stderr
+    assert "left behind" not in user.farside(*run, "cat", "typo.csv", status=1).stderr
 
 
 def test_an_image_is_pulled_once(on, bare, testbed, user):

@@ -1,7 +1,9 @@
+import math
 import os
 import shutil
 import subprocess
 import sys
+import urllib.request
 from pathlib import Path
 
 import pytest
@@ -9,6 +11,8 @@ from far import kill_agents, squeue
 from support import MIB, logged, wait_for, wheel, write
 
 import farside
+from farside.backends.slurm import site
+from farside.model.spec import parse_options, spec_of
 
 
 def task(function, **options):
@@ -63,6 +67,7 @@ def test_plan_prints_the_script_that_slurm_accepts(cluster, user):
         ({"timeout": "1h", "on": "slurm:///urgent"}, "for up to 10m"),
         ({"slurm": {"partition": "mian"}}, "no partition 'mian'. Did you mean 'main'"),
         ({"slurm": {"mem": "1G"}}, "farside sets --mem itself; use `memory`"),
+        ({"slurm": {"gres": "gpu:1"}}, "use `gpus`"),
         ({"gpu_memory": "8G"}, "`gpu_memory` cannot be honoured"),
     ],
 )
@@ -97,6 +102,7 @@ def test_a_map_is_one_array_and_one_query(calls):
 def test_a_map_is_fed_in_under_a_submit_limit(cluster):
     group = task(abs, slurm={"qos": "few"}).map(range(-7, 0))
     wait_for(lambda: "the cluster limits how many" in group.jobs[-1].status().message)
+    assert task(abs).run(-1) == 1
     assert list(group) == list(range(7, 0, -1))
 
 
@@ -229,3 +235,63 @@ def test_an_image_is_given_to_pyxis(cluster):
         f"--container-workdir={os.getcwd()}",
     } < {*words}
     assert words[-2:] == ["ls", "a b"]
+
+
+def test_through_ssh_the_environment_is_built_before_the_job_is_queued(
+    cluster, servers, testbed, user
+):
+    wheel("../wheels", "alpha")
+    url = f"slurm://{testbed('LOGIN')}/main"
+    on = servers.target("far", url, home=str(servers.folder / "state"), qos="normal")
+    script = "import alpha; print(alpha.VERSION); __import__('signal').pause()"
+    job = farside.command(["python", "-c", script], on=on, packages="alpha").submit()
+    assert logged(job, "1.0")
+    servers.cut()
+    said = user.farside("exec", job.id, "sh", "-c", "echo $SLURM_JOB_PARTITION").stdout
+    assert (said, len(list(servers.folder.glob("state/environments/[!.]*")))) == ("main\n", 1)
+    job.cancel()
+    assert job.status().state == "cancelled"
+
+
+def test_a_job_that_is_requeued_by_hand_waits_and_can_be_cancelled(cluster):
+    job = sleeper(retries=1)
+    scontrol("requeue", *squeue("--format=%i"))
+    wait_for(lambda: "BeginTime" in job.status().message)
+    assert (job.status().state, job.status().attempt) == ("queued", 2)
+    job.cancel()
+    assert wait_for(lambda: not squeue())
+
+
+def test_odd_folders_variables_and_forward(cluster, user):
+    settings = f"home = '{cluster}/a %j b'\nsetup = 'export SQUEUE_PARTITION=urgent'"
+    write(cluster.parent / "config.toml", f"[targets.slurm]\n{settings}")
+    script = "echo $FARSIDE_HOME >home; exec python -u -m http.server 18431"
+    logged(job := farside.command(script, on="slurm", memory="200M").submit(), "Serving")
+    with user.start("-m", "farside", "forward", job.id, "18432:18431") as forward:
+        forward.stderr.readline()
+        said = urllib.request.urlopen("http://127.0.0.1:18432/home").read().decode()
+        job.cancel()
+    assert (said, job.status().state) == (f"{cluster.parent}\n", "cancelled")
+
+
+def node(gpus=None, memory=64 * 2**30, down=False):
+    return site.Node(16, memory, gpus or {}, [], (0, 0, 0), down)
+
+
+def partition(name, *nodes, **rules):
+    return site.Partition(name, False, math.inf, list(nodes), {"State": "UP", **rules})
+
+
+@pytest.mark.parametrize(
+    ("gpus", "gres"), [("A100", "gpu:a100:1"), (1, "gpu:a100:1"), ("1g.5gb", "gpu:a100_1g.5gb:1")]
+)
+def test_the_choice_on_a_site_with_private_closed_and_sliced_partitions(gpus, gres):
+    sliced = node({"a100_1g.5gb": 7, "a100": 3})
+    partitions = [
+        partition("cpu", node()),
+        partition("theirs", sliced, AllowAccounts="lab"),
+        partition("closed", sliced, State="DOWN"),
+        partition("open", node({"a100_40gb": 1}, memory=2**30, down=True), sliced),
+    ]
+    fit = site.choose(spec_of(parse_options({"gpus": gpus})), partitions, {"account": "mine"})
+    assert (fit.partition.name, fit.gres, fit.cpus, fit.memory) == ("open", gres, 4, 16 * 2**30)

@@ -88,13 +88,13 @@ def test_a_connection_cut_in_mid_upload_loses_nothing(servers, monkeypatch):
     Path("../weights").write_bytes(data := os.urandom(20 * MIB))
     call, puts = Session.call, []
 
-    def cutting(self, method, *arguments):
+    def cutting(self, method, *arguments, **options):
         if method == "put":
             puts.append(self._connection)
             if len(puts) == 2:
                 self._connection._to.write(b"\0\1\0\0\0half a message")
                 servers.cut()
-        return call(self, method, *arguments)
+        return call(self, method, *arguments, **options)
 
     monkeypatch.setattr(Session, "call", cutting)
     on = servers.target("far", "ssh://host-a")
@@ -280,3 +280,60 @@ def test_mounts_outputs_exec_and_forward(servers, user):
     assert (os.listdir(servers.far_home("bob") / "jobs"), os.listdir(mounts)) == ([], ["a.txt"])
     with pytest.raises(farside.Unsatisfiable, match="not read-only"):
         farside.command("true", on=on, mounts=f"{mounts}:ro").submit()
+
+
+def test_keep_warm_holds_the_place_from_others_until_it_is_idle(servers, users):
+    servers.gpus(0)
+    cards_of(first := holder("ada", gpus=1, keep_warm=600))
+    says(other := holder("bob", gpus=1), "ada holds")
+    first.cancel()
+    again = farside.task(lambda: farside.context().gpus, on="ada", gpus=1, keep_warm=1)
+    assert again.run() == ["GPU-0"]
+    assert cards_of(other) == "GPU-0"
+
+
+def test_a_dead_host_holds_up_no_other_and_loses_no_job(servers, user):
+    a, b = servers.target("a", "ssh://host-a"), servers.target("b", "ssh://host-b")
+    ended = farside.command("true", on=b).submit()
+    ended.wait()
+    alive, stranded = holder(a), holder(b)
+    with servers.unreachable("host-b"):
+        listing = user.farside("ls")
+        assert (ended.id in listing.stdout, stranded.id in listing.stderr) == (True, True)
+        said = user.farside("cancel", stranded.id, alive.id, status=125).stderr
+        assert f"Not cancelled: {stranded.id}" in said
+        assert alive.wait().state == "cancelled"
+        assert "job" in user.farside("run", "--on", b, "--on", a, "true").stderr
+    assert cards_of(stranded) == ""
+
+
+def test_an_interrupted_upload_goes_on_where_it_was(servers, monkeypatch):
+    Path("../weights").write_bytes(data := os.urandom(10 * MIB))
+    call, sent = Session.call, []
+
+    def interrupting(self, method, *arguments, **options):
+        if method == "put":
+            sent.append(sum(len(part.data) for part in arguments[0]))
+            if len(sent) == 2:
+                raise KeyboardInterrupt
+        return call(self, method, *arguments, **options)
+
+    monkeypatch.setattr(Session, "call", interrupting)
+    on = servers.target("far", "ssh://host-a")
+    task = farside.task(lambda: Path("w").read_bytes(), on=on, inputs={"w": "../weights"})
+    with pytest.raises(KeyboardInterrupt):
+        task.submit()
+    assert (farside.jobs(), task.run()) == ([], data)
+    assert sum(sent[2:]) < 7 * MIB
+
+
+def test_the_jobs_of_two_jobs_do_not_share_an_agent(servers, user):
+    def outer():
+        import farside.agent.link
+        import farside.client.targets
+
+        return farside.task(abs).run(-1) and farside.client.targets.current_home().agent_socket
+
+    on = servers.target("far", "ssh://host-a")
+    task = farside.task(outer, on=on, packages=[], env={"FARSIDE_HOME": str(servers.folder / "in")})
+    assert task.run() != task.run()

@@ -170,7 +170,8 @@ def test_links_within_an_input_hold_in_a_container(engines):
 
 
 @pytest.mark.slow
-def test_a_notebook_that_is_stopped_ends_quietly(user):
+def test_a_notebook_that_is_stopped_ends_quietly(user, monkeypatch):
+    monkeypatch.delenv("PYTEST_CURRENT_TEST")  # With it, the kernel leaves its descriptors alone.
     sources = ["import os; os.system('echo once')", "print('up'); __import__('time').sleep(600)"]
     notebook = nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, sources)))
     job = farside.command([write("a.ipynb", nbformat.writes(notebook))]).submit()

@@ -48,6 +48,7 @@ class Admission:
         # Jobs with equal needs share a lane, and only its first is ever weighed.
         self._lanes: dict[Need, list[tuple[Order, str]]] = {}
         self._others = Others([], [])
+        self._kept: dict[str, Holding] = {}  # Places that ended jobs keep from other users.
 
     @property
     def has_waiting(self) -> bool:
@@ -72,6 +73,25 @@ class Admission:
         self.remove(job)
         self._running[job] = Holding.of(job, self._order(arrived, need), need, share)
         return self._running[job]
+
+    def keep(self, job: str) -> None:
+        """Call before `remove`, to save a running job's place for the next with its needs."""
+        self._kept[job] = self._running[job]
+
+    def give_up(self, job: str) -> None:
+        del self._kept[job]
+
+    def displaced_by(self, job: str) -> list[str]:
+        """The kept places that a job has just taken, or needs part of."""
+        new, held = self._running[job], [*self._running.values(), *self._others.holding]
+        taken = next((name for name, kept in self._kept.items() if _is_for(kept, new.need)), None)
+        cards = set(new.share.gpus)
+        return [
+            name
+            for name, kept in self._kept.items()
+            if name == taken
+            or (not taken and (cards & {*kept.share.gpus} or not fits(kept.need, held)))
+        ]
 
     def remove(self, job: str) -> bool:
         """True if it was running."""
@@ -107,6 +127,9 @@ class Admission:
 
     def choose(self, lenders: Collection[str] = ()) -> tuple[str, Share] | None:
         """The next job that may start. `lenders` are running jobs that wait for their children."""
+        for head in self._heads() if self._kept else ():
+            for kept in (kept for kept in self._kept.values() if _is_for(kept, head.need)):
+                return head.job, kept.share
         reserved: list[Holding] = []
         theirs = sorted(self._others.waiting, key=lambda head: head.order)
         for head in heapq.merge(self._heads(), theirs, key=lambda head: head.order[1]):
@@ -135,11 +158,18 @@ class Admission:
         return "; ".join([f"Waiting for {cause or 'earlier jobs to start'}", *holders, place]) + "."
 
     def load(self, pool: Pool, unready: int) -> dict[str, Any]:
-        held = [*self._running.values(), *self._others.holding]
+        held = [*self._running.values(), *self._kept.values(), *self._others.holding]
         users = {gpu.id: each.owner or "you" for each in held for gpu in each.share.gpus}
         cpus, memory = unheld(pool, held)
         waiting = len(self._waiting) + len(self._others.waiting) + unready
-        return {"cpus": cpus, "memory": memory, "gpu_users": users, "waiting": waiting}
+        kept = [str(each.need.resources) for each in self._kept.values()]
+        return {
+            "kept": kept,
+            "cpus": cpus,
+            "memory": memory,
+            "gpu_users": users,
+            "waiting": waiting,
+        }
 
     def _group_is_full(self, need: Need) -> bool:
         peers = (holding for holding in self._running.values() if holding.need.group == need.group)
@@ -161,6 +191,12 @@ class Admission:
 
 
 _NOTHING = Pool(0, 0, (), ())
+
+
+def _is_for(kept: Holding, need: Need) -> bool:
+    return all(
+        getattr(kept.need, n) == getattr(need, n) for n in ("resources", "gpu_memory", "gpu_share")
+    )
 
 
 def _is_older(holding: Holding, than: Holding) -> bool:

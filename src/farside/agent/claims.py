@@ -18,12 +18,28 @@ from typing import Any
 
 from farside.agent.gpus import Gpu
 from farside.agent.needs import Holding, Need, Others, Pool, Share
-from farside.model.errors import Error
+from farside.model.errors import Error, TargetError
 from farside.model.resources import Resources
 from farside.runner.files import discard, json_line
 
 _PATIENCE = 0.2
 _LARGEST = 2**20
+
+
+def make_board(path: str) -> None:
+    if not os.path.lexists(path):
+        draft = f"{path}.{os.urandom(4).hex()}"  # So that nobody meets it before all may write.
+        with contextlib.suppress(OSError):
+            os.mkdir(draft)
+            os.chmod(draft, 0o1777)
+            if not os.path.lexists(path):
+                os.rename(draft, path)
+        with contextlib.suppress(OSError):
+            os.rmdir(draft)
+    if not os.access(f"{path}/.", os.R_OK | os.W_OK):
+        raise TargetError(
+            f"Claims are kept in {path}, which must be a folder that all may write to."
+        )
 
 
 def hold(path: str) -> int:
@@ -82,9 +98,7 @@ class Board:
     @contextlib.contextmanager
     def turn(self) -> Iterator[Others | None]:
         """What the others have, which holds still meanwhile; None if one of them has the turn."""
-        with contextlib.suppress(FileExistsError):
-            os.mkdir(self.path)
-            os.chmod(self.path, 0o1777)
+        make_board(self.path)  # Again, in case /tmp was cleaned.
         folder, deadline = os.open(self.path, os.O_RDONLY), time.monotonic() + _PATIENCE
         try:
             while not _locked(folder) and time.monotonic() < deadline:

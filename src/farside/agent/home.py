@@ -17,6 +17,11 @@ HOST = os.uname().nodename if sys.platform == "linux" else "localhost"
 BOARD = "/tmp/farside-claims"  # See claims.py.
 
 
+def _scope() -> str:
+    """The jobs that a job in a copy submits have an agent of their own, which ends with it."""
+    return HOST + os.environ.get("FARSIDE_SCOPE", "")
+
+
 def runtime_folder() -> str:
     """For sockets and locks. Not in the home, which may be on NFS or too long a path for a socket.
     Not under TMPDIR or XDG_RUNTIME_DIR, which differ between logins: one home has one agent."""
@@ -46,7 +51,7 @@ class Home:
     @cached_property
     def host(self) -> str:
         """The folder of this machine's queue. A cluster has one for all its machines."""
-        return self.cluster if os.path.isdir(self.cluster) else f"{self.path}/hosts/{HOST}"
+        return self.cluster if os.path.isdir(self.cluster) else f"{self.path}/hosts/{_scope()}"
 
     @property
     def cluster(self) -> str:
@@ -78,7 +83,7 @@ class Home:
     @property
     def name(self) -> str:
         """Short, and the same for this home on this host alone."""
-        name = os.fsencode(f"{HOST}:{self.path}")
+        name = os.fsencode(f"{_scope()}:{self.path}")
         return f"{zlib.crc32(name):08x}{zlib.crc32(name[::-1]):08x}"
 
     @cached_property

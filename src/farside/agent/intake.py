@@ -127,7 +127,7 @@ class Intake:
                 folder = self._home.job(id)
                 if not (progress := folder.progress()).ended:
                     ending = endings.not_set_up(f"The agent could not run it: {problem}.")
-                    record_end(folder, progress, ending, retry=None)
+                    _record(folder, progress, ending, retry=None)
             self._forget(id)
 
     def _prepare(self, job: Entry) -> bool:
@@ -167,10 +167,7 @@ class Intake:
                 self._advance(job)
 
     def _end(self, job: Entry, ending: Status) -> None:
-        """End an attempt that no runner will speak for."""
-        status = endings.of_attempt(ending, job.progress.attempt, job.progress.usage)
-        retry = retry_with(job.record.spec, job.need.resources, status, job.pool.memory)
-        record_end(job.folder, job.progress, ending, None if job.folder.cancelled() else retry)
+        end_attempt(job, ending)
         job.false_starts = 0
         self._advance(job)
 
@@ -184,8 +181,13 @@ class Intake:
         self._changed(id)
 
 
-def record_end(
-    folder: JobFolder, progress: Progress, ending: Status, retry: Options | None
-) -> None:
+def end_attempt(job: Entry, ending: Status) -> None:
+    """End an attempt that no runner will speak for."""
+    status = endings.of_attempt(ending, job.progress.attempt, job.progress.usage)
+    retry = retry_with(job.record.spec, job.need.resources, status, job.pool.memory)
+    _record(job.folder, job.progress, ending, None if job.folder.cancelled() else retry)
+
+
+def _record(folder: JobFolder, progress: Progress, ending: Status, retry: Options | None) -> None:
     folder.make(in_attempt(progress.attempt))
     folder.end(AGENT_EVENTS, endings.of_attempt(ending, progress.attempt, progress.usage), retry)

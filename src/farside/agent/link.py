@@ -24,6 +24,7 @@ _INHERITED = (
     "PATH",
     "HOME",
     "LANG",
+    "FARSIDE_SCOPE",
     "LD_LIBRARY_PATH",
     "XDG_RUNTIME_DIR",
     "DBUS_SESSION_BUS_ADDRESS",

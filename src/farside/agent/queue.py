@@ -33,6 +33,11 @@ class Queue(Intake):
         self._lenders: dict[str, set[str]] = {}  # Running jobs, and the jobs they wait for.
         self._board: Board | None = None
         self._strangers = Strangers()
+        self._kept_until: dict[str, float] = {}
+
+    @property
+    def needed(self) -> bool:
+        return bool(self._jobs or self._kept_until)
 
     def observe(self, id: str, asker: str | None = None, waiting: bool = False) -> str | bool:
         if (job := self._jobs.get(id)) and asker:
@@ -98,6 +103,7 @@ class Queue(Intake):
                 self._board.publish(self._admission.contenders())
 
     def _place(self) -> None:
+        self._give_up([id for id, until in self._kept_until.items() if until < time.monotonic()])
         if not (self._admission.has_waiting or (self._board and self._board.unsettled)):
             return
         cards: tuple[Gpu, ...] = ()
@@ -111,6 +117,7 @@ class Queue(Intake):
                 with self._isolated(choice[0]):
                     job, share = self._jobs[choice[0]], choice[1]
                     claim = self._hold(job, share)
+                    self._give_up(self._admission.displaced_by(choice[0]))
                     self._follow(
                         job, self._launcher.start(job, {**share._asdict(), "claim": claim})
                     )
@@ -127,6 +134,10 @@ class Queue(Intake):
                 return self._follow(job, runner)
             discard(path)
             progress = job.progress = folder.progress()  # It may have ended since the first look.
+        keeps = progress.ended and seen_to_die and job.pool.shared and job.record.spec.keep_warm
+        if keeps:
+            self._admission.keep(id)
+            self._kept_until[id] = time.monotonic() + keeps
         self._let_go(id)
         if progress.ended:
             self._forget(id)
@@ -145,9 +156,16 @@ class Queue(Intake):
         return self._board.claim(holding) if self._board else None
 
     def _let_go(self, id: str) -> None:
-        if self._admission.remove(id) and self._board:
+        if self._admission.remove(id) and self._board and id not in self._kept_until:
             self._board.release(id)
             self._strangers.forget()
+
+    def _give_up(self, kept: list[str]) -> None:
+        for id in kept:
+            del self._kept_until[id]
+            self._admission.give_up(id)
+            if self._board:
+                self._board.release(id)
 
     def _follow(self, job: Entry, runner: socket.socket) -> None:
         job.runner = runner

@@ -11,7 +11,7 @@ import sys
 
 def arrive(home: str, key: str, mark: str) -> None:
     os.umask(0o077)
-    home = os.path.realpath(os.path.expanduser(home))
+    home = os.path.realpath(os.path.expandvars(os.path.expanduser(home)))
     kit = f"{home}/kits/{key}"
     lacking = not os.path.isdir(kit)
     # A shell's start-up files may have printed anything before this.

@@ -24,7 +24,7 @@ from farside.agent.home import Home
 from farside.backends import wire
 from farside.backends.seam import Absent, Backend, File, Presence, Watch
 from farside.model.errors import Error, TargetError
-from farside.runner.files import private, read_bytes, remove_tree
+from farside.runner.files import private, read_bytes, remove_tree, stamp
 from farside.runner.folder import (
     COLLECTED,
     FAILURE,
@@ -87,10 +87,13 @@ class Desk:
             return os.path.realpath(path) if has >= wanted else None
         return None
 
-    def lacking(self, names: Sequence[str]) -> list[str]:
-        return [name for name in names if not os.path.exists(f"{self._home.path}/{name}")]
+    def lacking(self, names: Sequence[str]) -> dict[str, int]:
+        """With how much of each an earlier sender left."""
+        paths = {name: f"{self._home.path}/{name}" for name in names}
+        marks = {name: stamp(_draft(at)) for name, at in paths.items() if not os.path.exists(at)}
+        return {name: mark[2] if mark else 0 for name, mark in marks.items()}
 
-    def put(self, parts: Sequence[Part], sender: str) -> None:
+    def put(self, parts: Sequence[Part]) -> None:
         for name, data, offset, last, same_as in parts:
             folder, base = os.path.split(path := f"{self._home.path}/{name}")
             if os.path.exists(path):
@@ -102,15 +105,16 @@ class Desk:
                     continue
                 except OSError:  # Too many links, or a file system that has none.
                     data = read_bytes(f"{self._home.path}/{same_as}")
-            draft = f"{folder}/.{base}.{sender}"
+            draft = _draft(path)
             with open(private(draft, os.O_RDWR | os.O_CREAT), "r+b") as file:
                 file.seek(offset)
                 file.write(data)
                 if last and folder == self._home.blobs:
-                    _check_digest(file, base)
+                    _check_digest(file, base, path)
             if last:
-                os.chmod(draft, 0o700 if name.startswith("tools/") else 0o600)
-                os.replace(draft, path)
+                with contextlib.suppress(FileNotFoundError):  # Another sender was first.
+                    os.chmod(draft, 0o700 if name.startswith("tools/") else 0o600)
+                    os.replace(draft, path)
 
     def call(self, kind: str, settings: Any, method: str, *arguments: Any) -> Any:
         return getattr(backend_of(self._home, kind, settings), method)(*arguments)
@@ -157,12 +161,17 @@ class Desk:
         remove_tree(self._home.job(job).path)
 
 
-def _check_digest(file: Any, digest: str) -> None:
+def _draft(path: str) -> str:
+    """A name stands for its contents, so all senders can write to one draft."""
+    return "{}/.{}.part".format(*os.path.split(path))
+
+
+def _check_digest(file: Any, digest: str, path: str) -> None:
     file.seek(0)
     found = hashlib.sha256()
     while chunk := file.read(2**20):
         found.update(chunk)
-    if found.hexdigest() != digest:
+    if found.hexdigest() != digest and not os.path.exists(path):
         file.truncate(0)
         raise TargetError("A file changed while it was being sent; submit again.")
 
@@ -199,5 +208,9 @@ def main() -> None:
         os.chdir(visit.cwd)
         os.execvpe(visit.words[0], list(visit.words), visit.environment)
     except (Error, OSError) as problem:
-        print(f"farside: {problem}", file=sys.stderr)
+        cause = (
+            isinstance(problem, OSError)
+            and f"Could not start {' '.join(command[:1])!r}: {problem.strerror}."
+        )
+        print(f"farside: {cause or problem}", file=sys.stderr)
         sys.exit(125)

@@ -52,6 +52,10 @@ class Local(Queued):
             board = None if "FARSIDE_JOB_ID" in environment else board
         if not (board and machine.LINUX and (gpus or self.far or os.path.isdir(board))):
             board = None  # Nobody shares this machine.
+        if board:
+            from farside.agent.claims import make_board
+
+            make_board(board)
         cpus, memory = (
             self._settings.get("cpus", pool.cpus),
             self._settings.get("memory", pool.memory),

@@ -21,7 +21,7 @@ from farside.backends.upload import Upload
 from farside.model.record import Record
 from farside.model.spec import JobSpec
 from farside.runner.files import append, discard, read_bytes, write_json, write_whole
-from farside.runner.folder import FETCHED, OUTPUTS, RESULT
+from farside.runner.folder import FETCHED, OUTPUT, OUTPUTS, RESULT
 from farside.runner.launch import Surroundings
 
 _CHUNK = 2**22
@@ -54,7 +54,10 @@ class _Stream(io.RawIOBase):
         self._fetch(2**20)
 
     def _fetch(self, size: int) -> None:
-        if (data := self._session.call("read", *self._file, self._offset, size)) is None:
+        patient = os.path.basename(self._file[2]) != OUTPUT  # Whoever follows a log comes again.
+        if (
+            data := self._session.call("read", *self._file, self._offset, size, patient=patient)
+        ) is None:
             raise FileNotFoundError(f"{self._session.shell.name} has no {self._file[2]}")
         self._rest, self._more = memoryview(data), len(data) == size
         self._offset += len(data)
@@ -109,7 +112,8 @@ class Remote:
             request.jobs, supplies, request.offer.destination
         )
         secrets = {name: surroundings.environment[name] for name in request.jobs[0].spec.secrets}
-        self._call("start", request, surroundings._replace(environment=secrets), supplies)
+        given = request, surroundings._replace(environment=secrets), supplies
+        self._session.call("call", self._kind, self._settings, "start", *given, patient=True)
 
     @property
     def _away(self) -> str:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import os
 import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -39,8 +40,8 @@ def environment_after(setup: str) -> dict[str, str]:
     environment = dict(os.environ)
     if setup:
         dump = "import json, os; print(); print(json.dumps(dict(os.environ)))"
-        script = f'set -e\n{setup}\nexec "$0" -I -S -c "{dump}"'
-        shell = [shutil.which("bash") or "sh", "-l", "-c", script, sys.executable]
+        script = f'set -e; {setup}\nexec {shlex.quote(sys.executable)} -I -S -c "{dump}"'
+        shell = [shutil.which("bash") or "sh", "-l", "-c", script, "setup"]
         reply = subprocess.run(
             shell, stdin=subprocess.DEVNULL, capture_output=True, errors="replace"
         )
@@ -94,7 +95,8 @@ class Server(Docker):
         cards = sum(gpu.id not in load["gpu_users"] for gpu in need.cards)
         capacity = _how_many(need, pool.cpus, pool.memory, len(need.cards))
         room = _how_many(need, load["cpus"], load["memory"], cards)
-        return offer._replace(capacity=capacity, waiting=(load["waiting"] - room) / capacity)
+        waiting = -1 if str(spec.resources) in load["kept"] else (load["waiting"] - room) / capacity
+        return offer._replace(capacity=capacity, waiting=waiting)
 
     def start(self, request: Request, surroundings: Surroundings, supplies: Supplies) -> None:
         super().start(request, from_here(surroundings, self._environment()), supplies)

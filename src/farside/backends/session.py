@@ -126,7 +126,6 @@ class Session:
         self._connection: _Connection | None = None
         self._about: dict[str, str] = {}
         self.remembered = cache(self.call)  # For answers that do not change.
-        self.token = os.urandom(4).hex()
 
     def _connect(self) -> _Connection:
         with self._lock:
@@ -144,27 +143,29 @@ class Session:
     @property
     def about(self) -> dict[str, str]:
         """The far side's `home`, `kit`, `python` and `platform`."""
-        self._connect()
-        return self._about
+        return self._about or self.call("about")
 
     @property
     def known(self) -> set[str]:
-        return self._connect().known
+        return self._connection.known if self._connection else set()
 
-    def call(self, method: str, *arguments: object) -> Any:
-        """Call a method of the desk, over a new connection if this one breaks."""
+    def call(self, method: str, *arguments: object, patient: bool = False) -> Any:
+        """Call a method of the desk, over a new connection if this one breaks.
+
+        A machine that has answered before is tried a few times, or if `patient` for ten minutes.
+        """
         problem = Unreachable(f"The connection to {self.shell.name} keeps breaking.")
-        for pause in _PAUSES:
-            time.sleep(pause) if pause else None
+        for pause in (*_PAUSES, *[2] * 300 * patient):
+            if pause:
+                time.sleep(pause)
             try:
                 return self._connect().send(method, *arguments).result()
             except EOFError:
                 continue
             except Unreachable as unreachable:
                 problem = unreachable
-                if not self._connection:
+                if not self._about:
                     break
-        self._connection = None
         raise problem
 
     def tell(self, method: str, *arguments: object) -> None:

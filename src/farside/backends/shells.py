@@ -30,7 +30,7 @@ _NEEDS_THE_USER = r"Permission denied \(|Host key verification failed|Too many a
 _OF_THE_MACHINE = (
     r"PATH|LD_\w+|HOME|USER|LOGNAME|SHELL|LANG|LC_\w+|TZ|CONDA_\w+|VIRTUAL_ENV|CUDA_HOME|MODULE\w+|"
     r"LMOD\w+|LOADEDMODULES|_LMFILES_|XDG_CACHE_HOME|HF_HOME|SLURM_(CONF\w*|JWT|JOB_ID)|SBATCH_\w+|"
-    r"KRB5CCNAME|(?i:\w+_proxy)|SSL_CERT_\w+|PIP_\w+|APPTAINER_\w+"
+    r"KRB5CCNAME|FARSIDE_SCOPE|(?i:\w+_proxy)|SSL_CERT_\w+|PIP_\w+|APPTAINER_\w+"
 )
 
 
@@ -129,13 +129,15 @@ def _one_prompt(login: Sequence[str]) -> bool:
 class Here:
     """This machine, with only those variables that describe the machine."""
 
+    home: str
     name: str = "this machine"
 
     def python(self, program: str, *words: str, terminal: bool = False) -> Sequence[str]:
         return [sys.executable, "-Ic", program, *words]
 
     def environment(self) -> dict[str, str]:
-        return {n: v for n, v in outer_environment().items() if re.fullmatch(_OF_THE_MACHINE, n)}
+        kept = {n: v for n, v in outer_environment().items() if re.fullmatch(_OF_THE_MACHINE, n)}
+        return {**kept, "FARSIDE_HOME": self.home}
 
     def tunnel(self, address: str, port: str) -> Sequence[str] | None:
         return None

@@ -55,14 +55,16 @@ class Upload:
         uv = self._add_uv(supplies) if first.code.environment or buckets or bare else None
 
         shared = {name: path for name, path in self._shared.items() if name not in session.known}
+        begun: dict[str, int] = {}
         if len(shared) > 8 or sum(map(os.path.getsize, shared.values())) > 2**16:
-            shared = {name: shared[name] for name in session.call("lacking", list(shared))}
+            begun = session.call("lacking", list(shared), patient=True)
+            shared = {name: shared[name] for name in begun}
         own = {
             f"jobs/{job.id}/{name}": home.job(job.id) / name
             for job in jobs
             for name in sorted(os.listdir(home.job(job.id).path), key=RECORD.__eq__)
         }
-        self._transfer({**shared, **own})
+        self._transfer({**shared, **own}, begun)
         session.known.update(self._shared)
         return Supplies(session.about["kit"], supplies.indexes, uv, sent)
 
@@ -84,25 +86,25 @@ class Upload:
             self._shared[name] = uv_for(about["platform"], self._home, supplies.indexes)
         return f"{about['home']}/{name}"
 
-    def _transfer(self, files: Mapping[str, str]) -> None:
+    def _transfer(self, files: Mapping[str, str], begun: Mapping[str, int]) -> None:
         done, total = (
-            0,
+            sum(begun.values()),
             sum({os.stat(p).st_ino: os.path.getsize(p) for p in files.values()}.values()),
         )
         batch, size = list[Part](), 0
-        for part in _parts(files):
+        for part in _parts(files, begun):
             batch.append(part)
             size += len(part.data)
             if size >= _BATCH or len(batch) >= 2000:
-                self._session.call("put", batch, self._session.token)
+                self._session.call("put", batch, patient=True)
                 done, batch, size = done + size, [], 0
                 self._progress(
                     f"Sending to {self._session.shell.name}: {format_progress(done, total)}."
                 )
-        self._session.call("put", batch, self._session.token)
+        self._session.call("put", batch, patient=True)
 
 
-def _parts(files: Mapping[str, str]) -> Iterator[Part]:
+def _parts(files: Mapping[str, str], begun: Mapping[str, int]) -> Iterator[Part]:
     seen: dict[tuple[int, int], str] = {}  # The jobs of a `map` share their function's file.
     for name, path in files.items():
         with open(path, "rb") as file:
@@ -110,5 +112,6 @@ def _parts(files: Mapping[str, str]) -> Iterator[Part]:
             if (same := seen.setdefault((found.st_dev, found.st_ino), name)) != name:
                 yield Part(name, b"", same_as=same)
                 continue
-            for offset in range(0, found.st_size or 1, _BATCH):
+            start = file.seek(min(begun.get(name, 0), max(0, found.st_size - 1)))
+            for offset in range(start, found.st_size or 1, _BATCH):
                 yield Part(name, file.read(_BATCH), offset, offset + _BATCH >= found.st_size)

@@ -108,7 +108,7 @@ def ls(
         say(
             "no jobs match"
             if state or name or labels or group
-            else "no jobs yet; try `farside run`"
+            else "no jobs to list; try `farside run`"
         )
     if next(matching, None):
         say(f"these are the newest {limit}; --all lists the rest")

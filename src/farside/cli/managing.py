@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import sys
+from collections.abc import Iterator
 
 import click
 
@@ -78,6 +79,7 @@ def get(job: str, dest: str | None) -> None:
 @click.option("-f", "--force", is_flag=True, help="Cancel those that have not ended.")
 def rm(jobs: tuple[str, ...], force: bool) -> None:
     """Delete jobs, with their logs, results and outputs."""
+    from farside.client.console import say
     from farside.client.handle import statuses
     from farside.client.job import expand, find_handle
     from farside.client.targets import current_home
@@ -90,16 +92,26 @@ def rm(jobs: tuple[str, ...], force: bool) -> None:
     for id in ids:
         with contextlib.suppress(Error):  # A damaged job has no status, but can be removed.
             handles.append(find_handle(home, id))
+
+    @contextlib.contextmanager
+    def reaching() -> Iterator[None]:
+        try:
+            yield
+        except TargetError as problem:
+            if not force:
+                raise TargetError(f"{problem} With --force, it is forgotten here.") from None
+            say(f"{problem} What it has of the job stays there, and may still run.")
+
     live = handles
-    with contextlib.suppress(*[TargetError][:force]):
+    with reaching():
         live = [handle for handle, seen in zip(handles, statuses(handles)) if not seen.state.final]
     if live and not force:
         raise SpecError(f"Job {live[0].id} has not ended; cancel it first, or add --force.")
     for handle in reversed(live):
-        with contextlib.suppress(TargetError):  # With force, a job out of reach is forgotten.
+        with contextlib.suppress(TargetError):
             cancel_all([handle])
     for handle in handles:
-        with contextlib.suppress(*[TargetError][:force]):
+        with reaching():
             handle.backend.release(handle.id)
     for id in ids:
         JobStore(home).remove(id)

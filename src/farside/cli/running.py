@@ -12,7 +12,7 @@ import click
 from farside.cli.parameters import F, given_options, job_options, json_flag, one_job, print_json
 from farside.model.errors import SpecError
 from farside.model.spec import merge_options
-from farside.model.status import Reason
+from farside.model.status import EXIT_REFUSED, Reason
 
 if TYPE_CHECKING:
     from farside.client.handle import Handle
@@ -79,7 +79,7 @@ def _launch(handle: Handle, detach: bool, quiet: bool) -> None:
         raise
     if quiet and status.reason == Reason.SETUP:
         console.say(status.message)
-    sys.exit(status.exit_code)
+    sys.exit(status.exit_code or EXIT_REFUSED * handle.unfetched)
 
 
 @click.command(context_settings=_WORDS_LAST)

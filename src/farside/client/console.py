@@ -12,7 +12,7 @@ from collections.abc import Iterable
 from typing import TextIO
 
 from farside.client.handle import Handle, Tail
-from farside.client.tracking import follow
+from farside.client.tracking import follow, stop_all
 from farside.model.receipt import advice, used
 from farside.model.status import State, Status
 from farside.runner.folder import OUTPUTS
@@ -132,8 +132,10 @@ def attach(handle: Handle, relay: Relay) -> Status:
         relay.say(announcement(handle))
         return stream(handle, tail, relay)
     except KeyboardInterrupt:
-        handle.backend.stop([handle.id])
-        relay.say(f"cancelling job {handle.id}; interrupt again to stop waiting for it")
+        try:
+            relay.say(f"cancelling job {handle.id}; interrupt again to stop waiting for it")
+        finally:  # Even if nobody is left to hear that.
+            stop_all([handle])
         stream(handle, tail, relay)
         raise
     finally:

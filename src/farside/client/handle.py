@@ -35,6 +35,7 @@ class Handle:
         self.id = record.id
         self.backend = backend_at(home, record.url)
         self.final: Status | None = None
+        self.unfetched = False  # Whether `run` failed to bring its outputs home.
         self.hint: str | None = None  # On a failure, from what this machine knows.
         self._progress = Progress()
 

@@ -7,7 +7,7 @@ import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from farside.client.console import Relay
+from farside.client.console import Relay, say
 from farside.client.handle import Handle
 from farside.model.errors import Error
 from farside.model.units import count_of, format_progress
@@ -65,7 +65,8 @@ def bring_home(handle: Handle, relay: Relay) -> None:
         if fresh and handle.record.code.copied and (cwd / "outputs").exists():
             (cwd / "outputs/.farsideignore").write_text("*\n")  # Or the next job would carry them.
     except (Error, OSError) as problem:
-        relay.say(f"{problem}; all are kept, and `farside get {handle.id}` fetches them.")
+        handle.unfetched = True
+        say(f"{str(problem).rstrip('.')}. All are kept; `farside get {handle.id}` fetches them.")
     if copies:
         listed = ", ".join(copies[:3]) + ", …" * (len(copies) > 3)
         relay.say(f"fetched {count_of(len(copies), 'output')}: {listed}")

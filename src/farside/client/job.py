@@ -17,7 +17,7 @@ from farside.client.targets import current_home, named_targets
 from farside.model.errors import Error, SpecError, TargetError, WaitTimeout, suggest
 from farside.model.status import State, Status
 from farside.runner.files import json_lines
-from farside.runner.folder import METRICS, in_attempt
+from farside.runner.folder import FETCHED, METRICS, in_attempt
 from farside.runner.output import NOTE
 from farside.stores.groups import has_group, read_group
 from farside.stores.jobs import JobStore
@@ -202,13 +202,19 @@ def select(
     silent: set[object] = set()
     while batch := list(itertools.islice(matching, 64)):
         seen: dict[Handle, Status] = {}
+        # Those that are known here to have ended go apart, since they need no target.
+        fetched = [
+            handle for handle in batch if os.path.exists(handle.home.job(handle.id) / FETCHED)
+        ]
+        seen.update(zip(fetched, statuses(fetched)))
         for backend in {handle.backend for handle in batch} - silent:
-            theirs = [handle for handle in batch if handle.backend is backend]
+            theirs = [handle for handle in batch if handle.backend is backend and not handle.final]
             try:
                 seen.update(zip(theirs, statuses(theirs)))
             except TargetError as problem:  # One dead server hides no other target's jobs.
                 silent.add(backend)
-                say(f"The jobs of {theirs[0].record.target} are left out. {problem}")
+                ids = " ".join(handle.id for handle in theirs[:5]) + " …" * (len(theirs) > 5)
+                say(f"{problem} So these jobs are left out: {ids}")
         yield from ((h, seen[h]) for h in batch if h in seen and state in (None, seen[h].state))
 
 

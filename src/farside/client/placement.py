@@ -5,19 +5,21 @@ from __future__ import annotations
 import os
 import subprocess
 import sys
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from farside.agent.home import Home
 from farside.backends.seam import Backend, Offer
-from farside.client.handle import Handle, backend_at
 from farside.client.targets import Target, current_home, find_targets
 from farside.model.attachments import JOB, is_remote, job_of
-from farside.model.errors import SpecError, Unsatisfiable
+from farside.model.errors import Error, SpecError, TargetError, Unsatisfiable
 from farside.model.spec import JobSpec, Options, merge_options, names_dockerfile, spec_of
 from farside.model.status import State
 from farside.pack.project import find_project
 from farside.runner.files import within
 from farside.runner.launch import outer_environment
+
+if TYPE_CHECKING:
+    from farside.client.handle import Handle
 
 
 def this_python() -> list[str]:
@@ -64,17 +66,19 @@ def settle_paths(options: Options, cwd: str) -> dict[str, Any]:
 def _choose(
     home: Home, base: Options, options: Options
 ) -> tuple[Target, Backend, Options, list[Offer]]:
-    """The first target on which the job could ever fit."""
+    """The first target on which the job could ever fit, and that answers."""
     refusals = []
+    kind: type[Error] = Unsatisfiable
     targets = find_targets(options.get("on"))
     for target in targets:
         backend, merged = target.backend(home), merge_options(base, target.defaults, options)
         merged = settle_paths(merged, working_directory(spec_of(merged)))
         try:
             return target, backend, merged, backend.offers(spec_of(merged))
-        except Unsatisfiable as refusal:
+        except (Unsatisfiable, TargetError) as refusal:
+            kind = kind if isinstance(refusal, Unsatisfiable) else type(refusal)
             refusals.append(f"{target.name}: {refusal}" if len(targets) > 1 else str(refusal))
-    raise Unsatisfiable(" ".join(refusals))
+    raise kind(" ".join(refusals))
 
 
 def _outputs_here(job: Handle) -> str:
@@ -143,7 +147,7 @@ class Placement:
         return offer.url or self.target.url
 
     def _is_beside(self, job: Handle, offer: Offer) -> bool:
-        return job.backend.queue == backend_at(self.home, self.url_of(offer)).queue
+        return job.backend.queue == Target("", self.url_of(offer)).backend(self.home).queue
 
     def _check_secrets(self) -> None:
         for name in self.spec.secrets:

@@ -6,7 +6,7 @@ import io
 from typing import Any, NamedTuple
 
 from farside.client.handle import Handle
-from farside.model.errors import Error, JobCancelled, JobFailed, OutOfMemory
+from farside.model.errors import Error, JobCancelled, JobFailed, OutOfMemory, TargetError
 from farside.model.status import Reason, State, Status
 from farside.runner.files import json_lines
 from farside.runner.folder import FAILURE, RESULT, in_attempt
@@ -71,6 +71,8 @@ def _stored(handle: Handle, status: Status, calls: int) -> list[Outcome]:
     try:
         with handle.backend.open(handle.id, name) as file:
             stored = pickling.load(file)
+    except TargetError:
+        raise
     except FileNotFoundError as problem:
         error = Error(f"The result of job {handle.id} is missing ({problem}); was the job removed?")
         return [Outcome(error=error)] * calls

@@ -20,9 +20,10 @@ from farside.client.handle import Handle
 from farside.client.payload import Payload
 from farside.client.placement import Placement
 from farside.client.plan import Plan
-from farside.model.errors import Error, SpecError, TargetError, missing_extra
+from farside.model.errors import Error, SpecError, TargetError, Unreachable, missing_extra
 from farside.model.record import Code, Record
 from farside.model.spec import JobSpec, Options, merge_options
+from farside.model.units import count_of
 from farside.pack.needs import words_of
 from farside.pack.snapshot import Frozen, Leads, freeze
 from farside.runner.allowance import own_allowance
@@ -113,7 +114,7 @@ class Submission:
             self._record(payload, self._pack(payload.leads)), group=group, parallel=parallel
         )
         links = {name: self.home.job(first.id) / name for name in payload.shared}
-        places = self._spread(len(payload.own), parallel)
+        places = self.spread(len(payload.own), parallel)
         return [
             (replace(first, **next(places)), {**payload.shared, **payload.own[0]}, {}),
             *(
@@ -122,7 +123,7 @@ class Submission:
             ),
         ]
 
-    def _spread(self, count: int, parallel: int | None) -> Iterator[dict[str, Any]]:
+    def spread(self, count: int, parallel: int | None) -> Iterator[dict[str, Any]]:
         """For each job the offer that would reach it soonest, and its share of `parallel`."""
         offers = self._at.offers
         if parallel:  # Each machine counts only its own, so a group that grows must keep to one.
@@ -155,7 +156,7 @@ class Submission:
         )
         return self._pack(payload.leads, old.code).code
 
-    def redraft(self, old: Record) -> Draft:
+    def redraft(self, old: Record, place: dict[str, Any]) -> Draft:
         """A new job with an old one's command or call, and its code as it was then."""
         names = (FUNCTION, ARGUMENTS) if old.call else ()
         record = replace(
@@ -163,10 +164,10 @@ class Submission:
             id=new_id(),
             name=self._at.spec.name or old.name,
             target=self._at.target.name,
-            url=self._at.url_of(self._at.offer),
             options=self._at.options,
             cwd=self._at.cwd,
             code=self._code_again(old),
+            **place,
         )
         return record, {}, {name: self.home.job(old.id) / name for name in names}
 
@@ -203,7 +204,7 @@ class Submission:
                         hand_over()
                 hand_over()
         except BaseException:
-            self._withdraw([Handle(self.home, record) for record in records], store.remove)
+            self._withdraw([Handle(self.home, record) for record in records], started, store.remove)
             raise
         return [Handle(self.home, record) for record in records]
 
@@ -220,18 +221,26 @@ class Submission:
             supplies = supplies._replace(kit=kit(self.home))
         return supplies
 
-    def _withdraw(self, handles: list[Handle], remove: Callable[[str], None]) -> None:
-        for backend in {handle.backend for handle in handles}:
-            jobs = [handle.id for handle in handles if handle.backend is backend]
-            with contextlib.suppress(Error, OSError):
+    def _withdraw(self, handles: list[Handle], sent: int, remove: Callable[[str], None]) -> None:
+        """A job that its target may have, and that cannot be taken back, stays on record."""
+        stuck: list[str] = []
+        for backend in {handle.backend for handle in handles[:sent]}:
+            jobs = [handle.id for handle in handles[:sent] if handle.backend is backend]
+            try:
                 backend.stop(jobs)
                 while not all(isinstance(seen, Absent) for seen in backend.observe(jobs)):
                     time.sleep(0.02)
                 for job in jobs:
                     backend.release(job)
-        for handle in handles:
+            except Unreachable:
+                stuck += jobs
+            except (Error, OSError):
+                pass
+        for handle in (handle for handle in handles if handle.id not in stuck):
             with contextlib.suppress(OSError):
                 remove(handle.id)
+        if stuck:
+            say(f"{count_of(len(stuck), 'job')} may have been queued; `farside ls` will show.")
 
     @contextlib.contextmanager
     def _storing(self) -> Iterator[None]:
@@ -252,4 +261,6 @@ def rerun(old: Sequence[Handle], overrides: Options, *, watched: bool = False) -
     again = {"on": (first.target,), "workdir": first.cwd, "after": None}
     options = merge_options(first.options, again, overrides)
     submission = Submission(Placement(options, old[0].home))
-    return submission.start([submission.redraft(handle.record) for handle in old], watched=watched)
+    places = submission.spread(len(old), first.parallel)
+    drafts = [submission.redraft(handle.record, place) for handle, place in zip(old, places)]
+    return submission.start(drafts, watched=watched)

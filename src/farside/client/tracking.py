@@ -26,7 +26,7 @@ class Tracker:
         self._lock = threading.Lock()
         self._watches: dict[Backend, Watch] = {}
         self._backends = {handle.backend for handle in self._pending.values()}
-        self._in_touch: bool | None = None  # None until a poll has worked.
+        self._retry_at: dict[Backend, float] = {}
         self._checked = time.monotonic()
 
     def __len__(self) -> int:
@@ -44,50 +44,57 @@ class Tracker:
             self._due.update(self._pending)
 
     def poll(self, timeout: float) -> list[tuple[Handle, Status]]:
-        """The jobs that may have changed, waiting this long at most for there to be one.
-
-        A connection that is lost while waiting is waited for too.
-        """
-        try:
-            found, self._in_touch = self._poll(timeout), True
-        except Unreachable as problem:
-            if self._in_touch is None:
-                raise
-            if self._in_touch:
-                from farside.client.console import say
-
-                say(f"{problem} The job goes on; trying again.")
-            found, self._in_touch = [], False
-            self.doubt()
-            time.sleep(min(max(timeout, 1), 5))
-        return found
-
-    def _changes(self, timeout: float) -> Iterable[str] | None:
-        changed: set[str] | None = set()
-        for backend in (backends := self._backends):
-            watch = self._watches.get(backend) or self._watches.setdefault(backend, backend.watch())
-            pause = timeout if len(backends) == 1 else 0 if changed else min(timeout, 0.05)
-            news = watch.changes(pause)
-            changed = None if news is None or changed is None else {*changed, *news}
-        return changed
-
-    def _poll(self, timeout: float) -> list[tuple[Handle, Status]]:
-        changed: Iterable[str] | None = ()
+        """The jobs that may have changed, waiting this long at most for there to be one."""
         # Not every change is announced: a job's place in the queue, or one on another host.
         period = max(0.5, len(self._pending) / 200)
-        if self._pending and not self._due:
-            changed = self._changes(min(timeout, period))
+        waits = self._pending and not self._due
+        changed = self._changes(min(timeout, period)) if waits else ()
         with self._lock:
             if changed is None or time.monotonic() > self._checked + period:
                 changed, self._checked = self._pending, time.monotonic()
             due = [self._pending[id] for id in {*changed, *self._due} if id in self._pending]
             self._due.clear()
-        found = list(zip(due, statuses(due, waiting=True)))
+        found: list[tuple[Handle, Status]] = []
+        for backend in self._reachable({handle.backend for handle in due}):
+            with self._tolerating(backend):
+                theirs = [handle for handle in due if handle.backend is backend]
+                found += zip(theirs, statuses(theirs, waiting=True))
+                self._retry_at[backend] = 0
         with self._lock:
             for handle, status in found:
                 if status.state.final:
                     del self._pending[handle.id]
         return found
+
+    def _changes(self, timeout: float) -> Iterable[str] | None:
+        changed: set[str] | None = set()
+        if not (backends := self._reachable(self._backends)):
+            time.sleep(timeout)
+        for backend in backends:
+            with self._tolerating(backend):
+                watch = self._watches.setdefault(
+                    backend, self._watches.get(backend) or backend.watch()
+                )
+                news = watch.changes(timeout if len(backends) == 1 else min(timeout, 0.05))
+                changed = None if news is None or changed is None else {*changed, *news}
+        return changed
+
+    def _reachable(self, backends: Iterable[Backend]) -> list[Backend]:
+        return [each for each in backends if self._retry_at.get(each, 0) <= time.monotonic()]
+
+    @contextlib.contextmanager
+    def _tolerating(self, backend: Backend) -> Iterator[None]:
+        """A connection that is lost during a wait is waited for too, and holds up no other."""
+        try:
+            yield
+        except Unreachable as problem:
+            if backend not in self._retry_at:  # It has never answered.
+                raise
+            if not self._retry_at[backend]:
+                from farside.client.console import say
+
+                say(f"{problem} Its jobs go on; trying again.")
+            self._retry_at[backend] = time.monotonic() + (1 if len(self._backends) == 1 else 15)
 
     def close(self) -> None:
         for watch in self._watches.values():
@@ -132,10 +139,24 @@ def wait(handle: Handle, timeout: float | None = None) -> Status:
     return handle.status()
 
 
+def stop_all(handles: Sequence[Handle]) -> None:
+    """A target that cannot be reached is an error, but only once the others have been told."""
+    problems = []
+    for backend in {handle.backend for handle in handles}:
+        jobs = [handle.id for handle in handles if handle.backend is backend and not handle.final]
+        try:
+            backend.stop(jobs)
+        except Unreachable as problem:
+            problems.append(
+                f"{problem} Not cancelled: {' '.join(jobs[:5])}; try `farside cancel` later."
+            )
+    if problems:
+        raise Unreachable(" ".join(problems))
+
+
 def cancel_all(handles: Sequence[Handle]) -> list[Status]:
     """Stop the jobs, wait for them to be gone, and return how each ended."""
-    for backend in {handle.backend for handle in handles}:
-        backend.stop([h.id for h in handles if h.backend is backend and not h.final])
+    stop_all(handles)
     for _ in updates(handles):
         pass
     return statuses(handles)

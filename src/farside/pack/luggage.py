@@ -20,7 +20,7 @@ from farside.runner.files import within
 
 # A copy takes the place of its folder, and a container could not do without these.
 _SYSTEM = ("/", "/bin", "/dev", "/etc", "/lib", "/opt", "/proc", "/usr", "/usr/bin", "/usr/local")
-_ALIASES = ".farside-packages"  # In a copy: links that give editable packages their names.
+_ALIASES = ".farside-aliases"  # In a copy: links that give editable packages their names.
 
 
 class Luggage:

@@ -193,7 +193,7 @@ class Launch:
             FARSIDE_ATTEMPT_DIR=self.file("").rstrip("/"),
         )
         if code.copied:
-            return {**outer, **ours}
+            return {**outer, **ours, "FARSIDE_SCOPE": f"+{self.label}"}
         ours.update(code_variables(self.blobs, code))
         # A job that submits jobs hands them what it was given itself, not its own confinement.
         undo = {name: (ours[name], spec.env.get(name, outer.get(name))) for name in ours}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import shutil
 import sys
 import time
@@ -26,8 +27,14 @@ from farside.model.spec import JobSpec, names_dockerfile
 from farside.runner.files import write_whole
 from farside.runner.launch import Surroundings, python_command
 from farside.runner.stage import Engine
+from farside.staging.cache import key_of
 
 _HERE = __name__.rpartition(".")[0]
+_FROM_VARIABLES = ("account", "partition", "qos", "reservation", "constraint", "wckey")
+_ORPHANED = (
+    "A job that waits for another, or is retried, is submitted by an agent that ends with this "
+    "allocation. If that comes first, `farside ls` starts another."
+)
 _REFUSED = {
     "gpu_memory": "Slurm does not tell the memory of its cards; name a model in `gpus`",
     "shm": "a job has its node's own /dev/shm",
@@ -35,7 +42,10 @@ _REFUSED = {
 
 
 @lru_cache(maxsize=4)
-def _partitions(environment: frozenset[tuple[str, str]], minute: float) -> list[site.Partition]:
+def _partitions(
+    folder: str, environment: frozenset[tuple[str, str]], minute: float
+) -> list[site.Partition]:
+    site.check_cluster(folder, dict(environment))
     return site.partitions(dict(environment))
 
 
@@ -58,14 +68,15 @@ class Cluster(Queued):
             name: value
             for name, value in environment_after(self._settings.get("setup", "")).items()
             if name.startswith(("SLURM_CONF", "SLURM_JWT"))
-            or not name.startswith(("SLURM_", "SRUN_", "SBATCH_", "PMI"))
+            or not name.startswith(
+                ("SLURM_", "SRUN_", "SBATCH_", "SQUEUE_", "SCANCEL_", "SCONTROL_", "PMI")
+            )
         }
 
     def _options(self, spec: JobSpec) -> dict[str, str]:
         login = environment_after(self._settings.get("setup", ""))
-        usual = {
-            name: login.get(f"SBATCH_{name.upper()}") for name in ("account", "partition", "qos")
-        }
+        usual = {name: login.get(f"SBATCH_{name.upper()}") for name in _FROM_VARIABLES}
+        usual["time"] = None if spec.timeout else login.get("SBATCH_TIMELIMIT")
         return {
             **{n: v for n, v in usual.items() if v},
             **self._sbatch,
@@ -97,16 +108,25 @@ class Cluster(Queued):
             raise Unsatisfiable("`priority` can only be lowered on Slurm; lower the other jobs'.")
         if any(len(set(ports.split(":"))) > 1 for ports in spec.ports):
             raise Unsatisfiable("`ports` keep their numbers on Slurm; see `farside forward`.")
+        if "\\" in self._home.path:
+            raise TargetError(
+                f"Slurm cannot write to {self._home.path}; set the target's `home` to a path with no backslash."
+            )
         engine = self._engine(spec)
-        check_mounts(spec) if engine else check_links(spec)
-        known = _partitions(frozenset(self._environment().items()), time.monotonic() // 60)
-        fit = site.choose(spec, known, self._options(spec).get("partition"))
+        (check_mounts if engine else check_links)(spec)
+        known = _partitions(
+            self._home.cluster, frozenset(self._environment().items()), time.monotonic() // 60
+        )
+        fit = site.choose(spec, known, self._options(spec))
         figures = {"cpus": spec.cpus or fit.cpus, "memory": spec.memory or fit.memory}
         bare = not (engine or self._own_python or "python" in self._settings)
         to = Destination(copied=True, bare=bare, other_python=True)
         place = f"partition {fit.partition.name}"
         detail = fit._replace(partition=fit.partition._replace(nodes=[])), engine
-        return [Offer(place, 0.0, (), detail, to, options=figures, all_at_once=True)]
+        notes = (
+            (_ORPHANED,) if "SLURM_JOB_ID" in os.environ and (spec.after or spec.retries) else ()
+        )
+        return [Offer(place, 0.0, notes, detail, to, options=figures, all_at_once=True)]
 
     def _node(self, *words: str) -> list[str]:
         return python_command(
@@ -133,7 +153,12 @@ class Cluster(Queued):
         facts = [engine.image, engine.kind] if engine else []
         jobs = ((job, self._staging(job, supplies, engine, *facts)) for job in request.jobs)
         pool = Pool(fit.cpus, fit.most_memory, (), (), allocated=True)
-        self._enqueue(jobs, pool, from_here(surroundings, self._environment()), request.body)
+        environment = self._environment()
+        lasting = {
+            n: value for n, value in environment.items() if not n.startswith(("SLURM", "KRB"))
+        }
+        body = {**request.body, "kind": key_of(request.body["script"], lasting)}
+        self._enqueue(jobs, pool, from_here(surroundings, environment), body)
         # An agent that was started inside an allocation ends with it, so see the job off first.
         while "SLURM_JOB_ID" in os.environ and not request.jobs[0].spec.after:
             (seen,) = self.observe([request.jobs[-1].id])
@@ -157,7 +182,9 @@ class Cluster(Queued):
         return Visit(words, self._environment(), "/")
 
     def tunnel(self, job: str, port: int) -> Sequence[str]:
-        address = self._started(job)["host"]
+        started = self._started(job)
+        node = site.ask(["scontrol", "show", "node", started["node"]], self._environment())
+        address = next(iter(re.findall(r"NodeAddr=(\S+)", node)), started["host"])
         return python_command([sys.executable, "-I"], "farside.runner.tunnel", address, str(port))
 
     def machines(self) -> list[Machine]:

@@ -28,7 +28,7 @@ class Allocated(Relocated):
         self._kills = self._slurms.kills() if self._slurms else 0
 
     def open(self) -> dict[str, object]:
-        return {"slurm": os.environ.get("SLURM_JOB_ID")}
+        return {"slurm": os.environ.get("SLURM_JOB_ID"), "node": os.environ.get("SLURMD_NODENAME")}
 
     def past_limit(self, held: int) -> bool:
         return super().past_limit(held) or bool(self._slurms and self._slurms.kills() > self._kills)

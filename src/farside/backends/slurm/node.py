@@ -14,7 +14,7 @@ from farside.agent.attendant import enclosure_of, launch_of
 from farside.agent.entry import Entry
 from farside.agent.gpus import Gpu
 from farside.agent.home import Home
-from farside.agent.intake import record_end
+from farside.agent.intake import end_attempt
 from farside.agent.interpreters import Interpreters
 from farside.agent.launcher import Launcher
 from farside.agent.ticket import Ticket
@@ -23,7 +23,6 @@ from farside.backends.slurm.feeder import kind_of
 from farside.backends.slurm.handover import batch_folder, latest_handover, listed, refresh
 from farside.backends.slurm.site import ask, seconds_of
 from farside.model.errors import TargetError
-from farside.model.retry import retry_with
 from farside.model.status import Status
 from farside.runner import endings
 from farside.runner.files import append, discard, read_bytes, read_json
@@ -76,9 +75,7 @@ class Allocation:
         return None if job.progress.ended else job
 
     def _end(self, job: Entry, ending: Status) -> None:
-        status = endings.of_attempt(ending, job.progress.attempt, job.progress.usage)
-        retry = retry_with(job.record.spec, job.need.resources, status, job.pool.memory)
-        record_end(job.folder, job.progress, ending, retry)
+        end_attempt(job, ending)
         job.progress = job.folder.progress()
         if job.progress.ended:
             discard(self._home.ticket(job.record.id))

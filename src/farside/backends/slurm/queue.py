@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import time
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 from farside.agent.entry import Entry
@@ -20,8 +21,9 @@ from farside.backends.slurm.handover import (
     refresh,
     slurm_id,
 )
-from farside.backends.slurm.site import ask
+from farside.backends.slurm.site import ask, check_cluster
 from farside.model.errors import TargetError
+from farside.model.status import Status
 from farside.runner import endings
 from farside.runner.files import discard, read_bytes, remove_tree
 from farside.runner.folder import CANCEL
@@ -45,9 +47,18 @@ class Queue(Intake):
         self._rows: dict[tuple[str, int], _Row] = {}
         self._doomed: list[str] = []  # Slurm's ids, for one scancel.
         self._environment: dict[str, str] = {}
+        self._newest = 0
         self._problem = ""
         self._asked, self._interval = time.monotonic(), _SOONEST
         self._wanted_until = 0.0
+        self._asker = ThreadPoolExecutor(
+            1
+        )  # A slow controller must not hold up the agent's answers.
+        self._query: tuple[float, Future[str]] | None = None
+        self._checked = False
+        self._requeued: set[tuple[str, int]] = (
+            set()
+        )  # Begun attempts whose jobs were listed as pending.
 
     @property
     def needed(self) -> bool:
@@ -60,8 +71,9 @@ class Queue(Intake):
         id = job.record.id
         self._unsent.pop(id, None)
         self._wanted_until = time.monotonic() + min(job.keep_warm, 300)
-        if not self._environment:
+        if job.arrived > self._newest:  # Its login is the least likely to have run out.
             self._environment = Ticket.read(self._home.ticket(id)).public_environment()
+            self._newest = job.arrived
         job.progress = job.folder.progress()
         if job.progress.ended:
             self._forget(id)
@@ -89,6 +101,7 @@ class Queue(Intake):
             if job and not handover:
                 self._advance(job)
             elif job and handover:
+                self._interval = _SOONEST
                 job.progress = job.folder.progress()
                 if not job.progress.ended and job.folder.claim(job.progress.attempt):
                     self._doom(handover)
@@ -105,12 +118,19 @@ class Queue(Intake):
             self._forget(id)
         self.pause = min(0.5, 0.01 + len(self._sent) / 2000) if self.watched else 0.5
         if self._doomed:
-            with contextlib.suppress(TargetError):  # Such a job finds its attempt claimed.
-                ask(["scancel", "--quiet", *self._doomed], self._environment)
-            self._doomed = []
+            self._asker.submit(ask, ["scancel", "--quiet", *self._doomed], self._environment)
+            self._doomed = []  # Were this to fail, such a job would find its attempt claimed.
         longest = _WATCHED if self.watched or self._unsent else _UNWATCHED
-        if self._jobs and time.monotonic() > self._asked + min(self._interval, longest):
-            self._follow()
+        if self._query and self._query[1].done():
+            (began, answer), self._query, self._asked = self._query, None, time.monotonic()
+            self._follow(began, answer)
+        elif self._query:
+            self.pause = min(self.pause, 0.05)
+        elif self._jobs and time.monotonic() > self._asked + min(self._interval, longest):
+            self._query, self._interval = (
+                (time.time(), self._asker.submit(self._list)),
+                self._interval * 1.5,
+            )
         if self._unsent:
             self._feed()
 
@@ -125,23 +145,30 @@ class Queue(Intake):
                     self._advance(job)
             self._changed(job.record.id)
 
-    def _follow(self) -> None:
-        began, self._interval = time.time(), self._interval * 1.5
+    def _list(self) -> str:
+        if not self._checked:
+            check_cluster(self._home.cluster, self._environment)
+            self._checked = True
         query = ["--noheader", "--all", "--array", "--states=all", "--format=%i|%K|%T|%r|%j"]
+        return ask(["squeue", f"--user={os.getuid()}", *query], self._environment, patience=300)
+
+    def _follow(self, began: float, answer: Future[str]) -> None:
         try:
-            said = ask(["squeue", f"--user={os.getuid()}", *query], self._environment)
+            rows = [
+                line.split("|", 4) for line in answer.result().splitlines() if line.count("|") > 3
+            ]
         except TargetError as problem:  # That says nothing of the jobs.
             self._problem = str(problem)
             return
-        finally:
-            self._asked = time.monotonic()
-        rows = (line.split("|", 4) for line in said.splitlines() if line.count("|") >= 4)
+        by_id = {id: _Row(id, state, reason) for id, _, state, reason, _ in rows}
         self._rows = {
-            (name.rpartition(".")[2], int(element) if element.isdecimal() else 0): _Row(
-                id, state, reason
-            )
-            for id, element, state, reason, name in rows
+            (name.rpartition(".")[2], int(element) if element.isdecimal() else 0): by_id[id]
+            for id, element, _, _, name in rows
         }
+        for handover in self._sent.values():  # Someone may have renamed it.
+            key = handover.batch, handover.element
+            if key not in self._rows and (row := by_id.get(slurm_id(self._home, handover) or "")):
+                self._rows[key] = row
         self._problem = ""
         self._feeder.try_again()
         for id, handover in list(self._sent.items()):
@@ -156,12 +183,8 @@ class Queue(Intake):
     def _check(self, job: Entry, handover: Handover, listed_at: float) -> None:
         row, folder = self._rows.get((handover.batch, handover.element)), job.folder
         if row and row.state not in words.OVER:
-            if folder.cancelled() and os.path.getmtime(folder / CANCEL) < listed_at - 120:
-                self._doomed.append(row.id)  # Its runner is stuck.
-            elif row.state == "PENDING":  # It may have been requeued.
-                job.progress = folder.progress()
-            return None
-        # Another login node's agent may have submitted it since, or be at it.
+            return self._check_live(job, handover, row, listed_at)
+        # It may have been submitted since the listing, or another login node's agent may be at it.
         doubtful = not row and not slurm_id(self._home, handover)
         age = listed_at - os.path.getmtime(handover.path(folder))
         if not row and age < (_UNANSWERED if doubtful else 5):
@@ -175,17 +198,38 @@ class Queue(Intake):
         if not claimed and (handover.warm or doubtful):
             discard(handover.path(folder))
             return self._advance(job)
+        if not row:
+            self._doom(handover)  # In case it does run, unlisted.
+        return self._end(job, self._ending(job, handover, row.state if row else ""))
+
+    def _check_live(self, job: Entry, handover: Handover, row: _Row, listed_at: float) -> None:
+        folder = job.folder
+        if folder.cancelled():  # Its runner cannot hear that, or is stuck.
+            if row.state != "RUNNING" or os.path.getmtime(folder / CANCEL) < listed_at - 120:
+                self._doomed.append(row.id)
+        elif row.state == "PENDING":
+            job.progress = folder.progress()
+            attempt = job.record.id, job.progress.attempt
+            if attempt in self._requeued and not job.progress.ended:  # It began before the listing.
+                self._end(job, self._ending(job, handover, ""))
+                if job.progress.ended:
+                    self._doomed.append(row.id)
+            elif folder.claimed(job.progress.attempt):
+                self._requeued.add(attempt)
+                self._interval = _SOONEST
+
+    def _ending(self, job: Entry, handover: Handover, state: str) -> Status:
+        if job.folder.cancelled():
+            return endings.cancelled()
         log = read_bytes(handover.log(self._home)).decode(errors="replace")[-4000:]
-        memory, last = job.need.resources.memory or 0, log.strip().rpartition("\n")[2]
-        ending = words.ending(row.state if row else "", memory) or words.ending(
-            words.state_in(log), memory
-        )
-        if folder.cancelled():
-            ending = endings.cancelled()
-        elif not ending and not claimed:
-            cause = last or "it printed nothing; check that the nodes share farside's folder"
-            ending = endings.not_set_up(f"Its batch script ended before the job began: {cause}.")
-        return self._end(job, ending or endings.lost("Its runner vanished."))
+        memory = job.need.resources.memory or 0
+        if ending := words.ending(state, memory) or words.ending(words.state_in(log), memory):
+            return ending
+        if job.folder.claimed(job.progress.attempt):
+            return endings.lost("Its runner vanished.")
+        last = log.strip().rpartition("\n")[2]
+        cause = last or "it printed nothing; check that the nodes share farside's folder"
+        return endings.not_set_up(f"Its batch script ended before the job began: {cause}.")
 
     def _forget(self, id: str) -> None:
         self._sent.pop(id, None)

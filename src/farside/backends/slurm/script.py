@@ -7,7 +7,7 @@ import re
 import shlex
 from collections.abc import Mapping, Sequence
 
-from farside.backends.slurm.site import Fit
+from farside.backends.slurm.site import UNTRACKED, Fit
 from farside.model.errors import SpecError
 from farside.model.resources import checked
 from farside.model.spec import JobSpec
@@ -38,6 +38,8 @@ def sbatch_options(given: Mapping[str, object]) -> dict[str, str]:
         for option in (option for option, flags in _OURS.items() if flag in flags.split()):
             cure = f"use `{option}`" if option else "leave it out"
             raise SpecError(f"slurm: farside sets --{flag} itself; {cure}.")
+        if flag == "gres" and re.search(r"\bgpu\b", str(value)):
+            raise SpecError("slurm: farside asks for GPUs itself; use `gpus`, as in gpus='a100:2'.")
         options[flag] = checked(f"slurm: {name}", text, str(value))
     return options
 
@@ -58,7 +60,9 @@ def script(
     spec: JobSpec, fit: Fit, given: Mapping[str, str], setup: str, grace: float, node: Sequence[str]
 ) -> str:
     ours = {"partition": fit.partition.name, "nodes": "1", "ntasks": "1"}
-    ours |= {"cpus-per-task": str(fit.cpus), "mem": megabytes(fit.memory)}
+    ours["cpus-per-task"] = str(fit.cpus)
+    if fit.most_memory < UNTRACKED:
+        ours["mem"] = megabytes(fit.memory)
     ours |= {"requeue" if spec.retries else "no-requeue": "true", "open-mode": "append"}
     if spec.timeout:  # The runner keeps the exact time; Slurm counts in minutes.
         needed = spec.timeout + grace + _MARGIN + (spec.keep_warm or 0)
@@ -70,7 +74,8 @@ def script(
     options = {**ours, **given}
     for flag, value, joint in (("gres", fit.gres, ","), ("constraint", fit.feature, "&")):
         if value:
-            options[flag] = joint.join(filter(None, [given.get(flag), value]))
+            own = given.get(flag, "")
+            options[flag] = joint.join(filter(None, [f"({own})" if "|" in own else own, value]))
     lines = filter(None, (_line(flag, value) for flag, value in options.items()))
     # A login shell, for `module`.
     head, body = ("#!/bin/bash -l", ["set -e", setup]) if setup else ("#!/bin/sh", [])

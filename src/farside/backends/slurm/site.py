@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import re
 import subprocess
@@ -12,15 +13,23 @@ from farside.model.errors import TargetError, Unreachable, Unsatisfiable, sugges
 from farside.model.resources import GpuRequest
 from farside.model.spec import JobSpec
 from farside.model.units import GIB, MIB, count_of, format_duration, format_size
+from farside.runner.files import read_bytes, write_whole
 
+UNTRACKED = 2**50  # The memory of a node whose site does not schedule by it.
+_SLICE = r"\dg\.\d+gb"
 _UNREACHABLE = r"(?i)unable to contact|timed out|connection refused|connect failure|zero bytes"
 
 
-def ask(words: Sequence[str], environment: Mapping[str, str], stdin: str = "") -> str:
+def ask(words: Sequence[str], environment: Mapping[str, str], patience: float = 20) -> str:
     """What a Slurm command prints. `Unreachable` leaves open whether it took effect."""
     try:
         reply = subprocess.run(
-            words, input=stdin, env=environment, capture_output=True, errors="replace", timeout=20
+            words,
+            stdin=subprocess.DEVNULL,
+            env=environment,
+            capture_output=True,
+            errors="replace",
+            timeout=patience,
         )
     except FileNotFoundError:
         raise TargetError(
@@ -28,12 +37,29 @@ def ask(words: Sequence[str], environment: Mapping[str, str], stdin: str = "") -
             "target's `setup`."
         ) from None
     except subprocess.TimeoutExpired:
-        raise Unreachable(f"Slurm did not answer `{words[0]}` in 20 seconds.") from None
+        raise Unreachable(f"Slurm did not answer `{words[0]}` in {patience:g} seconds.") from None
     if reply.returncode:
         lines = re.sub(r"(?m)^\w+: (error: |fatal: )?", "", reply.stderr).strip().splitlines()
         kind = Unreachable if re.search(_UNREACHABLE, reply.stderr) else TargetError
         raise kind(f"`{words[0]}` failed: {'; '.join(lines[-3:]).rstrip('.')}.")
     return reply.stdout
+
+
+def configuration(environment: Mapping[str, str]) -> dict[str, str]:
+    said = ask(["scontrol", "show", "config"], environment)
+    return dict(re.findall(r"(?m)^(\w+) *= *(.*)$", said))
+
+
+def check_cluster(folder: str, environment: Mapping[str, str]) -> None:
+    """Clusters that share a home would each take the other's jobs for lost."""
+    name = configuration(environment).get("ClusterName", "")
+    if not (known := read_bytes(f"{folder}/name").decode()):
+        write_whole(f"{folder}/name", [name.encode()])
+    elif known != name:
+        raise TargetError(
+            f"{folder} belongs to the cluster {known}, and this is {name}; give each cluster's "
+            "target a `home` of its own."
+        )
 
 
 def seconds_of(time: str) -> float:
@@ -57,6 +83,20 @@ class Partition(NamedTuple):
     default: bool
     time: float
     nodes: list[Node]
+    rules: dict[str, str]  # Its state, and whom it allows or denies.
+
+    def is_open_to(self, options: Mapping[str, str]) -> bool:
+        """As far as can be told. One that is for some accounts is passed over if none is named."""
+        for option, kind in (("account", "Accounts"), ("qos", "Qos")):
+            allowed, denied = (
+                self.rules.get(f"{r}{kind}", "ALL").split(",") for r in ("Allow", "Deny")
+            )
+            named = options.get(option)
+            if named in denied or (
+                "ALL" not in allowed and named not in allowed and (named or not self.default)
+            ):
+                return False
+        return self.rules["State"] == "UP" and not all(node.down for node in self.nodes)
 
 
 def _fields(line: str) -> dict[str, str]:
@@ -68,6 +108,7 @@ def _node(fields: Mapping[str, str], partition: Mapping[str, str]) -> Node:
     for kind, count in re.findall(r"\bgpu(?::([^:,(]+))?:(\d+)", fields.get("Gres", "")):
         gpus[kind] = gpus.get(kind, 0) + int(count)
     memory = int(fields["RealMemory"]) - int(fields.get("MemSpecLimit", 0))
+    memory = memory if memory > 1 else UNTRACKED // MIB
     for name, times in (("MaxMemPerNode", 1), ("MaxMemPerCPU", cpus)):
         if partition.get(name, "").isdecimal():
             memory = min(memory, int(partition[name]) * times)
@@ -81,7 +122,7 @@ def _node(fields: Mapping[str, str], partition: Mapping[str, str]) -> Node:
 def partitions(environment: Mapping[str, str]) -> list[Partition]:
     """Those that take jobs, the default first."""
     listed, nodes = (
-        list(map(_fields, ask(["scontrol", "-o", "show", what], environment).splitlines()))
+        list(map(_fields, ask(["scontrol", "--all", "-o", "show", what], environment).splitlines()))
         for what in ("partitions", "nodes")
     )
     found = [
@@ -94,6 +135,11 @@ def partitions(environment: Mapping[str, str]) -> list[Partition]:
                 for n in nodes
                 if each["PartitionName"] in n.get("Partitions", "").split(",")
             ],
+            {
+                name: value
+                for name, value in each.items()
+                if name.startswith(("Allow", "Deny", "State"))
+            },
         )
         for each in listed
         if each.get("State") in ("UP", "DOWN")
@@ -113,12 +159,19 @@ class Fit(NamedTuple):
 
 def _cards(request: GpuRequest, node: Node) -> tuple[str, str | None, int] | None:
     """The type, the feature and the number of the node's GPUs that would do."""
+    # A slice of a card, such as a100_1g.5gb, is given only to those who name it.
+    cards = {
+        k: n
+        for k, n in node.gpus.items()
+        if bool(re.search(_SLICE, k)) == bool(re.search(_SLICE, request.model))
+    }
     if not request.model or request.model.lower() == "nvidia":
-        return "", None, sum(node.gpus.values())
-    for kind in (kind for kind in node.gpus if request.matches("", kind)):
-        return kind, None, node.gpus[kind]
+        kind = max(cards, key=cards.__getitem__, default="") if cards != node.gpus else ""
+        return kind, None, cards.get(kind, 0) if kind else sum(cards.values())
+    for kind in (kind for kind in cards if request.matches("", kind)):
+        return kind, None, cards[kind]
     feature = next((each for each in node.features if request.matches("", each)), None)
-    return ("", feature, sum(node.gpus.values())) if feature else None
+    return ("", feature, sum(cards.values())) if feature else None
 
 
 def _fit(spec: JobSpec, request: GpuRequest | None, partition: Partition, node: Node) -> Fit | None:
@@ -127,7 +180,7 @@ def _fit(spec: JobSpec, request: GpuRequest | None, partition: Partition, node: 
     whole = request == GpuRequest(None)
     usual = node.cpus if whole else min(node.cpus, 4 * count or 1)
     cpus = math.ceil(asked.cpu_limit or asked.cpus or usual)
-    usual = node.memory if whole else min(node.memory, 4 * GIB * cpus)
+    usual = node.memory if whole and node.memory < UNTRACKED else min(node.memory, 4 * GIB * cpus)
     memory = asked.memory_limit or asked.memory or usual
     if cpus > node.cpus or memory > node.memory or (request and not 0 < count <= has):
         return None
@@ -135,18 +188,22 @@ def _fit(spec: JobSpec, request: GpuRequest | None, partition: Partition, node: 
     return Fit(partition, cpus, memory, node.memory, gres, feature, whole)
 
 
-def choose(spec: JobSpec, site: Sequence[Partition], named: str | None) -> Fit:
+def choose(spec: JobSpec, site: Sequence[Partition], options: Mapping[str, str]) -> Fit:
     """The first partition, of those named if any are, with a node that could hold the job."""
-    known = {partition.name: partition for partition in site}
+    known, named = {partition.name: partition for partition in site}, options.get("partition")
     for name in (name for name in (named.split(",") if named else ()) if name not in known):
         raise Unsatisfiable(f"The cluster has no partition {name!r}. {suggest(name, known)}")
     candidates = [known[name] for name in named.split(",")] if named else site
-    for request in spec.resources.gpus or [None]:
-        for partition in (p for p in candidates if p.time >= (spec.timeout or 0)):
-            fits = (_fit(spec, request, partition, node) for node in partition.nodes)
-            # The least of the defaults, so that the job can have any of those nodes.
-            if fit := min(filter(None, fits), key=lambda fit: fit[1:3], default=None):
-                return fit
+    # What is down or closed now is the last resort.
+    for anywhere, request in itertools.product((False, True), spec.resources.gpus or [None]):
+        for partition in candidates:
+            if partition.time >= (spec.timeout or 0) and (
+                anywhere or partition.is_open_to(options)
+            ):
+                nodes = [node for node in partition.nodes if anywhere or not node.down]
+                if fits := [fit for node in nodes if (fit := _fit(spec, request, partition, node))]:
+                    # The least of the defaults, so that the job can have any of those nodes.
+                    return (max if fits[0].whole else min)(fits, key=lambda fit: fit[1:3])
     time = f" for {format_duration(spec.timeout)}" if spec.timeout else ""
     asked = str(spec.resources).replace(" (not confined)", "").replace(", no memory limit", "")
     raise Unsatisfiable(

@@ -27,7 +27,7 @@ class SlurmTarget(Remote):
         sbatch = sbatch_options({name: settings[name] for name in settings.keys() - known.keys()})
         far = {name: settings[name] for name in settings.keys() & Cluster.SETTINGS.keys()}
         far["sbatch"] = {**sbatch, **({"partition": partition} if partition else {})}
-        shell: Shell = Here()
+        shell: Shell = Here(home.path)
         if host:
             shell = Ssh(host, found.get("ssh_config"), found.get("python"))
         else:
