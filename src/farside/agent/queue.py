@@ -17,7 +17,6 @@ from farside.agent.intake import Intake
 from farside.agent.launcher import Launcher
 from farside.agent.link import connect
 from farside.agent.needs import Others, Pool, Share
-from farside.agent.orphans import kill_orphans
 from farside.agent.ticket import Ticket
 from farside.runner import endings
 from farside.runner.files import discard
@@ -142,6 +141,8 @@ class Queue(Intake):
         if progress.ended:
             self._forget(id)
         elif folder.claimed(progress.attempt):
+            from farside.agent.orphans import kill_orphans
+
             kill_orphans(self._home, id, progress, seen_to_die)
             message = "Its runner vanished: it was killed, or the machine restarted."
             self._end(job, endings.cancelled() if folder.cancelled() else endings.lost(message))

@@ -6,7 +6,7 @@ import contextlib
 import os
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from farside.agent import link
 from farside.agent.gpus import find_gpus, with_memory
@@ -21,9 +21,11 @@ from farside.model.record import Destination, Record
 from farside.model.spec import JobSpec
 from farside.model.units import count_of, format_size, parse_cpus, parse_size
 from farside.runner import machine
-from farside.runner.enclosure import Enclosure
 from farside.runner.launch import Surroundings, outer_environment, python_command
 from farside.runner.stage import Staging
+
+if TYPE_CHECKING:
+    from farside.runner.enclosure import Enclosure
 
 
 def _contents(pool: Pool) -> str:

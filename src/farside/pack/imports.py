@@ -20,16 +20,13 @@ from farside.runner.files import within
 
 _GIVEN = ("__main__", "farside", "cloudpickle")  # Every job has these.
 _NAME = r"[\w.]+(?:[ \t]+as[ \t]+\w+)?"
-_IMPORT = re.compile(
-    rf"(?:^(?P<indent>[ \t]*)|[;:'\"][ \t]*)"
+_IMPORT = (
+    rf"(?m)(?:^(?P<indent>[ \t]*)|[;:'\"][ \t]*)"
     rf"(?:import[ \t]+(?P<plain>{_NAME}(?:[ \t]*,[ \t]*{_NAME})*)"
-    r"|from[ \t]+(?P<source>[\w.]+)[ \t]*import[ \t]*(?P<parts>\([^)]*\)|(?:\\\n|[^\n;#])*))",
-    re.MULTILINE,
+    r"|from[ \t]+(?P<source>[\w.]+)[ \t]*import[ \t]*(?P<parts>\([^)]*\)|(?:\\\n|[^\n;#])*))"
 )
 _SCRIPT = r"(?<![\w./-])[\w./-]+\.(?:py|sh)\b"
-_BY_NAME = re.compile(
-    r"""(?:_target_:|import_module\(|__import__\(|\s-m\s|["']-m["'],)\s*["']?([\w.]+)"""
-)
+_BY_NAME = r"""(?:_target_:|import_module\(|__import__\(|\s-m\s|["']-m["'],)\s*["']?([\w.]+)"""
 
 
 @cache
@@ -49,8 +46,8 @@ class Mentions(NamedTuple):
 
 def mentions(text: str) -> Mentions:
     """Text is searched, not parsed, so shell scripts and notebooks' magics are no obstacle."""
-    modules = dict.fromkeys(_BY_NAME.findall(text), False)
-    for found in _IMPORT.finditer(text):
+    modules = dict.fromkeys(re.findall(_BY_NAME, text), False)
+    for found in re.finditer(_IMPORT, text):
         listed = re.sub(r"#.*|\bas\s+\w+", "", found["plain"] or found["parts"])
         names = re.findall(r"[\w.]+", listed)
         if source := found["source"]:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import linecache
 import os
-import pathlib
 from functools import cache
 from typing import Any
 
@@ -27,8 +26,10 @@ def relocated(path: str) -> str:
     return prefix + path if ours else path
 
 
-def relocated_path(*parts: str) -> pathlib.Path:
-    return pathlib.Path(relocated(os.path.join(*parts or ["."])))
+def relocated_path(*parts: str) -> os.PathLike[str]:
+    from pathlib import Path
+
+    return Path(relocated(os.path.join(*parts or ["."])))
 
 
 def is_moved() -> bool:

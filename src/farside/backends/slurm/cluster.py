@@ -110,7 +110,8 @@ class Cluster(Queued):
             raise Unsatisfiable("`ports` keep their numbers on Slurm; see `farside forward`.")
         if "\\" in self._home.path:
             raise TargetError(
-                f"Slurm cannot write to {self._home.path}; set the target's `home` to a path with no backslash."
+                f"Slurm cannot write to {self._home.path}; set the target's `home` to a "
+                "path with no backslash."
             )
         engine = self._engine(spec)
         (check_mounts if engine else check_links)(spec)
