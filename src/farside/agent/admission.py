@@ -33,6 +33,7 @@ from farside.agent.needs import (
 from farside.model.resources import Resources
 
 STRANGER = "a program that farside did not start"
+_NOTHING = Pool(0, 0, (), ())
 
 
 def _ordinal(number: int) -> str:
@@ -129,7 +130,8 @@ class Admission:
         """The next job that may start. `lenders` are running jobs that wait for their children."""
         for head in self._heads() if self._kept else ():
             for kept in (kept for kept in self._kept.values() if _is_for(kept, head.need)):
-                return head.job, kept.share
+                if fits(head.need, self._held_against(head.need, ())):
+                    return head.job, kept.share
         reserved: list[Holding] = []
         theirs = sorted(self._others.waiting, key=lambda head: head.order)
         for head in heapq.merge(self._heads(), theirs, key=lambda head: head.order[1]):
@@ -188,9 +190,6 @@ class Admission:
                 return busy + kept
         # Other waiting jobs hold what is missing. They give way only if they too are stuck.
         return busy + strangers if any(h.need.parent in lenders for h in busy) else busy
-
-
-_NOTHING = Pool(0, 0, (), ())
 
 
 def _is_for(kept: Holding, need: Need) -> bool:

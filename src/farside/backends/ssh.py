@@ -25,6 +25,7 @@ T = TypeVar("T")
 FAR_HOME = "~/.local/state/farside"
 # What it takes to reach a job again, and so is kept in its URL.
 WAY_THERE = {"ssh_config": text, "home": text, "python": text}
+_SERVER = f"{Server.__module__}:{Server.__name__}"
 _PASSED_OVER = 60.0  # Seconds for which a dead host is not tried again.
 _dead: dict[str, tuple[float, Error]] = {}
 
@@ -111,6 +112,3 @@ class SshTarget(Remote):
             else found._replace(name=name)
             for name, found in zip(self._names, answers)
         ]
-
-
-_SERVER = f"{Server.__module__}:{Server.__name__}"

@@ -20,7 +20,6 @@ _BATCH = 2**22
 
 
 def _blobs(home: Home, job: Record, known: set[str]) -> Iterator[str]:
-    """A list of other blobs comes after them, so that to have it is to have them all."""
     if f"blobs/{job.code.snapshot}" not in known:
         folders = read_json(f"{home.blobs}/{job.code.snapshot}")["folders"].values()
         yield from (e["sha256"] for files in folders for e in files.values() if "sha256" in e)

@@ -6,7 +6,7 @@ import os
 from collections.abc import Sequence
 
 from farside.backends.docker import DEFAULT_IMAGE
-from farside.client.commands import command_payload
+from farside.client.commands import command_leads
 from farside.client.console import Relay
 from farside.client.placement import settle_paths, working_directory
 from farside.client.targets import current_home, find_targets
@@ -42,17 +42,13 @@ def build_image(
     options = merge_options(target.defaults, options)
     cwd = working_directory(spec_of(options))
     options = settle_paths(options, cwd)
-    spec, to, reporter = (
-        spec_of(options),
-        Reference.parse(name),
-        Reporter(relay.say, relay.progress),
-    )
-    check_push(to)
-    leads = command_payload(words or ["true"], [[((), {})]], cwd, {**os.environ, **spec.env}).leads
-    for script in (
-        w for w in words[1:2] if w.endswith(".py") and not os.path.exists(os.path.join(cwd, w))
-    ):
+    spec, to = spec_of(options), Reference.parse(name)
+    reporter = Reporter(relay.say, relay.progress)
+    script = "".join(words[1:2])
+    if script.endswith(".py") and not os.path.exists(os.path.join(cwd, script)):
         raise SpecError(f"There is no script {script} in {cwd}.")
+    check_push(to)
+    leads = command_leads(words or ["true"], cwd, {**os.environ, **spec.env})
     if spec.image and spec.packages is None:
         relay.say("With an `image`, only `packages` are added to those that it has.")
     if not words:

@@ -123,3 +123,8 @@ def command_payload(
     )
     notes = [_UNFROZEN] if re.search(r"\bPYTHONPATH=(?!\S*\$\{?PYTHONPATH)", text) else []
     return Payload(_name(command, scripts), leads, commands, [{}] * len(batch), notes=notes)
+
+
+def command_leads(command: Sequence[str], cwd: str, environment: Mapping[str, str]) -> Leads:
+    """Those of one run with no further words."""
+    return command_payload(command, [[((), {})]], cwd, environment).leads

@@ -4,28 +4,25 @@ from __future__ import annotations
 
 import contextlib
 import heapq
-import math
 import os
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
-from functools import cache
 from importlib.util import find_spec
 from typing import Any
 
 from farside.backends.seam import Absent, Supplies
-from farside.client.commands import command_payload
 from farside.client.console import Relay, printable, say, terminals
 from farside.client.handle import Handle
+from farside.client.packing import pack, repack
 from farside.client.payload import Payload
 from farside.client.placement import Placement
 from farside.client.plan import Plan
-from farside.model.errors import Error, SpecError, TargetError, Unreachable, missing_extra
+from farside.model.errors import Error, SpecError, TargetError, Unreachable
 from farside.model.record import Code, Record
 from farside.model.spec import JobSpec, Options, merge_options
 from farside.model.units import count_of
-from farside.pack.needs import words_of
-from farside.pack.snapshot import Frozen, Leads, freeze
+from farside.pack.snapshot import Frozen
 from farside.runner.allowance import own_allowance
 from farside.runner.files import read_bytes
 from farside.runner.folder import ARGUMENTS, FUNCTION
@@ -37,9 +34,14 @@ Draft = tuple[Record, dict[str, Chunks], dict[str, str]]  # With its files, and 
 _LARGEST_BATCH = 64
 
 
-@cache
-def _say_once(note: str) -> None:
-    say(note)
+_said: set[str] = set()
+
+
+def _say_once(*notes: str) -> None:
+    for note in notes:
+        if note not in _said:
+            _said.add(note)
+            say(note)
 
 
 def _umask() -> int:
@@ -75,30 +77,6 @@ class Submission:
             call=payload.call(frozen, self._at.spec) if payload.call else None,
         )
 
-    def _pack(self, leads: Leads, old: Code | None = None) -> Frozen:
-        """`old` is a snapshot to keep, if it serves here."""
-        spec, cwd, to = self._at.spec, self._at.cwd, self._at.offer.destination
-        leads = leads._replace(words=leads.words | words_of(" ".join(spec.named_preloads)))
-        keep = old if old and (old.copied or not to.copied) else None
-        with self._storing():
-            if keep:
-                frozen = Frozen(keep._replace(copied=to.copied, environment=None))
-            elif not to.copied:
-                frozen = freeze(self.home, cwd, leads)
-            if not to.other_python and not spec.packages:
-                if leads.packages and not all(map(find_spec, leads.packages)):
-                    raise SpecError(missing_extra("notebook", "Running a notebook here"))
-                return frozen
-            from farside.pack.luggage import Luggage
-
-            luggage = Luggage(self.home, cwd, leads, spec, to)
-            if to.copied and not keep:
-                frozen = luggage.frozen()
-                for note in frozen.notes:
-                    _say_once(note)
-                return frozen
-            return frozen._replace(code=frozen.code._replace(environment=luggage.environment()))
-
     def plan(self, payload: Payload) -> Plan:
         record = self._record(payload, Frozen(Code(self._at.cwd, "")))
         return Plan(record, self._at.backend.plan([record], self._at.offer))
@@ -108,11 +86,10 @@ class Submission:
     ) -> list[Draft]:
         """Freeze the code, and give each job its id. Nothing is queued yet."""
         _check_preload(self._at.spec)
-        for note in payload.notes:
-            _say_once(note)
-        first = replace(
-            self._record(payload, self._pack(payload.leads)), group=group, parallel=parallel
-        )
+        with self._storing():
+            frozen = pack(self._at, payload.leads)
+        _say_once(*payload.notes, *frozen.notes)
+        first = replace(self._record(payload, frozen), group=group, parallel=parallel)
         links = {name: self.home.job(first.id) / name for name in payload.shared}
         places = self.spread(len(payload.own), parallel)
         return [
@@ -135,29 +112,11 @@ class Submission:
             share = parallel and (parallel + len(offers) - 1 - number) // len(offers)
             yield {"url": self._at.url_of(offers[number]), "parallel": share}
 
-    def _code_again(self, old: Record) -> Code:
-        spec, was = self._at.spec, old.spec
-        same = (spec.packages, spec.image, bool(spec.gpus)) == (
-            was.packages,
-            was.image,
-            bool(was.gpus),
-        )
-        if same and self._at.target.name == old.target:
-            return old.code
-        if self._at.offer.destination.copied and not old.code.copied:
-            _say_once(
-                f"Job {old.id} kept only its Python files, so the project is sent as it is now."
-            )
-        if old.call:
-            path, modules = list(old.call.path), dict.fromkeys(old.call.modules, False)
-            return self._pack(Leads(path, path, set(), modules), old.code).code
-        payload = command_payload(
-            old.command or (), [[((), {})]], self._at.cwd, self._at.environment
-        )
-        return self._pack(payload.leads, old.code).code
-
     def redraft(self, old: Record, place: dict[str, Any]) -> Draft:
         """A new job with an old one's command or call, and its code as it was then."""
+        with self._storing():
+            frozen = repack(self._at, old)
+        _say_once(*frozen.notes)
         names = (FUNCTION, ARGUMENTS) if old.call else ()
         record = replace(
             old,
@@ -166,7 +125,7 @@ class Submission:
             target=self._at.target.name,
             options=self._at.options,
             cwd=self._at.cwd,
-            code=self._code_again(old),
+            code=frozen.code,
             **place,
         )
         return record, {}, {name: self.home.job(old.id) / name for name in names}
@@ -176,14 +135,13 @@ class Submission:
 
         A `watched` job is given a terminal for each stream of this process that is one.
         """
-        for note in self._at.offer.notes:
-            _say_once(note)
+        _say_once(*self._at.offer.notes)
         streams = terminals() if watched else {}
         surroundings = Surroundings(
             self._at.environment, _umask(), own_allowance(), watched, streams
         )
         store, records, started = JobStore(self.home), list[Record](), 0
-        relay, largest = Relay(), math.inf if self._at.offer.all_at_once else _LARGEST_BATCH
+        relay, in_batches = Relay(), not self._at.offer.all_at_once
 
         def hand_over() -> None:
             nonlocal started
@@ -200,7 +158,7 @@ class Submission:
                     records.append(replace(record, submitted=time.time()))
                     store.add(records[-1], files, links)
                     # Small batches first, so that work begins while the rest is stored.
-                    if len(records) - started > min(started, largest) and largest < math.inf:
+                    if in_batches and len(records) - started > min(started, _LARGEST_BATCH):
                         hand_over()
                 hand_over()
         except BaseException:

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import fcntl
 import hashlib
 import json
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from farside.agent.home import HOST, runtime_folder
 from farside.runner.files import private, remove_tree
@@ -17,27 +18,36 @@ def key_of(*facts: object) -> str:
     return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:24]
 
 
-def once(path: str, make: Callable[[str], object], waiting: Callable[[], object] = str) -> str:
-    """Return `path`, which `make` creates under another name unless it is there already.
+@contextlib.contextmanager
+def alone_at(path: str, waiting: Callable[[], object] = str) -> Iterator[str]:
+    """Keep this host's other processes from making `path`, and give a free name for its draft.
 
-    `make` gets a path at which nothing is yet. `waiting` is called if another process is at it.
+    The lock is on a local disk, since the folder may be on NFS. So another host may be at it too.
     """
-    if os.path.lexists(path):
-        return path
     os.makedirs(os.path.dirname(path), 0o700, exist_ok=True)
-    with open(f"{runtime_folder()}/{key_of(path)}.once", "ab", opener=private) as lock:
+    with open(f"{runtime_folder()}/{key_of(path)}.making", "ab", opener=private) as lock:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             waiting()
             fcntl.flock(lock, fcntl.LOCK_EX)
-        if not os.path.lexists(path):
-            draft = f"{path}.{key_of(HOST)[:6]}"
-            remove_tree(draft)  # A killed maker's.
-            try:
+        draft = f"{path}.{key_of(HOST)[:6]}"
+        remove_tree(draft)  # A killed maker's.
+        try:
+            yield draft
+        finally:
+            remove_tree(draft)
+
+
+def once(path: str, make: Callable[[str], object], waiting: Callable[[], object] = str) -> str:
+    """Return `path`, which `make` creates under another name unless it is there already.
+
+    `make` gets a path at which nothing is yet. `waiting` is called if another process is at it.
+    """
+    if not os.path.lexists(path):
+        with alone_at(path, waiting) as draft:
+            if not os.path.lexists(path):
                 make(draft)
-                if not os.path.lexists(path):  # Another host that shares the folder may be first.
-                    os.rename(draft, path)
-            finally:
-                remove_tree(draft)
+            if not os.path.lexists(path):
+                os.rename(draft, path)
     return path

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import base64
-import fcntl
 import hashlib
 import http.client
 import netrc
@@ -21,8 +20,8 @@ from urllib.request import BaseHandler, Request, build_opener
 
 from farside.model.errors import TargetError
 from farside.model.units import MIB, format_progress
-from farside.runner.files import discard, private, read_json, write_json
-from farside.staging.cache import key_of, once
+from farside.runner.files import read_json, write_json
+from farside.staging.cache import alone_at, key_of, once
 
 TIMEOUT = 60
 PAUSES = (0, 1, 3, 9)  # Before each try.
@@ -41,27 +40,21 @@ def fetch(source: str, cache: str, progress: Callable[[str], None]) -> str:
     def kept(digest: str) -> str:
         return f"{cache}/{key_of(digest, name)}/{name}"
 
-    os.makedirs(cache, 0o700, exist_ok=True)
     base = f"{cache}/{key_of(pin or source)}"
     # Where the file belongs is known only when it is here, so `once` alone would fetch it twice.
-    with open(f"{base}.lock", "ab", opener=private) as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
+    with alone_at(base) as part:
         if pin and os.path.exists(kept(pin)):
             return kept(pin)
         note = read_json(f"{base}.json") if os.path.exists(f"{base}.json") else {}
         if pin or (note and not os.path.exists(kept(note["sha256"]))):
             note = {}
-        try:
-            discard(f"{base}.part")
-            note = _download(url, note, f"{base}.part", progress)
-            if pin and note["sha256"] != pin:
-                raise TargetError(
-                    f"The download's SHA-256 is {note['sha256']}, not {pin}. "
-                    "Check the URL, or change #sha256= if the file was meant to change."
-                )
-            once(os.path.dirname(kept(note["sha256"])), lambda to: _keep(f"{base}.part", to, name))
-        finally:
-            discard(f"{base}.part")
+        note = _download(url, note, part, progress)
+        if pin and note["sha256"] != pin:
+            raise TargetError(
+                f"The download's SHA-256 is {note['sha256']}, not {pin}. "
+                "Check the URL, or change #sha256= if the file was meant to change."
+            )
+        once(os.path.dirname(kept(note["sha256"])), lambda to: _keep(part, to, name))
         write_json(f"{base}.json", note)
     return kept(note["sha256"])
 

@@ -51,14 +51,10 @@ class Queue(Intake):
         self._problem = ""
         self._asked, self._interval = time.monotonic(), _SOONEST
         self._wanted_until = 0.0
-        self._asker = ThreadPoolExecutor(
-            1
-        )  # A slow controller must not hold up the agent's answers.
+        self._asker = ThreadPoolExecutor(1)  # So that a slow controller holds up no answer.
         self._query: tuple[float, Future[str]] | None = None
         self._checked = False
-        self._requeued: set[tuple[str, int]] = (
-            set()
-        )  # Begun attempts whose jobs were listed as pending.
+        self._requeued: set[tuple[str, int]] = set()  # Begun attempts that were listed as pending.
 
     @property
     def needed(self) -> bool:
@@ -127,10 +123,8 @@ class Queue(Intake):
         elif self._query:
             self.pause = min(self.pause, 0.05)
         elif self._jobs and time.monotonic() > self._asked + min(self._interval, longest):
-            self._query, self._interval = (
-                (time.time(), self._asker.submit(self._list)),
-                self._interval * 1.5,
-            )
+            self._query = time.time(), self._asker.submit(self._list)
+            self._interval = min(1.5 * self._interval, _UNWATCHED)
         if self._unsent:
             self._feed()
 

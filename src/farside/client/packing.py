@@ -1,0 +1,56 @@
+"""Decides, by where a job is going, what of its code and packages is packed."""
+
+from __future__ import annotations
+
+from importlib.util import find_spec
+from typing import TYPE_CHECKING
+
+from farside.client.commands import command_leads
+from farside.client.placement import Placement
+from farside.model.errors import SpecError, missing_extra
+from farside.model.record import Code, Record
+from farside.pack.needs import words_of
+from farside.pack.snapshot import Frozen, Leads, freeze
+
+if TYPE_CHECKING:
+    from farside.pack.luggage import Luggage
+
+
+def pack(at: Placement, leads: Leads, kept: Code | None = None) -> Frozen:
+    """`kept` is an earlier snapshot to use in place of a new one."""
+    spec, to = at.spec, at.offer.destination
+    leads = leads._replace(words=leads.words | words_of(" ".join(spec.named_preloads)))
+
+    def luggage() -> Luggage:
+        from farside.pack.luggage import Luggage
+
+        return Luggage(at.home, at.cwd, leads, spec, to)
+
+    if kept:
+        frozen = Frozen(kept._replace(copied=to.copied, environment=None))
+    elif to.copied:
+        return luggage().frozen()
+    else:
+        frozen = freeze(at.home, at.cwd, leads)
+    if to.other_python or spec.packages:
+        return frozen._replace(code=frozen.code._replace(environment=luggage().environment()))
+    if not all(map(find_spec, leads.packages)):
+        raise SpecError(missing_extra("notebook", "Running a notebook here"))
+    return frozen
+
+
+def repack(at: Placement, old: Record) -> Frozen:
+    """An old job's code, with packages that suit its new place and options."""
+    before, now = ((spec.packages, spec.image, bool(spec.gpus)) for spec in (old.spec, at.spec))
+    if before == now and at.target.name == old.target:
+        return Frozen(old.code)
+    if old.call:
+        path = list(old.call.path)
+        leads = Leads(path, path, set(), dict.fromkeys(old.call.modules, False))
+    else:
+        leads = command_leads(old.command or (), at.cwd, at.environment)
+    if old.code.copied or not at.offer.destination.copied:
+        return pack(at, leads, old.code)
+    note = f"Job {old.id} kept only its Python files, so the project is sent as it is now."
+    frozen = pack(at, leads)
+    return frozen._replace(notes=[note, *frozen.notes])
