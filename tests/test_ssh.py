@@ -63,10 +63,10 @@ def test_a_script_runs_with_its_files_and_packages(servers, index, user, host):
 
 
 def test_a_targets_own_python_may_be_older(servers, monkeypatch):
-    write("old_work.py", "import farside, sys\n@farside.task\ndef look(): return sys.version[:3]")
+    write("older_work.py", "import farside, sys\n@farside.task\ndef look(): return sys.version[:3]")
     monkeypatch.syspath_prepend(Path.cwd())
     on = servers.target("far", "ssh://host-b", python="python3")
-    assert __import__("old_work").look.options(on=on).run() == "3.9"
+    assert __import__("older_work").look.options(on=on).run() == "3.9"
 
 
 def test_an_edit_sends_one_file_to_a_warm_interpreter(servers):
