@@ -8,6 +8,7 @@ import os
 import selectors
 import time
 import traceback
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 
 from farside.agent.entry import Entry
@@ -23,7 +24,7 @@ from farside.runner.files import append, discard
 from farside.runner.folder import AGENT_EVENTS, CANCEL, JobFolder, Progress, in_attempt
 
 
-class Intake:
+class Intake(ABC):
     pause = 0.5  # The longest that `schedule` may go uncalled.
     watched = False  # Whether any client waits for news.
 
@@ -49,20 +50,21 @@ class Intake:
         """Whether any job would miss the agent."""
         return bool(self._jobs)
 
+    @abstractmethod
     def _advance(self, job: Entry) -> None:
         """Work out from its folder what comes next for a job."""
-        raise NotImplementedError
 
+    @abstractmethod
     def _presence(self, job: Entry) -> str | bool:
         """For a job that is ready: why it waits, or True if it has resources."""
-        raise NotImplementedError
 
+    @abstractmethod
     def _place(self) -> None:
         """Give resources to the jobs that can have them."""
-        raise NotImplementedError
 
+    @abstractmethod
     def notice_cancel(self, id: str) -> None:
-        raise NotImplementedError
+        """Act on a request to cancel that is in the job's folder."""
 
     def accept(self, ids: list[str]) -> None:
         """Take up tickets: new ones, or those that an earlier agent left."""

@@ -7,9 +7,9 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
-import importlib
 import json
 import os
+import pkgutil
 import platform
 import re
 import shutil
@@ -24,6 +24,7 @@ from farside.agent.home import Home
 from farside.backends import wire
 from farside.backends.seam import Absent, Backend, File, Presence, Watch
 from farside.model.errors import Error, TargetError
+from farside.model.status import EXIT_REFUSED
 from farside.runner.files import private, read_bytes, remove_tree, stamp
 from farside.runner.folder import (
     COLLECTED,
@@ -59,8 +60,8 @@ class Look(NamedTuple):
 
 
 def backend_of(home: Home, kind: str, settings: Mapping[str, object]) -> Backend:
-    module, name = kind.split(":")
-    backend: Backend = getattr(importlib.import_module(module), name)(home, name.lower(), settings)
+    made = pkgutil.resolve_name(kind)
+    backend: Backend = made(home, made.__name__.lower(), settings)
     return backend
 
 
@@ -73,7 +74,7 @@ class Desk:
         libc = "gnu" if platform.libc_ver()[0] == "glibc" else "musl"
         system = f"unknown-linux-{libc}" if sys.platform == "linux" else sys.platform
         machine = f"{platform.machine()}-{system}"
-        return {"home": self._home.path, "kit": ROOT, "python": sys.executable, "platform": machine}
+        return {"home": self._home.path, "kit": ROOT, "platform": machine}
 
     def has_python(self, version: str) -> bool:
         return find_python(version) is not None
@@ -213,4 +214,4 @@ def main() -> None:
             and f"Could not start {' '.join(command[:1])!r}: {problem.strerror}."
         )
         print(f"farside: {cause or problem}", file=sys.stderr)
-        sys.exit(125)
+        sys.exit(EXIT_REFUSED)

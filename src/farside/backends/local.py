@@ -164,8 +164,9 @@ class Local(Queued):
 
 
 def refuse_containers_options(spec: JobSpec, *names: str) -> None:
-    remapped = [ports for ports in spec.ports if len(set(ports.split(":"))) > 1]
-    for name in (name for name in names if (remapped if name == "ports" else getattr(spec, name))):
+    for name in (
+        name for name in names if (spec.renumbers_ports if name == "ports" else getattr(spec, name))
+    ):
         cure = "use on='docker'" if "image" in names else "give it an `image`"
         raise Unsatisfiable(
             f"`{name}` needs a container, which this job lacks; {cure}, or drop it."

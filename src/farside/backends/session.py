@@ -142,7 +142,7 @@ class Session:
 
     @property
     def about(self) -> dict[str, str]:
-        """The far side's `home`, `kit`, `python` and `platform`."""
+        """The far side's `home`, `kit` and `platform`."""
         return self._about or self.call("about")
 
     @property

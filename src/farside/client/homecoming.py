@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -12,7 +11,7 @@ from farside.client.handle import Handle
 from farside.model.errors import Error
 from farside.model.units import count_of, format_progress
 from farside.runner.files import within
-from farside.runner.folder import COLLECTED, OUTPUTS, in_attempt
+from farside.runner.folder import OUTPUTS, collected
 
 _CHUNK = 2**20
 
@@ -49,12 +48,11 @@ def download(handle: Handle, place: Callable[[str], Path | None], relay: Relay) 
 def bring_home(handle: Handle, relay: Relay) -> None:
     """Put the outputs of a job that has ended where a plain run would have left them."""
     assert handle.final is not None
-    lists = (handle.read(in_attempt(n + 1, COLLECTED)) for n in range(handle.final.attempt))
-    collected = {name for data in lists for name in json.loads(data or "[]")}
+    matched = collected(handle.read, handle.final.attempt)
     cwd = Path(handle.record.cwd)
 
     def place(name: str) -> Path | None:
-        if name not in collected:
+        if name not in matched:
             return cwd / "outputs"
         return cwd if handle.record.code.copied else None
 

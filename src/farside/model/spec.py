@@ -233,6 +233,10 @@ class JobSpec:
         return Resources(self.cpus, self.memory, self.gpus or (1 if self.gpu_memory else None))
 
     @property
+    def renumbers_ports(self) -> bool:
+        return any(len(set(ports.split(":"))) > 1 for ports in self.ports)
+
+    @property
     def named_preloads(self) -> tuple[str, ...]:
         return () if isinstance(self.preload, bool) else self.preload
 

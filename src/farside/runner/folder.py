@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import json
 import os
 import time
 from collections.abc import Callable, Sequence
@@ -91,6 +92,12 @@ def read_progress(read: Callable[[str], bytes]) -> Progress:
             missing = end.get("missing", ()) if end else ()
             return Progress(attempt, overrides, previous, granted, started, usage, ended, missing)
         attempt, overrides, previous = attempt + 1, end["retry"], ended
+
+
+def collected(read: Callable[[str], bytes], attempts: int) -> set[str]:
+    """The outputs that the `outputs` option matched in the first so many attempts."""
+    lists = (read(in_attempt(number + 1, COLLECTED)) for number in range(attempts))
+    return {name for data in lists for name in json.loads(data or "[]")}
 
 
 class JobFolder:

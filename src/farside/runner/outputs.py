@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import glob
-import json
 import os
 from collections.abc import Iterator
 
 from farside.model.units import count_of
 from farside.runner.files import read_bytes, within, write_json
-from farside.runner.folder import COLLECTED, OUTPUTS, in_attempt
+from farside.runner.folder import COLLECTED, OUTPUTS, collected
 from farside.runner.launch import Launch
 
 
@@ -60,12 +59,9 @@ def collect(launch: Launch) -> Iterator[str]:
         if not belongs(path):
             os.unlink(path)
             yield f"The output {os.path.relpath(path, destination)!r} was a link to elsewhere."
-    earlier = (
-        read_bytes(launch.folder / in_attempt(n, COLLECTED)) for n in range(1, launch.attempt)
-    )
     present = files_under(destination) if launch.record.spec.outputs else ()
     own = {os.path.relpath(path, destination) for path in present}
-    own -= {name for listed in earlier for name in json.loads(listed or "[]")}
+    own -= collected(lambda name: read_bytes(launch.folder / name), launch.attempt - 1)
     for pattern in launch.record.spec.outputs:
         matches = glob.glob(os.path.join(glob.escape(workdir), pattern), recursive=True)
         files = [file for match in matches for file in files_under(match) if belongs(file)]

@@ -9,7 +9,6 @@ from collections.abc import Callable
 from typing import Any
 
 from farside.agent.home import Home
-from farside.model.attachments import Mount
 from farside.model.errors import TargetError
 from farside.model.python import Python
 from farside.model.record import Record
@@ -86,9 +85,7 @@ class Image:
 
     def run(self, command: Command, hear: Callable[[str], None]) -> int:
         name = f"farside-setup-{os.urandom(4).hex()}"
-        mounts = [Mount(path, path) for path in command.writes]
-        mounts += [Mount(path, path, True) for path in dict.fromkeys(command.reads)]
-        words = engines.run_words(self._engine, name, self._daemon, mounts)
+        words = engines.run_words(self._engine, name, self._daemon, command.mounts)
         # With the host's network, an index or proxy is wherever it is for the user.
         words += ["--rm", "--network=host", "--env=HOME=/tmp", "--env=NVIDIA_VISIBLE_DEVICES=void"]
         words += [f"--env={variable}" for variable in command.variables]

@@ -13,6 +13,7 @@ from functools import cache
 from typing import NamedTuple, Protocol
 
 from farside.agent.home import HOST, Home
+from farside.model.attachments import Mount
 from farside.model.errors import TargetError
 from farside.model.python import Python
 from farside.runner.machine import find_python
@@ -47,6 +48,12 @@ class Command(NamedTuple):
     variables: Mapping[str, str]
     writes: Sequence[str] = ()  # Paths of this machine that it must be able to reach.
     reads: Sequence[str] = ()
+
+    @property
+    def mounts(self) -> list[Mount]:
+        """For a container to reach those."""
+        read_only = [Mount(path, path, True) for path in dict.fromkeys(self.reads)]
+        return [*(Mount(path, path) for path in self.writes), *read_only]
 
 
 class Place(Protocol):

@@ -8,6 +8,7 @@ import importlib.util
 import itertools
 import json
 import os
+import pkgutil
 import shutil
 import signal
 import site
@@ -73,8 +74,7 @@ class Stager:
     def _place(self) -> Place | None:
         home, record, staging = self._home, self._record, self._staging
         if staging.engine and staging.engine.kind:
-            module, name = staging.engine.kind.split(":")
-            kind = getattr(importlib.import_module(module), name)
+            kind = pkgutil.resolve_name(staging.engine.kind)
             return kind(home, record, staging, self._reporter)  # type: ignore[no-any-return]
         if staging.engine:
             return Image(home, record, staging, self._reporter)

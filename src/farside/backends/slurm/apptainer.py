@@ -87,9 +87,7 @@ class ApptainerImage:
         return uv_for(python.platform, self._home, self._staging.indexes, self._staging.uv)
 
     def run(self, command: Command, hear: Callable[[str], None]) -> int:
-        mounts = [Mount(path, path) for path in command.writes]
-        mounts += [Mount(path, path, True) for path in dict.fromkeys(command.reads)]
-        words = exec_words(self._program, self.identity, mounts, ["--no-home", "--pwd=/"])
+        words = exec_words(self._program, self.identity, command.mounts, ["--no-home", "--pwd=/"])
         variables = {f"APPTAINERENV_{name}": value for name, value in command.variables.items()}
         return run_here([*words, *command.words], {**os.environ, **variables}, hear)
 

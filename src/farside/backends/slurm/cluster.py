@@ -106,7 +106,7 @@ class Cluster(Queued):
             raise Unsatisfiable(f"`{name}` cannot be honoured: {_REFUSED[name]}.")
         if spec.priority > 0:
             raise Unsatisfiable("`priority` can only be lowered on Slurm; lower the other jobs'.")
-        if any(len(set(ports.split(":"))) > 1 for ports in spec.ports):
+        if spec.renumbers_ports:
             raise Unsatisfiable("`ports` keep their numbers on Slurm; see `farside forward`.")
         if "\\" in self._home.path:
             raise TargetError(

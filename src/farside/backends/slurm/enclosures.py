@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
 from farside.backends.slurm import words
@@ -45,16 +46,18 @@ class Allocated(Relocated):
         return code, words.ending(state, memory)
 
 
-class _Contained(Allocated):
+class _Contained(Allocated, ABC):
     def enter(self) -> None:
         lay_out(self.launch)
         os.chdir(self.launch.workdir)
 
+    @abstractmethod
     def _around(self, mounts: Sequence[Mount], terminal: bool) -> list[str]:
-        raise NotImplementedError
+        """The runtime's command, up to the one that it is to run."""
 
+    @abstractmethod
     def _variables(self) -> dict[str, str]:
-        raise NotImplementedError
+        """For that command."""
 
     def program(self) -> tuple[list[str], dict[str, str]]:
         return self.visit(self.launch.command(), terminal=False)
