@@ -155,6 +155,18 @@ class Namespace:
         wait_for(lambda: all(claim["status"]["phase"] == "Bound" for claim in self.get("pvc")))
         return folder
 
+    def without_storage_class(self):
+        """Make the cluster seem to have no default StorageClass, in this namespace only."""
+        self("label", "--overwrite", "namespace", self.name, "testbed.example/no-storage-class=")
+        spec = {"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": "1Gi"}}}
+        probe = self.thing("PersistentVolumeClaim", "probe", spec=spec)
+
+        def claims_get_no_class():
+            reply = self._api.ask("POST", "persistentvolumeclaims", probe, dryRun="All")
+            return "storageClassName" not in reply["spec"]
+
+        wait_for(claims_get_no_class)
+
     def target(self, name, **settings):
         if settings.get("store", "").startswith("s3:"):
             container = {"name": "job", "image": _image_with_obstore(self._image)}

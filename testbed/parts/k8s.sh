@@ -1,5 +1,5 @@
 # A one-node cluster: etcd, control plane, kubelet on its own containerd, kube-proxy
-# and CoreDNS. Pods are on 10.77.2.0/24 and services on 10.77.3.0/24.
+# and CoreDNS, with a default StorageClass. Pods are on 10.77.2.0/24 and services on 10.77.3.0/24.
 k8s_needs=image
 K8S=$RUN/k8s
 K8S_BIN=$CACHE/k8s/bin
@@ -25,6 +25,7 @@ k8s_up() {
     quietly tb_kubectl label --overwrite node testbed \
         nvidia.com/gpu.product=NVIDIA-L4 nvidia.com/gpu.memory=23034
     k8s_python_image
+    k8s_storage
     wait_for kube-controller-manager tb_kubectl get serviceaccount default
     wait_for coredns k8s_ready
 }
@@ -98,7 +99,9 @@ k8s_control_plane() {
         --service-account-key-file="$K8S/accounts.key" \
         --service-account-signing-key-file="$K8S/accounts.key" \
         --kubelet-client-certificate="$K8S/node.crt" --kubelet-client-key="$K8S/node.key" \
-        --kubelet-preferred-address-types=InternalIP
+        --kubelet-preferred-address-types=InternalIP \
+        --feature-gates=MutatingAdmissionPolicy=true \
+        --runtime-config=admissionregistration.k8s.io/v1beta1=true
     wait_for kube-apiserver tb_kubectl get --raw /readyz
     local common=(--kubeconfig="$K8S/admin.conf" --leader-elect=false --secure-port=0)
     daemon kube-controller-manager "$K8S_BIN/kube-controller-manager" "${common[@]}" \
@@ -161,6 +164,55 @@ k8s_python_image() {
     local images=(inside ctr --address "$K8S/containerd.sock" --namespace k8s.io images)
     quietly "${images[@]}" pull --plain-http "$REGISTRY/python:latest"
     quietly "${images[@]}" tag --force "$REGISTRY/python:latest" "docker.io/library/python:$IMAGE_PYTHON"
+}
+
+# A default StorageClass like a cloud's, whose volumes are folders in $K8S/volumes.
+#
+# A namespace with the label testbed.example/no-storage-class behaves as if there were none: a
+# policy takes the class off its claims. The policy covers updates too, because the volume
+# controller gives the default class to any pending claim that lacks one.
+k8s_storage() {
+    cat >"$K8S/storage.yaml" <<YAML
+apiVersion: storage.k8s.io/v1
+kind: StorageClass
+metadata:
+  name: standard
+  annotations: {storageclass.kubernetes.io/is-default-class: "true"}
+provisioner: testbed.example/folders
+volumeBindingMode: WaitForFirstConsumer
+reclaimPolicy: Delete
+---
+apiVersion: admissionregistration.k8s.io/v1beta1
+kind: MutatingAdmissionPolicy
+metadata: {name: no-storage-class}
+spec:
+  matchConstraints:
+    namespaceSelector:
+      matchExpressions: [{key: testbed.example/no-storage-class, operator: Exists}]
+    resourceRules:
+    - apiGroups: [""]
+      apiVersions: [v1]
+      resources: [persistentvolumeclaims]
+      operations: [CREATE, UPDATE]
+  matchConditions:
+  - name: has-the-default-class
+    expression: object.spec.?storageClassName.orValue("") == "standard"
+  - name: did-not-have-it-before
+    expression: oldObject == null || !has(oldObject.spec.storageClassName)
+  reinvocationPolicy: IfNeeded
+  mutations:
+  - patchType: JSONPatch
+    jsonPatch:
+      expression: '[JSONPatch{op: "remove", path: "/spec/storageClassName"}]'
+---
+apiVersion: admissionregistration.k8s.io/v1beta1
+kind: MutatingAdmissionPolicyBinding
+metadata: {name: no-storage-class}
+spec: {policyName: no-storage-class}
+YAML
+    quietly tb_kubectl apply -f "$K8S/storage.yaml"
+    daemon provisioner python3 "$HERE/provisioner.py" "https://$NODE_IP:6443" \
+        "$K8S/ca.crt" "$K8S/tokens.csv" "$K8S/volumes"
 }
 
 k8s_node_ready() {
