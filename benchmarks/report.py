@@ -16,6 +16,10 @@ def seconds(value):
     return f"{value:.2f} s" if value >= 1 else f"{value * 1000:.{1 if value < 0.02 else 0}f} ms"
 
 
+def microseconds(value):
+    return f"{value * 1e6:.0f} µs"
+
+
 def mebibytes(value):
     return f"{value / 2**20:.0f} MiB"
 
