@@ -152,15 +152,15 @@ def test_a_port_that_is_taken(board, user):
 
 
 def test_only_new_bytes_are_copied(home):
-    job, copy = training(), Path("run/train/events.out.tfevents.1.host").absolute()
+    job, copy = training(), Path("../run/train/events.out.tfevents.1.host").absolute()
     logged(job, "wrote 0")
     write(home / "jobs" / job.id / "outputs/weights.pt", "large")
-    catch_up(job._handle, os.path.abspath("run"))
+    catch_up(job._handle, os.path.abspath("../run"))
     copy.write_bytes(mine := b"x" * copy.stat().st_size)
     write("go-1", ""), write("go-2", ""), job.wait()
-    catch_up(job._handle, os.path.abspath("run"))
+    catch_up(job._handle, os.path.abspath("../run"))
     assert copy.read_bytes() == mine + events(4, 2, 1)[len(mine) :]
-    assert os.listdir("run") == ["train"]
+    assert os.listdir("../run") == ["train"]
 
 
 def test_stop_spares_a_process_that_has_taken_the_recorded_id(board, user):

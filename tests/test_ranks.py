@@ -15,7 +15,6 @@ from support import alive, fake_nvidia, logged, reaches, wait_for, write
 
 import farside
 from farside.model.shares import unequal_shares
-from farside.runner.checkpoints import Saves, note_ending, note_open_files
 from farside.runner.output import RankFilter, marked
 
 
@@ -231,71 +230,6 @@ def test_rerun_resumes_from_a_copy_of_the_checkpoint(user):
     assert user.farside("rerun", first.id).stdout.strip() == "1"
     (empty := farside.command(["true"]).submit()).wait()
     assert "no checkpoint" in user.farside("rerun", "--resume", empty.id, status=125).stderr
-
-
-class TestSaves:
-    @pytest.fixture
-    def save(self, tmp_path):
-        """Makes a round, and returns what the store has after it."""
-        (top := tmp_path / "top").mkdir()
-        saves, store = Saves(str(top), str(tmp_path)), {}
-
-        def save(over=False, meanwhile=dict):
-            new = {}
-
-            def copy(name, path):
-                meanwhile()
-                with open(path) as file:
-                    new[name] = file.read()
-
-            if (now := saves.round(copy, over=over)) is not None:
-                kept = {n: (store if now[n] == saves.saved.get(n) else new)[n] for n in now}
-                saves.saved = now
-                store.clear()
-                store.update(kept)
-            return store
-
-        write(top / "a", "first a"), write(top / "b", "first b")
-        self.top, self.first = top, dict(save())
-        assert self.first == {"a": "first a", "b": "first b"}
-        return save
-
-    def test_a_save_waits_for_all_of_its_files(self, save):
-        write(self.top / "a", "second a")
-        with open(self.top / "b", "w") as file:
-            assert [save(), save(), save()] == [self.first] * 3
-            file.write("second b")
-        assert save() == {"a": "second a", "b": "second b"}
-
-    def test_a_file_that_changes_as_it_is_copied_spoils_the_save(self, save):
-        write(self.top / "a", "second a")
-        assert save(meanwhile=lambda: write(self.top / "a", "th")) == self.first
-
-    def test_logs_and_links_to_elsewhere_hold_up_nothing(self, save):
-        with open(self.top / "train.log", "w"), open(self.top / "appended", "a"):
-            (self.top / "b").unlink()
-            (self.top / "link").symlink_to(sys.executable)
-            assert save() == {"a": "first a", "appended": "", "train.log": ""}
-
-    @pytest.mark.parametrize(
-        ("name", "warned", "full"), [("c", True, False), ("b", False, False), ("c", False, True)]
-    )
-    def test_what_a_killed_job_was_writing_is_not_saved(self, save, name, warned, full):
-        places = str(self.top), str(self.top.parent)
-        with open(self.top / name, "w"):
-            if warned:
-                note_open_files(*places)
-        os.utime(self.top / name, ns=(0, time.time_ns()))
-        note_open_files(*places)  # SIGKILL is sent again.
-        assert note_ending(places[1], killed=True, out_of_memory=full) == ["c"] * warned
-        assert save(over=True) == self.first
-
-    def test_a_save_that_was_finished_after_the_signal_counts(self, save):
-        with open(self.top / "b", "w") as file:
-            note_open_files(str(self.top), str(self.top.parent))
-            file.write("last b")
-        assert note_ending(str(self.top.parent), killed=False, out_of_memory=False) == []
-        assert save(over=True) == {"a": "first a", "b": "last b"}
 
 
 @pytest.mark.slow

@@ -29,7 +29,7 @@ def frozen_files(home, job):
 
 @pytest.mark.parametrize("change", ["edited", "deleted"])
 @pytest.mark.slow
-def test_commands_run_frozen_code_under_its_real_paths(project, gate, change):
+def test_commands_run_frozen_code_as_a_plain_run_would(project, home, gate, change):
     write("pkg/__init__.py", "")
     write("pkg/__main__.py", "from pkg.space import deep; print(deep.WORD)")
     write("pkg/space/deep.py", "WORD = 'old'")
@@ -67,7 +67,9 @@ def test_commands_run_frozen_code_under_its_real_paths(project, gate, change):
     gate.open()
     for job, expected in zip(jobs, plain):
         assert job.wait().exit_code == expected.returncode
-        assert sorted(job.logs()) == sorted((expected.stdout + expected.stderr).splitlines())
+        own_directory = f"{home}/jobs/{job.id}/work"
+        printed = (line.replace(own_directory, "") for line in job.logs())
+        assert sorted(printed) == sorted((expected.stdout + expected.stderr).splitlines())
 
 
 def test_a_functions_traceback_quotes_the_frozen_lines(project, user, gate):
@@ -132,6 +134,7 @@ def test_what_is_frozen(project, home):
     assert job.result() == 0
     needed = {"run.py", "local_settings.py", "pkg/utils/dataset/__init__.py"}
     rest = {"dataset/x.py"} if project == "no project" else {"unused.py", "dataset/x.py"}
+    needed |= {"pyproject.toml"} if project == "pyproject" else set()
     assert needed <= frozen_files(home, job) <= needed | rest
     assert ("unused.py" in frozen_files(home, job)) == (project != "no project")
 
@@ -152,7 +155,7 @@ def test_one_edit_stores_one_file(home):
         write("m0.py", text)
         farside.command(["true"]).run()
         stored.append(len(list((home / "blobs").iterdir())))
-    assert stored == [21, 21, 23]  # With the manifests.
+    assert stored == [22, 22, 24]  # With the manifests, and pyproject.toml.
 
 
 def test_data_files_are_the_real_ones(project, gate):

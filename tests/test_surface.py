@@ -120,6 +120,7 @@ def json_fields(home):
         "ls": [],
         "show": ["notified"],
         "wait": ["function"],
+        "files": ["function"],
         "rm": ["--dry-run", "function"],
         "gc": ["--dry-run", "--older-than=0", "local"],
         "trials": ["sweep"],

@@ -24,10 +24,10 @@ from farside.runner.enclosure import Enclosure
 from farside.runner.files import append, discard
 from farside.runner.launch import Launch
 from farside.runner.processes import adopt_orphans
-from farside.runner.relocated import Relocated
 from farside.runner.room import with_room
 from farside.runner.stage import Staged
 from farside.runner.supervisor import Supervisor
+from farside.runner.workdir.choice import choose_directory
 
 
 def launch_of(home: Home, job: str, grant: dict[str, Any]) -> Launch:
@@ -50,6 +50,7 @@ def launch_of(home: Home, job: str, grant: dict[str, Any]) -> Launch:
         grace=ticket.grace,
         staging=ticket.staging,
         staged=Staged(**grant.get("staged", {})),
+        parent=ticket.parent,
     )
 
 
@@ -63,13 +64,14 @@ def enclosure_of(launch: Launch, grant: dict[str, Any]) -> Enclosure:
         from farside.runner.container import Container
 
         return Container(launch)
-    return Relocated(launch) if launch.record.code.copied else Enclosure(launch)
+    return Enclosure(launch)
 
 
 def _supervisor(launch: Launch, grant: dict[str, Any]) -> Supervisor | None:
     """With the attempt claimed; or None if it is not to start, or not now."""
     if launch.folder.cancelled():
         return None
+    with_room(lambda: choose_directory(launch))
     if launch.record.spec.distributed:
         from farside.runner.assembly import assemble
 

@@ -21,8 +21,8 @@ from farside.model.retry import retry_with
 from farside.model.spec import Options
 from farside.model.status import State, Status
 from farside.runner import endings
-from farside.runner.files import discard
-from farside.runner.folder import AGENT_EVENTS, JobFolder, Progress, in_attempt
+from farside.runner.files import append, discard
+from farside.runner.folder import AGENT_EVENTS, OUTPUT, WORK, JobFolder, Progress, in_attempt
 from farside.runner.room import is_full, log_exception
 
 _CRAMPED = 1.0
@@ -221,7 +221,22 @@ def end_attempt(job: Entry, ending: Status) -> None:
     status = endings.of_attempt(ending, job.progress.attempt, job.progress.usage)
     spec, most = job.record.spec, job.pool.memory // job.nodes_here
     retry = retry_with(spec, job.progress.resources(spec), status, most)
-    _record(job.folder, job.progress, ending, None if job.folder.cancelled() else retry)
+    if job.folder.cancelled():
+        retry = None
+    if retry is None and os.path.isdir(job.folder / WORK):
+        _close_directory(job)
+    _record(job.folder, job.progress, ending, retry)
+
+
+def _close_directory(job: Entry) -> None:
+    """Do for a job's files what its runner would have done at its end."""
+    from farside.runner.output import note
+    from farside.runner.workdir.ending import close_directory
+
+    home = os.path.dirname(os.path.dirname(job.folder.path))
+    for remark in close_directory(home, job.folder, succeeded=False):
+        with contextlib.suppress(OSError):
+            append(job.folder / in_attempt(job.progress.attempt, OUTPUT), note(remark))
 
 
 def _record(folder: JobFolder, progress: Progress, ending: Status, retry: Options | None) -> None:

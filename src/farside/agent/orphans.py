@@ -7,11 +7,10 @@ import os
 import signal
 import time
 
-from farside.agent.attendant import launch_of
 from farside.agent.home import Home
 from farside.agent.ticket import Ticket
-from farside.model.errors import Error, TargetError
-from farside.runner import outputs, processes
+from farside.model.errors import TargetError
+from farside.runner import processes
 from farside.runner.cgroup import Cgroup
 from farside.runner.files import remove_tree
 from farside.runner.folder import HOME, Progress, in_attempt
@@ -38,8 +37,5 @@ def kill_orphans(home: Home, job: str, progress: Progress, seen_to_die: bool) ->
         assert ticket.staging and ticket.staging.engine
         with contextlib.suppress(TargetError):  # With no daemon, nothing is running.
             remove(ticket.staging.engine, container, ticket.surroundings.environment)
-    with contextlib.suppress(Error, OSError):  # What it wrote is kept, as at any other ending.
-        if progress.granted:
-            launch = launch_of(home, job, progress.granted)
-            list(outputs.collect(launch) if launch.record.code.copied else ())
-            remove_tree(launch.file(HOME))
+    with contextlib.suppress(OSError):
+        remove_tree(folder / in_attempt(progress.attempt, HOME))

@@ -144,6 +144,7 @@ def _become(launch: Launch, first_environment: dict[str, str]) -> NoReturn:
     # What a library changed after the interpreter began, it keeps.
     os.environ.update(launch.environment.items() - first_environment.items())
     sitecustomize.freeze()
+    sitecustomize.log_writes()
     into = call.own_folder(launch.record)
     renew()
     assert launch.record.call is not None

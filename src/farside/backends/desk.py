@@ -17,35 +17,31 @@ import sys
 import threading
 import traceback
 from collections.abc import Collection, Mapping, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from farside.agent import holds
 from farside.agent.home import Home
 from farside.backends import wire
-from farside.backends.seam import Absent, Backend, File, Presence, Watch
+from farside.backends.seam import Absent, Backend, Presence, Watch
+from farside.backends.sync.node.summary import Summary, read_events, summarize
 from farside.model.errors import Error, TargetError
 from farside.model.status import EXIT_REFUSED
 from farside.runner.blobs import digest_of_file
 from farside.runner.files import Damaged, private, read_bytes, stamp
-from farside.runner.folder import (
-    COLLECTED,
-    FAILURE,
-    METRICS,
-    OUTPUT,
-    OUTPUTS,
-    RESULT,
-    brief_events,
-    in_attempt,
-    read_progress,
-)
+from farside.runner.folder import in_attempt, read_progress
 from farside.runner.launch import ROOT
 from farside.runner.machine import find_python
+from farside.runner.workdir.manifest import Manifest
 from farside.stores.jobs import JobStore, is_part
 
 if TYPE_CHECKING:
     from farside.stores.garbage import Survey
 
-_SMALL = 2**15
+_SMALL = 2**15  # Bytes of a file that comes with a look.
+_ROOM_IN_A_LOOK = 2**22
+_SHORT_MANIFEST = 500
+_ENTRY_SIZE = 200
 
 
 class Part(NamedTuple):
@@ -59,9 +55,13 @@ class Part(NamedTuple):
 
 
 class Look(NamedTuple):
+    """How a job stands. Once it is over, with what its client would ask for next."""
+
     presence: Presence
-    files: dict[str, bytes | None]  # Some of its folder's, whole; None for one that is not there.
-    outputs: dict[str, File] | None = None  # Set once the job is over.
+    summaries: list[Summary]  # Of each attempt so far.
+    is_over: bool = False
+    small_files: Mapping[str, bytes] = {}  # Some of the last attempt's own, by name in the folder.
+    manifest: Manifest | None = None  # If that is short.
 
 
 def backend_of(home: Home, kind: str, settings: Mapping[str, object]) -> Backend:
@@ -141,25 +141,41 @@ class Desk:
         return getattr(backend_of(self._home, kind, settings), method)(*arguments)
 
     def look(self, kind: str, jobs: Sequence[str], waiting: bool) -> list[Look]:
-        """With what the submitter would ask for next, to spare it the round trips."""
-        backend, looks, room = backend_of(self._home, kind, {}), [], 2**22
+        backend = backend_of(self._home, kind, {})
+        looks = []
+        room = _ROOM_IN_A_LOOK
         for job, presence in zip(jobs, backend.observe(jobs, waiting=waiting)):
-            files: dict[str, bytes | None] = {}
-
-            def read(name: str) -> bytes:
-                files[name] = data = brief_events(self.read(kind, job, name) or b"")  # noqa: B023
-                return data
-
-            progress = read_progress(read)
+            folder = self._home.job(job)
+            progress = read_progress(partial(self._read_or_empty, backend, job))
+            attempts = range(1, progress.attempt + 1)
             if not (progress.ended and isinstance(presence, Absent)):
-                looks.append(Look(presence, files))
+                looks.append(
+                    Look(presence, [Summary(n, read_events(folder, n), {}) for n in attempts])
+                )
                 continue
-            for name in (COLLECTED, FAILURE, METRICS, OUTPUT, RESULT) if room > 0 else ():
-                data = self.read(kind, job, name := in_attempt(progress.attempt, name), 0, _SMALL)
-                if data is None or len(data) < _SMALL:
-                    files[name], room = data, room - len(data or b"")
-            looks.append(Look(presence, files, backend.files(job, OUTPUTS)))
+            summaries = [summarize(folder, number, over=True) for number in attempts]
+            small_files = {}
+            for file, size in summaries[-1].sizes.items():
+                if size < min(_SMALL, room):
+                    name = in_attempt(progress.attempt, file)
+                    small_files[name] = self._read_or_empty(backend, job, name)
+                    room -= size
+            manifest = backend.files(job) if room > 0 else None
+            if manifest is not None:
+                room -= _ENTRY_SIZE * len(manifest)
+            is_short = manifest is not None and len(manifest) <= _SHORT_MANIFEST
+            looks.append(
+                Look(presence, summaries, True, small_files, manifest if is_short else None)
+            )
         return looks
+
+    @staticmethod
+    def _read_or_empty(backend: Backend, job: str, name: str) -> bytes:
+        try:
+            with backend.open(job, name) as file:
+                return file.read()
+        except FileNotFoundError:
+            return b""
 
     def read(self, kind: str, job: str, name: str, offset: int = 0, size: int = -1) -> bytes | None:
         try:

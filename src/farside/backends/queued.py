@@ -9,14 +9,15 @@ import socket
 import sys
 import time
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import Any, BinaryIO, ClassVar
+from typing import Any, ClassVar
 
 from farside.agent import link
 from farside.agent.home import Home
 from farside.agent.needs import Pool
 from farside.agent.outbox import Letter, Outbox
 from farside.agent.ticket import Ticket
-from farside.backends.seam import Absent, Active, File, Presence, Supplies, Waiting
+from farside.backends.job_folders import JobFolders
+from farside.backends.seam import Absent, Active, Presence, Supplies, Waiting
 from farside.backends.settings import Parsers, parse_settings
 from farside.model import limits
 from farside.model.attachments import is_remote
@@ -27,7 +28,6 @@ from farside.model.text import text
 from farside.model.units import format_size, parse_duration
 from farside.runner.files import discard, write_json
 from farside.runner.launch import ROOT, Surroundings
-from farside.runner.outputs import files_under
 from farside.runner.stage import Engine, Staging
 
 GPU_VARIABLES = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES")
@@ -93,7 +93,7 @@ def check_gpu_options(spec: JobSpec) -> None:
         raise SpecError("gpu_share: say how much of a card the job needs, with `gpu_memory`.")
 
 
-class Queued:
+class Queued(JobFolders):
     SETTINGS: ClassVar[Parsers] = {
         "grace": lambda value: parse_duration(value, zero=True),
         "python": text,
@@ -186,19 +186,6 @@ class Queued:
 
     def watch(self) -> _Watch:
         return _Watch(self._home)
-
-    def open(self, job: str, name: str, offset: int = 0) -> BinaryIO:
-        file = open(self._home.job(job) / name, "rb")  # noqa: SIM115
-        if offset:
-            file.seek(offset)
-        return file
-
-    def files(self, job: str, folder: str) -> dict[str, File]:
-        top = self._home.job(job) / folder
-        return {
-            os.path.relpath(path, top): File(os.path.getsize(path), os.access(path, os.X_OK))
-            for path in files_under(top)
-        }
 
     def _granted(self, job: str) -> dict[str, Any]:
         granted = self._home.job(job).progress().granted

@@ -14,10 +14,8 @@ from typing import Any, BinaryIO
 
 from farside.agent.home import Home
 from farside.backends.desk import Look, visit_program
-from farside.backends.replica import stream
 from farside.backends.seam import (
     Absent,
-    File,
     Litter,
     Machine,
     Offer,
@@ -27,14 +25,17 @@ from farside.backends.seam import (
     Visit,
 )
 from farside.backends.session import Session, Shell, session_at
+from farside.backends.sync.node.summary import Summary
+from farside.backends.sync.replica import Replica
+from farside.backends.sync.sources import RpcSource
 from farside.backends.upload import Upload
 from farside.model.record import Record
 from farside.model.spec import JobSpec
-from farside.runner.files import discard, recall, write_json, write_whole
-from farside.runner.folder import FETCHED, NOTICES, OUTPUT, OUTPUTS, RESULT
+from farside.runner.files import discard, json_line
+from farside.runner.folder import AGENT_EVENTS, RUNNER_EVENTS, split_attempt
 from farside.runner.launch import Surroundings
-
-_CHUNK = 2**22
+from farside.runner.workdir.manifest import Manifest
+from farside.runner.workdir.stream import FilePart, FileRequest
 
 
 class _Watch:
@@ -50,24 +51,6 @@ class _Watch:
         self._session.tell("unwatch", self._number)
 
 
-def far_file(session: Session, kind: str, job: str, name: str, offset: int) -> BinaryIO:
-    """A read that comes back short has found its end."""
-    patient = os.path.basename(name) not in (OUTPUT, NOTICES)  # Whoever follows these comes again.
-
-    def read(offset: int, size: int) -> bytes:
-        if (data := session.call("read", kind, job, name, offset, size, patient=patient)) is None:
-            raise FileNotFoundError(f"{session.shell.name} has no {name}")
-        return bytes(data)
-
-    def pieces(data: bytes, offset: int, size: int) -> Iterator[bytes]:
-        yield data
-        while len(data) == size:
-            offset, size = offset + size, _CHUNK
-            yield (data := read(offset, size))
-
-    return stream(pieces(read(offset, 2**20), offset, 2**20))
-
-
 class Remote:
     """`kind` names the backend's class on the far side, which gets `settings`."""
 
@@ -76,7 +59,7 @@ class Remote:
     ) -> None:
         self._home, self._shell, self._far_home = home, shell, far_home
         self._kind, self._settings = kind, dict(settings)
-        self._seen: dict[str, dict[str, bytes | None]] = {}  # Events, as of the last look.
+        self._summaries: dict[str, list[Summary]] = {}  # Of unfinished jobs, at the last look.
         self.queue = f"{shell.name}:{far_home}"
 
     @property
@@ -113,55 +96,54 @@ class Remote:
         finally:
             self._session.tell("let_go", hold)
 
-    def _fetched(self, job: str) -> dict[str, Any] | None:
-        return recall(self._home.job(job) / FETCHED)
+    def _source(self, job: str) -> RpcSource:
+        return RpcSource(lambda: self._session, self._kind, job, patient=True)
+
+    def _replica(self, job: str) -> Replica:
+        return Replica(self._home, job, self._source(job))
 
     def observe(self, jobs: Sequence[str], *, waiting: bool = False) -> list[Presence]:
-        asked = [job for job in jobs if not os.path.exists(self._home.job(job) / FETCHED)]
-        looks = dict(
-            zip(asked, self._session.call("look", self._kind, asked, waiting) if asked else ())
-        )
+        asked = [job for job in jobs if not self._replica(job).is_fetched]
+        answers = self._session.call("look", self._kind, asked, waiting) if asked else ()
+        looks = dict(zip(asked, answers))
         for job in set(jobs) - looks.keys():  # Another client has seen it end.
-            self._seen.pop(job, None)
+            self._summaries.pop(job, None)
         for job, look in looks.items():
-            self._seen[job] = look.files
-            if look.outputs is not None:
+            self._summaries[job] = look.summaries
+            if look.is_over:
                 with contextlib.suppress(OSError):  # It can be fetched again.
                     self._keep(job, look)
-                    del self._seen[job]
+                    self._summaries.pop(job, None)
         return [looks[job].presence if job in looks else Absent() for job in jobs]
 
     def _keep(self, job: str, look: Look) -> None:
-        folder = self._home.job(job)
-        for name, data in look.files.items():
-            if data is not None and name.count("/") == 1 and name.startswith("attempt-"):
-                folder.make(os.path.dirname(name))
-                write_whole(folder / name, [data])
-        absent = [name for name, data in look.files.items() if data is None]
-        write_json(folder / FETCHED, {"absent": absent, "outputs": look.outputs})
-        discard(self._home.away(job))
+        replica = self._replica(job)
+        for name, data in look.small_files.items():
+            replica.keep(name, data)
+        if look.manifest is not None:
+            replica.keep_manifest(look.summaries[-1].attempt, look.manifest)
+        for summary in look.summaries:
+            replica.apply_summary(summary)
+        replica.mark_fetched()
 
     def watch(self) -> _Watch:
         return _Watch(self._session, self._kind)
 
     def open(self, job: str, name: str, offset: int = 0) -> BinaryIO:
-        if (seen := self._seen.get(job, {}).get(name)) is not None:
-            return io.BytesIO(seen[offset:])
-        path, fetched = self._home.job(job) / name, self._fetched(job)
-        if not (fetched and (os.path.exists(path) or name in fetched["absent"])):
-            far = far_file(self._session, self._kind, job, name, offset)
-            if os.path.basename(name) != RESULT or offset or name.startswith(OUTPUTS):
-                return far
-            self._home.job(job).make(os.path.dirname(name))
-            write_whole(path, iter(lambda: far.read(_CHUNK), b""))
-        file = open(path, "rb")  # noqa: SIM115
-        file.seek(offset)
-        return file
+        summaries = self._summaries.get(job)
+        if summaries is None and self._replica(job).is_fetched:
+            return self._replica(job).open(name, offset)
+        attempt, file = split_attempt(name)
+        for summary in summaries or ():
+            if summary.attempt == attempt and file in (AGENT_EVENTS, RUNNER_EVENTS):
+                return io.BytesIO(b"".join(map(json_line, summary.events[file]))[offset:])
+        return self._source(job).open(attempt, file, offset)
 
-    def files(self, job: str, folder: str) -> dict[str, File]:
-        if folder == OUTPUTS and (fetched := self._fetched(job)):
-            return {name: File(*file) for name, file in fetched["outputs"].items()}
-        return dict(self.call("files", job, folder))
+    def files(self, job: str) -> Manifest:
+        return self._replica(job).files()
+
+    def fetch(self, job: str, requests: Sequence[FileRequest]) -> Iterator[FilePart]:
+        return self._replica(job).fetch(requests)
 
     def visit(self, job: str, command: Sequence[str], *, terminal: bool) -> Visit:
         program = visit_program(self._session.about, self._kind, job, command, terminal)

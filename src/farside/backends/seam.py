@@ -6,13 +6,17 @@ memory, so every method is safe to repeat and works from any process.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any, BinaryIO, NamedTuple, Protocol, Union
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple, Protocol, Union
 
 from farside.model.environment import Index
 from farside.model.record import Destination, Record
 from farside.model.spec import JobSpec, Options
 from farside.runner.launch import Surroundings
+
+if TYPE_CHECKING:
+    from farside.runner.workdir.manifest import Manifest
+    from farside.runner.workdir.stream import FilePart, FileRequest
 
 
 class Offer(NamedTuple):
@@ -51,11 +55,6 @@ class Supplies(NamedTuple):
     sent: Mapping[str, str] = {}  # For each input that is a path of the submitter's, its manifest.
     progress: Callable[[str], object] | None = None  # To tell the submitter of a long transfer.
     say: Callable[[str], object] | None = None  # And of what it should keep, such as a price.
-
-
-class File(NamedTuple):
-    size: int
-    executable: bool
 
 
 class Visit(NamedTuple):
@@ -166,10 +165,13 @@ class Backend(Protocol):
     def watch(self) -> Watch: ...
 
     def open(self, job: str, name: str, offset: int = 0) -> BinaryIO:
-        """A file of the job's folder, as of `observe` or later. Raises `FileNotFoundError`."""
+        """One of an attempt's own files, as of `observe` or later. Raises `FileNotFoundError`."""
 
-    def files(self, job: str, folder: str) -> dict[str, File]:
-        """The files below one of the job's folders, by their paths from it."""
+    def files(self, job: str) -> Manifest:
+        """All that the job has written in its own folders, as of now or of its last save."""
+
+    def fetch(self, job: str, requests: Sequence[FileRequest]) -> Iterator[FilePart]:
+        """Stream some of those files, each whole before the next, in any order."""
 
     def visit(self, job: str, command: Sequence[str], *, terminal: bool) -> Visit:
         """For a job that is running. With no command, a shell."""

@@ -18,7 +18,7 @@ from farside.backends.settings import shell_lines
 from farside.model.record import Destination, Record
 from farside.model.spec import JobSpec
 from farside.model.status import Status
-from farside.runner.files import write_json
+from farside.runner.files import link_or_copy, write_json
 from farside.runner.folder import ARGUMENTS, FUNCTION, RECORD
 from farside.runner.launch import Surroundings
 from farside.runner.stage import Engine
@@ -68,7 +68,7 @@ class Server(Docker):
         self._home.make((folder := self._home.job(part.id)).path)
         for name in (FUNCTION, ARGUMENTS) if job.call else ():
             with contextlib.suppress(FileExistsError):
-                os.link(self._home.job(job.id) / name, folder / name)
+                link_or_copy(self._home.job(job.id) / name, folder / name)
         write_json(folder / RECORD, part.to_json())
         return part
 

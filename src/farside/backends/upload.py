@@ -71,6 +71,10 @@ class Upload:
         session.known.update(self._shared)
         return cargo.sent
 
+    def send_as(self, files: Mapping[str, str]) -> None:
+        """Send other files, by their names in the far home. They arrive in order."""
+        self._transfer(files, {})
+
     def _add_uv(self, supplies: Supplies) -> str:
         from farside.staging.tools import uv_for
 

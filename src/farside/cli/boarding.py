@@ -34,9 +34,9 @@ def _remark(handle: Handle) -> str | None:
     try:
         if (state := handle.status().state) in ("queued", "starting"):
             return f"job {handle.id} is still {state}; its curves will follow"
-        if not any(event_files(handle)):
+        if not event_files(handle):
             lack = "has no event files" + " yet" * (not state.final)
-            return f"job {handle.id} {lack}; they belong under $FARSIDE_OUTPUT_DIR"
+            return f"job {handle.id} {lack}"
     except TargetError as problem:
         return f"{problem} The board keeps trying for job {handle.id}."
     return None
@@ -54,7 +54,7 @@ def _remark(handle: Handle) -> str | None:
 def board(jobs: tuple[str, ...], port: int | None, stop: bool) -> None:
     """Show jobs in TensorBoard, live, and print its address.
 
-    It reads the event files in their output and checkpoint folders, and runs until --stop. Jobs
+    It reads the event files that they write, in any folder, and runs until --stop. Jobs
     named later are added to it.
     """
     from farside.client.board import Board

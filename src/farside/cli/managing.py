@@ -1,4 +1,4 @@
-"""The commands that act on jobs that exist: wait, cancel and get."""
+"""The commands that act on jobs that exist: wait and cancel."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import click
 
 import farside
 from farside.cli.inspecting import job_json
-from farside.cli.parameters import handles_of, json_flag, many_jobs, one_job, print_json
+from farside.cli.parameters import handles_of, json_flag, many_jobs, print_json
 from farside.model.errors import WaitTimeout
 from farside.model.status import EXIT_TIMEOUT
 
@@ -53,25 +53,3 @@ def cancel(jobs: tuple[str, ...]) -> None:
             sweep.cancel()
         already = "" if status.state == "cancelled" else "had already "
         say(f"job {handle.id} {already}{status.headline}")
-
-
-@click.command()
-@one_job
-@click.argument("dest", type=click.Path(file_okay=False), required=False)
-def get(job: str, dest: str | None) -> None:
-    """Copy a job's outputs into a folder.
-
-    DEST defaults to a new folder named after the job's id.
-    """
-    from farside.client.console import printable, say
-
-    found = farside.job(job)
-    copies = found.download(dest or found.id)
-    for path in copies:
-        click.echo(printable(path))
-    if not (status := found.status()).state.final:
-        say(f"job {found.id} is still {status.state}, so more may come")
-    elif status.reason == "lost":
-        say(f"job {found.id} {status.headline}, so some may be missing. {status.message}")
-    elif not copies:
-        say(f"job {found.id} has no outputs; see --outputs and $FARSIDE_OUTPUT_DIR")

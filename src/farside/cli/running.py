@@ -125,7 +125,7 @@ def plan(file: str | None, words: tuple[str, ...], as_json: bool, **flags: Any) 
 @click.command()
 @one_job
 @_how_to_run
-@click.option("--resume", is_flag=True, help="Start from the old job's checkpoint.")
+@click.option("--resume", is_flag=True, help="Start with the files that the old job left.")
 @job_options
 def rerun(job: str, detach: bool, quiet: bool, resume: bool, **flags: Any) -> None:
     """Run a job again, or a group's failures.

@@ -139,6 +139,14 @@ def stream(handle: Handle, tail: Tail, relay: Relay) -> Status:
     return status
 
 
+def _may_have_outputs(handle: Handle) -> bool:
+    """A quick look, which spares most local runs the code for downloads."""
+    if handle.record.code.copied:
+        return True
+    folder = handle.home.job(handle.id) / OUTPUTS
+    return os.path.isdir(folder) and bool(os.listdir(folder))
+
+
 def attach(handle: Handle, relay: Relay) -> Status:
     """Announce a job, stream it, fetch its outputs and give its receipt. Ctrl-C cancels it."""
     tail = Tail(handle)
@@ -153,8 +161,8 @@ def attach(handle: Handle, relay: Relay) -> Status:
         stream(handle, tail, relay)
         raise
     finally:
-        if handle.final and handle.backend.files(handle.id, OUTPUTS):
-            from farside.client.homecoming import bring_home
+        if handle.final and _may_have_outputs(handle):
+            from farside.client.download import bring_home
 
             bring_home(handle, relay)
         for line in receipt(handle, handle.final) if handle.final else ():

@@ -2,24 +2,19 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import re
-import shutil
-from collections.abc import Iterator
 from typing import NamedTuple
 
+from farside.client.download import view_of
 from farside.client.handle import Handle
-from farside.runner.files import private, stamp, within
-from farside.runner.folder import CHECKPOINT, OUTPUTS
-
-# The job's folders that are searched, and where each lies in its run.
-_FOLDERS = {OUTPUTS: "", CHECKPOINT: CHECKPOINT}
+from farside.runner.files import length_of, private
+from farside.runner.folder import CHECKPOINT
+from farside.runner.workdir.stream import FileRequest
 
 
 class EventFile(NamedTuple):
-    name: str  # In the job's folder.
-    copy: str  # In its run.
+    copy: str  # Its path in the job's run.
     size: int
 
 
@@ -28,23 +23,28 @@ def run_name(handle: Handle) -> str:
     return f"{name}-{handle.id}"
 
 
-def event_files(handle: Handle) -> Iterator[EventFile]:
-    for folder, place in _FOLDERS.items():
-        for name, file in handle.backend.files(handle.id, folder).items():
-            if "tfevents" in os.path.basename(name):
-                yield EventFile(f"{folder}/{name}", os.path.join(place, name), file.size)
+def event_files(handle: Handle) -> dict[str, EventFile]:
+    """All that the job has written, wherever they lie, by their names in its manifest."""
+    view = view_of(handle)
+    in_checkpoint = {f"{CHECKPOINT}/{path}": name for path, name in view.checkpoint_dir.items()}
+    in_work = {path.replace("../", ""): name for path, name in view.work.items()}
+    return {
+        name: EventFile(path, view.manifest[name].size)
+        for path, name in {**in_work, **in_checkpoint, **view.output_dir}.items()
+        if "tfevents" in os.path.basename(path)
+    }
 
 
 def catch_up(handle: Handle, run: str) -> None:
     """Add to the copies in the folder `run` what the job has written since. Safe to cut off."""
-    for file in event_files(handle):
-        path = os.path.normpath(os.path.join(run, file.copy))  # The far side may say anything.
-        offset = (stamp(path) or (0, 0, 0))[2]
-        if offset < file.size and within(path, run):
-            with (
-                contextlib.suppress(FileNotFoundError),
-                handle.backend.open(handle.id, file.name, offset) as source,
-            ):
-                os.makedirs(os.path.dirname(path), 0o700, exist_ok=True)
-                with open(path, "ab", opener=private) as copy:
-                    shutil.copyfileobj(source, copy)
+    files = event_files(handle)
+    requests = []
+    for name, file in files.items():
+        if (length := length_of(f"{run}/{file.copy}")) < file.size:
+            requests.append(FileRequest(name, length))
+    for part in handle.backend.fetch(handle.id, requests):
+        path = f"{run}/{files[part.name].copy}"
+        if part.data and part.offset == length_of(path):
+            os.makedirs(os.path.dirname(path), 0o700, exist_ok=True)
+            with open(path, "ab", opener=private) as copy:
+                copy.write(part.data)

@@ -85,13 +85,39 @@ class Job(Generic[R]):
         """End the job unless it has ended, and return once all of its processes are gone."""
         tracking.cancel_all([self._handle])
 
-    def download(self, dest: str | os.PathLike[str] = ".") -> list[Path]:
-        """Copy the job's outputs into the folder `dest`, and return the paths of the copies."""
+    def files(self) -> dict[str, int]:
+        """The size of each file that the job has written so far, by its path.
+
+        The files of `output_dir` are below `outputs/`, and those of `checkpoint_dir` below
+        `checkpoints/`.
+        """
+        from farside.client.download import view_of
+
+        self.status()
+        view = view_of(self._handle)
+        return {path: view.manifest[name].size for path, name in view.everything().items()}
+
+    def download(
+        self,
+        dest: str | os.PathLike[str] = ".",
+        paths: str | os.PathLike[str] | Iterable[str | os.PathLike[str]] | None = None,
+        *,
+        checkpoint: bool = False,
+    ) -> list[Path]:
+        """Copy the job's outputs into the folder `dest`, and return the paths of the copies.
+
+        With `paths` it copies the files that those glob patterns match instead; "." matches all.
+        With `checkpoint` it copies those of `checkpoint_dir`. It works while the job runs too.
+        """
         from pathlib import Path
 
-        from farside.client.homecoming import download
+        from farside.client.download import download
 
-        return list(download(self._handle, lambda _: Path(dest), Relay()))
+        if isinstance(paths, (str, os.PathLike)):
+            paths = [paths]
+        patterns = None if paths is None else [os.fspath(pattern) for pattern in paths]
+        folder = os.fspath(dest) or "."
+        return list(map(Path, download(self._handle, folder, patterns, checkpoint, Relay())))
 
     def metrics(self) -> list[dict[str, Any]]:
         """What each call of `report` recorded, in order, over all attempts."""

@@ -51,6 +51,6 @@ def repack(at: Placement, old: Record) -> Frozen:
         leads = command_leads(old.command or (), at.cwd, at.environment)
     if old.code.copied or not at.offer.destination.copied:
         return pack(at, leads, old.code)
-    note = f"Job {old.id} kept only its Python files, so the project is sent as it is now."
+    note = f"Job {old.id} kept only its code and configs, so the project is sent as it is now."
     frozen = pack(at, leads)
     return frozen._replace(notes=[note, *frozen.notes])

@@ -7,6 +7,7 @@ import subprocess
 import sys
 from collections.abc import Callable, Collection
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from farside.agent.holds import submitting
@@ -23,7 +24,6 @@ from farside.model.spec import JobSpec, Options, merge_options, names_dockerfile
 from farside.model.status import State
 from farside.pack.project import find_project
 from farside.runner.files import within
-from farside.runner.folder import CHECKPOINT, OUTPUTS
 from farside.runner.launch import outer_environment
 
 if TYPE_CHECKING:
@@ -181,18 +181,21 @@ def _placed(options: Options, submit: Callable[[Placement], T], many: bool) -> T
             say(f"{tried[-1]} has no machine to give; trying {at.target.name}")
 
 
-def _fetched(job: Handle, top: str) -> str:
-    from pathlib import Path
+def _fetched_input(job: Handle, path: str) -> str:
+    """Bring `job:JOB/PATH` to this machine, and return where it is."""
+    from farside.client.download import copy_as_input
+    from farside.staging.cache import once
+    from farside.staging.job_inputs import cache_entry
 
-    from farside.client.console import Relay
-    from farside.client.homecoming import download
+    top = once(cache_entry(job.home, job.id, path), partial(copy_as_input, job, path))
+    return os.path.normpath(f"{top}/{path}")
+
+
+def _fetched_archive(job: Handle) -> str:
+    from farside.client.download import copy_as_archive
     from farside.staging.cache import once
 
-    def fetch(folder: str) -> None:
-        os.mkdir(folder)
-        list(download(job, lambda _: Path(folder), Relay(), top))
-
-    return once(f"{job.home.path}/inputs/{'job' if top == OUTPUTS else top}-{job.id}", fetch)
+    return once(f"{job.home.path}/inputs/job-{job.id}.archive", partial(copy_as_archive, job))
 
 
 class Placement:
@@ -223,7 +226,7 @@ class Placement:
         if "after" in self.options or "inputs" in self.options:
             self._name_jobs_by_id()
         if "resume_from" in self.options:
-            self._find_checkpoint()
+            self._find_files_to_resume()
         self.exported = outer_environment()
         if "FARSIDE_HOME" in self.exported:  # A relative one must survive `workdir`.
             self.exported["FARSIDE_HOME"] = self.home.path
@@ -258,14 +261,17 @@ class Placement:
                 )
         for name, (reference, path) in sources.items():
             handle = handles[reference]
-            top = f"{JOB}{handle.id}" if handle.id in near else _fetched(handle, OUTPUTS)
-            inputs[name] = f"{top}/{path}".rstrip("/")
+            if handle.id in near:
+                inputs[name] = f"{JOB}{handle.id}/{path}".rstrip("/")
+            else:
+                inputs[name] = _fetched_input(handle, path)
         self.options.update(
             {n: v for n, v in (("inputs", inputs), ("after", [*dict.fromkeys(near)])) if v}
         )
 
-    def _find_checkpoint(self) -> None:
-        """One that is on another target comes through this machine, as an input."""
+    def _find_files_to_resume(self) -> None:
+        """Those that the job's target cannot reach come through this machine, as an input."""
+        from farside.client.download import view_of
         from farside.client.job import find_handle
 
         handle = find_handle(self.home, self.options["resume_from"])
@@ -273,17 +279,18 @@ class Placement:
             raise SpecError(
                 f"Job {handle.id} is still {status.state}; it can be resumed once it ends."
             )
-        if not handle.backend.files(handle.id, CHECKPOINT):
+        if not (view_of(handle, everything=False).everything() or view_of(handle).everything()):
             raise SpecError(
-                f"Job {handle.id} has no checkpoint to resume from. A job saves one in "
-                "context().checkpoint_dir, which a pod keeps only with a `store`."
+                f"Job {handle.id} has no checkpoint or other file of its own to resume from; "
+                "run it again without that."
             )
         self.options["resume_from"] = handle.id
-        if beside := [offer for offer in self.offers if self._is_beside(handle, offer)]:
+        beside = [o for o in self.offers if self._is_beside(handle, o) and o.shares_outputs]
+        if beside:
             self.offers, self.offer = beside, beside[0]
         else:
             inputs = self.options.get("inputs", {})
-            self.options["inputs"] = {**inputs, RESUMED: _fetched(handle, CHECKPOINT)}
+            self.options["inputs"] = {**inputs, RESUMED: _fetched_archive(handle)}
 
     def url_of(self, offer: Offer) -> str:
         return offer.url or self.target.url

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from farside.model.errors import SpecError
 from farside.model.text import items, text
 
-RESUMED = ".farside-resumed"  # The input that is a checkpoint from another target.
+RESUMED = ".farside-resumed"  # The input that has the files of `resume_from`, from another target.
 JOB = "job:"
 _REMOTE = ("http://", "https://", "git+", "s3://", "gs://")
 

@@ -17,6 +17,7 @@ NODES = 500
 PICKLES = 32 * GIB
 JOBS, CALLS = 100_000, 10_000_000
 LOG = GIB
+KEPT = 50 * GIB  # Of the files that no option names, where they must be copied.
 LAST_WORDS = MIB  # What may be kept beyond the limit on a log, or on metrics.
 
 # Linux takes no longer string, and with the usual stack 2 MiB in all, of which farside needs some.

@@ -288,7 +288,7 @@ class JobSpec:
         parse_inputs, "[NAME=]SOURCE...", "Fetch a path, URL, git+URL, bucket or job:JOB.", {}
     )
     outputs: tuple[str, ...] = _option(
-        _each(_pattern), "GLOB...", "Keep these files with the job when it ends.", ()
+        _each(_pattern), "GLOB...", "Bring these files home when the job ends.", ()
     )
     mounts: Mapping[str, str] = _option(
         parse_mounts, "SOURCE[:TARGET][:ro]...", "Show the job this path of the target.", {}
@@ -320,7 +320,7 @@ class JobSpec:
         "The states or reasons to send word of (default: every ending).",
         ENDINGS,
     )
-    resume_from: str | None = _option(_job, "JOB", "Start with a copy of this job's checkpoint.")
+    resume_from: str | None = _option(_job, "JOB", "Start with a copy of this job's files.")
     keep_warm: float | None = _option(
         lambda value: parse_duration(value, zero=True),
         "TIME",
@@ -331,6 +331,12 @@ class JobSpec:
     )
     max_project_size: int = _option(
         parse_size, "SIZE", "Refuse to send a larger project (default: 250MiB).", 250 * MIB
+    )
+    max_kept_size: int = _option(
+        parse_size,
+        "SIZE",
+        "Store this much of the files that --outputs does not name (default: 50GiB).",
+        limits.KEPT,
     )
     max_log_size: int = _option(
         parse_size, "SIZE", "Keep this much output, and of metrics (default: 1GiB).", limits.LOG

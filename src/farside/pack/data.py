@@ -12,9 +12,7 @@ from collections.abc import Callable
 
 from farside.agent.home import Home
 from farside.model.units import format_progress
-from farside.pack.stamps import settled
-from farside.runner.files import Stamp, read_bytes, stamp, write_whole
-from farside.runner.outputs import files_under
+from farside.runner.files import Stamp, files_under, read_bytes, settled, stamp, write_whole
 from farside.stores import blobs
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import sys
 from os.path import dirname, islink, realpath
@@ -11,7 +12,7 @@ from farside.model.errors import SpecError
 from farside.model.record import Code, Destination
 from farside.model.spec import JobSpec, names_dockerfile
 from farside.pack.imports import Survey, is_installed
-from farside.pack.needs import configures_libraries
+from farside.pack.needs import configures_libraries, find_needs
 from farside.pack.project import find_declarations, find_project, listing, own_files
 from farside.pack.snapshot import OURS, Frozen, Leads, store_manifest
 from farside.pack.tree import Tree, check_size, entry_of
@@ -21,6 +22,15 @@ from farside.runner.files import within
 # A copy takes the place of its folder, and a container could not do without these.
 _SYSTEM = ("/", "/bin", "/dev", "/etc", "/lib", "/opt", "/proc", "/usr", "/usr/bin", "/usr/local")
 _ALIASES = ".farside-aliases"  # In a copy: links that give editable packages their names.
+_MOST_LOOKED_AT = 1000  # Entries of the working directory.
+
+
+def _is_empty(folder: str) -> bool:
+    try:
+        with os.scandir(folder) as listing:
+            return next(listing, None) is None
+    except OSError:
+        return False
 
 
 class Luggage:
@@ -65,13 +75,47 @@ class Luggage:
         """The code, and what it says about a warm start."""
         code, survey = self.code(), self._survey
         modules = frozenset(os.path.basename(path).removesuffix(".py") for path in survey.own)
-        notes = [
-            f"The link {name} leads out of the project; if the target lacks {realpath(link)}, "
-            f"pass it in `inputs` (--inputs {name})."
-            for link in self._dangling[:3]
-            for name in [os.path.relpath(link, self._cwd)]
-        ]
+        notes = [self._note_on(link) for link in self._dangling[:3]]
         return Frozen(code, (), modules, any(map(configures_libraries, survey.files)), notes)
+
+    def _note_on(self, link: str) -> str:
+        name, real = os.path.relpath(link, self._cwd), realpath(link)
+        fate = f"If the target lacks {real}, it leads nowhere"
+        if os.path.isdir(real) and link in self._named_in_outputs():
+            fate = "The job starts with an empty folder there, whose files come home through it"
+        elif os.path.isdir(real):
+            fate = f"If the target lacks {real}, the job has an empty folder there, which is kept"
+        return (
+            f"The link {name} leads out of the project. {fate}. To send what it has here, "
+            f"pass it in `inputs` (--inputs {name})."
+        )
+
+    def _empty_folders(self) -> list[str]:
+        """Those that a script may count on writing into: git lists no folder for its own sake."""
+        named = (os.path.normpath(f"{self._cwd}/{pattern}") for pattern in self._spec.outputs)
+        folders = {path for path in named if os.path.isdir(path) and realpath(path) == path}
+        with os.scandir(self._cwd) as listing:
+            for entry in itertools.islice(listing, _MOST_LOOKED_AT):
+                if entry.is_dir(follow_symlinks=False) and _is_empty(entry.path):
+                    folders.add(entry.path)
+        return sorted(folders - {self._home.path})
+
+    def _links_out(self, trees: list[Tree], folders: list[str]) -> list[str]:
+        """The links that lead out of the project, with those that `outputs` names.
+
+        With no project, they are the links to folders that the job's command or code mentions.
+        """
+        links = [link for tree in trees for link in tree.links()]
+        links += filter(islink, self._named_in_outputs())
+        if not self._project:
+            words = find_needs([], self._leads.words, self._leads.scripts).words
+            paths = (f"{self._cwd}/{name}" for name in words.intersection(os.listdir(self._cwd)))
+            links += sorted(path for path in paths if islink(path) and os.path.isdir(path))
+        return [link for link in dict.fromkeys(links) if self._leaves(link, folders)]
+
+    def _named_in_outputs(self) -> list[str]:
+        firsts = (os.path.normpath(pattern).partition("/")[0] for pattern in self._spec.outputs)
+        return [f"{self._cwd}/{first}" for first in firsts]
 
     def code(self) -> Code:
         """The whole project, and whatever else of the user's the job imports."""
@@ -87,13 +131,14 @@ class Luggage:
         for name, place in self._survey.aliases.items():
             link = f"{root}/{_ALIASES}/{name.replace('.', '/')}"
             singles[link] = {"link": os.path.relpath(place, dirname(link))}
-        self._dangling = [
-            link for tree in trees for link in tree.links() if self._leaves(link, folders)
-        ]
-        occasion = [root, singles] if len(trees) == 1 else None
+        self._dangling = self._links_out(trees, folders)
+        for link in filter(os.path.isdir, self._dangling):
+            singles[link] = {"link": os.readlink(link), "folder": realpath(link)}
+        empty = self._empty_folders()
+        occasion = [root, singles, empty] if len(trees) == 1 else None
         if not (snapshot := occasion and trees[0].unchanged_since(occasion)):
             entries = {path: entry for tree in trees for path, entry in tree.store().items()}
-            snapshot = store_manifest(home, root, {**entries, **singles})
+            snapshot = store_manifest(home, root, {**entries, **singles}, empty)
             for tree in trees:
                 tree.remember(occasion, snapshot)
         for path in (home.path, *(folders := self._import_path())):

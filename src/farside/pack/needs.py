@@ -26,6 +26,7 @@ _NEVER = ("__pycache__", "farside")  # A job has the farside of its runner.
 class Needs(NamedTuple):
     files: set[str]
     configures_libraries: bool
+    words: set[str]  # Of the job's own code or command, and of those files.
 
 
 def words_of(text: str) -> set[str]:
@@ -105,4 +106,4 @@ def find_needs(roots: Iterable[str], words: Iterable[str], scripts: Iterable[str
                     packages.add(real)
                     size = -1
         if not new and len(listings) == size:
-            return Needs(files, configures)
+            return Needs(files, configures, known)

@@ -5,11 +5,15 @@ from __future__ import annotations
 import os
 import re
 import subprocess
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from typing import Any
 
+from farside.model.frozen import MOST_CONFIGS, is_config_or_script
 from farside.pack.stamps import Memo
+from farside.runner.files import read_bytes
 
+_MOST_JSON = 100  # In one folder. More are a data set.
 _ENVIRONMENT_MARKS = ("pyvenv.cfg", "conda-meta")
 _IN_AN_ENVIRONMENT = ("bin/", "etc/jupyter/", "include/", "lib/", "lib64", "share/", "pyvenv.cfg")
 
@@ -117,17 +121,49 @@ def own_files(root: str, listed: str) -> list[str]:
     return [name for name in names if not name.startswith(prefixes)]
 
 
-def _python_files(root: str) -> tuple[list[str], list[str]]:
-    """With the folders and ignore files that decide which they are."""
-    names = own_files(root, listing(root))
+def configs_among(root: str, names: Iterable[str]) -> list[str]:
+    """The names of configs and scripts, less those that seem to be data. The shallowest win."""
+    found = [
+        name
+        for name in names
+        if "/." not in f"/{name}" and (is_config_or_script(name) or _is_script(f"{root}/{name}"))
+    ]
+    counts = Counter(os.path.dirname(name) for name in found if name.endswith(".json"))
+    found = [
+        name
+        for name in found
+        if not name.endswith(".json") or counts[os.path.dirname(name)] <= _MOST_JSON
+    ]
+    found.sort(key=lambda name: (name.count("/"), name.endswith(".json"), name))
+    return found[:MOST_CONFIGS]
+
+
+def _is_script(path: str) -> bool:
+    """Whether a file with no suffix is a program in some language, by its #! line."""
+    if "." in os.path.basename(path) or not os.access(path, os.X_OK) or not os.path.isfile(path):
+        return False
+    return os.access(path, os.R_OK) and read_bytes(path, size=2) == b"#!"
+
+
+def _deciding_paths(root: str, names: list[str]) -> list[str]:
+    """The folders and ignore files whose change could change a project's list of files."""
     folders = {""}
     for folder in {os.path.dirname(name) for name in names}:
         while folder not in folders:
             folders.add(folder)
             folder = os.path.dirname(folder)
-    python = [f"{root}/{name}" for name in names if name.endswith(".py")]
     ignores = [name for name in names if name.endswith(".gitignore")]
-    return python, [f"{root}/{name}" for name in (*folders, *ignores)]
+    return [f"{root}/{name}" for name in (*folders, *ignores)]
 
 
-python_files = Memo(_python_files)
+def _frozen_files(root: str) -> tuple[list[str], list[str]]:
+    names = own_files(root, listing(root))
+    frozen = [*(name for name in names if name.endswith(".py")), *configs_among(root, names)]
+    return [f"{root}/{name}" for name in frozen], _deciding_paths(root, names)
+
+
+frozen_files = Memo(_frozen_files)  # A project's code, configs and scripts.
+
+
+def python_files(root: str) -> list[str]:
+    return [path for path in frozen_files(root) if path.endswith(".py")]

@@ -13,12 +13,15 @@ from typing import NamedTuple
 import farside
 from farside.agent.home import Home
 from farside.agent.link import enclosing_job
+from farside.model.frozen import CONFIG_SUFFIXES, LARGEST_CONFIG, MOST_CONFIGS
 from farside.model.record import FORMAT, Code
 from farside.pack.imports import is_installed
+from farside.pack.nearby import nearby_configs
 from farside.pack.needs import find_needs, modules_in
-from farside.pack.project import find_project, python_files
+from farside.pack.project import find_project, frozen_files
 from farside.pack.stamps import Memo
-from farside.runner.files import read_json, within
+from farside.runner.files import append, read_json, within
+from farside.runner.folder import HAS_GUESTS, WORK
 from farside.stores import blobs
 
 OURS = os.path.dirname(os.path.realpath(farside.__file__)) + "/"
@@ -55,9 +58,11 @@ class Leads(NamedTuple):
         ]
 
 
-def store_manifest(home: Home, root: str, entries: Mapping[str, object]) -> str:
-    """`entries` are by full path."""
-    by_folder: dict[str, dict[str, object]] = {}
+def store_manifest(
+    home: Home, root: str, entries: Mapping[str, object], empty_folders: Sequence[str] = ()
+) -> str:
+    """`entries` and `empty_folders` are by full path."""
+    by_folder: dict[str, dict[str, object]] = {folder: {} for folder in empty_folders}
     for path, entry in entries.items():
         folder, _, name = path.rpartition("/")
         by_folder.setdefault(folder or "/", {})[name] = entry
@@ -79,6 +84,7 @@ def _inherited(home: Home) -> dict[str, object]:
         os.path.normpath(f"{root}/{folder}/{name}"): entry
         for folder, files in read_json(os.environ["FARSIDE_CODE"])["folders"].items()
         for name, entry in files.items()
+        if name.endswith(".py")  # It may write a config for each of them.
     }
 
 
@@ -87,7 +93,10 @@ def _storer(home: Home, collection: str) -> Memo[dict[str, object] | None]:
     def store(path: str) -> tuple[dict[str, object] | None, list[str]]:
         try:
             with open(path, "rb") as file:
-                data, runs = file.read(), bool(os.fstat(file.fileno()).st_mode & 0o100)
+                found = os.fstat(file.fileno())
+                if path.endswith(CONFIG_SUFFIXES) and found.st_size > LARGEST_CONFIG:
+                    return None, [path]
+                data, runs = file.read(), bool(found.st_mode & 0o100)
         except OSError:  # Deleted but still tracked, or a broken link.
             return None, [path]
         digest = blobs.put(home, data)
@@ -108,8 +117,15 @@ def _store(home: Home, root: str, files: set[str]) -> str:
     return store_manifest(home, root, {**own, **_inherited(home)})
 
 
+def _mark_as_guest(home: Home, cwd: str) -> None:
+    """A job that is to run in its parent's own directory needs that to stay as it is."""
+    if (parent := enclosing_job(home)) and within(cwd, os.path.realpath(home.job(parent) / WORK)):
+        append(home.job(parent) / HAS_GUESTS, b"")
+
+
 def freeze(home: Home, cwd: str, leads: Leads) -> Frozen:
-    """Snapshot the project's Python files, and any others of the user's that the job may need."""
+    """Snapshot the project's code, configs and scripts, and any others that the job may need."""
+    _mark_as_guest(home, cwd)
     project = find_project(cwd)
     entries = {entry: os.path.join(cwd, entry) for entry in leads.path}
     mine = {entry: os.path.realpath(at) for entry, at in entries.items() if not is_installed(at)}
@@ -119,8 +135,9 @@ def freeze(home: Home, cwd: str, leads: Leads) -> Frozen:
         ahead = set(itertools.takewhile(mine.__contains__, leads.path))
         mine = {entry: at for entry, at in mine.items() if entry in ahead or within(at, project)}
     needs = find_needs(mine.values(), leads.words, leads.scripts)
-    files = {*needs.files, *(python_files(project) if project else ()), *leads.sources}
-    files = {file for file in files if not file.startswith((OURS, f"{home.path}/jobs/"))}
+    files = {*needs.files, *(frozen_files(project) if project else ()), *leads.sources}
+    files.update(nearby_configs(cwd, needs.words)[:MOST_CONFIGS])
+    files = {file for file in files if not file.startswith((OURS, f"{home.path}/"))}
     root = project or cwd
     code = Code(root, _store(home, root, files), path=path, python=sys.executable)
     return Frozen(

@@ -6,15 +6,9 @@ import time
 from collections.abc import Callable, Iterable
 from typing import Generic, TypeVar
 
-from farside.runner.files import Stamp, stamp
+from farside.runner.files import Stamp, settled, stamp
 
 T = TypeVar("T")
-
-
-def settled(mark: tuple[int, ...] | None, read_at: int) -> bool:
-    """A file that changed within its clock's last tick could change again and look the same."""
-    tick = 2_000_000_000 if mark and mark[0] % 1_000_000_000 == 0 else 20_000_000
-    return mark is None or mark[0] < read_at - tick
 
 
 class Memo(Generic[T]):

@@ -17,8 +17,7 @@ from farside.agent.home import Home
 from farside.model.errors import SpecError
 from farside.model.units import format_size
 from farside.pack.project import Rules, listing, own_files
-from farside.pack.stamps import settled
-from farside.runner.files import read_bytes, stamp, within, write_whole
+from farside.runner.files import read_bytes, settled, stamp, within, write_whole
 from farside.stores import blobs
 
 IGNORE_FILE = ".farsideignore"

@@ -7,16 +7,18 @@ import os
 from collections.abc import Callable
 from dataclasses import replace
 
-from farside.runner import checkpoints
+from farside.model.errors import Error
 from farside.runner.crew import Crew, Ports
 from farside.runner.enclosure import Enclosure
-from farside.runner.files import append, discard, remove_tree
-from farside.runner.folder import CHECKPOINT, OUTPUTS, UNANSWERED
+from farside.runner.files import append, discard
+from farside.runner.folder import UNANSWERED
 from farside.runner.launch import Launch, Muster
-from farside.runner.line import Inbox, Line
+from farside.runner.line import Line
 from farside.runner.muster import PATIENCE, answer_roll, call_roll
-from farside.runner.party import Leader, Member
+from farside.runner.node_files import receive_all, send_all
+from farside.runner.party import Leader, Member, forget_files
 from farside.runner.seating import Node, ports_needed
+from farside.runner.workdir.layout import lay_out
 
 _LOOKING = 2.0  # Seconds for which a node holds its share with no sign of node 0.
 
@@ -44,8 +46,8 @@ class _Assembly:
 
     def lead(self) -> Crew | None:
         launch, spec = self._launch, self._launch.record.spec
-        with contextlib.suppress(OSError):  # The job's process tries again, and says why.
-            checkpoints.seed(launch)
+        with contextlib.suppress(Error, OSError):  # The job's process tries again, and says why.
+            lay_out(launch)
         present = call_roll(self._muster, spec.node_count, PATIENCE, self._abandoned, ready=True)
         if not present:
             return None
@@ -53,15 +55,12 @@ class _Assembly:
         nodes = [self._own._replace(address=_address(self.lines[0].socket.getsockname()))]
         for line, said in present:
             nodes.append(Node(_address(line.socket.getpeername()), said["gpus"], said["ports"]))
-        for top in (OUTPUTS, CHECKPOINT):
-            launch.folder.make(top)
         append(sign := launch.file(f"roll-{os.urandom(8).hex()}"), b"")
-        top = launch.folder / CHECKPOINT
         try:
             for line in self.lines:
                 line.send("placed", nodes=nodes, attempt=launch.attempt, sign=sign)
             for line in [line for line in self.lines if not line.receive()["shared"]]:
-                line.send_files({f"{CHECKPOINT}/{n}": f"{top}/{n}" for n in checkpoints.marks(top)})
+                send_all(line, launch)
         finally:
             discard(sign)
         if not self._claim():
@@ -85,14 +84,14 @@ class _Assembly:
         if shared := os.path.exists(placed["sign"]):
             launch = replace(launch, shared=os.path.dirname(os.path.dirname(placed["sign"])))
         line.send("ready", shared=shared)
-        remove_tree(own := launch.folder / CHECKPOINT)
-        inbox = Inbox(launch.file("incoming"), {CHECKPOINT: own})
-        while (said := line.receive())["kind"] != "go":
-            inbox.take(said)
+        forget_files(launch.folder)
+        received = {} if shared else receive_all(line, launch)
+        line.receive()  # The word to go.
         if not self._claim():
             return None
         member = Member(self._enclose(launch), self.ports, nodes, self.lines)
         member.lead_attempt = placed["attempt"]
+        member.received = received
         return member
 
 

@@ -21,7 +21,8 @@ from typing import Any
 from farside.model.errors import Error
 from farside.model.record import Call, Record
 from farside.model.status import EXIT_REFUSED, Reason
-from farside.runner import pickling
+from farside.runner import pickling, relocation
+from farside.runner.boot.sitecustomize import with_real_paths
 from farside.runner.files import json_lines, write_json, write_whole
 from farside.runner.folder import ARGUMENTS, FAILURE, FUNCTION, IMPORTED, RESULT, JobFolder
 from farside.runner.libraries import fork_safe
@@ -69,7 +70,7 @@ def _raised(error: BaseException) -> Outcome:
     frames = error.__traceback__
     while frames and frames.tb_frame.f_globals is globals():
         frames = frames.tb_next
-    text = "".join(traceback.format_exception(type(error), error, frames))
+    text = with_real_paths("".join(traceback.format_exception(type(error), error, frames)))
     try:
         said = str(error).strip().partition("\n")[0][:300]
     except Exception:
@@ -132,8 +133,9 @@ def run(call: Call, into: str) -> int:
     """Make the job's calls, and return the status that its process should exit with."""
     folder, attempt = _folders()
     sys.argv = list(call.argv)
+    path = relocation.relocated_import_path(list(call.path))
     own = os.environ.get("FARSIDE_PATH")  # Set for any Python but the submitter's.
-    sys.path[:] = dict.fromkeys([*own.split(os.pathsep), *sys.path]) if own else call.path
+    sys.path[:] = dict.fromkeys([*own.split(os.pathsep), *sys.path]) if own else path
     main = sys.modules["__main__"] = types.ModuleType("__main__")
     # `multiprocessing` runs this module in a spawned child, in place of the submitting script.
     main.__spec__ = ModuleSpec("farside.runner.spawned", None)

@@ -15,7 +15,6 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from farside.model.attachments import Mount
 from farside.model.errors import TargetError
 from farside.model.resources import Resources
 from farside.model.spec import JobSpec
@@ -23,10 +22,11 @@ from farside.model.status import Status
 from farside.model.units import GIB
 from farside.runner import endings, engine
 from farside.runner.enclosure import Enclosure
-from farside.runner.files import read_bytes, remove_tree, within
+from farside.runner.files import read_bytes, remove_tree
 from farside.runner.folder import CONTAINER, HOME
 from farside.runner.launch import Launch
 from farside.runner.machine import LINUX
+from farside.runner.mounts import make_home, mounts_of
 from farside.runner.stage import Daemon
 from farside.runner.usage import CgroupMeter
 
@@ -70,46 +70,6 @@ def _gpu_words(gpus: Sequence[str], podman: bool) -> list[str]:
     return [f"--gpus={engine.csv_row('device=' + ','.join(gpus))}"]
 
 
-def _seen_at(launch: Launch, name: str) -> str:
-    """An input keeps its own path, where its links hold, unless that would hide the project."""
-    source, tops = launch.staged.inputs[name], launch.copy.tops if launch.copy else []
-    return launch.place(name) if any(within(top, source) for top in tops) else source
-
-
-def mounts_of(launch: Launch) -> list[Mount]:
-    """Everything is at the path that it has outside, so a path means the same on both sides."""
-    copy, ours = launch.copy, [launch.staging and launch.staging.kit, launch.staged.environment]
-    assert copy is not None
-    users = map(Mount.of, launch.record.spec.mounts.items())
-    mounts = [
-        *(Mount(copy.path + top, top) for top in copy.tops),
-        *(Mount(folder.path, folder.path) for folder in (launch.folder, launch.kept)),
-        Mount(f"{launch.home}/caches", f"{launch.file(HOME)}/.cache"),
-        *(Mount(path, path, True) for path in (*ours, *launch.staged.linked) if path),
-        *(
-            Mount(source, _seen_at(launch, name), True)
-            for name, source in launch.staged.inputs.items()
-        ),
-        *(mount._replace(target=launch.place(mount.target)) for mount in users),
-    ]
-    # Of two at one place the later wins, and an outer one is made first.
-    return sorted({mount.target: mount for mount in mounts}.values(), key=lambda m: len(m.target))
-
-
-def lay_out(launch: Launch) -> None:
-    copy = launch.copy
-    assert copy is not None
-    copy.unpack(launch.record)
-    for folder in (f"{launch.home}/caches", f"{launch.file(HOME)}/.cache"):
-        os.makedirs(folder, 0o700, exist_ok=True)
-    for name in launch.staged.inputs:
-        if _seen_at(launch, name) != launch.place(name):
-            copy.link(launch.place(name), _seen_at(launch, name))
-    for source, target, _ in mounts_of(launch):
-        if any(within(target, top) for top in copy.tops):
-            copy.make_room(target, for_folder=os.path.isdir(source))
-
-
 class Container(Enclosure):
     def __init__(self, launch: Launch) -> None:
         super().__init__(launch)
@@ -130,7 +90,7 @@ class Container(Enclosure):
                 f"{self._engine.program} cannot limit memory here (with no root, that takes "
                 "cgroup v2); write `memory` with no limit, as in 4G.., or drop it"
             )
-        lay_out(self.launch)
+        make_home(self.launch)
 
     def program(self) -> tuple[list[str], dict[str, str]]:
         launch, daemon = self.launch, Daemon(**self.launch.staged.daemon)

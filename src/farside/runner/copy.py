@@ -1,24 +1,29 @@
-"""The copy of the project in which an attempt runs. It holds each file under its full path."""
+"""A copy of a job's project. It holds each file under its full path."""
 
 from __future__ import annotations
 
-import contextlib
 import os
-import re
 import shutil
 from collections.abc import Iterable
 from typing import Any
 
-from farside.model.record import Code, Record
+from farside.model.record import Code
 from farside.runner.blobs import sound
 from farside.runner.files import discard, read_json, remove_tree, within
 
 
+def _snapshot_folders(code: Code, blobs: str) -> dict[str, dict[str, Any]]:
+    folders = read_json(sound(f"{blobs}/{code.snapshot}"))["folders"]
+    return {os.path.normpath(os.path.join(code.root, name)): folders[name] for name in folders}
+
+
+def _files_in(folders: dict[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:
+    return {f"{path}/{name}": entry for path in folders for name, entry in folders[path].items()}
+
+
 def snapshot_files(code: Code, blobs: str) -> dict[str, dict[str, Any]]:
     """The entries of a snapshot, by the paths that they had."""
-    folders = read_json(sound(f"{blobs}/{code.snapshot}"))["folders"]
-    places = {name: os.path.normpath(os.path.join(code.root, name)) for name in folders}
-    return {f"{places[name]}/{file}": e for name in folders for file, e in folders[name].items()}
+    return _files_in(_snapshot_folders(code, blobs))
 
 
 def outermost(folders: Iterable[str]) -> list[str]:
@@ -36,74 +41,60 @@ def build_context(dockerfile: str, cwd: str) -> str:
 
 
 class Copy:
+    """A snapshot, and the folder `path` to unpack it in. Its files get the time `mtime`."""
+
     def __init__(self, code: Code, blobs: str, path: str, mtime: int) -> None:
         self.path = path
         self._blobs = blobs
-        self._mtime = mtime  # Of each file, until the job writes to it.
-        self._files = snapshot_files(code, blobs)
-        self._folders = {code.root, *map(os.path.dirname, self._files)}
+        self._mtime = mtime
+        folders = _snapshot_folders(code, blobs)
+        self._files = _files_in(folders)
+        within_project = (folder for folder in folders if within(folder, code.root))
+        self._folders = {code.root, *within_project, *map(os.path.dirname, self._files)}
         self.tops = outermost(self._folders)
 
-    def unpack(self, job: Record | None = None) -> None:
-        """A job's directory is made even if it is ignored, as are those that its outputs name."""
+    def unpack(self) -> None:
         for folder in self._folders:
             os.makedirs(self.path + folder, exist_ok=True)
         for name, entry in self._files.items():
             if "link" in entry:
-                discard(self.path + name)  # From a try that found the disk full.
+                discard(self.path + name)
                 os.symlink(entry["link"], self.path + name)
             else:
                 shutil.copyfile(sound(f"{self._blobs}/{entry['sha256']}"), self.path + name)
                 if entry["executable"]:
                     os.chmod(self.path + name, 0o755)
             os.utime(self.path + name, (self._mtime,) * 2, follow_symlinks=False)
-        for pattern in ("", *job.spec.outputs) if job else ():
-            plain = re.split(r"[*?[]", pattern)[0].rpartition("/")[0]
-            self.make_room(os.path.normpath(f"{job and job.cwd}/{plain}"), for_folder=True)
-
-    def make_room(self, name: str, *, for_folder: bool) -> None:
-        """Make a place to mount something on. The daemon would make one that is root's."""
-        *above, _ = name.strip("/").split("/")
-        place = self.path
-        for part in name.strip("/").split("/") if for_folder else above:
-            place += f"/{part}"
-            if os.path.islink(place) or os.path.isfile(place):
-                os.unlink(place)
-            os.makedirs(place, exist_ok=True)
-        if not for_folder:
-            discard(self.path + name)
-            open(self.path + name, "xb").close()
-            os.utime(self.path + name, (self._mtime,) * 2)
-
-    def link(self, name: str, source: str) -> None:
-        """Put a link to `source` in the place of whatever the copy has at `name`."""
-        self.make_room(os.path.dirname(name), for_folder=True)
-        remove_tree(self.path + name)
-        os.symlink(source, self.path + name)
-        os.utime(self.path + name, (self._mtime,) * 2, follow_symlinks=False)
 
     def has(self, name: str) -> bool:
         return name in self._files
 
-    def untouched(self, path: str) -> bool:
-        found = os.lstat(path)
-        ours = (
-            path.removeprefix(self.path) in self._files or not found.st_size or os.path.islink(path)
-        )
-        return ours and found.st_mtime == self._mtime
+    def digests(self) -> dict[str, str]:
+        return {name: entry["sha256"] for name, entry in self._files.items() if "sha256" in entry}
 
-    def prune(self) -> list[str]:
-        """Delete all that the job did not write, and return the paths of the rest."""
-        left = []
-        for folder, folders, files in os.walk(self.path, topdown=False):
-            for path in (f"{folder}/{name}" for name in (*folders, *files)):
-                with contextlib.suppress(OSError):
-                    if os.path.isdir(path) and not os.path.islink(path):
-                        os.rmdir(path)
-                    elif folder.endswith("/__pycache__") or self.untouched(path):
-                        os.unlink(path)
-                    else:
-                        left.append(path)
-        with contextlib.suppress(OSError):
-            os.rmdir(self.path)
-        return sorted(left)
+    def links_to_outer_folders(self) -> dict[str, str]:
+        """Where each link that leads to a folder outside the project led on the submitter."""
+        return {name: entry["folder"] for name, entry in self._files.items() if "folder" in entry}
+
+    def make_folder(self, name: str) -> None:
+        """Make a real folder, in the place of any link or file on the way to it."""
+        place = self.path
+        for part in name.strip("/").split("/"):
+            place += f"/{part}"
+            if os.path.islink(place) or os.path.isfile(place):
+                os.unlink(place)
+            os.makedirs(place, exist_ok=True)
+
+    def make_mount_point(self, name: str, *, is_folder: bool) -> None:
+        if is_folder:
+            self.make_folder(name)
+            return
+        self.make_folder(os.path.dirname(name))
+        remove_tree(self.path + name)
+        open(self.path + name, "xb").close()
+
+    def link(self, name: str, source: str) -> None:
+        """Put a link to `source` in the place of whatever the copy has at `name`."""
+        self.make_folder(os.path.dirname(name))
+        remove_tree(self.path + name)
+        os.symlink(source, self.path + name)

@@ -122,7 +122,9 @@ def after_the_function(ending: Status, failure: str | None) -> Status:
 
 def not_found(last_words: str) -> list[str]:
     """What may be the files, and the modules (as `import NAME`), that a job did not find."""
-    phrases = r"(?i)no such file|not ?found|not exist|n't exist|(?:not|n't) (?:find|open)"
+    phrases = (
+        r"(?i)no such file|not ?found|not exist|n't exist|nonexistent|(?:not|n't) (?:find|open)"
+    )
     names = [f"import {name}" for name in re.findall(r"No module named '?([\w.]+)", last_words)]
     for line in last_words.splitlines()[-50:]:
         if re.search(phrases, line := line[:1000]):

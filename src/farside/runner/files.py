@@ -6,6 +6,7 @@ import contextlib
 import fcntl
 import json
 import os
+import sys
 from collections.abc import Iterable, Iterator
 from typing import IO, Any
 
@@ -13,6 +14,8 @@ from farside.model.errors import Error
 from farside.runner.room import is_full
 
 Stamp = tuple[int, int, int]
+
+_FICLONE = 0x40049409
 
 
 class Damaged(Error, ValueError):
@@ -26,6 +29,12 @@ def stamp(path: str) -> Stamp | None:
     except OSError:
         return None
     return found.st_ctime_ns, found.st_ino, found.st_size
+
+
+def settled(mark: tuple[int, ...] | None, read_at: int) -> bool:
+    """A file that changed within its clock's last tick could change again and look the same."""
+    tick = 2_000_000_000 if mark and mark[0] % 1_000_000_000 == 0 else 20_000_000
+    return mark is None or mark[0] < read_at - tick
 
 
 def length_of(path: str) -> int:
@@ -72,6 +81,70 @@ def create_whole(path: str, data: bytes) -> bool:
     finally:
         os.unlink(draft)
     return True
+
+
+def draft_beside(path: str) -> str:
+    """A free name in a file's folder, to write under and then rename."""
+    return f"{os.path.dirname(path)}/.farside-{os.urandom(6).hex()}"
+
+
+def reflink(source: str, destination: str) -> bool:
+    """Make a copy that shares its blocks with the source. False if the file system cannot."""
+    import shutil  # Slow to import, and most jobs copy nothing.
+
+    if sys.platform != "linux":
+        return False
+    try:
+        with open(source, "rb") as old, open(destination, "wb") as new:
+            fcntl.ioctl(new, _FICLONE, old.fileno())
+        shutil.copystat(source, destination)
+    except OSError:
+        discard(destination)
+        return False
+    return True
+
+
+def clone(source: str, destination: str) -> None:
+    """Copy a file with its mode and times, at no cost in space where the file system allows."""
+    import shutil
+
+    if not reflink(source, destination):
+        shutil.copy2(source, destination)
+
+
+def link_or_copy(source: str, destination: str) -> None:
+    """Give a file a second name, or a copy where it cannot have one. It appears whole."""
+    try:
+        os.link(source, destination)
+    except (FileExistsError, FileNotFoundError):
+        raise
+    except OSError:  # Too many links, another file system, or one that has none.
+        draft = draft_beside(destination)
+        try:
+            clone(source, draft)
+            os.replace(draft, destination)
+        finally:
+            discard(draft)
+
+
+def files_under(path: str, *, follow: bool = False) -> Iterator[str]:
+    """The file at `path`, or every file in the folder there.
+
+    A link to a folder is followed if that lies within `path`, or with `follow` anywhere.
+    """
+    top = os.path.realpath(path)
+
+    def walk(folder: str, above: list[str]) -> Iterator[str]:
+        real = os.path.realpath(folder)
+        if real not in above and (follow or within(real, top)):
+            with contextlib.suppress(OSError):
+                for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
+                    if entry.is_dir():
+                        yield from walk(entry.path, [*above, real])
+                    elif entry.is_file():
+                        yield entry.path
+
+    return iter([path]) if os.path.isfile(path) else walk(path, [])
 
 
 def json_line(value: object) -> bytes:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import json
 import os
 import time
 from collections.abc import Callable, Sequence
@@ -37,6 +36,12 @@ PATTERN_FUNCTION = "pattern.pickle"  # Their function.
 CANCEL = "cancel"
 OUTPUTS = "outputs"
 CHECKPOINT = "checkpoint"
+WORK = "work"  # The job's own directory, with each file under its full path.
+RESTORED = "restored"  # An archive of what earlier attempts left on another machine.
+SEEDED = "seeded"  # Empty; made once the job has been given such files.
+REPLACED = "replaced"  # The user's files that the job's have replaced, under their full paths.
+WRITES = "writes"  # The paths that a local job is known to have written in the user's folder.
+HAS_GUESTS = "has-guests"  # Empty; jobs that this one submitted run in its directory.
 
 # In each attempt's folder.
 AGENT_EVENTS = "agent.jsonl"
@@ -47,9 +52,8 @@ RESULT = "result"
 FAILURE = "failure.json"
 IMPORTED = "imported.json"
 STOPPING = "stopping"
-COLLECTED = "collected.json"
 SUMMARY = "summary.json"
-COPY = "copy"
+FILES = "files"  # On the submitter, an archive of the files that the attempt left.
 HOME = "home"
 CONTAINER = "container"
 TORN = "torn.json"
@@ -67,6 +71,12 @@ UNANSWERED = "unanswered"
 def in_attempt(attempt: int, name: str = "") -> str:
     """The name, within a job's folder, of one attempt's file."""
     return f"attempt-{attempt}/{name}"
+
+
+def split_attempt(name: str) -> tuple[int, str]:
+    """The attempt and the file that a name stands for. The reverse of `in_attempt`."""
+    folder, _, file = name.partition("/")
+    return int(folder.removeprefix("attempt-")), file
 
 
 class Progress(NamedTuple):
@@ -114,16 +124,6 @@ def read_progress(read: Callable[[str], bytes]) -> Progress:
                 attempt, overrides, previous, granted, started, usage, ended, missing, losses
             )
         attempt, overrides, previous = attempt + 1, end["retry"], ended
-
-
-def collected(read: Callable[[str], bytes], attempts: int) -> set[str]:
-    """The outputs that the `outputs` option matched in the first so many attempts."""
-    lists = (read(in_attempt(number + 1, COLLECTED)) for number in range(attempts))
-    names: set[str] = set()
-    for data in lists:
-        with contextlib.suppress(ValueError):
-            names.update(json.loads(data))
-    return names
 
 
 class JobFolder:
@@ -176,3 +176,12 @@ class JobFolder:
 
     def end(self, file: str, status: Status, retry: Options | None, **facts: object) -> None:
         self.note(status.attempt, file, "ended", status=status.to_json(), retry=retry, **facts)
+
+    def amend(self, attempt: int, change: Callable[[Status], Status]) -> None:
+        """Record another ending for an attempt that has one. Whether it is retried stays."""
+        for file in (RUNNER_EVENTS, AGENT_EVENTS):
+            events = json_lines(read_bytes(self / in_attempt(attempt, file)))
+            if ends := [event for event in events if event.get("event") == "ended"]:
+                status = change(Status.from_json(ends[-1]["status"]))
+                self.end(file, status, ends[-1]["retry"], missing=ends[-1].get("missing", ()))
+                return

@@ -19,12 +19,12 @@ from dataclasses import replace
 
 from farside.model.status import EXIT_CANCELLED, Reason, Status
 from farside.runner import endings, processes, work
-from farside.runner.checkpoints import note_open_files
 from farside.runner.files import append, json_lines, read_bytes, read_json, write_json
-from farside.runner.folder import BLAME, DONE, FAILURE, RANKS, RESULT, SEATS, STOPPING
+from farside.runner.folder import BLAME, DONE, FAILURE, RANKS, RESULT, SEATS, STOPPING, JobFolder
 from farside.runner.output import STDERR, STDOUT, marked, whole_lines
 from farside.runner.seating import Seat
 from farside.runner.supervisor import fork
+from farside.runner.workdir.open_files import note_open_files
 
 _TICK = 0.05
 _SETTLE = 1.0  # Seconds for a rank that is on its way out to get there by itself.
@@ -135,7 +135,8 @@ class _Foreman:
 
     def _signal(self, number: int) -> None:
         self._signalled = True
-        note_open_files(os.environ["FARSIDE_CHECKPOINT_DIR"], self._attempt)
+        folder = JobFolder(os.path.dirname(os.environ["FARSIDE_CHECKPOINT_DIR"]))
+        note_open_files(folder, self._attempt)
         alive = [rank.pid for rank in self._ranks if rank.code is None]
         processes.send({*alive, *(process.pid for process in processes.descendants())}, number)
 

@@ -17,7 +17,16 @@ from farside.model.record import Code, Record
 from farside.model.resources import Resources
 from farside.model.spec import JobSpec
 from farside.runner.allowance import Allowance
-from farside.runner.folder import CHECKPOINT, COPY, HOME, METRICS, OUTPUTS, JobFolder, in_attempt
+from farside.runner.files import within
+from farside.runner.folder import (
+    CHECKPOINT,
+    HOME,
+    METRICS,
+    OUTPUTS,
+    WORK,
+    JobFolder,
+    in_attempt,
+)
 from farside.runner.stage import Staged, Staging
 
 if TYPE_CHECKING:
@@ -127,10 +136,11 @@ class Launch:
     staging: Staging | None
     staged: Staged
     shared: str | None = None  # Node 0's job folder, if another node can reach that.
+    parent: str | None = None  # The job that submitted this one.
 
     @property
     def kept(self) -> JobFolder:
-        """The folder that has the job's outputs and checkpoint."""
+        """The folder that has the job's working directory, outputs and checkpoint."""
         return JobFolder(self.shared) if self.shared else self.folder
 
     @property
@@ -153,18 +163,31 @@ class Launch:
     def label(self) -> str:
         return f"farside-{self.record.id}-{self.attempt}"
 
+    @property
+    def leads(self) -> bool:
+        """Whether this is the job's only machine, or its node 0."""
+        return not (self.surroundings.muster and self.surroundings.muster.node)
+
+    @property
+    def work(self) -> str:
+        """The folder of the job's own directory, which has each file under its full path."""
+        return self.kept / WORK
+
     @cached_property
-    def copy(self) -> Copy | None:
-        if not self.record.code.copied:
-            return None
+    def has_own_directory(self) -> bool:
+        """False for a local job that runs in place. Ask only after `choose_directory`."""
+        return self.record.code.copied or os.path.isdir(self.work)
+
+    @cached_property
+    def copy(self) -> Copy:
         from farside.runner.copy import Copy
 
-        return Copy(self.record.code, self.blobs, self.file(COPY), int(self.record.submitted) - 1)
+        return Copy(self.record.code, self.blobs, self.work, int(self.record.submitted) - 1)
 
     @property
     def workdir(self) -> str:
         """The job's working directory, as its runner reaches it."""
-        return self.file(COPY) * self.record.code.copied + self.record.cwd
+        return self.work + self.record.cwd if self.has_own_directory else self.record.cwd
 
     @property
     def contained(self) -> bool:
@@ -172,7 +195,11 @@ class Launch:
 
     def view(self, path: str) -> str:
         """Where the job itself finds a path of its project."""
-        return self.copy.path + path if self.copy and not self.contained else path
+        if self.contained or not self.has_own_directory:
+            return path
+        code = self.record.code
+        is_own = code.copied or within(path, code.root) or within(path, self.record.cwd)
+        return self.work + path if is_own else path
 
     def place(self, name: str) -> str:
         """The full path of an input's or a mount's name."""
@@ -181,10 +208,7 @@ class Launch:
     @property
     def inputs(self) -> dict[str, str]:
         """Where the job finds each input."""
-        given = {name: path for name, path in self.staged.inputs.items() if name != RESUMED}
-        if not self.record.code.copied:
-            return given
-        return {name: self.view(self.place(name)) for name in given}
+        return {name: self.view(self.place(name)) for name in self.staged.inputs if name != RESUMED}
 
     @property
     def _kit(self) -> str | None:
@@ -207,7 +231,7 @@ class Launch:
         ours = {**startup_variables(spec, cores), **self.variables}
         given, boot = {**outer, **ours}, f"{self._kit or ROOT}/farside/runner/boot"
         imported = [self._kit, *map(self.view, code.path)] if self._kit else []
-        moved = [self.copy.path, *self.copy.tops] if self.copy and not self.contained else None
+        moved = [self.work, *self.copy.tops] if code.copied and not self.contained else None
         if self.staged.python and os.path.isabs(self.staged.python):
             ours["PATH"] = _joined(os.path.dirname(self.staged.python), given.get("PATH"))
         ours.update(
@@ -238,6 +262,7 @@ class Launch:
         if code.copied:
             return {**outer, **ours, "FARSIDE_SCOPE": f"+{self.label}"}
         ours.update(code_variables(self.blobs, code))
+        ours["FARSIDE_WORK"] = self.work if self.has_own_directory else ""
         # A job that submits jobs hands them what it was given itself, not its own confinement.
         undo = {name: (ours[name], spec.env.get(name, outer.get(name))) for name in ours}
         undo = {name: pair for name, pair in undo.items() if pair[0] != pair[1]}
@@ -262,7 +287,11 @@ class Launch:
         program, *words = record.command or ()
         if program == record.code.python and self._kit:
             program = python or "python3"
-        # A script that was named by its full path is the copy's.
-        scripts = (program, *(word for word in words if word.endswith((".py", ".sh", ".ipynb"))))
-        moved = {word: self.view(word) for word in scripts if self.copy and self.copy.has(word)}
+        if not self.has_own_directory:
+            return [program, *words]
+        # A script that was named by its full path is the job's own, as is a local job's config.
+        named = [program, *words]
+        if record.code.copied:
+            named = [program, *(word for word in words if word.endswith((".py", ".sh", ".ipynb")))]
+        moved = {word: self.view(word) for word in named if self.copy.has(word)}
         return [moved.get(word, word) for word in (program, *words)]

@@ -1,4 +1,4 @@
-"""A connection between the runners of one job's nodes, and the files that cross it.
+"""A connection between the runners of one job's nodes.
 
 A message is a line of JSON and some bytes. Nothing that arrives is unpickled or executed.
 """
@@ -6,22 +6,19 @@ A message is a line of JSON and some bytes. Nothing that arrives is unpickled or
 from __future__ import annotations
 
 import contextlib
-import hashlib
 import hmac
 import json
 import os
 import socket
 import threading
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
-from farside.runner.checkpoints import Mark, mark, marks
-from farside.runner.files import discard, json_line, within
+from farside.runner.files import json_line
 
 Message = dict[str, Any]
 
-_CHUNK = 2**20
 # A machine that stops answering is given up after a minute.
 _KEEPALIVE = {"KEEPIDLE": 10, "KEEPINTVL": 5, "USER_TIMEOUT": 60_000}
 
@@ -78,22 +75,6 @@ class Line:
             while True:
                 yield self.receive()
 
-    def send_file(self, name: str, path: str) -> None:
-        """It appears at the other end with the next `commit`."""
-        with open(path, "rb") as file:
-            found = os.fstat(file.fileno())
-            facts = {"name": name, "mode": found.st_mode & 0o777, "time": found.st_mtime_ns}
-            for offset in range(0, found.st_size or 1, _CHUNK):
-                self.send("part", file.read(_CHUNK), offset=offset, **facts)
-
-    def commit(self, names: Iterable[str], removed: Iterable[str] = ()) -> None:
-        self.send("commit", names=list(names), removed=list(removed))
-
-    def send_files(self, paths: Mapping[str, str]) -> None:
-        for name, path in paths.items():
-            self.send_file(name, path)
-        self.commit(paths)
-
     def cut(self) -> None:
         """Wakes a thread that is reading."""
         with contextlib.suppress(OSError):
@@ -102,41 +83,3 @@ class Line:
     def close(self) -> None:
         self._reader.close()
         self.socket.close()
-
-
-class Inbox:
-    """Takes the files of one line. `places` has a folder for each first part of their names.
-
-    It leaves alone a file that something else has written since it was made.
-    """
-
-    def __init__(self, drafts: str, places: Mapping[str, str]) -> None:
-        self._drafts, self._places = drafts, places
-        self._known: dict[str, Mark | None] = {
-            f"{top}/{name}": found for top in places for name, found in marks(places[top]).items()
-        }
-
-    def _draft(self, name: str) -> str:
-        return f"{self._drafts}/{hashlib.sha256(os.fsencode(name)).hexdigest()}"
-
-    def _path(self, name: str) -> str | None:
-        top, _, rest = name.partition("/")
-        path = os.path.normpath(f"{self._places[top]}/{rest}")
-        ours = within(path, self._places[top]) and mark(path) in (None, self._known.get(name))
-        return path if ours else None
-
-    def take(self, said: Message) -> None:
-        if said["kind"] == "part":
-            os.makedirs(self._drafts, exist_ok=True)
-            with open(draft := self._draft(said["name"]), "ab" if said["offset"] else "wb") as file:
-                file.write(said["data"])
-            os.chmod(draft, said["mode"] | 0o600)
-            os.utime(draft, ns=(said["time"],) * 2)
-            return
-        for name in said["names"]:
-            if path := self._path(name):
-                os.makedirs(os.path.dirname(path), exist_ok=True)
-                os.replace(self._draft(name), path)
-                self._known[name] = mark(path)
-        for path in filter(None, map(self._path, said["removed"])):
-            discard(path)

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import contextlib
 import fcntl
-import json
 import math
 import os
 import socket
@@ -16,21 +15,22 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
+from farside.model.errors import Error
 from farside.model.spec import Options
 from farside.model.status import Reason, Status, Usage
 from farside.runner import endings
 from farside.runner.capture import Capture
-from farside.runner.checkpoints import Saves, marks
 from farside.runner.crew import Crew, Outcome, Ports
 from farside.runner.enclosure import Enclosure
 from farside.runner.files import append, read_bytes, remove_tree
-from farside.runner.folder import CHECKPOINT, COLLECTED, DONE, METRICS, OUTPUTS, RANKS, STOPPING
-from farside.runner.line import Inbox, Line
+from farside.runner.folder import DONE, METRICS, RANKS, RESTORED, SEEDED, STOPPING, JobFolder
+from farside.runner.line import Line
 from farside.runner.log import Log
-from farside.runner.output import STDERR, STDOUT, frames, whole_lines
+from farside.runner.node_files import Receiver, Sender
+from farside.runner.output import STDERR, STDOUT, frames, note, whole_lines
 from farside.runner.seating import Node
+from farside.runner.workdir.manifest import AREAS, Manifest
 
-_WORK = "work"  # Stands for the working directory, in the name of a file.
 _SILENCE = 120.0  # Seconds beyond its grace, after which a node that was told to stop is given up.
 _SIOCGIFADDR = 0x8915
 
@@ -44,6 +44,12 @@ def interfaces() -> dict[str, str]:
                 reply = fcntl.ioctl(probe, _SIOCGIFADDR, name.encode().ljust(40, b"\0"))
                 found[socket.inet_ntoa(reply[20:24])] = name
     return found
+
+
+def forget_files(folder: JobFolder) -> None:
+    """Delete a node's own copy of the job's files. Node 0 has the ones that count."""
+    for name in (*AREAS, RESTORED, SEEDED):
+        remove_tree(folder / name)
 
 
 class _Lines(Capture):
@@ -115,11 +121,8 @@ class Leader(_Party):
         return _Lines(self._log, terminals, None)
 
     def start(self, **facts: object) -> bool:
-        launch = self._launch
-        places = {top: launch.folder / top for top in (OUTPUTS, CHECKPOINT)}
-        places |= {RANKS: launch.file(RANKS), _WORK: launch.workdir}
         numbers = range(1, len(self._nodes))
-        self._inboxes = {n: Inbox(launch.file(f"{RANKS}/from-{n}"), places) for n in numbers}
+        self._receivers = {number: Receiver(self._launch, number) for number in numbers}
         self._outcomes: dict[int, Outcome] = {}
         self._done: set[int] = set()
         return super().start(**facts)
@@ -146,8 +149,8 @@ class Leader(_Party):
                 elif said["kind"] == STOPPING:
                     self._raise(STOPPING)
                 else:
-                    self._inboxes[node].take(said)
-        except OSError as problem:
+                    self._receivers[node].take(said)
+        except (Error, OSError) as problem:
             outcome = Outcome(endings.lost(f"Node 0 could not keep its files: {problem}."))
             line.cut()
         self._outcomes[node] = outcome
@@ -188,6 +191,7 @@ class Leader(_Party):
 
 class Member(_Party):
     lead_attempt = 1  # The job's, which this node's own count need not be.
+    received: Manifest = {}  # The files that node 0 sent for this attempt.
 
     def _new_capture(self, terminals: Mapping[str, Sequence[int]]) -> Capture:
         return _Lines(self._log, terminals, self._lines[0])
@@ -196,11 +200,8 @@ class Member(_Party):
         return {**super()._variables(), "FARSIDE_ATTEMPT": str(self.lead_attempt)}
 
     def start(self, **facts: object) -> bool:
-        folder, attempt = self._launch.folder, self._launch.file("")
-        self._saves = {
-            top: Saves(folder / top, attempt, careful=top == CHECKPOINT)
-            for top in (CHECKPOINT, OUTPUTS)
-        }
+        self._sender = Sender(self._lines[0], self._launch, self.received)
+        self._has_told_of_loss = False
         self._reported = 0
         self._over = threading.Event()
         self._final: tuple[Status, Options | None] | None = None
@@ -228,20 +229,17 @@ class Member(_Party):
         while not self._over.wait(pause):
             began = time.monotonic()
             with contextlib.suppress(OSError):  # The last round is the one that counts.
-                self._ship(CHECKPOINT, over=False)
-                self._ship(OUTPUTS, over=False)
+                self._ship_files(over=False)
                 self._ship_metrics()
             pause = 1 + 4 * (time.monotonic() - began)
 
-    def _ship(self, top: str, *, over: bool) -> None:
-        line, saves = self._lines[0], self._saves[top]
-        now = saves.round(lambda name, path: line.send_file(f"{top}/{name}", path), over=over)
-        if now is not None:
-            new = (name for name in now if now[name] != saves.saved.get(name))
-            line.commit(
-                *([f"{top}/{n}" for n in names] for names in (new, saves.saved - now.keys()))
-            )
-            saves.saved = now
+    def _ship_files(self, *, over: bool) -> None:
+        if self._launch.shared:
+            return
+        loss = self._sender.send_changes(over=over)
+        if loss and not self._has_told_of_loss:
+            self._has_told_of_loss = True
+            self._lines[0].send("output", note(loss))
 
     def _ship_metrics(self) -> None:
         data = read_bytes(self._launch.file(METRICS), self._reported)
@@ -256,21 +254,16 @@ class Member(_Party):
         self._over.set()
         self._shipper.join()
         try:
-            self._ship(CHECKPOINT, over=True)
-            self._ship(OUTPUTS, over=True)
+            self._ship_files(over=True)
             self._ship_metrics()
         except OSError as problem:
             self._outcome = Outcome(endings.lost(f"Its files could not be sent: {problem}."))
         return self._outcome.status
 
     def _decide(self, status: Status) -> tuple[Status, Options | None]:
-        """What `outputs` matched here goes to node 0's working directory, to be matched there."""
         launch, line, (_, began, rank, traceback) = self._launch, self._lines[0], self._outcome
-        matched = json.loads(read_bytes(launch.file(COLLECTED)) or "[]")
-        files = {f"{_WORK}/{name}": launch.folder / f"{OUTPUTS}/{name}" for name in matched}
-        files |= {f"{RANKS}/{n}": launch.file(f"{RANKS}/{n}") for n in marks(launch.file(RANKS))}
         try:
-            line.send_files(files)
+            self._sender.send_results()
             age = time.time() - began if began < math.inf else -math.inf
             line.send("ended", status=status.to_json(), age=age, rank=rank, traceback=traceback)
         except OSError:
@@ -280,6 +273,6 @@ class Member(_Party):
             lost = endings.lost("Node 0 vanished: it was killed, or its network failed.")
             return super()._decide(endings.of_attempt(lost, launch.attempt, status.usage))
         with contextlib.suppress(OSError):  # Node 0 has them.
-            for path in (launch.file(RANKS), launch.folder / OUTPUTS, launch.folder / CHECKPOINT):
-                remove_tree(path)
+            remove_tree(launch.file(RANKS))
+            forget_files(launch.folder)
         return replace(self._final[0], attempt=launch.attempt), self._final[1]

@@ -1,10 +1,7 @@
-"""The enclosure of an attempt that runs in a copy of its project, with no container around it."""
+"""The enclosure of an attempt in a pod or an allocation. Stored grants name this module."""
 
 from __future__ import annotations
 
-import os
-
-from farside.model.attachments import Mount
 from farside.model.status import Status
 from farside.runner import endings
 from farside.runner.cgroup import own_cgroup
@@ -12,20 +9,7 @@ from farside.runner.enclosure import Enclosure
 from farside.runner.launch import Launch
 
 
-class Relocated(Enclosure):
-    def enter(self) -> None:
-        launch, copy = self.launch, self.launch.copy
-        assert copy is not None
-        copy.unpack(launch.record)
-        for name, source in launch.staged.inputs.items():
-            copy.link(launch.place(name), source)
-        for source, target, _ in map(Mount.of, launch.record.spec.mounts.items()):
-            name = os.path.basename(source.rstrip("/")) if target == source else target
-            copy.link(launch.place(name), source)
-        super().enter()
-
-
-class Scheduled(Relocated):
+class Scheduled(Enclosure):
     """In a cgroup that a scheduler made. Where that sets no memory limit, sampling does."""
 
     def __init__(self, launch: Launch) -> None:

@@ -1,4 +1,4 @@
-"""Points a function's paths into the project at the job's copy, where that lies elsewhere."""
+"""Points a function's paths into the project at the job's own directory, where it has one."""
 
 from __future__ import annotations
 
@@ -12,32 +12,67 @@ from farside.runner.files import within
 
 
 @cache
-def _move() -> tuple[str, list[str]]:
-    """What to put before a path, and the folders for which that holds."""
+def _copy() -> tuple[str, list[str]]:
+    """What to put before a path of a copied project, and the folders for which that holds."""
     prefix, *tops = json.loads(os.environ.get("FARSIDE_COPY") or '[""]')
     return prefix, tops
 
 
-def relocated(path: str) -> str:
-    prefix, tops = _move()
+def _local_work() -> str:
+    """What to put before a path, if this is a local job with a directory of its own."""
+    return os.environ.get("FARSIDE_WORK", "")
+
+
+def is_moved() -> bool:
+    return bool(_copy()[0] or _local_work())
+
+
+def relocated(path: str, *, folders: bool = True) -> str:
+    """Where the job finds a path of the submitter's.
+
+    A local job can reach the real one, and so only its own files are moved: those that are frozen,
+    those that `outputs` names and, with `folders`, the folders that hold them.
+    """
+    if work := _local_work():
+        return work + path if _is_local_jobs_own(work, path, folders) else path
+    prefix, tops = _copy()
     inside = any(within(path, top) for top in tops) and not within(path, prefix)
     # The folder may hold more than the project, as a home does, and that may be here too.
     ours = inside and (os.path.lexists(prefix + path) or not os.path.exists(path))
     return prefix + path if ours else path
 
 
+def _is_local_jobs_own(work: str, path: str, folders: bool) -> bool:
+    from farside.model.patterns import Patterns
+    from farside.runner.folder import JobFolder
+
+    if "\0" in path or not within(path, os.environ["FARSIDE_CODE_ROOT"]) or within(path, work):
+        return False
+    record = JobFolder(os.path.dirname(work)).record()
+    outputs = Patterns(record.spec.outputs)
+    if within(path, record.cwd) and outputs.match(os.path.relpath(path, record.cwd)):
+        return True
+    is_link = not within(os.path.realpath(work + path), os.path.realpath(work))
+    exists = os.path.exists if folders else os.path.isfile
+    return exists(work + path) and not is_link
+
+
 def relocated_path(*parts: str) -> os.PathLike[str]:
     from pathlib import Path
 
-    return Path(relocated(os.path.join(*parts or ["."])))
+    return Path(relocated(os.path.join(*parts or ["."]), folders=False))
 
 
-def is_moved() -> bool:
-    return bool(_move()[0])
+def relocated_import_path(entries: list[str]) -> list[str]:
+    return [relocated(entry) for entry in entries] if _local_work() else entries
 
 
 def relocate_globals(main: dict[str, Any]) -> None:
     """`__file__`, and what a script worked out from it. Tracebacks still find the script's text."""
     if isinstance(script := main.get("__file__"), str) and relocated(script) != script:
         linecache.cache[script] = (0, None, linecache.getlines(relocated(script)), script)
-    main.update({name: relocated(text) for name, text in main.items() if type(text) is str})
+    for name, value in list(main.items()):
+        if type(value) is str:
+            main[name] = relocated(value)
+        elif _local_work() and type(value).__name__ == "PosixPath":
+            main[name] = type(value)(relocated(str(value)))

@@ -16,11 +16,10 @@ from functools import partial
 from farside.model.errors import Error
 from farside.model.retry import retry_with
 from farside.model.spec import Options
-from farside.model.status import EXIT_CANCELLED, Reason, Status
+from farside.model.status import EXIT_CANCELLED, Reason, State, Status
 from farside.model.units import format_size
-from farside.runner import endings, outputs, processes, work
+from farside.runner import endings, processes, work
 from farside.runner.capture import Capture
-from farside.runner.checkpoints import note_ending, note_open_files
 from farside.runner.enclosure import Enclosure
 from farside.runner.files import append, recall, sync
 from farside.runner.folder import (
@@ -38,6 +37,9 @@ from farside.runner.machine import LINUX
 from farside.runner.output import TRACEBACK
 from farside.runner.room import with_room
 from farside.runner.usage import mean
+from farside.runner.workdir.in_place import note_writes
+from farside.runner.workdir.manifest import shown_name
+from farside.runner.workdir.open_files import note_ending, note_open_files
 
 _SETTLE = 0.25  # Seconds for the job's leftover processes to finish by themselves.
 _LINGERING = 3.0  # Seconds that a process may take to exit before that is worth a word.
@@ -81,6 +83,7 @@ class Supervisor:
         for name in (OUTPUTS, CHECKPOINT):
             with_room(partial(launch.folder.make, name))
         processes.adopt_orphans()
+        facts["file_time"] = os.path.getmtime(launch.file(RUNNER_EVENTS))
         with_room(
             partial(self._note, "started", runner=os.getpid(), **self.enclosure.open(), **facts)
         )
@@ -103,13 +106,6 @@ class Supervisor:
         self._meter.stop()
         status, launch = self._conclude(), self._launch
         self._log.add_last_words()
-        try:
-            for remark in outputs.collect(launch):
-                self._log.note(remark)
-        except Error as problem:
-            if launch.record.spec.outputs and status.reason != Reason.SETUP:
-                said = f"{status.message} Its `outputs` could not be collected. {problem}"
-                status = replace(status, message=said)
         with contextlib.suppress(OSError):
             with_room(self._log.flush, patience=5)
         if losses := self._losses():
@@ -122,8 +118,10 @@ class Supervisor:
                 f"Attempt {launch.attempt} failed. {status.message.rstrip('.')}. Trying again"
                 + (f" with {format_size(limit)}." if limit else ".")
             )
+        self._close_files(status, is_final=retry is None)
         last_words = self._capture.stderr_tail.decode(errors="replace")
         last_words += "\n" + (self._failure or {}).get("traceback", "")
+        last_words = last_words.replace(launch.work, "")  # The submitter knows its own paths.
         missing = endings.not_found(last_words) if launch.staging and status.reason else []
         costly = status.usage.wall_seconds > _WORTH_SYNCING
         if costly:
@@ -132,6 +130,19 @@ class Supervisor:
         if costly:
             sync(launch.file(RUNNER_EVENTS))
         return retry is None
+
+    def _close_files(self, status: Status, *, is_final: bool) -> None:
+        """Call before the ending is recorded, since jobs that run `after` this one start then."""
+        launch = self._launch
+        if not launch.record.code.copied:
+            with contextlib.suppress(Error, OSError):
+                note_writes(launch)
+        if is_final and launch.has_own_directory and launch.leads:
+            from farside.runner.workdir.ending import close_directory
+
+            succeeded = status.state == State.SUCCEEDED
+            for remark in close_directory(launch.home, launch.folder, succeeded=succeeded):
+                self._log.note(remark)
 
     def _trim_metrics(self) -> list[str]:
         return trim_metrics(self._launch.file(METRICS), self._launch.record.spec.max_log_size)
@@ -208,7 +219,7 @@ class Supervisor:
             self._sample()
         now = self._meter.elapsed()
         if self._exit_code is None and now >= min(self._kill_at, self._terminate_at):
-            note_open_files(self._launch.kept / CHECKPOINT, self._launch.file(""))
+            note_open_files(self._launch.kept, self._launch.file(""))
         if now >= self._kill_at:
             self.enclosure.signal(self._pid, signal.SIGKILL)
             self._kill_at = now + 0.02  # Again, for any that forked meanwhile.
@@ -285,10 +296,8 @@ class Supervisor:
         full = ending is not None and ending.reason == Reason.OUT_OF_MEMORY
         killed = code < 0 or code == EXIT_CANCELLED
         if torn := note_ending(self._launch.file(""), killed=killed, out_of_memory=full):
-            self._log.note(
-                f"It was killed while it wrote {', '.join(torn[:3])} in its checkpoint folder, so "
-                "that may be incomplete."
-            )
+            names = ", ".join(shown_name(self._launch.record.cwd, name) for name in torn[:3])
+            self._log.note(f"It was killed while it wrote {names}, so that may be incomplete.")
         usage = self.enclosure.usage(out_of_memory=full)
         if limit and full:
             ending = endings.out_of_memory(limit, usage.peak_memory)

@@ -10,7 +10,6 @@ from typing import NoReturn
 from farside.model.errors import Error
 from farside.model.status import EXIT_REFUSED, Reason
 from farside.runner.capture import Capture
-from farside.runner.checkpoints import seed
 from farside.runner.enclosure import Enclosure
 from farside.runner.files import write_json
 from farside.runner.folder import FAILURE
@@ -25,7 +24,10 @@ def enter(enclosure: Enclosure, capture: Capture) -> None:
         os.setpgid(0, 0)
         capture.attach()
         os.umask(enclosure.launch.surroundings.umask)
-        with_room(lambda: seed(enclosure.launch))
+        if enclosure.launch.has_own_directory or enclosure.launch.record.spec.resume_from:
+            from farside.runner.workdir.layout import lay_out
+
+            with_room(lambda: lay_out(enclosure.launch))
         with_room(enclosure.enter)
     except (Error, OSError) as problem:
         _give_up(enclosure.launch.file(FAILURE), f"Could not start: {str(problem).rstrip('.')}.")

@@ -14,6 +14,7 @@ import boto3
 
 from farside.model.errors import TargetError
 from farside.model.units import MIB, format_progress
+from farside.runner.files import link_or_copy
 from farside.staging.cache import key_of, once
 
 WORKERS = 8
@@ -125,7 +126,7 @@ def fetch(source: str, cache: str, progress: Callable[[str], None]) -> str:
         copies = _download(bucket, list(files.values()), f"{cache}/objects", progress)
         for path, copy in zip(files, copies):
             os.makedirs(os.path.dirname(f"{draft}/{path}"), exist_ok=True)
-            os.link(copy, f"{draft}/{path}")
+            link_or_copy(copy, f"{draft}/{path}")
 
     folder = once(f"{cache}/{key_of(bucket.place, files)}", link)
     return f"{folder}/{key[len(prefix) :]}" if single else folder

@@ -20,14 +20,14 @@ from farside.model.environment import Environment
 from farside.model.errors import Error, TargetError
 from farside.model.record import Record
 from farside.runner.copy import outermost
-from farside.runner.files import read_json, within
-from farside.runner.folder import OUTPUTS
+from farside.runner.files import link_or_copy, read_json, within
 from farside.runner.room import log_exception
 from farside.runner.stage import Staged, Staging
 from farside.staging.cache import once
 from farside.staging.environment import ensure_environment, provide
 from farside.staging.image import Image
 from farside.staging.indexes import Indexes
+from farside.staging.job_inputs import cached_input
 from farside.staging.pip import pip_indexes
 from farside.staging.places import Host, Place, python_of_version
 from farside.staging.reporter import Reporter
@@ -136,19 +136,19 @@ class Stager:
             sent = read_json(f"{self._home.blobs}/{blob}")
             folder = once(f"{cache}/{blob}", lambda draft: self._lay_out(sent, draft))
             return f"{folder}/{sent['name']}"
-        job = job_of(source)
-        path = os.path.normpath(self._home.job(job[0]) / f"{OUTPUTS}/{job[1]}") if job else source
-        if not os.path.exists(path):
-            raise TargetError(
-                f"Job {job[0]} has no output {job[1]!r}." if job else f"{path} is gone."
-            )
-        return os.path.realpath(path)
+        if reference := job_of(source):
+            # A container has it read-only, and root is given copies.
+            may_link = bool(self._staging.engine) or os.geteuid() == 0
+            return cached_input(self._home, *reference, may_link=may_link)
+        if not os.path.exists(source):
+            raise TargetError(f"{source} is gone.")
+        return os.path.realpath(source)
 
     def _lay_out(self, sent: dict[str, dict[str, tuple[str, bool]]], folder: str) -> None:
         os.makedirs(f"{folder}/{sent['name']}" if not sent["files"] else folder)
         for name, (digest, executable) in sent["files"].items():
             os.makedirs(os.path.dirname(path := f"{folder}/{name}"), exist_ok=True)
-            (shutil.copyfile if executable else os.link)(f"{self._home.blobs}/{digest}", path)
+            (shutil.copyfile if executable else link_or_copy)(f"{self._home.blobs}/{digest}", path)
             os.chmod(path, 0o500 if executable else 0o400)
 
     def provide(self, library: str | None) -> None:

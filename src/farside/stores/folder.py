@@ -8,8 +8,7 @@ import shutil
 from typing import Protocol
 
 from farside.model.errors import TargetError
-from farside.runner.files import remove_tree
-from farside.runner.outputs import files_under
+from farside.runner.files import files_under, remove_tree, sync
 
 
 class Store(Protocol):
@@ -45,6 +44,7 @@ class Folder:
         if isinstance(source, bytes):
             return self.put_part(name, os.urandom(8).hex(), source, 0, True)
         shutil.copyfile(source, draft := self._draft(name, os.urandom(8).hex()))
+        sync(draft)
         return os.replace(draft, f"{self._path}/{name}")
 
     def put_part(self, name: str, writer: str, data: bytes, offset: int, last: bool) -> None:
@@ -52,6 +52,7 @@ class Folder:
             file.seek(offset)
             file.write(data)
         if last:
+            sync(draft)  # Or a node that dies could leave a save that lists files with no contents.
             os.replace(draft, f"{self._path}/{name}")
 
     def read(self, name: str, offset: int = 0, size: int = -1) -> bytes | None:

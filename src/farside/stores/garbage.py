@@ -19,6 +19,7 @@ from farside.model.errors import Error
 from farside.model.record import Record
 from farside.runner.files import read_bytes, read_json, remove_tree, within, write_whole
 from farside.runner.folder import RECORD
+from farside.runner.workdir.provenance import WRITERS, jobs_named_in
 from farside.staging.environment import TOOL
 from farside.stores.blobs import digest_of
 from farside.stores.groups import read_group
@@ -197,6 +198,10 @@ def _stale_records(home: Home, uses: _Uses) -> Iterator[str]:
                 yield f"groups/{name}"
     for folder in ("away", "watched"):
         yield from (f"{folder}/{id}" for id in _names(home, folder, _ID) if id not in uses.jobs)
+    for name in _names(home, WRITERS, r"[0-9a-f]{24}\.json"):
+        with contextlib.suppress(*DAMAGED):
+            if uses.jobs.isdisjoint(jobs_named_in(f"{home.path}/{WRITERS}/{name}")):
+                yield f"{WRITERS}/{name}"
     if not uses.jobs.issuperset(JobStore(home).indexed()):
         yield _INDEX
 

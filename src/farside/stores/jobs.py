@@ -17,6 +17,7 @@ from farside.runner.files import (
     create_whole,
     json_line,
     length_of,
+    link_or_copy,
     private,
     read_bytes,
     remove_tree,
@@ -66,12 +67,7 @@ class JobStore:
         folder = self.home.job(record.id)
         os.mkdir(folder.path, 0o700)
         for name, source in like.items():
-            try:
-                os.link(source, folder / name)
-            except FileNotFoundError:
-                raise
-            except OSError:  # Too many links, or a file system that has none.
-                write_whole(folder / name, [read_bytes(source)])
+            link_or_copy(source, folder / name)
         for name, chunks in files.items():
             write_whole(folder / name, chunks)
         self._add_to_index(json_line([record.id, record.name]))

@@ -10,12 +10,12 @@ from typing import Any
 
 from farside.agent.home import Home
 from farside.backends.kubernetes.api import Api, api_at
-from farside.backends.kubernetes.manifest import JOB, OURS, TTL
+from farside.backends.kubernetes.manifest import JOB, OURS, owner
 from farside.backends.kubernetes.pod import own_order
 from farside.backends.kubernetes.pods import select
-from farside.backends.kubernetes.tending import Placed, owner
-from farside.backends.replica import Replica
+from farside.backends.kubernetes.tending import Placed
 from farside.backends.seam import Supplies
+from farside.backends.sync.replica import Replica
 from farside.client.placement import Placement
 from farside.client.targets import Target
 from farside.model.errors import SpecError
@@ -24,6 +24,7 @@ from farside.tuning.ledger import Row, Run
 from farside.tuning.posts import Far
 
 _PAGE = 250  # Rows in one Secret.
+_UNTIL_FETCHED = 10 * 365 * 86400  # Seconds. The submitter shortens it once it has a trial.
 
 
 class InCluster(Far):
@@ -32,7 +33,7 @@ class InCluster(Far):
     def __init__(self, target: Target) -> None:
         # With no store, a finished Job is all that the submitter can read a trial from.
         self.keeps_outputs = "store" in target.settings
-        kept = {} if self.keeps_outputs else {"ttl": TTL}
+        kept = {} if self.keeps_outputs else {"ttl": _UNTIL_FETCHED}
         super().__init__(target._replace(url="k8s", settings={**kept, **target.settings}))
         self._rows = 0
 
@@ -95,6 +96,8 @@ class InCluster(Far):
 
     def placed(self, job: str) -> dict[str, Any] | None:
         placed = Placed.read(self.home, job)
+        if placed and placed.ttl == _UNTIL_FETCHED:
+            placed = placed._replace(usual_ttl=True, ttl=None)
         return placed and placed._asdict()
 
     def tidy(self, run: Run) -> None:

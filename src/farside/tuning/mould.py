@@ -10,6 +10,7 @@ from dataclasses import replace
 from farside.agent.holds import submitting
 from farside.backends.seam import Supplies
 from farside.client.console import Relay
+from farside.client.download import view_of
 from farside.client.handle import Handle
 from farside.client.placement import Placement
 from farside.client.submission import Submission, as_asked
@@ -17,7 +18,7 @@ from farside.model.errors import Unreachable
 from farside.model.record import Record
 from farside.model.spec import Options
 from farside.runner.files import write_whole
-from farside.runner.folder import CHECKPOINT, PATTERN_FUNCTION
+from farside.runner.folder import PATTERN_FUNCTION
 from farside.stores import blobs
 from farside.stores.jobs import JobStore
 from farside.tuning.adoption import adopt
@@ -60,7 +61,7 @@ class Mould:
         return replace(self._record, url=at.url_of(at.offer), options=at.options)
 
     def place(self, budget: float | None, earlier: Run | None) -> Placement:
-        """With the checkpoint of an `earlier` trial, if it saved one."""
+        """With the files of an `earlier` trial, if it left any."""
         record = self._record
         options: Options = {
             **as_asked(record),
@@ -68,7 +69,7 @@ class Mould:
             "budget": budget,
         }
         old = earlier and self.find(earlier)
-        if old and old.status().state.final and old.backend.files(old.id, CHECKPOINT):
+        if old and old.status().state.final and view_of(old, everything=False).everything():
             options = {**options, "resume_from": old.id}
         at = self._post.place(options)
         if budget:  # Raises `Unsatisfiable` if that starts no machine.

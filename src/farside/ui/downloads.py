@@ -5,26 +5,36 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator
 
+from farside.client.download import view_of
 from farside.client.handle import Handle
 from farside.runner.files import within
-from farside.runner.folder import OUTPUTS
+from farside.runner.workdir.stream import FileRequest
+from farside.runner.workdir.view import FileView, Selection
 
-_CHUNK = 2**20
 
-
-def outputs(handle: Handle) -> dict[str, int]:
-    """Sizes by name. A job chooses the names, and can make links, so some are left out."""
-    top = os.path.join(os.path.realpath(handle.home.job(handle.id).path), OUTPUTS)
+def _offered(handle: Handle, view: FileView) -> Selection:
+    """The outputs, less any that a local job has linked to a file outside its folder."""
+    top = os.path.realpath(handle.home.job(handle.id).path)
     return {
-        name: file.size
-        for name, file in sorted(handle.backend.files(handle.id, OUTPUTS).items())
-        if ".." not in name.split("/") and within(os.path.realpath(os.path.join(top, name)), top)
+        path: name
+        for path, name in sorted(view.outputs().items())
+        if within(os.path.realpath(f"{top}/{name}"), top)
     }
 
 
-def output(handle: Handle, name: str) -> Iterator[bytes]:
-    if name not in outputs(handle):
-        raise FileNotFoundError(f"Job {handle.id} has no output {name!r}.")
-    with handle.backend.open(handle.id, f"{OUTPUTS}/{name}") as file:
-        while data := file.read(_CHUNK):
-            yield data
+def outputs(handle: Handle) -> dict[str, int]:
+    """Sizes by path."""
+    view = view_of(handle, everything=False)
+    return {path: view.manifest[name].size for path, name in _offered(handle, view).items()}
+
+
+def output(handle: Handle, path: str) -> Iterator[bytes]:
+    name = _offered(handle, view_of(handle, everything=False)).get(path)
+    if name is None:
+        raise FileNotFoundError(f"Job {handle.id} has no output {path!r}.")
+    sent = 0
+    for part in handle.backend.fetch(handle.id, [FileRequest(name)]):
+        if part.data is None or part.offset != sent:
+            raise FileNotFoundError(f"Job {handle.id} changed {path!r} while it was being read.")
+        sent += len(part.data)
+        yield part.data

@@ -15,9 +15,11 @@ from farside.agent.home import Home
 from farside.agent.outbox import Letter, announce, send_now
 from farside.backends.cargo import unload
 from farside.backends.cloud.queue import MOST_MEMORY, Errand, Queue
-from farside.backends.mirror import Mirror, restore_for, resume_at, stored_summary
 from farside.backends.seam import Absent, Supplies
 from farside.backends.server import Server
+from farside.backends.sync.node.mirror import Mirror
+from farside.backends.sync.node.restore import restore_files, restore_inputs, resume_at
+from farside.backends.sync.node.stored import StoredJob
 from farside.model.errors import Error, TargetError
 from farside.model.record import Record
 from farside.model.retry import retry_with
@@ -74,8 +76,8 @@ class Shift(threading.Thread):
         errand, store = self.errand, self._queue.store
         variables, indexes = self._secrets(record)
         unload(store, errand.crates, self._home)
-        restore_for(store, self._home, record, errand.attempt)
-        self._mirror = Mirror(store, self._folder, errand.attempt)
+        restore_files(store, self._home, record, errand.attempt)
+        restore_inputs(store, self._home, record)
         offers = self._server.offers(replace(errand.spec, disk=None))  # The worker has seen to it.
         request = self._server.plan([record], offers[0])
         supplies = self._supplies._replace(indexes=indexes or errand.indexes, sent=errand.sent)
@@ -126,9 +128,10 @@ class Shift(threading.Thread):
         # The queue in the bucket sees to these.
         options = {**record.options, "retries": 0, "after": (), "queue_timeout": None}
         record = replace(record, options=options, group=None, parallel=None)
+        store = self._queue.store
         remove_tree(self._folder.path)
         resume_at(self._home, record, errand.attempt, errand.overrides)
-        self._mirror = Mirror(self._queue.store, self._folder, errand.attempt)
+        self._mirror = Mirror(store, self._folder, errand.attempt, record.spec.max_kept_size)
         try:
             self._enter(record)
             self.entered.set()
@@ -154,7 +157,7 @@ class Shift(threading.Thread):
         if letter:
             send_now(self._home, errand.job, letter)
         with contextlib.suppress(Error, OSError):
-            if letter and stored_summary(self._queue.store, errand.job, errand.attempt):
+            if letter and StoredJob(store, errand.job).summary(errand.attempt):
                 self._mirror.copy(over=True)  # Unless the job has been removed meanwhile.
             if time.monotonic() < deadline:
                 remove_tree(self._folder.path)

@@ -18,11 +18,9 @@ from farside.backends.cloud.tending import DRAFT, ERRAND, Round
 from farside.backends.cloud.terms import Terms
 from farside.backends.local import refuse_containers_options
 from farside.backends.queued import GRACE, check_gpu_options
-from farside.backends.replica import Replica
 from farside.backends.seam import (
     Absent,
     Checkup,
-    File,
     Litter,
     Machine,
     Offer,
@@ -32,6 +30,8 @@ from farside.backends.seam import (
     Waiting,
 )
 from farside.backends.session import zipped_kit
+from farside.backends.sync.replica import Replica
+from farside.backends.sync.sources import StoreSource
 from farside.model.errors import Error, SpecError, TargetError, Unreachable, Unsatisfiable
 from farside.model.record import Destination, Record
 from farside.model.spec import JobSpec
@@ -40,6 +40,8 @@ from farside.pack.kit import kit_key
 from farside.runner.files import append, discard, read_bytes, write_whole
 from farside.runner.folder import CANCEL
 from farside.runner.launch import Surroundings, outer_environment
+from farside.runner.workdir.manifest import Manifest
+from farside.runner.workdir.stream import FilePart, FileRequest
 from farside.staging.cache import key_of
 from farside.staging.tools import usual_index
 from farside.stores.bucket import bucket_at, located
@@ -165,7 +167,7 @@ class Cloud:
         Cloud(self._home, self._home.job(job).record().url, {}).observe([job])
 
     def _replica(self, job: str) -> Replica:
-        return Replica(self._home, job, lambda: self.terms.bucket)
+        return Replica(self._home, job, StoreSource(lambda: self.terms.bucket, job))
 
     def observe(self, jobs: Sequence[str], *, waiting: bool = False) -> list[Presence]:
         """Each look is paid for, so one that is only awaited is looked at less and less often."""
@@ -173,7 +175,7 @@ class Cloud:
             time.monotonic(),
             (j for j in jobs if os.path.exists(self._home.job(j) / ERRAND)),
         )
-        live = [job for job in sent if not self._replica(job).settled]
+        live = [job for job in sent if not self._replica(job).is_fetched]
         # With new terms, since prices change while a job waits.
         if due := [job for job in live if not waiting or self._seen.get(job, (0, 0))[1] < now]:
             for job, presence in (
@@ -191,8 +193,11 @@ class Cloud:
     def open(self, job: str, name: str, offset: int = 0) -> BinaryIO:
         return self._replica(job).open(name, offset)
 
-    def files(self, job: str, folder: str) -> dict[str, File]:
-        return self._replica(job).files(folder)
+    def files(self, job: str) -> Manifest:
+        return self._replica(job).files()
+
+    def fetch(self, job: str, requests: Sequence[FileRequest]) -> Iterator[FilePart]:
+        return self._replica(job).fetch(requests)
 
     def visit(self, job: str, command: object, *, terminal: bool = False) -> NoReturn:
         raise TargetError("farside opens no port on a rented machine, so it cannot be entered.")
@@ -202,7 +207,7 @@ class Cloud:
 
     def stop(self, jobs: Sequence[str]) -> None:
         for job in jobs:
-            if not self._replica(job).settled:
+            if not self._replica(job).is_fetched:
                 append(self._home.job(job) / CANCEL, b"")
             self._seen.pop(job, None)
         self.observe(jobs)

@@ -22,8 +22,9 @@ from farside.backends.cloud.queue import (
 )
 from farside.backends.cloud.terms import Terms
 from farside.backends.holding import Holding, overdue
-from farside.backends.replica import Replica
 from farside.backends.seam import Absent, Active, Presence, Waiting
+from farside.backends.sync.replica import Replica
+from farside.backends.sync.sources import StoreSource
 from farside.model import clock
 from farside.model.errors import TargetError, Unreachable, Unsatisfiable
 from farside.model.status import Status
@@ -81,7 +82,7 @@ class Round:
         return found
 
     def _replica(self, job: str) -> Replica:
-        return Replica(self._home, job, lambda: self._queue.store)
+        return Replica(self._home, job, StoreSource(lambda: self._queue.store, job))
 
     def _errand(self, job: str) -> Errand | None:
         """That of the job's current attempt, unless it is over."""
@@ -163,14 +164,14 @@ class Round:
             return False
         if replica.folder.cancelled():
             self._queue.cancel(job, attempt)
-        replica.hear_store()
+        replica.apply_stored_summaries()
         if replica.is_past(attempt):
             return False
         pulse = self._fleet.pulse(worker) or Pulse()
         if not (ending := self._fate(errand, worker, pulse)):
             return True
         self._queue.cancel(job, attempt)  # In case its worker is only out of reach.
-        stopped = replica.hear_store()
+        stopped = replica.apply_stored_summaries()
         cost = stopped.usage.cost if stopped else pulse.costs.get(job, 0)
         self._end(errand, endings.cancelled() if replica.folder.cancelled() else ending, cost)
         return False
@@ -212,4 +213,4 @@ class Round:
     def _clear_up(self, job: str) -> None:
         if secret := Errand.read(self._home.job(job) / ERRAND).secret:
             self._terms.provider.delete_secret(secret)
-        self._replica(job).settle()
+        self._replica(job).mark_fetched()

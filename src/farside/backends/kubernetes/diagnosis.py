@@ -233,8 +233,7 @@ def of_deleter(job: Json | None) -> Status | None:
     """For a pod that was deleted: the ending, if that came through its Job."""
     if not job:
         return endings.lost(
-            "Its Kubernetes Job is gone: it was deleted by someone else, or passed its `ttl` "
-            "before its ending was fetched."
+            "Its Kubernetes Job is gone: it was deleted by someone else before it had an ending."
         )
     if (failure_of(job) or {}).get("reason") == "DeadlineExceeded":
         return endings.out_of_time("Stopped at its Job's deadline, `activeDeadlineSeconds`.")

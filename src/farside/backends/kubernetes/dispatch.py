@@ -12,22 +12,23 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from farside.agent.home import Home
 from farside.backends.cargo import Crate, Shipper, cargo_of, checked, holds_in, own_files, zipped
-from farside.backends.kubernetes import manifest
-from farside.backends.kubernetes.api import Api, Json
+from farside.backends.kubernetes import manifest, volumes
+from farside.backends.kubernetes.api import Api, Json, Refused
 from farside.backends.kubernetes.diagnosis import state_of
 from farside.backends.kubernetes.fitting import Fit
 from farside.backends.kubernetes.layout import DESK, Order, job_name
-from farside.backends.kubernetes.manifest import JOB, OURS, OWNER
+from farside.backends.kubernetes.manifest import JOB, OURS, OWNER, owner
 from farside.backends.kubernetes.pods import select
 from farside.backends.kubernetes.reading import desk_in
 from farside.backends.kubernetes.settings import Settings, store_of
-from farside.backends.kubernetes.tending import Placed, owner, release
+from farside.backends.kubernetes.tending import Placed, release
 from farside.backends.queued import GRACE
 from farside.backends.seam import Supplies
 from farside.backends.session import zipped_kit
 from farside.backends.upload import Upload
 from farside.model.errors import SpecError, TargetError, Unreachable
 from farside.model.record import Record
+from farside.model.spec import JobSpec
 from farside.model.units import MIB, format_size
 from farside.pack.indexes import user_indexes
 from farside.runner.launch import Surroundings
@@ -50,6 +51,7 @@ class Terms(NamedTuple):
     pod: Json
     store: str | None
     autoscaling: bool | None
+    volume: volumes.Availability = volumes.Availability(None)
 
 
 def _secrets(name: str, **parcels: bytes) -> dict[str, dict[str, bytes]]:
@@ -68,7 +70,10 @@ def shown(job: Record, terms: Terms) -> Json:
     """The Job of a project that one Secret holds."""
     name = job_name(job.id)
     parcels = {"kit-0": f"{name}-code", "code-0": f"{name}-code", "order-0": name, "call-0": name}
-    return manifest.job_of(job, terms.pod, terms.settings, parcels)
+    body = manifest.job_of(job, terms.pod, terms.settings, parcels)
+    if terms.volume.size:
+        volumes.attach(body, name, terms.settings)
+    return body
 
 
 class Dispatch:
@@ -85,10 +90,14 @@ class Dispatch:
         self._progress, self._indexes = supplies.progress or str, supplies.indexes
         self._pod = copy.deepcopy(terms.pod)
         self._holding = contextlib.ExitStack()
+        self._is_attached = False
 
     def start(self, jobs: Sequence[Record], surroundings: Surroundings) -> None:
         first, terms = jobs[0], self._terms
         spec, connection = first.spec, store_of(self._settings)
+        self._is_attached = surroundings.watched
+        if not (terms.store or terms.volume.size):
+            self._check_without_volume(spec, terms.volume.why_not)
         login = {}
         if passes_login(self._settings) and connection:
             from farside.stores.bucket import own_login
@@ -112,11 +121,12 @@ class Dispatch:
             token=os.urandom(16).hex(),
             recipients=surroundings.recipients,
         )
-        kind = key_of(self._home.name, self._pod, order.setup)
+        kind = key_of(self._home.name, self._pod, order.setup, terms.volume.size)
         placed = Placed(
             "", order.most_memory, order.grace, terms.autoscaling, self._settings.get("queue")
         )
-        placed = placed._replace(usual_ttl="ttl" not in self._settings)
+        if "ttl" in self._settings:
+            placed = placed._replace(usual_ttl=False, ttl=int(self._settings["ttl"]))
         if spec.keep_warm:
             self._pod["metadata"]["labels"][_KIND] = kind
         for job in jobs:
@@ -132,6 +142,32 @@ class Dispatch:
         if jobs:
             with self._holding:
                 self._create(jobs, order, placed, surroundings.watched)
+
+    def _check_without_volume(self, spec: JobSpec, why: str) -> None:
+        """Such a pod waits for a client to fetch its work, which it must not do on GPUs."""
+        if (spec.resources.gpus or spec.tpus) and not self._is_attached:
+            raise SpecError(
+                "A detached job with GPUs needs somewhere to leave its work when it ends, and "
+                f"this one has no volume, since {why}. Set the target's `store`, such as "
+                "s3://BUCKET/PREFIX or pvc://CLAIM; or stay attached, with `run`."
+            )
+
+    def _create_volume(self, job: Record, placed: Placed) -> str | None:
+        """Returns its name, if the job is to have one and may."""
+        if not (size := self._terms.volume.size):
+            return None
+        placed._replace(unfinished=True, volume=job_name(job.id)).write(self._home, job.id)
+        try:
+            volumes.create(self._api, job.id, size, self._home.identity())
+        except Refused as refusal:
+            self._check_without_volume(job.spec, f"it cannot be claimed ({str(refusal)[:-1]})")
+            return None
+        return job_name(job.id)
+
+    def _with_volume(self, order: Order, volume: str | None) -> Order:
+        if not volume:
+            return order
+        return order._replace(store=f"pvc://{volume}", volume_size=self._terms.volume.size)
 
     def _bake(self, job: Record) -> str | None:
         """With a registry, the environment goes in the image. Returns its folder there."""
@@ -166,15 +202,23 @@ class Dispatch:
                 sent = Upload(self._home, desk, self._progress, patient=False).send_files([job])
             except TargetError:  # It has just left, or is not ours to enter.
                 continue
-            placed._replace(host=pod["metadata"]["labels"][JOB]).write(self._home, job.id)
-            given = order._replace(record=job.to_json(), sent=sent)._asdict()
+            volume = volumes.of_pod(pod)
+            if self._terms.volume.size and not (
+                volume and volumes.share(self._api, volume, job.id)
+            ):
+                continue
+            host = pod["metadata"]["labels"][JOB]
+            placed._replace(host=host, volume=volume).write(self._home, job.id)
+            given = self._with_volume(order, volume)._replace(record=job.to_json(), sent=sent)
             try:
-                if desk.call("call", DESK, {}, "take", job.id, given):
+                if desk.call("call", DESK, {}, "take", job.id, given._asdict()):
                     return True
             except Unreachable:
                 raise
             except TargetError:  # It may have taken the job before it went, so none other may.
                 return True
+            if volume:
+                volumes.release(self._api, volume, job.id, may_be_warm=True)
         return False
 
     def _shipper(self, store: Store) -> Shipper:
@@ -203,7 +247,8 @@ class Dispatch:
         made = []
         for job in jobs:
             own = shipper.ship_own(self._home, job) if shipper and not calls[job.id] else []
-            given = order._replace(
+            volume = self._create_volume(job, placed._replace(host=job.id))
+            given = self._with_volume(order, volume)._replace(
                 record=job.to_json(), sent=cargo.sent, crates=[*crates, *own], delivered=delivered
             )
             secrets = _secrets(
@@ -215,10 +260,13 @@ class Dispatch:
                 file: name for name, files in {**shared, **secrets}.items() for file in files
             }
             placed = placed._replace(host=job.id, delivered=delivered, secrets=[*secrets, *shared])
+            placed = placed._replace(volume=volume)
             placed._replace(unfinished=True).write(self._home, job.id)
             if shipper:
                 shipper.kept_for(job.id, given.crates)
             body = manifest.job_of(job, self._pod, self._settings, parcels)
+            if volume:
+                volumes.attach(body, volume, self._settings)
             body["metadata"]["labels"][OWNER] = self._home.identity()
             made.append((job, placed, owner(self._api.create("jobs", body))))
             self._put(secrets, [made[-1][2]])

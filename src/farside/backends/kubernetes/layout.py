@@ -21,6 +21,9 @@ STORE_LOGIN = f"{TOP}/login"
 IDLE = f"{HOME}/idle"
 FETCHING = f"{HOME}/fetching"  # Touched by a client that reads.
 
+# In an attempt's folder: the manifest of what a client is to fetch.
+OFFER = "offer.json"
+
 # Beside 0, how the pod's process exits. The Job's failure policy reads these.
 FAILED = 1
 AGAIN = 75
@@ -28,7 +31,7 @@ GAVE_WAY = 76  # The job's other pods did not come, so this one is to be made ag
 STOPPED = 143
 
 CANCEL = "farside/cancel-"  # With a job's id, an annotation of its pod.
-CARRIED = MIB  # Of result and outputs, how much goes through the pod's log.
+CARRIED = MIB  # Of result and files, how much goes through the pod's log.
 DESK = "farside.backends.kubernetes.lodging:Lodging"
 
 
@@ -58,3 +61,4 @@ class Order(NamedTuple):
     token: str = ""  # By which the pods of a job on several nodes know each other.
     delivered: bool = False  # Whether a client will bring its files once the pod runs.
     recipients: Recipients | None = None
+    volume_size: int | None = None  # If its store is a volume of its own.

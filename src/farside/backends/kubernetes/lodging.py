@@ -5,13 +5,13 @@ from __future__ import annotations
 import contextlib
 import os
 from collections.abc import Mapping, Sequence
-from typing import Any, BinaryIO
+from typing import Any
 
 from farside.agent.attendant import enclosure_of, launch_of
 from farside.agent.home import Home
+from farside.backends.job_folders import JobFolders
 from farside.backends.kubernetes.layout import CLAIM, FETCHING, IDLE
-from farside.backends.mirror import listing
-from farside.backends.seam import File, Visit
+from farside.backends.seam import Visit
 from farside.model.errors import TargetError
 from farside.runner.files import discard, write_json
 from farside.stores.folder import Folder
@@ -26,19 +26,11 @@ def word_on(home: Home, job: str) -> str:
     return f"{home.path}/word-{job}"
 
 
-class Lodging:
+class Lodging(JobFolders):
     def __init__(self, home: Home, url: str, settings: Mapping[str, object]) -> None:
         self._home = home
         with contextlib.suppress(OSError), open(FETCHING, "ab"):
             os.utime(FETCHING)
-
-    def open(self, job: str, name: str, offset: int = 0) -> BinaryIO:
-        file = open(self._home.job(job) / name, "rb")  # noqa: SIM115
-        file.seek(offset)
-        return file
-
-    def files(self, job: str, folder: str) -> dict[str, File]:
-        return {n: File(*facts) for n, facts in listing(self._home.job(job) / folder).items()}
 
     def visit(self, job: str, command: Sequence[str], *, terminal: bool) -> Visit:
         grant = self._home.job(job).progress().granted

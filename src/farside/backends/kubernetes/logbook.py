@@ -11,17 +11,19 @@ import itertools
 import os
 import sys
 import time
+from collections.abc import Collection, Mapping
 
 from farside.backends.kubernetes.layout import CARRIED
-from farside.backends.mirror import WHOLE, Summary
+from farside.backends.sync.node.summary import Summary
 from farside.runner.files import json_line, read_bytes, write_json
-from farside.runner.folder import METRICS, OUTPUT, OUTPUTS, SUMMARY, JobFolder, in_attempt
+from farside.runner.folder import FILES, METRICS, OUTPUT, SUMMARY, JobFolder, in_attempt
 from farside.runner.output import frame, whole_frames
+from farside.runner.workdir.archive import LISTING, Archive
 
 _numbers = itertools.count(1)
 _STEP = 2**22
 _REPEAT = 20.0  # Seconds. A log that has been rotated must say again how things stand.
-_MOST_NAMED = 500
+_MOST_LISTED = 2000
 
 
 def _text(data: bytes) -> str:
@@ -33,7 +35,7 @@ class Logbook:
         self._folder, self._attempt = folder, attempt
         self._job = os.path.basename(folder.path)
         self._offsets = {OUTPUT: 0, METRICS: 0}
-        self._last: Summary = {}
+        self._last: Summary | None = None
         self._repeat_at = 0.0
 
     def _write(self, **facts: object) -> None:
@@ -57,39 +59,61 @@ class Logbook:
         sys.stdout.buffer.flush()
         return self._offsets != before
 
-    def carry(self, told: Summary) -> dict[str, int]:
-        """Write the small files that an attempt has left, and return the sizes of the others."""
-        sizes = {in_attempt(self._attempt, n): s for n, s in told["sizes"].items() if n in WHOLE}
-        sizes |= {f"{OUTPUTS}/{name}": size for name, (size, _) in told[OUTPUTS].items()}
-        room = CARRIED
-        for name, size in list(sizes.items()):
-            if (cost := size + 200) <= room + 4096:
-                data = base64.b64encode(read_bytes(self._folder / name)).decode()
-                self._write(file=name, data=data)
-                room -= cost
-                del sizes[name]
-        return sizes
+    def carry(
+        self, whole: Mapping[str, int], archive: Archive, first: Collection[str]
+    ) -> dict[str, int]:
+        """Write as much as fits of what an attempt has left, and return the sizes of the rest.
 
-    def tell(self, told: Summary, *, stored: bool = False) -> None:
-        """Write a summary, if it has news. It claims no more of a file than has been relayed."""
-        due = time.monotonic() > self._repeat_at
-        if due or told.get("offer") or told["events"] != self._last.get("events"):
-            self._last, self._repeat_at = told, time.monotonic() + _REPEAT
-            told = {**told, "sizes": {**told["sizes"], **self._offsets}, "checkpoint": None}
-            if stored and len(told.get(OUTPUTS, ())) > _MOST_NAMED:
-                told[OUTPUTS] = None
-            with contextlib.suppress(OSError):
-                write_json(self._folder / SUMMARY, told)
-            self._write(**told)
-            sys.stdout.buffer.flush()
+        `whole` has the sizes of its own files. Of the job's files, those named `first` go first.
+        """
+        sizes = dict(whole)
+        for name in sorted(archive.names(), key=lambda name: name not in first):
+            sizes[name] = archive.manifest[name].size
+        room = CARRIED + 4096
+        left = {}
+        for name, size in sizes.items():
+            cost = size + len(name) + 200
+            if cost > room:
+                left[name] = size
+            elif name in whole:
+                room -= cost
+                self._write_file(name, read_bytes(self._folder / in_attempt(self._attempt, name)))
+            else:
+                room -= cost
+                self._write_file(f"{FILES}/{name}", read_bytes(self._folder / name))
+        if len(archive.manifest) > _MOST_LISTED:
+            carried = {name: archive.manifest[name] for name in sizes.keys() - {*left, *whole}}
+            left.update(dict.fromkeys(archive.manifest.keys() - sizes.keys(), 0))
+            archive = archive._replace(manifest=carried, complete=False)
+        self._write_file(f"{FILES}/{LISTING}", json_line(archive.to_json()))
+        return left
+
+    def _write_file(self, name: str, data: bytes) -> None:
+        self._write(file=in_attempt(self._attempt, name), data=base64.b64encode(data).decode())
+
+    def _as_relayed(self, summary: Summary) -> Summary:
+        """A summary claims no more of a file than has been written to the log."""
+        return summary._replace(sizes={**summary.sizes, **self._offsets})
+
+    def tell(self, summary: Summary) -> None:
+        """Write a summary, if it has news."""
+        is_due = time.monotonic() > self._repeat_at
+        is_known = self._last is not None and summary.events == self._last.events
+        if is_known and not is_due and not summary.offer:
+            return
+        self._last = summary
+        self._repeat_at = time.monotonic() + _REPEAT
+        told = self._as_relayed(summary).to_json()
+        with contextlib.suppress(OSError):
+            write_json(self._folder / SUMMARY, told)
+        self._write(**told)
+        sys.stdout.buffer.flush()
 
     def sign_off(self, last: Summary | None = None) -> None:
         """The ending goes in the pod's status too, where rotation cannot reach it."""
         last = last or self._last
-        events = {name: lines[-1:] for name, lines in last["events"].items()}
-        told: Summary = {**last, "job": self._job, "events": events, "checkpoint": None}
-        told["sizes"] = {**told["sizes"], **self._offsets}
-        if len(data := json_line(told)) > 4096:
-            data = json_line({**told, OUTPUTS: None})
+        assert last is not None
+        events = {name: lines[-1:] for name, lines in last.events.items()}
+        told = self._as_relayed(last._replace(events=events)).to_json()
         with contextlib.suppress(OSError), open("/dev/termination-log", "wb") as file:
-            file.write(data)
+            file.write(json_line({**told, "job": self._job}))

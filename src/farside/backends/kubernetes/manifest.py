@@ -63,6 +63,12 @@ def check_version(spec: JobSpec, version: str) -> None:
             )
 
 
+def owner(job: Json) -> Json:
+    """The reference by which an object goes with a Job."""
+    named = {key: job["metadata"][key] for key in ("name", "uid")}
+    return {"apiVersion": "batch/v1", "kind": "Job", **named}
+
+
 def _literal(text: str) -> str:
     return text.replace("$", "$$")
 
@@ -203,6 +209,10 @@ def pod_of(spec: JobSpec, settings: Settings, fit: Fit, kit: str) -> Json:
     fetches = any(map(is_remote, spec.inputs.values()))
     claims = {volume["name"] for volume in pod.volumes if "persistentVolumeClaim" in volume}
     writes = any(mount["name"] in claims and not mount.get("readOnly") for mount in pod.mounts)
+    for volume in pod.volumes:  # Or `fsGroup` would change the group of all of its files.
+        mounts = (mount for mount in pod.mounts if mount["name"] == volume["name"])
+        if volume["name"] in claims and all(mount.get("readOnly") for mount in mounts):
+            volume["persistentVolumeClaim"]["readOnly"] = True
     legacy = any(name.startswith("cloud-tpus") for name in fit.devices)
     software = settings.get("tpu_software", "2.12") if legacy else None
     template = {
@@ -351,17 +361,18 @@ def job_of(record: Record, pod: Json, settings: Settings, parcels: Mapping[str, 
     if spec.node_count > 1:
         pod["spec"]["subdomain"] = job_name(record.id)
     about = {"farside/name": record.name}
-    job = {
+    job: Json = {
         "apiVersion": "batch/v1",
         "kind": "Job",
         "metadata": {"labels": labels, "annotations": about},
         "spec": {
             "suspend": True,
-            "ttlSecondsAfterFinished": int(settings.get("ttl", TTL)),
             "podFailurePolicy": _failure_policy(spec),
             "template": pod,
         },
     }
+    if store_of(settings):  # Otherwise it stays until a client has fetched its ending.
+        job["spec"]["ttlSecondsAfterFinished"] = int(settings.get("ttl", TTL))
     return for_attempt(job, record, 1, {})
 
 

@@ -20,15 +20,18 @@ from farside.agent.home import Home, runtime_folder
 from farside.backends.kubernetes.api import Api, Json, Refused
 from farside.backends.kubernetes.channel import Entrance
 from farside.backends.kubernetes.diagnosis import age_of, is_cut_off, is_over, state_of
-from farside.backends.kubernetes.layout import DESK, HOME
+from farside.backends.kubernetes.layout import DESK, HOME, OFFER
 from farside.backends.kubernetes.manifest import main_container
 from farside.backends.kubernetes.pods import pods_at
-from farside.backends.replica import Replica
 from farside.backends.session import Session, session_at
+from farside.backends.sync.node.summary import Summary
+from farside.backends.sync.replica import Replica
+from farside.backends.sync.sources import RpcSource
 from farside.model.errors import Error, TargetError
 from farside.runner.files import discard, json_lines, read_bytes, write_json
 from farside.runner.folder import METRICS, OUTPUT, RECORD, SUMMARY, in_attempt
 from farside.runner.output import frame
+from farside.runner.workdir.archive import Archive
 from farside.stores.jobs import is_id
 
 _MOST_FOLLOWED = 32
@@ -38,6 +41,11 @@ _PATIENCE = 120.0  # Seconds after a pod's end, for a node that does not give it
 def desk_in(api: Api, pod: Json) -> Session:
     way = pod["metadata"]["name"], main_container(pod)["command"][0]
     return session_at(Entrance(f"the pod {way[0]}", api, lambda: way), HOME)
+
+
+def source_in(api: Api, pod: Json, job: str) -> RpcSource:
+    """A job's own folder, in a pod that is running."""
+    return RpcSource(partial(desk_in, api, pod), DESK, job, patient=False)
 
 
 def whole_second(stamp: bytes) -> str:
@@ -111,8 +119,8 @@ class Reader:
         if not self._number and age > 5:  # Its log has just been rotated.
             self._misses = 1
         if self._caught_up.get(job, 0) < (misses := self._misses):
-            with contextlib.suppress(TargetError):
-                for told in json_lines(self._live(job, SUMMARY, 0, -1) or b""):
+            with contextlib.suppress(TargetError, FileNotFoundError):
+                for told in json_lines(source_in(self._api, self._pod, job).read(SUMMARY)):
                     self._take({**told, "job": job})
             self._caught_up[job] = misses
         return True
@@ -167,33 +175,35 @@ class Reader:
             if "n" not in told and "events" in told:
                 self._take(told)
 
-    def _live(self, job: str, name: str, offset: int, size: int) -> bytes | None:
-        data: bytes | None = desk_in(self._api, self._pod).call(
-            "read", DESK, job, name, offset, size
-        )
-        return data
-
     def _take(self, said: Json) -> None:
         job, attempt = said["job"], int(said["attempt"])
         if not is_id(job) or not os.path.exists(self._home.job(job) / RECORD):
             return
-        if (replica := self._replica(job)).settled:
+        if (replica := self._replica(job)).is_fetched:
             return
-        live = None if is_over(self._pod) else partial(self._live, job)
+        live = None if is_over(self._pod) else source_in(self._api, self._pod, job)
         if "stream" in said:
             data = frame(said["stream"], _bytes(said["text"]))
-            replica.add(in_attempt(attempt, OUTPUT), said["at"], data, live)
+            replica.add(attempt, OUTPUT, said["at"], data, live)
         elif "metrics" in said:
-            replica.add(in_attempt(attempt, METRICS), said["at"], _bytes(said["metrics"]), live)
+            replica.add(attempt, METRICS, said["at"], _bytes(said["metrics"]), live)
         elif "file" in said:
             replica.keep(said["file"], base64.b64decode(said["data"]))
         else:
-            with contextlib.suppress(TargetError, OSError):  # The pod will then say what was lost.
-                if live and (offer := said.get("offer")):
-                    replica.take(attempt, offer, live)
+            summary = Summary.from_json(said)
+            if live and summary.offer:
+                with contextlib.suppress(TargetError, OSError):  # The pod offers it again.
+                    replica.take_offer(summary, _offered(live, attempt), live)
                     desk_in(self._api, self._pod).call("call", DESK, {}, "say", job, {})
-            replica.hear(said, live)
+            replica.apply_summary(summary, live)
             pods_at(self._api).announce([job])
+
+
+def _offered(live: RpcSource, attempt: int) -> Archive:
+    try:
+        return Archive.from_json("", json.loads(live.read(in_attempt(attempt, OFFER))))
+    except FileNotFoundError:  # A pod of format 1 offers all that it has.
+        return Archive("", live.manifest(attempt), "/")
 
 
 def _bytes(text: str) -> bytes:

@@ -14,6 +14,8 @@ _NEEDED = {
     ("", "events"): ["list"],
     ("", "services"): ["create", "patch"],
 }
+# Without these a job has no volume, which it needs only where there is no store.
+_FOR_VOLUMES = {("", "persistentvolumeclaims"): ["create", "list", "patch", "delete"]}
 _REVIEWS = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews"
 
 
@@ -38,7 +40,7 @@ def lacking(api: Api) -> list[str]:
 def role(namespace: str) -> Json:
     rules = [
         {"apiGroups": [g], "resources": [name], "verbs": verbs}
-        for (g, name), verbs in _NEEDED.items()
+        for (g, name), verbs in {**_NEEDED, **_FOR_VOLUMES}.items()
     ]
     about = {"name": "farside", "namespace": namespace}
     return {

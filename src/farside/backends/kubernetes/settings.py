@@ -94,6 +94,11 @@ def _pod(value: object) -> object:
     return value
 
 
+def _volume(value: object) -> int:
+    """A size, or 0 for none."""
+    return 0 if str(value).lower() in ("false", "no", "off") else parse_size(value)
+
+
 # Those that a job's `kubernetes` option can also set.
 OF_A_JOB: Parsers = {
     "service_account": _name,
@@ -111,6 +116,7 @@ OF_A_JOB: Parsers = {
     "tpu_software": text,
     "ttl": parse_duration,
     "grace": lambda value: parse_duration(value, zero=True),
+    "volume": _volume,
     "pod": _pod,
 }
 _OF_A_TARGET: Parsers = {

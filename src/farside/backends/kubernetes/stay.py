@@ -10,7 +10,6 @@ import signal
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import replace
 
 from farside.agent.entry import Entry
 from farside.agent.gpus import Gpu
@@ -22,24 +21,23 @@ from farside.agent.needs import Pool
 from farside.agent.outbox import Letter, send_now
 from farside.agent.ticket import Ticket
 from farside.backends.kubernetes import layout
+from farside.backends.kubernetes.handover import Handover
 from farside.backends.kubernetes.layout import Order
 from farside.backends.kubernetes.logbook import Logbook
-from farside.backends.kubernetes.unpacking import Unpacking, await_word
-from farside.backends.mirror import Mirror, Summary, listing, resume_at, summary
+from farside.backends.kubernetes.unpacking import Unpacking
+from farside.backends.sync.node.mirror import Mirror
+from farside.backends.sync.node.restore import resume_at
+from farside.backends.sync.node.summary import summarize
 from farside.model.errors import Error
 from farside.model.record import Record
 from farside.model.spec import Options
 from farside.model.status import Reason, State, Status
-from farside.model.units import count_of, format_size
 from farside.runner import endings
-from farside.runner.files import append, discard, json_lines, read_bytes, stamp, write_json
+from farside.runner.files import append, discard, read_bytes, stamp, write_json
 from farside.runner.folder import (
-    AGENT_EVENTS,
     NOTICES,
     OUTPUT,
-    OUTPUTS,
-    RESULT,
-    RUNNER_EVENTS,
+    WORK,
     in_attempt,
 )
 from farside.runner.launch import Muster, Surroundings
@@ -49,10 +47,8 @@ from farside.runner.output import note
 from farside.runner.processes import send
 from farside.runner.relocated import Scheduled
 from farside.runner.room import log_exception
+from farside.runner.workdir.ending import prune
 from farside.staging.reporter import Reporter
-
-# Seconds for a client to show itself, if there is more to fetch than the log can carry.
-_OFFER_WITH_GPUS, _OFFER = 5.0, 20.0
 
 
 class Tenancy:
@@ -109,9 +105,10 @@ class Stay:
         write_json(home.ticket(record.id), ticket.to_json())
         self._job = Entry.of(folder, ticket)
         self._job.progress = folder.progress()
-        self._logbook, self._mirror = Logbook(folder, attempt), list[Mirror]()
+        self._logbook = Logbook(folder, attempt)
+        self._mirror: Mirror | None = None
         self._annotations: object = None
-        self._told: Summary = {}
+        self._summary = summarize(folder, attempt, over=False)
         self._over = threading.Event()
 
     def _note(self, sentence: str) -> None:
@@ -129,7 +126,7 @@ class Stay:
                 return
             if self._logbook.relay():
                 active = time.monotonic()
-            self._logbook.tell(summary(self.folder, self._attempt, over=False))
+            self._logbook.tell(summarize(self.folder, self._attempt, over=False))
 
     def _prepare(self) -> Status | None:
         """The attempt's ending, if it is not to run."""
@@ -142,8 +139,9 @@ class Stay:
                 self._job.staged = self._unpacking.unpack(self._attempt, self._leads)
                 # One that cannot be written is better told now.
                 if self._leads and (store := self._unpacking.store):
-                    (mirror := Mirror(store, self.folder, self._attempt)).copy(over=False)
-                    self._mirror.append(mirror)
+                    mirror = Mirror(store, self.folder, self._attempt, self._most_kept())
+                    mirror.copy(over=False)
+                    self._mirror = mirror
                 outcome.append(None)
             except Error as problem:
                 outcome.append(endings.not_set_up(str(problem)))
@@ -155,6 +153,11 @@ class Stay:
         (thread := threading.Thread(target=unpack, daemon=True)).start()
         self._attend(lambda seconds: thread.join(seconds) or outcome, lambda: True)  # type: ignore[func-returns-value]
         return outcome[0] if outcome else self._stopped()
+
+    def _most_kept(self) -> int:
+        """A volume must have room for one save beside the last."""
+        limit = self._job.record.spec.max_kept_size
+        return min(limit, self._order.volume_size // 2) if self._order.volume_size else limit
 
     def _stopped(self) -> Status:
         if self.folder.cancelled():
@@ -194,7 +197,8 @@ class Stay:
         began = time.monotonic()
         while not self._over.wait(min(60, 2 + (time.monotonic() - began) / 50)):
             with contextlib.suppress(Error, OSError):  # The last copy is the one that counts.
-                self._mirror[0].copy(over=False)
+                if self._mirror:
+                    self._mirror.copy(over=False)
 
     def run(self) -> int:
         """Returns what the pod should exit with."""
@@ -214,89 +218,61 @@ class Stay:
         if not self._leads:
             return self._leave(ending)
         self._hand_over()
+        self._summary = summarize(self.folder, self._attempt, over=True)
         progress = self.folder.progress()
         status = progress.ended or progress.previous
         assert status is not None
         if status.reason == Reason.PREEMPTED:  # Only the cluster knows why, and the client asks it.
-            self._told["events"] = summary(self.folder, self._attempt, over=False)["events"]
+            self._summary = self._summary.without_ending()
         self._notify()
         # Set-up that was cut short may still be going on.
         sound = progress.ended and self._job.staged and status.reason != Reason.PREEMPTED
         wanted = time.monotonic() + (self._job.record.spec.keep_warm or 0)
         self._tenancy.warm_until = max(self._tenancy.warm_until, wanted) if sound else 0
         self.repeat()
+        if self._tenancy.warm_until:
+            prune(self.folder / WORK)
         if not progress.ended:  # More memory takes a new Job.
             return layout.FAILED if status.reason == Reason.OUT_OF_MEMORY else layout.AGAIN
         stopped = layout.STOPPED if status.reason == Reason.PREEMPTED else layout.FAILED
         return 0 if status.state == State.SUCCEEDED else stopped
 
+    def _hand_over(self) -> None:
+        tenancy = self._tenancy
+        handover = Handover(
+            tenancy.home,
+            self.folder,
+            self._attempt,
+            self._order,
+            self._logbook,
+            lambda: tenancy.stopping,
+        )
+        handover.run(self._mirror, self._unpacking.earlier)
+
     def _notify(self) -> None:
         """Before the log has the ending, so that a client learns with it what is left to send."""
         if not (recipients := self._order.recipients):
             return
-        self._logbook.sign_off(self._told)  # In case the courier takes the pod past its memory.
+        self._logbook.sign_off(self._summary)  # In case the courier takes the pod past its memory.
         letter = Letter(recipients, self._order.indexes, self._unpacking.staging.uv)
         send_now(self._tenancy.home, self._job.record.id, letter)
-        if notices := summary(self.folder, self._attempt, over=True)["events"].get(NOTICES):
-            self._told["events"][NOTICES] = notices
-            for mirror in self._mirror:
-                with contextlib.suppress(Error, OSError):
-                    mirror.copy(over=True)
+        if notices := summarize(self.folder, self._attempt, over=True).events.get(NOTICES):
+            events = {**self._summary.events, NOTICES: notices}
+            self._summary = self._summary._replace(events=events)
+            with contextlib.suppress(Error, OSError):
+                if self._mirror:
+                    self._mirror.copy(over=True)
 
     def _leave(self, ending: Status | None) -> int:
         """As a node other than the first. `ending` is one that node 0 has not heard of."""
-        self._told = summary(self.folder, self._attempt, over=True)
+        self._summary = summarize(self.folder, self._attempt, over=True)
         self.repeat()
         if ending and ending.reason in (Reason.SETUP, Reason.PREEMPTED):
             return layout.FAILED if ending.reason == Reason.SETUP else layout.GAVE_WAY
         return 0 if self.folder.progress().ended else layout.AGAIN
 
-    def _hand_over(self) -> None:
-        """See that all that the attempt has left outlasts the pod, or else amend its ending."""
-        outputs = {OUTPUTS: listing(self.folder / OUTPUTS)}
-        told = {**summary(self.folder, self._attempt, over=True), **outputs}
-        left = self._logbook.carry(told)
-        if self._mirror:
-            if (problem := self._store_all()) and left:
-                self._amend(left, f"could not be stored. {problem}")
-        elif left:
-            events = summary(self.folder, self._attempt, over=False)["events"]
-            self._logbook.tell({**told, "events": events, "offer": left})
-            brief = _OFFER_WITH_GPUS if self._order.gpus[1] else _OFFER
-            patience = max(brief, self._job.record.spec.keep_warm or 0)
-            if await_word(self._tenancy.home, self._job.record.id, patience) is None:
-                cure = "Set the target's `store`, or stay attached."
-                self._amend(left, f"went with the pod, since no client came to fetch that. {cure}")
-        self._told = {**summary(self.folder, self._attempt, over=True), **outputs}
-
-    def _store_all(self) -> str | None:
-        """What went wrong, if anything."""
-        for pause in (0, 2, 10, 30):
-            time.sleep(pause * (not self._tenancy.stopping))
-            try:
-                self._mirror[0].copy(over=True)
-                return None
-            except (Error, OSError) as error:
-                problem = str(error)
-        return problem
-
-    def _amend(self, left: dict[str, int], fate: str) -> None:
-        result = any(name.startswith(in_attempt(self._attempt, RESULT)) for name in left)
-        outputs = sum(name.startswith(OUTPUTS) for name in left)
-        what = " and ".join(["result"] * result + [count_of(outputs, "output")] * bool(outputs))
-        loss = f"Its {what or 'traceback'} ({format_size(sum(left.values()))}) {fate}"
-        for file in (RUNNER_EVENTS, AGENT_EVENTS):
-            events = json_lines(read_bytes(self.folder / in_attempt(self._attempt, file)))
-            for end in (event for event in events if event["event"] == "ended"):
-                status = Status.from_json(end["status"])
-                message = f"{status.message} {loss}"
-                if status.state == State.SUCCEEDED or status.reason == Reason.EXCEPTION:
-                    status = endings.of_attempt(endings.lost(""), status.attempt, status.usage)
-                return self.folder.end(file, replace(status, message=message), end["retry"])
-        return None
-
     def repeat(self) -> None:
-        self._logbook.tell(self._told, stored=bool(self._mirror))
+        self._logbook.tell(self._summary)
 
     def sign_off(self) -> None:
         self._logbook.sign_off()

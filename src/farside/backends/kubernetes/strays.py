@@ -1,4 +1,4 @@
-"""Finds the Jobs that a state folder made and has since forgotten, in a shared namespace."""
+"""Finds the Jobs and volumes that a state folder made and has since forgotten."""
 
 from __future__ import annotations
 
@@ -7,7 +7,8 @@ from collections.abc import Iterator
 from functools import partial
 
 from farside.agent.home import Home
-from farside.backends.kubernetes.api import Api
+from farside.backends.kubernetes import volumes
+from farside.backends.kubernetes.api import Api, Json
 from farside.backends.kubernetes.manifest import JOB, OWNER
 from farside.backends.kubernetes.pods import select
 from farside.backends.kubernetes.tending import Placed
@@ -33,3 +34,20 @@ def forgotten(home: Home, api: Api) -> Iterator[Litter]:
         if is_id(id) and is_stray(id):
             about = "its job has been removed here"
             yield Litter("Job", name, api.name, about, 0, partial(delete, id, name))
+
+    def is_unneeded(claim: Json) -> bool:
+        needed = any(os.path.lexists(home.job(id) / RECORD) for id in volumes.needed_by(claim))
+        return not needed and not claim["metadata"].get("ownerReferences")
+
+    def delete_claim(name: str) -> bool:
+        path = f"{volumes.CLAIMS}/{name}"
+        claim = api.patch(path, {})
+        if claim and not is_unneeded(claim):
+            return False
+        api.delete(path)
+        return True
+
+    for claim in filter(is_unneeded, volumes.of_home(api, home.identity())):
+        if not claim["metadata"].get("deletionTimestamp"):
+            name, about = claim["metadata"]["name"], "its job has been removed here"
+            yield Litter("volume", name, api.name, about, 0, partial(delete_claim, name))

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, BinaryIO
 from farside.agent.home import Home
 from farside.backends import holding
 from farside.backends.desk import visit_program
-from farside.backends.kubernetes import claim, manifest, nodes, rights
+from farside.backends.kubernetes import claim, manifest, nodes, rights, volumes
 from farside.backends.kubernetes.api import Api, Json, api_at, kubeconfig_paths
 from farside.backends.kubernetes.channel import command_for
 from farside.backends.kubernetes.diagnosis import state_of
@@ -20,16 +20,13 @@ from farside.backends.kubernetes.fitting import fit
 from farside.backends.kubernetes.layout import CARRIED, DESK, HOME
 from farside.backends.kubernetes.members import node_of
 from farside.backends.kubernetes.pods import Listener, pods_at
-from farside.backends.kubernetes.reading import desk_in
+from farside.backends.kubernetes.reading import source_in
 from farside.backends.kubernetes.settings import OF_A_JOB, Settings, job_url, parse_target, store_of
 from farside.backends.kubernetes.tending import Placed, Round, delete_jobs
 from farside.backends.queued import check_gpu_options, check_not_warm
-from farside.backends.remote import far_file
-from farside.backends.replica import Replica
 from farside.backends.seam import (
     Absent,
     Checkup,
-    File,
     Litter,
     Machine,
     Offer,
@@ -40,14 +37,17 @@ from farside.backends.seam import (
     Waiting,
 )
 from farside.backends.settings import parse_settings
+from farside.backends.sync.replica import Replica
+from farside.backends.sync.sources import RpcSource, StoreSource
 from farside.model.errors import TargetError, Unsatisfiable
 from farside.model.record import Destination, Record
 from farside.model.spec import JobSpec, names_dockerfile
 from farside.model.units import format_size
 from farside.pack.kit import kit_key
 from farside.runner.files import discard
-from farside.runner.folder import CHECKPOINT, OUTPUTS
 from farside.runner.launch import Surroundings, python_command
+from farside.runner.workdir.manifest import Manifest
+from farside.runner.workdir.stream import FilePart, FileRequest
 from farside.stores.bucket import bucket_at, located
 
 if TYPE_CHECKING:
@@ -57,15 +57,20 @@ _REFUSED = {
     "gpu_share": "Kubernetes hands out whole GPUs",
     "priority": "set `priority_class` in the `kubernetes` option instead",
 }
-_NO_STORE = (
-    f"With no `store`, a job keeps {format_size(CARRIED)} of result and outputs and its last "
-    "10 MiB of log; more than that needs this computer to be awake when it ends."
+_NO_VOLUME = (
+    "The job has no `store`, and no volume, since {}. Beyond {} of result and files, its pod "
+    "waits for this computer to fetch them, and a retry gets its files from here."
 )
-_NO_CHECKPOINT = "With no `store`, each attempt starts with an empty `checkpoint_dir`."
 _OWN_LOGIN = (
     "Your AWS credentials go to each pod in a Secret, for the `store`. For ones that do not expire "
     "or are not yours, set `service_account`, or make the store a connection with a `secret`."
 )
+
+
+def _helper_image(job: Record | None) -> str | None:
+    """A claim's helper has the job's image, which its node is likely to have already."""
+    image = job.spec.image if job else None
+    return None if names_dockerfile(image or "") else image
 
 
 class Kubernetes:
@@ -89,19 +94,25 @@ class Kubernetes:
         return f"{self._place} {self._settings.get('store')}"
 
     def _opened(self, url: str, job: Callable[[], Record] | None = None) -> Store:
-        """A claim's helper has the job's image, which its node is likely to have already."""
         if not url.startswith("pvc:"):
             return bucket_at(url)
-        image = job().spec.image if job else None
-        image = None if names_dockerfile(image or "") else image
-        return claim.Claim(self._api, url, image, self._settings)
+        return claim.Claim(self._api, url, _helper_image(job and job()), self._settings)
+
+    def _volume(self, name: str, job: Callable[[], Record]) -> Store:
+        return volumes.Volume(self._api, f"pvc://{name}", _helper_image(job()), self._settings)
 
     def _store(self, url: str | None, job: Callable[[], Record]) -> Callable[[], Store] | None:
         return partial(self._opened, url, job) if url else None
 
     def _replica(self, job: str) -> Replica:
-        store = self._store(self._settings.get("store"), self._home.job(job).record)
-        return Replica(self._home, job, store)
+        record = self._home.job(job).record
+        store = self._store(self._settings.get("store"), record)
+        if not store and (placed := Placed.read(self._home, job)) and placed.volume:
+            store = partial(self._volume, placed.volume, record)
+        return Replica(self._home, job, StoreSource(store, job) if store else None)
+
+    def _is_fetched(self, job: str) -> bool:
+        return Replica(self._home, job, None).is_fetched
 
     def _check(self, spec: JobSpec, settings: Settings) -> None:
         check_gpu_options(spec)
@@ -139,19 +150,22 @@ class Kubernetes:
         store, way = None, dict[str, Any]()
         if connection := store_of(settings):
             store = located(connection.full_url)
+        volume = volumes.Availability(None) if store else volumes.availability(api, spec, settings)
         if store and store.startswith("pvc:"):
             pod["metadata"]["labels"][claim.LABEL] = claim.label_of(store, settings)
+        if volume.size or (store and store.startswith("pvc:")):
             # What its helper pod needs, when a later client starts one.
             way = {n: settings.get(n) for n in ("user", "python", "pull_policy", "service_account")}
             way["pull_secrets"] = ",".join(settings.get("pull_secrets", ())) or None
-        notes = [_NO_STORE] * (not store) + [_OWN_LOGIN] * passes_login(settings)
-        notes += [_NO_CHECKPOINT] * bool(spec.retries and not store)
+        notes = [_OWN_LOGIN] if passes_login(settings) else []
+        if volume.why_not:
+            notes.append(_NO_VOLUME.format(volume.why_not, format_size(CARRIED)))
         notes += ["`farside forward JOB PORT` reaches the job's ports."] * bool(spec.ports)
         offer = Offer(
             place=api.name,
             price=0.0,
             notes=(*notes, *[holding.NOTE] * bool(spec.after)),
-            detail=Terms(settings, found, pod, store, False if closed else autoscaling),
+            detail=Terms(settings, found, pod, store, False if closed else autoscaling, volume),
             destination=Destination(True, not spec.image and "python" not in settings, True, True),
             url=job_url(
                 api.context, api.namespace, kubeconfig=self._kubeconfig, store=store, **way
@@ -178,7 +192,7 @@ class Kubernetes:
         self.observe([job.id for job in jobs if job.spec.after or job.parallel])
 
     def observe(self, jobs: Sequence[str], *, waiting: bool = False) -> list[Presence]:
-        live = [job for job in jobs if not self._replica(job).settled]
+        live = [job for job in jobs if not self._is_fetched(job)]
         seen = (
             Round(self._home, self._api, self._replica, live, waiting).presences() if live else {}
         )
@@ -189,21 +203,34 @@ class Kubernetes:
 
     def _pod(self, job: str) -> Json | None:
         """The one in which the job is running."""
-        if self._replica(job).settled or not (placed := Placed.read(self._home, job)):
+        if self._is_fetched(job) or not (placed := Placed.read(self._home, job)):
             return None
         pods = pods_at(self._api).of([placed.host])[placed.host]
         running = (pod for pod in pods if state_of(pod, "job", "running") and not pod.get("gone"))
         return next((pod for pod in running if not node_of(pod)), None)
 
     def open(self, job: str, name: str, offset: int = 0) -> BinaryIO:
-        if name.startswith((OUTPUTS, CHECKPOINT)) and (pod := self._pod(job)):
-            return far_file(desk_in(self._api, pod), DESK, job, name, offset)
         return self._replica(job).open(name, offset)
 
-    def files(self, job: str, folder: str) -> dict[str, File]:
-        if pod := self._pod(job):
-            return dict(desk_in(self._api, pod).call("call", DESK, {}, "files", job, folder))
-        return self._replica(job).files(folder)
+    def _live_source(self, job: str) -> RpcSource | None:
+        """The job's own folder, once an attempt has begun there and while its pod runs."""
+        pod = self._pod(job)
+        if not pod or not self._home.job(job).progress().started:
+            return None
+        return source_in(self._api, pod, job)
+
+    def files(self, job: str) -> Manifest:
+        if live := self._live_source(job):
+            return live.manifest(0)
+        progress = self._home.job(job).progress()
+        if progress.attempt == 1 and not (progress.granted or progress.ended):
+            return {}  # Its volume has nothing yet, and a helper might keep its pod from that.
+        return self._replica(job).files()
+
+    def fetch(self, job: str, requests: Sequence[FileRequest]) -> Iterator[FilePart]:
+        if requests and (live := self._live_source(job)):
+            return live.fetch(0, requests)
+        return self._replica(job).fetch(requests)
 
     def _entered(
         self, job: str, words: Callable[[str], Sequence[str]], terminal: bool = False
@@ -227,7 +254,7 @@ class Kubernetes:
 
     def stop(self, jobs: Sequence[str]) -> None:
         for job in jobs:
-            if not self._replica(job).settled:
+            if not self._is_fetched(job):
                 self._home.job(job).cancel()
         self.observe(jobs)
 
@@ -243,6 +270,9 @@ class Kubernetes:
         shared = record().spec.keep_warm and any(other and other.host == job for other in others)
         if placed and placed.host == job and not shared:
             delete_jobs(self._api, job)
+        if placed and placed.volume:
+            may_be_warm = placed.host != job or bool(shared)
+            volumes.release(self._api, placed.volume, job, may_be_warm=may_be_warm)
         if placed and (store := self._store(self._settings.get("store"), record)):
             store().remove(f"jobs/{job}")
         discard(self._home.away(job))
@@ -284,4 +314,7 @@ class Kubernetes:
             "nodes": "not yours to list" if seen is None else str(len(seen)),
             "store": store.url if store else "none",
         }
+        if not store:
+            size, why_not = volumes.availability(api, JobSpec(), self._settings)
+            facts["volume"] = f"{format_size(size)} for each job" if size else f"none: {why_not}"
         return Checkup(facts, problems, rights.role(api.namespace))

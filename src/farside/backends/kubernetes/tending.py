@@ -15,22 +15,23 @@ from typing import NamedTuple
 from farside.agent.holds import is_being_submitted, submitting
 from farside.agent.home import Home
 from farside.backends.holding import Holding, overdue
-from farside.backends.kubernetes import diagnosis, members
+from farside.backends.kubernetes import diagnosis, members, volumes
 from farside.backends.kubernetes.api import Api, Json, Refused
 from farside.backends.kubernetes.diagnosis import Finding, age_of, is_over, state_of
 from farside.backends.kubernetes.layout import CANCEL, DESK, job_name
-from farside.backends.kubernetes.manifest import FAILURES, JOB, QUEUE, for_attempt
+from farside.backends.kubernetes.manifest import FAILURES, JOB, QUEUE, for_attempt, owner
 from farside.backends.kubernetes.pods import pods_at, select
 from farside.backends.kubernetes.reading import Reader, desk_in
-from farside.backends.replica import Replica
 from farside.backends.seam import Absent, Active, Presence, Waiting
+from farside.backends.sync.replica import Replica
 from farside.backends.upload import Upload
 from farside.model.errors import TargetError
-from farside.model.status import Status
+from farside.model.status import Reason, Status
 from farside.runner import endings
-from farside.runner.files import read_bytes, read_json, write_json
+from farside.runner.files import discard, read_bytes, read_json, write_json
 from farside.runner.folder import CANCEL as CANCELLED
-from farside.runner.folder import in_attempt
+from farside.runner.folder import RESTORED, in_attempt
+from farside.runner.workdir.archive import LISTING
 from farside.staging.cache import once
 
 _PLACED = "kubernetes.json"
@@ -55,6 +56,8 @@ class Placed(NamedTuple):
     usual_ttl: bool = True
     unfinished: bool = False  # Until all of its objects exist.
     held: bool = False  # Until `after` and `parallel` let it go.
+    volume: str | None = None  # The claim that has its files, for as long as it needs that.
+    ttl: int | None = None  # Its Job's, to be set once its ending has been fetched.
 
     def write(self, home: Home, job: str) -> None:
         write_json(home.job(job) / _PLACED, self._asdict())
@@ -64,11 +67,6 @@ class Placed(NamedTuple):
         with contextlib.suppress(FileNotFoundError):
             return cls(**read_json(home.job(job) / _PLACED))
         return None
-
-
-def owner(job: Json) -> Json:
-    named = {key: job["metadata"][key] for key in ("name", "uid")}
-    return {"apiVersion": "batch/v1", "kind": "Job", **named}
 
 
 def release(api: Api, name: str, queue: str | None) -> None:
@@ -150,6 +148,7 @@ class Tending:
         self._guest, self._all = placed.host != id, round.pods[placed.host]
         self._nodes = self._record.spec.node_count
         self._pods = _firsts(self._all)
+        self._missed_store = False
         if self._guest:
             pods_at(self._api).guests.setdefault(placed.host, set()).add(id)
 
@@ -202,9 +201,11 @@ class Tending:
         """Unless the store has a better ending, or cannot be asked."""
         over = not pod or is_over(pod) or pod.get("gone")
         try:
-            if over and not self._placed.held and (not pod or _has_run(pod)):
-                self._replica.hear_store()
+            may_have_run = not self._placed.held and (not pod or _has_run(pod))
+            if over and may_have_run and ending.reason != Reason.SETUP:
+                self._replica.apply_stored_summaries()
         except TargetError as problem:
+            self._missed_store = True
             if not self._folder.cancelled():
                 return Waiting(f"Its pod has gone, and its ending may be in its store. {problem}")
         if not self._replica.is_past(attempt):
@@ -251,7 +252,8 @@ class Tending:
             return self._of_pending(pod) or Active()
         if cancelled:
             return self._cancel(pod)
-        if self._placed.delivered and not self._folder.progress().granted:
+        needs_earlier = _attempt(pod) > 1 and not self._replica.has_source
+        if (self._placed.delivered or needs_earlier) and not self._folder.progress().granted:
             once(self._folder / in_attempt(_attempt(pod), "delivered"), partial(self._deliver, pod))
         return Active()
 
@@ -275,8 +277,21 @@ class Tending:
         with contextlib.suppress(Refused), submitting(self._round.home):
             still_here("")
             upload = Upload(self._round.home, desk, still_here, patient=False)
-            desk.call("call", DESK, {}, "say", self._id, upload.send_files([self._record]))
+            sent = upload.send_files([self._record]) if self._placed.delivered else {}
+            if not self._replica.has_source:
+                self._send_earlier_files(upload, f"{mark}.manifest")
+            desk.call("call", DESK, {}, "say", self._id, sent)
         write_json(mark, {})
+
+    def _send_earlier_files(self, upload: Upload, listing: str) -> None:
+        """Send a retry what was fetched of the attempts before it. `listing` is a free path."""
+        archive, paths = self._replica.as_archive()
+        if not archive.manifest:
+            return
+        write_json(listing, archive.to_json())
+        files = {**paths, LISTING: listing}
+        upload.send_as({f"jobs/{self._id}/{RESTORED}/{n}": path for n, path in files.items()})
+        discard(listing)
 
     def _without_pod(self, attempt: int) -> Presence | Status:
         placed = self._placed
@@ -345,20 +360,33 @@ class Tending:
     def _clear_up(self) -> None:
         """Its secrets go now. Its Job stays a little, for whoever wants to look at it."""
         names = {pod["metadata"]["labels"]["job-name"] for pod in self._pods}
+        if not names and not self._guest and self._job:
+            names = {self._job["metadata"]["name"]}
         with contextlib.suppress(Refused):  # They go with the Job in any case.
             if not self._guest:
                 self._api.delete(f"secrets/{job_name(self._id)}")
                 if self._nodes > 1 or any(map(_has_sidecar, self._pods)):  # These would stay.
                     delete_jobs(self._api, self._id)
-                for name in names if self._placed.usual_ttl else ():
-                    self._api.patch(
-                        f"jobs/{name}", {"spec": {"ttlSecondsAfterFinished": _FETCHED_TTL}}
-                    )
-        self._replica.settle()
+                ttl = _FETCHED_TTL if self._placed.usual_ttl else self._placed.ttl
+                for name in names if ttl is not None else ():
+                    self._api.patch(f"jobs/{name}", {"spec": {"ttlSecondsAfterFinished": ttl}})
+            self._release_volume()
+        self._replica.mark_fetched()
         pods_at(self._api).guests.get(self._placed.host, set()).discard(self._id)
         for pod in self._pods:
             if is_over(pod) or not (self._guest or self._record.spec.keep_warm):
                 self._reader(pod).forget()
+
+    def _release_volume(self) -> None:
+        """Give back a volume that has nothing which is not here. Any other stays until `rm`."""
+        if not (volume := self._placed.volume):
+            return
+        progress = self._folder.progress()
+        never_ran = progress.attempt == 1 and not (progress.granted or self._missed_store)
+        if never_ran or self._replica.has_everything():
+            may_be_warm = self._guest or bool(self._record.spec.keep_warm)
+            volumes.release(self._api, volume, self._id, may_be_warm=may_be_warm)
+            self._placed._replace(volume=None).write(self._round.home, self._id)
 
 
 def _has_sidecar(pod: Json) -> bool:

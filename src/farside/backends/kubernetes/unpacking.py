@@ -14,13 +14,17 @@ from farside.agent.home import Home
 from farside.backends.cargo import unload
 from farside.backends.kubernetes.layout import AGAIN, CLAIM, FETCHING, HOME, STORE_LOGIN, Order
 from farside.backends.kubernetes.lodging import word_on
-from farside.backends.mirror import restore_for, stored_summary
+from farside.backends.sync.node.restore import restore_files, restore_inputs
+from farside.backends.sync.node.stored import StoredJob
 from farside.model.attachments import is_remote
 from farside.model.errors import TargetError
 from farside.model.record import Record
 from farside.runner.files import discard, read_bytes, read_json, stamp
+from farside.runner.folder import RESTORED
 from farside.runner.launch import ROOT
 from farside.runner.stage import Staged, Staging
+from farside.runner.workdir.archive import Archive
+from farside.runner.workdir.manifest import Manifest
 from farside.staging.reporter import Reporter
 from farside.stores.folder import Folder, Store
 
@@ -57,6 +61,8 @@ class Unpacking:
         uv = f"{HOME}/tools/uv"
         self.staging = Staging("", "", None, sys.executable, None, ROOT, order.indexes, uv)
         self._sent = order.sent
+        # What the attempt began with. None if the files of earlier attempts did not come.
+        self.earlier: Manifest | None = {}
 
     def _stager(self) -> Stager:
         from farside.staging.stager import Stager
@@ -94,22 +100,39 @@ class Unpacking:
         inputs, stager = self.record.spec.inputs, self._stager()
         return {name: stager.input(name) for name, source in inputs.items() if is_remote(source)}
 
+    def _await_delivery(self) -> None:
+        """Wait for a client to bring the job's code, or what its earlier attempts left."""
+        said = await_word(self._home, self.record.id, _DELIVERY)
+        if said is None and self._order.delivered:
+            raise TargetError(
+                "Its files were to come from its submitter, which was gone when its pod "
+                "started; set the target's `store`."
+            )
+        if said is None:
+            self.earlier = None
+            self._reporter.note(
+                "This attempt starts without what earlier ones wrote, since no client brought "
+                "that; set the target's `store`."
+            )
+        elif self._order.delivered:
+            self._sent = said
+
     def unpack(self, attempt: int, leads: bool) -> Staged:
-        """A node that does not lead gets the checkpoint from the one that does."""
+        """A node that does not lead gets the job's files from the one that does."""
         home, record, order = self._home, self.record, self._order
         self.set_up()
-        if order.delivered:
-            if (said := await_word(home, record.id, _DELIVERY)) is None:
-                raise TargetError(
-                    "Its files were to come from its submitter, which was gone when its pod "
-                    "started; set the target's `store`."
-                )
-            self._sent = said
+        lacks_earlier = leads and attempt > 1 and not order.store
+        if order.delivered or lacks_earlier:
+            self._await_delivery()
         if store := self.store:
-            if leads and stored_summary(store, record.id, attempt):  # Its Job has been resumed.
+            if leads and StoredJob(store, record.id).summary(attempt):  # Its Job has been resumed.
                 os._exit(AGAIN)
             unload(store, order.crates, home)
-            restore_for(store, home, record, attempt, own=leads)
+            restore_inputs(store, home, record)
+            if leads:
+                restore_files(store, home, record, attempt)
+        if attempt > 1 and (restored := Archive.read(home.job(record.id) / RESTORED)):
+            self.earlier = restored.manifest
         fetched = json.loads(read_bytes(FETCHED_INPUTS) or "{}")
         discard(FETCHED_INPUTS)
         if "error" in fetched:

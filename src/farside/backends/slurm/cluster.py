@@ -29,6 +29,7 @@ from farside.model.spec import JobSpec, names_dockerfile
 from farside.runner.files import write_whole
 from farside.runner.launch import Muster, Surroundings, python_command
 from farside.runner.stage import Engine
+from farside.runner.workdir.manifest import Manifest
 from farside.staging.cache import key_of
 
 _HERE = __name__.rpartition(".")[0]
@@ -184,6 +185,10 @@ class Cluster(Queued):
         if not os.path.exists(self._home.job(job) / name):
             refresh(self._home.job(job))
         return super().open(job, name, offset)
+
+    def files(self, job: str) -> Manifest:
+        refresh(self._home.job(job))
+        return super().files(job)
 
     def _started(self, job: str) -> dict[str, str]:
         if not (started := self._granted(job) and self._home.job(job).progress().started):

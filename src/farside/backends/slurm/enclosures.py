@@ -10,10 +10,10 @@ from farside.backends.slurm import words
 from farside.backends.slurm.apptainer import exec_words
 from farside.model.attachments import Mount
 from farside.model.status import Status
-from farside.runner.container import lay_out, mounts_of
 from farside.runner.files import read_bytes, remove_tree
 from farside.runner.folder import HOME
 from farside.runner.launch import Launch
+from farside.runner.mounts import make_home, mounts_of
 from farside.runner.relocated import Scheduled
 
 
@@ -32,7 +32,7 @@ class Allocated(Scheduled):
 
 class _Contained(Allocated, ABC):
     def enter(self) -> None:
-        lay_out(self.launch)
+        make_home(self.launch)
         os.chdir(self.launch.workdir)
 
     @abstractmethod

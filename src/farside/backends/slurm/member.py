@@ -20,11 +20,11 @@ from farside.agent.home import Home, runtime_folder
 from farside.agent.interpreters import Interpreters
 from farside.agent.launcher import Launcher
 from farside.agent.ticket import Ticket
-from farside.backends.mirror import resume_at
 from farside.backends.slurm.handover import latest_handover, refresh
 from farside.backends.slurm.site import ask
+from farside.backends.sync.node.restore import resume_at
 from farside.model.errors import TargetError
-from farside.runner.files import discard, remove_tree, write_json
+from farside.runner.files import discard, link_or_copy, remove_tree, write_json
 from farside.runner.folder import ARGUMENTS, FUNCTION, in_attempt
 from farside.runner.launch import python_command
 from farside.runner.machine import usable_cores
@@ -95,7 +95,7 @@ def _own_home(home: Home, job: Entry, ticket: Ticket, node: int) -> Home:
     for path, source in links.items():
         os.symlink(source, path)
     for name in (FUNCTION, ARGUMENTS) if job.record.call else ():
-        os.link(job.folder / name, own.job(id) / name)
+        link_or_copy(job.folder / name, own.job(id) / name)
     write_json(own.ticket(id), ticket.to_json())
     return own
 

@@ -1,5 +1,7 @@
 """Makes every Python in a job see the job's CPU count and the project's code as it was at submit.
 
+In a local job it also logs which of the user's files are written.
+
 A job has this folder first on its PYTHONPATH, so each Python that it starts, of any version and
 in any environment, runs this file first. For that reason it imports nothing from farside.
 """
@@ -41,6 +43,8 @@ class FrozenCode:
         self._blobs = os.path.dirname(manifest)
         self._files: dict[str, dict[str, str]] = {}  # Digests by folder, then by name.
         self._real: dict[str, str] = {}
+        work = os.environ.get("FARSIDE_WORK")  # The job's own directory has the same files.
+        self._work = os.path.realpath(work) if work else ""
         try:
             folders = json.loads(_stored(manifest))["folders"]
         except ValueError:
@@ -52,7 +56,8 @@ class FrozenCode:
     def _folder(self, path: str) -> dict[str, str] | None:
         path = os.path.join(os.getcwd(), path) if not path.startswith("/") else path
         if path not in self._real:
-            self._real[path] = os.path.realpath(path)
+            real = os.path.realpath(path)
+            self._real[path] = real[len(self._work) :] if real.startswith(self._work) else real
         return self._files.get(self._real[path])
 
     def blob(self, path: object) -> str | None:
@@ -135,6 +140,15 @@ class FrozenCode:
         namespace.submodule_search_locations = [stem]
         return namespace
 
+    def serve_sources(self) -> None:
+        """Patch `tokenize.open`, with which joblib reads the code that its cache is filed under."""
+        import tokenize
+
+        def frozen_open(path: Any, mode: str) -> Any:
+            return open(self.blob(path) or path, mode)
+
+        tokenize._builtin_open = frozen_open  # type: ignore[attr-defined]
+
     def serve_tracebacks(self) -> None:
         import linecache
 
@@ -156,7 +170,8 @@ class FrozenCode:
                 trace = trace.tb_next
             if trace and trace.tb_frame.f_code.co_filename == _STAND_IN:
                 trace = trace.tb_next
-            traceback.print_exception(kind, error, trace)
+            text = "".join(traceback.format_exception(kind, error, trace))
+            print(with_real_paths(text), end="", file=sys.stderr)
 
         linecache.updatecache = frozen_update
         if sys.excepthook is sys.__excepthook__:
@@ -168,6 +183,12 @@ class FrozenCode:
         blob = self.blob(script)
         if blob and _contents(blob) != _contents(script):
             sys.path_hooks.insert(0, _Script(script, self.code(script, blob)).claim)
+
+
+def with_real_paths(traceback: str) -> str:
+    """Have a local job's traceback name the user's own files, and not the job's copies."""
+    work = os.environ.get("FARSIDE_WORK")
+    return traceback.replace(f'File "{work}/', 'File "/') if work else traceback
 
 
 def _stored(blob: str) -> bytes:
@@ -197,6 +218,7 @@ def _contents(path: str) -> bytes | None:
 
 
 _STAND_IN = "<frozen script>"
+_MOST_LOGGED = 10_000
 
 
 class _Script:
@@ -235,8 +257,42 @@ def freeze() -> FrozenCode | None:
         return None
     code = FrozenCode(manifest, os.environ["FARSIDE_CODE_ROOT"])
     code.serve_imports()
+    code.serve_sources()
     code.serve_tracebacks()
     return code
+
+
+def log_writes() -> None:
+    """Log each path in the user's project that this Python opens for writing, or renames to."""
+    attempt = os.environ.get("FARSIDE_ATTEMPT_DIR")
+    if not attempt or "FARSIDE_CODE" not in os.environ or not hasattr(sys, "addaudithook"):
+        return
+    log = f"{os.path.dirname(attempt)}/writes"
+    root = os.path.join(os.environ["FARSIDE_CODE_ROOT"], "")
+    state_folder = os.path.dirname(os.path.dirname(os.path.dirname(log))) + "/"
+    logged: set[str] = set()
+
+    def note(path: Any) -> None:
+        try:
+            path = os.path.abspath(os.fsdecode(path))
+            is_users = path.startswith(root) and not path.startswith(state_folder)
+            if is_users and path not in logged and len(logged) < _MOST_LOGGED:
+                logged.add(path)
+                with open(os.open(log, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600), "wb") as f:
+                    f.write(os.fsencode(path) + b"\0")
+        except Exception:  # A descriptor, a full disk or Python's exit must not fail the caller.
+            pass
+
+    writing = os.O_WRONLY | os.O_RDWR
+
+    def hook(event: str, arguments: tuple[Any, ...]) -> None:
+        if event == "open":
+            if arguments[2] & writing:
+                note(arguments[0])
+        elif event == "os.rename":
+            note(arguments[1])
+
+    sys.addaudithook(hook)
 
 
 def _start() -> None:
@@ -245,6 +301,7 @@ def _start() -> None:
     emulate_cpu_count()
     if code := freeze():
         code.serve_script()
+    log_writes()
     # Now run the sitecustomize that this one hid, if there is one.
     ours = sys.modules.pop(__name__)
     try:

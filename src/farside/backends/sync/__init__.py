@@ -1,0 +1,1 @@
+"""How a job on another machine comes home: its summaries, its logs and its files."""

@@ -1,0 +1,1 @@
+"""The part of that which runs beside the job."""

@@ -1,0 +1,163 @@
+"""Beside a job on a machine that will not last: copies its folder to a store as it changes.
+
+A log becomes numbered chunks, and the job's files one save after another. The attempt's summary is
+written last, and names all that a reader can count on. `replica.py` is the submitter's side.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import time
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from farside.backends.cargo import CHUNK
+from farside.backends.sync.node.stored import DATA, Index, StoredJob
+from farside.backends.sync.node.summary import GROWING, WHOLE, Summary, summarize
+from farside.backends.sync.node.uploader import Uploader
+from farside.model.errors import Error
+from farside.model.status import Status
+from farside.runner.files import append, json_line, read_bytes
+from farside.runner.folder import OUTPUT, SUMMARY, JobFolder, in_attempt
+from farside.runner.output import note
+from farside.runner.workdir.manifest import FILE
+from farside.runner.workdir.saves import Save, Saves
+
+if TYPE_CHECKING:
+    from farside.stores.folder import Store
+
+# Seconds between saves: a tenth of the attempt's age, within these bounds.
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 1.0, 60.0
+
+
+def add_to_message(folder: JobFolder, attempt: int, sentence: str) -> None:
+    """Add a sentence to the message of an attempt that has ended."""
+
+    def longer(status: Status) -> Status:
+        return replace(status, message=f"{status.message.rstrip('.')}. {sentence}")
+
+    folder.amend(attempt, longer)
+
+
+class Mirror:
+    """`copy` is safe to repeat. `limit` bounds the files that no option names."""
+
+    def __init__(self, store: Store, folder: JobFolder, attempt: int, limit: int) -> None:
+        self._job = StoredJob(store, os.path.basename(folder.path))
+        self._folder = folder
+        self._attempt = attempt
+        self._limit = limit
+        self._offsets = dict.fromkeys(GROWING, 0)
+        self._stored_whole: set[str] = set()
+        self._last_summary = b""
+        self._saves: Saves | None = None
+        self._index = Index({}, {})
+        self._index_key: str | None = None
+        self._objects: set[str] = set()  # All that the store may have of the job's files.
+        self._spared: set[str] = set()  # Those of the save before, which a client may be reading.
+        self._began = self._next_save = time.monotonic()
+        self._said: set[str] = set()
+        self.final_save: Save | None = None
+
+    def copy(self, *, over: bool) -> Summary:
+        """Returns the summary that it has stored. Raises what the store does."""
+        if self._saves is None:
+            self._saves = self._go_on_from_last_attempt()
+        if over and self.final_save is None:
+            self._save_last(self._saves)
+        elif not over and time.monotonic() > self._next_save:
+            self._save_meanwhile(self._saves)
+        summary = self._copy_logs(summarize(self._folder, self._attempt, over=over))
+        summary = summary._replace(index_key=self._index_key)
+        text = json_line(summary.to_json())
+        if text != self._last_summary:
+            self._job.store.put(self._job.prefix + in_attempt(self._attempt, SUMMARY), text)
+            self._last_summary = text
+        if over:
+            self._spared.clear()
+        self._delete_unused()
+        return summary
+
+    def _go_on_from_last_attempt(self) -> Saves:
+        self._index_key, self._index = self._job.last_index(self._attempt - 1)
+        if self._attempt > 1:  # With what it was sending when it was killed.
+            stored = self._job.store.sizes(self._job.prefix + DATA)
+            self._objects = {f"{DATA}/{name}" for name in stored}
+        return Saves(self._folder, self._attempt, self._index.manifest, self._limit)
+
+    def _save_meanwhile(self, saves: Saves) -> None:
+        """A save that fails is said, and holds up neither the log nor the summary."""
+        began = time.monotonic()
+        try:
+            if saves.is_ready():
+                self._say_once("limit", saves.describe_loss(self._save(saves, over=False)))
+        except (Error, OSError) as problem:
+            cause = str(problem).rstrip(".")
+            self._say_once("failure", f"Its files could not be saved just now: {cause}.")
+        now = time.monotonic()
+        pause = max((now - self._began) / 10, 4 * (now - began))
+        self._next_save = now + min(max(pause, _SHORTEST_PAUSE), _LONGEST_PAUSE)
+
+    def _save_last(self, saves: Saves) -> None:
+        if not saves.is_ready():  # The attempt never began, so the save before it stands.
+            return
+        self.final_save = self._save(saves, over=True)
+        if loss := saves.describe_loss(self.final_save):
+            add_to_message(self._folder, self._attempt, loss)
+
+    def _say_once(self, topic: str, sentence: str | None) -> None:
+        if sentence and topic not in self._said:
+            self._said.add(topic)
+            append(self._folder / in_attempt(self._attempt, OUTPUT), note(sentence))
+
+    def _save(self, saves: Saves, *, over: bool) -> Save:
+        with contextlib.closing(Uploader(self._job, self._index, self._objects)) as uploader:
+            save = saves.make(uploader.add, over=over)
+            uploader.finish()
+        chunks = {
+            name: uploader.chunks[name] if name in save.copied else self._index.chunks[name]
+            for name, entry in save.manifest.items()
+            if entry.kind == FILE
+        }
+        if (save.manifest, chunks) != (self._index.manifest, self._index.chunks):
+            record = self._folder.record()
+            index = Index(save.manifest, chunks, record.cwd, record.spec.outputs)
+            key = f"{DATA}/index-{os.urandom(8).hex()}"
+            self._objects.add(key)
+            self._job.store.put(self._job.prefix + key, index.to_bytes())
+            self._spared = self._in_use()
+            self._index_key, self._index = key, index
+        saves.last = save
+        return save
+
+    def _in_use(self) -> set[str]:
+        return {*self._index.keys(), self._index_key or ""}
+
+    def _delete_unused(self) -> None:
+        """Call only once the summary names the present index."""
+        with contextlib.suppress(Error, OSError):  # They only take room.
+            for key in self._objects - self._in_use() - self._spared:
+                self._job.store.delete(self._job.prefix + key)
+                self._objects.remove(key)
+
+    def _copy_logs(self, summary: Summary) -> Summary:
+        """Store the attempt's own files, and return the summary with the sizes that are stored."""
+        sizes = dict(summary.sizes)
+        for file, size in summary.sizes.items():
+            name = in_attempt(self._attempt, file)
+            if file not in WHOLE:
+                sizes[file] = self._copy_growing(name, file, size)
+            elif file not in self._stored_whole:
+                self._job.store.put(self._job.prefix + name, self._folder / name)
+                self._stored_whole.add(file)
+        return summary._replace(sizes=sizes)
+
+    def _copy_growing(self, name: str, file: str, size: int) -> int:
+        while (offset := self._offsets[file]) < size:
+            data = read_bytes(self._folder / name, offset, min(CHUNK, size - offset))
+            if not data:  # Metrics past their limit have been cut back.
+                return offset
+            self._job.store.put(f"{self._job.prefix}{name}/{offset:015}", data)
+            self._offsets[file] += len(data)
+        return size

@@ -1,0 +1,86 @@
+"""Makes a job's folder on a machine that has never seen it, with what the store has of it."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING
+
+from farside.agent.home import Home
+from farside.backends.sync.node.stored import Index, StoredJob
+from farside.model.attachments import RESUMED, job_of
+from farside.model.errors import TargetError
+from farside.model.record import Record
+from farside.model.spec import Options
+from farside.runner import endings
+from farside.runner.files import remove_tree, write_json, write_whole
+from farside.runner.folder import AGENT_EVENTS, OUTPUTS, PASSING, RECORD, RESTORED, in_attempt
+from farside.runner.workdir.archive import Archive
+from farside.runner.workdir.manifest import REMOVED
+from farside.runner.workdir.stream import FileRequest
+from farside.runner.workdir.view import FileView
+from farside.staging.cache import once
+from farside.staging.job_inputs import cache_entry
+
+if TYPE_CHECKING:
+    from farside.stores.folder import Store
+
+
+def resume_at(home: Home, job: Record, attempt: int, overrides: Options) -> None:
+    """Make a job's folder here, with the attempts before this one marked as over."""
+    folder = home.job(job.id)
+    home.make(folder / in_attempt(attempt).rstrip("/"))
+    write_json(folder / RECORD, job.to_json())
+    write_whole(folder / PASSING, [])
+    for number in range(1, attempt):  # How they really ended is known to the submitter.
+        folder.make(in_attempt(number))
+        folder.end(AGENT_EVENTS, replace(endings.lost(""), attempt=number), overrides)
+
+
+def restore_files(store: Store, home: Home, job: Record, attempt: int) -> None:
+    """Fetch what the job's last attempt left; or if it has left nothing, what it resumes from."""
+    source = StoredJob(store, job.id)
+    _, index = source.last_index(attempt - 1)
+    other = job.spec.resume_from
+    if not index.manifest and other and RESUMED not in job.spec.inputs:
+        source = StoredJob(store, other)
+        _, index = source.last_index(source.last_attempt())
+        if not index.manifest:
+            raise TargetError(f"The store has no files of job {other}, which it resumes from.")
+        written = {name: e for name, e in index.manifest.items() if e.kind != REMOVED}
+        index = index._replace(manifest=written)
+    if index.manifest:
+        _fetch(source, index, home.job(job.id) / RESTORED)
+
+
+def restore_inputs(store: Store, home: Home, job: Record) -> None:
+    """Fetch into the cache the files of other jobs that are among a job's inputs."""
+    for other, path in filter(None, map(job_of, job.spec.inputs.values())):
+        once(cache_entry(home, other, path), partial(_fetch_input, store, other, path))
+
+
+def _fetch_input(store: Store, job: str, path: str, folder: str) -> None:
+    source = StoredJob(store, job)
+    _, index = source.last_index(source.last_attempt())
+    wanted = FileView(index.manifest, index.cwd, index.outputs).as_input(path)
+    if path and not wanted:
+        raise TargetError(f"Job {job} has no output {path!r}, which is among its inputs.")
+    # As the files of an `output_dir`, they have the paths that the input gives them.
+    names = {f"{OUTPUTS}/{each}": name for each, name in wanted.items()}
+    manifest = {new: index.manifest[name] for new, name in names.items()}
+    chunks = {new: index.chunks[name] for new, name in names.items()}
+    _fetch(source, Index(manifest, chunks), archive := f"{folder}.archive")
+    os.makedirs(f"{archive}/{OUTPUTS}", exist_ok=True)
+    os.rename(f"{archive}/{OUTPUTS}", folder)
+    remove_tree(archive)
+
+
+def _fetch(source: StoredJob, index: Index, path: str) -> None:
+    remove_tree(path)
+    archive = Archive(path, index.manifest, index.cwd)
+    try:
+        archive.fill(source.parts(index, map(FileRequest, archive.names())))
+    except FileNotFoundError as problem:
+        job = os.path.basename(source.prefix.rstrip("/"))
+        raise TargetError(f"The store lacks a file of job {job}: {problem}.") from None

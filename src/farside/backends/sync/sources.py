@@ -1,0 +1,155 @@
+"""Where a client gets what it lacks of a job: from the job's own folder, or from its store."""
+
+from __future__ import annotations
+
+import io
+import os
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any, BinaryIO, Protocol
+
+from farside.backends.cargo import chunks
+from farside.backends.sync.node.stored import Index, StoredJob
+from farside.backends.sync.node.summary import GROWING, Summary
+from farside.runner.files import json_line
+from farside.runner.folder import NOTICES, OUTPUT, in_attempt
+from farside.runner.workdir.manifest import Manifest, checked_name
+from farside.runner.workdir.stream import FilePart, FileRequest, stream_parts
+
+if TYPE_CHECKING:
+    from farside.backends.session import Session
+    from farside.stores.folder import Store
+
+_FIRST_READ, _LATER_READS = 2**20, 2**22
+
+
+class Source(Protocol):
+    """Any method raises `TargetError` if the source cannot be reached."""
+
+    is_metered: bool  # Whether reads are slow or paid for, so that a log is worth keeping here.
+
+    def open(self, attempt: int, file: str, offset: int = 0) -> BinaryIO:
+        """One of an attempt's own files. Raises `FileNotFoundError`."""
+
+    def manifest(self, attempt: int) -> Manifest:
+        """The job's files, as its latest attempt has them. That is no later than `attempt`."""
+
+    def fetch(self, attempt: int, requests: Sequence[FileRequest]) -> Iterator[FilePart]:
+        """Some of those files, each whole before the next, in any order."""
+
+
+class _Pieces(io.RawIOBase):
+    def __init__(self, pieces: Iterator[bytes]) -> None:
+        self._pieces = pieces
+        self._rest = memoryview(b"")
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        if not self._rest:
+            self._rest = memoryview(next(self._pieces, b""))
+        size = min(len(buffer), len(self._rest))
+        buffer[:size] = self._rest[:size]
+        self._rest = self._rest[size:]
+        return size
+
+
+def _as_file(pieces: Iterator[bytes]) -> BinaryIO:
+    return io.BufferedReader(_Pieces(pieces))
+
+
+class RpcSource:
+    """A job's own folder, on a server, a cluster or a running pod. `kind` names its backend.
+
+    If it is `patient`, a transfer waits for a machine that has stopped answering.
+    """
+
+    is_metered = False
+
+    def __init__(
+        self, session: Callable[[], Session], kind: str, job: str, *, patient: bool
+    ) -> None:
+        self._session = session
+        self._patient = patient
+        self._kind = kind
+        self._job = job
+
+    def read(self, name: str, offset: int = 0, size: int = -1) -> bytes:
+        """Any file of the folder. A read that comes back short has found its end."""
+        is_followed = os.path.basename(name) in (OUTPUT, NOTICES)  # Its reader will come again.
+        session = self._session()
+        arguments = self._kind, self._job, name, offset, size
+        data = session.call("read", *arguments, patient=not is_followed and self._patient)
+        if data is None:
+            raise FileNotFoundError(f"{session.shell.name} has no {name}")
+        return bytes(data)
+
+    def open(self, attempt: int, file: str, offset: int = 0) -> BinaryIO:
+        name = in_attempt(attempt, file)
+
+        def pieces(data: bytes, offset: int) -> Iterator[bytes]:
+            size = _FIRST_READ
+            yield data
+            while len(data) == size:
+                offset, size = offset + size, _LATER_READS
+                data = self.read(name, offset, size)
+                yield data
+
+        return _as_file(pieces(self.read(name, offset, _FIRST_READ), offset))
+
+    def manifest(self, attempt: int) -> Manifest:
+        manifest = self._session().call("call", self._kind, {}, "files", self._job)
+        return {checked_name(name): entry for name, entry in manifest.items()}
+
+    def fetch(self, attempt: int, requests: Sequence[FileRequest]) -> Iterator[FilePart]:
+        def read(batch: Sequence[FileRequest]) -> list[FilePart]:
+            call = partial(self._session().call, "call", self._kind, {}, patient=self._patient)
+            return list(call("read_parts", self._job, batch))
+
+        return stream_parts(read, requests)
+
+
+class StoreSource:
+    """A job's prefix in a store. `store` is called only once something must be read."""
+
+    is_metered = True
+
+    def __init__(self, store: Callable[[], Store], job: str) -> None:
+        self._store = store
+        self._id = job
+
+    @cached_property
+    def _job(self) -> StoredJob:
+        return StoredJob(self._store(), self._id)
+
+    def summary(self, attempt: int) -> Summary | None:
+        return self._job.summary(attempt)
+
+    def open(self, attempt: int, file: str, offset: int = 0) -> BinaryIO:
+        store = self._job.store
+        key = self._job.prefix + in_attempt(attempt, file)
+        if file == NOTICES:  # A machine stores its ending first, and sends word of it then.
+            summary = self.summary(attempt)
+            events = summary.events.get(NOTICES, ()) if summary else ()
+            return io.BytesIO(b"".join(map(json_line, events)))
+        if file in GROWING:
+            return _as_file(self._log_chunks(key, offset))
+        return _as_file(chunks(store.read, key, store.size(key), offset))
+
+    def _log_chunks(self, key: str, offset: int) -> Iterator[bytes]:
+        """Each is named by its offset."""
+        for name, size in sorted(self._job.store.sizes(key).items()):
+            if int(name) <= offset < int(name) + size:
+                data = (self._job.store.read(f"{key}/{name}") or b"")[offset - int(name) :]
+                offset += len(data)
+                yield data
+
+    def _index(self, attempt: int) -> Index:
+        return self._job.last_index(attempt)[1]
+
+    def manifest(self, attempt: int) -> Manifest:
+        return self._index(attempt).manifest
+
+    def fetch(self, attempt: int, requests: Sequence[FileRequest]) -> Iterator[FilePart]:
+        return self._job.parts(self._index(attempt), requests)

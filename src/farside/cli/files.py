@@ -1,0 +1,66 @@
+"""The commands for a job's files: files and get."""
+
+from __future__ import annotations
+
+import click
+
+import farside
+from farside.cli.parameters import json_flag, one_job, print_json, print_rows
+from farside.model.units import format_size
+
+
+@click.command()
+@one_job
+@json_flag
+def files(job: str, as_json: bool) -> None:
+    """List the files that a job has written, also while it runs."""
+    from farside.client.console import say
+
+    found = farside.job(job)
+    sizes = found.files()
+    if as_json:
+        print_json([{"path": path, "size": size} for path, size in sizes.items()])
+    elif sizes:
+        print_rows([["SIZE", "PATH"], *([format_size(size), path] for path, size in sizes.items())])
+    else:
+        so_far = "" if found.status().state.final else " so far"
+        say(f"job {found.id} has written no files{so_far}")
+
+
+@click.command()
+@one_job
+@click.argument("dest", type=click.Path(file_okay=False), required=False)
+@click.option(
+    "--path",
+    "patterns",
+    metavar="PATTERN...",
+    multiple=True,
+    help="Copy the files that match, such as 'checkpoints/*.pt'.",
+)
+@click.option("--all", "everything", is_flag=True, help="Copy all that `farside files` lists.")
+@click.option("--checkpoint", is_flag=True, help="Copy the files of its checkpoint_dir.")
+def get(
+    job: str, dest: str | None, patterns: tuple[str, ...], everything: bool, checkpoint: bool
+) -> None:
+    """Copy a job's outputs, or any of its files, into a folder.
+
+    It works while the job runs too. DEST defaults to a new folder named after the job's id.
+    """
+    from farside.client.console import printable, say
+
+    found = farside.job(job)
+    paths = ["."] if everything else list(patterns) or None
+    copies = found.download(dest or found.id, paths, checkpoint=checkpoint and not everything)
+    if copies:
+        click.echo("\n".join(map(printable, copies)))
+    if not (status := found.status()).state.final:
+        say(f"job {found.id} is still {status.state}, so more may come")
+    elif status.reason == "lost":
+        say(f"job {found.id} {status.headline}, so some may be missing. {status.message}")
+    if copies:
+        return
+    if everything:
+        say(f"job {found.id} has written no files")
+    else:
+        lacking = "nothing in its checkpoint_dir" if checkpoint else "no outputs"
+        say(f"job {found.id} has {lacking}; `farside files {found.id}` lists all that it wrote")

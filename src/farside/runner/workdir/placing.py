@@ -1,0 +1,174 @@
+"""Puts a job's files in the user's folders, and loses nothing that was there."""
+
+from __future__ import annotations
+
+import contextlib
+import filecmp
+import itertools
+import os
+import shlex
+import shutil
+import stat
+from collections.abc import Iterable, Iterator, Sequence
+
+from farside.model.record import Record
+from farside.model.units import count_of
+from farside.runner.files import discard, link_or_copy
+from farside.runner.folder import REPLACED, JobFolder
+from farside.runner.workdir.provenance import Provenance
+
+_BATCH = 5000  # Drafts that are renamed in one turn at the lock.
+
+
+class Placer:
+    """Renames drafts into place, by one rule for `run`, `get` and a local job's end.
+
+    A file that is there already is replaced only by a job that succeeded, and only if it has not
+    changed since the submit; or if another job wrote it before `others_until`. What is replaced
+    is kept in the job's folder. With `beside`, a file that may not replace the user's is put next
+    to it, under a name with the job's id.
+    """
+
+    def __init__(
+        self,
+        home: str,
+        record: Record,
+        *,
+        succeeded: bool,
+        others_until: float = 0,
+        beside: bool = False,
+    ) -> None:
+        self._record = record
+        self._succeeded = succeeded
+        self._others_until = others_until
+        self._beside = beside
+        self._backups = JobFolder(f"{home}/jobs/{record.id}") / REPLACED
+        self._provenance = Provenance(home)
+        self.placed: list[str] = []  # Where the job's files now are.
+        self.replaced: dict[str, str] = {}  # Where the user's earlier files now are.
+        self.refused: list[str] = []  # The user's files that stayed.
+
+    def place(self, drafts: Iterable[tuple[str, str]]) -> None:
+        """Take pairs of a draft and its destination. Those before an error are placed too."""
+        batch = []
+        try:
+            for pair in drafts:
+                batch.append(pair)
+                if len(batch) >= _BATCH:
+                    self._place_batch(batch)
+        finally:
+            self._place_batch(batch)
+
+    def _place_batch(self, batch: list[tuple[str, str]]) -> None:
+        if not batch:
+            return
+        done = 0
+        try:
+            with self._provenance.updating():
+                for draft, destination in batch:
+                    self._place_one(draft, destination)
+                    done += 1
+        finally:
+            for draft, _ in batch[done:]:
+                discard(draft)
+            batch.clear()
+
+    def _place_one(self, draft: str, destination: str) -> None:
+        if os.path.lexists(destination):
+            if _is_same(draft, destination):
+                os.unlink(draft)
+                self.placed.append(destination)
+                return
+            if not self._may_replace(destination):
+                self._refuse(draft, destination)
+                return
+            self._back_up(destination)
+        os.replace(draft, destination)
+        self._provenance.note(destination, self._record.id)
+        self.placed.append(destination)
+
+    def _may_replace(self, path: str) -> bool:
+        found = os.lstat(path)
+        if stat.S_ISDIR(found.st_mode):
+            return False
+        writer = self._provenance.writer_of(path)
+        if writer == self._record.id:  # It is an earlier copy of this very file.
+            return True
+        if not self._succeeded:
+            return False
+        if found.st_ctime < self._record.submitted:
+            return True
+        return writer is not None and found.st_ctime < self._others_until
+
+    def _refuse(self, draft: str, destination: str) -> None:
+        self.refused.append(destination)
+        if self._beside:
+            self._place_one(draft, self._name_beside(destination))
+        else:
+            os.unlink(draft)
+
+    def _name_beside(self, path: str) -> str:
+        stem, suffix = os.path.splitext(path)
+        return f"{stem}.{self._record.id}{suffix}"
+
+    def _back_up(self, path: str) -> None:
+        backup = self._backups + os.path.abspath(path)
+        os.makedirs(os.path.dirname(backup), 0o700, exist_ok=True)
+        if self._provenance.writer_of(path) == self._record.id:
+            backup += ".fetched"  # One is enough, however often a running job is fetched.
+            discard(backup)
+        else:
+            backup = _free_name(backup)
+        if os.path.islink(path):
+            os.symlink(os.readlink(path), backup)
+        elif os.stat(path).st_nlink > 1:  # Through its other name, it could still change.
+            shutil.copy2(path, backup)
+        else:
+            link_or_copy(path, backup)
+        self.replaced[path] = backup
+
+    def report(self, start: str) -> Iterator[str]:
+        """Yield sentences on what was replaced and what was not, with paths from `start`."""
+        if self.replaced:
+            names = _listed(list(self.replaced), start)
+            backups = list(self.replaced.values())
+            if len(backups) == 1:
+                yield f"Replaced {names}; the earlier one is kept as {backups[0]}"
+            else:
+                folder = os.path.commonpath(backups)
+                yield f"Replaced {names}; the earlier ones are kept in {folder}"
+        if self.refused:
+            why = "it changed here since the submit"
+            if not self._succeeded:
+                why = "the job has not succeeded"
+            yield f"Kept your {_listed(self.refused, start)}, since {why}. {self._cure(start)}"
+
+    def _cure(self, start: str) -> str:
+        first = self.refused[0]
+        if self._beside:
+            beside = os.path.relpath(self._name_beside(first), start)
+            return f"The job's is beside it, as {beside}."
+        wanted = "--all"
+        if len(self.refused) == 1:
+            wanted = f"--path {shlex.quote(os.path.relpath(first, self._record.cwd))}"
+        return f"`farside get {self._record.id} {wanted}` fetches the job's."
+
+
+def _is_same(draft: str, path: str) -> bool:
+    if os.path.islink(draft):
+        return os.path.islink(path) and os.readlink(draft) == os.readlink(path)
+    with contextlib.suppress(OSError):
+        return filecmp.cmp(draft, path, shallow=False)
+    return False
+
+
+def _free_name(path: str) -> str:
+    numbered = (f"{path}.{number}" for number in itertools.count(2))
+    return next(name for name in itertools.chain([path], numbered) if not os.path.lexists(name))
+
+
+def _listed(paths: Sequence[str], start: str) -> str:
+    names = ", ".join(os.path.relpath(path, start) for path in paths[:3])
+    if len(paths) > 3:
+        return f"{names} and {count_of(len(paths) - 3, 'other file')}"
+    return names

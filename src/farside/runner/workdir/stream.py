@@ -1,0 +1,140 @@
+"""Sends many files as one stream of parts, so that none costs a round trip of its own."""
+
+from __future__ import annotations
+
+import os
+from collections import Counter, deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import islice
+from typing import BinaryIO, NamedTuple
+
+from farside.model.units import MIB
+from farside.runner.files import discard, draft_beside
+from farside.runner.workdir.manifest import Manifest, is_log
+
+BATCH_BYTES = 4 * MIB
+_BATCH_FILES = 4000
+_MOST_RESTARTS = 3
+
+Version = tuple[int, ...]
+
+
+class FileRequest(NamedTuple):
+    """Asks for a file from some offset to its end."""
+
+    name: str
+    offset: int = 0
+    version: Version | None = None  # Of the parts so far. If the file has another, it starts anew.
+
+
+class FilePart(NamedTuple):
+    """Some bytes of a file. A part at offset 0 begins the file, even if others came before."""
+
+    name: str
+    offset: int
+    data: bytes | None  # None if the file is gone, or kept changing as it was read.
+    last: bool = True
+    version: Version | None = None
+
+
+def read_parts(path_of: Callable[[str], str], requests: Sequence[FileRequest]) -> list[FilePart]:
+    """Answer the first so many requests, with one part each. Only the last may be unfinished."""
+    parts = []
+    room = BATCH_BYTES
+    for request in requests:
+        part = _read_part(path_of(request.name), request, room)
+        parts.append(part)
+        room -= len(part.data or b"")
+        if room <= 0 or not part.last:
+            break
+    return parts
+
+
+def _read_part(path: str, request: FileRequest, limit: int) -> FilePart:
+    try:
+        descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+    except (FileNotFoundError, NotADirectoryError):
+        return FilePart(request.name, 0, None)
+    try:
+        before = os.fstat(descriptor)
+        version = _version(request.name, before)
+        offset = request.offset if request.version in (None, version) else 0
+        data = os.pread(descriptor, max(0, min(limit, before.st_size - offset)), offset)
+        # After a change, the next request finds another version and starts the file anew.
+        unchanged = _version(request.name, os.fstat(descriptor)) == version
+    finally:
+        os.close(descriptor)
+    reached_end = not data or offset + len(data) >= before.st_size
+    return FilePart(request.name, offset, data, reached_end and unchanged, version)
+
+
+def _version(name: str, found: os.stat_result) -> Version:
+    """A log may grow between two of its parts."""
+    if is_log(name):
+        return (found.st_ino,)
+    return found.st_ino, found.st_mtime_ns, found.st_size
+
+
+def stream_parts(
+    read: Callable[[Sequence[FileRequest]], list[FilePart]], requests: Iterable[FileRequest]
+) -> Iterator[FilePart]:
+    """Yield whole files, part by part. `read` is `read_parts`, here or on another machine."""
+    pending = deque(requests)
+    restarts = Counter[str]()
+    while pending:
+        for part in read(list(islice(pending, _BATCH_FILES))):
+            request = pending.popleft()
+            if request.version not in (None, part.version):
+                restarts[part.name] += 1
+            if restarts[part.name] > _MOST_RESTARTS:
+                part = FilePart(part.name, 0, None)
+            if part.data is not None and not part.last:
+                pending.appendleft(
+                    FileRequest(part.name, part.offset + len(part.data), part.version)
+                )
+            yield part
+
+
+def receive(
+    parts: Iterable[FilePart], manifest: Manifest, destination: Callable[[str], str]
+) -> Iterator[tuple[str, str]]:
+    """Write each file beside its destination, and yield its name with the path of that draft.
+
+    The caller renames or deletes the draft. A file that could not be read is passed over.
+    """
+    file: BinaryIO | None = None
+    draft = ""
+    try:
+        for part in parts:
+            entry = manifest[part.name]
+            if file is None:
+                draft = draft_beside(destination(part.name))
+                file = _create(draft, 0o777 if entry.executable else 0o666)
+            elif part.offset == 0:
+                file.seek(0)
+                file.truncate()
+            file.write(part.data or b"")
+            if not part.last:
+                continue
+            file.close()
+            file = None
+            if part.data is None:
+                os.unlink(draft)
+                continue
+            if entry.mtime_ns:  # Scripts resume from their newest checkpoint.
+                os.utime(draft, ns=(entry.mtime_ns, entry.mtime_ns))
+            yield part.name, draft
+    finally:
+        if file is not None:
+            discard(draft)
+            file.close()
+
+
+def _create(path: str, mode: int) -> BinaryIO:
+    flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
+    try:
+        descriptor = os.open(path, flags, mode)
+    except FileNotFoundError:
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+        descriptor = os.open(path, flags, mode)
+    return open(descriptor, "wb")

@@ -1,0 +1,117 @@
+"""A manifest as its user sees it: files by the paths that a plain run would have given them."""
+
+from __future__ import annotations
+
+import bisect
+import posixpath
+from collections.abc import Iterable
+
+from farside.model.patterns import Patterns
+from farside.model.record import Record
+from farside.runner.files import within
+from farside.runner.folder import CHECKPOINT, OUTPUTS, WORK
+from farside.runner.workdir.manifest import FILE, LINK, Manifest, area_of, path_from
+
+Selection = dict[str, str]  # Names in a manifest, by the paths that the user knows.
+
+# Where `context()` has these folders outside a job, and their names if those paths are taken.
+_SHOWN_AS = {OUTPUTS: ("outputs", "output_dir"), CHECKPOINT: ("checkpoints", "checkpoint_dir")}
+
+
+class FileView:
+    """Selects among a job's files. A link stands for the job's own files that it leads to."""
+
+    def __init__(self, manifest: Manifest, cwd: str, outputs: Iterable[str]) -> None:
+        self.manifest = manifest
+        self._patterns = Patterns(outputs)
+        self.work: Selection = {}
+        self.output_dir: Selection = {}
+        self.checkpoint_dir: Selection = {}
+        for alias, name in sorted(_through_links(manifest).items()):
+            area = area_of(alias)
+            if area == WORK:
+                self.work[path_from(cwd, alias)] = name
+            elif area == OUTPUTS:
+                self.output_dir[alias[len(area) + 1 :]] = name
+            else:
+                self.checkpoint_dir[alias[len(area) + 1 :]] = name
+
+    @classmethod
+    def of(cls, record: Record, manifest: Manifest) -> FileView:
+        return cls(manifest, record.cwd, record.spec.outputs)
+
+    def named(self) -> Selection:
+        """The files of the working directory that the `outputs` option matches."""
+        return {
+            path: name
+            for path, name in self.work.items()
+            if self._patterns.match(path) and not path.startswith("../")
+        }
+
+    def outputs(self) -> Selection:
+        """Those and the files of `output_dir`, which win where both have a path."""
+        return {**self.named(), **self.output_dir}
+
+    def everything(self) -> Selection:
+        found = dict(self.work)
+        for area, files in ((OUTPUTS, self.output_dir), (CHECKPOINT, self.checkpoint_dir)):
+            usual, other = _SHOWN_AS[area]
+            for path, name in files.items():
+                is_free = found.get(f"{usual}/{path}", name) == name
+                found[f"{usual if is_free else other}/{path}"] = name
+        return dict(sorted(found.items()))
+
+    def as_input(self, path: str) -> Selection:
+        """What the input `job:JOB/PATH` stands for: the outputs at a path, else any files there."""
+        if not path:
+            return self.outputs()
+        path = posixpath.normpath(path)
+        for files in (self.outputs(), self.everything()):
+            found = {each: name for each, name in files.items() if within(each, path)}
+            if found:
+                return found
+        return {}
+
+    def matching(self, patterns: Iterable[str]) -> tuple[Selection, list[str]]:
+        """The files that some patterns match, and the patterns that match none.
+
+        A pattern that matches no path of `everything` is tried within the job's other two folders.
+        """
+        everything = self.everything()
+        found: Selection = {}
+        unmatched = []
+        for pattern in patterns:
+            matches = (
+                _matches(everything, pattern)
+                or _matches(self.output_dir, pattern)
+                or _matches(self.checkpoint_dir, pattern)
+            )
+            found.update(matches)
+            if not matches:
+                unmatched.append(pattern)
+        return found, unmatched
+
+
+def _matches(files: Selection, pattern: str) -> Selection:
+    if pattern in files:
+        return {pattern: files[pattern]}
+    patterns = Patterns([pattern])
+    return {path: name for path, name in files.items() if patterns.match(path)}
+
+
+def _through_links(manifest: Manifest) -> dict[str, str]:
+    """Each file's name, by that name and by each that a link gives it."""
+    files = {name: name for name, entry in manifest.items() if entry.kind == FILE}
+    links = {name: entry.target for name, entry in manifest.items() if entry.kind == LINK}
+    files.update({link: target for link, target in links.items() if target in files})
+    ordered = sorted(files)
+    in_linked_folders = {}
+    for link, target in links.items():
+        if not target or link.startswith(f"{target}/"):  # It leads elsewhere, or in a circle.
+            continue
+        # In this order, the names below a folder lie between "folder/" and "folder0".
+        first = bisect.bisect_left(ordered, f"{target}/")
+        last = bisect.bisect_left(ordered, f"{target}0")
+        for name in ordered[first:last]:
+            in_linked_folders[link + name[len(target) :]] = files[name]
+    return {**files, **in_linked_folders}
