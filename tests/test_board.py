@@ -82,9 +82,9 @@ def board(home):
 
 @pytest.fixture
 def follows(board, user):
-    def follows(job):
+    def follows(job, folder="train"):
         address = user.farside("board", "--port", "0", job.id).stdout.strip()
-        shows(address, run := f"fit-{job.id}/train", [4])
+        shows(address, run := f"fit-{job.id}/{folder}", [4])
         reaches(job, "running")
         user.farside("exec", job.id, "touch", "go-1")
         shows(address, run, [4, 2])
@@ -97,11 +97,17 @@ def follows(board, user):
 
 @pytest.mark.slow
 def test_the_scalars_of_a_running_job_over_ssh(servers, follows, board, user):
-    follows(job := training(on=servers.target("far", "ssh://host-a"), packages=[]))
+    job = training("runs/a", on=servers.target("far", "ssh://host-a"), packages=[])
+    follows(job, "runs/a")
     process = process_of(board)
     user.farside("rm", "--force", job.id)  # It was the last.
     wait_for(lambda: not alive(process.pid))
     assert not os.path.exists(board.folder)
+
+
+@pytest.mark.slow
+def test_event_files_that_a_local_job_writes_in_place(follows):
+    follows(training("runs/a"), "runs/a")
 
 
 @pytest.mark.slow
@@ -127,7 +133,7 @@ def test_jobs_come_and_go_on_one_board(board, user):
     shows(address, kept := f"_a_b-{second.id}/checkpoint", [4])
     assert user.farside("board").stdout == f"{address}\n"
     (silent := farside.command(["true"]).submit()).cancel()
-    assert "has no event files;" in user.farside("board", silent.id).stderr
+    assert "has no event files\n" in user.farside("board", silent.id).stderr
     assert "already at" in user.farside("board", "--port", "1", "fit", status=125).stderr
 
     family = [process := process_of(board), *process.children(recursive=True)]

@@ -56,7 +56,7 @@ class TestSlurm(Conformance):
 
 
 class TestKubernetes(Conformance):
-    """With no store, promise 3 holds for a small result and while the Job is kept."""
+    """With no store, so each job has a volume."""
 
     @pytest.fixture
     def store(self):

@@ -96,7 +96,6 @@ def test_a_first_job_needs_only_a_kubeconfig_and_its_objects_go_with_its_job(kub
     [made] = kube.get("jobs")
     owners = [secret["metadata"]["ownerReferences"][0]["uid"] for secret in kube.get("secrets")]
     assert owners == [made["metadata"]["uid"]] * 2
-    assert made["spec"]["ttlSecondsAfterFinished"] > 0
     assert job.result() == (2, 4 * 2**30, 4 * 2**30, "none")
     assert [s["metadata"]["name"] for s in kube.get("secrets")] == [f"farside-{job.id}-code"]
 
@@ -226,7 +225,7 @@ def test_a_store_carries_any_size_and_outlives_the_pod(kube, home, user, store):
     assert not any(job.id in name for name in listed())
 
 
-def test_with_no_store_what_is_large_needs_a_client(kube, home):
+def test_with_no_store_a_large_project_needs_a_client(kube):
     Path("weights").write_bytes(weights := os.urandom(5 * MIB))
     write("pyproject.toml", "")
 
@@ -238,15 +237,6 @@ def test_with_no_store_what_is_large_needs_a_client(kube, home):
         task(work).submit()
     assert (farside.jobs(), kube.get("jobs,secrets")) == ([], [])
     assert task(work).run() == Path("outputs/copy").read_bytes() == weights
-
-    os.unlink("weights")
-    job = task(lambda: os.urandom(2 * MIB), gpus=1).submit()
-    kill_watcher(home)
-    assert kube.finished(job) == "Failed", job.status().message
-    with pytest.raises(
-        farside.JobFailed, match=r"Succeeded. Its result \(2 MiB\) went with the pod.*`store`"
-    ):
-        job.result()
 
 
 def test_the_watcher_brings_home_what_the_cluster_would_drop(kube, home):

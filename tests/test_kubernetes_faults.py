@@ -55,7 +55,7 @@ def test_what_is_hopeless_fails_fast_and_is_removed(kube, testbed, monkeypatch):
     for cause, job in jobs.items():
         assert ending(job).startswith("setup: ")
         assert cause in job.status().message
-    wait_for(lambda: not kube.get("jobs,pods,secrets"))
+    wait_for(lambda: not kube.get("jobs,pods,secrets,pvc"))
     assert "setup: Its image has no python3" in ending(
         shell("true", image=testbed("BARE_IMAGE")).submit()
     )
@@ -169,9 +169,8 @@ while not os.path.exists("/tmp/go"):
     time.sleep(0.05)
 """
     expected = [f"{n} {'.' * 90}" for n in range(150_000)]
-    seen, unseen = (
-        shell(["python", "-c", program], env={"PYTHONUNBUFFERED": ""}).submit() for _ in range(2)
-    )
+    options = {"env": {"PYTHONUNBUFFERED": ""}, "kubernetes": {"volume": False}}
+    seen, unseen = (shell(["python", "-c", program], **options).submit() for _ in range(2))
     kill_watcher(home)
     for job in (seen, unseen):
         wait_for(lambda job=job: kube.pod(job)["status"]["phase"] == "Running")
@@ -297,9 +296,8 @@ def test_a_suspended_job_goes_on_with_its_next_attempt(kube):
     ).submit()
     logged(job, "1")
     kube("patch", "job", f"farside-{job.id}", '-p={"spec": {"suspend": true}}')
-    wait_for(
-        lambda: [made["metadata"]["name"] for made in kube.get("jobs")] == [f"farside-{job.id}-2"]
-    )
+    second = [f"farside-{job.id}-2"]
+    wait_for(lambda: [made["metadata"]["name"] for made in kube.get("jobs", job)] == second)
     assert "Its Job was suspended by someone else" in job.status().message
     kube("patch", "job", f"farside-{job.id}-2", '-p={"spec": {"suspend": false}}')
     assert (job.result(), list(job.logs())) == (0, ["1", "2"])

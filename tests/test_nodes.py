@@ -132,7 +132,7 @@ def test_ddp_that_is_evicted_half_way_reaches_the_weights_of_one_process(place, 
     assert job.status().state == "running", list(job.logs())
     wait_for(lambda: "[0] half way" in job.logs())
     if place.options.get("on") == "pair":  # A rank that is killed at once must have sent its files.
-        wait_for(lambda: job._handle.backend.files(job.id, "checkpoint"))
+        wait_for(lambda: "checkpoints/state.pt" in job.files())
     place.evict(job)
     assert job.rank_results() == [(pytest.approx(weights, abs=1e-5), 10)] * 2
     assert job.status().attempt == 2
@@ -159,8 +159,28 @@ def test_results_logs_metrics_and_files_come_from_every_node(place, tmp_path):
     names = [str(path.relative_to("got")) for path in job.download("got")]
     made = [f"made/{name}.txt" for name in (0, 1, 2, 3, "same")]
     assert sorted(names) == [*(f"kept-{n}" for n in range(4)), *made]
-    assert (Path("got/made/same.txt").read_text(), os.path.getsize("got/kept-3")) == ("0", 2**21)
+    assert os.path.getsize("got/kept-3") == 2**21
+    if place.options["on"] != "slurm":  # Whose nodes write to one file, as they would by `srun`.
+        assert Path("got/made/same.txt").read_text() == "0"
     wait_for(lambda: not place.running())
+
+
+@places("ssh", "slurm", "k8s")
+def test_a_retry_on_each_node_finds_what_every_node_wrote(place):
+    def work():
+        job = farside.context()
+        if job.attempt > 1:
+            return sorted(os.listdir("shards")), os.readlink("last")
+        write(f"shards/{job.rank}", "state")
+        if job.rank == 1:
+            os.symlink("shards/1", "last")
+            raise ConnectionError("at the first attempt")
+        return None
+
+    options = {"nodes": 2, "retries": 1, "retry_on": "exception", **place.options}
+    job = farside.task(work, **options).submit()
+    assert job.rank_results() == [(["0", "1"], "shards/1")] * 2
+    assert job.files() == {"last": 5, "shards/0": 5, "shards/1": 5}
 
 
 @places("ssh", "slurm", "k8s")

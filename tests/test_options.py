@@ -90,6 +90,7 @@ def test_keywords_flags_and_keys_are_one_definition(user, monkeypatch):
         "inputs": "data=/tmp",
         "ports": "80",
         "max_project_size": "1G",
+        "max_kept_size": "3G",
         "max_log_size": "2G",
         "env_file": "/dev/null",
         "docker": "network=host",

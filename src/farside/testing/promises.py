@@ -15,6 +15,7 @@ import pytest
 
 import farside
 from farside.testing.harness import Harness, wait_for
+from farside.testing.workdir_promises import WorkingDirectoryPromises
 
 _MIB = 2**20
 
@@ -27,7 +28,7 @@ def _processes_with(secret: str, part: str) -> list[Path]:
     return found
 
 
-class Conformance:
+class Conformance(WorkingDirectoryPromises):
     """Subclass it with a `harness` fixture, which also points FARSIDE_HOME at a new folder."""
 
     @pytest.fixture
@@ -74,15 +75,18 @@ class Conformance:
     ) -> None:
         Path("recipe.py").write_text("ANSWER = 'as submitted'")
         Path("show.py").write_text("import recipe; print(recipe.ANSWER)")
+        Path("pyproject.toml").touch()
+        Path("config.yaml").write_text("lr: 0.1")
         monkeypatch.syspath_prepend(Path.cwd())
         blocker = target.fill()
         function = target.task(lambda: __import__("recipe").ANSWER).submit()
-        command = target.command(["python", "show.py"]).submit()
+        command = target.command(["sh", "-c", "python show.py; cat config.yaml"]).submit()
+        Path("config.yaml").write_text("lr: 0.001")
         Path("recipe.py").write_text("this is no longer Python")
         Path("show.py").write_text("nor is this")
         blocker.cancel()
         assert function.result() == "as submitted"
-        assert (command.result(), list(command.logs())) == (0, ["as submitted"])
+        assert (command.result(), list(command.logs())) == (0, ["as submitted", "lr: 0.1"])
 
     def test_3_a_job_outlives_its_submitter(self, target: Harness) -> None:
         program = f"""

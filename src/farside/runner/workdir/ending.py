@@ -8,6 +8,7 @@ import stat
 from collections.abc import Iterator
 
 from farside.model.attachments import RESUMED
+from farside.model.errors import Error
 from farside.model.patterns import Patterns
 from farside.model.record import Record
 from farside.model.units import count_of
@@ -30,17 +31,17 @@ def close_directory(home: str, folder: JobFolder, *, succeeded: bool) -> Iterato
     work = folder / WORK
     if not is_laid_out(work):
         return
-    record = folder.record()
     try:
+        record = folder.record()
         if record.spec.inputs:
             evict_damaged(home, work)
         if not record.code.copied:
             yield from _LocalEnding(home, folder, record, succeeded).run()
         yield from _remarks(record, FileView.of(record, list_files(folder)))
-    except OSError as problem:
+    except (Error, OSError) as problem:
         yield (
             f"Its files could not all be put in place ({problem}); "
-            f"`farside get {record.id} --all` fetches them."
+            f"`farside get {os.path.basename(folder.path)} --all` fetches them."
         )
     # A machine that passes keeps them for its last save, and jobs that this one submitted use them.
     if not os.path.exists(folder / PASSING) and not os.path.exists(folder / HAS_GUESTS):
@@ -172,8 +173,8 @@ def prune(work: str) -> None:
     """Delete what the job did not write. With the baseline gone, all that is left is the job's."""
     if not is_laid_out(work):
         return
-    baseline = Baseline.read(work)
-    with contextlib.suppress(OSError):  # What cannot be deleted stays in the baseline.
+    with contextlib.suppress(Error, OSError):  # What cannot be deleted stays in the baseline.
+        baseline = Baseline.read(work)
         for path, found in walk(work):
             if path != f"/{BASELINE}" and baseline.is_untouched(work, path, found):
                 (os.rmdir if stat.S_ISDIR(found.st_mode) else os.unlink)(work + path)

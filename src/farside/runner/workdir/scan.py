@@ -7,7 +7,7 @@ import os
 import stat
 from typing import NamedTuple
 
-from farside.runner.files import Stamp, within
+from farside.runner.files import Damaged, Stamp, within
 from farside.runner.folder import CHECKPOINT, OUTPUTS, WORK, JobFolder
 from farside.runner.workdir.baseline import Baseline, walk
 from farside.runner.workdir.manifest import FOLDER, LINK, REMOVED, FileEntry, Manifest, area_of
@@ -32,7 +32,10 @@ def list_files(folder: JobFolder) -> Manifest:
 def scan(folder: JobFolder) -> dict[str, Scanned]:
     """All that the job has created, changed or deleted, by name."""
     work = folder / WORK
-    baseline = Baseline.read(work)
+    try:
+        baseline = Baseline.read(work)
+    except Damaged:  # Better to list too much than nothing.
+        baseline = Baseline({}, {}, set())
     found = {}
     unseen = {*baseline.files, *baseline.links}
     for area in (WORK, OUTPUTS, CHECKPOINT):

@@ -55,7 +55,7 @@ class Mirror:
         self._index = Index({}, {})
         self._index_key: str | None = None
         self._objects: set[str] = set()  # All that the store may have of the job's files.
-        self._spared: set[str] = set()  # Those of the save before, which a client may be reading.
+        self._published: set[str] = set()  # Those of the save that the stored summary names.
         self._began = self._next_save = time.monotonic()
         self._said: set[str] = set()
         self.final_save: Save | None = None
@@ -74,13 +74,14 @@ class Mirror:
         if text != self._last_summary:
             self._job.store.put(self._job.prefix + in_attempt(self._attempt, SUMMARY), text)
             self._last_summary = text
+            self._published = self._in_use()
         if over:
-            self._spared.clear()
-        self._delete_unused()
+            self._delete_unused()
         return summary
 
     def _go_on_from_last_attempt(self) -> Saves:
         self._index_key, self._index = self._job.last_index(self._attempt - 1)
+        self._published = self._in_use()
         if self._attempt > 1:  # With what it was sending when it was killed.
             stored = self._job.store.sizes(self._job.prefix + DATA)
             self._objects = {f"{DATA}/{name}" for name in stored}
@@ -112,6 +113,7 @@ class Mirror:
             append(self._folder / in_attempt(self._attempt, OUTPUT), note(sentence))
 
     def _save(self, saves: Saves, *, over: bool) -> Save:
+        self._delete_unused()  # No sooner, since a client may have been reading the save before.
         with contextlib.closing(Uploader(self._job, self._index, self._objects)) as uploader:
             save = saves.make(uploader.add, over=over)
             uploader.finish()
@@ -126,7 +128,6 @@ class Mirror:
             key = f"{DATA}/index-{os.urandom(8).hex()}"
             self._objects.add(key)
             self._job.store.put(self._job.prefix + key, index.to_bytes())
-            self._spared = self._in_use()
             self._index_key, self._index = key, index
         saves.last = save
         return save
@@ -135,11 +136,13 @@ class Mirror:
         return {*self._index.keys(), self._index_key or ""}
 
     def _delete_unused(self) -> None:
-        """Call only once the summary names the present index."""
+        unused = self._objects - self._in_use() - self._published
         with contextlib.suppress(Error, OSError):  # They only take room.
-            for key in self._objects - self._in_use() - self._spared:
-                self._job.store.delete(self._job.prefix + key)
-                self._objects.remove(key)
+            # If this machine was given up as lost, the next attempt has begun with some of them.
+            if unused and not self._job.summary(self._attempt + 1):
+                for key in unused:
+                    self._job.store.delete(self._job.prefix + key)
+                    self._objects.remove(key)
 
     def _copy_logs(self, summary: Summary) -> Summary:
         """Store the attempt's own files, and return the summary with the sizes that are stored."""

@@ -1,0 +1,252 @@
+"""A local job: in place, or in a directory of its own that links to the user's folder."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from support import Gate, git, logged, wait_for, write
+
+import farside
+
+
+def fetched(job, paths=None):
+    folder = Path("..", f"got-{os.urandom(4).hex()}")
+    return {str(path.relative_to(folder)): path.read_text() for path in job.download(folder, paths)}
+
+
+def until(path):
+    """A shell line that waits for a file outside the project."""
+    return f"until [ -e {os.path.abspath(path)} ]; do sleep 0.01; done"
+
+
+@pytest.fixture(params=["git", "no project"])
+def project(request, home):
+    if request.param == "git":
+        git("init", "-q")
+
+
+@pytest.fixture
+def gate(home):
+    return Gate("../gate")
+
+
+def test_a_job_with_no_outputs_runs_in_place(home):
+    job = farside.command(f"pwd -P; echo 1 > log; echo up; {until('../go')}").submit()
+    logged(job, "up")
+    assert Path("log").read_text() == "1\n"
+    write("../go", "")
+    job.wait()
+    assert next(job.logs()) == os.getcwd()
+    assert job.files() == {"log": 2}
+
+
+def test_calls_that_overlap_keep_their_own_output(home):
+    first_wrote, second_wrote = Gate("../first"), Gate("../second")
+
+    def train(number):
+        if number == 2:
+            first_wrote()
+        Path("model.txt").write_text(f"model {number}")
+        (first_wrote if number == 1 else second_wrote).open()
+        second_wrote()
+        return Path("model.txt").read_text()
+
+    write("model.txt", "old")
+    group = farside.task(train, outputs=["model.txt"]).map([1, 2])
+    assert list(group) == ["model 1", "model 2"]
+    assert [fetched(job) for job in group.jobs] == [{"model.txt": f"model {n}"} for n in (1, 2)]
+    assert Path("model.txt").read_text() in ("model 1", "model 2")
+
+
+def test_a_script_that_writes_beside_itself_has_its_own_output(project, user):
+    script = """
+        from pathlib import Path
+        import farside
+
+        ROOT = Path(__file__).resolve().parent
+
+        def train(number):
+            (ROOT / "model.txt").write_text(str(number))
+
+        for job in farside.task(train, outputs="model.txt").map([1, 2]).jobs:
+            job.wait()
+            print(job.download(f"../{job.id}")[0].read_text())
+        """
+    assert user.script(script).stdout == "1\n2\n"
+
+
+def test_an_output_that_is_written_by_its_full_path_is_kept(home):
+    job = farside.command(f"echo new > {os.getcwd()}/model", outputs="model").submit()
+    job.wait()
+    assert fetched(job) == {"model": "new\n"}
+
+
+@pytest.mark.slow
+def test_a_sweeps_best_trial_has_its_own_model(home):
+    def train(x):
+        Path("model.txt").write_text(str(x))
+        return {"loss": abs(x - 2)}
+
+    sweep = farside.sweep(
+        farside.task(train, outputs="model.txt"), {"x": [1, 2, 3, 4]}, minimize="loss", parallel=2
+    )
+    sweep.wait()
+    assert fetched(sweep.best.job) == {"model.txt": "2"}
+
+
+def test_each_job_keeps_only_the_runs_that_it_added(home):
+    task = farside.command("mkdir -p runs/$1; echo $1 > runs/$1/loss", outputs="runs")
+    for number in range(4):
+        task.run(number)
+    assert fetched(farside.jobs()[0]) == {"runs/3/loss": "3\n"}
+    assert farside.jobs()[1].files() == {"runs/2/loss": 2}
+    assert sorted(os.listdir("runs")) == ["0", "1", "2", "3"]
+
+
+def test_jobs_that_wait_read_the_config_that_they_were_submitted_with(project, gate, user):
+    first = farside.task(gate).submit()
+    logged(first, "at the gate")
+    write("run.sh", "cat config.yaml conf/model/size.yaml")
+    jobs = []
+    for rate in ("0.1", "0.01", "0.001"):
+        write("config.yaml", f"lr: {rate}\n")
+        write("conf/model/size.yaml", f"size: {rate}\n")
+        jobs.append(farside.command(["sh", "run.sh"], after=first).submit())
+    write("run.sh", "echo edited")
+    gate.open()
+    expected = [[f"lr: {rate}", f"size: {rate}"] for rate in ("0.1", "0.01", "0.001")]
+    assert [list(job.logs(follow=True)) for job in jobs] == expected
+    assert user.farside("rerun", jobs[0].id).stdout.splitlines() == expected[0]
+    assert Path("config.yaml").read_text() == "lr: 0.001\n"
+
+
+def test_any_program_reads_the_code_as_it_was_submitted(project, gate):
+    write("model.py", "print('old')\n")
+    first = farside.task(gate).submit()
+    job = farside.command("cat model.py; python -I model.py; echo 1 > result", after=first).submit()
+    write("model.py", "print('new')\n")
+    gate.open()
+    assert list(job.logs(follow=True)) == ["print('old')", "old"]
+    assert Path("result").read_text() == "1\n"
+
+
+@pytest.mark.parametrize("exists", [False, True])
+@pytest.mark.parametrize("writer", ["python", "shell", "with outputs"])
+def test_a_step_reads_what_the_one_before_it_wrote(home, gate, writer, exists):
+    git("init", "-q")
+    write("config.yaml", "as submitted\n")
+    if exists:
+        write("stats.json", "from an earlier run\n")
+    if writer == "python":
+        first = farside.task(lambda: gate() or Path("stats.json").write_text("fresh\n"))
+    else:
+        outputs = "stats.json" if writer == "with outputs" else None
+        line = f"echo at the gate; {until(gate.path)}; echo fresh > stats.json"
+        first = farside.command(line, outputs=outputs)
+    logged(job := first.submit(), "at the gate")
+    second = farside.command("cat stats.json config.yaml", after=job).submit()
+    write("config.yaml", "edited while the first ran\n")
+    gate.open()
+    assert list(second.logs(follow=True)) == ["fresh", "as submitted"]
+
+
+def test_steps_that_update_one_output_all_count(home, gate):
+    job = farside.task(gate).submit()
+    for _ in range(3):
+        job = farside.command("echo row >> table.csv", outputs="table.csv", after=job).submit()
+    gate.open()
+    assert (job.result(), Path("table.csv").read_text()) == (0, "row\n" * 3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("edited", ["while it waits", "while it runs"])
+def test_joblib_files_a_result_under_the_code_that_made_it(home, gate, edited):
+    git("init", "-q")
+    source = """
+        import joblib
+
+        @joblib.Memory("cache", verbose=0).cache
+        def scale(x):
+            return x * {}
+        """
+    write("maths.py", source.format(2))
+    call = "import maths; print(maths.scale(10))"
+    if edited == "while it waits":
+        job = farside.command(["python", "-c", call], after=farside.task(gate).submit()).submit()
+    else:
+        line = f"echo up >&2; {until(gate.path)}; python -c '{call}'"
+        logged(job := farside.command(line).submit(), "up")
+    write("maths.py", source.format(1000))
+    gate.open()
+    assert list(job.logs(follow=True))[-1] == "20"
+    assert subprocess.check_output([sys.executable, "-c", call], text=True) == "10000\n"
+
+
+def test_relative_paths_reach_the_real_data(home):
+    git("init", "-q")
+    write("../sets/a", "above\n")
+    write("data/deep/b", "below\n")
+    write("history.csv", "first\n")
+    write("scratch/old", "")
+    script = """
+        import pathlib, shutil
+        print(open("../sets/a").read(), *map(pathlib.Path.read_text, pathlib.Path().rglob("b")))
+        open("history.csv", "a").write("second\\n")
+        open("data/deep/new", "w").write("written")
+        shutil.rmtree("scratch")
+        """
+    job = farside.command([write("job.py", script)], outputs="model").submit()
+    assert list(job.logs(follow=True)) == ["above", " below", ""]
+    assert Path("history.csv").read_text() == "first\nsecond\n"
+    assert Path("data/deep/new").read_text() == "written"
+    assert Path("scratch/old").exists()  # A job's own directory deletes nothing of the user's.
+    assert job.files().keys() == {"history.csv", "data/deep/new"}
+
+
+def test_a_file_that_a_job_renames_keeps_its_contents(home):
+    write("log", "old\n")
+    farside.command("mv log log.1; echo new > log", outputs="model").run()
+    assert (Path("log.1").read_text(), Path("log").read_text()) == ("old\n", "new\n")
+    assert not Path("log.1").is_symlink()
+
+
+def test_a_large_folder_is_linked_whole_and_its_outputs_are_still_found(home, monkeypatch):
+    for number in range(2100):
+        write(f"shards/{number}", "")
+    job = farside.command("test -L shards && echo 1 > shards/index", outputs="model").submit()
+    assert (job.result(), Path("shards/index").read_text()) == (0, "1\n")
+    assert job.files() == {"shards/index": 2}
+
+
+def test_jobs_that_run_in_place_side_by_side_list_their_own_files(home):
+    gates = Gate("../first"), Gate("../second")
+
+    def work(number):
+        Path(f"result-{number}").write_text("x")
+        gates[number].open()
+        gates[1 - number]()
+
+    group = farside.task(work).map([0, 1])
+    list(group)
+    assert [job.files() for job in group.jobs] == [{"result-0": 1}, {"result-1": 1}]
+
+
+def test_a_killed_runners_files_are_put_in_place(home):
+    from support import runner_pid
+
+    job = farside.command("echo 1 > model; echo up; exec sleep 600", outputs="model").submit()
+    logged(job, "up")
+    os.kill(runner_pid(job), 9)
+    assert job.wait().reason == "lost"
+    assert (Path("model").read_text(), fetched(job)) == ("1\n", {"model": "1\n"})
+
+
+def test_a_job_that_a_job_submits_sees_its_parents_files(home):
+    def parent():
+        Path("config.yaml").write_text("from the parent\n")
+        return list(farside.command("cat config.yaml").submit().logs(follow=True))
+
+    assert farside.task(parent, outputs="model").run() == ["from the parent"]
+    wait_for(Path("config.yaml").exists)
