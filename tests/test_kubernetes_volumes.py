@@ -21,13 +21,16 @@ def live_claims(kube):
     return [c for c in kube.get("pvc") if not c["metadata"].get("deletionTimestamp")]
 
 
-def large_work():
-    Path("unnamed").write_bytes(b"u" * 3 * MIB)
-    return b"r" * 50 * MIB
+def large_work(**options):
+    def work():
+        Path("unnamed").write_bytes(b"u" * 3 * MIB)
+        return b"r" * 50 * MIB
+
+    return task(work, **options)
 
 
 def test_a_volume_keeps_finished_work_with_no_client(kube, home, user):
-    job = task(large_work, gpus=1).submit()
+    job = large_work(gpus=1).submit()
     kill_watcher(home)
     assert kube.finished(job) == "Complete"
     assert "ttlSecondsAfterFinished" not in kube.get("jobs", job)[0]["spec"]
@@ -49,7 +52,7 @@ def test_a_volume_goes_once_all_that_it_has_is_home(kube):
 
 
 def test_gc_finds_the_volume_of_a_forgotten_job(kube, home, user):
-    job = task(large_work).submit()
+    job = large_work().submit()
     job.wait()
     (home / "jobs" / job.id / "job.json").unlink()
     user.farside("gc", "--yes", "k8s")
@@ -59,7 +62,7 @@ def test_gc_finds_the_volume_of_a_forgotten_job(kube, home, user):
 def test_a_warm_pods_guest_keeps_its_work_on_the_hosts_volume(kube, user):
     host = task(os.getpid, keep_warm=20).submit()
     host.wait()
-    guest = task(large_work).submit()
+    guest = large_work().submit()
     guest.wait()
     assert len(kube.get("jobs")) == 1
     user.farside("rm", host.id)
@@ -82,7 +85,7 @@ def test_a_job_past_the_quota_of_claims_runs_with_none(kube):
 
 def test_with_no_storage_class_a_pod_waits_for_its_client(kube, home):
     kube.without_storage_class()
-    job = task(large_work).submit()
+    job = large_work().submit()
     kill_watcher(home)
     wait_for(lambda: kube.log(job).count('"offer": true') >= 3)
     assert job.result() == b"r" * 50 * MIB
