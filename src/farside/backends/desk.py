@@ -40,7 +40,7 @@ if TYPE_CHECKING:
 
 _SMALL = 2**15  # Bytes of a file that comes with a look.
 _ROOM_IN_A_LOOK = 2**22
-_SHORT_MANIFEST = 500
+_SHORT_MANIFEST = 5000
 _ENTRY_SIZE = 200
 
 

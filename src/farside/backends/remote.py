@@ -140,10 +140,11 @@ class Remote:
         return self._source(job).open(attempt, file, offset)
 
     def files(self, job: str) -> Manifest:
+        self._session.connect_ahead()  # A fetch usually follows, and the list may be here.
         return self._replica(job).files()
 
     def fetch(self, job: str, requests: Sequence[FileRequest]) -> Iterator[FilePart]:
-        return self._replica(job).fetch(requests)
+        return self._source(job).fetch(0, requests)  # None is copied here unasked.
 
     def visit(self, job: str, command: Sequence[str], *, terminal: bool) -> Visit:
         program = visit_program(self._session.about, self._kind, job, command, terminal)

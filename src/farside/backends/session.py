@@ -17,7 +17,7 @@ from typing import IO, Any, Protocol
 
 from farside.backends import arrival, wire
 from farside.backends.cargo import zipped
-from farside.model.errors import Unreachable
+from farside.model.errors import Error, Unreachable
 from farside.pack.kit import kit_files, kit_key
 
 _PAUSES = (0, 0.5, 2)  # Before each try at a connection that had been working.
@@ -149,6 +149,19 @@ class Session:
                         said.seek(0)
                         self.shell.mend(said.read().decode(errors="replace"))
             return self._connection
+
+    def connect_ahead(self) -> None:
+        """Begin to connect, for a call that is about to come. That call meets any failure again."""
+
+        def connect() -> None:
+            with self._lock, contextlib.suppress(Error, EOFError, OSError):
+                if not (self._connection and self._connection.open):
+                    connection = _Connection(self.shell, self._home)
+                    self._about = connection.send("about").result()
+                    self._connection = connection
+
+        if not (self._connection and self._connection.open):
+            threading.Thread(target=connect, daemon=True).start()
 
     @property
     def about(self) -> dict[str, str]:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+
 import click
 
 import farside
@@ -46,13 +48,15 @@ def get(
 
     It works while the job runs too. DEST defaults to a new folder named after the job's id.
     """
-    from farside.client.console import printable, say
+    from farside.client.console import Relay, printable, say
+    from farside.client.download import download
 
     found = farside.job(job)
     paths = ["."] if everything else list(patterns) or None
-    copies = found.download(dest or found.id, paths, checkpoint=checkpoint and not everything)
+    checkpoint = checkpoint and not everything
+    copies = download(found._handle, os.path.normpath(dest or found.id), paths, checkpoint, Relay())
     if copies:
-        click.echo("\n".join(map(printable, copies)))
+        click.echo("\n".join(printable(path.removeprefix("./")) for path in copies))
     if not (status := found.status()).state.final:
         say(f"job {found.id} is still {status.state}, so more may come")
     elif status.reason == "lost":

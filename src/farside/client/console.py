@@ -25,7 +25,9 @@ _UNPRINTABLE = r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]"
 
 def printable(text: object) -> str:
     """Users' text with its control characters spelt out, so that it cannot drive a terminal."""
-    return re.sub(_UNPRINTABLE, lambda m: ascii(m[0])[1:-1], str(text))
+    if (text := str(text)).isprintable():
+        return text
+    return re.sub(_UNPRINTABLE, lambda m: ascii(m[0])[1:-1], text)
 
 
 def printable_lines(text: str) -> str:

@@ -116,7 +116,7 @@ def _below(dest: str, path: str) -> str:
 
 def _check_inside(destinations: Iterable[str], folder: str) -> None:
     top = os.path.realpath(folder)
-    for parent, path in {os.path.dirname(path): path for path in destinations}.items():
+    for parent, path in {path.rpartition("/")[0]: path for path in destinations}.items():
         if not within(os.path.realpath(parent), top):
             name = os.path.relpath(path, folder)
             raise Error(f"{name!r} would land outside {folder}, so nothing was fetched")

@@ -85,7 +85,8 @@ def create_whole(path: str, data: bytes) -> bool:
 
 def draft_beside(path: str) -> str:
     """A free name in a file's folder, to write under and then rename."""
-    return f"{os.path.dirname(path)}/.farside-{os.urandom(6).hex()}"
+    folder, slash, _ = path.rpartition("/")
+    return f"{folder}{slash}.farside-{os.urandom(6).hex()}"
 
 
 def reflink(source: str, destination: str) -> bool:

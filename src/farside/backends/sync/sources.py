@@ -14,7 +14,7 @@ from farside.backends.sync.node.summary import GROWING, Summary
 from farside.runner.files import json_line
 from farside.runner.folder import NOTICES, OUTPUT, in_attempt
 from farside.runner.workdir.manifest import Manifest, checked_name
-from farside.runner.workdir.stream import FilePart, FileRequest, stream_parts
+from farside.runner.workdir.stream import FilePart, FileRequest, stream_parts_ahead
 
 if TYPE_CHECKING:
     from farside.backends.session import Session
@@ -107,7 +107,7 @@ class RpcSource:
             call = partial(self._session().call, "call", self._kind, {}, patient=self._patient)
             return list(call("read_parts", self._job, batch))
 
-        return stream_parts(read, requests)
+        return stream_parts_ahead(read, requests)
 
 
 class StoreSource:

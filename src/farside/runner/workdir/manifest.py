@@ -44,7 +44,7 @@ class FileEntry(NamedTuple):
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> FileEntry:
-        return cls(**{name: data[name] for name in cls._fields if name in data})
+        return cls._make(map(data.get, cls._fields, cls._field_defaults.values()))
 
 
 Manifest = dict[str, FileEntry]  # By name.

@@ -41,7 +41,7 @@ class Provenance:
 
     def writer_of(self, path: str) -> str | None:
         """The job that wrote a file, if nothing has changed the file since."""
-        folder, name = os.path.split(path)
+        folder, _, name = path.rpartition("/")
         note = self._notes_on(folder).get(name)
         if note is None or tuple(note["stamp"]) != stamp(path):
             return None
@@ -49,7 +49,7 @@ class Provenance:
 
     def note(self, path: str, job: str) -> None:
         """Record that a job wrote a file as it now is. Call it within `updating`."""
-        folder, name = os.path.split(path)
+        folder, _, name = path.rpartition("/")
         if found := stamp(path):
             self._notes_on(folder)[name] = {"job": job, "stamp": found}
             self._changed.add(folder)

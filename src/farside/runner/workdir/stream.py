@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import os
+import threading
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice
-from typing import BinaryIO, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from farside.model.units import MIB
 from farside.runner.files import discard, draft_beside
 from farside.runner.workdir.manifest import Manifest, is_log
 
+if TYPE_CHECKING:
+    from concurrent.futures import Future
+
 BATCH_BYTES = 4 * MIB
-_BATCH_FILES = 4000
+_BATCH_FILES = 1000
 _MOST_RESTARTS = 3
 
 Version = tuple[int, ...]
@@ -35,6 +39,9 @@ class FilePart(NamedTuple):
     data: bytes | None  # None if the file is gone, or kept changing as it was read.
     last: bool = True
     version: Version | None = None
+
+
+Reader = Callable[[Sequence[FileRequest]], list[FilePart]]
 
 
 def read_parts(path_of: Callable[[str], str], requests: Sequence[FileRequest]) -> list[FilePart]:
@@ -75,24 +82,53 @@ def _version(name: str, found: os.stat_result) -> Version:
     return found.st_ino, found.st_mtime_ns, found.st_size
 
 
-def stream_parts(
-    read: Callable[[Sequence[FileRequest]], list[FilePart]], requests: Iterable[FileRequest]
-) -> Iterator[FilePart]:
+def stream_parts(read: Reader, requests: Iterable[FileRequest]) -> Iterator[FilePart]:
     """Yield whole files, part by part. `read` is `read_parts`, here or on another machine."""
+    for batch in _batches(read, requests):
+        yield from batch
+
+
+def stream_parts_ahead(read: Reader, requests: Iterable[FileRequest]) -> Iterator[FilePart]:
+    """Like `stream_parts`, but the next batch crosses the network while this one is written."""
+    batches = _batches(read, requests)
+    following = _in_background(batches)
+    while batch := following.result():
+        following = _in_background(batches)
+        yield from batch
+
+
+def _in_background(batches: Iterator[list[FilePart]]) -> Future[list[FilePart]]:
+    """Take the next batch in a thread that does not keep an interrupted process from ending."""
+    from concurrent.futures import Future
+
+    future = Future[list[FilePart]]()
+
+    def take() -> None:
+        try:
+            future.set_result(next(batches, []))
+        except Exception as problem:
+            future.set_exception(problem)
+
+    threading.Thread(target=take, daemon=True).start()
+    return future
+
+
+def _batches(read: Reader, requests: Iterable[FileRequest]) -> Iterator[list[FilePart]]:
     pending = deque(requests)
     restarts = Counter[str]()
     while pending:
+        batch = []
         for part in read(list(islice(pending, _BATCH_FILES))):
             request = pending.popleft()
             if request.version not in (None, part.version):
                 restarts[part.name] += 1
-            if restarts[part.name] > _MOST_RESTARTS:
-                part = FilePart(part.name, 0, None)
+                if restarts[part.name] > _MOST_RESTARTS:
+                    part = FilePart(part.name, 0, None)
             if part.data is not None and not part.last:
-                pending.appendleft(
-                    FileRequest(part.name, part.offset + len(part.data), part.version)
-                )
-            yield part
+                rest = FileRequest(part.name, part.offset + len(part.data), part.version)
+                pending.appendleft(rest)
+            batch.append(part)
+        yield batch
 
 
 def receive(
@@ -102,39 +138,44 @@ def receive(
 
     The caller renames or deletes the draft. A file that could not be read is passed over.
     """
-    file: BinaryIO | None = None
+    descriptor = None
     draft = ""
     try:
         for part in parts:
             entry = manifest[part.name]
-            if file is None:
+            if descriptor is None:
                 draft = draft_beside(destination(part.name))
-                file = _create(draft, 0o777 if entry.executable else 0o666)
+                descriptor = _create(draft, 0o777 if entry.executable else 0o666)
             elif part.offset == 0:
-                file.seek(0)
-                file.truncate()
-            file.write(part.data or b"")
+                os.ftruncate(descriptor, 0)
+            _write(descriptor, part.data or b"", part.offset)
             if not part.last:
                 continue
-            file.close()
-            file = None
+            if entry.mtime_ns:  # Scripts resume from their newest checkpoint.
+                os.utime(descriptor, ns=(entry.mtime_ns, entry.mtime_ns))
+            finished, descriptor = descriptor, None
+            os.close(finished)
             if part.data is None:
                 os.unlink(draft)
-                continue
-            if entry.mtime_ns:  # Scripts resume from their newest checkpoint.
-                os.utime(draft, ns=(entry.mtime_ns, entry.mtime_ns))
-            yield part.name, draft
+            else:
+                yield part.name, draft
     finally:
-        if file is not None:
+        if descriptor is not None:
             discard(draft)
-            file.close()
+            os.close(descriptor)
 
 
-def _create(path: str, mode: int) -> BinaryIO:
+def _create(path: str, mode: int) -> int:
+    """Return a bare descriptor. For a small file, a file object would double the cost."""
     flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
     try:
-        descriptor = os.open(path, flags, mode)
+        return os.open(path, flags, mode)
     except FileNotFoundError:
         os.makedirs(os.path.dirname(path), exist_ok=True)
-        descriptor = os.open(path, flags, mode)
-    return open(descriptor, "wb")
+        return os.open(path, flags, mode)
+
+
+def _write(descriptor: int, data: bytes, offset: int) -> None:
+    written = 0
+    while written < len(data):
+        written += os.pwrite(descriptor, data[written:], offset + written)

@@ -1,0 +1,53 @@
+"""Compares one more local job, and a first result, with an earlier commit's, in turns.
+
+Usage: python -m benchmarks.against COMMIT
+"""
+
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+ROUNDS = 15
+
+
+def export(commit, folder):
+    """Write a commit's `src` into a folder, compile it as an install would, and return its path."""
+    folder.mkdir()
+    archive = subprocess.check_output(["git", "archive", commit, "src"], cwd=ROOT)
+    subprocess.run(["tar", "x", "-C", folder], input=archive, check=True)
+    subprocess.run([sys.executable, "-m", "compileall", "-q", folder], check=True)
+    return folder / "src"
+
+
+def measure(source, measurement):
+    """Take one figure in a new process, with a new state folder and an empty directory."""
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        variables = {"PYTHONPATH": f"{source}:{ROOT}", "FARSIDE_HOME": f"{folder}/home"}
+        command = [sys.executable, "-m", "benchmarks.measure", "farside", measurement]
+        began = time.time()
+        printed = subprocess.check_output(
+            command, cwd=folder, env={**os.environ, **variables}, stderr=subprocess.DEVNULL
+        )
+    figures = json.loads(printed.splitlines()[-1])
+    return figures["seconds"] if "seconds" in figures else figures["ended"] - began
+
+
+def main(commit):
+    with tempfile.TemporaryDirectory() as folder:
+        then = export(commit, Path(folder, "then"))
+        now = export("HEAD", Path(folder, "now"))
+        for measurement in ("one_more", "first_result"):
+            pairs = [(measure(now, measurement), measure(then, measurement)) for _ in range(ROUNDS)]
+            ours, theirs = map(statistics.median, zip(*pairs))
+            figures = f"{1000 * ours:.1f} ms | {commit}: {1000 * theirs:.1f} ms"
+            print(f"{measurement} | {figures} | {ours / theirs:.2f}")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
