@@ -3,7 +3,7 @@
 Usage: python -m benchmarks.against COMMIT
 """
 
-import json
+import ast
 import os
 import statistics
 import subprocess
@@ -34,7 +34,7 @@ def measure(source, measurement):
         printed = subprocess.check_output(
             command, cwd=folder, env={**os.environ, **variables}, stderr=subprocess.DEVNULL
         )
-    figures = json.loads(printed.splitlines()[-1])
+    figures = ast.literal_eval(printed.decode().rpartition("figures ")[2])
     return figures["seconds"] if "seconds" in figures else figures["ended"] - began
 
 
