@@ -56,8 +56,8 @@ class Local(Queued):
         """That of the machine's programs, and of its jobs."""
         return outer_environment()
 
-    def _pool(self, with_gpus: bool) -> Pool:
-        environment = self._environment()
+    def _pool(self, with_gpus: bool, environment: Mapping[str, str] | None = None) -> Pool:
+        environment = environment or self._environment()
         gpus = tuple(find_gpus(environment)) if with_gpus else ()
         board: str | None = environment.get("FARSIDE_CLAIMS", BOARD)
         if parent := link.enclosing_job(self._home):  # This process is confined; its child is not.
@@ -87,7 +87,7 @@ class Local(Queued):
     def offers(self, spec: JobSpec) -> list[Offer]:
         check_options(spec, self._home)
         resources, environment = spec.resources, self._environment()
-        pool = self._pool(with_gpus=bool(resources.gpus))
+        pool = self._pool(bool(resources.gpus), environment)
         if spec.gpu_memory:
             pool = pool._replace(gpus=tuple(with_memory(pool.gpus, environment)))
         together = self._together(spec)

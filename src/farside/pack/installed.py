@@ -114,7 +114,7 @@ class Packages:
         return {name: self.by_name[name] for name, _ in sorted(seen)}
 
 
-_packages = Memo(lambda path: (Packages(path.split("\0")), path.split("\0")))
+_packages: Memo[str, Packages] = Memo(lambda path: (Packages(path.split("\0")), path.split("\0")))
 
 
 def installed_packages() -> Packages:

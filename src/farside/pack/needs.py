@@ -12,7 +12,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from farside.pack.stamps import Memo
@@ -77,10 +77,17 @@ def modules_in(roots: Iterable[str]) -> set[str]:
 
 def find_needs(roots: Iterable[str], words: Iterable[str], scripts: Iterable[str]) -> Needs:
     """Search the import `roots`, starting from some `words` and the `scripts` that will run."""
+    return _searches((tuple(roots), frozenset(words), tuple(scripts)))
+
+
+def _search(key: tuple[Sequence[str], frozenset[str], Sequence[str]]) -> tuple[Needs, list[str]]:
+    """Also returns the paths that decide the outcome."""
+    roots, words, scripts = key
     known, files, configures = {*words, "__init__", "__main__"}, set(), False
     listings = {root: _listings(root) for root in roots}
     packages: set[str] = set()
     entered: set[str] = set()
+    looked_at: set[str] = set()
     new = set(scripts)
     while True:
         for path in new:
@@ -97,6 +104,7 @@ def find_needs(roots: Iterable[str], words: Iterable[str], scripts: Iterable[str
             for name in folders if whole else folders & known:
                 if (path := f"{folder}/{name}") in entered:
                     continue
+                looked_at.add(path)
                 is_package = os.path.exists(f"{path}/__init__.py")
                 real = os.path.realpath(path) if os.path.islink(path) else path
                 if is_package or name in known:
@@ -106,4 +114,7 @@ def find_needs(roots: Iterable[str], words: Iterable[str], scripts: Iterable[str
                     packages.add(real)
                     size = -1
         if not new and len(listings) == size:
-            return Needs(files, configures, known)
+            return Needs(files, configures, known), [*files, *listings, *looked_at]
+
+
+_searches = Memo(_search, most=16)

@@ -89,7 +89,7 @@ def _inherited(home: Home) -> dict[str, object]:
 
 
 @lru_cache(maxsize=4)
-def _storer(home: Home, collection: str) -> Memo[dict[str, object] | None]:
+def _storer(home: Home, collection: str) -> Memo[str, dict[str, object] | None]:
     def store(path: str) -> tuple[dict[str, object] | None, list[str]]:
         try:
             with open(path, "rb") as file:

@@ -37,9 +37,9 @@ from farside.runner.machine import LINUX
 from farside.runner.output import TRACEBACK
 from farside.runner.room import with_room
 from farside.runner.usage import mean
-from farside.runner.workdir.in_place import note_writes
 from farside.runner.workdir.manifest import shown_name
 from farside.runner.workdir.open_files import note_ending, note_open_files
+from farside.runner.workdir.write_log import note_writes
 
 _SETTLE = 0.25  # Seconds for the job's leftover processes to finish by themselves.
 _LINGERING = 3.0  # Seconds that a process may take to exit before that is worth a word.
@@ -121,8 +121,9 @@ class Supervisor:
         self._close_files(status, is_final=retry is None)
         last_words = self._capture.stderr_tail.decode(errors="replace")
         last_words += "\n" + (self._failure or {}).get("traceback", "")
-        last_words = last_words.replace(launch.work, "")  # The submitter knows its own paths.
-        missing = endings.not_found(last_words) if launch.staging and status.reason else []
+        missing = []
+        if launch.staging and status.reason:  # By the paths that the submitter knows.
+            missing = endings.not_found(last_words.replace(launch.work, ""))
         costly = status.usage.wall_seconds > _WORTH_SYNCING
         if costly:
             sync(launch.file(RESULT))

@@ -269,11 +269,13 @@ def log_writes() -> None:
         return
     log = f"{os.path.dirname(attempt)}/writes"
     root = os.path.join(os.environ["FARSIDE_CODE_ROOT"], "")
-    state_folder = os.path.dirname(os.path.dirname(os.path.dirname(log))) + "/"
+    state_folder = attempt.rsplit("/", 3)[0] + "/"
     logged: set[str] = set()
 
     def note(path: Any) -> None:
         try:
+            if isinstance(path, str) and path.startswith(state_folder):  # Such as its result.
+                return
             path = os.path.abspath(os.fsdecode(path))
             is_users = path.startswith(root) and not path.startswith(state_folder)
             if is_users and path not in logged and len(logged) < _MOST_LOGGED:

@@ -8,7 +8,7 @@ from farside.model.attachments import RESUMED
 from farside.model.errors import Error
 from farside.runner.folder import WORK
 from farside.runner.launch import Launch
-from farside.runner.workdir.in_place import changes_since_submit
+from farside.runner.workdir.frozen import changes_since_submit
 
 
 def choose_directory(launch: Launch) -> None:
@@ -16,7 +16,7 @@ def choose_directory(launch: Launch) -> None:
     if launch.record.code.copied:
         return
     is_needed = True
-    with contextlib.suppress(Error):  # Laying it out meets the same error, and reports it.
+    with contextlib.suppress(Error, OSError, KeyError):  # Laying it out then says what is wrong.
         is_needed = _needs_own_directory(launch)
     if is_needed:
         launch.folder.make(WORK)

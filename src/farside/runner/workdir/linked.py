@@ -14,7 +14,8 @@ from farside.model.units import GIB
 from farside.runner.blobs import sound
 from farside.runner.files import clone, remove_tree, within
 from farside.runner.launch import Launch
-from farside.runner.workdir.in_place import changes_since_submit, frozen_digests, is_tool_folder
+from farside.runner.workdir.frozen import changes_since_submit, frozen_digests
+from farside.runner.workdir.in_place import is_tool_folder
 
 _LEVELS_ABOVE = 3  # Of the project, so that `../data` is found.
 _MOST_LINKS_ABOVE = 5000  # In each of those folders.
@@ -40,6 +41,7 @@ class LinkedTree:
 
     def build(self) -> dict[str, str]:
         """Lay it out, and return the digests of its frozen files."""
+        sound(f"{self._launch.blobs}/{self._launch.record.code.snapshot}")
         for start in (self._root, self._cwd):
             self._link_above(start)
             if start not in self._subfolders:
