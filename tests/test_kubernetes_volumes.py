@@ -135,3 +135,10 @@ def test_with_a_bucket_the_last_attempts_output_comes_home(kube, index, bucket):
     options = {"on": kube.target("kept", store=bucket), "retries": 1, "retry_on": "exit"}
     farside.command(COUNT, outputs="m", **options).run()
     assert Path("m").read_text() == "2\n"
+
+
+def test_a_detached_job_resumes_from_more_than_secrets_can_carry(kube):
+    first = farside.command("head -c 5M /dev/urandom > state", on="k8s").submit()
+    first.wait()
+    second = farside.command("wc -c < state", on="k8s", resume_from=first).submit()
+    assert list(second.logs(follow=True)) == [str(5 * MIB)]

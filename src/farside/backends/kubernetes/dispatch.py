@@ -26,6 +26,7 @@ from farside.backends.queued import GRACE
 from farside.backends.seam import Supplies
 from farside.backends.session import zipped_kit
 from farside.backends.upload import Upload
+from farside.model.attachments import RESUMED
 from farside.model.errors import SpecError, TargetError, Unreachable
 from farside.model.record import Record
 from farside.model.spec import JobSpec
@@ -236,7 +237,9 @@ class Dispatch:
         )
         delivered = not (shipper or (code and all(calls.values())))
         alone = jobs[0].spec.node_count == 1
-        if delivered and not (watched and alone):
+        # The files of a job that is resumed are safe here, so it is worth a try by the watcher.
+        has_client = watched or RESUMED in jobs[0].spec.inputs
+        if delivered and not (has_client and alone):
             raise SpecError(
                 f"The job's code, inputs and arguments take more than the {format_size(SMALL)} "
                 "that Secrets can carry. Set the target's `store`"
