@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import subprocess
 from dataclasses import replace
@@ -40,6 +41,22 @@ def test_the_queue_moves_on_with_no_agent_and_no_client(gate):
     os.kill(agent_pid(), signal.SIGKILL)
     gate.open()
     assert wait_for(lambda: os.path.exists("ran"))
+
+
+def test_a_farside_that_was_installed_later_replaces_the_agent_once(user, gate, tmp_path):
+    running = reaches(farside.task(gate).submit("first"), "running")
+    older = agent_pid()
+    package = shutil.copytree(os.path.dirname(farside.__file__), tmp_path / "site" / "farside")
+    os.utime(package)
+
+    user.farside("run", "true", env={**os.environ, "PYTHONPATH": str(package.parent)})
+    newer = agent_pid()
+    assert newer != older
+
+    user.farside("run", "true")
+    assert agent_pid() == newer
+    gate.open()
+    assert running.result() == "first"
 
 
 def test_an_adopted_job_can_be_cancelled(gate):

@@ -17,8 +17,10 @@ from farside.agent import recipes
 from farside.agent.home import Home
 from farside.model.errors import TargetError
 from farside.runner.files import discard, json_line, private, read_bytes
-from farside.runner.launch import python_command
+from farside.runner.launch import ROOT, python_command
 
+# When this copy of farside was installed, or sent to this machine.
+INSTALLED = os.path.getmtime(f"{ROOT}/farside")
 _PATIENCE = 30.0
 # The agent outlives its starter, so it keeps none of that one's secrets.
 _INHERITED = (

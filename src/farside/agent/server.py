@@ -12,7 +12,7 @@ import time
 from functools import partial
 from typing import Any
 
-from farside.agent import holds
+from farside.agent import holds, link
 from farside.agent.boot import Spawned
 from farside.agent.enforcement import memory_enforcement
 from farside.agent.home import Home
@@ -155,9 +155,8 @@ class Server:
 
 
 def _outranks(successor: dict[str, Any]) -> bool:
-    """Whether an agent that this client started would have more, or be from a kit sent later."""
-    kit = successor.get("kit", ROOT)
-    newer = kit != ROOT and os.path.getmtime(kit) > os.path.getmtime(ROOT)
+    """Whether an agent that this client started would have more, or be installed later."""
+    newer = successor.get("installed", 0) > link.INSTALLED
     return newer or exceeds(successor["allowance"], own_allowance())
 
 

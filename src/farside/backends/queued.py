@@ -27,7 +27,7 @@ from farside.model.spec import JobSpec
 from farside.model.text import text
 from farside.model.units import format_size, parse_duration
 from farside.runner.files import discard, write_json
-from farside.runner.launch import ROOT, Surroundings
+from farside.runner.launch import Surroundings
 from farside.runner.stage import Engine, Staging
 
 GPU_VARIABLES = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES")
@@ -151,8 +151,13 @@ class Queued(JobFolders):
             ticket = Ticket(arrived, pool, around, grace, parent, staging, request)
             write_json(self._home.ticket(job.id), ticket.to_json())
             ids.append(job.id)
-        # An agent that `nice` or `ulimit` left with less than the job is due makes way for ours.
-        due = {"allowance": surroundings.allowance, **({"kit": ROOT} if self.far else {})}
+        # An agent makes way for ours if its farside is older, or if `nice` or `ulimit` left it with
+        # less than the job is due. One of 0.1.0 does so for a `kit` path that changed lately.
+        due = {
+            "installed": link.INSTALLED,
+            "allowance": surroundings.allowance,
+            "kit": self._home.queue,
+        }
         if link.ask(self._home, "start", jobs=ids, successor=None if parent else due).get("full"):
             raise TargetError(
                 f"The queue is full: it holds at most {limits.JOBS:,} unfinished jobs. Wait for "
