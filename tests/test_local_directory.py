@@ -250,3 +250,78 @@ def test_a_job_that_a_job_submits_sees_its_parents_files(home):
 
     assert farside.task(parent, outputs="model").run() == ["from the parent"]
     wait_for(Path("config.yaml").exists)
+
+
+def test_a_step_replaces_the_output_that_the_one_before_it_wrote_in_place(home, gate):
+    first = farside.task(gate).submit()
+    pretrain = farside.command("echo pretrained > model.pt", after=first).submit()
+    tune = farside.command("echo tuned >> model.pt", outputs="model.pt", after=pretrain).submit()
+    use = farside.command("cat model.pt", after=tune).submit()
+    gate.open()
+    assert list(use.logs(follow=True)) == ["pretrained", "tuned"]
+
+
+def test_a_failed_job_spares_the_file_behind_an_output_that_is_a_link(home):
+    write("ck/e1.pt", "whole\n")
+    os.symlink("ck/e1.pt", "last.pt")
+    job = farside.command("echo cut > last.pt; exit 1", outputs="last.pt").submit()
+    assert job.wait().exit_code == 1
+    assert Path("ck/e1.pt").read_text() == "whole\n"
+    assert fetched(job, "ck") == {"ck/e1.pt": "cut\n"}
+
+
+@pytest.mark.parametrize("has_code", [False, True])
+def test_a_walk_finds_every_file_of_a_large_folder(project, has_code):
+    for number in range(3000):
+        write(f"data/{number % 3}/{number}.jpg", "")
+    if has_code:
+        write("data/prepare.py", "")
+
+    def count():
+        walked = sum(name.endswith(".jpg") for _, _, names in os.walk("data") for name in names)
+        return walked, len(list(Path("data").rglob("*.jpg")))
+
+    assert farside.task(count, outputs="model").run() == (3000, 3000)
+
+
+def test_tools_that_keep_links_are_given_the_files(home):
+    write("data/x.bin", "data\n")
+    write("best/w.bin", "v1\n")
+    line = "tar cf out.tar data; find data -type f; cp -r best prev; echo v2 > best/w.bin"
+    job = farside.command(line, outputs="out.tar").submit()
+    assert next(job.logs(follow=True)) == "data/x.bin"
+    job.wait()
+    assert subprocess.check_output(["tar", "xOf", "out.tar", "data/x.bin"]) == b"data\n"
+    assert (Path("prev/w.bin").read_text(), Path("best/w.bin").read_text()) == ("v1\n", "v2\n")
+
+
+def test_a_deep_working_directory_has_its_whole_project(home, monkeypatch):
+    git("init", "-q")
+    write("a/data.bin", "found\n")
+    os.makedirs("a/b/c/d/e")
+    monkeypatch.chdir("a/b/c/d/e")
+    job = farside.command("cat ../../../../data.bin > model", outputs="model").submit()
+    assert (job.result(), Path("model").read_text()) == (0, "found\n")
+
+
+def test_a_resumed_job_leaves_a_later_edit_of_a_file_that_it_did_not_touch(home):
+    line = "test -e notes.md || echo first > notes.md; echo run >> model"
+    first = farside.command(line, outputs="model").submit()
+    first.wait()
+    write("notes.md", "edited\n")
+    farside.command(line, outputs="model", resume_from=first).run()
+    assert (Path("notes.md").read_text(), Path("model").read_text()) == ("edited\n", "run\nrun\n")
+
+
+def test_a_path_that_cannot_be_placed_holds_up_no_other(home):
+    write("out", "a file\n")
+    line = "echo new > model; rm out; mkdir out; echo 1 > out/a"
+    job = farside.command(line, outputs="model").submit()
+    job.wait()
+    assert (Path("model").read_text(), Path("out").read_text()) == ("new\n", "a file\n")
+    assert any("could not all be put in place" in line for line in job.logs())
+
+    write("../dest/out", "a file\n")
+    with pytest.raises(farside.Error, match="dest/out is a file here and a folder in the job"):
+        job.download("../dest", ".")
+    assert Path("../dest/model").read_text() == "new\n"

@@ -11,9 +11,12 @@ from farside.agent.home import Home
 from farside.backends.sync.node.mirror import Mirror
 from farside.backends.sync.node.restore import restore_files, resume_at
 from farside.backends.sync.node.stored import StoredJob
+from farside.backends.sync.replica import Replica
+from farside.model.errors import TargetError
 from farside.model.record import Code, Record
 from farside.runner import endings
 from farside.runner.folder import RUNNER_EVENTS
+from farside.runner.workdir import saves
 from farside.runner.workdir.baseline import Baseline
 from farside.runner.workdir.open_files import note_ending, note_open_files
 from farside.runner.workdir.stream import FileRequest
@@ -99,6 +102,21 @@ def test_a_file_that_changes_as_it_is_copied_spoils_the_save(job):
     write(job.cwd / "ckpt/a", "x" * 20 * MIB)
     job.store.meanwhile = lambda: write(job.cwd / "ckpt/a", "cut")
     assert job.save() == FIRST
+
+
+def test_a_file_that_may_not_be_read_holds_up_no_other(job, monkeypatch):
+    def refusing(path, mode):  # Root, who may run this test, can read any file.
+        if path.endswith("/secret"):
+            raise PermissionError(path)
+        return open(path, mode)
+
+    monkeypatch.setattr(saves, "open", refusing, raising=False)
+    write(job.cwd / "ckpt/a", "second a")
+    write(job.cwd / "ckpt/secret", "")
+    job.end(None)
+    assert job.save(over=True) == {**FIRST, "ckpt/a": "second a"}
+    said = "Permissions kept 1 file from being saved, such as ckpt/secret."
+    assert job.folder.progress().ended.message.endswith(said)
 
 
 def test_logs_hold_up_nothing(job):
@@ -191,15 +209,23 @@ def test_passing_the_limit_is_said_at_once_and_spares_the_newest_and_the_named(t
 def test_a_store_of_format_1_gives_a_retry_its_files(tmp_path):
     job = Attempt(tmp_path)
     prefix = tmp_path / "store/jobs" / job.record.id
-    files = '"outputs": {"m": [5, false]}, "checkpoint": {"s": [4, false, "v1", 7]}'
+    files = '"outputs": {"m": [3, false]}, "checkpoint": {"s": [4, false, "v1", 7]}'
     write(
         prefix / "attempt-1/summary.json",
         f'{{"attempt": 1, "events": {{}}, "sizes": {{}}, {files}}}',
     )
-    write(prefix / "outputs/m", "model")
+    write(prefix / "outputs/m", "model")  # It was overwritten after that summary.
     write(prefix / "checkpoint/v1/s", "step")
     restore_files(job.store, Home(str(tmp_path / "home")), job.record, 2)
     restored = Path(job.folder / "restored")
     assert (restored / "outputs/m").read_text() == "model"
     assert (restored / "checkpoint/s").read_text() == "step"
     assert (restored / "checkpoint/s").stat().st_mtime_ns == 7
+
+
+@pytest.mark.parametrize("name", ["job.json", "attempt-1/../job.json", "replaced/p/model"])
+def test_another_machine_writes_only_in_a_jobs_attempts(tmp_path, name):
+    replica = Replica(Home(str(tmp_path)), "0aaaaaaz", None)
+    with pytest.raises(TargetError, match="outside its attempts"):
+        replica.keep(name, b"{}")
+    assert not any(tmp_path.iterdir())

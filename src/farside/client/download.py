@@ -116,7 +116,7 @@ def _below(dest: str, path: str) -> str:
 
 def _check_inside(destinations: Iterable[str], folder: str) -> None:
     top = os.path.realpath(folder)
-    for parent, path in {path.rpartition("/")[0]: path for path in destinations}.items():
+    for parent, path in {_parent_of(path): path for path in destinations}.items():
         if not within(os.path.realpath(parent), top):
             name = os.path.relpath(path, folder)
             raise Error(f"{name!r} would land outside {folder}, so nothing was fetched")
@@ -125,13 +125,32 @@ def _check_inside(destinations: Iterable[str], folder: str) -> None:
 def _place(
     handle: Handle, manifest: Manifest, destinations: Selection, placer: Placer, relay: Relay
 ) -> None:
+    obstacles = {parent: _file_in_the_way(parent) for parent in set(map(_parent_of, destinations))}
+    free = {path: name for path, name in destinations.items() if not obstacles[_parent_of(path)]}
     try:
-        placer.place(_drafts(handle, manifest, destinations, relay))
+        placer.place(_drafts(handle, manifest, free, relay))
     finally:
         order = {path: number for number, path in enumerate(destinations)}
         placer.placed.sort(key=lambda path: order.get(path, len(order)))
         for sentence in placer.report(os.getcwd()):
             say(sentence)  # Even with --quiet: the file is not what its user would take it for.
+    if obstacle := next(filter(None, obstacles.values()), None):
+        left_out = count_of(len(destinations) - len(free), "file")
+        raise Error(
+            f"Left out {left_out}, since {os.path.relpath(obstacle)} is a file here and a folder "
+            "in the job; move it, or fetch into another folder"
+        )
+
+
+def _parent_of(path: str) -> str:
+    return path.rpartition("/")[0]
+
+
+def _file_in_the_way(folder: str) -> str | None:
+    """The file that keeps a folder from being made, if there is one."""
+    while folder and not os.path.lexists(folder):
+        folder = os.path.dirname(folder)
+    return folder if os.path.isfile(folder) else None
 
 
 def _drafts(

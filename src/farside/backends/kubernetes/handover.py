@@ -62,7 +62,9 @@ class Handover:
         summary = summarize(self._folder, self._attempt, over=True)
         whole = {file: size for file, size in summary.sizes.items() if file in WHOLE}
         outputs = FileView.of(self._record, archive.manifest).outputs().values()
-        left = self._logbook.carry(whole, archive, first=set(outputs))
+        # A store that has failed holds an earlier save, which is all that a client can read of it.
+        listed = archive._replace(complete=False) if problem else archive
+        left = self._logbook.carry(whole, listed, first=set(outputs))
         # The log of a pod that is deleted goes with it, and a retry gets its files from a client.
         is_urgent = self._is_stopping() or not self._folder.progress().ended
         if is_stored or not (left or (is_urgent and archive.manifest)):

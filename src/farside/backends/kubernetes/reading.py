@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import base64
 import contextlib
+import errno
 import json
 import os
 import re
@@ -67,7 +68,7 @@ class Reader:
         self._wanted_until = self._due = 0.0
         self._misses, self._caught_up = 0, dict[str, int]()
         self._drained = False
-        self._refusal: Refused | None = None
+        self._refusal: TargetError | None = None
 
     @classmethod
     def of(cls, home: Home, api: Api, pod: Json, replica: Callable[[str], Replica]) -> Reader:
@@ -192,11 +193,23 @@ class Reader:
         else:
             summary = Summary.from_json(said)
             if live and summary.offer:
-                with contextlib.suppress(TargetError, OSError):  # The pod offers it again.
-                    replica.take_offer(summary, _offered(live, attempt), live)
-                    desk_in(self._api, self._pod).call("call", DESK, {}, "say", job, {})
+                self._take_offer(job, summary, live)
             replica.apply_summary(summary, live)
             pods_at(self._api).announce([job])
+
+    def _take_offer(self, job: str, summary: Summary, live: RpcSource) -> None:
+        """After any failure, the pod offers it again."""
+        try:
+            self._replica(job).take_offer(summary, _offered(live, summary.attempt), live)
+            desk_in(self._api, self._pod).call("call", DESK, {}, "say", job, {})
+        except TargetError:
+            pass
+        except OSError as problem:
+            if problem.errno in (errno.ENOSPC, errno.EDQUOT):
+                self._refusal = TargetError(
+                    f"{self._home.path} has no room for the files of job {job}, which wait in its "
+                    f"pod. Make room, then run `farside wait {job}`."
+                )
 
 
 def _offered(live: RpcSource, attempt: int) -> Archive:

@@ -38,6 +38,7 @@ _PLACED = "kubernetes.json"
 _FETCHED_TTL = 600
 _STORING = 600.0  # Seconds beyond its grace that a cancelled job may take to store its files.
 _POD = "pod"
+_UNREAD = "unread"  # Marks an attempt whose store could not be asked for its ending.
 _ROUTINE = "SuccessfulCreate Completed Scheduled FailedScheduling Created Started Suspended Resumed"
 _TELLING = ",".join(f"reason!={reason}" for reason in _ROUTINE.split())
 _events: dict[Api, tuple[float, dict[str, list[Json]]]] = {}
@@ -148,7 +149,6 @@ class Tending:
         self._guest, self._all = placed.host != id, round.pods[placed.host]
         self._nodes = self._record.spec.node_count
         self._pods = _firsts(self._all)
-        self._missed_store = False
         if self._guest:
             pods_at(self._api).guests.setdefault(placed.host, set()).add(id)
 
@@ -205,7 +205,7 @@ class Tending:
             if over and may_have_run and ending.reason != Reason.SETUP:
                 self._replica.apply_stored_summaries()
         except TargetError as problem:
-            self._missed_store = True
+            self._replica.keep(in_attempt(attempt, _UNREAD), b"")
             if not self._folder.cancelled():
                 return Waiting(f"Its pod has gone, and its ending may be in its store. {problem}")
         if not self._replica.is_past(attempt):
@@ -382,7 +382,8 @@ class Tending:
         if not (volume := self._placed.volume):
             return
         progress = self._folder.progress()
-        never_ran = progress.attempt == 1 and not (progress.granted or self._missed_store)
+        is_unread = os.path.exists(self._folder / in_attempt(1, _UNREAD))
+        never_ran = progress.attempt == 1 and not (progress.granted or self._own(1) or is_unread)
         if never_ran or self._replica.has_everything():
             may_be_warm = self._guest or bool(self._record.spec.keep_warm)
             volumes.release(self._api, volume, self._id, may_be_warm=may_be_warm)

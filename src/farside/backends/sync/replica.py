@@ -126,7 +126,9 @@ class Replica:
             self._write(name, offset, data)
 
     def keep(self, name: str, data: bytes) -> None:
-        """Take in a whole file of the job's folder."""
+        """Take in a whole file of an attempt's folder."""
+        if not os.path.normpath(name).startswith("attempt-"):
+            raise TargetError(f"Job {self._job} names a file outside its attempts: {name!r}.")
         write_whole(self._path(name), [data])
 
     def take_offer(self, summary: Summary, archive: Archive, live: Source) -> None:
@@ -183,11 +185,10 @@ class Replica:
     def files(self) -> Manifest:
         attempt = self.folder.progress().attempt
         latest = self._archive(attempt)
-        if not self._source:
-            return {name: archive.manifest[name] for name, archive in self._held_here().items()}
-        if latest and latest.complete:
+        if self._source and latest and latest.complete:
             return latest.manifest
-        return self._source.manifest(attempt)
+        here = {name: archive.manifest[name] for name, archive in self._held_here().items()}
+        return {**self._source.manifest(attempt), **here} if self._source else here
 
     def fetch(self, requests: Sequence[FileRequest]) -> Iterator[FilePart]:
         """Yield some of the job's files, from here where they are here."""

@@ -12,12 +12,20 @@ from farside.model.errors import Error
 from farside.model.patterns import Patterns
 from farside.model.record import Record
 from farside.model.units import count_of
-from farside.runner.files import clone, draft_beside, link_or_copy, remove_tree, within
-from farside.runner.folder import HAS_GUESTS, PASSING, WORK, JobFolder
+from farside.runner.files import clone, draft_beside, link_or_copy, remove_tree, stamp, within
+from farside.runner.folder import HAS_GUESTS, PASSING, SEEDED, WORK, JobFolder
 from farside.runner.workdir.baseline import BASELINE, Baseline, is_laid_out, walk
 from farside.runner.workdir.in_place import changed_in_place
 from farside.runner.workdir.inputs import evict_damaged
-from farside.runner.workdir.manifest import FILE, FOLDER, LINK, Manifest, area_of, path_from
+from farside.runner.workdir.manifest import (
+    FILE,
+    FOLDER,
+    LINK,
+    FileEntry,
+    Manifest,
+    area_of,
+    path_from,
+)
 from farside.runner.workdir.placing import Placer
 from farside.runner.workdir.scan import list_files
 from farside.runner.workdir.view import FileView
@@ -77,20 +85,30 @@ class _LocalEnding:
         self._work = folder / WORK
         self._baseline = Baseline.read(self._work)
         self._outputs = Patterns(record.spec.outputs)
+        self._room = record.spec.max_kept_size
         self._moved: list[str] = []
+        self._problems: list[OSError] = []
 
     def run(self) -> Iterator[str]:
         self._copy_renamed_links()
         self._adopt_outputs()
         # The job began with other jobs' files as they were then, so it may replace those.
         laid_out = os.path.getmtime(f"{self._work}/{BASELINE}")
-        placer = Placer(self._home, self._record, succeeded=self._succeeded, others_until=laid_out)
+        placer = Placer(
+            self._home,
+            self._record,
+            succeeded=self._succeeded,
+            others_until=laid_out,
+            upstream_until=laid_out if self._record.spec.after else 0,
+        )
         try:
             placer.place(self._drafts(list_files(self._folder)))
         finally:
             yield from placer.report(self._record.cwd)
         for path in set(self._moved).intersection(placer.placed):
             os.unlink(self._work + path)
+        if self._problems:
+            raise self._problems[0]
 
     def _copy_renamed_links(self) -> None:
         """A link of ours that the job renamed must keep the contents that it stood for."""
@@ -137,7 +155,6 @@ class _LocalEnding:
         record = self._record
         names = record.spec.inputs.keys() - {RESUMED}
         inputs = [os.path.normpath(f"{record.cwd}/{name}") for name in names]
-        room = record.spec.max_kept_size
         for name, entry in sorted(manifest.items(), key=lambda item: -item[1].mtime_ns):
             path = name[len(WORK) :]
             if area_of(name) != WORK or entry.kind not in (FILE, LINK, FOLDER):
@@ -145,25 +162,38 @@ class _LocalEnding:
             is_output = self._outputs.match(path_from(record.cwd, name))
             if not is_output and any(within(path, top) for top in inputs):
                 continue  # What a job does to an input is its own affair.
-            if entry.kind == FOLDER:
-                with contextlib.suppress(FileExistsError):
-                    os.makedirs(path, exist_ok=True)
-                continue
-            os.makedirs(os.path.dirname(path), exist_ok=True)
-            draft = draft_beside(path)
+            if not within(path, record.code.root) and self._is_as_seeded(name):
+                continue  # Another machine may have chosen that path.
             try:
-                if entry.kind == LINK:
-                    os.symlink(entry.link or self._real_path(entry.target), draft)
-                elif is_output or entry.size <= room:
-                    room -= 0 if is_output else entry.size
-                    clone(self._folder / name, draft)
-                else:  # The user's folder alone keeps it.
-                    link_or_copy(self._folder / name, draft)
-                    self._moved.append(path)
-            except OSError:
-                remove_tree(draft)
-                raise
-            yield draft, path
+                if entry.kind == FOLDER:
+                    with contextlib.suppress(FileExistsError):
+                        os.makedirs(path, exist_ok=True)
+                else:
+                    yield self._draft_of(name, entry, is_output), path
+            except OSError as problem:
+                self._problems.append(problem)
+
+    def _is_as_seeded(self, name: str) -> bool:
+        seeded = stamp(self._folder / SEEDED)
+        return seeded is not None and os.lstat(self._folder / name).st_ctime_ns <= seeded[0]
+
+    def _draft_of(self, name: str, entry: FileEntry, is_output: bool) -> str:
+        path = name[len(WORK) :]
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+        draft = draft_beside(path)
+        try:
+            if entry.kind == LINK:
+                os.symlink(entry.link or self._real_path(entry.target), draft)
+            elif is_output or entry.size <= self._room:
+                self._room -= 0 if is_output else entry.size
+                clone(self._folder / name, draft)
+            else:  # The user's folder alone keeps it.
+                link_or_copy(self._folder / name, draft)
+                self._moved.append(path)
+        except OSError:
+            remove_tree(draft)
+            raise
+        return draft
 
     def _real_path(self, name: str) -> str:
         return name[len(WORK) :] if area_of(name) == WORK else self._folder / name

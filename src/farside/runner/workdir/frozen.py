@@ -66,11 +66,15 @@ def changes_since_submit(launch: Launch) -> Changes:
     changed = [path for path in digests if not _is_as_frozen(path, digests[path], launch.blobs)]
     if not changed:
         return Changes(set(), set())
+    from farside.runner.blobs import digest_of_file
     from farside.runner.workdir.provenance import Provenance
 
     changes = Changes(set(), set())
     provenance = Provenance(launch.home)
     for path in changed:
+        with contextlib.suppress(OSError):
+            if digest_of_file(path) == digests[path]:  # It is the frozen copy that is damaged.
+                continue
         writer = None if path.endswith(".py") else provenance.writer_of(path)
         if writer and _is_upstream(launch, writer, path):
             changes.upstream.add(path)

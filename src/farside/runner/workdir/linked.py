@@ -5,9 +5,9 @@ from __future__ import annotations
 import contextlib
 import itertools
 import os
+import re
 import shutil
-from collections import deque
-from collections.abc import Callable
+from collections.abc import Iterator
 
 from farside.model.patterns import Patterns, fixed_folder
 from farside.model.units import GIB
@@ -16,15 +16,22 @@ from farside.runner.files import clone, remove_tree, within
 from farside.runner.launch import Launch
 from farside.runner.workdir.frozen import changes_since_submit, frozen_digests
 from farside.runner.workdir.in_place import is_tool_folder
+from farside.runner.workdir.write_log import statements_of
 
 _LEVELS_ABOVE = 3  # Of the project, so that `../data` is found.
 _MOST_LINKS_ABOVE = 5000  # In each of those folders.
-# A folder that would take more links than are left is linked as a whole.
+# A top-level folder that would take more links than are left is linked as a whole.
+_LINKS_FOR_REAL_FOLDERS = 100_000
 _LINKS_FOR_OUTPUTS = 20_000
 _LINKS_FOR_THE_REST = 2000
 # Of the existing files that `outputs` names, the newest are copied: a script overwrites those.
 _COPIED_OUTPUTS = 4 * GIB
 _ALWAYS_COPIED = 3
+# These would take a link for the file itself, so what they are given is copied.
+_LINK_KEEPERS = re.compile(r"(?:^|[\s(`\"'])(?:cp|tar|rsync|find)\s(.*)")
+_COPIED_FOR_TOOLS = 4 * GIB
+
+Listings = dict[str, list[os.DirEntry[str]]]  # By folder, each before those below it.
 
 
 class LinkedTree:
@@ -37,7 +44,8 @@ class LinkedTree:
         self._cwd = launch.record.cwd
         self._outputs = Patterns(launch.record.spec.outputs)
         self._subfolders: dict[str, list[str]] = {}  # Of each folder that is a real one here.
-        self._files: list[str] = []  # Those that are links here.
+        self._files: set[str] = set()  # Those that are links here.
+        self._own_links: list[str] = []  # The user's links within the project.
 
     def build(self) -> dict[str, str]:
         """Lay it out, and return the digests of its frozen files."""
@@ -51,10 +59,11 @@ class LinkedTree:
             self.make_folder(folder)
             if os.path.isdir(named := os.path.normpath(f"{self._cwd}/{pattern}")):
                 self.make_folder(named)
-        if self._outputs:
-            self._expand(self._cwd, self._may_hold_outputs, _LINKS_FOR_OUTPUTS)
-        self._expand(self._root, self._is_plain_folder, _LINKS_FOR_THE_REST)
+        for folder in set(map(os.path.dirname, frozen_digests(self._launch))):
+            self.make_folder(folder)
+        self._expand_top_folders()
         self._copy_outputs()
+        self._copy_for_tools()
         return self._copy_frozen()
 
     def make_folder(self, folder: str) -> None:
@@ -73,7 +82,7 @@ class LinkedTree:
             above.append(start)
         for level, folder in reversed(list(enumerate(above))):
             if folder not in self._subfolders:
-                is_linked = level < _LEVELS_ABOVE
+                is_linked = level < _LEVELS_ABOVE or within(folder, self._root)
                 entries = _entries(folder, _MOST_LINKS_ABOVE) if is_linked else []
                 self._replace_by_links(folder, entries)
 
@@ -86,55 +95,132 @@ class LinkedTree:
         for entry in entries:
             if entry.name == "__pycache__":
                 continue
-            if entry.is_symlink() and within(os.path.realpath(entry.path), self._root):
+            if self._is_own_link(entry):
                 os.symlink(os.readlink(entry.path), self._draft + entry.path)  # As `last.ckpt` is.
+                self._own_links.append(entry.path)
                 continue
             os.symlink(entry.path, self._draft + entry.path)
             with contextlib.suppress(OSError):
                 if entry.is_dir():
                     self._subfolders[folder].append(entry.path)
                 elif entry.is_file():
-                    self._files.append(entry.path)
+                    self._files.add(entry.path)
 
-    def _expand(self, top: str, is_wanted: Callable[[str], bool], links: int) -> None:
-        """Make the wanted folders below `top` real ones, shallowest first, while `links` last."""
-        pending = deque(self._subfolders[top])
+    def _expand_top_folders(self) -> None:
+        """Make each real throughout or not at all, since `os.walk` enters no link on its way."""
+        left = {
+            "real": _LINKS_FOR_REAL_FOLDERS,
+            "outputs": _LINKS_FOR_OUTPUTS,
+            "other": _LINKS_FOR_THE_REST,
+        }
+        for top in sorted(self._top_folders()):
+            if top in self._subfolders:
+                kind = "real"
+            elif not self._may_be_real(top):
+                continue
+            else:
+                kind = "outputs" if self._may_hold_outputs(top) else "other"
+            listings = self._list_tree(top, left[kind])
+            left[kind] -= sum(map(len, listings.values()))
+            self._make_real(listings)
+
+    def _top_folders(self) -> Iterator[str]:
+        """The subfolders of the project, of the working directory and of those between them."""
+        way = {self._root, self._cwd}
+        way.update(f for f in self._subfolders if within(f, self._root) and within(self._cwd, f))
+        for folder in way:
+            yield from set(self._subfolders[folder]) - way
+
+    def _list_tree(self, top: str, links: int) -> Listings:
+        """List the folders from `top` down that are not yet real. Empty if `links` will not do."""
+        listings = {}
+        pending = [top]
         while pending:
-            folder = pending.popleft()
-            if folder not in self._subfolders:
-                if not is_wanted(folder) or folder == self._launch.home or is_tool_folder(folder):
-                    continue
-                entries = _entries(folder, links + 1)
-                if len(entries) > links:
-                    continue
-                links -= len(entries)
-                self._replace_by_links(folder, entries)
-            pending.extend(self._subfolders[folder])
+            folder = pending.pop()
+            if folder in self._subfolders:
+                below = self._subfolders[folder]
+            else:
+                listings[folder] = _entries(folder, links + 1)
+                links -= len(listings[folder])
+                if links < 0:
+                    return {}
+                below = [entry.path for entry in listings[folder] if self._is_subfolder(entry)]
+            pending.extend(f for f in below if f in self._subfolders or self._may_be_real(f))
+        return listings
+
+    def _make_real(self, listings: Listings) -> None:
+        for folder, entries in listings.items():
+            self._replace_by_links(folder, entries)
+
+    def _is_own_link(self, entry: os.DirEntry[str]) -> bool:
+        return entry.is_symlink() and within(os.path.realpath(entry.path), self._root)
+
+    def _is_subfolder(self, entry: os.DirEntry[str]) -> bool:
+        with contextlib.suppress(OSError):
+            return entry.is_dir() and entry.name != "__pycache__" and not self._is_own_link(entry)
+        return False
+
+    def _may_be_real(self, folder: str) -> bool:
+        if folder == self._launch.home or is_tool_folder(folder):
+            return False
+        # A link of the user's may lead to a larger disk, where the job should go on writing.
+        return not os.path.islink(folder) or self._may_hold_outputs(folder)
 
     def _may_hold_outputs(self, folder: str) -> bool:
+        if not within(folder, self._cwd):
+            return False
         return self._outputs.may_match_below(os.path.relpath(folder, self._cwd))
 
-    @staticmethod
-    def _is_plain_folder(folder: str) -> bool:
-        """A link of the user's may lead to a larger disk, where the job should go on writing."""
-        return not os.path.islink(folder)
+    def _is_output(self, path: str) -> bool:
+        return within(path, self._cwd) and self._outputs.match(os.path.relpath(path, self._cwd))
 
     def _copy_outputs(self) -> None:
         """Give the job its own copies of files that it may overwrite, or resume from."""
-        found = {}
-        for path in self._files:
-            if within(path, self._cwd) and self._outputs.match(os.path.relpath(path, self._cwd)):
-                with contextlib.suppress(OSError):
-                    found[path] = os.stat(path)
+        if not self._outputs:
+            return
+        paths = set(filter(self._is_output, self._files))
+        for link in filter(self._is_output, list(self._own_links)):
+            if os.path.isfile(target := os.path.realpath(link)):
+                self.make_folder(os.path.dirname(target))
+                paths.add(target)
+        found = _statuses(paths)
         newest_first = sorted(found, key=lambda path: -found[path].st_mtime_ns)
         copied = 0
         room = shutil.disk_usage(self._draft).free // 2
         for number, path in enumerate(newest_first):
             limit = room if number < _ALWAYS_COPIED else min(room, _COPIED_OUTPUTS)
-            if copied + found[path].st_size > limit or not os.access(path, os.R_OK):
-                continue
-            copied += found[path].st_size
-            os.unlink(self._draft + path)
+            if copied + found[path].st_size <= limit:
+                copied += found[path].st_size
+                self._replace_by_copy(path)
+
+    def _copy_for_tools(self) -> None:
+        """Give the job its own copies of what its command copies, archives or searches."""
+        room = min(_COPIED_FOR_TOOLS, shutil.disk_usage(self._draft).free // 2)
+        for top in sorted(set(self._given_to_tools())):
+            is_folder = os.path.isdir(top)
+            listings = self._list_tree(top, _LINKS_FOR_OUTPUTS) if is_folder else {}
+            paths = {entry.path for entries in listings.values() for entry in entries}
+            paths.update(path for path in self._files if within(path, top))
+            size = sum(found.st_size for found in _statuses(paths).values())
+            if size <= room:
+                room -= size
+                self._make_real(listings)
+                for path in paths & self._files:
+                    self._replace_by_copy(path)
+
+    def _given_to_tools(self) -> Iterator[str]:
+        for statement in statements_of(self._launch):
+            if given := _LINK_KEEPERS.search(statement):
+                for word in re.findall(r"[\w./-]+", given[1]):
+                    path = os.path.normpath(os.path.join(self._cwd, word))
+                    is_laid_out = os.path.dirname(path) in self._subfolders
+                    if is_laid_out and within(path, self._root) and self._may_be_real(path):
+                        yield path
+
+    def _replace_by_copy(self, path: str) -> None:
+        if os.access(path, os.R_OK):
+            remove_tree(self._draft + path)
+            self._files.discard(path)
             with contextlib.suppress(FileNotFoundError):
                 clone(path, self._draft + path)
 
@@ -145,7 +231,6 @@ class LinkedTree:
             del digests[path]
         for path, digest in digests.items():
             own = self._draft + path
-            self.make_folder(os.path.dirname(path))
             remove_tree(own)
             shutil.copyfile(sound(f"{self._launch.blobs}/{digest}"), own)
             try:
@@ -155,6 +240,14 @@ class LinkedTree:
             if path in changes.edited:
                 os.utime(own, (self._launch.record.submitted - 1,) * 2)
         return digests
+
+
+def _statuses(paths: set[str]) -> dict[str, os.stat_result]:
+    found = {}
+    for path in paths:
+        with contextlib.suppress(OSError):
+            found[path] = os.stat(path)
+    return found
 
 
 def _entries(folder: str, most: int | None = None) -> list[os.DirEntry[str]]:

@@ -9,24 +9,29 @@ import os
 import shlex
 import shutil
 import stat
+import time
 from collections.abc import Iterable, Iterator, Sequence
 
+from farside.model.frozen import is_config_or_script
 from farside.model.record import Record
 from farside.model.units import count_of
 from farside.runner.files import discard, link_or_copy
 from farside.runner.folder import REPLACED, JobFolder
 from farside.runner.workdir.provenance import Provenance
 
-_BATCH = 5000  # Drafts that are renamed in one turn at the lock.
+# Drafts are renamed in one turn at the lock, once there are so many or they are so old.
+_BATCH = 5000
+_BATCH_SECONDS = 2.0
 
 
 class Placer:
     """Renames drafts into place, by one rule for `run`, `get` and a local job's end.
 
     A file that is there already is replaced only by a job that succeeded, and only if it has not
-    changed since the submit; or if another job wrote it before `others_until`. What is replaced
-    is kept in the job's folder. With `beside`, a file that may not replace the user's is put next
-    to it, under a name with the job's id.
+    changed since the submit; or if another job wrote it before `others_until`. Data that changed
+    before `upstream_until` counts as another job's even with no note of that. What is replaced is
+    kept in the job's folder. With `beside`, a file that may not replace the user's is put next to
+    it, under a name with the job's id.
     """
 
     def __init__(
@@ -36,26 +41,31 @@ class Placer:
         *,
         succeeded: bool,
         others_until: float = 0,
+        upstream_until: float = 0,
         beside: bool = False,
     ) -> None:
         self._record = record
         self._succeeded = succeeded
         self._others_until = others_until
+        self._upstream_until = upstream_until
         self._beside = beside
         self._backups = JobFolder(f"{home}/jobs/{record.id}") / REPLACED
         self._provenance = Provenance(home)
         self.placed: list[str] = []  # Where the job's files now are.
         self.replaced: dict[str, str] = {}  # Where the user's earlier files now are.
         self.refused: list[str] = []  # The user's files that stayed.
+        self._why_refused = ""
 
     def place(self, drafts: Iterable[tuple[str, str]]) -> None:
         """Take pairs of a draft and its destination. Those before an error are placed too."""
         batch = []
+        due = time.monotonic() + _BATCH_SECONDS
         try:
             for pair in drafts:
                 batch.append(pair)
-                if len(batch) >= _BATCH:
+                if len(batch) >= _BATCH or time.monotonic() > due:
                     self._place_batch(batch)
+                    due = time.monotonic() + _BATCH_SECONDS
         finally:
             self._place_batch(batch)
 
@@ -79,7 +89,8 @@ class Placer:
                 os.unlink(draft)
                 self.placed.append(destination)
                 return
-            if not self._may_replace(destination):
+            if reason := self._reason_to_keep(destination, draft):
+                self._why_refused = self._why_refused or reason
                 self._refuse(draft, destination)
                 return
             self._back_up(destination)
@@ -87,18 +98,27 @@ class Placer:
         self._provenance.note(destination, self._record.id)
         self.placed.append(destination)
 
-    def _may_replace(self, path: str) -> bool:
+    def _reason_to_keep(self, path: str, draft: str) -> str | None:
+        """Why the file at `path` may not be replaced, if it may not."""
+        record = self._record
         found = os.lstat(path)
         if stat.S_ISDIR(found.st_mode):
-            return False
+            return "it is a folder"
         writer = self._provenance.writer_of(path)
-        if writer == self._record.id:  # It is an earlier copy of this very file.
-            return True
+        if writer == record.id:  # It is an earlier copy of this very file.
+            return None
         if not self._succeeded:
-            return False
-        if found.st_ctime < self._record.submitted:
-            return True
-        return writer is not None and found.st_ctime < self._others_until
+            return "the job has not succeeded"
+        is_inherited = record.spec.resume_from and os.lstat(draft).st_mtime < record.submitted
+        if is_inherited and not writer and found.st_mtime > os.lstat(draft).st_mtime:
+            return "it is newer than the one that the job resumed with"
+        if found.st_ctime < record.submitted:
+            return None
+        if writer and found.st_ctime < self._others_until:
+            return None
+        if found.st_ctime < self._upstream_until and not is_config_or_script(path):
+            return None
+        return "it changed here since the submit"
 
     def _refuse(self, draft: str, destination: str) -> None:
         self.refused.append(destination)
@@ -138,10 +158,8 @@ class Placer:
                 folder = os.path.commonpath(backups)
                 yield f"Replaced {names}; the earlier ones are kept in {folder}"
         if self.refused:
-            why = "it changed here since the submit"
-            if not self._succeeded:
-                why = "the job has not succeeded"
-            yield f"Kept your {_listed(self.refused, start)}, since {why}. {self._cure(start)}"
+            names = _listed(self.refused, start)
+            yield f"Kept your {names}, since {self._why_refused}. {self._cure(start)}"
 
     def _cure(self, start: str) -> str:
         first = self.refused[0]

@@ -13,7 +13,7 @@ from farside.model.units import MIB, count_of, format_size
 from farside.runner.files import settled, stamp
 from farside.runner.folder import CHECKPOINT, SEEDED, WORK, JobFolder, in_attempt
 from farside.runner.workdir.baseline import is_laid_out
-from farside.runner.workdir.manifest import FILE, Manifest, area_of, is_log, path_from
+from farside.runner.workdir.manifest import FILE, Manifest, area_of, is_log, path_from, shown_name
 from farside.runner.workdir.open_files import Kill, open_for_writing, read_kill
 from farside.runner.workdir.scan import Scanned, scan
 
@@ -54,6 +54,7 @@ class Saves:
         self._outputs = Patterns(record.spec.outputs)
         self._limit = limit
         self._busy_since: dict[str, float] = {}
+        self._unreadable: set[str] = set()  # In the latest save.
         self._is_first = True
         self._needs_seed = bool(earlier)
         self.last = Save(
@@ -86,9 +87,11 @@ class Saves:
         held_back = self._held_back(now, busy, is_taken_as_is, over)
         changed = [name for name in now if self._has_changed(name, now[name])]
         wanted = [name for name in changed if name not in held_back and name not in too_large]
+        self._unreadable = set()
         if spoilt := self._copy_all(wanted, now, copy, is_taken_as_is):
             busy |= spoilt
-            held_back = self._held_back(now, busy, is_taken_as_is, over) | spoilt
+            held_back |= self._held_back(now, busy, is_taken_as_is, over) | spoilt
+        held_back |= self._unreadable
         self._busy_since = {name: self._busy_since.get(name, time.monotonic()) for name in busy}
 
         files = {}
@@ -103,9 +106,17 @@ class Saves:
         return Save(files, set(wanted) - held_back, held_back, too_large)
 
     def describe_loss(self, save: Save) -> str | None:
-        """A sentence on the files that a save had no room for, if there are any."""
-        if not save.too_large:
-            return None
+        """Sentences on the files that the latest save could not take, if there are any."""
+        sentences = []
+        if save.too_large:
+            sentences.append(self._describe_limit(save))
+        if self._unreadable:
+            count = count_of(len(self._unreadable), "file")
+            first = shown_name(self._cwd, min(self._unreadable))
+            sentences.append(f"Permissions kept {count} from being saved, such as {first}.")
+        return " ".join(sentences) or None
+
+    def _describe_limit(self, save: Save) -> str:
         largest = path_from(self._cwd, max(save.too_large, key=save.too_large.__getitem__))
         return (
             f"The files that `outputs` does not name are kept up to {format_size(self._limit)}, "
@@ -220,8 +231,11 @@ class Saves:
                 entry = now[name].entry
                 try:
                     file = pinned.get(name) or open(self._folder / name, "rb")  # noqa: SIM115
-                except (FileNotFoundError, PermissionError):
+                except FileNotFoundError:
                     spoilt.add(name)
+                    continue
+                except PermissionError:
+                    self._unreadable.add(name)
                     continue
                 with file:
                     copy(name, file, entry.size)

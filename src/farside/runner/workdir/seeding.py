@@ -94,7 +94,7 @@ def plant(launch: Launch, seed: Seed, draft: str, make_folder: Callable[[str], N
                 remove_tree(destination)
         else:
             destination = launch.folder / name
-            if os.path.lexists(destination):
+            if os.path.lexists(destination) or not _has_real_parent(launch.folder.path, f"/{name}"):
                 continue
             os.makedirs(os.path.dirname(destination), exist_ok=True)
         if entry.kind == FILE:
@@ -105,9 +105,10 @@ def plant(launch: Launch, seed: Seed, draft: str, make_folder: Callable[[str], N
             os.makedirs(destination, exist_ok=True)
 
 
-def _has_real_parent(draft: str, path: str) -> bool:
+def _has_real_parent(top: str, path: str) -> bool:
+    """Whether no link lies on the way from `top` to a path below it."""
     parent = os.path.dirname(path)
-    return os.path.realpath(draft + parent) == os.path.realpath(draft) + parent
+    return os.path.realpath(top + parent) == os.path.realpath(top) + parent
 
 
 def _copy(seed: Seed, name: str, entry: FileEntry, destination: str) -> None:

@@ -63,15 +63,21 @@ def logged_writes(folder: JobFolder) -> set[str]:
     return set(os.fsdecode(read_bytes(folder / WRITES)).split("\0")[:-1])
 
 
-def _writes_in_command(launch: Launch) -> Iterator[str]:
-    """The paths that the job's command, or a script that it names, is seen to write."""
+def statements_of(launch: Launch) -> list[str]:
+    """The job's command and the scripts that it names, roughly split as a shell would."""
     cwd = launch.record.cwd
     text = " ".join(launch.record.command or ())
     for word in re.findall(r"[\w./-]+", text):
         digest = frozen_digests(launch).get(os.path.normpath(os.path.join(cwd, word)))
         if digest and word.endswith(SCRIPT_SUFFIXES):
             text += "\n" + read_bytes(f"{launch.blobs}/{digest}").decode(errors="replace")
-    for statement in re.split(r"[;&|\n]", text):
+    return re.split(r"[;&|\n]", text)
+
+
+def _writes_in_command(launch: Launch) -> Iterator[str]:
+    """The paths that the job's command, or a script that it names, is seen to write."""
+    cwd = launch.record.cwd
+    for statement in statements_of(launch):
         for form in _WRITING if "." in statement else ():
             for name in re.findall(form, statement[:1000]):
                 path = os.path.normpath(os.path.join(cwd, name))

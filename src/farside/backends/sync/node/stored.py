@@ -60,11 +60,15 @@ class Index(NamedTuple):
         return {chunk.key for chunks in self.chunks.values() for chunk in chunks}
 
 
-def _index_of_format_1(summary: Mapping[str, Any]) -> Index:
-    """A summary of format 1 lists the files itself, and each of them is one object."""
+def _index_of_format_1(summary: Mapping[str, Any], stored_outputs: Mapping[str, int]) -> Index:
+    """A summary of format 1 lists the files itself, and each of them is one object.
+
+    An output may have been overwritten since, so its size is taken from `stored_outputs`.
+    """
     manifest: Manifest = {}
     chunks = {}
-    for path, (size, executable) in (summary.get(OUTPUTS) or {}).items():
+    for path, (listed_size, executable) in (summary.get(OUTPUTS) or {}).items():
+        size = stored_outputs.get(path, listed_size)
         name = checked_name(f"{OUTPUTS}/{path}")
         manifest[name] = FileEntry(size=size, executable=executable)
         chunks[name] = [Chunk(name, 0, size)]
@@ -104,7 +108,7 @@ class StoredJob:
         for attempt in range(attempts, 0, -1):
             summary = self._summary_json(attempt) or {}
             if summary.get(OUTPUTS) or summary.get(CHECKPOINT):
-                return None, _index_of_format_1(summary)
+                return None, _index_of_format_1(summary, self.store.sizes(self.prefix + OUTPUTS))
             if key := summary.get("index_key"):
                 if data := self.store.read(self.prefix + key):
                     return key, Index.from_bytes(data)
