@@ -142,3 +142,9 @@ def test_a_detached_job_resumes_from_more_than_secrets_can_carry(kube):
     first.wait()
     second = farside.command("wc -c < state", on="k8s", resume_from=first).submit()
     assert list(second.logs(follow=True)) == [str(5 * MIB)]
+
+
+def test_a_file_with_the_longest_name_comes_home(kube):
+    name = "n" * 255
+    farside.command(f"echo 1 > {name}", on="k8s", outputs=name).run()
+    assert Path(name).read_text() == "1\n"

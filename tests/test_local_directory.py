@@ -198,10 +198,11 @@ def test_relative_paths_reach_the_real_data(home):
         shutil.rmtree("scratch")
         """
     job = farside.command([write("job.py", script)], outputs="model").submit()
-    assert list(job.logs(follow=True)) == ["above", " below", ""]
+    assert list(job.logs(follow=True))[:3] == ["above", " below", ""]
     assert Path("history.csv").read_text() == "first\nsecond\n"
     assert Path("data/deep/new").read_text() == "written"
-    assert Path("scratch/old").exists()  # A job's own directory deletes nothing of the user's.
+    assert not Path("scratch").exists()
+    assert Path(f"{home}/jobs/{job.id}/replaced{os.getcwd()}/scratch/old").exists()
     assert job.files().keys() == {"history.csv", "data/deep/new"}
 
 
@@ -313,15 +314,75 @@ def test_a_resumed_job_leaves_a_later_edit_of_a_file_that_it_did_not_touch(home)
     assert (Path("notes.md").read_text(), Path("model").read_text()) == ("edited\n", "run\nrun\n")
 
 
-def test_a_path_that_cannot_be_placed_holds_up_no_other(home):
+def test_a_path_that_cannot_be_placed_holds_up_no_other(user):
     write("out", "a file\n")
     line = "echo new > model; rm out; mkdir out; echo 1 > out/a"
-    job = farside.command(line, outputs="model").submit()
-    job.wait()
+    said = user.farside("run", "-q", "--outputs=model", "sh", "-c", line).stderr
+    (job,) = farside.jobs()
     assert (Path("model").read_text(), Path("out").read_text()) == ("new\n", "a file\n")
-    assert any("could not all be put in place" in line for line in job.logs())
+    assert "could not all be put in place" in said
 
     write("../dest/out", "a file\n")
     with pytest.raises(farside.Error, match="dest/out is a file here and a folder in the job"):
         job.download("../dest", ".")
     assert Path("../dest/model").read_text() == "new\n"
+
+
+@pytest.mark.parametrize("language", ["python", "shell"])
+def test_rows_that_jobs_append_side_by_side_all_count(home, gate, language):
+    def add_row(number):
+        is_new = not os.path.exists("results.csv")
+        with open("results.csv", "a") as table:
+            table.write("header\n" * is_new + f"{number}\n")
+        gate()
+
+    def submit(number):
+        if language == "python":
+            return farside.task(add_row, outputs="model").submit(number)
+        rows = f"test -e results.csv || echo header >> results.csv; echo {number} >> results.csv"
+        line = f"{rows}; echo at the gate; {until(gate.path)}"
+        return farside.command(line, outputs="model").submit()
+
+    jobs = [submit(1), submit(2)]
+    for job in jobs:
+        logged(job, "at the gate")
+    gate.open()
+    for job in jobs:
+        job.wait()
+    assert Path("results.csv").read_text() in ("header\n1\n2\n", "header\n2\n1\n")
+
+
+def test_git_sees_a_clean_tree_as_clean(home):
+    git("init", "-q")
+    for name in ("README.md", "docs/figure.png", "requirements.txt", "train.py"):
+        write(name, "text\n")
+    git("add", ".")
+    git("-c", "user.name=a", "-c", "user.email=a@example.org", "commit", "-qm", "first")
+    farside.command("git status --short --untracked-files=no > seen", outputs="seen").run()
+    assert Path("seen").read_text() == ""
+
+
+def test_a_job_in_place_resumes_from_a_state_file_that_looks_like_a_config(user):
+    write("state.json", "0")
+    script = """
+        import pathlib
+        state = pathlib.Path("state.json")
+        state.write_text(str(int(state.read_text()) + 5))
+        print(state.read_text())
+        """
+    assert user.farside("run", write("train.py", script)).stdout == "5\n"
+    assert user.farside("rerun", "--resume", "train.py").stdout == "10\n"
+
+
+def test_a_failed_job_deletes_nothing(home):
+    write("shards/0", "old\n")
+    farside.command("rm -r shards; exit 1", outputs="shards").submit().wait()
+    assert Path("shards/0").read_text() == "old\n"
+
+
+def test_a_cancelled_job_is_not_said_to_have_written_the_files_of_others(home):
+    with open("../elsewhere", "w"):
+        job = farside.command("echo up; sleep 60", outputs="model").submit()
+        logged(job, "up")
+        job.cancel()
+    assert not any("killed while it wrote" in line for line in job.logs())

@@ -35,9 +35,9 @@ def files(job: str, as_json: bool) -> None:
 @click.option(
     "--path",
     "patterns",
-    metavar="PATTERN...",
+    metavar="PATTERN",
     multiple=True,
-    help="Copy the files that match, such as 'checkpoints/*.pt'.",
+    help="Copy the files that match, such as '**/*.pt'. May be repeated.",
 )
 @click.option("--all", "everything", is_flag=True, help="Copy all that `farside files` lists.")
 @click.option("--checkpoint", is_flag=True, help="Copy the files of its checkpoint_dir.")

@@ -110,6 +110,8 @@ def sweep(
         raise
     if status.exit_code:
         relay.say(f"sweep {made.id} {status.headline}. {status.message}")
+    elif (best := made.best) and best.job and best.job._handle.record.spec.outputs:
+        relay.say(f"`farside get {best.job.id} .` puts the best trial's outputs in this folder")
     sys.exit(status.exit_code or 0)
 
 

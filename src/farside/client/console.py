@@ -16,7 +16,7 @@ from farside.client.tracking import follow, stop_all
 from farside.model.receipt import advice, used
 from farside.model.status import State, Status
 from farside.runner.folder import OUTPUTS
-from farside.runner.output import LOST, NOTE, STDOUT, TRACEBACK
+from farside.runner.output import ABOUT_OWN_FILES, LOST, NOTE, STDOUT, TRACEBACK
 
 TICK = 0.03
 # Controls, line breaks, what reverses the direction of text, and bytes that are not UTF-8.
@@ -68,6 +68,8 @@ class Relay:
         for stream, data in pieces:
             if stream == NOTE and data.endswith(LOST):
                 self.loss = _sentence(data)
+            if stream == NOTE and self.quiet and _sentence(data).startswith(ABOUT_OWN_FILES):
+                say(_sentence(data))
             if stream in self._skipped:
                 continue
             self.end_progress()

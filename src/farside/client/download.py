@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import os
 import shutil
@@ -9,16 +10,18 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from farside.client.console import Relay, say
 from farside.client.handle import Handle
+from farside.client.links import keep_links
 from farside.model.errors import Error, SpecError
 from farside.model.status import State
 from farside.model.units import count_of, format_progress
 from farside.runner.files import draft_beside, within
+from farside.runner.folder import CHECKPOINT, OUTPUTS, WORK
 from farside.runner.workdir.archive import Archive
 from farside.runner.workdir.in_place import written_in_place
 from farside.runner.workdir.manifest import REMOVED, Manifest
 from farside.runner.workdir.placing import Placer
 from farside.runner.workdir.stream import FilePart, FileRequest, receive
-from farside.runner.workdir.view import FileView, Selection
+from farside.runner.workdir.view import SHOWN_AS, FileView, Selection
 
 _ABOVE = "_parent"  # Stands for `..` in a download.
 
@@ -38,6 +41,8 @@ def select(
     view = view_of(handle, everything=paths is not None)
     if paths is None:
         return view, view.checkpoint_dir if checkpoint else view.outputs()
+    if "" in paths:
+        raise SpecError("A path is empty; give a pattern, or '.' for all files.")
     selection, unmatched = view.matching(paths)
     if unmatched and unmatched != ["."]:
         raise SpecError(
@@ -54,12 +59,16 @@ def download(
     succeeded = handle.status().state == State.SUCCEEDED
     view, selection = select(handle, paths, checkpoint)
     destinations = {_below(dest, path): name for path, name in selection.items()}
-    _check_inside(destinations, dest)
+    links = keep_links(destinations, dest, view.work, view.links(WORK))
+    for area, files in ((OUTPUTS, view.output_dir), (CHECKPOINT, view.checkpoint_dir)):
+        for folder in (dest, *(f"{dest}/{name}" for name in SHOWN_AS[area])):
+            links.update(keep_links(destinations, folder, files, view.links(area)))
+    _check_inside([*destinations, *links], dest)
     # It was asked for by name, so it takes the place of what another job's download left.
     placer = Placer(
         handle.home.path, handle.record, succeeded=succeeded, others_until=math.inf, beside=True
     )
-    _place(handle, view.manifest, destinations, placer, relay)
+    _place(handle, view.manifest, destinations, links, placer, relay)
     return placer.placed
 
 
@@ -73,11 +82,15 @@ def bring_home(handle: Handle, relay: Relay) -> None:
     try:
         view = view_of(handle, everything=False)
         destinations = {f"{folder}/{path}": name for path, name in view.output_dir.items()}
-        _check_inside(destinations, folder)
+        links = keep_links(destinations, folder, view.output_dir, view.links(OUTPUTS))
+        _check_inside([*destinations, *links], folder)
+        removed = []
         if record.code.copied:  # A local job has put these in place itself.
             named = {f"{record.cwd}/{path}": name for path, name in view.named().items()}
+            links.update(keep_links(named, record.cwd, view.work, view.links(WORK)))
             destinations = {**named, **destinations}
-        _place(handle, view.manifest, destinations, placer, relay)
+            removed = [f"{record.cwd}/{path}" for path in view.removed_outputs()]
+        _place(handle, view.manifest, destinations, links, placer, relay, removed)
         if is_new and record.code.copied and view.output_dir:
             with open(f"{folder}/.farsideignore", "w") as file:
                 file.write("*\n")  # Or the next job would carry them.
@@ -123,12 +136,20 @@ def _check_inside(destinations: Iterable[str], folder: str) -> None:
 
 
 def _place(
-    handle: Handle, manifest: Manifest, destinations: Selection, placer: Placer, relay: Relay
+    handle: Handle,
+    manifest: Manifest,
+    destinations: Selection,
+    links: dict[str, str],
+    placer: Placer,
+    relay: Relay,
+    removed: Sequence[str] = (),
 ) -> None:
     obstacles = {parent: _file_in_the_way(parent) for parent in set(map(_parent_of, destinations))}
     free = {path: name for path, name in destinations.items() if not obstacles[_parent_of(path)]}
     try:
-        placer.place(_drafts(handle, manifest, free, relay))
+        placer.place(itertools.chain(_drafts(handle, manifest, free, relay), _link_drafts(links)))
+        if removed and len(free) == len(destinations):
+            placer.remove(removed)
     finally:
         order = {path: number for number, path in enumerate(destinations)}
         placer.placed.sort(key=lambda path: order.get(path, len(order)))
@@ -140,6 +161,14 @@ def _place(
             f"Left out {left_out}, since {os.path.relpath(obstacle)} is a file here and a folder "
             "in the job; move it, or fetch into another folder"
         )
+
+
+def _link_drafts(links: dict[str, str]) -> Iterator[tuple[str, str]]:
+    for path, text in links.items():
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+        draft = draft_beside(path)
+        os.symlink(text, draft)
+        yield draft, path
 
 
 def _parent_of(path: str) -> str:

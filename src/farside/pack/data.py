@@ -7,12 +7,22 @@ import hashlib
 import json
 import marshal
 import os
+import stat
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 from farside.agent.home import Home
 from farside.model.units import format_progress
-from farside.runner.files import Stamp, files_under, read_bytes, settled, stamp, write_whole
+from farside.runner.files import (
+    Stamp,
+    files_under,
+    inner_link,
+    read_bytes,
+    settled,
+    stamp,
+    write_whole,
+)
+from farside.runner.workdir.baseline import walk
 from farside.stores import blobs
 
 
@@ -24,7 +34,9 @@ def describe(
     known: dict[str, tuple[Stamp, str]] = {}
     with contextlib.suppress(EOFError, ValueError, TypeError):
         known = marshal.loads(read_bytes(memory))
-    marks = {file: mark for file in files_under(path, follow=True) if (mark := stamp(file))}
+    links = _inner_links(path)
+    files = (file for file in files_under(path, follow=True) if not _is_through(file, links))
+    marks = {file: mark for file in files if (mark := stamp(file))}
     changed = [file for file, mark in marks.items() if known.get(file, [None])[0] != mark]
     done, total = 0, sum(marks[file][2] for file in changed)
     for file in changed:
@@ -37,9 +49,23 @@ def describe(
     above = os.path.dirname(path)
     listed = {os.path.relpath(f, above): [known[f][1], os.access(f, os.X_OK)] for f in marks}
     manifest = {"name": os.path.basename(path), "files": listed}
+    if links:
+        manifest["links"] = {os.path.relpath(link, above): text for link, text in links.items()}
     blob = blobs.put(home, json.dumps(manifest, sort_keys=True).encode())
     if changed:
         write_whole(
             memory, [marshal.dumps({f: known[f] for f in marks if settled(marks[f], began)})]
         )
     return blob, {**{known[file][1]: file for file in marks}, blob: f"{home.blobs}/{blob}"}
+
+
+def _inner_links(top: str) -> dict[str, str]:
+    """The texts of the links that stay within a folder, by path."""
+    links = (top + path for path, found in walk(top) if stat.S_ISLNK(found.st_mode))
+    return {link: text for link in links if (text := inner_link(link, top))}
+
+
+def _is_through(path: str, links: Collection[str]) -> bool:
+    while links and path and path not in links:
+        path = path.rpartition("/")[0]
+    return path in links

@@ -53,8 +53,7 @@ def private(path: str, flags: int) -> int:
 
 def write_whole(path: str, chunks: Iterable[bytes | memoryview]) -> None:
     """Readers find all of the new file or none of it."""
-    folder, name = os.path.split(path)
-    draft = f"{folder}/.{name}.{os.urandom(4).hex()}"
+    draft = draft_beside(path)
     try:
         with open(draft, "xb", opener=private) as file:
             file.writelines(chunks)
@@ -126,6 +125,15 @@ def link_or_copy(source: str, destination: str) -> None:
             os.replace(draft, destination)
         finally:
             discard(draft)
+
+
+def inner_link(path: str, top: str) -> str | None:
+    """A relative text for the link at `path`, if it is one and both its ends are below `top`."""
+    if not os.path.islink(path) or not os.path.exists(path):
+        return None
+    top, folder, target = map(os.path.realpath, (top, os.path.dirname(path), path))
+    is_inner = within(folder, top) and within(target, top) and not within(folder, target)
+    return os.path.relpath(target, folder) if is_inner else None
 
 
 def files_under(path: str, *, follow: bool = False) -> Iterator[str]:

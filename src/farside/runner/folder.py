@@ -41,6 +41,8 @@ RESTORED = "restored"  # An archive of what earlier attempts left on another mac
 SEEDED = "seeded"  # Empty; made once the job has been given such files.
 REPLACED = "replaced"  # The user's files that the job's have replaced, under their full paths.
 WRITES = "writes"  # The paths that a local job is known to have written in the user's folder.
+OPENS = "opens"  # How a local job opened the files of its own directory for writing.
+DELETED = "deleted.json"  # The outputs that a far job deleted, once its baseline has gone.
 HAS_GUESTS = "has-guests"  # Empty; jobs that this one submitted run in its directory.
 
 # In each attempt's folder.

@@ -152,7 +152,7 @@ class Receiver:
         os.makedirs(os.path.dirname(path), exist_ok=True)
         if entry.kind == FILE:
             draft = self._draft(name)
-            os.chmod(draft, 0o755 if entry.executable else 0o644)
+            os.chmod(draft, entry.mode & 0o755)
             os.utime(draft, ns=(entry.mtime_ns, entry.mtime_ns))
             os.replace(draft, path)
         elif entry.kind == LINK:

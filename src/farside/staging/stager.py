@@ -12,6 +12,7 @@ import signal
 import sys
 import threading
 from collections.abc import Collection, Mapping
+from typing import Any
 
 from farside.agent.home import Home
 from farside.agent.link import revive
@@ -144,12 +145,15 @@ class Stager:
             raise TargetError(f"{source} is gone.")
         return os.path.realpath(source)
 
-    def _lay_out(self, sent: dict[str, dict[str, tuple[str, bool]]], folder: str) -> None:
+    def _lay_out(self, sent: dict[str, Any], folder: str) -> None:
         os.makedirs(f"{folder}/{sent['name']}" if not sent["files"] else folder)
         for name, (digest, executable) in sent["files"].items():
             os.makedirs(os.path.dirname(path := f"{folder}/{name}"), exist_ok=True)
             (shutil.copyfile if executable else link_or_copy)(f"{self._home.blobs}/{digest}", path)
             os.chmod(path, 0o500 if executable else 0o400)
+        for name, text in sent.get("links", {}).items():
+            os.makedirs(os.path.dirname(path := f"{folder}/{name}"), exist_ok=True)
+            os.symlink(text, path)
 
     def provide(self, library: str | None) -> None:
         if self._staging.uv:

@@ -263,25 +263,36 @@ def freeze() -> FrozenCode | None:
 
 
 def log_writes() -> None:
-    """Log each path in the user's project that this Python opens for writing, or renames to."""
+    """Log each path that this Python opens for writing, or renames to.
+
+    One in the user's project goes in the job's `writes`. One in the job's own directory goes in its
+    `opens`, after an "a" if it is appended to and else a "w".
+    """
     attempt = os.environ.get("FARSIDE_ATTEMPT_DIR")
     if not attempt or "FARSIDE_CODE" not in os.environ or not hasattr(sys, "addaudithook"):
         return
-    log = f"{os.path.dirname(attempt)}/writes"
+    job = os.path.dirname(attempt)
+    work = (os.path.realpath(job) if os.environ.get("FARSIDE_WORK") else job) + "/work/"
     root = os.path.join(os.environ["FARSIDE_CODE_ROOT"], "")
     state_folder = attempt.rsplit("/", 3)[0] + "/"
     logged: set[str] = set()
 
-    def note(path: Any) -> None:
+    def log(file: str, entry: str) -> None:
+        if entry not in logged and len(logged) < _MOST_LOGGED:
+            logged.add(entry)
+            flags = os.O_WRONLY | os.O_APPEND | os.O_CREAT
+            with open(os.open(f"{job}/{file}", flags, 0o600), "wb") as stream:
+                stream.write(os.fsencode(entry) + b"\0")
+
+    def note(path: Any, how: str = "w") -> None:
         try:
-            if isinstance(path, str) and path.startswith(state_folder):  # Such as its result.
+            if isinstance(path, str) and path.startswith(attempt):  # Such as its result.
                 return
             path = os.path.abspath(os.fsdecode(path))
-            is_users = path.startswith(root) and not path.startswith(state_folder)
-            if is_users and path not in logged and len(logged) < _MOST_LOGGED:
-                logged.add(path)
-                with open(os.open(log, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600), "wb") as f:
-                    f.write(os.fsencode(path) + b"\0")
+            if path.startswith(work):
+                log("opens", how + path[len(work) - 1 :])
+            elif path.startswith(root) and not path.startswith(state_folder):
+                log("writes", path)
         except Exception:  # A descriptor, a full disk or Python's exit must not fail the caller.
             pass
 
@@ -290,7 +301,7 @@ def log_writes() -> None:
     def hook(event: str, arguments: tuple[Any, ...]) -> None:
         if event == "open":
             if arguments[2] & writing:
-                note(arguments[0])
+                note(arguments[0], "a" if arguments[2] & os.O_APPEND else "w")
         elif event == "os.rename":
             note(arguments[1])
 

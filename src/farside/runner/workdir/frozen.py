@@ -91,6 +91,12 @@ def _is_upstream(launch: Launch, writer: str, path: str) -> bool:
     if writer == launch.parent:  # It may write a config for each job that it submits.
         return False
     with contextlib.suppress(Error, OSError):
+        resumed = record.spec.resume_from
+        while resumed and resumed != writer:
+            resumed = JobFolder(f"{launch.home}/jobs/{resumed}").record().spec.resume_from
+        if resumed:
+            return True
+    with contextlib.suppress(Error, OSError):
         submitted = JobFolder(f"{launch.home}/jobs/{writer}").record().submitted
         return submitted <= record.submitted <= os.stat(path).st_ctime
     return False

@@ -15,7 +15,7 @@ from collections import deque
 from farside.model.attachments import is_remote, job_of
 from farside.model.patterns import Patterns
 from farside.model.units import MIB
-from farside.runner.files import clone, reflink, remove_tree, within, write_whole
+from farside.runner.files import clone, inner_link, reflink, remove_tree, within, write_whole
 from farside.runner.folder import COLLECTION
 from farside.runner.launch import Launch
 from farside.runner.mounts import input_mounts
@@ -82,6 +82,9 @@ class InputLayout:
             count += len(names)
             os.mkdir(self._destination + folder)
             for name in names:
+                if text := inner_link(f"{real}/{name}", self._source):
+                    os.symlink(text, f"{self._destination}{folder}/{name}")
+                    continue
                 with contextlib.suppress(OSError):  # A link that leads nowhere.
                     found = os.stat(f"{real}/{name}")
                     if stat.S_ISDIR(found.st_mode):

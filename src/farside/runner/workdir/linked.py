@@ -7,15 +7,17 @@ import itertools
 import os
 import re
 import shutil
+import subprocess
 from collections.abc import Iterator
 
 from farside.model.patterns import Patterns, fixed_folder
-from farside.model.units import GIB
+from farside.model.units import GIB, MIB
 from farside.runner.blobs import sound
 from farside.runner.files import clone, remove_tree, within
 from farside.runner.launch import Launch
 from farside.runner.workdir.frozen import changes_since_submit, frozen_digests
 from farside.runner.workdir.in_place import is_tool_folder
+from farside.runner.workdir.manifest import SQLITE_SUFFIXES
 from farside.runner.workdir.write_log import statements_of
 
 _LEVELS_ABOVE = 3  # Of the project, so that `../data` is found.
@@ -28,8 +30,10 @@ _LINKS_FOR_THE_REST = 2000
 _COPIED_OUTPUTS = 4 * GIB
 _ALWAYS_COPIED = 3
 # These would take a link for the file itself, so what they are given is copied.
-_LINK_KEEPERS = re.compile(r"(?:^|[\s(`\"'])(?:cp|tar|rsync|find)\s(.*)")
+_LINK_KEEPERS = re.compile(r"(?:^|[\s(`\"'])(?:cp|mv|tar|rsync|find|grep|gzip|bzip2|xz|zstd)\s(.*)")
 _COPIED_FOR_TOOLS = 4 * GIB
+_COPIED_FOR_GIT = 100 * MIB
+_MOST_TRACKED = 5000
 
 Listings = dict[str, list[os.DirEntry[str]]]  # By folder, each before those below it.
 
@@ -59,11 +63,14 @@ class LinkedTree:
             self.make_folder(folder)
             if os.path.isdir(named := os.path.normpath(f"{self._cwd}/{pattern}")):
                 self.make_folder(named)
-        for folder in set(map(os.path.dirname, frozen_digests(self._launch))):
+        tracked = self._tracked_by_git()
+        for folder in set(map(os.path.dirname, [*frozen_digests(self._launch), *tracked])):
             self.make_folder(folder)
         self._expand_top_folders()
         self._copy_outputs()
         self._copy_for_tools()
+        for path in tracked & self._files:
+            self._replace_by_copy(path)
         return self._copy_frozen()
 
     def make_folder(self, folder: str) -> None:
@@ -178,7 +185,7 @@ class LinkedTree:
         """Give the job its own copies of files that it may overwrite, or resume from."""
         if not self._outputs:
             return
-        paths = set(filter(self._is_output, self._files))
+        paths = {path for path in self._files if self._is_output(path)}
         for link in filter(self._is_output, list(self._own_links)):
             if os.path.isfile(target := os.path.realpath(link)):
                 self.make_folder(os.path.dirname(target))
@@ -217,12 +224,27 @@ class LinkedTree:
                     if is_laid_out and within(path, self._root) and self._may_be_real(path):
                         yield path
 
+    def _tracked_by_git(self) -> set[str]:
+        """The files that git would see as changed if they were links, unless they are too many."""
+        if not os.path.exists(f"{self._root}/.git") or not shutil.which("git"):
+            return set()
+        listed = subprocess.run(["git", "ls-files", "-z"], cwd=self._root, capture_output=True)
+        paths = {f"{self._root}/{name}" for name in os.fsdecode(listed.stdout).split("\0") if name}
+        paths -= frozen_digests(self._launch).keys()
+        if len(paths) > _MOST_TRACKED:
+            return set()
+        found = _statuses(paths)
+        size = sum(status.st_size for status in found.values())
+        return set(found) if size <= _COPIED_FOR_GIT else set()
+
     def _replace_by_copy(self, path: str) -> None:
-        if os.access(path, os.R_OK):
-            remove_tree(self._draft + path)
-            self._files.discard(path)
-            with contextlib.suppress(FileNotFoundError):
-                clone(path, self._draft + path)
+        """A database is copied with its log."""
+        for each in (path, *self._files.intersection(path + end for end in SQLITE_SUFFIXES)):
+            if os.access(each, os.R_OK):
+                remove_tree(self._draft + each)
+                self._files.discard(each)
+                with contextlib.suppress(FileNotFoundError):
+                    clone(each, self._draft + each)
 
     def _copy_frozen(self) -> dict[str, str]:
         changes = changes_since_submit(self._launch)

@@ -26,6 +26,7 @@ _LOG = re.compile(
     r"tfevents|\.(log|out|err|txt|csv|tsv|jsonl|wandb|lock|pid)$"
     r"|\.(db|sqlite3?)(-wal|-shm|-journal)?$"
 )
+SQLITE_SUFFIXES = ("-wal", "-shm", "-journal")  # Of the files that are a part of a database.
 
 
 class FileEntry(NamedTuple):
@@ -37,6 +38,12 @@ class FileEntry(NamedTuple):
     mtime_ns: int = 0
     link: str = ""  # A link's text. Empty if that was a full path into the job's folder.
     target: str = ""  # The name that a link leads to, if that is in the job's folder.
+    private: bool = False  # Whether only its owner may read it.
+
+    @property
+    def mode(self) -> int:
+        """The permissions of a copy, before any umask."""
+        return (0o777 if self.executable else 0o666) & (0o700 if self.private else 0o777)
 
     def to_json(self) -> dict[str, Any]:
         defaults = self._field_defaults
@@ -89,3 +96,8 @@ def shown_name(cwd: str, name: str) -> str:
 def is_log(name: str) -> bool:
     """Whether a file is of a kind that stays open as it grows, and is of use at any moment."""
     return _LOG.search(os.path.basename(name)) is not None
+
+
+def database_of(path: str) -> str:
+    """The SQLite database that a file is a part of. For any other file, that file itself."""
+    return path.rpartition("-")[0] if path.endswith(SQLITE_SUFFIXES) else path

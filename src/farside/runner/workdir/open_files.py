@@ -48,8 +48,10 @@ def _name_of(descriptor: str, top: str) -> str | None:
             name = path[len(top) + 1 :]
             return name if area_of(name) in AREAS else None
         # A container has the working directory at the project's own path.
-        if path.startswith("/") and os.path.samefile(f"{top}/{WORK}{path}", descriptor):
-            return WORK + path
+        own = f"{top}/{WORK}{path}"
+        if path.startswith("/") and os.path.samefile(own, descriptor):
+            is_through_link = os.path.realpath(own) != own  # As a local job's leads to anyone's.
+            return None if is_through_link else WORK + path
     return None
 
 

@@ -17,6 +17,7 @@ from farside.model.record import Record
 from farside.model.units import count_of
 from farside.runner.files import discard, link_or_copy
 from farside.runner.folder import REPLACED, JobFolder
+from farside.runner.workdir.manifest import SQLITE_SUFFIXES, database_of
 from farside.runner.workdir.provenance import Provenance
 
 # Drafts are renamed in one turn at the lock, once there are so many or they are so old.
@@ -54,20 +55,31 @@ class Placer:
         self.placed: list[str] = []  # Where the job's files now are.
         self.replaced: dict[str, str] = {}  # Where the user's earlier files now are.
         self.refused: list[str] = []  # The user's files that stayed.
+        self.removed: dict[str, str] = {}  # Where the files that the job deleted now are.
         self._why_refused = ""
 
     def place(self, drafts: Iterable[tuple[str, str]]) -> None:
         """Take pairs of a draft and its destination. Those before an error are placed too."""
-        batch = []
+        batch: list[tuple[str, str]] = []
+        # A database's log goes where the database went, so it comes last.
+        companions: list[tuple[str, str]] = []
         due = time.monotonic() + _BATCH_SECONDS
         try:
             for pair in drafts:
-                batch.append(pair)
+                (companions if pair[1].endswith(SQLITE_SUFFIXES) else batch).append(pair)
                 if len(batch) >= _BATCH or time.monotonic() > due:
                     self._place_batch(batch)
                     due = time.monotonic() + _BATCH_SECONDS
         finally:
-            self._place_batch(batch)
+            self._place_batch([*batch, *companions])
+
+    def remove(self, paths: Iterable[str]) -> None:
+        """Move away the files that the job deleted, where it could have replaced them."""
+        with self._provenance.updating():
+            for path in paths:
+                if os.path.isfile(path) and not self._reason_to_keep(path):
+                    self.removed[path] = self._back_up(path)
+                    os.unlink(path)
 
     def _place_batch(self, batch: list[tuple[str, str]]) -> None:
         if not batch:
@@ -84,21 +96,27 @@ class Placer:
             batch.clear()
 
     def _place_one(self, draft: str, destination: str) -> None:
-        if os.path.lexists(destination):
-            if _is_same(draft, destination):
-                os.unlink(draft)
-                self.placed.append(destination)
-                return
-            if reason := self._reason_to_keep(destination, draft):
-                self._why_refused = self._why_refused or reason
-                self._refuse(draft, destination)
-                return
-            self._back_up(destination)
+        exists = os.path.lexists(destination)
+        if exists and _is_same(draft, destination):
+            os.unlink(draft)
+            self.placed.append(destination)
+            return
+        reason = self._reason_to_keep_database(destination)
+        if exists and not reason:
+            reason = self._reason_to_keep(destination)
+            reason = reason or self._reason_not_to_inherit(destination, draft)
+        if reason:
+            self._why_refused = self._why_refused or reason
+            self._refuse(draft, destination)
+            return
+        if exists:
+            self.replaced[destination] = self._back_up(destination)
+            self._take_away_companions(destination)
         os.replace(draft, destination)
         self._provenance.note(destination, self._record.id)
         self.placed.append(destination)
 
-    def _reason_to_keep(self, path: str, draft: str) -> str | None:
+    def _reason_to_keep(self, path: str) -> str | None:
         """Why the file at `path` may not be replaced, if it may not."""
         record = self._record
         found = os.lstat(path)
@@ -109,16 +127,35 @@ class Placer:
             return None
         if not self._succeeded:
             return "the job has not succeeded"
-        is_inherited = record.spec.resume_from and os.lstat(draft).st_mtime < record.submitted
-        if is_inherited and not writer and found.st_mtime > os.lstat(draft).st_mtime:
-            return "it is newer than the one that the job resumed with"
         if found.st_ctime < record.submitted:
             return None
         if writer and found.st_ctime < self._others_until:
             return None
         if found.st_ctime < self._upstream_until and not is_config_or_script(path):
             return None
-        return "it changed here since the submit"
+        return "it changed here since the submit" + (f" (job {writer} wrote it)" if writer else "")
+
+    def _reason_to_keep_database(self, path: str) -> str | None:
+        """To put a log beside a database is to change that database."""
+        database = database_of(path)
+        if database == path or not os.path.isfile(database):
+            return None
+        return self._why_refused if database in self.refused else self._reason_to_keep(database)
+
+    def _reason_not_to_inherit(self, path: str, draft: str) -> str | None:
+        """A file that the job only resumed with must not undo a later edit."""
+        if not self._record.spec.resume_from or self._provenance.writer_of(path):
+            return None
+        if os.lstat(draft).st_mtime < min(self._record.submitted, os.lstat(path).st_mtime):
+            return "it is newer than the one that the job resumed with"
+        return None
+
+    def _take_away_companions(self, database: str) -> None:
+        """SQLite would play the log of the file that was there into the new one."""
+        for suffix in SQLITE_SUFFIXES:
+            if os.path.isfile(database + suffix):
+                self._back_up(database + suffix)
+                os.unlink(database + suffix)
 
     def _refuse(self, draft: str, destination: str) -> None:
         self.refused.append(destination)
@@ -128,10 +165,11 @@ class Placer:
             os.unlink(draft)
 
     def _name_beside(self, path: str) -> str:
-        stem, suffix = os.path.splitext(path)
-        return f"{stem}.{self._record.id}{suffix}"
+        database = database_of(path)
+        stem, suffix = os.path.splitext(database)
+        return f"{stem}.{self._record.id}{suffix}{path[len(database) :]}"
 
-    def _back_up(self, path: str) -> None:
+    def _back_up(self, path: str) -> str:
         backup = self._backups + os.path.abspath(path)
         os.makedirs(os.path.dirname(backup), 0o700, exist_ok=True)
         if self._provenance.writer_of(path) == self._record.id:
@@ -145,7 +183,7 @@ class Placer:
             shutil.copy2(path, backup)
         else:
             link_or_copy(path, backup)
-        self.replaced[path] = backup
+        return backup
 
     def report(self, start: str) -> Iterator[str]:
         """Yield sentences on what was replaced and what was not, with paths from `start`."""
@@ -157,6 +195,10 @@ class Placer:
             else:
                 folder = os.path.commonpath(backups)
                 yield f"Replaced {names}; the earlier ones are kept in {folder}"
+        if self.removed:
+            names = _listed(list(self.removed), start)
+            place = os.path.commonpath(list(self.removed.values()))
+            yield f"Moved away {names}, which the job deleted, to {place}"
         if self.refused:
             names = _listed(self.refused, start)
             yield f"Kept your {names}, since {self._why_refused}. {self._cure(start)}"

@@ -7,8 +7,8 @@ import os
 import stat
 from typing import NamedTuple
 
-from farside.runner.files import Damaged, Stamp, within
-from farside.runner.folder import CHECKPOINT, OUTPUTS, WORK, JobFolder
+from farside.runner.files import Damaged, Stamp, recall, within
+from farside.runner.folder import CHECKPOINT, DELETED, OUTPUTS, WORK, JobFolder
 from farside.runner.workdir.baseline import Baseline, walk
 from farside.runner.workdir.manifest import FOLDER, LINK, REMOVED, FileEntry, Manifest, area_of
 
@@ -21,8 +21,12 @@ class Scanned(NamedTuple):
 
 
 def file_entry(found: os.stat_result) -> FileEntry:
-    executable = bool(found.st_mode & stat.S_IXUSR)
-    return FileEntry(size=found.st_size, executable=executable, mtime_ns=found.st_mtime_ns)
+    return FileEntry(
+        size=found.st_size,
+        executable=bool(found.st_mode & stat.S_IXUSR),
+        mtime_ns=found.st_mtime_ns,
+        private=not found.st_mode & (stat.S_IRGRP | stat.S_IROTH),
+    )
 
 
 def list_files(folder: JobFolder) -> Manifest:
@@ -51,6 +55,8 @@ def scan(folder: JobFolder) -> dict[str, Scanned]:
     for path in unseen:
         if not os.path.lexists(work + path):  # Else a folder has taken its place.
             found[WORK + path] = Scanned(FileEntry(REMOVED))
+    for name in (recall(folder / DELETED) or {}).get("names", ()):
+        found.setdefault(name, Scanned(FileEntry(REMOVED)))
     return found
 
 

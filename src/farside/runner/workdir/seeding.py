@@ -118,7 +118,7 @@ def _copy(seed: Seed, name: str, entry: FileEntry, destination: str) -> None:
             link_or_copy(seed.path_of(name), draft)
         else:
             clone(seed.path_of(name), draft)
-        os.chmod(draft, 0o755 if entry.executable else 0o644)
+        os.chmod(draft, entry.mode & 0o755)
         if entry.mtime_ns:  # Scripts resume from their newest checkpoint.
             os.utime(draft, ns=(entry.mtime_ns, entry.mtime_ns))
         os.replace(draft, destination)

@@ -36,7 +36,7 @@ class FilePart(NamedTuple):
 
     name: str
     offset: int
-    data: bytes | None  # None if the file is gone, or kept changing as it was read.
+    data: bytes | None  # None if the file is gone or unreadable, or kept changing as it was read.
     last: bool = True
     version: Version | None = None
 
@@ -60,7 +60,7 @@ def read_parts(path_of: Callable[[str], str], requests: Sequence[FileRequest]) -
 def _read_part(path: str, request: FileRequest, limit: int) -> FilePart:
     try:
         descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
-    except (FileNotFoundError, NotADirectoryError):
+    except (FileNotFoundError, NotADirectoryError, PermissionError):
         return FilePart(request.name, 0, None)
     try:
         before = os.fstat(descriptor)
@@ -145,7 +145,7 @@ def receive(
             entry = manifest[part.name]
             if descriptor is None:
                 draft = draft_beside(destination(part.name))
-                descriptor = _create(draft, 0o777 if entry.executable else 0o666)
+                descriptor = _create(draft, entry.mode)
             elif part.offset == 0:
                 os.ftruncate(descriptor, 0)
             _write(descriptor, part.data or b"", part.offset)

@@ -10,12 +10,20 @@ from farside.model.patterns import Patterns
 from farside.model.record import Record
 from farside.runner.files import within
 from farside.runner.folder import CHECKPOINT, OUTPUTS, WORK
-from farside.runner.workdir.manifest import FILE, LINK, Manifest, area_of, path_from
+from farside.runner.workdir.manifest import (
+    FILE,
+    LINK,
+    REMOVED,
+    Manifest,
+    area_of,
+    database_of,
+    path_from,
+)
 
 Selection = dict[str, str]  # Names in a manifest, by the paths that the user knows.
 
 # Where `context()` has these folders outside a job, and their names if those paths are taken.
-_SHOWN_AS = {OUTPUTS: ("outputs", "output_dir"), CHECKPOINT: ("checkpoints", "checkpoint_dir")}
+SHOWN_AS = {OUTPUTS: ("outputs", "output_dir"), CHECKPOINT: ("checkpoints", "checkpoint_dir")}
 
 
 class FileView:
@@ -23,6 +31,7 @@ class FileView:
 
     def __init__(self, manifest: Manifest, cwd: str, outputs: Iterable[str]) -> None:
         self.manifest = manifest
+        self._cwd = cwd
         self._patterns = Patterns(outputs)
         self.work: Selection = {}
         self.output_dir: Selection = {}
@@ -42,10 +51,25 @@ class FileView:
 
     def named(self) -> Selection:
         """The files of the working directory that the `outputs` option matches."""
+        return {path: name for path, name in self.work.items() if self._is_named(path)}
+
+    def _is_named(self, path: str) -> bool:
+        if path.startswith("../"):
+            return False
+        return self._patterns.match(path) or self._patterns.match(database_of(path))
+
+    def removed_outputs(self) -> list[str]:
+        """The paths that `outputs` matches and that the job has deleted."""
+        names = (name for name, entry in self.manifest.items() if entry.kind == REMOVED)
+        return [path for path in (path_from(self._cwd, n) for n in names) if self._is_named(path)]
+
+    def links(self, area: str) -> dict[str, str]:
+        """The links that stay within the working directory, or another area, with their targets."""
+        top = f"{WORK}{self._cwd}/" if area == WORK else f"{area}/"
         return {
-            path: name
-            for path, name in self.work.items()
-            if self._patterns.match(path) and not path.startswith("../")
+            name[len(top) :]: entry.target[len(top) :]
+            for name, entry in self.manifest.items()
+            if entry.kind == LINK and name.startswith(top) and entry.target.startswith(top)
         }
 
     def outputs(self) -> Selection:
@@ -55,7 +79,7 @@ class FileView:
     def everything(self) -> Selection:
         found = dict(self.work)
         for area, files in ((OUTPUTS, self.output_dir), (CHECKPOINT, self.checkpoint_dir)):
-            usual, other = _SHOWN_AS[area]
+            usual, other = SHOWN_AS[area]
             for path, name in files.items():
                 is_free = found.get(f"{usual}/{path}", name) == name
                 found[f"{usual if is_free else other}/{path}"] = name

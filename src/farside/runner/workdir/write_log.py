@@ -12,6 +12,7 @@ from farside.model.frozen import SCRIPT_SUFFIXES, is_config_or_script
 from farside.runner.files import append, json_lines, read_bytes, stamp, within
 from farside.runner.folder import (
     AGENT_EVENTS,
+    OPENS,
     RUNNER_EVENTS,
     WRITES,
     JobFolder,
@@ -39,6 +40,8 @@ class Span(NamedTuple):
 
 def note_writes(launch: Launch) -> None:
     """At an attempt's end, record the configs and scripts that it wrote in the user's folder."""
+    if launch.record.command and launch.has_own_directory:
+        append(launch.folder / OPENS, b"".join(os.fsencode(e) + b"\0" for e in _redirects(launch)))
     if not launch.record.command and not os.access(launch.folder / WRITES, os.F_OK):
         return
     paths = logged_writes(launch.folder)
@@ -61,6 +64,21 @@ def note_writes(launch: Launch) -> None:
 def logged_writes(folder: JobFolder) -> set[str]:
     """The paths that the job's Pythons opened for writing. `sitecustomize.py` logs them."""
     return set(os.fsdecode(read_bytes(folder / WRITES)).split("\0")[:-1])
+
+
+def only_appended_to(folder: JobFolder) -> set[str]:
+    """The paths in a job's own directory that it is known to have opened only to append."""
+    entries = os.fsdecode(read_bytes(folder / OPENS)).split("\0")[:-1]
+    appended = {entry[1:] for entry in entries if entry[0] == "a"}
+    return appended - {entry[1:] for entry in entries if entry[0] == "w"}
+
+
+def _redirects(launch: Launch) -> Iterator[str]:
+    """The entries of `opens` for what the job's command does with `>>` and `>`."""
+    for statement in statements_of(launch):
+        for arrows, name in re.findall(rf"(>>?)\s*{_NAME}", statement):
+            how = "a" if arrows == ">>" else "w"
+            yield how + os.path.normpath(os.path.join(launch.record.cwd, name))
 
 
 def statements_of(launch: Launch) -> list[str]:

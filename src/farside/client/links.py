@@ -1,0 +1,48 @@
+"""Has a job's links, such as `latest`, come home as links."""
+
+from __future__ import annotations
+
+import bisect
+import os
+
+from farside.runner.files import within
+from farside.runner.workdir.view import Selection
+
+
+def keep_links(
+    destinations: Selection, folder: str, files: Selection, links: dict[str, str]
+) -> dict[str, str]:
+    """Take out of `destinations` the copies that a link can stand for, and return those links.
+
+    `files` and `links` are those of one of the job's areas, which goes to `folder`. A link is kept
+    if its target comes too. It is also kept if there is a link at its place already, since copies
+    would be written through that one; its target is then added. The result has each link's text.
+    """
+    ordered = sorted(files) if links else []
+    kept = {}
+    for link, target in links.items():
+        if within(link, target):  # It leads in a circle.
+            continue
+        copies = [
+            path
+            for path in _at(ordered, link)
+            if destinations.get(f"{folder}/{path}") == files[path]
+        ]
+        originals = {f"{folder}/{target}{path[len(link) :]}": files[path] for path in copies}
+        has_target = originals.items() <= destinations.items()
+        if not copies or not (has_target or os.path.islink(f"{folder}/{link}")):
+            continue
+        for path in copies:
+            del destinations[f"{folder}/{path}"]
+        destinations.update(originals)
+        kept[f"{folder}/{link}"] = os.path.relpath(f"/{target}", os.path.dirname(f"/{link}"))
+    return kept
+
+
+def _at(ordered: list[str], path: str) -> list[str]:
+    """That path, or those below it, which in sorted order lie between "path/" and "path0"."""
+    first = bisect.bisect_left(ordered, path)
+    if ordered[first : first + 1] == [path]:
+        return [path]
+    first = bisect.bisect_left(ordered, f"{path}/")
+    return ordered[first : bisect.bisect_left(ordered, f"{path}0")]

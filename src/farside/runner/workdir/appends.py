@@ -1,0 +1,31 @@
+"""Adds what a local job appended to a file in its own directory to the user's file of that name.
+
+Jobs that run side by side often add a row each to one table, and plain runs would keep every row.
+"""
+
+from __future__ import annotations
+
+import os
+import shutil
+
+from farside.runner.files import append
+from farside.runner.folder import WORK, WRITES, JobFolder
+
+_TABLES = (".csv", ".tsv")
+
+
+def carry_over(folder: JobFolder, path: str, start: int) -> None:
+    """Append the job's version of a file, from an offset on, to the file at `path`."""
+    source = folder / WORK + path
+    is_new = not os.path.exists(path)
+    with open(source, "rb") as own, open(path, "a+b") as users:
+        own.seek(start)
+        users.seek(0)
+        # A script writes a header if it finds no table.
+        may_have_header = start == 0 and path.endswith(_TABLES)
+        if may_have_header and own.readline() != users.readline():
+            own.seek(0)
+        shutil.copyfileobj(own, users)
+    if is_new:
+        shutil.copymode(source, path)
+    append(folder / WRITES, os.fsencode(path) + b"\0")
