@@ -7,17 +7,16 @@ import threading
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice
-from typing import TYPE_CHECKING, NamedTuple
+from queue import SimpleQueue
+from typing import NamedTuple
 
 from farside.model.units import MIB
 from farside.runner.files import discard, draft_beside
 from farside.runner.workdir.manifest import Manifest, is_log
 
-if TYPE_CHECKING:
-    from concurrent.futures import Future
-
 BATCH_BYTES = 4 * MIB
 _BATCH_FILES = 1000
+_FIRST_BATCH_FILES = 125  # So that writing here soon overlaps with reading there.
 _MOST_RESTARTS = 3
 
 Version = tuple[int, ...]
@@ -91,34 +90,30 @@ def stream_parts(read: Reader, requests: Iterable[FileRequest]) -> Iterator[File
 def stream_parts_ahead(read: Reader, requests: Iterable[FileRequest]) -> Iterator[FilePart]:
     """Like `stream_parts`, but the next batch crosses the network while this one is written."""
     batches = _batches(read, requests)
-    following = _in_background(batches)
-    while batch := following.result():
-        following = _in_background(batches)
-        yield from batch
+    arrived: SimpleQueue[list[FilePart] | Exception] = SimpleQueue()
 
-
-def _in_background(batches: Iterator[list[FilePart]]) -> Future[list[FilePart]]:
-    """Take the next batch in a thread that does not keep an interrupted process from ending."""
-    from concurrent.futures import Future
-
-    future = Future[list[FilePart]]()
-
-    def take() -> None:
+    def take_next() -> None:
         try:
-            future.set_result(next(batches, []))
+            arrived.put(next(batches, []))
         except Exception as problem:
-            future.set_exception(problem)
+            arrived.put(problem)
 
-    threading.Thread(target=take, daemon=True).start()
-    return future
+    # A daemon does not keep an interrupted process from ending.
+    threading.Thread(target=take_next, daemon=True).start()
+    while batch := arrived.get():
+        if isinstance(batch, Exception):
+            raise batch
+        threading.Thread(target=take_next, daemon=True).start()
+        yield from batch
 
 
 def _batches(read: Reader, requests: Iterable[FileRequest]) -> Iterator[list[FilePart]]:
     pending = deque(requests)
     restarts = Counter[str]()
+    size = _FIRST_BATCH_FILES
     while pending:
         batch = []
-        for part in read(list(islice(pending, _BATCH_FILES))):
+        for part in read(list(islice(pending, size))):
             request = pending.popleft()
             if request.version not in (None, part.version):
                 restarts[part.name] += 1
@@ -129,6 +124,7 @@ def _batches(read: Reader, requests: Iterable[FileRequest]) -> Iterator[list[Fil
                 pending.appendleft(rest)
             batch.append(part)
         yield batch
+        size = min(2 * size, _BATCH_FILES)
 
 
 def receive(
