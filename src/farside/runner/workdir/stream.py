@@ -16,7 +16,6 @@ from farside.runner.workdir.manifest import Manifest, is_log
 
 BATCH_BYTES = 4 * MIB
 _BATCH_FILES = 1000
-_FIRST_BATCH_FILES = 125  # So that writing here soon overlaps with reading there.
 _MOST_RESTARTS = 3
 
 Version = tuple[int, ...]
@@ -110,10 +109,9 @@ def stream_parts_ahead(read: Reader, requests: Iterable[FileRequest]) -> Iterato
 def _batches(read: Reader, requests: Iterable[FileRequest]) -> Iterator[list[FilePart]]:
     pending = deque(requests)
     restarts = Counter[str]()
-    size = _FIRST_BATCH_FILES
     while pending:
         batch = []
-        for part in read(list(islice(pending, size))):
+        for part in read(list(islice(pending, _BATCH_FILES))):
             request = pending.popleft()
             if request.version not in (None, part.version):
                 restarts[part.name] += 1
@@ -124,7 +122,6 @@ def _batches(read: Reader, requests: Iterable[FileRequest]) -> Iterator[list[Fil
                 pending.appendleft(rest)
             batch.append(part)
         yield batch
-        size = min(2 * size, _BATCH_FILES)
 
 
 def receive(
