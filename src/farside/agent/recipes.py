@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import sys
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -9,11 +10,13 @@ from typing import NamedTuple
 from farside.agent.home import Home
 from farside.model.spec import JobSpec
 from farside.runner.launch import python_command, startup_variables
+from farside.runner.libraries import SETTINGS
 from farside.runner.machine import LINUX
 
 BARE_PYTHON = (sys.executable, "-I", "-S")
 # These differ from one command to the next, and no library reads them as it is imported.
 _VOLATILE = ("_", "PWD", "OLDPWD", "SHLVL", "COLUMNS", "LINES", "PYTEST_CURRENT_TEST")
+_READ_AT_START = rf"^(?:PYTHON|LD_|MALLOC_|LC_|LANG$|TZ$|TMPDIR$)|{SETTINGS}"
 
 
 class Recipe(NamedTuple):
@@ -43,7 +46,9 @@ def recipe(
     """For a command, or for a function from `python`, before any libraries are chosen."""
     # macOS's own libraries break in a fork, and a module may read a secret as it is imported.
     unsafe = not LINUX or (spec.secrets and spec.named_preloads)
-    if not python or spec.preload is False or unsafe:
+    # An interpreter is started with no secrets, and these would come too late.
+    too_late = any(re.search(_READ_AT_START, name) for name in spec.secrets)
+    if not python or spec.preload is False or unsafe or too_late:
         return Recipe(BARE_PYTHON)
     variables = {**environment, **startup_variables(spec, cores)}
     for name in (*_VOLATILE, *spec.secrets):

@@ -89,10 +89,39 @@ def _imports(code: CodeType) -> Iterator[tuple[str, bool]]:
         yield from ((word, False) for word in _texts(code).split() if word[0] != ".")
 
 
-def function_payload(function: Callable[..., Any], batch: Batch, cwd: str) -> Payload:
+def _refuse_generator(function: Callable[..., Any], title: str) -> None:
+    import inspect
+
+    if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+        raise SpecError(
+            f"{title} is a generator, and a job gives one value. Submit a function that returns "
+            "a list of its items, or `map` over what it loops over."
+        )
+
+
+def _logging() -> dict[str, Any] | None:
+    if "logging" not in sys.modules:
+        return None
+    from farside.runner.loggers import describe
+
+    return describe()
+
+
+def _import_path(cwd: str, python_path: str) -> list[str]:
+    """This process's, with the job's own PYTHONPATH where Python would put that."""
+    path = [os.path.abspath(entry) for entry in sys.path if isinstance(entry, str)]
+    given = [os.path.normpath(os.path.join(cwd, e)) for e in python_path.split(os.pathsep) if e]
+    return [*path[:1], *given, *path[1:]]
+
+
+def function_payload(
+    function: Callable[..., Any], batch: Batch, cwd: str, python_path: str
+) -> Payload:
+    """`python_path` is the PYTHONPATH that the job's options set, or empty."""
     from farside.runner.pickling import code_within
 
     plain, title = _plain(function), title_of(function)
+    _refuse_generator(function, title)
     sent = _pickle(function, lambda: [(f"the callable `{title}`", function)])
     code, modules, shared, own = set(sent.code), set(sent.modules), sent.parcel.chunks(), []
     for calls in batch:
@@ -107,7 +136,7 @@ def function_payload(function: Callable[..., Any], batch: Batch, cwd: str) -> Pa
     names = words_of(" ".join([*modules, *(name for each in code for name in each.co_names)]))
     texts = " ".join(map(_texts, code))
     configures = any(map(_sets_variables, code)) and re.search(SETTINGS, texts)
-    path = [os.path.abspath(entry) for entry in sys.path if isinstance(entry, str)]
+    path = _import_path(cwd, python_path)
     full_name = f"{getattr(plain, '__module__', '')}.{plain.__qualname__}"
     # Lambdas all have one name, so they are told apart by what they mention.
     mentions = plain.__code__.co_names if plain.__name__ == "<lambda>" else ()
@@ -131,6 +160,7 @@ def function_payload(function: Callable[..., Any], batch: Batch, cwd: str) -> Pa
             imports=named_by(names),
             habit=None if cold else " ".join([frozen.code.root, full_name, *mentions]),
             modules=sorted(imported),
+            logging=_logging(),
         )
 
     quoted = sorted({each.co_filename for each in code})

@@ -156,11 +156,13 @@ def start_group(
 
 
 def group(id: str) -> Group[Any]:
-    """The group with this id, from any process."""
+    """The group with this id, from any process, less any jobs that have been removed."""
     home = current_home()
     if not has_group(home, id):
         raise SpecError(
             f"No group in {home.path} has the id {id!r}; `farside show JOB` names a job's."
         )
     record, store = read_group(home, id), JobStore(home)
+    left = [(job, calls) for job, calls in zip(record.jobs, record.calls) if store.exists(job)]
+    record = record._replace(jobs=[job for job, _ in left], calls=[calls for _, calls in left])
     return Group(home, record, [Handle(home, store.record(job)) for job in record.jobs])

@@ -155,11 +155,48 @@ class Job(Generic[R]):
         return card(self._handle)
 
 
+def _project_here() -> str | None:
+    from farside.pack.project import find_project
+
+    if "FARSIDE_CODE_ROOT" in os.environ:  # A job's own directory stands for its project.
+        return find_project(os.environ["FARSIDE_CODE_ROOT"])
+    return find_project(os.getcwd())
+
+
+def _newest_named(store: JobStore, name: str) -> str | None:
+    """This project's newest job of a name, else the newest of any."""
+    ids = store.newest(name)
+    newest = next(ids, None)
+    if newest and (project := _project_here()):
+        for id in itertools.chain([newest], ids):
+            with contextlib.suppress(Error):
+                if store.record(id).code.root == project:
+                    return id
+    return newest
+
+
+def find_source(home: Home, reference: str) -> Handle:
+    """Find a job for another to wait for or read from. A name never means another project's."""
+    from farside.pack.project import find_project
+
+    handle = find_handle(home, reference)
+    if reference == handle.id:
+        return handle
+    ours, root = _project_here(), handle.record.code.root
+    if ours and root != ours and find_project(root) == root:
+        raise SpecError(
+            f"This project has no job named {reference!r}. The project at {root} has one; "
+            f"to use that, give its id, {handle.id}."
+        )
+    Relay().say(f"{reference} is job {handle.id}")
+    return handle
+
+
 def find_id(home: Home, reference: str) -> str:
     store = JobStore(home)
     if store.exists(reference):
         return reference
-    if found := next(store.newest(reference), None):
+    if found := _newest_named(store, reference):
         return found
     if has_group(home, reference):
         raise SpecError(f"{reference} is a group: use farside.group(), or `farside ls --group`.")
@@ -191,7 +228,10 @@ def find_handle(home: Home, reference: str) -> Handle:
 
 
 def job(id_or_name: str) -> Job[Any]:
-    """The job with this id, or the newest with this name, from any process."""
+    """The job with this id, or the newest with this name, from any process.
+
+    Among jobs of one name, those of the current project come first.
+    """
     if not isinstance(id_or_name, str):
         raise SpecError(f"job needs an id or a name as text, not {id_or_name!r}.")
     return Job(find_handle(current_home(), id_or_name))

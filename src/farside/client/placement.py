@@ -231,6 +231,8 @@ class Placement:
         if "FARSIDE_HOME" in self.exported:  # A relative one must survive `workdir`.
             self.exported["FARSIDE_HOME"] = self.home.path
         self.environment = {**self.exported, **self._read_env_files()}
+        self.credentials = self._take_credentials()
+        self.environment.update(self.credentials)
         self.spec = spec_of(self.options)
         self._check_secrets()
         self.recipients = self._take_recipients() if self.spec.notify else None
@@ -238,12 +240,12 @@ class Placement:
 
     def _name_jobs_by_id(self) -> None:
         """A job whose outputs are an input must succeed first."""
-        from farside.client.job import find_handle
+        from farside.client.job import find_source
 
         inputs = dict(self.options.get("inputs", {}))
         sources = {name: job for name, source in inputs.items() if (job := job_of(source))}
         references = [*self.options.pop("after", ()), *(job for job, _ in sources.values())]
-        handles = {reference: find_handle(self.home, reference) for reference in references}
+        handles = {each: find_source(self.home, each) for each in references}
         for handle in handles.values():  # Of several machines, take the one that has them.
             beside = [offer for offer in self.offers if self._is_beside(handle, offer)]
             self.offers = beside or self.offers
@@ -272,9 +274,9 @@ class Placement:
     def _find_files_to_resume(self) -> None:
         """Those that the job's target cannot reach come through this machine, as an input."""
         from farside.client.download import view_of
-        from farside.client.job import find_handle
+        from farside.client.job import find_source
 
-        handle = find_handle(self.home, self.options["resume_from"])
+        handle = find_source(self.home, self.options["resume_from"])
         if not (status := handle.status()).state.final:
             raise SpecError(
                 f"Job {handle.id} is still {status.state}; it can be resumed once it ends."
@@ -309,6 +311,24 @@ class Placement:
             names = [*self.options.get("secrets", ()), *variables]
             self.options["secrets"] = tuple(n for n in dict.fromkeys(names) if n not in given)
         return variables
+
+    def _take_credentials(self) -> dict[str, str]:
+        """Move them from `env`, which is stored, to `secrets`."""
+        if not (given := self.options.get("env")):
+            return {}
+        from farside.model.credentials import is_credential
+
+        found = {name: value for name, value in given.items() if is_credential(name, value)}
+        if found:
+            self.options["env"] = {n: value for n, value in given.items() if n not in found}
+            names = [*self.options.get("secrets", ()), *found]
+            self.options["secrets"] = tuple(dict.fromkeys(names))
+        return found
+
+    @property
+    def variables(self) -> dict[str, str]:
+        """Those that the job's options set."""
+        return {**{name: self.environment[name] for name in self.spec.secrets}, **self.spec.env}
 
     def _check_secrets(self) -> None:
         for name in self.spec.secrets:

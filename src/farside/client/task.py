@@ -145,7 +145,9 @@ class Task(Generic[P, R]):
         from farside.client.submission import Submission
 
         if callable(self._work):
-            return Submission(placement), function_payload(self._work, batch, placement.cwd)
+            python_path = placement.variables.get("PYTHONPATH", "")
+            payload = function_payload(self._work, batch, placement.cwd, python_path)
+            return Submission(placement), payload
         environment = {**placement.environment, **placement.spec.env}
         return Submission(placement), command_payload(self._work, batch, placement.cwd, environment)
 
@@ -202,6 +204,10 @@ def task(function: Callable[..., Any] | None = None, /, **options: Any) -> Any:
     def make(function: Callable[..., Any]) -> Task[..., Any]:
         if isinstance(function, Task):
             return Task(function._work, merge_options(function._options, parsed))
+        if isinstance(function, functools.partial) and isinstance(inner := function.func, Task):
+            work = inner._work if callable(inner._work) else inner
+            bound = functools.partial(work, *function.args, **function.keywords)
+            return Task(bound, merge_options(inner._options, parsed))
         if not callable(function):
             raise SpecError(
                 f"task needs a callable, not {function!r}; for a program, use command()."

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -40,6 +40,7 @@ class Call(NamedTuple):
     imports: Sequence[str]
     habit: str | None
     modules: Sequence[str] = ()  # All that it imports itself.
+    logging: Mapping[str, Any] | None = None  # As `runner/loggers.py` describes it.
 
 
 class Code(NamedTuple):

@@ -15,7 +15,7 @@ from farside.pack.imports import Survey, is_installed
 from farside.pack.needs import configures_libraries, find_needs
 from farside.pack.project import find_declarations, find_project, listing, own_files
 from farside.pack.snapshot import OURS, Frozen, Leads, store_manifest
-from farside.pack.tree import Tree, check_size, entry_of
+from farside.pack.tree import IGNORE_FILE, Tree, check_size, entry_of
 from farside.runner.copy import build_context, outermost
 from farside.runner.files import within
 
@@ -41,6 +41,7 @@ class Luggage:
         self._survey = Survey(leads.path, cwd, self._project)
         self._roots: list[str] = []
         self._dangling: list[str] = []
+        self._credentials: list[str] = []  # The files that were left out as such.
         if to.copied:
             self._survey.follow(leads.modules, leads.scripts, leads.optional_scripts)
         if self._project and any(name.startswith("hydra") for name in self._survey.installed):
@@ -76,7 +77,17 @@ class Luggage:
         code, survey = self.code(), self._survey
         modules = frozenset(os.path.basename(path).removesuffix(".py") for path in survey.own)
         notes = [self._note_on(link) for link in self._dangling[:3]]
+        if self._credentials:
+            notes.append(self._note_on_credentials())
         return Frozen(code, (), modules, any(map(configures_libraries, survey.files)), notes)
+
+    def _note_on_credentials(self) -> str:
+        names = [os.path.relpath(path, self._cwd) for path in self._credentials]
+        shown = ", ".join(names if len(names) <= 5 else [*names[:5], "…"])
+        return (
+            f"Left out what looks like credentials: {shown}. To send one, pass it in `inputs`; "
+            f"to hear no more of it, list it in {IGNORE_FILE}."
+        )
 
     def _note_on(self, link: str) -> str:
         name, real = os.path.relpath(link, self._cwd), realpath(link)
@@ -126,6 +137,7 @@ class Luggage:
         folders = self._whole_folders()
         given = [*self._spec.inputs.values(), home.path]
         trees = [Tree(home, folder, given) for folder in folders]
+        self._credentials = [f"{tree.root}/{name}" for tree in trees for name in tree.left_out]
         check_size(trees, root, self._spec.max_project_size)
         singles = {file: entry_of(home, file) for file in self._single_files(folders)}
         for name, place in self._survey.aliases.items():

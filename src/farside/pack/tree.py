@@ -16,6 +16,7 @@ from typing import Any
 from farside.agent.home import Home
 from farside.model.errors import SpecError
 from farside.model.units import format_size
+from farside.pack.credentials import is_credential_file, untracked
 from farside.pack.project import Rules, listing, own_files
 from farside.runner.files import read_bytes, settled, stamp, within, write_whole
 from farside.stores import blobs
@@ -85,7 +86,7 @@ def _marks(root: str, names: list[str]) -> list[_Mark | None]:
 
 
 class Tree:
-    """A folder's files that git would add, less `.farsideignore`, environments and `.env`."""
+    """A folder's files that git would add, less `.farsideignore`, environments and credentials."""
 
     def __init__(self, home: Home, root: str, apart: Sequence[str]) -> None:
         """Paths that are `apart` reach the job another way, or not at all."""
@@ -105,7 +106,29 @@ class Tree:
         if self._listed != self._last["listed"]:
             self.names = _travelling(root, own_files(root, listed), apart)
         self._marks = _marks(root, self.names)
+        self._credentials = self._find_credentials()
+        self.left_out = untracked(root, self._credentials)
+        for name in self.left_out:
+            self._marks[self.names.index(name)] = None
         self.size = sum(mark[2] for mark in self._marks if mark)
+
+    def _find_credentials(self) -> list[str]:
+        """Only the files that have changed since the last submit are read."""
+        last = self._last
+        if "credentials" in last and (last["names"], last["marks"]) == (self.names, self._marks):
+            return list(last["credentials"])
+        known = dict(zip(last["names"], last["marks"])) if "credentials" in last else {}
+        found = []
+        for name, mark in zip(self.names, self._marks):
+            if not mark or not stat.S_ISREG(mark[3]):
+                continue
+            if known.get(name) == mark:
+                is_credential = name in last["credentials"]
+            else:
+                is_credential = is_credential_file(f"{self.root}/{name}", mark[2])
+            if is_credential:
+                found.append(name)
+        return found
 
     def links(self) -> list[str]:
         pairs = zip(self.names, self._marks)
@@ -139,6 +162,7 @@ class Tree:
             "names": self.names,
             "marks": [mark if settled(mark, self._began) else () for mark in self._marks],
             "entries": marshal.dumps(self._entries),  # Read only when something has changed.
+            "credentials": self._credentials,
             "occasion": occasion,
             "snapshot": snapshot,
         }

@@ -10,6 +10,7 @@ import contextlib
 import io
 import json
 import os
+import signal
 import sys
 import time
 import traceback
@@ -84,6 +85,19 @@ def _raised(error: BaseException) -> Outcome:
     return "raised", summary, text, pickled.getvalue()
 
 
+class _Terminated(Exception):
+    """The function exited with status 0, but only because it was told to stop."""
+
+
+def _is_from_sigterm(request: SystemExit) -> bool:
+    """Whether the signal's handler raised it; or, as in Lightning, its class is named for that."""
+    handler = signal.getsignal(signal.SIGTERM)
+    handler = getattr(handler, "func", handler)  # A partial.
+    code = getattr(handler, "__code__", None) or getattr(type(handler).__call__, "__code__", None)
+    in_handler = any(frame.f_code is code for frame, _ in traceback.walk_tb(request.__traceback__))
+    return in_handler or "SIGTERM" in type(request).__name__.upper()
+
+
 def _outcome(function: Callable[..., Any], args: Any, kwargs: Any) -> Outcome:
     pid = os.getpid()
     try:
@@ -95,6 +109,8 @@ def _outcome(function: Callable[..., Any], args: Any, kwargs: Any) -> Outcome:
     except SystemExit as request:
         if request.code or os.getpid() != pid:
             raise
+        if _is_from_sigterm(request):
+            raise _Terminated from None
         value = None
     except BaseException as error:
         if os.getpid() != pid:
@@ -145,9 +161,17 @@ def run(call: Call, into: str) -> int:
         import logging
 
         logging.basicConfig(level=level)
+    elif call.logging:
+        from farside.runner.loggers import configure
+
+        configure(call.logging)
     before, finished = set(fork_safe(sys.modules)), time.time()
 
     def fail(reason: Reason, message: str, trace: str) -> None:
+        from farside.runner.masking import Masker
+
+        masker = Masker(folder.record().spec.secrets, os.environ)
+        message, trace = (masker.mask_text(text) for text in (message, trace))
         told = {"reason": reason, "message": message, "traceback": trace, "time": finished}
         with_room(lambda: write_json(f"{into}/{FAILURE}", told))
 
@@ -161,7 +185,12 @@ def run(call: Call, into: str) -> int:
         message = f"The function or its arguments could not be loaded: {summary}"
         fail(Reason.SETUP, _version_clash(folder) or message, trace)
         return EXIT_REFUSED
-    outcomes = [_outcome(function, args, kwargs) for args, kwargs in calls]
+    try:
+        outcomes = [_outcome(function, args, kwargs) for args, kwargs in calls]
+    except _Terminated:
+        finished = time.time()
+        fail(Reason.PREEMPTED, "SIGTERM made it exit before its function had returned.", "")
+        return 128 + signal.SIGTERM
     finished = time.time()
     try:
         parcel = pickling.dump(outcomes)

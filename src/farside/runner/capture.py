@@ -8,9 +8,13 @@ import struct
 import termios
 import tty
 from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
 
 from farside.runner.log import Log
 from farside.runner.output import STDERR, STDOUT, frames
+
+if TYPE_CHECKING:
+    from farside.runner.masking import Masker
 
 _CHUNK = 2**16
 
@@ -32,6 +36,7 @@ class Capture:
         self._ours: list[int] = []
         self.streams: dict[int, int] = {}  # By the descriptor that we read.
         self.stderr_tail = b""
+        self.masker: Masker | None = None
         for stream, name in ((STDOUT, "stdout"), (STDERR, "stderr")):
             ours, theirs = _open_terminal(terminals[name]) if name in terminals else os.pipe()
             os.set_blocking(ours, False)
@@ -62,10 +67,15 @@ class Capture:
         if not data:
             del self.streams[descriptor]
             return 0
-        if self.streams[descriptor] == STDERR:
-            self.stderr_tail = (self.stderr_tail + data)[-_CHUNK:]
-        self.write(self.streams[descriptor], data)
+        stream = self.streams[descriptor]
+        self._store(stream, self.masker.feed(stream, data) if self.masker else data)
         return len(data)
+
+    def _store(self, stream: int, data: bytes) -> None:
+        if stream == STDERR:
+            self.stderr_tail = (self.stderr_tail + data)[-_CHUNK:]
+        if data:
+            self.write(stream, data)
 
     def drain(self) -> None:
         """Store the rest, once the job is gone. A stranger that holds a pipe cannot prolong it."""
@@ -73,6 +83,9 @@ class Capture:
             budget = 64 * _CHUNK
             while budget > 0 and (size := self.pump(descriptor)):
                 budget -= size
+        if self.masker:
+            for stream in (STDOUT, STDERR):
+                self._store(stream, self.masker.rest(stream))
         self._close_ours()
 
     def _close_ours(self) -> None:

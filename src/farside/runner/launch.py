@@ -67,14 +67,15 @@ def cpus_seen(resources: Resources, cores: int) -> float | None:
 
 
 def startup_variables(spec: JobSpec, cores: int) -> dict[str, str]:
-    """The variables that Python and its libraries read as they start. `env` has the last word."""
+    """The variables that Python and its libraries read as they start. `env` and `secrets` win."""
     variables = {"PYTHONUNBUFFERED": "1", "PYTHONFAULTHANDLER": "1"}
     if limit := cpus_seen(spec.resources, cores):
         variables.update(dict.fromkeys(_CPU_COUNT_VARIABLES, str(math.ceil(limit))))
     if (many := spec.workers(next((ask.count or 1 for ask in spec.resources.gpus), 0))) > 1:
         share = max(1, math.ceil(limit or cores) // many)
         variables.update(dict.fromkeys(_CPU_COUNT_VARIABLES[1:], str(share)))
-    return {**variables, **spec.env}
+    unset = {name: value for name, value in variables.items() if name not in spec.secrets}
+    return {**unset, **spec.env}
 
 
 def code_variables(blobs: str, code: Code) -> dict[str, str]:

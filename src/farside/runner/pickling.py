@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import importlib
 import linecache
 import marshal
 import os
@@ -62,6 +63,12 @@ def found_by_name(thing: Any) -> Any:
         return None
 
 
+def _name_of_module(module: types.ModuleType) -> str | None:
+    """The name by which a module is imported, which need not be the one that it gives itself."""
+    names = [module.__name__, *sys.modules]
+    return next((name for name in names if sys.modules.get(name) is module), None)
+
+
 @functools.lru_cache(maxsize=1024)
 def _send_by_value_unless_importable(module: types.ModuleType) -> None:
     """A module that was loaded from a path, or from a folder no longer on `sys.path`."""
@@ -94,6 +101,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if isinstance(thing, types.ModuleType):
             _send_by_value_unless_importable(thing)
             self.modules.add(thing.__name__)
+            if type(thing) is not types.ModuleType and (name := _name_of_module(thing)):
+                return importlib.import_module, (name,)  # Such as `torch.backends.cudnn`.
         elif isinstance(thing, BaseException):
             return reducers.reduce_exception(thing)
         elif type(thing) is getattr(sys.modules.get("torch"), "Tensor", None):

@@ -61,7 +61,9 @@ def reduce_class(cls: Any, reduced: tuple[Any, ...]) -> tuple[Any, ...]:
             members[name] = member.name, own
     else:  # For the hook of an imported parent, which may register the class by a name.
         plain = {k: v for k, v in state[0].items() if type(v) is str and not k.startswith("_")}
-        args = (*args[:3], {**args[3], **plain}, *args[4:])
+        # Without its slots, its instances would keep their state where the original has no place.
+        slots = {"__slots__": cls.__slots__} if "__slots__" in vars(cls) else {}
+        args = (*args[:3], {**args[3], **plain, **slots}, *args[4:])
     how = id, set_state, state, members
     return _skeleton, (id, make, args, cls.__bases__), how, None, None, _settle
 

@@ -62,6 +62,10 @@ class Supervisor:
         self._launch = launch = enclosure.launch
         self._log = Log(launch.file(OUTPUT), launch.record.spec.max_log_size)
         self._capture = self._new_capture(launch.surroundings.terminals)
+        if secrets := launch.record.spec.secrets:
+            from farside.runner.masking import Masker
+
+            self._capture.masker = Masker(secrets, launch.surroundings.environment)
         self._meter = enclosure.meter
         self._pid = 0
         self._exit_code: int | None = None

@@ -13,6 +13,8 @@ from typing import Any, NamedTuple, Union
 
 from farside.model.errors import SpecError
 
+_MOST_LISTED = 10_000  # A longer range is sampled as whole numbers.
+
 
 class Span(NamedTuple):
     """The numbers from `low` to `high`, both included."""
@@ -71,6 +73,15 @@ def _plain(name: str, value: Any) -> Any:
     )
 
 
+def _as_span(name: str, values: range) -> Span:
+    if abs(values.step) != 1:
+        raise SpecError(
+            f"{name}: {values} has more than {_MOST_LISTED:,} values. Give range(N), and multiply "
+            "that in the trial."
+        )
+    return integers(*sorted((values[0], values[-1])))
+
+
 def checked_space(given: object) -> Space:
     """A value that is neither a span nor a list is the only choice."""
     if not isinstance(given, Mapping) or not given:
@@ -80,6 +91,8 @@ def checked_space(given: object) -> Space:
         if not isinstance(name, str) or not re.fullmatch(r"[^\W\d][\w.-]*", name):
             raise SpecError(f"{name!r} cannot name a parameter; use a word, such as lr.")
         values = values.tolist() if hasattr(values, "tolist") else values
+        if isinstance(values, range) and values[_MOST_LISTED:]:
+            values = _as_span(name, values)
         if isinstance(values, Span):
             space[name] = values
             continue

@@ -175,6 +175,8 @@ def _submit(made: Task[..., Any], search: Search, asked: Options) -> Sweep:
     labels = {**at.spec.labels, **DRIVER, MINIMIZE if search.minimize else MAXIMIZE: search.metric}
     named = {"name": at.spec.name or f"{trial.name}-sweep", "workdir": at.cwd, "labels": labels}
     own = merge_options({n: given[n] for n in _OF_THE_WHOLE if n in given}, named, own)
+    if at.credentials:  # The trials' records no longer have them.
+        own = merge_options(own, {"env": at.credentials})
     seat = Placement(own, at.home)
     if post is not Post:  # Of several hosts, the one that suits the trials.
         seat.offers = [offer for offer in seat.offers if offer.url == at.offer.url] or seat.offers

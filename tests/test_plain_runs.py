@@ -1,0 +1,157 @@
+"""A function that leans on a library or on its process does what it does in a plain run."""
+
+import functools
+import os
+import signal
+import subprocess
+import sys
+
+import pytest
+from support import git, write
+
+import farside
+
+
+@pytest.mark.slow
+def test_a_function_may_use_torchs_modules_that_are_objects(user):
+    pytest.importorskip("torch")
+    script = """
+        import farside, torch, torch.distributed
+
+        def work(options):
+            torch.backends.cudnn.benchmark = True
+            found = torch.backends.mps.is_available(), torch.distributed.is_available()
+            return torch.backends.cudnn.benchmark, found, options.config
+
+        class Options:
+            config = 1
+
+        print(farside.task(work).run(Options()) == work(Options()))
+        """
+    assert user.script(script).stdout == "True\n"
+
+
+def test_objects_with_slots_come_back(user):
+    script = """
+        import dataclasses, farside
+
+        @dataclasses.dataclass(slots=True)
+        class Score:
+            loss: float
+
+        @dataclasses.dataclass(slots=True, frozen=True)
+        class Frozen:
+            loss: float
+
+        class Point:
+            __slots__ = ("x", "__y")
+
+            def __init__(self):
+                self.x, self.__y = 1, 2
+
+            def total(self):
+                return self.x + self.__y
+
+        score, frozen, point = farside.task(lambda s: (s, Frozen(2), Point())).run(Score(1))
+        print(score, frozen, point.total())
+        """
+    assert user.script(script).stdout == "Score(loss=1) Frozen(loss=2) 3\n"
+
+
+def test_a_handler_that_exits_on_sigterm_is_no_success(home):
+    def work():
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+        if farside.context().attempt == 1:
+            signal.raise_signal(signal.SIGTERM)
+        return "whole"
+
+    assert farside.task(work).submit().wait().reason == "preempted"
+    assert farside.task(work, retries=1).run() == "whole"
+
+
+def test_an_env_file_sets_what_python_reads_as_it_starts(home):
+    write("job.env", "PYTHONHASHSEED=0\nOPENBLAS_NUM_THREADS=7\n")
+    words = [sys.executable, "-c", "print(hash('a'))"]
+    plain = int(subprocess.check_output(words, env={**os.environ, "PYTHONHASHSEED": "0"}))
+    task = farside.task(lambda: (hash("a"), os.environ["OPENBLAS_NUM_THREADS"]), cpus=1)
+    assert task.options(env_file="job.env").run() == (plain, "7")
+
+
+def test_a_function_imports_from_the_pythonpath_of_its_options(user):
+    write("lib/json5.py", "VERSION = 'lib'\n")
+    write("other/json5.py", "VERSION = 'other'\n")
+    script = """
+        import sys, farside
+        sys.path.append("other")
+        task = farside.task(lambda: __import__("json5").VERSION)
+        print(task.run(), task.options(env={"PYTHONPATH": "lib"}).run())
+        """
+    assert user.script(script).stdout == "other lib\n"
+
+
+@pytest.mark.parametrize("preload", [None, False])
+def test_the_scripts_logging_holds_in_the_job(user, preload):
+    script = f"""
+        import logging, sys, farside
+        logging.basicConfig(level="INFO", stream=sys.stdout, format="%(name)s: %(message)s")
+        logging.getLogger("noisy").setLevel("ERROR")
+        log = logging.getLogger("train")
+
+        def work():
+            log.info("epoch 1")
+            log.debug("hidden")
+            logging.getLogger("noisy").warning("hidden")
+
+        work()
+        farside.task(work, preload={preload}).run()
+        """
+    assert user.script(script).stdout == "train: epoch 1\n" * 2
+
+
+def test_a_partial_of_a_task_keeps_its_options(home):
+    inner = farside.task(lambda data: data + os.environ["SUFFIX"], env={"SUFFIX": "!"})
+    assert farside.task(functools.partial(inner, data="x")).run() == "x!"
+
+
+def test_a_generator_is_refused_at_the_submit(home):
+    def epochs():
+        yield 1
+
+    with pytest.raises(farside.SpecError, match="epochs is a generator"):
+        farside.task(epochs).submit()
+    assert farside.jobs() == []
+
+
+@pytest.mark.slow
+def test_a_sweep_samples_a_long_range(home):
+    sweep = farside.sweep(lambda seed: seed, {"seed": range(2**32)}, trials=2, minimize="loss")
+    sweep.job.wait()
+    assert [0 <= trial.value < 2**32 for trial in sweep.trials] == [True, True]
+
+
+def test_a_group_goes_on_without_its_removed_jobs(user):
+    group = farside.task(lambda x: 6 // x).map([1, 0, 2])
+    group.wait()
+    user.farside("rm", "--state=failed")
+    assert list(farside.group(group.id)) == [6, 3]
+
+
+def test_a_name_means_this_projects_job(user, monkeypatch):
+    ids = {}
+    for project in ("first", "second", "third"):
+        os.mkdir(f"../{project}")
+        monkeypatch.chdir(f"../{project}")
+        git("init", "-q")
+        if project != "third":
+            job = farside.command(f"echo {project} > d", name="prepare", outputs="d").submit()
+            job.wait()
+            ids[project] = job.id
+
+    words = "run", "--inputs=in=job:prepare", "cat", "in/d"
+    assert f"give its id, {ids['second']}" in user.farside(*words, status=125).stderr
+
+    monkeypatch.chdir("../first")
+    run = user.farside(*words)
+    assert run.stdout == "first\n"
+    assert f"prepare is job {ids['first']}" in run.stderr
+    assert farside.job("prepare").id == ids["first"]
