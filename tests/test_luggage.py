@@ -1,5 +1,6 @@
 """Which files travel. Nothing here needs a container."""
 
+import json
 import os
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from farside.client.commands import command_payload
 from farside.client.targets import current_home
 from farside.model.record import Destination
 from farside.model.spec import parse_options, spec_of
+from farside.pack.imports import mentions
 from farside.pack.luggage import Luggage
 from farside.runner.copy import snapshot_files
 
@@ -137,3 +139,39 @@ def test_an_input_is_not_counted_or_sent_twice(project):
     write("docs/conda-meta-notes/a.md", "")
     kept = travelling(inputs={"big": os.path.realpath("big")}).keys()
     assert kept == {"pyproject.toml", "docs/conda-meta-notes/a.md"}
+
+
+def test_an_imported_module_travels_though_git_ignores_it(project):
+    write(".gitignore", "*_pb2.py\nprivate.py\n")
+    write(".farsideignore", "private.py\n")
+    for name in ("__init__.py", "clock_pb2.py", "unused_pb2.py", "private.py"):
+        write(f"rpc/{name}", "")
+    write("main.py", "from rpc import clock_pb2, private")
+    sent = {name for name in travelling("main.py") if name.startswith("rpc/")}
+    assert sent == {"rpc/__init__.py", "rpc/clock_pb2.py"}
+
+
+def test_an_import_in_a_docstring_is_not_certain():
+    text = '"""Use it so:\n\nimport torch\n"""\nimport numpy\n'
+    assert mentions(text).modules == {"torch": False, "numpy": True}
+
+
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+@pytest.mark.parametrize("options", [{}, {"packages": "main.py"}])
+def test_a_scripts_own_block_names_its_packages(project, home, options, newline):
+    write("requirements.txt", "rich\n")
+    block = ["# /// script", "# dependencies = [", '#   "tqdm>=4",', "# ]", "# ///", "print(1)"]
+    Path("main.py").write_bytes(newline.join(block).encode("utf-8-sig"))
+    leads = command_payload(["main.py"], [[((), {})]], os.getcwd(), os.environ).leads
+    to = Destination(copied=True, other_python=True, bare=True)
+    luggage = Luggage(current_home(), os.getcwd(), leads, spec_of(parse_options(options)), to)
+    assert json.loads((home / "blobs" / luggage.environment()).read_text())["required"] == [
+        "tqdm>=4"
+    ]
+
+
+@pytest.mark.parametrize("name", ["environment.yml", "setup.py", "s.py"])
+def test_a_file_is_never_taken_for_a_packages_name(home, name):
+    write("s.py", "import numpy\n")
+    with pytest.raises(farside.SpecError, match=f"cannot read packages from {name}"):
+        farside.command("true", packages=name).submit()

@@ -16,14 +16,17 @@ from packaging.requirements import InvalidRequirement, Requirement
 from farside.model import limits
 from farside.model.environment import canonical, name_of
 from farside.model.errors import SpecError
-from farside.pack.documents import cure_for, read_text, read_toml
+from farside.pack.documents import cure_for, parse_toml, read_text, read_toml
 from farside.pack.stamps import Memo
+from farside.runner.files import read_bytes
 from farside.staging.tools import own_uv
 
 _SHORT = {"-r": "--requirement", "-c": "--constraint", "-e": "--editable"}
 _SHORT |= {"-i": "--index-url", "-f": "--find-links", "--pre": "--pre"}
 _INDEX_OPTIONS = ("index-url", "extra-index-url", "find-links", "trusted-host", "no-index", "pre")
 _WITHOUT_EFFECT = ("prefer-binary", "only-binary", "no-binary", "require-hashes", "use-feature")
+_DISTRIBUTIONS = (".whl", ".tar.gz", ".zip")
+_OTHER_TOOLS_FILES = ("environment.yml", "environment.yaml", "setup.py", "setup.cfg", "Pipfile")
 
 
 @dataclass
@@ -81,6 +84,9 @@ class Declared:
             elif name in ("poetry.lock", "pdm.lock"):
                 self._read_poetry_lock(read_toml(path).get("package", ()))
                 self._read_pyproject(f"{folder}/pyproject.toml")
+            elif name.endswith(".py"):
+                block = parse_toml(script_block(path) or "", path)
+                self._read_project({**block, "project": block}, path)
             elif name.lower().endswith(".toml"):
                 self._read_pyproject(path)
             else:
@@ -154,7 +160,9 @@ class Declared:
         self.add(line, os.path.dirname(path), path)
 
     def _read_pyproject(self, path: str) -> None:
-        data = read_toml(path)
+        self._read_project(read_toml(path), path)
+
+    def _read_project(self, data: dict[str, Any], path: str) -> None:
         uv, poetry = (data.get("tool", {}).get(tool, {}) for tool in ("uv", "poetry"))
         sources = {canonical(name): each for name, each in uv.get("sources", {}).items()}
         for line in data.get("project", {}).get("dependencies", ()):
@@ -244,6 +252,15 @@ def _export(lock: str) -> tuple[str, list[str]]:
 _exported = Memo(_export)
 
 
+def script_block(path: str) -> str | None:
+    """The TOML of a script's `# /// script` block (PEP 723), on the lines that it has there."""
+    text = read_bytes(path).decode("utf-8-sig", errors="replace").replace("\r\n", "\n")
+    block = re.search(r"(?m)^# /// script *\n((?:#.*\n)*?)# /// *$", text)
+    if not block:
+        return None
+    return "\n" * text.count("\n", 0, block.start(1)) + re.sub(r"(?m)^# ?", "", block[1])
+
+
 def first_declared(files: list[str]) -> Declared | None:
     """From the first that names any package."""
     for path in files:
@@ -256,8 +273,17 @@ def first_declared(files: list[str]) -> Declared | None:
 def from_option(packages: tuple[str, ...] | None, cwd: str) -> Declared:
     declared = Declared()
     for item in packages or ():
-        if re.search(r"(?i)\.(txt|in|toml|lock)$", item) and "://" not in item:
-            declared.read(os.path.join(cwd, os.path.expanduser(item)))
+        path = os.path.join(cwd, os.path.expanduser(item))
+        is_file = os.path.isfile(path) and not item.endswith(_DISTRIBUTIONS)
+        is_list = re.search(r"(?i)\.(txt|in|toml|lock)$", item) and "://" not in item
+        if is_list or (is_file and item.endswith(".py") and script_block(path) is not None):
+            declared.read(path)
+        elif is_file or os.path.basename(item) in _OTHER_TOOLS_FILES:
+            raise SpecError(
+                f"packages: farside cannot read packages from {item}. Give a requirements file "
+                "(`pip freeze` writes one), a pyproject.toml, a lock file, or a script with a "
+                "`# /// script` block."
+            )
         else:
             declared.add(item, cwd, "packages")
     return declared

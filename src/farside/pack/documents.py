@@ -59,7 +59,12 @@ def _toml_fault(said: str, lines: list[str]) -> str:
 
 
 def read_toml(path: str) -> dict[str, Any]:
-    if not (text := read_text(path)):
+    return parse_toml(read_text(path), path)
+
+
+def parse_toml(text: str, path: str) -> dict[str, Any]:
+    """`path` is where the text is from."""
+    if not text:
         return {}
     if sys.version_info >= (3, 11):
         import tomllib

@@ -25,6 +25,7 @@ _IMPORT = (
     rf"(?:import[ \t]+(?P<plain>{_NAME}(?:[ \t]*,[ \t]*{_NAME})*)"
     r"|from[ \t]+(?P<source>[\w.]+)[ \t]*import[ \t]*(?P<parts>\([^)]*\)|(?:\\\n|[^\n;#])*))"
 )
+_LONG_STRING = r"(?s)(\"{3}|'{3}).*?\1"
 _SCRIPT = r"(?<![\w./-])[\w./-]+\.(?:py|sh)\b"
 _BY_NAME = r"""(?:_target_:|import_module\(|__import__\(|\s-m\s|["']-m["'],)\s*["']?([\w.]+)"""
 
@@ -47,13 +48,15 @@ class Mentions(NamedTuple):
 def mentions(text: str) -> Mentions:
     """Text is searched, not parsed, so shell scripts and notebooks' magics are no obstacle."""
     modules = dict.fromkeys(re.findall(_BY_NAME, text), False)
+    quoted = [found.span() for found in re.finditer(_LONG_STRING, text)]
     for found in re.finditer(_IMPORT, text):
+        is_certain = found["indent"] == "" and not any(a < found.start() < b for a, b in quoted)
         listed = re.sub(r"#.*|\bas\s+\w+", "", found["plain"] or found["parts"])
         names = re.findall(r"[\w.]+", listed)
         if source := found["source"]:
             names = [source, *(source + "." * (source[-1] != ".") + name for name in names)]
         for name in names:
-            modules[name] = modules.get(name, False) or found["indent"] == ""
+            modules[name] = modules.get(name, False) or is_certain
     return Mentions(modules, set(re.findall(_SCRIPT, re.sub(r"(?m)^\s*#.*", "", text))))
 
 
@@ -86,6 +89,7 @@ class Survey:
         self._cwd = cwd
         self._places: dict[str, list[str]] = {}
         self.files: dict[str, bool] = {}  # The user's own.
+        self.imported: set[str] = set()  # Those of them that some import names.
         self.own: dict[str, bool] = {}  # The user's top-level modules and packages, by path.
         self.installed: dict[str, bool] = {}  # Other modules, by their full names.
         self.packages: set[str] = set()  # The outermost regular packages among the user's own.
@@ -135,7 +139,7 @@ class Survey:
         parts = name.lstrip(".").split(".")
         if name.startswith("."):
             above = "../" * (len(name) - len(name.lstrip(".")) - 1)
-            yield from _along(os.path.normpath(f"{importer}/{above}"), parts, sure)
+            yield from self._noted(_along(os.path.normpath(f"{importer}/{above}"), parts, sure))
             return
         if parts[0] in _GIVEN:
             return
@@ -162,7 +166,13 @@ class Survey:
         if package and package not in self.packages:  # It may load any of its parts by name.
             self.packages.add(package)
             yield from ((file, False) for file in _python_files(package))
-        yield from [(place, sure)] if os.path.isfile(place) else _along(place, parts, sure)
+        named = [(place, sure)] if os.path.isfile(place) else _along(place, parts, sure)
+        yield from self._noted(named)
+
+    def _noted(self, found: Iterable[tuple[str, bool]]) -> Iterator[tuple[str, bool]]:
+        for file, sure in found:
+            self.imported.add(file)
+            yield file, sure
 
 
 def _editable_aliases() -> dict[str, str]:

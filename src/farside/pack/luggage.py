@@ -15,9 +15,9 @@ from farside.pack.imports import Survey, is_installed
 from farside.pack.needs import configures_libraries, find_needs
 from farside.pack.project import find_declarations, find_project, listing, own_files
 from farside.pack.snapshot import OURS, Frozen, Leads, store_manifest
-from farside.pack.tree import IGNORE_FILE, Tree, check_size, entry_of
+from farside.pack.tree import IGNORE_FILE, Tree, check_size, entry_of, not_excluded
 from farside.runner.copy import build_context, outermost
-from farside.runner.files import within
+from farside.runner.files import read_bytes, within
 
 # A copy takes the place of its folder, and a container could not do without these.
 _SYSTEM = ("/", "/bin", "/dev", "/etc", "/lib", "/opt", "/proc", "/usr", "/usr/bin", "/usr/local")
@@ -55,7 +55,7 @@ class Luggage:
         """The blob that says which packages to install, if any."""
         spec, to, leads, survey = self._spec, self._to, self._leads, self._survey
         automatic = to.bare and spec.packages is None
-        files = find_declarations(self._cwd, self._root) if automatic else []
+        files = self._declarations() if automatic else []
         implied = automatic and (files or survey.installed or survey.own or leads.programs)
         if not (implied or spec.packages or leads.packages):
             return None
@@ -71,6 +71,16 @@ class Luggage:
             chooser.add_imports(survey, leads.programs)
         chooser.add(leads.packages)
         return chooser.store(gpu=bool(spec.resources.gpus), linux=to.copied, like_here=to.bare)
+
+    def _declarations(self) -> list[str]:
+        """The files that may name the packages, best first. A script's own block stands alone."""
+        for script in self._leads.scripts:
+            if script.endswith(".py") and b"# /// script" in read_bytes(script):
+                from farside.pack.declared import script_block
+
+                if script_block(script) is not None:
+                    return [script]
+        return find_declarations(self._cwd, self._root)
 
     def frozen(self) -> Frozen:
         """The code, and what it says about a warm start."""
@@ -139,7 +149,8 @@ class Luggage:
         trees = [Tree(home, folder, given) for folder in folders]
         self._credentials = [f"{tree.root}/{name}" for tree in trees for name in tree.left_out]
         check_size(trees, root, self._spec.max_project_size)
-        singles = {file: entry_of(home, file) for file in self._single_files(folders)}
+        in_trees = {f"{t.root}/{name}" for t in trees for name in t.names if name.endswith(".py")}
+        singles = {file: entry_of(home, file) for file in self._single_files(folders) - in_trees}
         for name, place in self._survey.aliases.items():
             link = f"{root}/{_ALIASES}/{name.replace('.', '/')}"
             singles[link] = {"link": os.path.relpath(place, dirname(link))}
@@ -183,9 +194,11 @@ class Luggage:
         named = [*self._survey.files, *self._leads.sources, *filter(islink, self._survey.own)]
         files = {file for each in named for file in (each, realpath(each))}
         files = {file for file in files if not any(within(file, folder) for folder in folders)}
-        # What is run or built travels even if it is ignored, as does what setuptools-scm writes.
+        # What is run, built or imported travels even if git ignores it, as generated code does.
         files |= {*self._leads.scripts, *filter(names_dockerfile, [self._spec.image or ""])}
-        files |= {file for file in named if file.endswith("/_version.py")}
+        for folder in folders:
+            imported = [file for file in self._survey.imported if within(file, folder)]
+            files.update(not_excluded(folder, imported, list(self._spec.inputs.values())))
         return {
             file
             for file in files

@@ -72,6 +72,12 @@ def _travelling(root: str, names: list[str], apart: list[str]) -> list[str]:
     return list(filter(travels, names))
 
 
+def not_excluded(root: str, paths: list[str], apart: list[str]) -> list[str]:
+    """Those of some paths below `root` that no `.farsideignore` keeps here."""
+    names = _travelling(root, [os.path.relpath(path, root) for path in paths], apart)
+    return [f"{root}/{name}" for name in names]
+
+
 def _marks(root: str, names: list[str]) -> list[_Mark | None]:
     marks: list[_Mark | None] = []
     folder = os.open(root, os.O_RDONLY)
