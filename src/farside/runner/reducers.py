@@ -5,6 +5,7 @@ Stored pickles name the underscored functions of this module: do not move or ren
 
 from __future__ import annotations
 
+import abc
 import contextlib
 import copyreg
 import enum
@@ -62,7 +63,9 @@ def reduce_class(cls: Any, reduced: tuple[Any, ...]) -> tuple[Any, ...]:
     else:  # For the hook of an imported parent, which may register the class by a name.
         plain = {k: v for k, v in state[0].items() if type(v) is str and not k.startswith("_")}
         # Without its slots, its instances would keep their state where the original has no place.
-        slots = {"__slots__": cls.__slots__} if "__slots__" in vars(cls) else {}
+        # Named tuples and other metaclasses make their own.
+        is_plain = type(cls) in (type, abc.ABCMeta) and not issubclass(cls, tuple)
+        slots = {"__slots__": cls.__slots__} if is_plain and "__slots__" in vars(cls) else {}
         args = (*args[:3], {**args[3], **plain, **slots}, *args[4:])
     how = id, set_state, state, members
     return _skeleton, (id, make, args, cls.__bases__), how, None, None, _settle
