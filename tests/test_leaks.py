@@ -68,6 +68,7 @@ def test_credential_files_stay_here_unless_tracked_or_inputs(servers, user):
         ("MODEL", "resnet50", False, False),
         ("MODEL", "meta-llama/Llama-3.1-8B-Instruct", False, False),
         ("PAD_TOKEN", "<|endoftext|>", False, False),
+        ("EOS_TOKEN", "endoftext", False, False),
         ("MAX_TOKENS", "1000000", False, False),
         ("SORT_KEY", "val_loss", False, False),
         ("HF_TOKEN_PATH", "/run/token", False, False),

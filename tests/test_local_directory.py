@@ -1,6 +1,7 @@
 """A local job: in place, or in a directory of its own that links to the user's folder."""
 
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -184,7 +185,7 @@ def test_joblib_files_a_result_under_the_code_that_made_it(home, gate, edited):
     assert subprocess.check_output([sys.executable, "-c", call], text=True) == "10000\n"
 
 
-def test_relative_paths_reach_the_real_data(home):
+def test_relative_paths_reach_the_real_data(user):
     git("init", "-q")
     write("../sets/a", "above\n")
     write("data/deep/b", "below\n")
@@ -198,11 +199,11 @@ def test_relative_paths_reach_the_real_data(home):
         shutil.rmtree("scratch")
         """
     job = farside.command([write("job.py", script)], outputs="model").submit()
-    assert list(job.logs(follow=True))[:3] == ["above", " below", ""]
+    assert list(job.logs(follow=True)) == ["above", " below", ""]
     assert Path("history.csv").read_text() == "first\nsecond\n"
     assert Path("data/deep/new").read_text() == "written"
-    assert not Path("scratch").exists()
-    assert Path(f"{home}/jobs/{job.id}/replaced{os.getcwd()}/scratch/old").exists()
+    assert Path("scratch/old").exists()  # The job had only a link to it, and its log says so.
+    assert "Kept your scratch/old" in user.farside("logs", job.id).stderr
     assert job.files().keys() == {"history.csv", "data/deep/new"}
 
 
@@ -380,9 +381,60 @@ def test_a_failed_job_deletes_nothing(home):
     assert Path("shards/0").read_text() == "old\n"
 
 
-def test_a_cancelled_job_is_not_said_to_have_written_the_files_of_others(home):
+def test_a_cancelled_job_is_not_said_to_have_written_the_files_of_others(user):
     with open("../elsewhere", "w"):
         job = farside.command("echo up; sleep 60", outputs="model").submit()
         logged(job, "up")
         job.cancel()
-    assert not any("killed while it wrote" in line for line in job.logs())
+    said = user.farside("logs", job.id).stderr
+    assert "matched no file" in said
+    assert "killed while it wrote" not in said
+
+
+def test_a_file_that_a_job_moves_out_of_its_directory_outlasts_the_job(user):
+    write("data/x.bin", "only copy")
+    os.mkdir("../archive")
+    job = farside.task(shutil.move, outputs="model").submit("data/x.bin", "../archive/x.bin")
+    job.wait()
+    user.farside("rm", job.id)
+    assert Path("../archive/x.bin").read_text() == "only copy"
+
+
+@pytest.mark.parametrize("is_tracked", [False, True])
+@pytest.mark.parametrize(
+    ("line", "expected"),
+    [
+        ("echo 2,new >> r.csv", "id,v\n1,old\n2,new\n"),
+        ("echo 2,new >> r.csv; sed -i s/old/corrected/ r.csv", "id,v\n1,corrected\n2,new\n"),
+        ("rm r.csv; echo a-longer-first-row >> r.csv", "a-longer-first-row\n"),
+    ],
+)
+def test_a_table_that_is_rewritten_is_not_taken_for_appended(home, is_tracked, line, expected):
+    git("init", "-q")
+    write("r.csv", "id,v\n1,old\n")
+    if is_tracked:
+        git("add", "r.csv")
+    farside.command(line, outputs="model").run()
+    assert Path("r.csv").read_text() == expected
+
+
+def test_a_large_folder_that_a_job_renames_is_renamed(home):
+    for number in range(2100):
+        write(f"big/{number}", "old")
+
+    def start_afresh():
+        os.rename("big", "big_old")
+        os.mkdir("big")
+        Path("big/1").write_text("new")
+
+    farside.task(start_afresh, outputs="model").run()
+    assert (os.listdir("big"), Path("big/1").read_text()) == (["1"], "new")
+    assert (len(os.listdir("big_old")), Path("big_old/1").read_text()) == (2100, "old")
+
+
+def test_a_tracked_database_is_shared(home):
+    git("init", "-q")
+    write("study.db", "")
+    git("add", "study.db")
+    farside.command("printf row | dd of=study.db; exit 1", outputs="model").submit().wait()
+    assert Path("study.db").read_text() == "row"

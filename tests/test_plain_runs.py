@@ -108,6 +108,31 @@ def test_the_scripts_logging_holds_in_the_job(user, preload):
     assert user.script(script).stdout == "train: epoch 1\n" * 2
 
 
+def test_a_format_with_a_field_from_a_filter_loses_no_message(user):
+    script = """
+        import logging, sys, farside
+        logging.basicConfig(level="INFO", stream=sys.stdout, format="[%(rank)s] %(message)s")
+        logging.root.handlers[0].addFilter(lambda record: setattr(record, "rank", 0) or True)
+        farside.task(lambda: logging.info("hello")).run()
+        """
+    assert user.script(script).stdout == "INFO:root:hello\n"
+
+
+def test_a_warning_in_the_script_leaves_logging_to_the_function(user):
+    script = """
+        import logging, farside
+        logging.warning("submitting")
+
+        def work():
+            logging.basicConfig(filename="train.log", level="INFO")
+            logging.info("hello")
+
+        farside.task(work).run()
+        print(open("train.log").read(), end="")
+        """
+    assert user.script(script).stdout == "INFO:root:hello\n"
+
+
 def test_a_partial_of_a_task_keeps_its_options(home):
     inner = farside.task(lambda data: data + os.environ["SUFFIX"], env={"SUFFIX": "!"})
     assert farside.task(functools.partial(inner, data="x")).run() == "x!"

@@ -337,7 +337,10 @@ class Placement:
                     f"secrets: {name} is also in `env`, which is stored; drop it there."
                 )
             if name not in self.environment:
-                raise SpecError(f"secrets: {name} is not set here; export it before you submit.")
+                raise SpecError(
+                    f"secrets: {name} is not set here; export it before you submit. "
+                    "A job's secrets, and any credential in its `env`, are not stored with it."
+                )
 
     def _take_recipients(self) -> Recipients:
         """A variable that holds a URL is kept from the job, unless that is among its `secrets`."""

@@ -8,6 +8,7 @@ _SHORTEST = 6
 _NAME = (
     r"(?i)(^|_)(TOKEN|SECRET|PASSWORD|PASSWD|PASSPHRASE|(API|ACCESS|PRIVATE|SECRET)_?KEY(_ID)?)$"
 )
+_TOKENIZERS = r"(?i)(^|_)(BOS|EOS|PAD|UNK|SEP|CLS|MASK|START|STOP|END|SPECIAL)_TOKEN$"
 # Hugging Face, OpenAI and Anthropic, GitHub, GitLab, Slack, AWS and Google.
 _ISSUED = r"(hf_|sk-|gh[pousr]_|github_pat_|glpat-|xox[abps]-|AKIA|ASIA|AIza)[\w-]{16,}"
 _URL_WITH_PASSWORD = r"\w://[^/\s:@]*:([^/\s@]+)@"
@@ -33,7 +34,7 @@ def is_credential(name: str, value: str) -> bool:
     """Whether a variable is one, by its name or by the form of its value."""
     if re.fullmatch(_ISSUED, value) or re.search(_URL_WITH_PASSWORD, value):
         return True
-    is_marker = re.fullmatch(r"<.*>|\[.*\]", value)  # As a tokenizer's PAD_TOKEN is.
+    is_marker = re.search(_TOKENIZERS, name) or re.fullmatch(r"<.*>|\[.*\]", value)
     return len(value) >= _SHORTEST and not is_marker and bool(re.search(_NAME, name))
 
 

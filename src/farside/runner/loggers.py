@@ -8,6 +8,8 @@ from collections.abc import Mapping
 from typing import Any
 
 _STYLES = {logging.StrFormatStyle: "{", logging.StringTemplateStyle: "$"}
+_BASIC = [logging.BASIC_FORMAT, "", "%"]
+_IMPLIED = {"stream": "stderr", "level": 0, "format": _BASIC}
 
 
 def describe() -> dict[str, Any] | None:
@@ -16,8 +18,9 @@ def describe() -> dict[str, Any] | None:
     handlers = [_describe_handler(each) for each in root.handlers if _stream_of(each)]
     if not handlers and root.handlers and root.level < logging.WARNING:
         # A file or a widget of the submitter's is not the job's, so these go to its log.
-        handlers = [{"stream": "stderr", "level": 0, "format": [logging.BASIC_FORMAT]}]
-    if not handlers:
+        handlers = [_IMPLIED]
+    # A first `logging.warning()` sets this up, and must not undo a `basicConfig` in the function.
+    if not handlers or (handlers == [_IMPLIED] and root.level == logging.WARNING):
         return None
     named = root.manager.loggerDict.items()
     levels = {name: each.level for name, each in named if isinstance(each, logging.Logger)}
@@ -33,11 +36,22 @@ def _stream_of(handler: logging.Handler) -> str | None:
 
 def _describe_handler(handler: logging.Handler) -> dict[str, Any]:
     formatter = handler.formatter or logging.Formatter()
-    arguments = [logging.BASIC_FORMAT]
-    if type(formatter) is logging.Formatter:  # Another kind may have fields of its own.
+    arguments = _BASIC
+    if type(formatter) is logging.Formatter and _has_usual_fields(formatter):
         style = _STYLES.get(type(formatter._style), "%")
         arguments = [formatter._style._fmt, formatter.datefmt or "", style]
     return {"stream": _stream_of(handler), "level": handler.level, "format": arguments}
+
+
+def _has_usual_fields(formatter: logging.Formatter) -> bool:
+    """Others come from filters, factories or defaults, which do not travel."""
+    record = logging.LogRecord("", logging.INFO, "", 0, "", None, None)
+    style = _STYLES.get(type(formatter._style), "%")
+    try:
+        logging.Formatter(formatter._style._fmt, style=style).format(record)  # type: ignore[arg-type]
+    except ValueError:
+        return False
+    return True
 
 
 def configure(described: Mapping[str, Any]) -> None:

@@ -8,15 +8,21 @@ from __future__ import annotations
 import os
 import shutil
 
-from farside.runner.files import append
+from farside.model.units import MIB
+from farside.runner.files import append, read_bytes
 from farside.runner.folder import WORK, WRITES, JobFolder
 
 _TABLES = (".csv", ".tsv")
 
 
-def carry_over(folder: JobFolder, path: str, start: int) -> None:
-    """Append the job's version of a file, from an offset on, to the file at `path`."""
+def carry_over(folder: JobFolder, path: str, start: int) -> bool:
+    """Append the job's version of a file, from an offset on, to the file at `path`.
+
+    False, with nothing done, if the two differ before that offset: one of them was rewritten.
+    """
     source = folder / WORK + path
+    if start and not _begin_alike(source, path, start):
+        return False
     is_new = not os.path.exists(path)
     with open(source, "rb") as own, open(path, "a+b") as users:
         own.seek(start)
@@ -29,3 +35,13 @@ def carry_over(folder: JobFolder, path: str, start: int) -> None:
     if is_new:
         shutil.copymode(source, path)
     append(folder / WRITES, os.fsencode(path) + b"\0")
+    return True
+
+
+def _begin_alike(first: str, second: str, size: int) -> bool:
+    for offset in range(0, size, MIB):
+        length = min(MIB, size - offset)
+        data = read_bytes(first, offset, length)
+        if len(data) < length or data != read_bytes(second, offset, length):
+            return False
+    return True

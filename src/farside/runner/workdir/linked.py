@@ -30,7 +30,9 @@ _LINKS_FOR_THE_REST = 2000
 _COPIED_OUTPUTS = 4 * GIB
 _ALWAYS_COPIED = 3
 # These would take a link for the file itself, so what they are given is copied.
-_LINK_KEEPERS = re.compile(r"(?:^|[\s(`\"'])(?:cp|mv|tar|rsync|find|grep|gzip|bzip2|xz|zstd)\s(.*)")
+_LINK_KEEPERS = re.compile(
+    r"(?:^|[\s(`\"'])(?:cp|mv|tar|rsync|find|grep|gzip|bzip2|xz|zstd|sed -i)\s(.*)"
+)
 _COPIED_FOR_TOOLS = 4 * GIB
 _COPIED_FOR_GIT = 100 * MIB
 _MOST_TRACKED = 5000
@@ -230,6 +232,8 @@ class LinkedTree:
             return set()
         listed = subprocess.run(["git", "ls-files", "-z"], cwd=self._root, capture_output=True)
         paths = {f"{self._root}/{name}" for name in os.fsdecode(listed.stdout).split("\0") if name}
+        # Jobs that run side by side may share a database, as Optuna's do.
+        paths = {path for path in paths if not path.endswith((".db", ".sqlite", ".sqlite3"))}
         paths -= frozen_digests(self._launch).keys()
         if len(paths) > _MOST_TRACKED:
             return set()

@@ -34,7 +34,7 @@ from farside.runner.workdir.manifest import (
     is_log,
     path_from,
 )
-from farside.runner.workdir.placing import Placer
+from farside.runner.workdir.placing import Placer, listed
 from farside.runner.workdir.provenance import Provenance
 from farside.runner.workdir.scan import list_files
 from farside.runner.workdir.view import FileView
@@ -54,6 +54,8 @@ class LocalEnding:
         self._outputs = Patterns(record.spec.outputs)
         self._room = record.spec.max_kept_size
         self._moved: list[str] = []
+        self._renamed: set[str] = set()  # The user's files whose links the job renamed.
+        self._left: list[str] = []  # Those whose links have gone, perhaps to another folder.
         self._problems: list[OSError] = []
 
     def run(self) -> Iterator[str]:
@@ -75,6 +77,11 @@ class LocalEnding:
                 self._remove_deleted(manifest, placer)
         finally:
             yield from placer.report(self._record.cwd)
+        if self._left:
+            yield (
+                f"Kept your {listed(self._left, self._record.cwd)}, since the job deleted or moved "
+                "only its link to that. Name it in `outputs` to have that count."
+            )
         for path in set(self._moved).intersection(placer.placed):
             os.unlink(self._work + path)
         if self._problems:
@@ -84,8 +91,20 @@ class LocalEnding:
         """A link of ours that the job renamed must keep the contents that it stood for."""
         for name, entry in list_files(self._folder).items():
             is_ours = entry.kind == LINK and self._baseline.links.get(entry.link) == entry.link
-            if is_ours and area_of(name) == WORK and os.path.isfile(entry.link):
+            if not is_ours or area_of(name) != WORK:
+                continue
+            if os.path.isfile(entry.link):
                 self._copy_in(entry.link, name)
+                self._renamed.add(entry.link)
+            elif os.path.isdir(entry.link) and not os.path.islink(self._work + entry.link):
+                self._rename_folder(entry.link, name[len(WORK) :])
+
+    def _rename_folder(self, old: str, new: str) -> None:
+        """Do to a folder of the user's what the job did to the link that stood for it."""
+        os.unlink(self._work + new)
+        if self._succeeded and within(old, self._record.code.root):
+            self._make_folder(os.path.dirname(new))
+            os.rename(old, new)
 
     def _adopt_outputs(self) -> None:
         """Copy in the outputs that the job wrote straight into the user's folder.
@@ -161,14 +180,15 @@ class LocalEnding:
                 entry = manifest.get(WORK + path)
                 original = self._baseline.files.get(path)
                 start = original.size if original else 0
-                if not entry or entry.kind != FILE or entry.size < start:
+                # An append goes through a link, so a file in the place of one was begun afresh.
+                if not entry or entry.kind != FILE or path in self._baseline.links:
                     continue
                 is_shared = not (self._is_output(WORK + path) or self._is_input(path))
                 if is_shared and is_log(path):
                     with contextlib.suppress(OSError):  # It is then placed as any other file.
                         self._make_folder(os.path.dirname(path))
-                        carry_over(self._folder, path, start)
-                        del rest[WORK + path]
+                        if carry_over(self._folder, path, start):
+                            del rest[WORK + path]
         return rest
 
     def _remove_deleted(self, manifest: Manifest, placer: Placer) -> None:
@@ -176,8 +196,13 @@ class LocalEnding:
         for name, entry in manifest.items():
             path = name[len(WORK) :]
             is_users = self._is_output(name) or not self._is_input(path)
-            if entry.kind == REMOVED and is_users and within(path, self._record.code.root):
+            if entry.kind != REMOVED or not is_users or not within(path, self._record.code.root):
+                continue
+            # The job may have moved a link out of its directory, where that still needs its file.
+            if self._baseline.links.get(path) != path or path in self._renamed:
                 deleted.append(path)
+            elif self._succeeded and os.path.lexists(path):
+                self._left.append(path)
         if deleted:
             placer.remove(deleted)
         for folder in sorted(set(map(os.path.dirname, placer.removed)), reverse=True):

@@ -188,7 +188,7 @@ class Placer:
     def report(self, start: str) -> Iterator[str]:
         """Yield sentences on what was replaced and what was not, with paths from `start`."""
         if self.replaced:
-            names = _listed(list(self.replaced), start)
+            names = listed(list(self.replaced), start)
             backups = list(self.replaced.values())
             if len(backups) == 1:
                 yield f"Replaced {names}; the earlier one is kept as {backups[0]}"
@@ -196,11 +196,11 @@ class Placer:
                 folder = os.path.commonpath(backups)
                 yield f"Replaced {names}; the earlier ones are kept in {folder}"
         if self.removed:
-            names = _listed(list(self.removed), start)
+            names = listed(list(self.removed), start)
             place = os.path.commonpath(list(self.removed.values()))
             yield f"Moved away {names}, which the job deleted, to {place}"
         if self.refused:
-            names = _listed(self.refused, start)
+            names = listed(self.refused, start)
             yield f"Kept your {names}, since {self._why_refused}. {self._cure(start)}"
 
     def _cure(self, start: str) -> str:
@@ -227,7 +227,7 @@ def _free_name(path: str) -> str:
     return next(name for name in itertools.chain([path], numbered) if not os.path.lexists(name))
 
 
-def _listed(paths: Sequence[str], start: str) -> str:
+def listed(paths: Sequence[str], start: str) -> str:
     names = ", ".join(os.path.relpath(path, start) for path in paths[:3])
     if len(paths) > 3:
         return f"{names} and {count_of(len(paths) - 3, 'other file')}"
