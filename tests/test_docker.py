@@ -168,7 +168,8 @@ def test_a_killed_runner_leaves_no_container(engines):
 
 def test_a_file_left_behind_is_named(engines, user):
     git("init", "-q")
-    write(".gitignore", "data/\nlocal_*.py")
+    write(".gitignore", "data/")
+    write(".farsideignore", "local_*.py")
     write("data/train.csv", "1,2")
     write("local_settings.py", "")
     read = farside.task(lambda: Path("data/train.csv").read_text(), on="docker")

@@ -23,6 +23,7 @@ from support import (
 
 import farside
 from farside.agent.home import Home
+from farside.runner.blobs import digest_of_file
 from farside.stores.jobs import JobStore, new_id
 
 
@@ -207,7 +208,7 @@ def test_damaged_code_is_not_run_and_is_stored_again(home, gate):
     write("model.py", "print('first half')\nprint('second half')\n")
     reaches(farside.task(gate, cpus=2).submit(), "running")
     job = farside.command(["python", "model.py"]).submit()
-    (blob,) = (each for each in home.glob("blobs/*") if each.read_bytes().startswith(b"print("))
+    blob = home / "blobs" / digest_of_file("model.py")
     os.truncate(blob, len("print('first half')"))
     gate.open()
     assert job.wait().exit_code == 125
