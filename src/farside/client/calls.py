@@ -108,7 +108,7 @@ def _logging() -> dict[str, Any] | None:
 
 
 def _import_path(cwd: str, python_path: str) -> list[str]:
-    """This process's, with the job's own PYTHONPATH where Python would put that."""
+    """Return `sys.path`, with the job's own PYTHONPATH where Python would put that."""
     path = [os.path.abspath(entry) for entry in sys.path if isinstance(entry, str)]
     given = [os.path.normpath(os.path.join(cwd, e)) for e in python_path.split(os.pathsep) if e]
     return [*path[:1], *given, *path[1:]]

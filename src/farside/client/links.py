@@ -1,12 +1,11 @@
-"""Has a job's links, such as `latest`, come home as links."""
+"""Decides which of a job's links, such as `latest`, come home as links and not as copies."""
 
 from __future__ import annotations
 
-import bisect
 import os
 
 from farside.runner.files import within
-from farside.runner.workdir.view import Selection
+from farside.runner.workdir.view import Selection, paths_below
 
 
 def keep_links(
@@ -23,10 +22,9 @@ def keep_links(
     for link, target in links.items():
         if within(link, target):  # It leads in a circle.
             continue
+        through_link = [link] if link in files else paths_below(ordered, link)
         copies = [
-            path
-            for path in _at(ordered, link)
-            if destinations.get(f"{folder}/{path}") == files[path]
+            path for path in through_link if destinations.get(f"{folder}/{path}") == files[path]
         ]
         originals = {f"{folder}/{target}{path[len(link) :]}": files[path] for path in copies}
         has_target = originals.items() <= destinations.items()
@@ -37,12 +35,3 @@ def keep_links(
         destinations.update(originals)
         kept[f"{folder}/{link}"] = os.path.relpath(f"/{target}", os.path.dirname(f"/{link}"))
     return kept
-
-
-def _at(ordered: list[str], path: str) -> list[str]:
-    """That path, or those below it, which in sorted order lie between "path/" and "path0"."""
-    first = bisect.bisect_left(ordered, path)
-    if ordered[first : first + 1] == [path]:
-        return [path]
-    first = bisect.bisect_left(ordered, f"{path}/")
-    return ordered[first : bisect.bisect_left(ordered, f"{path}0")]

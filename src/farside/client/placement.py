@@ -313,7 +313,7 @@ class Placement:
         return variables
 
     def _take_credentials(self) -> dict[str, str]:
-        """Move them from `env`, which is stored, to `secrets`."""
+        """Move the credentials in `env`, which is stored, to `secrets`, and return them."""
         if not (given := self.options.get("env")):
             return {}
         from farside.model.credentials import is_credential
@@ -327,7 +327,7 @@ class Placement:
 
     @property
     def variables(self) -> dict[str, str]:
-        """Those that the job's options set."""
+        """The environment variables that the job's options set."""
         return {**{name: self.environment[name] for name in self.spec.secrets}, **self.spec.env}
 
     def _check_secrets(self) -> None:

@@ -19,7 +19,7 @@ def is_credential_file(path: str, size: int) -> bool:
 
 
 def untracked(root: str, names: Collection[str]) -> list[str]:
-    """Those that git does not track. Whoever commits a key, such as a test's, means to share it."""
+    """Return the names that git does not track. Whoever commits a key means to share it."""
     if not names:
         return []
     command = ["git", "ls-files", "-z", "--recurse-submodules"]

@@ -8,8 +8,8 @@ from collections.abc import Mapping
 from typing import Any
 
 _STYLES = {logging.StrFormatStyle: "{", logging.StringTemplateStyle: "$"}
-_BASIC = [logging.BASIC_FORMAT, "", "%"]
-_IMPLIED = {"stream": "stderr", "level": 0, "format": _BASIC}
+_BASIC_ARGUMENTS = [logging.BASIC_FORMAT, "", "%"]
+_DEFAULT_HANDLER = {"stream": "stderr", "level": 0, "format": _BASIC_ARGUMENTS}
 
 
 def describe() -> dict[str, Any] | None:
@@ -18,9 +18,9 @@ def describe() -> dict[str, Any] | None:
     handlers = [_describe_handler(each) for each in root.handlers if _stream_of(each)]
     if not handlers and root.handlers and root.level < logging.WARNING:
         # A file or a widget of the submitter's is not the job's, so these go to its log.
-        handlers = [_IMPLIED]
+        handlers = [_DEFAULT_HANDLER]
     # A first `logging.warning()` sets this up, and must not undo a `basicConfig` in the function.
-    if not handlers or (handlers == [_IMPLIED] and root.level == logging.WARNING):
+    if not handlers or (handlers == [_DEFAULT_HANDLER] and root.level == logging.WARNING):
         return None
     named = root.manager.loggerDict.items()
     levels = {name: each.level for name, each in named if isinstance(each, logging.Logger)}
@@ -35,23 +35,25 @@ def _stream_of(handler: logging.Handler) -> str | None:
 
 
 def _describe_handler(handler: logging.Handler) -> dict[str, Any]:
-    formatter = handler.formatter or logging.Formatter()
-    arguments = _BASIC
-    if type(formatter) is logging.Formatter and _has_usual_fields(formatter):
-        style = _STYLES.get(type(formatter._style), "%")
-        arguments = [formatter._style._fmt, formatter.datefmt or "", style]
+    arguments = _format_arguments(handler.formatter or logging.Formatter())
     return {"stream": _stream_of(handler), "level": handler.level, "format": arguments}
 
 
-def _has_usual_fields(formatter: logging.Formatter) -> bool:
-    """Others come from filters, factories or defaults, which do not travel."""
-    record = logging.LogRecord("", logging.INFO, "", 0, "", None, None)
+def _format_arguments(formatter: logging.Formatter) -> list[Any]:
+    """Return the arguments that rebuild a formatter, or the basic ones if a job could not use it.
+
+    That is so for a subclass, and for a format with fields from filters, factories or defaults.
+    """
+    if type(formatter) is not logging.Formatter:
+        return _BASIC_ARGUMENTS
     style = _STYLES.get(type(formatter._style), "%")
+    arguments: list[Any] = [formatter._style._fmt, formatter.datefmt or "", style]
+    bare_record = logging.LogRecord("", logging.INFO, "", 0, "", None, None)
     try:
-        logging.Formatter(formatter._style._fmt, style=style).format(record)  # type: ignore[arg-type]
+        logging.Formatter(*arguments).format(bare_record)
     except ValueError:
-        return False
-    return True
+        return _BASIC_ARGUMENTS
+    return arguments
 
 
 def configure(described: Mapping[str, Any]) -> None:

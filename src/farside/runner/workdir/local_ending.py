@@ -53,9 +53,9 @@ class LocalEnding:
         self._baseline = Baseline.read(self._work)
         self._outputs = Patterns(record.spec.outputs)
         self._room = record.spec.max_kept_size
-        self._moved: list[str] = []
+        self._past_limit: list[str] = []  # Files that the job keeps no copy of.
         self._renamed: set[str] = set()  # The user's files whose links the job renamed.
-        self._left: list[str] = []  # Those whose links have gone, perhaps to another folder.
+        self._not_removed: list[str] = []  # Those whose links it deleted or moved elsewhere.
         self._problems: list[OSError] = []
 
     def run(self) -> Iterator[str]:
@@ -77,12 +77,13 @@ class LocalEnding:
                 self._remove_deleted(manifest, placer)
         finally:
             yield from placer.report(self._record.cwd)
-        if self._left:
+        if self._not_removed:
+            names = listed(self._not_removed, self._record.cwd)
             yield (
-                f"Kept your {listed(self._left, self._record.cwd)}, since the job deleted or moved "
-                "only its link to that. Name it in `outputs` to have that count."
+                f"Kept your {names}, since the job deleted or moved only its link to that. "
+                "Name it in `outputs` to have that count."
             )
-        for path in set(self._moved).intersection(placer.placed):
+        for path in set(self._past_limit).intersection(placer.placed):
             os.unlink(self._work + path)
         if self._problems:
             raise self._problems[0]
@@ -202,7 +203,7 @@ class LocalEnding:
             if self._baseline.links.get(path) != path or path in self._renamed:
                 deleted.append(path)
             elif self._succeeded and os.path.lexists(path):
-                self._left.append(path)
+                self._not_removed.append(path)
         if deleted:
             placer.remove(deleted)
         for folder in sorted(set(map(os.path.dirname, placer.removed)), reverse=True):
@@ -235,7 +236,7 @@ class LocalEnding:
                 clone(self._folder / name, draft)
             else:  # The user's folder alone keeps it.
                 link_or_copy(self._folder / name, draft)
-                self._moved.append(path)
+                self._past_limit.append(path)
         except OSError:
             remove_tree(draft)
             raise

@@ -123,6 +123,13 @@ def _matches(files: Selection, pattern: str) -> Selection:
     return {path: name for path, name in files.items() if patterns.match(path)}
 
 
+def paths_below(ordered: list[str], folder: str) -> list[str]:
+    """Select from sorted paths those in a folder. They lie between "folder/" and "folder0"."""
+    first = bisect.bisect_left(ordered, f"{folder}/")
+    last = bisect.bisect_left(ordered, f"{folder}0")
+    return ordered[first:last]
+
+
 def _through_links(manifest: Manifest) -> dict[str, str]:
     """Each file's name, by that name and by each that a link gives it."""
     files = {name: name for name, entry in manifest.items() if entry.kind == FILE}
@@ -133,9 +140,6 @@ def _through_links(manifest: Manifest) -> dict[str, str]:
     for link, target in links.items():
         if not target or link.startswith(f"{target}/"):  # It leads elsewhere, or in a circle.
             continue
-        # In this order, the names below a folder lie between "folder/" and "folder0".
-        first = bisect.bisect_left(ordered, f"{target}/")
-        last = bisect.bisect_left(ordered, f"{target}0")
-        for name in ordered[first:last]:
+        for name in paths_below(ordered, target):
             in_linked_folders[link + name[len(target) :]] = files[name]
     return {**files, **in_linked_folders}
