@@ -3,11 +3,12 @@
 python3 scripts/dev.py example     train a model as a job
 python3 scripts/dev.py test        run the tests; further arguments go to pytest
 python3 scripts/dev.py testbed     as root: install and start real services, and run every test
+python3 scripts/dev.py programs    as root: compare real programs' plain runs with their jobs
 python3 scripts/dev.py faults      as root: 1,000 faults on the testbed; or --faults=N --seed=N
 python3 scripts/dev.py lint        ruff, mypy and the import contracts
 python3 scripts/dev.py benchmark   measure, and rewrite the table in docs/performance.md
 python3 scripts/dev.py benchmark-targets   the same for the targets of the testbed
-python3 scripts/dev.py pip ...     pip, in the environment of the first five
+python3 scripts/dev.py pip ...     pip, in the environment of the first six
 """
 
 import hashlib
@@ -25,6 +26,10 @@ JOBS = {
     "example": ([*EDITABLE, ".[examples]"], [["examples/train.py"]]),
     "test": ([*EDITABLE, ".[test]"], [PYTEST]),
     "testbed": ([*EDITABLE, ".[test]"], [[*PYTEST, "--dist=loadgroup", "--testbed", "-m", ""]]),
+    "programs": (
+        [*EDITABLE, ".[programs]"],
+        [[*PYTEST, "--dist=loadgroup", "--testbed", "-m", "", "tests/test_programs.py"]],
+    ),
     "faults": (
         [*EDITABLE, ".[test]"],
         [["-m", "pytest", "-qs", "--testbed", "-m", "", "--faults=1000", "tests/test_faults.py"]],
@@ -68,7 +73,7 @@ def main(job=None, *arguments):
         run(python, "-m", "pip", "install", "--quiet", *requirements)
         installed.touch()
     inside = []
-    if job in ("testbed", "faults", "benchmark-targets"):
+    if job in ("testbed", "programs", "faults", "benchmark-targets"):
         run("testbed/testbed", "up")
         inside = ["testbed/testbed", "enter" if job == "faults" else "exec", "--"]
     for command in commands:

@@ -1,0 +1,2 @@
+_target_: models.Line
+slope: ${size}

@@ -1,0 +1,6 @@
+defaults:
+  - schema
+  - _self_
+
+width: 4
+hidden: ${double:${width}}
