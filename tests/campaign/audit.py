@@ -1,5 +1,6 @@
 """What must hold after a round, by the witness's and the client's word against farside's."""
 
+import os
 import tempfile
 import time
 from pathlib import Path
@@ -27,6 +28,14 @@ def ending_of(id):
             if time.monotonic() > deadline:
                 raise
             time.sleep(0.2)
+
+
+def lost_attempts(id, status):
+    """A description of each attempt that a fault has cost the job."""
+    count = status.attempt - 1 + (status.reason in BY_A_FAULT)
+    folder = Path(os.environ["FARSIDE_HOME"], "jobs", id)
+    events = [path.read_text() for path in sorted(folder.glob("**/*.jsonl"))]
+    return [f"an attempt of {id}, which ended as {status}, after {events}"] * count
 
 
 def check_once(token, witness):

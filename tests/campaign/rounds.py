@@ -125,7 +125,8 @@ class Campaign:
         return "damaged" in " ".join([status.message, *farside.job(told.id).logs()])
 
     def _audit(self, jobs, kinds, story):
-        harmful, spent = any(kind in HARMFUL for kind in kinds), 0
+        harmful = any(kind in HARMFUL for kind in kinds)
+        lost = []
         for told in jobs:
             try:
                 if told.id and self._is_damaged(told):
@@ -134,7 +135,7 @@ class Campaign:
                     self.endings["damaged"] += 1
                 elif told.id:
                     status = audit.check(told, self._witness, harmful, "full disk" in kinds)
-                    spent += status.attempt - 1 + (status.reason in audit.BY_A_FAULT)
+                    lost += audit.lost_attempts(told.id, status)
                     self.endings[
                         "failed by a fault" if status.reason in audit.BY_A_FAULT else "as due"
                     ] += 1
@@ -146,7 +147,7 @@ class Campaign:
                 self._note(story, told)
         try:
             if not {*kinds} & {*HARMFUL, "full disk"} - {"runner"}:
-                assert spent <= kinds.count("runner"), f"{spent} attempts were lost"
+                assert len(lost) <= kinds.count("runner"), "\n".join(["Too many were lost:", *lost])
             self._check_the_whole(jobs)
         except Exception:
             self._note(story, Told())

@@ -12,6 +12,7 @@ from farside.backends.seam import Waiting
 from farside.model.record import Record
 from farside.model.status import State, Status
 from farside.runner import endings
+from farside.runner.files import Damaged
 
 NOTE = "A job with `after` or `parallel` is let go by this computer, and waits while that sleeps."
 
@@ -28,6 +29,7 @@ class Holding:
     def __init__(self, home: Home, look_at: Callable[[str], object]) -> None:
         self._home, self._look_at = home, look_at
         self._seen: set[str] = set()
+        self._damaged: dict[str, Status] = {}
 
     @cached_property
     def _groups(self) -> dict[str | None, list[str]]:
@@ -41,10 +43,14 @@ class Holding:
         return groups
 
     def _ending(self, job: str) -> Status | None:
+        """That of a job which another waits for. Damage to its files is no fault of the other."""
         if job not in self._seen and self._home.is_away(job):
             self._seen.add(job)
-            self._look_at(job)
-        return self._home.job(job).progress().ended
+            try:
+                self._look_at(job)
+            except Damaged as problem:
+                self._damaged[job] = endings.lost(str(problem))
+        return self._home.job(job).progress().ended or self._damaged.get(job)
 
     def check(self, job: Record) -> Waiting | Status | None:
         """None if it may go."""

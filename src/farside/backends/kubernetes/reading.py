@@ -29,7 +29,7 @@ from farside.backends.sync.node.summary import Summary
 from farside.backends.sync.replica import Replica
 from farside.backends.sync.sources import RpcSource
 from farside.model.errors import Error, TargetError
-from farside.runner.files import discard, json_lines, read_bytes, write_json
+from farside.runner.files import Damaged, discard, json_lines, read_bytes, write_json
 from farside.runner.folder import METRICS, OUTPUT, RECORD, SUMMARY, in_attempt
 from farside.runner.output import frame
 from farside.runner.workdir.archive import Archive
@@ -180,7 +180,11 @@ class Reader:
         job, attempt = said["job"], int(said["attempt"])
         if not is_id(job) or not os.path.exists(self._home.job(job) / RECORD):
             return
-        if (replica := self._replica(job)).is_fetched:
+        try:
+            replica = self._replica(job)
+        except Damaged:  # The pod's other jobs can still be followed.
+            return
+        if replica.is_fetched:
             return
         live = None if is_over(self._pod) else source_in(self._api, self._pod, job)
         if "stream" in said:

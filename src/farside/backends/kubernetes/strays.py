@@ -11,7 +11,7 @@ from farside.backends.kubernetes import volumes
 from farside.backends.kubernetes.api import Api, Json
 from farside.backends.kubernetes.manifest import JOB, OWNER
 from farside.backends.kubernetes.pods import select
-from farside.backends.kubernetes.tending import Placed
+from farside.backends.kubernetes.tending import hosts_in_use
 from farside.backends.seam import Litter
 from farside.runner.folder import RECORD
 from farside.stores.jobs import is_id
@@ -20,9 +20,8 @@ from farside.stores.jobs import is_id
 def forgotten(home: Home, api: Api) -> Iterator[Litter]:
     def is_stray(id: str) -> bool:
         """A warm pod may have outlived its own job, and be running another."""
-        placed = (Placed.read(home, job) for job in home.jobs_away())
         known = os.path.lexists(home.job(id) / RECORD)
-        return not known and not any(each and each.host == id for each in placed)
+        return not known and id not in hosts_in_use(home)
 
     def delete(id: str, name: str) -> bool:
         if stray := is_stray(id):
