@@ -1,11 +1,13 @@
 """A namespace of the testbed's cluster for one test, and its administrator."""
 
+import contextlib
 import functools
 import io
 import json
 import os
 import subprocess
 import tarfile
+import threading
 import time
 from importlib.metadata import version
 from importlib.util import find_spec
@@ -15,6 +17,7 @@ from support import add_target, kill_watcher, wait_for, write
 
 ADMIN = os.environ.get("KUBECONFIG")
 SMALL = {"cpus": "0.1..2", "memory": "400M"}  # The node has two CPUs to hand out.
+QUEUE = "kueue.x-k8s.io/queue-name"
 _SHORT = {"pvc": "persistentvolumeclaims", "quota": "resourcequotas"}
 
 
@@ -167,10 +170,44 @@ class Namespace:
 
         wait_for(claims_get_no_class)
 
+    @contextlib.contextmanager
+    def default_queue(self):
+        """Imitate Kueue with a default queue: each new Job joins that, and is admitted at once."""
+        self("label", "--overwrite", "namespace", self.name, "testbed.example/default-queue=")
+        container = {"name": "job", "image": self._image}
+        template = {"spec": {"restartPolicy": "Never", "containers": [container]}}
+        probe = {
+            "metadata": {"name": "probe", "labels": {"a": "b"}},
+            "spec": {"template": template},
+        }
+        wait_for(
+            lambda: (
+                QUEUE in self._api.ask("POST", "jobs", probe, dryRun="All")["metadata"]["labels"]
+            )
+        )
+        over = threading.Event()
+
+        def admit():
+            while not over.is_set():
+                for job in self.get("jobs"):
+                    if job["spec"]["suspend"]:
+                        self._api.patch(
+                            f"jobs/{job['metadata']['name']}", {"spec": {"suspend": False}}
+                        )
+
+        admitter = threading.Thread(target=admit)
+        admitter.start()
+        try:
+            yield
+        finally:
+            over.set()
+            admitter.join()
+
     def target(self, name, **settings):
         if settings.get("store", "").startswith("s3:"):
             container = {"name": "job", "image": _image_with_obstore(self._image)}
             settings.setdefault("pod", {"containers": [container]})
+            settings.setdefault("send_credentials", True)
         return add_target(
             self.home, name, **{"url": "k8s", "grace": 1, "defaults": SMALL, **settings}
         )

@@ -422,7 +422,7 @@ def test_only_this_homes_stray_containers_go(home, engines):
 @pytest.mark.slow
 def test_a_claim_is_cleaned_through_one_pod(kube, home):
     folder = kube.claim("work") / "farside"
-    on = kube.target("kept", store="pvc://work/farside")
+    on = kube.target("kept", store="pvc://work/farside", fs_group=True)
     Path("../data").write_bytes(os.urandom(4 * MIB))
     jobs = [farside.command("true", on=on, inputs={"d": "../data"}).submit() for _ in range(2)]
     assert [job.result() for job in jobs] == [0, 0]

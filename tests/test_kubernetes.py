@@ -31,7 +31,7 @@ def store(request, kube, index, bucket):
     """A target with one, and a way to list what that holds."""
     if request.param == "claim":
         folder = kube.claim("work")
-        return kube.target("kept", store="pvc://work/farside"), lambda: list(
+        return kube.target("kept", store="pvc://work/farside", fs_group=True), lambda: list(
             map(str, folder.rglob("*"))
         )
     import boto3

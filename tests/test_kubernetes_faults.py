@@ -311,3 +311,53 @@ def test_a_sidecar_does_not_keep_the_pod(kube):
 
     assert shell("true", kubernetes={"pod": add}).run() == 0
     assert wait_for(lambda: not kube.running())
+
+
+def test_a_job_that_is_resumed_with_no_client_does_not_repeat_its_attempt(kube, home):
+    job = shell(
+        "echo $FARSIDE_ATTEMPT; [ $FARSIDE_ATTEMPT = 2 ] || exec sleep 600", retries=1
+    ).submit()
+    kill_watcher(home)
+    wait_for(lambda: '"text": "1' in kube.log(job).replace('":"', '": "'))
+    kube("patch", "job", f"farside-{job.id}", '-p={"spec": {"suspend": true}}')
+    wait_for(lambda: not kube.get("pods", job))
+    kube("patch", "job", f"farside-{job.id}", '-p={"spec": {"suspend": false}}')
+    assert kube.finished(job) == "Complete"
+    assert (job.result(), list(job.logs())) == (0, ["1", "2"])
+
+
+def test_a_default_queue_lets_no_job_start_early(kube):
+    with kube.default_queue():
+        first = up()
+        after = shell("true", after=first).submit()
+        group = farside.task(time.sleep, on="k8s").map([600, 0], parallel=1)
+        reaches(group.jobs[0], "running")
+        for held in (after, group.jobs[1]):
+            wait_for(lambda job=held: kube.get("jobs", job)[0]["status"].get("startTime"))
+            assert not kube.get("pods", held)
+        group.jobs[0].cancel()
+        assert group.jobs[1].wait().state == "succeeded"
+
+
+def test_a_detached_job_that_a_queue_could_run_twice_is_refused(kube):
+    options = {"kubernetes": {"volume": False}}
+    with kube.default_queue():
+        with pytest.raises(farside.SpecError, match=r"queue default.*run twice.*`store`"):
+            shell("true", **options).submit()
+        wait_for(lambda: not kube.get("jobs,pods"))
+        assert shell("true", **options).run() == 0
+
+
+def test_damage_to_one_job_is_not_blamed_on_the_job_that_waits_for_it(kube, home):
+    damaged = shell("sleep 600").submit()
+    waiting = shell("true", after=damaged).submit()
+    (home / "jobs" / damaged.id / "kubernetes.json").write_text("")
+    assert waiting.wait().message.endswith(f"after {damaged.id}, whose state is failed (lost).")
+    assert farside.job(damaged.id).status().reason == "lost"
+
+
+def test_your_aws_keys_stay_out_of_the_namespace(kube, bucket):
+    on = kube.target("kept", store=bucket, send_credentials=False)
+    with pytest.raises(farside.SpecError, match=r"`service_account`.*`secret`.*send_credentials"):
+        shell("true", on=on).submit()
+    assert not kube.get("jobs,secrets")

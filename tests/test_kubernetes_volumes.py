@@ -77,6 +77,28 @@ def test_a_volume_leaves_the_group_of_a_read_only_claim_alone(kube):
     assert folder.stat().st_gid == 0
 
 
+def test_a_writable_claim_keeps_its_group(kube):
+    folder = kube.claim("team")
+    folder.chmod(0o777)
+    (folder / "theirs").touch()
+    assert farside.command("touch /team/mine", on="k8s", mounts="pvc://team:/team").run() == 0
+    assert (folder / "mine").exists()
+    assert (folder.stat().st_gid, (folder / "theirs").stat().st_gid) == (0, 0)
+
+
+def test_a_store_on_a_claim_gets_a_new_group_only_when_asked(kube):
+    folder = kube.claim("team")
+    on = kube.target("kept", store="pvc://team/farside")
+    status = farside.command("true", on=on).submit().wait()
+    assert status.reason == "setup"
+    assert "`fs_group = true`" in status.message
+    assert folder.stat().st_gid == 0
+    folder = kube.claim("mine")
+    on = kube.target("mine", store="pvc://mine/farside", fs_group=True)
+    assert farside.command("true", on=on).run() == 0
+    assert folder.stat().st_gid == 1000
+
+
 def test_a_job_past_the_quota_of_claims_runs_with_none(kube):
     kube("create", "quota", "q", "--hard=persistentvolumeclaims=1")
     wait_for(lambda: kube.get("quota")[0]["status"])

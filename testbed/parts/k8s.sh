@@ -26,6 +26,7 @@ k8s_up() {
         nvidia.com/gpu.product=NVIDIA-L4 nvidia.com/gpu.memory=23034
     k8s_python_image
     k8s_storage
+    k8s_default_queue
     wait_for kube-controller-manager tb_kubectl get serviceaccount default
     wait_for coredns k8s_ready
 }
@@ -213,6 +214,37 @@ YAML
     quietly tb_kubectl apply -f "$K8S/storage.yaml"
     daemon provisioner python3 "$HERE/provisioner.py" "https://$NODE_IP:6443" \
         "$K8S/ca.crt" "$K8S/tokens.csv" "$K8S/volumes"
+}
+
+# In a namespace with the label testbed.example/default-queue, a new Job is labelled as Kueue
+# labels it where there is a LocalQueue called "default".
+k8s_default_queue() {
+    cat >"$K8S/default-queue.yaml" <<YAML
+apiVersion: admissionregistration.k8s.io/v1beta1
+kind: MutatingAdmissionPolicy
+metadata: {name: default-queue}
+spec:
+  matchConstraints:
+    namespaceSelector:
+      matchExpressions: [{key: testbed.example/default-queue, operator: Exists}]
+    resourceRules:
+    - {apiGroups: [batch], apiVersions: [v1], resources: [jobs], operations: [CREATE]}
+  matchConditions:
+  - name: has-no-queue
+    expression: '!("kueue.x-k8s.io/queue-name" in object.metadata.labels)'
+  reinvocationPolicy: Never
+  mutations:
+  - patchType: JSONPatch
+    jsonPatch:
+      expression: >
+        [JSONPatch{op: "add", path: "/metadata/labels/kueue.x-k8s.io~1queue-name", value: "default"}]
+---
+apiVersion: admissionregistration.k8s.io/v1beta1
+kind: MutatingAdmissionPolicyBinding
+metadata: {name: default-queue}
+spec: {policyName: default-queue}
+YAML
+    quietly tb_kubectl apply -f "$K8S/default-queue.yaml"
 }
 
 k8s_node_ready() {

@@ -34,10 +34,13 @@ while time.time() < os.path.getmtime("{layout.FETCHING}") + {_IDLE}:
 
 def label_of(url: str, settings: Settings) -> str:
     """The same for all pods that see a claim as the same user."""
-    return key_of(url.split("/")[2], settings.get("user"))
+    group = ["fs_group"] if settings.get("fs_group") else []
+    return key_of(url.split("/")[2], settings.get("user"), *group)
 
 
 class Claim:
+    is_ours = False  # Whether farside made it.
+
     def __init__(self, api: Api, url: str, image: str | None, settings: Settings) -> None:
         self._api, self._url, self._image, self._settings = api, url, image, settings
         _, _, self._claim, *folder = url.split("/")
@@ -63,7 +66,9 @@ class Claim:
             "topologyKey": "kubernetes.io/hostname",
         }
         pod = {
-            **manifest.plain_pod(settings, writes_claims=True),
+            **manifest.plain_pod(
+                settings, sets_group=self.is_ours or bool(settings.get("fs_group"))
+            ),
             "affinity": {
                 "podAffinity": {
                     "preferredDuringSchedulingIgnoredDuringExecution": [

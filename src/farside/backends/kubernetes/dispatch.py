@@ -17,10 +17,10 @@ from farside.backends.kubernetes.api import Api, Json, Refused
 from farside.backends.kubernetes.diagnosis import state_of
 from farside.backends.kubernetes.fitting import Fit
 from farside.backends.kubernetes.layout import DESK, Order, job_name
-from farside.backends.kubernetes.manifest import JOB, OURS, OWNER, owner
+from farside.backends.kubernetes.manifest import JOB, OURS, OWNER, QUEUE, owner
 from farside.backends.kubernetes.pods import select
 from farside.backends.kubernetes.reading import desk_in
-from farside.backends.kubernetes.settings import Settings, store_of
+from farside.backends.kubernetes.settings import Settings, sends_login
 from farside.backends.kubernetes.tending import Placed, release
 from farside.backends.queued import GRACE
 from farside.backends.seam import Supplies
@@ -95,12 +95,12 @@ class Dispatch:
 
     def start(self, jobs: Sequence[Record], surroundings: Surroundings) -> None:
         first, terms = jobs[0], self._terms
-        spec, connection = first.spec, store_of(self._settings)
+        spec = first.spec
         self._is_attached = surroundings.watched
         if not (terms.store or terms.volume.size):
             self._check_without_volume(spec, terms.volume.why_not)
         login = {}
-        if passes_login(self._settings) and connection:
+        if sends_login(self._settings):
             from farside.stores.bucket import own_login
 
             login = own_login()
@@ -150,6 +150,15 @@ class Dispatch:
             raise SpecError(
                 "A detached job with GPUs needs somewhere to leave its work when it ends, and "
                 f"this one has no volume, since {why}. Set the target's `store`, such as "
+                "s3://BUCKET/PREFIX or pvc://CLAIM; or stay attached, with `run`."
+            )
+
+    def _check_suspensions(self, queue: str) -> None:
+        """Only a store, a volume or a client can tell a resumed Job's pod that it is the second."""
+        if not self._is_attached:
+            raise SpecError(
+                f"Kueue may suspend and resume a job of the queue {queue}, and with no store or "
+                "volume its attempt would then run twice. Set the target's `store`, such as "
                 "s3://BUCKET/PREFIX or pvc://CLAIM; or stay attached, with `run`."
             )
 
@@ -271,7 +280,12 @@ class Dispatch:
             if volume:
                 volumes.attach(body, volume, self._settings)
             body["metadata"]["labels"][OWNER] = self._home.identity()
-            made.append((job, placed, owner(self._api.create("jobs", body))))
+            created = self._api.create("jobs", body)
+            # A namespace may have a default queue, which the server has now named.
+            queue = created["metadata"]["labels"].get(QUEUE)
+            if queue and not (self._terms.store or volume):
+                self._check_suspensions(queue)
+            made.append((job, placed._replace(queue=queue), owner(created)))
             self._put(secrets, [made[-1][2]])
             if not alone:
                 service = manifest.service_of(job.id)
@@ -288,14 +302,3 @@ class Dispatch:
             data = {file: base64.b64encode(content).decode() for file, content in files.items()}
             about = {"name": name, "labels": OURS, "ownerReferences": owners}
             self._api.create("secrets", {"metadata": about, "immutable": True, "data": data})
-
-
-def passes_login(settings: Settings) -> bool:
-    """Whether a pod has no way into its store but the submitter's own credentials."""
-    store = store_of(settings)
-    return bool(
-        store
-        and store.url.startswith("s3:")
-        and not store.secret
-        and "service_account" not in settings
-    )

@@ -26,6 +26,17 @@ def word_on(home: Home, job: str) -> str:
     return f"{home.path}/word-{job}"
 
 
+def check_writable(store: str) -> None:
+    """Make the folder of a store that is on a claim, or say why this user cannot use it."""
+    with contextlib.suppress(PermissionError):
+        os.makedirs(store, exist_ok=True)
+    if not os.access(store, os.W_OK):
+        raise TargetError(
+            f"User {os.getuid()} may not write to the store's claim. Set `user` to one who may. "
+            "If the claim is yours alone, `fs_group = true` gives all its files that user's group."
+        )
+
+
 class Lodging(JobFolders):
     def __init__(self, home: Home, url: str, settings: Mapping[str, object]) -> None:
         self._home = home
@@ -57,4 +68,6 @@ class Lodging(JobFolders):
         write_json(word_on(self._home, job), facts)
 
     def ask_claim(self, path: str, method: str, *arguments: Any) -> Any:
+        if method in ("put", "put_part"):
+            check_writable(f"{CLAIM}/{path}")
         return getattr(Folder(f"{CLAIM}/{path}"), method)(*arguments)

@@ -208,7 +208,6 @@ def pod_of(spec: JobSpec, settings: Settings, fit: Fit, kit: str) -> Json:
     small = amounts(*(settings.get(name, usual) for name, usual in _INIT.items()))
     fetches = any(map(is_remote, spec.inputs.values()))
     claims = {volume["name"] for volume in pod.volumes if "persistentVolumeClaim" in volume}
-    writes = any(mount["name"] in claims and not mount.get("readOnly") for mount in pod.mounts)
     for volume in pod.volumes:  # Or `fsGroup` would change the group of all of its files.
         mounts = (mount for mount in pod.mounts if mount["name"] == volume["name"])
         if volume["name"] in claims and all(mount.get("readOnly") for mount in mounts):
@@ -224,7 +223,7 @@ def pod_of(spec: JobSpec, settings: Settings, fit: Fit, kit: str) -> Json:
             },
         },
         "spec": {
-            **plain_pod(settings, writes_claims=writes),
+            **plain_pod(settings, sets_group=bool(settings.get("fs_group"))),
             "terminationGracePeriodSeconds": math.ceil(settings.get("grace", GRACE)) + _LAST_WORDS,
             "priorityClassName": settings.get("priority_class"),
             "nodeSelector": dict(fit.selector),
@@ -251,8 +250,11 @@ def plain_container(name: str, image: str | None, command: list[str], settings: 
     }
 
 
-def plain_pod(settings: Settings, *, writes_claims: bool) -> Json:
-    """As the `restricted` level of pod security requires."""
+def plain_pod(settings: Settings, *, sets_group: bool) -> Json:
+    """A pod's spec, as the `restricted` level of pod security requires.
+
+    With `sets_group`, Kubernetes gives every file of its writable claims the user's group.
+    """
     user = settings.get("user", _USER)
     group = {"fsGroup": user, "fsGroupChangePolicy": "OnRootMismatch"}
     return {
@@ -266,7 +268,7 @@ def plain_pod(settings: Settings, *, writes_claims: bool) -> Json:
             "runAsUser": user,
             "runAsGroup": user,
             "seccompProfile": {"type": "RuntimeDefault"},
-            **(group if writes_claims and user else {}),
+            **(group if sets_group and user else {}),
         },
     }
 
@@ -356,7 +358,7 @@ def job_of(record: Record, pod: Json, settings: Settings, parcels: Mapping[str, 
         }
         for name in dict.fromkeys(parcels.values())
     ]
-    if settings.get("queue") and not (spec.after or record.parallel):  # Else once it may go.
+    if settings.get("queue"):
         labels[QUEUE] = settings["queue"]
     if spec.node_count > 1:
         pod["spec"]["subdomain"] = job_name(record.id)
@@ -373,7 +375,10 @@ def job_of(record: Record, pod: Json, settings: Settings, parcels: Mapping[str, 
     }
     if store_of(settings):  # Otherwise it stays until a client has fetched its ending.
         job["spec"]["ttlSecondsAfterFinished"] = int(settings.get("ttl", TTL))
-    return for_attempt(job, record, 1, {})
+    job = for_attempt(job, record, 1, {})
+    if spec.after or record.parallel:  # Suspension would not hold it, since Kueue lifts that.
+        job["spec"].update(completions=spec.node_count, parallelism=0)
+    return job
 
 
 def service_of(job: str) -> Json:

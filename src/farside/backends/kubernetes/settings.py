@@ -110,6 +110,7 @@ OF_A_JOB: Parsers = {
     "env_from": _env_from,
     "log_level": _one_of("DEBUG", "INFO", "WARNING", "ERROR"),
     "user": parse_count,
+    "fs_group": parse_truth,
     "init_cpus": lambda value: parse_range(value, parse_cpus),
     "init_memory": lambda value: parse_range(value, parse_size),
     "autoscaling": parse_truth,
@@ -123,6 +124,7 @@ _OF_A_TARGET: Parsers = {
     **OF_A_JOB,
     "kubeconfig": text,
     "store": lambda value: store_url(value) if "://" in text(value) else value,
+    "send_credentials": parse_truth,
     "connections": _connections,
     "registry": text,
     "python": text,
@@ -149,6 +151,27 @@ def store_of(settings: Settings) -> Connection | None:
     if not (store := settings.get("store")):
         return None
     return Connection(store) if "://" in store else connection(settings, store)
+
+
+def sends_login(settings: Settings) -> bool:
+    """Whether pods are given the submitter's own AWS credentials for the store."""
+    store = store_of(settings)
+    is_in_s3 = store is not None and store.url.startswith("s3:")
+    return is_in_s3 and bool(settings.get("send_credentials"))
+
+
+def check_store_login(settings: Settings) -> None:
+    """Refuse an S3 store that pods have no credentials for."""
+    store = store_of(settings)
+    if not store or not store.url.startswith("s3:"):
+        return
+    if not (store.secret or "service_account" in settings or sends_login(settings)):
+        raise SpecError(
+            f"Pods have no credentials for the store {store.url}. Name a `service_account` that "
+            "may use it (`default`, if the nodes' role may), or make the store a connection with "
+            "a `secret`. Or set the target's `send_credentials = true` to put your own AWS keys "
+            "in a Secret, where whoever can create pods in the namespace can read them."
+        )
 
 
 def job_url(context: str, namespace: str, **way: object) -> str:

@@ -15,14 +15,21 @@ from farside.backends.kubernetes import claim, manifest, nodes, rights, volumes
 from farside.backends.kubernetes.api import Api, Json, api_at, kubeconfig_paths
 from farside.backends.kubernetes.channel import command_for
 from farside.backends.kubernetes.diagnosis import state_of
-from farside.backends.kubernetes.dispatch import Dispatch, Terms, passes_login, shown
+from farside.backends.kubernetes.dispatch import Dispatch, Terms, shown
 from farside.backends.kubernetes.fitting import fit
 from farside.backends.kubernetes.layout import CARRIED, DESK, HOME
 from farside.backends.kubernetes.members import node_of
 from farside.backends.kubernetes.pods import Listener, pods_at
 from farside.backends.kubernetes.reading import source_in
-from farside.backends.kubernetes.settings import OF_A_JOB, Settings, job_url, parse_target, store_of
-from farside.backends.kubernetes.tending import Placed, Round, delete_jobs
+from farside.backends.kubernetes.settings import (
+    OF_A_JOB,
+    Settings,
+    check_store_login,
+    job_url,
+    parse_target,
+    store_of,
+)
+from farside.backends.kubernetes.tending import Placed, Round, delete_jobs, hosts_in_use
 from farside.backends.queued import check_gpu_options, check_not_warm
 from farside.backends.seam import (
     Absent,
@@ -61,10 +68,7 @@ _NO_VOLUME = (
     "The job has no `store`, and no volume, since {}. Beyond {} of result and files, its pod "
     "waits for this computer to fetch them, and a retry gets its files from here."
 )
-_OWN_LOGIN = (
-    "Your AWS credentials go to each pod in a Secret, for the `store`. For ones that do not expire "
-    "or are not yours, set `service_account`, or make the store a connection with a `secret`."
-)
+_FOR_A_HELPER = ("user", "fs_group", "python", "pull_policy", "service_account")
 
 
 def _helper_image(job: Record | None) -> str | None:
@@ -124,6 +128,7 @@ class Kubernetes:
                 "another."
             )
         check_not_warm(spec)
+        check_store_login(settings)
         if spec.keep_warm and spec.retries:
             raise Unsatisfiable(
                 "`keep_warm` cannot go with `retries`, which take new pods; drop one."
@@ -150,14 +155,16 @@ class Kubernetes:
         store, way = None, dict[str, Any]()
         if connection := store_of(settings):
             store = located(connection.full_url)
-        volume = volumes.Availability(None) if store else volumes.availability(api, spec, settings)
+        volume = volumes.Availability(None)
+        if not store:
+            volume = volumes.availability(api, spec, settings, pod)
         if store and store.startswith("pvc:"):
             pod["metadata"]["labels"][claim.LABEL] = claim.label_of(store, settings)
         if volume.size or (store and store.startswith("pvc:")):
             # What its helper pod needs, when a later client starts one.
-            way = {n: settings.get(n) for n in ("user", "python", "pull_policy", "service_account")}
+            way = {name: settings.get(name) for name in _FOR_A_HELPER}
             way["pull_secrets"] = ",".join(settings.get("pull_secrets", ())) or None
-        notes = [_OWN_LOGIN] if passes_login(settings) else []
+        notes = []
         if volume.why_not:
             notes.append(_NO_VOLUME.format(volume.why_not, format_size(CARRIED)))
         notes += ["`farside forward JOB PORT` reaches the job's ports."] * bool(spec.ports)
@@ -266,8 +273,7 @@ class Kubernetes:
     def release(self, job: str) -> None:
         """Its pod goes too, unless that was kept warm and is running another job."""
         placed, record = Placed.read(self._home, job), self._home.job(job).record
-        others = (Placed.read(self._home, each) for each in self._home.jobs_away() if each != job)
-        shared = record().spec.keep_warm and any(other and other.host == job for other in others)
+        shared = record().spec.keep_warm and job in hosts_in_use(self._home, besides=job)
         if placed and placed.host == job and not shared:
             delete_jobs(self._api, job)
         if placed and placed.volume:
@@ -302,6 +308,7 @@ class Kubernetes:
         problems = [f"You may not {', '.join(lacks)}; ask for the Role below."] * bool(lacks)
         try:
             manifest.check_version(JobSpec(), api.version)
+            check_store_login(self._settings)
             if store and store.url.startswith("pvc:") and not lacks:
                 self._opened(store.url).sizes("blobs")
             elif store:

@@ -10,6 +10,7 @@ import os
 import time
 from collections.abc import Callable, Sequence
 from functools import cached_property, partial
+from http import HTTPStatus
 from typing import NamedTuple
 
 from farside.agent.holds import is_being_submitted, submitting
@@ -28,7 +29,7 @@ from farside.backends.upload import Upload
 from farside.model.errors import TargetError
 from farside.model.status import Reason, Status
 from farside.runner import endings
-from farside.runner.files import discard, read_bytes, read_json, write_json
+from farside.runner.files import Damaged, discard, read_bytes, read_json, write_json
 from farside.runner.folder import CANCEL as CANCELLED
 from farside.runner.folder import RESTORED, in_attempt
 from farside.runner.workdir.archive import LISTING
@@ -68,6 +69,16 @@ class Placed(NamedTuple):
         with contextlib.suppress(FileNotFoundError):
             return cls(**read_json(home.job(job) / _PLACED))
         return None
+
+
+def hosts_in_use(home: Home, besides: str | None = None) -> set[str]:
+    """The jobs whose pods run the unfinished jobs, as far as that can be read."""
+    hosts = set()
+    for job in home.jobs_away():
+        with contextlib.suppress(Damaged):
+            if job != besides and (placed := Placed.read(home, job)):
+                hosts.add(placed.host)
+    return hosts
 
 
 def release(api: Api, name: str, queue: str | None) -> None:
@@ -323,9 +334,22 @@ class Tending:
         return diagnosis.SUSPENDED if resumed else diagnosis.of_vanished(job)
 
     def _let_go(self) -> Waiting:
-        release(self._api, job_name(self._id), self._placed.queue)
+        waiting = Waiting("Waiting for Kubernetes to create its pod.")
+        name, queue = job_name(self._id), self._placed.queue
+        if self._job and self._job["spec"]["parallelism"] == 0:
+            # Kueue may have admitted it with no pods, and must now be asked for some.
+            spec = {"parallelism": self._nodes, "suspend": bool(queue)}
+            version = {"resourceVersion": self._job["metadata"]["resourceVersion"]}
+            try:
+                self._api.patch(f"jobs/{name}", {"metadata": version, "spec": spec})
+            except Refused as refusal:
+                if refusal.status != HTTPStatus.CONFLICT:
+                    raise
+                return waiting  # Another client may have just done it.
+        else:
+            release(self._api, name, queue)
         self._placed._replace(held=False).write(self._round.home, self._id)
-        return Waiting("Waiting for Kubernetes to create its pod.")
+        return waiting
 
     def _before_its_pod(self, job: Json, attempt: int) -> Finding | None:
         """None if the Job has ended without one."""

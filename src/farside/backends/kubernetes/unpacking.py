@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 from farside.agent.home import Home
 from farside.backends.cargo import unload
 from farside.backends.kubernetes.layout import AGAIN, CLAIM, FETCHING, HOME, STORE_LOGIN, Order
-from farside.backends.kubernetes.lodging import word_on
+from farside.backends.kubernetes.lodging import check_writable, word_on
 from farside.backends.sync.node.restore import restore_files, restore_inputs
 from farside.backends.sync.node.stored import StoredJob
 from farside.model.attachments import is_remote
@@ -75,7 +75,9 @@ class Unpacking:
         if not (url := self._order.store):
             return None
         if url.startswith("pvc:"):
-            return Folder("/".join([CLAIM, *url.split("/")[3:]]))
+            folder = "/".join([CLAIM, *url.split("/")[3:]])
+            check_writable(folder)
+            return Folder(folder)
         from farside.stores.bucket import Bucket
 
         self._stager().provide("obstore")

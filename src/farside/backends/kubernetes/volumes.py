@@ -45,13 +45,29 @@ def _claim(name: str, size: int, **metadata: object) -> Json:
     }
 
 
-def availability(api: Api, spec: JobSpec, settings: Settings) -> Availability:
+def _claim_at_risk(template: Json) -> str | None:
+    """A claim of the user's whose files would get the group that a volume needs."""
+    security = template["spec"].get("securityContext", {})
+    if "fsGroup" in security or not security.get("runAsGroup"):
+        return None
+    for volume in template["spec"]["volumes"]:
+        claim = volume.get("persistentVolumeClaim")
+        if claim and not claim.get("readOnly"):
+            return str(claim["claimName"])
+    return None
+
+
+def availability(
+    api: Api, spec: JobSpec, settings: Settings, template: Json | None = None
+) -> Availability:
     """Ask the server what it would make of a claim. That needs no right to list storage classes."""
     size = settings.get("volume", max(DEFAULT_SIZE, spec.disk or 0))
     if not size:
         return Availability(None, "its `volume` is false")
     if spec.node_count > 1:
         return Availability(None, "the pods of several nodes cannot share one")
+    if template and (claim := _claim_at_risk(template)):
+        return Availability(None, f"its `fsGroup` would change the group of the claim {claim}")
     try:
         made = api.ask("POST", CLAIMS, _claim("farside-dry-run", size), dryRun="All")
     except Refused as refusal:
@@ -129,6 +145,7 @@ def of_home(api: Api, home_identity: str) -> Iterator[Json]:
 class Volume(Claim):
     """Reads a job's volume. One that no pod ever had, or that is gone, is empty."""
 
+    is_ours = True
     _is_bound = False
 
     def _has_contents(self) -> bool:
