@@ -1,5 +1,6 @@
 """Jobs and their state outlast whatever is killed or damaged around them."""
 
+import glob
 import json
 import os
 import shutil
@@ -22,7 +23,7 @@ from support import (
 )
 
 import farside
-from farside.agent.home import Home
+from farside.agent.home import Home, runtime_folder
 from farside.runner.blobs import digest_of_file
 from farside.stores.jobs import JobStore, new_id
 
@@ -42,6 +43,47 @@ def test_the_queue_moves_on_with_no_agent_and_no_client(gate):
     os.kill(agent_pid(), signal.SIGKILL)
     gate.open()
     assert wait_for(lambda: os.path.exists("ran"))
+
+
+def clean_tmp(home):
+    """Delete a home's lock and sockets, as systemd-tmpfiles would."""
+    for path in glob.glob(Home(str(home)).lock.replace(".lock", ".*")):
+        os.unlink(path)
+
+
+def test_a_client_with_its_own_tmp_reaches_the_same_agent(user, gate, tmp_path):
+    if subprocess.run(["unshare", "--mount", "true"], capture_output=True).returncode:
+        pytest.skip("needs the right to make a mount namespace")
+    job = reaches(farside.task(gate, retries=1).submit("whole"), "running")
+    agent = agent_pid()
+    hide = f'mount -t tmpfs -o mode=700 tmpfs {runtime_folder()} && exec "$@"'
+    words = ["unshare", "--mount", "sh", "-c", hide, "sh", "farside", "ls", "--json"]
+    assert [row["state"] for row in json.loads(subprocess.check_output(words))] == ["running"]
+    assert agent_pid() == agent
+    gate.open()
+    assert (job.result(), job.status().attempt) == ("whole", 1)
+
+
+def test_the_agent_outlasts_a_cleaner_of_tmp(home, gate):
+    job = reaches(farside.task(gate, retries=1).submit("whole"), "running")
+    agent = agent_pid()
+    clean_tmp(home)
+    assert agent_pid() == agent
+    wait_for(lambda: os.path.exists(Home(str(home)).agent_socket))
+    gate.open()
+    assert (job.result(), job.status().attempt) == ("whole", 1)
+
+
+def test_a_runner_whose_socket_is_gone_keeps_its_job_and_its_share(home, gate):
+    job = reaches(farside.task(gate, retries=1, cpus=2).submit("whole"), "running")
+    behind = farside.task(lambda: "next").submit()
+    agent = agent_pid()
+    clean_tmp(home)
+    os.kill(agent, signal.SIGKILL)
+    wait_for(lambda: not alive(agent))
+    assert (job.status().state, behind.status().state) == ("running", "queued")
+    gate.open()
+    assert (job.result(), job.status().attempt, behind.result()) == ("whole", 1, "next")
 
 
 def test_a_farside_that_was_installed_later_replaces_the_agent_once(user, gate, tmp_path):

@@ -2,11 +2,13 @@
 
 The runner's listening socket is its proof of life. An agent connects to it, learns of the
 runner's end when the connection closes, and writes a byte to have it look for a cancellation.
+The runner also locks its attempt's folder, for an agent that cannot see that socket.
 """
 
 from __future__ import annotations
 
 import contextlib
+import fcntl
 import os
 import socket
 import time
@@ -21,7 +23,8 @@ from farside.agent.ticket import Ticket
 from farside.model.resources import Resources
 from farside.runner.allowance import own_allowance
 from farside.runner.enclosure import Enclosure
-from farside.runner.files import append, discard
+from farside.runner.files import append, discard, lock_folder
+from farside.runner.folder import in_attempt
 from farside.runner.launch import Launch
 from farside.runner.processes import adopt_orphans
 from farside.runner.room import with_room
@@ -125,8 +128,9 @@ def attend(
     home: Home, job: str, grant: dict[str, Any], listener: socket.socket
 ) -> Enclosure | None:
     """Be the runner of one attempt. Returns None here, and the enclosure in the job's process."""
-    claim = None
+    claim = alive = None
     try:
+        alive = lock_folder(home.job(job) / in_attempt(grant["attempt"]), fcntl.LOCK_SH)
         claim = grant.get("claim") and hold(grant["claim"])
         launch = launch_of(home, job, grant)
         if not (supervisor := _supervisor(launch, grant)):
@@ -148,5 +152,5 @@ def attend(
             append(home.log, f"The runner of {job} failed: {traceback.format_exc()}".encode())
         os._exit(1)
     finally:
-        if claim:
-            os.close(claim)
+        for descriptor in filter(None, (claim, alive)):
+            os.close(descriptor)

@@ -42,8 +42,9 @@ class Spawned:
 
 def main() -> None:
     gc.disable()
-    home, (listener, lock, hint) = sys.argv[-1], map(int, sys.argv[1:4])
-    for descriptor in (listener, lock, hint):
+    home = sys.argv[-1]
+    listener, hint, *locks = map(int, sys.argv[1:-1])
+    for descriptor in (listener, hint, *locks):
         os.set_inheritable(descriptor, False)
     # Jobs inherit from here, and must not find signals as the agent's starter had them.
     _signal.pthread_sigmask(_signal.SIG_SETMASK, [])

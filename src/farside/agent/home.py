@@ -116,7 +116,7 @@ class Home:
         name = os.fsencode(f"{_scope()}:{self.path}")
         return f"{zlib.crc32(name):08x}{zlib.crc32(name[::-1]):08x}"
 
-    @cached_property
+    @property
     def _runtime(self) -> str:
         return f"{runtime_folder()}/{self.name}"
 
@@ -127,6 +127,11 @@ class Home:
     @property
     def agent_socket(self) -> str:
         return f"{self._runtime}.agent"
+
+    @property
+    def agent_folder(self) -> str:
+        """The agent locks it, and has a second socket in it, for those who see another /tmp."""
+        return f"{self.path}/hosts/{_scope()}"
 
     def runner_socket(self, job: str, attempt: int) -> str:
         return f"{self._runtime}.{job}-{attempt}"

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import fcntl
 import json
 import os
 import socket
+import threading
 from collections.abc import Mapping
 
 from farside.agent.entry import Entry
@@ -15,8 +17,31 @@ from farside.agent.link import connect, listen
 from farside.agent.ticket import Ticket
 from farside.model.status import Status
 from farside.runner import endings
-from farside.runner.files import read_bytes
+from farside.runner.files import lock_folder, read_bytes
 from farside.runner.folder import AGENT_EVENTS, IMPORTED, in_attempt
+
+
+def reach_runner(home: Home, job: str, attempt: int) -> socket.socket | None:
+    """A connection that closes when a runner that was started earlier ends; None if it has."""
+    if runner := connect(home.runner_socket(job, attempt)):
+        return runner
+    folder = home.job(job) / in_attempt(attempt)
+    try:
+        os.close(lock_folder(folder, fcntl.LOCK_EX | fcntl.LOCK_NB))
+    except BlockingIOError:  # It lives, but its socket was deleted, or is in another /tmp.
+        return _connection_until_unlocked(folder)
+    return None
+
+
+def _connection_until_unlocked(folder: str) -> socket.socket:
+    ours, theirs = socket.socketpair()
+
+    def wait() -> None:
+        with theirs, contextlib.suppress(OSError):
+            os.close(lock_folder(folder, fcntl.LOCK_EX))
+
+    threading.Thread(target=wait, daemon=True).start()
+    return ours
 
 
 class Launcher:

@@ -9,19 +9,21 @@ import marshal
 import os
 import socket
 import subprocess
+import sys
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import IO, Any
 
 from farside.agent import recipes
 from farside.agent.home import Home
 from farside.model.errors import TargetError
-from farside.runner.files import discard, json_line, private, read_bytes
+from farside.runner.files import discard, json_line, lock_folder, private, read_bytes
 from farside.runner.launch import ROOT, python_command
 
 # When this copy of farside was installed, or sent to this machine.
 INSTALLED = os.path.getmtime(f"{ROOT}/farside")
 _PATIENCE = 30.0
+_SECOND_SOCKET = "agent.socket"
 # The agent outlives its starter, so it keeps none of that one's secrets.
 _INHERITED = (
     "PATH",
@@ -53,6 +55,31 @@ def listen(path: str) -> socket.socket:
     return listener
 
 
+@contextlib.contextmanager
+def second_socket(home: Home) -> Iterator[str]:
+    """The path of the agent's socket in the state folder, short enough to be an address."""
+    if sys.platform != "linux":
+        yield f"{home.agent_folder}/{_SECOND_SOCKET}"
+        return
+    folder = os.open(home.agent_folder, os.O_RDONLY)
+    try:
+        yield f"/proc/self/fd/{folder}/{_SECOND_SOCKET}"
+    finally:
+        os.close(folder)
+
+
+def _connect_or_summon(home: Home) -> socket.socket | None:
+    if connection := connect(home.agent_socket):
+        return connection
+    with contextlib.suppress(OSError), second_socket(home) as path:
+        if connection := connect(path):
+            return connection
+    # An agent started inside a job would be confined and killed with it; its runner starts one.
+    if not enclosing_job(home):
+        summon(home)
+    return connect(home.agent_socket)
+
+
 def detach(
     words: Sequence[str], log: IO[bytes], handed: Sequence[int], env: Mapping[str, str] | None
 ) -> None:
@@ -72,33 +99,43 @@ def detach(
 def summon(home: Home, first: recipes.Recipe | None = None) -> None:
     """Start an agent, unless another process holds the lock.
 
-    The lock and the listening socket are made here and handed down, so that requests can be sent
+    The locks and the listening socket are made here and handed down, so that requests can be sent
     at once and wait for the agent to read them. `first` is an interpreter for it to start early.
     """
     home.make(home.queue)
+    home.make(home.agent_folder)
     with open(home.lock, "ab", opener=private) as lock:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             if not os.path.samestat(os.fstat(lock.fileno()), os.stat(home.lock)):
                 return
+            # The first lock is all that an agent of 0.1.0 has. This one is the same in any /tmp.
+            folder_lock = lock_folder(home.agent_folder, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except (BlockingIOError, FileNotFoundError):  # An agent lives, or is just leaving.
             return
-        ours, hint = socket.socketpair()
-        with (
-            listen(home.agent_socket) as listener,
-            open(home.log, "ab", opener=private) as log,
-            ours,
-            hint,
-        ):
-            handed = [listener.fileno(), lock.fileno(), hint.fileno()]
-            arguments = *map(str, handed), home.path
-            agent = python_command(recipes.BARE_PYTHON, "farside.agent.boot", *arguments)
-            kept = {name: os.environ[name] for name in _INHERITED if name in os.environ}
-            detach(agent, log, handed, kept)
-            hint.close()
-            with contextlib.suppress(ConnectionError):  # Its silence will be reported.
-                ours.sendall(marshal.dumps(first.process(home)) if first else b"")
-                ours.shutdown(socket.SHUT_WR)
+        try:
+            _start_agent(home, [lock.fileno(), folder_lock], first)
+        finally:
+            os.close(folder_lock)
+
+
+def _start_agent(home: Home, locks: list[int], first: recipes.Recipe | None) -> None:
+    ours, hint = socket.socketpair()
+    with (
+        listen(home.agent_socket) as listener,
+        open(home.log, "ab", opener=private) as log,
+        ours,
+        hint,
+    ):
+        handed = [listener.fileno(), hint.fileno(), *locks]
+        arguments = *map(str, handed), home.path
+        agent = python_command(recipes.BARE_PYTHON, "farside.agent.boot", *arguments)
+        kept = {name: os.environ[name] for name in _INHERITED if name in os.environ}
+        detach(agent, log, handed, kept)
+        hint.close()
+        with contextlib.suppress(ConnectionError):  # Its silence will be reported.
+            ours.sendall(marshal.dumps(first.process(home)) if first else b"")
+            ours.shutdown(socket.SHUT_WR)
 
 
 def revive(home: Home) -> None:
@@ -120,11 +157,7 @@ def open_request(home: Home, request: dict[str, Any]) -> tuple[socket.socket, An
     """Send a request that is safe to repeat, and return the connection with the first reply."""
     deadline, deaths = time.monotonic() + _PATIENCE, 0
     while deaths < 10 and time.monotonic() < deadline:
-        connection = connect(home.agent_socket)
-        # An agent started inside a job would be confined and killed with it; its runner starts one.
-        if connection is None and not enclosing_job(home):
-            summon(home)
-            connection = connect(home.agent_socket)
+        connection = _connect_or_summon(home)
         if connection is None:
             time.sleep(0.01)
             continue

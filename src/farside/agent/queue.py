@@ -15,8 +15,7 @@ from farside.agent.claims import Board
 from farside.agent.entry import Entry
 from farside.agent.gpus import Gpu, Strangers
 from farside.agent.intake import Intake
-from farside.agent.launcher import Launcher
-from farside.agent.link import connect
+from farside.agent.launcher import Launcher, reach_runner
 from farside.agent.needs import Others, Pool, Share
 from farside.agent.ticket import Ticket
 from farside.runner import endings
@@ -146,12 +145,11 @@ class Queue(Intake):
         self._resting.pop(id, None)
         progress = job.progress = folder.progress()
         if progress.granted and not progress.ended:
-            path = self._home.runner_socket(id, progress.attempt)
-            if not seen_to_die and (runner := connect(path)):
+            if not seen_to_die and (runner := reach_runner(self._home, id, progress.attempt)):
                 gpus = tuple(Gpu(*gpu) for gpu in progress.granted["gpus"])
                 self._hold(job, Share(tuple(progress.granted["cores"]), gpus))
                 return self._follow(job, runner)
-            discard(path)
+            discard(self._home.runner_socket(id, progress.attempt))
             progress = job.progress = folder.progress()  # It may have ended since the first look.
         keeps = progress.ended and seen_to_die and job.pool.shared and job.record.spec.keep_warm
         if keeps:

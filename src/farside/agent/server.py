@@ -20,6 +20,7 @@ from farside.agent.intake import Intake
 from farside.agent.interpreters import Interpreter, Interpreters
 from farside.agent.needs import Pool
 from farside.agent.queue import Queue
+from farside.model.errors import TargetError
 from farside.model.record import FORMAT
 from farside.runner.allowance import exceeds, own_allowance, take_on
 from farside.runner.files import discard, json_line, read_bytes
@@ -54,7 +55,10 @@ class Server:
         self._last_request = time.monotonic()
 
     def serve(self) -> None:
-        self._selector.register(self._listener, selectors.EVENT_READ, self._accept)
+        self._listen_to(self._listener)
+        # Not every file system can hold a socket.
+        with contextlib.suppress(OSError), link.second_socket(self._home) as path:
+            self._listen_to(link.listen(path))
         self._queue.accept(self._home.queued())
         born, next_tick = os.stat(self._home.queue), 0.0
         while True:
@@ -71,6 +75,19 @@ class Server:
                 self._interpreters.tidy()
                 if self._idle() or not _still_there(self._home.queue, born):
                     return
+                with contextlib.suppress(OSError, TargetError):
+                    self._restore_socket()
+
+    def _listen_to(self, listener: socket.socket) -> None:
+        self._selector.register(listener, selectors.EVENT_READ, partial(self._accept, listener))
+
+    def _restore_socket(self) -> None:
+        """Listen anew if a cleaner of /tmp has deleted the socket."""
+        if not os.path.exists(self._home.agent_socket):
+            old, self._listener = self._listener, link.listen(self._home.agent_socket)
+            self._selector.unregister(old)
+            old.close()
+            self._listen_to(self._listener)
 
     def _idle(self) -> bool:
         busy = self._queue.needed or self._queue.outbox.busy or len(self._interpreters)
@@ -81,8 +98,8 @@ class Server:
             self._selector.unregister(interpreter.output)
             interpreter.output.close()
 
-    def _accept(self) -> None:
-        client = _Client(self._listener.accept()[0])
+    def _accept(self, listener: socket.socket) -> None:
+        client = _Client(listener.accept()[0])
         client.connection.setblocking(False)
         self._selector.register(
             client.connection, selectors.EVENT_READ, partial(self._hear, client)
@@ -176,5 +193,7 @@ def serve(path: str, listener: int, first: Spawned | None) -> None:
     )
     with holds.running_from(home, holds.AGENT, ROOT):
         Server(home, socket.socket(fileno=listener), first).serve()
+    with contextlib.suppress(OSError), link.second_socket(home) as second:
+        discard(second)
     discard(home.agent_socket)
     discard(home.lock)

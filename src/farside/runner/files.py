@@ -232,6 +232,23 @@ def remove_tree(path: str) -> None:
     os.rmdir(path)
 
 
+def lock_folder(path: str, how: int) -> int:
+    """Open and lock a folder, and return the descriptor that holds the lock.
+
+    Such a lock needs no room on the disk and no lock service of NFS, and no cleaner deletes it.
+    Where the file system has none, it is granted. With `LOCK_NB` it may raise `BlockingIOError`.
+    """
+    folder = os.open(path, os.O_RDONLY)
+    try:
+        fcntl.flock(folder, how)
+    except BlockingIOError:
+        os.close(folder)
+        raise
+    except OSError:
+        pass
+    return folder
+
+
 @contextlib.contextmanager
 def vacancy(path: str) -> Iterator[IO[bytes] | None]:
     """A locked file to hand to a new process, unless another process has it."""

@@ -31,7 +31,9 @@ def alone_at(path: str, waiting: Callable[[], object] = str) -> Iterator[str]:
         except BlockingIOError:
             waiting()
             fcntl.flock(lock, fcntl.LOCK_EX)
-        draft = f"{path}.{key_of(HOST)[:6]}"
+        # A process that sees another /tmp has another lock, and so needs another draft.
+        found = os.fstat(lock.fileno())
+        draft = f"{path}.{key_of(HOST, found.st_dev, found.st_ino)[:6]}"
         remove_tree(draft)  # A killed maker's.
         try:
             yield draft
