@@ -141,6 +141,21 @@ def containers(engine="docker", stopped=True):
     return [name for name in listed.split() if any(job in name for job in jobs)]
 
 
+def free_port():
+    import socket
+
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def fetch(port, uid=None):
+    """The page at a local port as some user gets it, or None if there is no answer."""
+    request = "exec 3<>/dev/tcp/127.0.0.1/$0; printf 'GET / HTTP/1.0\\r\\n\\r\\n' >&3; cat <&3"
+    command = ["bash", "-c", request, str(port)]
+    done = subprocess.run(command, user=uid, cwd="/", capture_output=True, timeout=60)
+    return done.stdout.partition(b"\r\n\r\n")[2].decode(errors="replace") or None
+
+
 def git(*words, cwd="."):
     identity = ["-c", "user.name=test", "-c", "user.email=test@example.org"]
     return subprocess.check_output(["git", *identity, *words], cwd=cwd, text=True)

@@ -2,17 +2,20 @@ import json
 import os
 import shutil
 import signal
-import socket
 import subprocess
+import time
 import urllib.request
 from pathlib import Path
 
+import psutil
 import pytest
 from support import (
     MIB,
     agent_pid,
     containers,
     fake_nvidia,
+    fetch,
+    free_port,
     git,
     logged,
     runner_pid,
@@ -47,14 +50,13 @@ def inspect(job):
 
 def test_the_container_has_what_was_asked(engines):
     cards = fake_nvidia("NVIDIA L4", "NVIDIA L4")
-    job = waiting(cpus=1.5, memory="3G", gpus=2, ports="18765:80")
+    job = waiting(cpus=1.5, memory="3G", gpus=2)
     host = inspect(job)["HostConfig"]
     assert (host["Memory"], host["MemorySwap"], host["ShmSize"]) == (3072 * MIB,) * 2 + (
         1536 * MIB,
     )
     assert (host["NanoCpus"], host["Init"]) == (1.5e9, True)
     assert host["DeviceRequests"][0]["DeviceIDs"] == cards
-    assert host["PortBindings"] == {"80/tcp": [{"HostIp": "127.0.0.1", "HostPort": "18765"}]}
     assert {"Name": "stack", "Soft": 64 * MIB, "Hard": 64 * MIB} in host["Ulimits"]
 
 
@@ -103,8 +105,7 @@ def test_an_image_with_no_python_runs_commands_alone(on, bare, user):
 def test_mounts_and_ports(on):
     write("../data/a.txt", "served")
     Path("../scratch").mkdir()
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+    port = free_port()
     script = "touch /data/x; touch here/y; cd /data; exec python -u -m http.server 80"
     mounts = ["../data:/data:ro", "../scratch:here"]
     job = farside.command(script, on=on, mounts=mounts, ports=f"{port}:80").submit()
@@ -113,6 +114,52 @@ def test_mounts_and_ports(on):
     assert (os.listdir("../data"), os.listdir("../scratch")) == (["a.txt"], ["y"])
     with pytest.raises(farside.SpecError, match="mounts: there is nothing at /no/such"):
         farside.command("true", on=on, mounts="/no/such").submit()
+
+
+def test_a_port_is_served_from_an_image_with_no_bash(on, bare):
+    port = free_port()
+    script = "echo served > index.html; echo up; exec httpd -f -p 127.0.0.1:8080"
+    job = farside.command(script, on=on, image=bare, ports=f"{port}:8080").submit()
+    logged(job, "up")
+    assert wait_for(lambda: fetch(port)) == "served\n"
+    status = farside.command("true", on=on, ports=port).submit().wait()
+    assert status.reason == "setup"
+    assert f"port {port} cannot be used (Address already in use" in status.message
+    job.cancel()
+    assert farside.command("true", on=on, ports=port).run() == 0
+
+
+def test_variables_arrive_whole_and_are_on_no_command_line(on):
+    values = {
+        "PLAIN": " a b #c ",
+        "LINES": "a\nb\r",
+        "LONG": "x" * 70_000,
+        "EMPTY": "",
+        "U": "é'\"",
+    }
+
+    def look():
+        print("up", flush=True)
+        while not os.path.exists(farside.context().output_dir / "go"):
+            time.sleep(0.01)
+        return {name: os.environ[name] for name in values}
+
+    job = farside.task(look, on=on, env=values, packages=[]).submit()
+    logged(job, "up")
+    commands = [process.cmdline() for process in psutil.Process(runner_pid(job)).children()]
+    assert commands and "a b #c" not in str(commands)
+    Path(os.environ["FARSIDE_HOME"], "jobs", job.id, "outputs/go").touch()
+    assert job.result() == values
+
+
+def test_what_is_not_utf8_is_refused(on, monkeypatch):
+    status = farside.command("true", on=on, env={"NAME": os.fsdecode(b"caf\xe9")}).submit().wait()
+    assert status.reason == "setup"
+    assert "the variable NAME is not UTF-8" in status.message
+    os.mkdir(b"caf\xe9")
+    monkeypatch.chdir(os.fsdecode(b"caf\xe9"))
+    status = farside.command("true", on=on).submit().wait()
+    assert "the working directory is not UTF-8" in status.message
 
 
 @pytest.mark.parametrize(

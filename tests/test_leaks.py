@@ -6,12 +6,13 @@ import random
 from pathlib import Path
 
 import pytest
-from support import git, write
+from support import fetch, free_port, git, logged, processes_of, wait_for, write
 
 import farside
 from farside.model.credentials import is_credential, texts_to_mask
 from farside.runner.masking import Masker
 
+NOBODY = 65534
 TOKEN = "hf_" + "a1B2" * 8
 KEY = "-----BEGIN OPENSSH " + "PRIVATE KEY-----\nAAAA\n"
 CREDENTIALS = {
@@ -121,3 +122,41 @@ def test_a_sweeps_trials_get_a_credential_from_env(home):
     sweep.job.wait()
     assert sweep.best.value == len(TOKEN)
     assert TOKEN.encode() not in stored_bytes(home / "jobs")
+
+
+def serves_only_you(port):
+    if os.geteuid() != 0:
+        pytest.skip("needs root, to connect as another user")
+    wait_for(lambda: fetch(port))
+    return fetch(port, uid=NOBODY) is None and fetch(port) is not None
+
+
+def test_forward_serves_no_other_user(user):
+    there, here = free_port(), free_port()
+    job = farside.command(f"python -u -m http.server -b 127.0.0.1 {there}").submit()
+    logged(job, "Serving")
+    assert fetch(there, uid=NOBODY if os.geteuid() == 0 else None)
+    with user.start("-m", "farside", "forward", job.id, f"{here}:{there}") as forward:
+        assert serves_only_you(here)
+        forward.terminate()
+
+
+@pytest.mark.slow
+def test_a_containers_port_serves_no_other_user(engines):
+    port = free_port()
+    server = "python -u -m http.server -b 127.0.0.1 8000"
+    logged(farside.command(server, on="docker", ports=f"{port}:8000").submit(), "Serving")
+    assert serves_only_you(port)
+
+
+@pytest.mark.slow
+def test_tensorboard_serves_no_other_user(user):
+    port, job = free_port(), farside.command("true").submit()
+    user.farside("board", "--port", str(port), job.id)
+    assert serves_only_you(port)
+    (board,) = (
+        p for p in processes_of(os.environ["FARSIDE_HOME"]) if "boardroom" in str(p.cmdline())
+    )
+    sockets = [s for p in (board, *board.children(recursive=True)) for s in p.net_connections()]
+    assert [each.laddr.port for each in sockets if each.status == "LISTEN"] == [port]
+    user.farside("board", "--stop")

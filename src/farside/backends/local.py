@@ -156,7 +156,7 @@ class Local(Queued):
         return Visit(*enclosure.visit(command, terminal=terminal), enclosure.launch.workdir)
 
     def tunnel(self, job: str, port: int) -> Sequence[str]:
-        address = self._enclosure(job).address()
+        address, port = self._enclosure(job).address(port)
         return python_command(BARE_PYTHON, "farside.runner.tunnel", address, str(port))
 
     def _load(self, pool: Pool) -> dict[str, Any]:

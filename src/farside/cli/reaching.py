@@ -113,32 +113,25 @@ def execute(job: str, words: tuple[str, ...]) -> None:
 @click.argument("port", metavar="[HERE:]PORT")
 def forward(job: str, port: str) -> None:
     """Reach a port of a running job at localhost, until the job ends or Ctrl-C."""
-    import socket
-    import subprocess
+    import select
 
     from farside.client.console import say
+    from farside.runner import ports
 
     here, there = map(int, checked("PORT", parse_port, port).split(":"))
-    handle, tunnels = _running(job), list[subprocess.Popen[bytes]]()
+    handle = _running(job)
     words = handle.backend.tunnel(handle.id, there)
     try:
-        listener = socket.create_server(("127.0.0.1", here))
+        relay = ports.Relay(ports.listen(here), words)
     except OSError as problem:
         cure = f"choose another, as in {here + 1}:{there}"
         raise SpecError(f"Port {here} cannot be used here ({problem.strerror}); {cure}.") from None
     say(f"port {there} of job {handle.id} is at http://localhost:{here}; Ctrl-C ends this")
-    listener.settimeout(2)
-    try:
+    with contextlib.closing(relay):
         while True:
-            try:
-                with listener.accept()[0] as connection:
-                    ends = connection.fileno()
-                    tunnels = [tunnel for tunnel in tunnels if tunnel.poll() is None]
-                    tunnels.append(subprocess.Popen(words, stdin=ends, stdout=ends))
-            except TimeoutError:
-                with contextlib.suppress(Error):
-                    if handle.status().state.final:
-                        return say(f"job {handle.id} has ended")
-    finally:
-        for tunnel in tunnels:
-            tunnel.terminate()
+            if select.select([relay], [], [], 2)[0]:
+                relay.accept()
+                continue
+            with contextlib.suppress(Error):
+                if handle.status().state.final:
+                    return say(f"job {handle.id} has ended")

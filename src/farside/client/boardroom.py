@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import json
 import os
+import socket
 import sys
 import threading
 import time
@@ -18,6 +19,7 @@ from farside.client.events import catch_up, run_name
 from farside.client.handle import Handle, statuses
 from farside.model.errors import Error
 from farside.model.status import State
+from farside.runner import ports
 from farside.runner.files import remove_tree, write_json
 from farside.runner.room import log_exception
 from farside.stores.jobs import JobStore
@@ -27,13 +29,17 @@ _REST = 10.0  # After trouble.
 
 
 def _launch(runs: str, port: int | None) -> str:
-    os.environ["no_grpc_proxy"] = "localhost"  # noqa: SIM112  # It reaches its own loader by gRPC.
     from tensorboard import program
 
-    tensorboard = program.TensorBoard()
+    class PrivateServer(program.WerkzeugServer):  # type: ignore[misc]
+        def verify_request(self, connection: socket.socket, address: object) -> bool:
+            return ports.is_own(connection)
+
+    tensorboard = program.TensorBoard(server_class=program.with_port_scanning(PrivateServer))
     tensorboard.configure(
         logdir=runs,
-        host="127.0.0.1",
+        host=ports.LOOPBACK,
+        load_fast="false",  # The fast loader has a port of its own, which any user could read.
         port=port,
         reload_interval=1,
         reload_multifile=True,  # Several ranks may write in one folder.

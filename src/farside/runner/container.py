@@ -11,6 +11,8 @@ import json
 import os
 import re
 import signal
+import subprocess
+import sys
 import time
 from collections.abc import Sequence
 from typing import Any
@@ -20,11 +22,11 @@ from farside.model.resources import Resources
 from farside.model.spec import JobSpec
 from farside.model.status import Status
 from farside.model.units import GIB
-from farside.runner import endings, engine
+from farside.runner import endings, engine, ports
 from farside.runner.enclosure import Enclosure
-from farside.runner.files import read_bytes, remove_tree
+from farside.runner.files import discard, read_bytes, remove_tree, write_whole
 from farside.runner.folder import CONTAINER, HOME
-from farside.runner.launch import Launch
+from farside.runner.launch import Launch, python_command
 from farside.runner.machine import LINUX
 from farside.runner.mounts import make_home, mounts_of
 from farside.runner.stage import Daemon
@@ -33,6 +35,17 @@ from farside.runner.usage import CgroupMeter
 _LOST = "Its container was lost: it was removed, or the daemon restarted."
 _RESTART = 120.0  # Seconds for a daemon to come back.
 _ENGINE_FAILED = 125
+_HOST_NETWORK = r"--net(work)?[= ]host\b"
+_VARIABLES = "variables"
+_LONGEST_LINE = 2**13  # Characters. The engines read an env file's lines into 64 KiB.
+# In the container, these join stdin and stdout to the port $0 of its own loopback address.
+_RELAY = 'command -v bash >/dev/null && exec bash -c "$1" "$0"; exec nc localhost "$0"'
+_BASH_RELAY = """\
+exec 3<>/dev/tcp/localhost/$0 || exit
+cat <&3 &
+(cat; sleep 5) <&0 >&3 2>/dev/null &
+wait -n
+kill $(jobs -p)"""
 _CURES = {
     "bind source path does not exist": "The daemon must be able to see this machine's files",
     "could not select device driver|GPU vendor from CDI": "Install the NVIDIA Container Toolkit",
@@ -56,8 +69,8 @@ def limit_words(
     words.append(f"--shm-size={spec.shm or max((limit or most_memory) // 2, GIB)}")
     words.append("--ulimit=stack=67108864")
     if spec.node_count > 1 and together == 1:  # The nodes must reach each other's ports.
-        return [*words, "--network=host"]
-    return words + [f"--publish=127.0.0.1:{ports}" for ports in spec.ports]
+        words.append("--network=host")
+    return words
 
 
 def _gpu_words(gpus: Sequence[str], podman: bool) -> list[str]:
@@ -68,6 +81,10 @@ def _gpu_words(gpus: Sequence[str], podman: bool) -> list[str]:
     if podman:
         return [f"--device=nvidia.com/gpu={gpu}" for gpu in gpus]
     return [f"--gpus={engine.csv_row('device=' + ','.join(gpus))}"]
+
+
+def _fits_a_line(value: str) -> bool:
+    return len(value) < _LONGEST_LINE and "\n" not in value and "\r" not in value
 
 
 class Container(Enclosure):
@@ -90,7 +107,76 @@ class Container(Enclosure):
                 f"{self._engine.program} cannot limit memory here (with no root, that takes "
                 "cgroup v2); write `memory` with no limit, as in 4G.., or drop it"
             )
+        self._check_encoding()
         make_home(self.launch)
+        self._write_variables()
+        self._publish()
+
+    def _check_encoding(self) -> None:
+        """The engines speak JSON to their daemons, and would change what is not UTF-8."""
+        launch = self.launch
+        texts = {f"the variable {name}": value for name, value in launch.environment.items()}
+        texts = {"the working directory": launch.record.cwd, **texts}
+        texts["the command"] = " ".join(launch.command())
+        for what, text in texts.items():
+            if re.search("[\udc80-\udcff]", text):
+                raise OSError(f"{what} is not UTF-8, as {self._engine.program} needs; change it")
+
+    def _by_name(self) -> dict[str, str]:
+        """The variables that the engine takes from its own environment.
+
+        They are the secrets, which are in no file, and what a line of an env file cannot hold.
+        """
+        return {
+            name: value
+            for name, value in self.launch.environment.items()
+            if name in self.launch.record.spec.secrets or not _fits_a_line(value)
+        }
+
+    def _write_variables(self) -> None:
+        """A file keeps the values out of the process list."""
+        by_name = self._by_name()
+        lines = [
+            name if name in by_name else f"{name}={value}"
+            for name, value in self.launch.environment.items()
+        ]
+        write_whole(self.launch.file(_VARIABLES), [f"{line}\n".encode() for line in lines])
+
+    def _published(self) -> list[tuple[int, int]]:
+        """Pairs of a port of this machine and the container's. The host's network needs none."""
+        launch, spec = self.launch, self.launch.record.spec
+        has_other_machines = spec.node_count > 1 and launch.nodes_here == 1
+        if has_other_machines or re.search(_HOST_NETWORK, " ".join(self._engine.arguments)):
+            return []
+        pairs = (each.split(":") for each in spec.ports)
+        return [(int(here), int(there)) for here, there in pairs]
+
+    def _publish(self) -> None:
+        """Start a process that relays this user's connections for as long as this process lives.
+
+        The engine's own `--publish` would serve every user of the machine.
+        """
+        if not self._published():
+            return
+        listeners, relays = [], []
+        for here, there in self._published():
+            try:
+                listeners.append(ports.listen(here))
+            except OSError as problem:
+                cure = f"choose another in `ports`, as in {here + 1}:{there}"
+                raise OSError(f"port {here} cannot be used ({problem.strerror}); {cure}") from None
+            inside = ["sh", "-c", _RELAY, str(there), _BASH_RELAY]
+            command = [self._engine.program, "exec", "--interactive", self.launch.label, *inside]
+            relays.append((listeners[-1].fileno(), command))
+        ended, alive = os.pipe()
+        os.set_inheritable(alive, True)
+        subprocess.Popen(
+            python_command([sys.executable, "-IS"], ports.__name__, json.dumps(relays)),
+            stdin=ended,
+            stderr=subprocess.DEVNULL,
+            pass_fds=[listener.fileno() for listener in listeners],
+            env=self._outer,
+        )
 
     def program(self) -> tuple[list[str], dict[str, str]]:
         launch, daemon = self.launch, Daemon(**self.launch.staged.daemon)
@@ -104,12 +190,10 @@ class Container(Enclosure):
         words += [f"--label=farside.job={launch.record.id}", f"--cidfile={launch.file(CONTAINER)}"]
         words.append(f"--label={engine.owner_label(launch.home)}")
         words += [f"--workdir={launch.record.cwd}", "--env=TINI_KILL_PROCESS_GROUP=1"]
-        # A secret goes by name, from the environment, and so is in no process list.
-        words += [f"--env={name}" for name in spec.secrets]
-        words += [f"--env={n}={v}" for n, v in launch.environment.items() if n not in spec.secrets]
+        words.append(f"--env-file={launch.file(_VARIABLES)}")
         words += [*self._engine.arguments, str(launch.staged.image), *launch.command()]
         mark = {"FARSIDE_ATTEMPT_DIR": launch.environment["FARSIDE_ATTEMPT_DIR"]}
-        return [self._engine.program, *words], {**self._outer, **mark}
+        return [self._engine.program, *words], {**self._outer, **self._by_name(), **mark}
 
     def visit(self, command: Sequence[str], *, terminal: bool) -> tuple[list[str], dict[str, str]]:
         deadline = time.monotonic() + 30  # A job runs from a moment before its container does.
@@ -121,10 +205,13 @@ class Container(Enclosure):
         shell = ["sh", "-c", "command -v bash >/dev/null && exec bash; exec sh"]
         return [*words, self.launch.label, *(command or shell)], dict(self._outer)
 
-    def address(self) -> str:
+    def address(self, port: int) -> tuple[str, int]:
+        for here, there in self._published():
+            if there == port:
+                return ports.LOOPBACK, here
         words = "container", "inspect", "--format={{json .NetworkSettings}}", self.launch.label
         said = engine.ask(self._engine, *words, environment=self._outer).stdout
-        return next(iter(re.findall(r'"IPAddress":"([\d.]+)"', said)), "localhost")
+        return next(iter(re.findall(r'"IPAddress":"([\d.]+)"', said)), "localhost"), port
 
     def _state(self) -> dict[str, Any]:
         """Empty if there is no such container."""
@@ -168,6 +255,7 @@ class Container(Enclosure):
                     break
                 time.sleep(0.5)
         with contextlib.suppress(OSError):
+            discard(self.launch.file(_VARIABLES))
             remove_tree(self.launch.file(HOME))
         return (128 - code if 128 < code < 128 + signal.NSIG else code), ending
 

@@ -47,9 +47,9 @@ class Enclosure:
         environment = self.launch.environment
         return list(command or [environment.get("SHELL", "sh")]), environment
 
-    def address(self) -> str:
-        """At which this machine reaches the job's ports."""
-        return "localhost"
+    def address(self, port: int) -> tuple[str, int]:
+        """Where this machine reaches one of the job's ports."""
+        return "localhost", port
 
     def signal(self, leader: int, *numbers: int) -> bool:
         """Signal all of the job. False if it cannot be reached yet."""
