@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from support import git, write
@@ -180,3 +181,72 @@ def test_a_name_means_this_projects_job(user, monkeypatch):
     assert run.stdout == "first\n"
     assert f"prepare is job {ids['first']}" in run.stderr
     assert farside.job("prepare").id == ids["first"]
+
+
+def test_a_path_comes_back_as_the_callers(servers):
+    git("init", "-q")
+    path = write("data.txt", "abc").absolute()
+
+    def sizes(path):
+        return {path: path.stat().st_size, Path("new.txt").resolve(): 0}
+
+    found = farside.task(sizes, on=servers.target("far", "ssh://host-a"), packages=[]).run(path)
+    assert found == sizes(path)
+
+
+def test_a_study_in_memory_is_refused_with_a_form_that_works(home):
+    import optuna
+
+    objective = farside.task(lambda trial: trial.suggest_float("lr", 0, 1), name="objective")
+    study = optuna.create_study()
+    with pytest.raises(farside.SpecError, match=r"lambda trial: .*\.run\(trial.suggest_float"):
+        study.optimize(objective.run, n_trials=1)
+    double = farside.task(lambda lr: 2 * lr)
+    study.optimize(lambda trial: double.run(trial.suggest_float("lr", 1e-5, 1e-1)), n_trials=1)
+    assert study.best_value == 2 * study.best_params["lr"]
+    stored = optuna.create_study(storage=f"sqlite:///{os.path.abspath('../study.db')}")
+    stored.optimize(objective.run, n_trials=1)
+    assert stored.best_params == {"lr": stored.best_value}
+
+
+def test_a_copy_of_the_script_makes_the_same_call(user):
+    """This is how Lightning starts its other ranks."""
+    script = """
+        import os, subprocess, sys, farside
+
+        def work(name):
+            if "RANK" in os.environ:
+                return print(name, "from rank", os.environ["RANK"], sys.argv[1:])
+            main = sys.modules["__main__"].__spec__.name
+            subprocess.run([sys.executable, "-m", main, "--flag"], env={**os.environ, "RANK": "1"})
+            return "rank 0"
+
+        print(farside.task(work).run("hello"))
+        """
+    assert user.script(script).stdout == "hello from rank 1 ['--flag']\nrank 0\n"
+
+
+@pytest.mark.slow
+def test_lightnings_exit_on_sigterm_is_no_success(home):
+    pytest.importorskip("lightning")
+
+    def train():
+        import lightning
+        import torch
+
+        class Model(lightning.LightningModule):
+            def __init__(self):
+                super().__init__()
+                self.layer = torch.nn.Linear(1, 1)
+
+            def training_step(self, batch):
+                os.kill(os.getpid(), signal.SIGTERM)
+                return self.layer(batch).sum()
+
+            def configure_optimizers(self):
+                return torch.optim.SGD(self.parameters())
+
+        trainer = lightning.Trainer(max_epochs=3, logger=False, enable_checkpointing=False)
+        trainer.fit(Model(), torch.utils.data.DataLoader(torch.ones(4, 1)))
+
+    assert farside.task(train).submit().wait().reason == "preempted"

@@ -3,7 +3,10 @@
 The names in `__all__` are the public interface. Every submodule but `testing` is private.
 """
 
+import time as _time
+
 __version__ = "0.1.0"
+_IMPORTED_AT = _time.time()
 
 # Names load on first use, so that `import farside` costs next to nothing (not even `typing`).
 TYPE_CHECKING = False

@@ -99,6 +99,19 @@ def _refuse_generator(function: Callable[..., Any], title: str) -> None:
         )
 
 
+def _check_trial(trial: Any, title: str, *, is_copied: bool) -> None:
+    """Refuse a trial of Optuna's whose study would not hear what the job suggests."""
+    storage = getattr(trial.storage, "_backend", trial.storage)  # Behind a cache, or a journal.
+    kind = type(storage).__name__
+    is_in_a_file = "File" in kind or str(getattr(storage, "url", "")).startswith("sqlite")
+    if kind == "InMemoryStorage" or (is_in_a_file and is_copied):
+        raise SpecError(
+            "The job would get a copy of Optuna's trial, and the study would never learn its "
+            "parameters. Suggest them here, and pass the values: `study.optimize(lambda trial: "
+            f'{title}.run(trial.suggest_float("lr", 1e-5, 1e-1)))`. Or use `farside.sweep`.'
+        )
+
+
 def _logging() -> dict[str, Any] | None:
     if "logging" not in sys.modules:
         return None
@@ -118,21 +131,30 @@ def function_payload(
     function: Callable[..., Any], batch: Batch, cwd: str, python_path: str
 ) -> Payload:
     """`python_path` is the PYTHONPATH that the job's options set, or empty."""
+    from farside.client.script_state import script_state
     from farside.runner.pickling import code_within
 
     plain, title = _plain(function), title_of(function)
     _refuse_generator(function, title)
     sent = _pickle(function, lambda: [(f"the callable `{title}`", function)])
     code, modules, shared, own = set(sent.code), set(sent.modules), sent.parcel.chunks(), []
+    trials = list(sent.trials)
     for calls in batch:
         pickler = _pickle(calls, functools.partial(_argument_holders, function, calls))
         code.update(pickler.code)
         modules |= pickler.modules
+        trials += pickler.trials
         own.append({ARGUMENTS: pickler.parcel.chunks()})
         check_pickles(sum(memoryview(chunk).nbytes for chunk in (*shared, *own[-1][ARGUMENTS])))
     if isinstance(plain, FunctionType):
         code.add(plain.__code__)
     code = {inner for outer in code for inner in code_within(outer)}
+    state = script_state([*modules, *(name for each in code for name, _ in _imports(each))])
+    if state.early or state.late:
+        sent = _pickle(state.around(function), list)
+        shared = sent.parcel.chunks()
+        code |= {inner for outer in sent.code for inner in code_within(outer)}
+        modules |= sent.modules | state.modules
     names = words_of(" ".join([*modules, *(name for each in code for name in each.co_names)]))
     texts = " ".join(map(_texts, code))
     configures = any(map(_sets_variables, code)) and re.search(SETTINGS, texts)
@@ -147,6 +169,8 @@ def function_payload(
     }
 
     def call(frozen: Frozen, spec: JobSpec) -> Call:
+        for trial in trials:
+            _check_trial(trial, title, is_copied=frozen.code.copied)
         own = any(module.partition(".")[0] in frozen.modules for module in spec.named_preloads)
         # A project's own numpy.py or secrets.py must win over what a library would have loaded.
         shadows = fork_safe(frozen.modules) or frozen.modules & sys.stdlib_module_names
@@ -165,4 +189,4 @@ def function_payload(
 
     quoted = sorted({each.co_filename for each in code})
     leads = Leads([*path, cwd], path, names | words_of(texts), imported, quoted=quoted)
-    return Payload(title, leads, [None] * len(batch), own, {FUNCTION: shared}, call)
+    return Payload(title, leads, [None] * len(batch), own, {FUNCTION: shared}, call, state.notes)

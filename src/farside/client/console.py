@@ -12,6 +12,7 @@ from collections.abc import Iterable
 from typing import TextIO
 
 from farside.client.handle import Handle, Tail
+from farside.client.kernel import is_shutting_down
 from farside.client.tracking import follow, stop_all
 from farside.model.receipt import advice, used
 from farside.model.status import State, Status
@@ -158,6 +159,9 @@ def attach(handle: Handle, relay: Relay) -> Status:
         relay.say(announcement(handle))
         return stream(handle, tail, relay)
     except KeyboardInterrupt:
+        if is_shutting_down():
+            relay.say(f"job {handle.id} goes on; farside.job({handle.id!r}) finds it again")
+            raise
         try:
             relay.say(f"cancelling job {handle.id}; interrupt again to stop waiting for it")
         finally:  # Even if nobody is left to hear that.

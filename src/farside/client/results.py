@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import Any, BinaryIO, NamedTuple
 
 from farside.client.handle import Handle
+from farside.client.kernel import show_pictures
 from farside.client.targets import needing_room
 from farside.model.errors import Error, JobCancelled, JobFailed, OutOfMemory, TargetError
 from farside.model.status import Reason, State, Status
@@ -110,9 +111,14 @@ def _stored(
         )
         error.__cause__ = problem
         return [Outcome(error=error)] * calls
-    return [
-        Outcome(entry[1])
-        if entry[0] == "returned"
-        else Outcome(error=_exception(handle, status, *entry[2:]))
-        for entry in stored
-    ]
+    found = []
+    for kind, *entry in stored:
+        if kind == "returned":
+            value, *pictures = entry
+            found.append(Outcome(value))
+        else:
+            _, trace, pickled, *pictures = entry
+            found.append(Outcome(error=_exception(handle, status, trace, pickled)))
+        if pictures:
+            show_pictures(pictures[0])
+    return found

@@ -71,7 +71,7 @@ def _read(path: str) -> tuple[Mentions, list[str]]:
     return mentions(text), [path]
 
 
-_mentions_in = Memo(_read)
+mentions_in = Memo(_read)
 
 
 def _python_files(package: str) -> Iterator[str]:
@@ -105,7 +105,7 @@ class Survey:
             file, sure = todo.pop()
             if self.files.get(file) not in (sure, True):
                 self.files[file], folder = sure, os.path.dirname(file)
-                found = _mentions_in(file)
+                found = mentions_in(file)
                 for name, always in found.modules.items():
                     todo += self._files_of(name, sure and always, folder)
                 for name in found.scripts:  # That it may run.

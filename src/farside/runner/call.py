@@ -1,7 +1,8 @@
 """Calls a job's function, in the job's own process, and stores how each call came out.
 
 The result is a list with an entry for each call: `("returned", value)`, or
-`("raised", summary, traceback, pickled exception or None)`.
+`("raised", summary, traceback, pickled exception or None)`. If the call drew figures for a
+notebook, a list of PNGs follows in its entry.
 """
 
 from __future__ import annotations
@@ -67,6 +68,27 @@ def define_again(main: dict[str, Any]) -> None:
             _load(folder / name, main)
 
 
+def call_again(main: dict[str, Any]) -> None:
+    """Make the job's calls as one more rank. The job's own process stores the result."""
+    folder, _ = _folders()
+    call = folder.record().call
+    assert call is not None
+    sys.argv[:1] = call.argv[:1]
+    _set_up(call)
+    function = _load(folder / FUNCTION, main)
+    for args, kwargs in _load(folder / ARGUMENTS, main):
+        _call(function, args, kwargs)
+
+
+def _call(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    value = function(*args, **kwargs)
+    if isinstance(value, types.CoroutineType):
+        import asyncio
+
+        return asyncio.run(value)
+    return value
+
+
 def _raised(error: BaseException) -> Outcome:
     frames = error.__traceback__
     while frames and frames.tb_frame.f_globals is globals():
@@ -101,11 +123,7 @@ def _is_from_sigterm(request: SystemExit) -> bool:
 def _outcome(function: Callable[..., Any], args: Any, kwargs: Any) -> Outcome:
     pid = os.getpid()
     try:
-        value = function(*args, **kwargs)
-        if isinstance(value, types.CoroutineType):
-            import asyncio
-
-            value = asyncio.run(value)
+        value = _call(function, args, kwargs)
     except SystemExit as request:
         if request.code or os.getpid() != pid:
             raise
@@ -119,6 +137,12 @@ def _outcome(function: Callable[..., Any], args: Any, kwargs: Any) -> Outcome:
     if os.getpid() != pid:  # A child that the function forked has no say in the result.
         sys.exit(0)
     return "returned", value
+
+
+def _with_pictures(outcome: Outcome) -> Outcome:
+    figures = sys.modules.get("farside.runner.figures")
+    pictures = figures and figures.take()
+    return (*outcome, pictures) if pictures else outcome
 
 
 def _picklable(outcome: Outcome) -> Outcome:
@@ -145,18 +169,11 @@ def own_folder(record: Record) -> str:
     return foreman.split()
 
 
-def run(call: Call, into: str) -> int:
-    """Make the job's calls, and return the status that its process should exit with."""
-    folder, attempt = _folders()
-    sys.argv = list(call.argv)
+def _set_up(call: Call) -> None:
+    """Take on the submitter's import path and logging."""
     path = relocation.relocated_import_path(list(call.path))
     own = os.environ.get("FARSIDE_PATH")  # Set for any Python but the submitter's.
     sys.path[:] = dict.fromkeys([*own.split(os.pathsep), *sys.path]) if own else path
-    main = sys.modules["__main__"] = types.ModuleType("__main__")
-    # `multiprocessing` runs this module in a spawned child, in place of the submitting script.
-    main.__spec__ = ModuleSpec("farside.runner.spawned", None)
-    if "__mp_main__" in sys.modules:
-        sys.modules["__mp_main__"] = main
     if level := os.environ.get("FARSIDE_LOG_LEVEL"):
         import logging
 
@@ -165,6 +182,18 @@ def run(call: Call, into: str) -> int:
         from farside.runner.loggers import configure
 
         configure(call.logging)
+
+
+def run(call: Call, into: str) -> int:
+    """Make the job's calls, and return the status that its process should exit with."""
+    folder, attempt = _folders()
+    sys.argv = list(call.argv)
+    _set_up(call)
+    main = sys.modules["__main__"] = types.ModuleType("__main__")
+    # `multiprocessing` runs this module in a spawned child, in place of the submitting script.
+    main.__spec__ = ModuleSpec("farside.runner.spawned", None)
+    if "__mp_main__" in sys.modules:
+        sys.modules["__mp_main__"] = main
     before, finished = set(fork_safe(sys.modules)), time.time()
 
     def fail(reason: Reason, message: str, trace: str) -> None:
@@ -186,7 +215,7 @@ def run(call: Call, into: str) -> int:
         fail(Reason.SETUP, _version_clash(folder) or message, trace)
         return EXIT_REFUSED
     try:
-        outcomes = [_outcome(function, args, kwargs) for args, kwargs in calls]
+        outcomes = [_with_pictures(_outcome(function, args, kwargs)) for args, kwargs in calls]
     except _Terminated:
         finished = time.time()
         fail(Reason.PREEMPTED, "SIGTERM made it exit before its function had returned.", "")
@@ -201,7 +230,7 @@ def run(call: Call, into: str) -> int:
     if (used := set(fork_safe(sys.modules))) - before:
         with contextlib.suppress(OSError):
             write_json(f"{attempt}/{IMPORTED}", sorted(used))
-    for _, summary, trace, _ in (outcome for outcome in outcomes if outcome[0] == "raised"):
+    for _, summary, trace, *_ in (outcome for outcome in outcomes if outcome[0] == "raised"):
         fail(Reason.EXCEPTION, f"Raised {summary}", trace)
         return 1
     return 0

@@ -31,6 +31,7 @@ _DEFINITIONS = (
     functools.cached_property,
     functools.singledispatchmethod,
 )
+_SPECIAL_MODULES = ("pathlib", "pathlib._local", "loguru._logger", "optuna.trial._trial")
 
 
 def _find(module: str, qualname: str) -> Any:
@@ -86,7 +87,9 @@ def _send_by_value_unless_importable(module: types.ModuleType) -> None:
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     """Pickles one value into `parcel`, and notes the code and the modules that it meets."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, is_result: bool = False) -> None:
+        self._is_result = is_result and relocation.is_moved()
+        self.trials: list[Any] = []  # Optuna's.
         self.parcel = Parcel()
         super().__init__(self.parcel, protocol=5, buffer_callback=self.parcel.set_aside)
         self.code: list[types.CodeType] = []
@@ -108,12 +111,28 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         elif type(thing) is getattr(sys.modules.get("torch"), "Tensor", None):
             self.modules.add("torch")
             return reducers.reduce_tensor(thing)
+        elif type(thing).__module__ in _SPECIAL_MODULES:
+            return self._reduce_special(thing)
         elif thing is dataclasses.MISSING:
             return getattr, (dataclasses, "MISSING")
         elif isinstance(thing, _DEFINITIONS) or hasattr(type(thing), "_by_value"):
             return self._reduce_definition(thing)
         elif callable(thing) and isinstance(module := getattr(thing, "__module__", None), str):
             self.modules.add(module)  # Compiled functions, which go by name.
+        return NotImplemented
+
+    def _reduce_special(self, thing: Any) -> Any:
+        """Paths, and the objects of libraries that lean on the state of their process."""
+        kind = type(thing).__name__
+        if kind == "PosixPath" and self._is_result:
+            return type(thing), (relocation.callers_path(str(thing)),)
+        if kind == "Logger" and thing._core is sys.modules["loguru"].logger._core:
+            from farside.runner.library_state import loguru_logger
+
+            self.modules.add("loguru")
+            return loguru_logger, (thing._options,)
+        if kind == "Trial":
+            self.trials.append(thing)
         return NotImplemented
 
     def _reduce_definition(self, thing: Any) -> Any:
@@ -123,7 +142,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         decorated = named is not thing and getattr(named, "__wrapped__", None) is thing
         by_value = module == "__main__" or module in cloudpickle.list_registry_pickle_by_value()
         if module == "__main__" and (named is thing or decorated) and "." not in thing.__qualname__:
-            self.from_main.setdefault(thing.__qualname__, thing)
+            # In a tuple, it takes its name only if the job has no use for the decorated one.
+            self.from_main.setdefault(thing.__qualname__, (thing,) if decorated else thing)
         if (decorated or named is thing) and not by_value:
             self.modules.add(module)
         if decorated and not by_value:
@@ -134,6 +154,11 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             if (reduced := reducers.reduce_decorated(thing)) is not NotImplemented:
                 return reduced
         reduced = super().reducer_override(thing)
+        if isinstance(thing, types.FunctionType) and reduced is not NotImplemented:
+            library = reducers.wrapping_library(thing)
+            if library:
+                self.modules.add(library)
+                return reducers.with_globals_of(library, reduced)
         if isinstance(thing, type) and reduced is not NotImplemented and len(reduced) == 6:
             if module == "__main__":
                 self._note_annotations(thing)
@@ -158,7 +183,8 @@ class _MainGlobals(dict):  # type: ignore[type-arg]
 
 
 def dump(value: object) -> Parcel:
-    pickler = Pickler()
+    """Pickle a job's result, or check that a value can be pickled."""
+    pickler = Pickler(is_result=True)
     pickler.dump(value)
     return pickler.parcel
 
@@ -207,7 +233,9 @@ def load_in_job(file: BinaryIO, main: dict[str, Any]) -> Any:
     value = unpickler.load()
     while definitions := unpickler.load():
         for name, thing in definitions.items():
-            if getattr(main.get(name), "__wrapped__", None) is not thing:
+            if type(thing) is tuple:
+                main.setdefault(name, thing[0])
+            elif getattr(main.get(name), "__wrapped__", None) is not thing:
                 main[name] = thing
     for name, lines in unpickler.load().items():
         linecache.cache[name] = (0, None, lines, name)

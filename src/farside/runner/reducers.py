@@ -10,6 +10,7 @@ import contextlib
 import copyreg
 import enum
 import functools
+import importlib
 import sys
 import weakref
 from collections.abc import Callable
@@ -124,8 +125,45 @@ def _register(dispatcher: Any, registry: dict[type, Any]) -> None:
         dispatcher.register(kind, function)
 
 
+def _torch_compiler(thing: Any) -> Any:
+    """The decorator that `torch.compile` made this function with, which has its options."""
+    if getattr(thing, "__globals__", {}).get("__name__") != "torch._dynamo.eval_frame":
+        return None
+    cells = dict(zip(thing.__code__.co_freevars, thing.__closure__ or ()))
+    is_compiled = "self" in cells and hasattr(thing, "_torchdynamo_orig_callable")
+    return cells["self"].cell_contents if is_compiled else None
+
+
+def _module_globals(name: str) -> dict[str, Any]:
+    return vars(importlib.import_module(name))
+
+
+class _GlobalsOf:
+    def __init__(self, module: str) -> None:
+        self._module = module
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _module_globals, (self._module,)
+
+
+def wrapping_library(function: Any) -> str | None:
+    """The installed module whose decorator made this function, under the name of another."""
+    name = function.__globals__.get("__name__")
+    is_installed = "-packages/" in str(getattr(sys.modules.get(name), "__file__", ""))
+    return name if is_installed and name not in (function.__module__, "__main__") else None
+
+
+def with_globals_of(library: str, reduced: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Amend cloudpickle's recipe for a function, to use a library's globals and not copies."""
+    make, (code, _, *arguments), (attributes, slots), *rest = reduced
+    slots = {**slots, "__globals__": {}}
+    return make, (code, _GlobalsOf(library), *arguments), (attributes, slots), *rest
+
+
 def reduce_decorated(thing: Any) -> Any:
-    """The decorators of `functools`, which hold locks and weak references."""
+    """The decorators of `functools` and `torch.compile`, which hold locks and weak references."""
+    if compiler := _torch_compiler(thing):
+        return compiler, (thing._torchdynamo_orig_callable,)
     if isinstance(thing, Cached):
         return _cached, (thing.__wrapped__, dict(thing.cache_parameters()))
     if type(thing) is functools.cached_property:

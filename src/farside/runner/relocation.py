@@ -10,6 +10,8 @@ from typing import Any
 
 from farside.runner.files import within
 
+_originals: dict[str, str] = {}  # Of the paths among the function's arguments and globals.
+
 
 @cache
 def _copy() -> tuple[str, list[str]]:
@@ -60,7 +62,18 @@ def _is_local_jobs_own(work: str, path: str, folders: bool) -> bool:
 def relocated_path(*parts: str) -> os.PathLike[str]:
     from pathlib import Path
 
-    return Path(relocated(os.path.join(*parts or ["."]), folders=False))
+    original = os.path.join(*parts or ["."])
+    path = relocated(original, folders=False)
+    _originals[path] = original
+    return Path(path)
+
+
+def callers_path(path: str) -> str:
+    """What a path that the job returns is called where the job was submitted."""
+    prefix, _ = _copy()
+    if prefix and within(path, prefix):
+        return path.removeprefix(prefix) or "/"
+    return _originals.get(path, path)
 
 
 def relocated_import_path(entries: list[str]) -> list[str]:

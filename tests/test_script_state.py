@@ -1,0 +1,159 @@
+"""A function's job gets what its script set up around it, in its modules and in libraries."""
+
+import textwrap
+
+import pytest
+from support import write
+
+MODEL = """
+    import dataclasses, os
+
+    LR = 0.001
+    WIDTH = int(os.environ.get("WIDTH", "8"))
+    PARAMS = {"depth": 1, "act": "relu"}
+    PLACE = "here"
+    if "FARSIDE_JOB_ID" in os.environ:
+        PLACE = "in a job"
+    SEED = 0
+
+    @dataclasses.dataclass
+    class Config:
+        decay: float = 0.0
+
+    config = Config()
+
+    def set_seed(seed):
+        global SEED
+        SEED = seed
+
+    def loss():
+        return "mse"
+
+    def train():
+        return LR, WIDTH, PARAMS, config.decay, SEED, loss()
+
+    def place():
+        return PLACE
+    """
+
+
+def both(user, setup, call="work", status=0):
+    """What a plain call gives after some set-up, and what its job gives."""
+    lines = [f"print({call}())", f"print(farside.task({call}).run())"]
+    script = "\n".join([textwrap.dedent(setup), "import farside", *lines])
+    done = user.script(script, status=status)
+    return done.stderr if status else done.stdout.splitlines()
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        "model.LR = 0.1",
+        "model.WIDTH *= 2",
+        "model.PARAMS['depth'] = 3",
+        "model.PARAMS.update(act='gelu')",
+        "model.config.decay = 0.5",
+        "from model import config; config.decay = 0.5",
+        "setattr(model, 'LR', 0.1)",
+        "model.set_seed(7)",
+        "model.loss = lambda: 'l1'",
+    ],
+)
+def test_a_change_to_a_module_reaches_the_job(user, change):
+    write("model.py", MODEL)
+    plain, job = both(user, f"import model\n{change}", "model.train")
+    assert plain == job != "(0.001, 8, {'depth': 1, 'act': 'relu'}, 0.0, 0, 'mse')"
+
+
+@pytest.mark.parametrize(
+    ("setup", "rate"),
+    [
+        ("import model; model.LR = 0.1\nimport trainer", "0.1"),
+        ("import model, trainer\nmodel.LR = 0.1", "0.001"),
+    ],
+)
+def test_a_change_keeps_its_place_among_the_imports(user, setup, rate):
+    write("model.py", MODEL)
+    write("trainer.py", "from model import LR\ndef rate(): return LR")
+    assert both(user, setup, "trainer.rate") == [rate, rate]
+
+
+def test_what_a_module_computes_is_computed_in_the_job(user):
+    write("model.py", MODEL)
+    assert both(user, "import model", "model.place") == ["here", "in a job"]
+
+
+def test_an_edit_after_the_import_is_not_undone(user):
+    write("model.py", MODEL)
+    setup = """
+        import farside, model, pathlib
+        path = pathlib.Path("model.py")
+        path.write_text(path.read_text().replace("0.001", "0.25"))
+        work = lambda: model.train()[0]
+        """
+    assert both(user, setup) == ["0.001", "0.25"]
+
+
+def test_a_change_that_cannot_travel_is_refused_by_name_if_the_job_needs_it(user):
+    write("model.py", MODEL)
+    setup = "import model, threading\nmodel.lock = threading.Lock()\nwork = lambda: 1"
+    assert "this script has set `model.lock`" in both(user, setup, "model.train", status=1)
+    assert both(user, setup) == ["1", "1"]
+
+
+def test_loguru_writes_to_the_scripts_sinks(user):
+    pytest.importorskip("loguru")
+    write("part.py", "from loguru import logger\ndef work(): logger.info('from a module')")
+    script = """
+        import farside, part
+        from loguru import logger
+
+        logger.remove()
+        logger.add("run.log", format="{message} {extra}", mode="w", enqueue=True)
+        bound = logger.bind(run=1)
+
+        def work():
+            bound.info("from the function")
+            part.work()
+
+        logger.info("from the script")
+        logger.complete()
+        farside.task(work).run()
+        """
+    assert "from the" not in user.script(script).stderr
+    with open("run.log") as log:
+        lines = log.read().splitlines()
+    assert lines == ["from the script {}", "from the function {'run': 1}", "from a module {}"]
+
+
+SETTINGS = {
+    "torch": """
+        import torch
+        torch.set_default_dtype(torch.float64)
+        torch.set_float32_matmul_precision("high")
+        torch.use_deterministic_algorithms(True)
+        torch.backends.cudnn.benchmark = True
+
+        def work():
+            flags = torch.are_deterministic_algorithms_enabled(), torch.backends.cudnn.benchmark
+            return torch.ones(1).dtype, torch.get_float32_matmul_precision(), flags
+        """,
+    "jax": """
+        import jax
+        jax.config.update("jax_enable_x64", True)
+        work = lambda: jax.numpy.ones(1).dtype
+        """,
+    "omegaconf": """
+        from omegaconf import OmegaConf
+        OmegaConf.register_new_resolver("twice", lambda number: 2 * number)
+        work = lambda: OmegaConf.create({"size": "${twice:4}"}).size
+        """,
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("library", SETTINGS)
+def test_a_librarys_settings_hold_in_the_job(user, library):
+    pytest.importorskip(library)
+    plain, job = both(user, SETTINGS[library])
+    assert plain == job
