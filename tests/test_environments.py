@@ -17,7 +17,6 @@ from farside.client.targets import current_home
 from farside.pack.declared import from_option
 from farside.pack.environment import Chooser
 from farside.pack.indexes import user_indexes
-from farside.runner.files import read_json
 from farside.staging.indexes import Indexes
 
 VERSIONS = "import sys; print(*(__import__(name).VERSION for name in sys.argv[1:]))"
@@ -57,8 +56,7 @@ def in_docker(user, *words, **options):
 
 def chosen(*packages, gpu=False):
     chooser = Chooser(current_home(), from_option(packages, os.getcwd()), os.getcwd())
-    blob = chooser.store(gpu=gpu, linux=True, like_here=False)
-    return read_json(f"{current_home().blobs}/{blob}")
+    return chooser.choose(gpu=gpu, linux=True, like_here=False)._asdict()
 
 
 def test_packages_are_added_to_this_python(wheels, home):

@@ -2,6 +2,8 @@
 
 import json
 import os
+import re
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -10,6 +12,7 @@ from support import git, write
 import farside
 from farside.client.commands import command_payload
 from farside.client.targets import current_home
+from farside.model.environment import name_of
 from farside.model.record import Destination
 from farside.model.spec import parse_options, spec_of
 from farside.pack.imports import mentions
@@ -175,3 +178,56 @@ def test_a_file_is_never_taken_for_a_packages_name(home, name):
     write("s.py", "import numpy\n")
     with pytest.raises(farside.SpecError, match=f"cannot read packages from {name}"):
         farside.command("true", packages=name).submit()
+
+
+def test_an_exclamation_mark_takes_back_what_git_ignores(project):
+    write(".gitignore", "*.pkl\ndata/\n")
+    for name in ("vocabulary.pkl", "sub/vocabulary.pkl", "sub/main.py", "other.pkl"):
+        write(name, "")
+    for name in ("data/labels/a.txt", "data/images/a.png", "data/vocabulary.pkl"):
+        write(name, "")
+    assert not [name for name in travelling() if name.endswith(".pkl")]
+    Path(".farsideignore").write_bytes("!vocabulary.pkl\r\n!data/labels/\r\n".encode("utf-8-sig"))
+    added = {name for name in travelling() if name.endswith((".pkl", ".txt", ".png"))}
+    assert added == {"vocabulary.pkl", "sub/vocabulary.pkl", "data/labels/a.txt"}
+
+
+def preview(code):
+    write("main.py", code)
+    leads = command_payload(["main.py"], [[((), {})]], os.getcwd(), os.environ).leads
+    to = Destination(copied=True, other_python=True, bare=True)
+    return Luggage(current_home(), os.getcwd(), leads, spec_of({}), to).preview()
+
+
+@pytest.mark.parametrize(
+    ("library", "code", "companion"),
+    [
+        ("hydra_colorlog", "import hydra", "hydra-colorlog"),
+        ("pyarrow", "import pandas", "pyarrow"),
+        ("fsspec", "import fsspec", "aiohttp"),
+        ("sklearn", "from sklearn import datasets; datasets.load_iris(as_frame=True)", "pandas"),
+        ("torch", "from torch.utils.tensorboard import SummaryWriter", "tensorboard"),
+        ("accelerate", "from transformers import Trainer", "accelerate"),
+    ],
+)
+def test_what_a_library_loads_by_itself_comes_too(project, library, code, companion):
+    if not find_spec(library):
+        pytest.skip(f"needs {library}")
+    assert companion in map(name_of, preview(code).environment.optional)
+
+
+def test_no_large_framework_or_test_tool_comes_on_a_guess(project):
+    environment = preview("import optuna, pandas, sklearn").environment
+    assert not {"torch", "jax", "pytest", "mypy"} & set(map(name_of, environment.optional))
+
+
+def test_a_plan_lists_the_packages_and_files_and_stores_nothing(project, engines, home, user):
+    write("main.py", "import tqdm")
+    write("id_ed25519", "")
+    text = user.farside("plan", "--on", "docker", "main.py").stdout
+    assert re.search(r"(?m)^packages +tqdm==", text)
+    assert re.search(r"(?m)^files +2 files, 11 B: main.py, pyproject.toml$", text)
+    assert "credentials: id_ed25519" in text
+    planned = user.json("plan", "--on", "docker", "main.py")
+    assert planned["files"][0] == {"path": "main.py", "size": 11}
+    assert not (home / "blobs").exists()

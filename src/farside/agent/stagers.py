@@ -19,7 +19,7 @@ from farside.runner.files import append, json_line, json_lines
 from farside.runner.folder import OUTPUT, in_attempt
 from farside.runner.launch import python_command
 from farside.runner.output import note
-from farside.runner.stage import Staged
+from farside.runner.stage import Staged, left_out_of
 
 _AT_ONCE = 4
 _REMEMBERED = 64
@@ -118,7 +118,9 @@ class Stagers:
     def _finish(self, key: str, stager: _Stager) -> None:
         if self._wanted.get(key) is stager:
             del self._wanted[key]
-        if isinstance(outcome := stager.outcome, Staged):
+        outcome = stager.outcome
+        # Packages that were left out are tried again for the next job.
+        if isinstance(outcome, Staged) and not left_out_of(outcome.environment):
             self._done = dict([*self._done.items(), (key, outcome)][-_REMEMBERED:])
         for job in list(stager.jobs.values()):
             job.staged = outcome if isinstance(outcome, Staged) else None

@@ -13,7 +13,7 @@ from farside.pack.needs import words_of
 from farside.pack.snapshot import Frozen, Leads, freeze
 
 if TYPE_CHECKING:
-    from farside.pack.luggage import Luggage
+    from farside.pack.luggage import Luggage, Preview
 
 
 def pack(at: Placement, leads: Leads, kept: Code | None = None) -> Frozen:
@@ -37,6 +37,16 @@ def pack(at: Placement, leads: Leads, kept: Code | None = None) -> Frozen:
     if not all(map(find_spec, leads.packages)):
         raise SpecError(missing_extra("notebook", "Running a notebook here"))
     return frozen
+
+
+def preview(at: Placement, leads: Leads) -> Preview | None:
+    """What `pack` would send. None for a job that has this machine's own files and packages."""
+    to = at.offer.destination
+    if not (to.copied or to.other_python or at.spec.packages):
+        return None
+    from farside.pack.luggage import Luggage
+
+    return Luggage(at.home, at.cwd, leads, at.spec, to).preview()
 
 
 def repack(at: Placement, old: Record) -> Frozen:

@@ -2,14 +2,22 @@
 
 from __future__ import annotations
 
+import os
+import re
 import shlex
-from typing import Any
+from collections import Counter
+from typing import TYPE_CHECKING, Any
 
 from farside.backends.seam import Request
 from farside.client.console import printable, printable_lines
 from farside.model.record import Record
 from farside.model.resources import Resources
-from farside.model.units import format_cost, format_duration, format_size
+from farside.model.units import count_of, format_cost, format_duration, format_size
+
+if TYPE_CHECKING:
+    from farside.pack.luggage import Preview
+
+_MOST_NAMED = 20  # Files and folders, in a plan's text.
 
 
 def what_runs(record: Record) -> dict[str, str]:
@@ -47,10 +55,26 @@ def further_options(record: Record) -> dict[str, str]:
     return {name: figures.get(name) or spelt(value) for name, value in options.items()}
 
 
+def _summary(files: dict[str, int]) -> str:
+    """Their number and size, and their names: where they are many, by folder."""
+    names = list(files)
+    if len(names) > _MOST_NAMED:
+        tops = Counter(re.sub(r"^((?:\.\./)*[^/]+/).*", r"\1", name) for name in names)
+        names = [f"{top} ({count})" if top.endswith("/") else top for top, count in tops.items()]
+    if len(names) > _MOST_NAMED:
+        names = [*names[:_MOST_NAMED], "… (--json lists all)"]
+    return f"{count_of(len(files), 'file')}, {format_size(sum(files.values()))}: {', '.join(names)}"
+
+
 class Plan:
     """Print it to read it. `price` is in USD an hour."""
 
-    def __init__(self, record: Record, request: Request) -> None:
+    def __init__(self, record: Record, request: Request, preview: Preview | None) -> None:
+        environment, files, notes = preview or (None, {}, [])
+        self._packages = list(environment.required) if environment else []
+        self._optional = list(environment.optional) if environment else []
+        self._files = {os.path.relpath(path, record.cwd): size for path, size in files.items()}
+        self._notes = [*request.offer.notes, *notes]
         self._record = record
         self._request = request
         self.target = record.target
@@ -63,8 +87,19 @@ class Plan:
             "place": self._request.offer.place,
             "price": self.price,
             "request": self._request.body,
-            "notes": self._request.offer.notes,
+            "notes": self._notes,
+            "packages": self._packages,
+            "optional_packages": self._optional,
+            "files": [{"path": path, "size": size} for path, size in self._files.items()],
         }
+
+    def _what_travels(self) -> dict[str, str]:
+        rows = {
+            "packages": ", ".join(self._packages),
+            "if possible": ", ".join(self._optional),
+            "files": self._files and _summary(self._files),
+        }
+        return {name: text for name, text in rows.items() if text}
 
     def __repr__(self) -> str:
         record, offer = self._record, self._request.offer
@@ -75,9 +110,10 @@ class Plan:
             "target": f"{record.target} ({offer.place})",
             "resources": str(self.resources),
             **further_options(record),
+            **self._what_travels(),
             "price": f"{format_cost(self.price)} an hour" if self.price else "free",
         }
-        notes = map(printable, offer.notes)
+        notes = map(printable, self._notes)
         if self._request.document:  # So that the platform's own tool can read all of it.
             from farside.pack.documents import yaml_of
 

@@ -18,7 +18,7 @@ from farside.agent.outbox import Letter, Outbox
 from farside.backends.seam import Absent, Supplies
 from farside.client.console import Relay, printable, say, terminals
 from farside.client.handle import Handle
-from farside.client.packing import pack, repack
+from farside.client.packing import pack, preview, repack
 from farside.client.payload import Payload
 from farside.client.placement import Placement
 from farside.client.plan import Plan
@@ -119,7 +119,8 @@ class Submission:
 
     def plan(self, payload: Payload) -> Plan:
         record = self._record(payload, Frozen(Code(self._at.cwd, "")))
-        return Plan(record, self._at.backend.plan([record], self._at.offer))
+        request = self._at.backend.plan([record], self._at.offer)
+        return Plan(record, request, preview(self._at, payload.leads))
 
     def drafts(
         self, payload: Payload, group: str | None = None, parallel: int | None = None

@@ -22,9 +22,9 @@ from farside.pack.indexes import user_indexes
 from farside.pack.kit import kit_key, write_kit
 from farside.runner.copy import Copy
 from farside.runner.files import discard, read_json, remove_tree
-from farside.runner.stage import DEFAULT_PATH
+from farside.runner.stage import DEFAULT_PATH, LEFT_OUT
 from farside.staging.cache import key_of
-from farside.staging.environment import LEFT_OUT, Builder, adopt
+from farside.staging.environment import Builder, adopt
 from farside.staging.places import Host
 from farside.staging.reporter import Reporter
 

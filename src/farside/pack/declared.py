@@ -6,20 +6,21 @@ import json
 import os
 import re
 import shlex
-import subprocess
 import urllib.parse
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from packaging.requirements import InvalidRequirement, Requirement
 
 from farside.model import limits
-from farside.model.environment import canonical, name_of
+from farside.model.environment import Source, canonical, name_of, pin_of
 from farside.model.errors import SpecError
+from farside.pack import uv_projects
 from farside.pack.documents import cure_for, parse_toml, read_text, read_toml
-from farside.pack.stamps import Memo
+from farside.pack.indexes import from_uv_table
+from farside.pack.uv_projects import Table, uv_table
 from farside.runner.files import read_bytes
-from farside.staging.tools import own_uv
 
 _SHORT = {"-r": "--requirement", "-c": "--constraint", "-e": "--editable"}
 _SHORT |= {"-i": "--index-url", "-f": "--find-links", "--pre": "--pre"}
@@ -39,6 +40,9 @@ class Declared:
     _revisions: dict[str, dict[str, str]] = field(default_factory=dict)
     paths: list[tuple[str, str]] = field(default_factory=list)  # Wheels and folders, with extras.
     indexes: list[tuple[str, str]] = field(default_factory=list)
+    overrides: list[str] = field(default_factory=list)
+    sources: dict[str, list[Source]] = field(default_factory=dict)  # By package.
+    hashes: dict[str, list[str]] = field(default_factory=dict)  # By `name==version`.
     _constrains: bool = False  # Whether it stands for a file of constraints.
     _included: set[tuple[str, bool]] = field(default_factory=set)
 
@@ -67,28 +71,35 @@ class Declared:
                 cure = cure_for([line]) or "Write it like numpy or torch>=2.9."
                 raise SpecError(f"{where}: {line[:200]!r} is not a requirement. {cure}") from None
 
-    def read(self, path: str) -> None:
+    def read(self, path: str, extras: Sequence[str] | None = None) -> None:
         """Add a file of any kind that `find_declarations` finds, or else one of requirements."""
         folder, name = os.path.split(path)
-        self.origin, self.complete = name, self.complete or name == "uv.lock"
+        self.origin = name
         if not os.path.isfile(path):
             raise SpecError(f"packages: there is no file {path}.")
         try:
-            if name == "uv.lock":
-                self._read_lines(_exported(path), path)
-                self._read_uv_indexes(read_toml(f"{folder}/pyproject.toml"))
+            if name == uv_projects.LOCK:
+                self._read_uv_lock(path, folder, extras)
+            elif name == "pyproject.toml" and (lock := _workspace_lock(folder)):
+                self._read_uv_lock(lock, folder, extras)
             elif name == "Pipfile.lock":
                 self._read_pipfile(json.loads(read_text(path)), path)
             elif name.startswith("pylock."):
                 self._read_pylock(read_toml(path), path)
             elif name in ("poetry.lock", "pdm.lock"):
                 self._read_poetry_lock(read_toml(path).get("package", ()))
-                self._read_pyproject(f"{folder}/pyproject.toml")
+                pyproject = f"{folder}/pyproject.toml"
+                self._read_project(read_toml(pyproject), pyproject)
             elif name.endswith(".py"):
                 block = parse_toml(script_block(path) or "", path)
-                self._read_project({**block, "project": block}, path)
+                if os.path.isfile(f"{path}.lock"):
+                    self._read_locked(
+                        uv_projects.export_script(path), f"{path}.lock", [(block, folder)]
+                    )
+                else:
+                    self._read_project({**block, "project": block}, path)
             elif name.lower().endswith(".toml"):
-                self._read_pyproject(path)
+                self._read_project(read_toml(path), path, extras or ())
             else:
                 self._read_lines(read_text(path), path)
         except SpecError:
@@ -105,11 +116,17 @@ class Declared:
             if line.endswith("\\"):
                 line = f"{line[:-1]} "
                 continue
+            hashes = re.findall(r"\s--hash[= ]\s*(\S+)", line)
             whole, line = re.sub(r"\s--(hash|config-settings)[= ]\s*\S+", "", line).strip(), ""
+            self._expect(whole, hashes)
             if whole.startswith("-"):
                 self._read_option(whole, f"{path}, line {number}", (path, *outer))
             elif whole:
                 self.add(whole, folder, f"{path}, line {number}")
+
+    def _expect(self, requirement: str, hashes: Sequence[str]) -> None:
+        if hashes and (pin := pin_of(requirement)):
+            self.hashes[pin] = sorted({*self.hashes.get(pin, ()), *hashes})
 
     def _read_option(self, line: str, where: str, files: tuple[str, ...]) -> None:
         flag, value = re.fullmatch(r"(--[\w-]*|-\w?)[\s=]*(.*)", line).groups()  # type: ignore[union-attr]
@@ -132,7 +149,7 @@ class Declared:
                 self._included.add(key)
                 inner = self
                 if name == "constraint":
-                    inner = Declared(_constrains=True, _included=self._included)
+                    inner = Declared(hashes=self.hashes, _constrains=True, _included=self._included)
                 inner._read_lines(read_text(path), path, files)
                 self.constraints += [] if inner is self else inner.requirements + inner.constraints
         elif name in _INDEX_OPTIONS:
@@ -142,7 +159,7 @@ class Declared:
         elif name not in _WITHOUT_EFFECT:
             raise SpecError(f"{where}: {flag} is not an option of a requirements file; remove it.")
 
-    def _add_from(self, line: str, source: dict[str, Any], path: str) -> None:
+    def _add_from(self, line: str, source: Table, path: str) -> None:
         """A requirement, with the table in which uv, Poetry or Pipenv says where it comes from."""
         named = re.split(r"[^\w.,\[\]-]", line)[0]
         if place := source.get("path") or source.get("file"):
@@ -156,30 +173,59 @@ class Declared:
         elif "url" in source:
             line = f"{named} @ {source['url']}"
         elif source.get("workspace"):
-            raise SpecError(f"{path}: {named} is a member of a workspace; run `uv lock` first.")
+            root = uv_projects.workspace_root(os.path.dirname(path))
+            line = uv_projects.member_folder(root, name_of(line)) + "".join(
+                named.partition("[")[1:]
+            )
         self.add(line, os.path.dirname(path), path)
 
-    def _read_pyproject(self, path: str) -> None:
-        self._read_project(read_toml(path), path)
+    def _read_uv_lock(self, lock: str, folder: str, extras: Sequence[str] | None) -> None:
+        """Add what uv installs for the project in `folder`, which may be a workspace's member."""
+        self.origin = uv_projects.LOCK
+        folders = dict.fromkeys([folder, os.path.dirname(lock)])
+        files = [(read_toml(f"{each}/pyproject.toml"), each) for each in folders]
+        self._read_locked(uv_projects.export_project(lock, folder, extras), lock, files)
 
-    def _read_project(self, data: dict[str, Any], path: str) -> None:
-        uv, poetry = (data.get("tool", {}).get(tool, {}) for tool in ("uv", "poetry"))
-        sources = {canonical(name): each for name, each in uv.get("sources", {}).items()}
-        for line in data.get("project", {}).get("dependencies", ()):
-            source = sources.get(name_of(line))
-            self._add_from(line, source if isinstance(source, dict) else {}, path)
+    def _read_locked(self, exported: str, lock: str, files: Sequence[tuple[Table, str]]) -> None:
+        """`files` are the project's own, each with its folder."""
+        self.complete = True
+        self._read_lines(exported, lock)
+        indexes = []
+        for data, folder in files:
+            self.indexes += from_uv_table(uv_table(data), folder)
+            indexes += [(index, folder) for index in uv_table(data).get("index", ())]
+        sources = uv_projects.locked_sources(lock, indexes)
+        for line in self.requirements:
+            name, _, version = pin_of(line).partition("==")
+            if source := sources.pop((name, version), None):
+                marker = line.partition(";")[2].strip()
+                self.sources.setdefault(name, []).append(source._replace(marker=marker))
+        for (name, _), source in sources.items():  # The code may import one of another extra.
+            self.sources.setdefault(name, [source])
+
+    def _read_project(self, data: Table, path: str, extras: Sequence[str] = ()) -> None:
+        poetry = data.get("tool", {}).get("poetry", {})
+        uv = uv_projects.settings_of(data, path, extras)
+        self.indexes += uv.indexes
+        self.constraints += uv.constraints
+        self.overrides += uv.overrides
+        self.sources.update(uv.index_sources)
+        for line in (*_dependencies(data, extras, path), *uv_projects.default_groups(data)):
+            self._add_from(line, uv.other_sources.get(name_of(line), {}), path)
+        poetry_extras = {
+            name for extra in extras for name in poetry.get("extras", {}).get(extra, ())
+        }
         for name, rule in poetry.get("dependencies", {}).items():
             rule = {"version": rule} if isinstance(rule, str) else rule
             if isinstance(rule, list) or rule.keys() & {"markers", "platform", "python"}:
                 self.doubtful.append(name)
-            elif name != "python" and not rule.get("optional"):
-                extras = f"[{','.join(rule['extras'])}]" if rule.get("extras") else ""
-                line = name + extras + _poetry_range(rule.get("version", "*"))
+            elif name != "python" and (not rule.get("optional") or name in poetry_extras):
+                wanted = f"[{','.join(rule['extras'])}]" if rule.get("extras") else ""
+                line = name + wanted + _poetry_range(rule.get("version", "*"))
                 self._add_from(line, {**rule, **self._revisions.get(canonical(name), {})}, path)
         self.indexes += [
             ("extra-index-url", s["url"]) for s in poetry.get("source", ()) if "url" in s
         ]
-        self._read_uv_indexes(data)
 
     def _read_poetry_lock(self, packages: list[dict[str, Any]]) -> None:
         names = [package["name"] for package in packages]
@@ -191,11 +237,8 @@ class Declared:
                 }
             elif source.get("type") in (None, "legacy") and names.count(package["name"]) == 1:
                 self.constraints.append(f"{package['name']}=={package['version']}")
-
-    def _read_uv_indexes(self, pyproject: dict[str, Any]) -> None:
-        from farside.pack.indexes import from_uv_table
-
-        self.indexes += from_uv_table(pyproject.get("tool", {}).get("uv", {}))
+                files = package.get("files", ())
+                self._expect(self.constraints[-1], [file["hash"] for file in files])
 
     def _read_pylock(self, data: dict[str, Any], path: str) -> None:
         for package in data["packages"]:
@@ -208,15 +251,55 @@ class Declared:
             marker = package.get("marker", "")
             if "directory" not in package and not re.search(r"\bin (extras|dependency_g)", marker):
                 self.add(f"{line}; {marker}" if marker else line, "", path)
+                self._expect(line, _pylock_hashes(package))
 
     def _read_pipfile(self, data: dict[str, Any], path: str) -> None:
         for name, package in data["default"].items():
             line = name + package.get("version", "")
+            self._expect(line, package.get("hashes", ()))
             self._add_from(
                 f"{line}; {package['markers']}" if "markers" in package else line, package, path
             )
         sources = data.get("_meta", {}).get("sources", ())
         self.indexes += [("extra-index-url", s["url"]) for s in sources if s["name"] != "pypi"]
+
+
+def _workspace_lock(folder: str) -> str | None:
+    """The lock file of the workspace that a project is a member of, if there is one."""
+    root = uv_projects.workspace_root(folder)
+    lock = f"{root}/{uv_projects.LOCK}"
+    return lock if root != folder and os.path.isfile(lock) else None
+
+
+def _dependencies(pyproject: Table, extras: Sequence[str], path: str) -> list[str]:
+    """A project's requirements with those of some extras, which may name further extras."""
+    project = pyproject.get("project", {})
+    known = pyproject.get("tool", {}).get("poetry", {}).get("extras", {})
+    optional: dict[str, list[str]] = {canonical(name): [] for name in known}
+    optional |= {canonical(n): each for n, each in project.get("optional-dependencies", {}).items()}
+    lines, todo = list(project.get("dependencies", ())), list(map(canonical, extras))
+    for extra in todo:
+        if extra not in optional:
+            has = f"It has {', '.join(optional)}" if optional else "It lists none"
+            raise SpecError(
+                f"{path} has no extra {extra!r}. {has}; if its build adds others, install the "
+                "project here with `pip install -e`."
+            )
+        for line in optional[extra]:
+            if name_of(line) == canonical(project.get("name", "")):
+                todo += sorted(set(map(canonical, Requirement(line).extras)) - set(todo))
+            else:
+                lines.append(line)
+    return lines
+
+
+def _pylock_hashes(package: Table) -> list[str]:
+    """None if it was locked for another system alone, since Linux's files have other hashes."""
+    files = [*package.get("wheels", ()), *filter(None, [package.get("sdist")])]
+    names = " ".join(file.get("name") or file.get("url") or file.get("path", "") for file in files)
+    if not re.search(r"linux|-any\.whl", names) and package.get("wheels"):
+        return []
+    return [f"{kind}:{value}" for file in files for kind, value in file["hashes"].items()]
 
 
 def _poetry_range(rule: str) -> str:
@@ -236,20 +319,6 @@ def _poetry_range(rule: str) -> str:
         else:
             parts.append(("==" if sign in ("", "=") else sign) + version)
     return ",".join(parts)
-
-
-def _export(lock: str) -> tuple[str, list[str]]:
-    words = ["export", "--frozen", "--no-hashes", "--no-header", "--quiet"]
-    reply = subprocess.run(
-        [own_uv(), *words], cwd=os.path.dirname(lock), capture_output=True, errors="replace"
-    )
-    if reply.returncode:
-        cause = " ".join(reply.stderr.split())
-        raise SpecError(f"{lock} cannot be read ({cause}); run `uv lock`, or set `packages`.")
-    return reply.stdout, [lock, f"{os.path.dirname(lock)}/pyproject.toml"]
-
-
-_exported = Memo(_export)
 
 
 def script_block(path: str) -> str | None:
@@ -278,6 +347,8 @@ def from_option(packages: tuple[str, ...] | None, cwd: str) -> Declared:
         is_list = re.search(r"(?i)\.(txt|in|toml|lock)$", item) and "://" not in item
         if is_list or (is_file and item.endswith(".py") and script_block(path) is not None):
             declared.read(path)
+        elif (locked := re.fullmatch(r"\.\[(.*)\]", item)) and os.path.isfile(f"{cwd}/uv.lock"):
+            declared.read(f"{cwd}/uv.lock", re.findall(r"[\w.-]+", locked[1]))
         elif is_file or os.path.basename(item) in _OTHER_TOOLS_FILES:
             raise SpecError(
                 f"packages: farside cannot read packages from {item}. Give a requirements file "

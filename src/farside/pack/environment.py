@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-import json
 import os
 import re
 from collections.abc import Iterable, Sequence
 
 from farside.agent.home import Home
-from farside.model.environment import Environment, canonical, name_of
+from farside.model.environment import Environment, canonical, name_of, pin_of
 from farside.model.errors import SpecError
+from farside.pack.companions import companions
 from farside.pack.declared import Declared
 from farside.pack.imports import Survey
 from farside.pack.installed import installed_packages
+from farside.pack.needs import find_needs
 from farside.pack.portable import portable
 from farside.pack.wheels import store_wheel
 from farside.runner.files import within
@@ -36,6 +37,7 @@ class Chooser:
         self.roots: list[str] = []  # To import from: the project's parts that are not installed.
         self._optional = [self._pinned(line) for line in declared.doubtful]
         self._wheels: dict[str, str] = {}
+        self._folders: set[tuple[str, str]] = set()  # Those that have been read, with their extras.
         for path, extras in declared.paths:  # It grows, if a folder names others.
             self._add_path(path, extras)
 
@@ -61,15 +63,35 @@ class Chooser:
             self._required.append(names[0] + extras)
         elif not within(path, self._here):
             raise SpecError(f"{path} travels only if it is installed here; `pip install -e` it.")
-        elif (root := f"{path}/src" if os.path.isdir(f"{path}/src") else path) not in self.roots:
-            self.roots.append(root)  # Its code travels anyway.
-            if os.path.isfile(f"{path}/pyproject.toml") and not self._declared.complete:
-                (inner := Declared()).read(f"{path}/pyproject.toml")
-                self._required += inner.requirements
-                self._declared.paths += inner.paths
+        elif (path, extras) not in self._folders:
+            self._folders.add((path, extras))
+            root = f"{path}/src" if os.path.isdir(f"{path}/src") else path
+            if root not in self.roots:
+                self.roots.append(root)  # Its code travels anyway.
+            if not self._declared.complete:
+                self._add_needs_of(path, re.findall(r"[\w.-]+", extras))
 
-    def add_imports(self, survey: Survey, programs: Iterable[str]) -> None:
-        """Add what the code imports and no declaration covers."""
+    def _add_needs_of(self, folder: str, extras: list[str]) -> None:
+        """Add what a project that is not installed here declares."""
+        if not os.path.isfile(f"{folder}/pyproject.toml"):
+            if extras:
+                raise SpecError(
+                    f"{folder} has no pyproject.toml that tells its extras; `pip install -e` it."
+                )
+            return
+        inner, declared = Declared(), self._declared
+        inner.read(f"{folder}/pyproject.toml", extras)
+        self._required += inner.requirements
+        self._optional += map(self._pinned, inner.doubtful)
+        declared.paths += inner.paths
+        declared.constraints += inner.constraints
+        declared.overrides += inner.overrides
+        declared.indexes += inner.indexes
+        declared.sources = {**inner.sources, **declared.sources}
+        declared.hashes.update(inner.hashes)
+
+    def add_imports(self, survey: Survey, programs: Iterable[str], words: set[str]) -> None:
+        """Add what the code imports and no declaration covers. `words` are a function's own."""
         packages = self._packages
         found = {name: False for program in programs for name in packages.with_program(program)}
         editable = {n: p for n, p in packages.by_name.items() if p.editable and n != "farside"}
@@ -92,6 +114,10 @@ class Chooser:
                 survey.follow(dict.fromkeys(filter(str.isidentifier, modules), False))
             if len(survey.files) == before:
                 break
+        if not self._speaks:
+            words = find_needs([], (), list(survey.files)).words | words
+            for name in companions(packages, survey.installed, words, list(found)):
+                found.setdefault(name, False)
         covered = packages.closure(map(_with_extras, self._required))
         for name in sorted(found.keys() - covered.keys() - {"farside"}):
             sure = found[name] and not self._speaks
@@ -100,8 +126,8 @@ class Chooser:
     def add(self, names: Sequence[str]) -> None:
         self._required += names
 
-    def store(self, *, gpu: bool, linux: bool, like_here: bool) -> str | None:
-        """The blob of the environment, or None if it would be empty.
+    def choose(self, *, gpu: bool, linux: bool, like_here: bool) -> Environment | None:
+        """The environment, or None if it would be empty.
 
         `like_here` prefers this Python's versions, and sends what it has from no index.
         """
@@ -125,13 +151,21 @@ class Chooser:
                 versions[name] = package.version
         preferred = [f"{name}=={version.partition('+')[0]}" for name, version in versions.items()]
 
-        def tidied(lines: Iterable[str]) -> list[str]:
-            fitted = (
-                portable(line, gpu, bool(self._declared.indexes)) if linux else line
-                for line in lines
-            )
-            return sorted({line for line in fitted if line and name_of(line) != "farside"})
+        has_index = bool(self._declared.indexes or self._declared.sources)
 
+        def fitted(line: str) -> str | None:
+            is_chosen = name_of(line) in self._declared.sources and not gpu
+            return line if is_chosen or not linux else portable(line, gpu, has_index)
+
+        def tidied(lines: Iterable[str]) -> list[str]:
+            return sorted(
+                {each for each in map(fitted, lines) if each and name_of(each) != "farside"}
+            )
+
+        # A package that gets another build than was locked has other files.
+        lines += constraints
+        rebuilt = {name_of(line) for line in lines if pin_of(fitted(line) or "") != pin_of(line)}
+        hashes = {p: each for p, each in self._declared.hashes.items() if name_of(p) not in rebuilt}
         environment = Environment(
             required=tidied(self._required),
             optional=tidied(self._optional),
@@ -141,7 +175,8 @@ class Chooser:
             indexes=self._declared.indexes,
             gpu=gpu,
             origin=self._declared.origin,
+            sources=self._declared.sources,
+            hashes=hashes,
+            overrides=tidied(self._declared.overrides),
         )
-        if not environment.required and not environment.optional:
-            return None
-        return blobs.put(self._home, json.dumps(environment._asdict(), sort_keys=True).encode())
+        return environment if environment.required or environment.optional else None

@@ -27,7 +27,9 @@ _IMPORT = (
 )
 _LONG_STRING = r"(?s)(\"{3}|'{3}).*?\1"
 _SCRIPT = r"(?<![\w./-])[\w./-]+\.(?:py|sh)\b"
-_BY_NAME = r"""(?:_target_:|import_module\(|__import__\(|\s-m\s|["']-m["'],)\s*["']?([\w.]+)"""
+_BY_NAME = (
+    r"""(?:_target_:|class_path:|import_module\(|__import__\(|\s-m\s|["']-m["'],)\s*["']?([\w.]+)"""
+)
 
 
 @cache

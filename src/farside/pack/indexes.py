@@ -25,8 +25,19 @@ _UV_VARIABLES = {
 }
 
 
-def from_uv_table(table: Mapping[str, Any]) -> Pairs:
-    """From uv.toml, or `[tool.uv]`. A named index's login is left to the helper's variables."""
+def url_of(index: Mapping[str, Any], folder: str) -> str:
+    """That of one of uv's indexes. Its login is left to the variables of whoever builds."""
+    url = urllib.parse.urlsplit(index["url"])
+    if not url.scheme:
+        return os.path.normpath(os.path.join(folder, index["url"]))
+    variable = "UV_INDEX_" + re.sub(r"\W", "_", index.get("name", "")).upper()
+    if f"{variable}_PASSWORD" in os.environ:
+        url = url._replace(netloc=f"${{{variable}_USERNAME}}:${{{variable}_PASSWORD}}@{url.netloc}")
+    return str(url.geturl())
+
+
+def from_uv_table(table: Mapping[str, Any], folder: str) -> Pairs:
+    """From uv.toml or `[tool.uv]`, in a file of `folder`."""
     for source in (table, table.get("pip", {})):
         for name in (
             "index-url",
@@ -39,14 +50,10 @@ def from_uv_table(table: Mapping[str, Any]) -> Pairs:
             for value in values if isinstance(values, list) else [values]:
                 yield name.replace("allow-insecure", "trusted"), str(value)
     for index in table.get("index", ()):
-        url, login = urllib.parse.urlsplit(index["url"]), re.sub(r"\W", "_", index.get("name", ""))
-        variable = f"UV_INDEX_{login.upper()}"
-        if f"{variable}_PASSWORD" in os.environ:
-            url = url._replace(
-                netloc=f"${{{variable}_USERNAME}}:${{{variable}_PASSWORD}}@{url.netloc}"
-            )
+        if index.get("explicit") and not index.get("default"):
+            continue  # It serves only the packages that name it as their source.
         kind = "index-url" if index.get("default") else "extra-index-url"
-        yield "find-links" if index.get("format") == "flat" else kind, url.geturl()
+        yield "find-links" if index.get("format") == "flat" else kind, url_of(index, folder)
     # An index that is not explicit is trusted over the default one, for every package that it has.
     if any(not (i.get("explicit") or i.get("default")) for i in table.get("index", ())):
         yield "index-strategy", table.get("index-strategy", "first-index")
@@ -57,7 +64,7 @@ def user_indexes(environment: Mapping[str, str]) -> list[tuple[str, str]]:
     pairs = pip_indexes(environment)
     files = [f"{folder}/uv/uv.toml" for folder in config_folders(environment)]
     for path in filter(None, [*files, environment.get("UV_CONFIG_FILE")]):
-        pairs += from_uv_table(read_toml(path))
+        pairs += from_uv_table(read_toml(path), os.path.dirname(os.path.abspath(path)))
     if environment.get("UV_INDEX") or environment.get("UV_EXTRA_INDEX_URL"):
         pairs.append(("index-strategy", "first-index"))
     for variable, name in _UV_VARIABLES.items():

@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 import itertools
+import json
 import os
 import sys
+import tempfile
 from os.path import dirname, islink, realpath
+from typing import NamedTuple
 
 from farside.agent.home import Home
+from farside.model.environment import Environment
 from farside.model.errors import SpecError
 from farside.model.record import Code, Destination
 from farside.model.spec import JobSpec, names_dockerfile
@@ -18,10 +22,12 @@ from farside.pack.snapshot import OURS, Frozen, Leads, store_manifest
 from farside.pack.tree import IGNORE_FILE, Tree, check_size, entry_of, not_excluded
 from farside.runner.copy import build_context, outermost
 from farside.runner.files import read_bytes, within
+from farside.stores import blobs
 
 # A copy takes the place of its folder, and a container could not do without these.
 _SYSTEM = ("/", "/bin", "/dev", "/etc", "/lib", "/opt", "/proc", "/usr", "/usr/bin", "/usr/local")
 _ALIASES = ".farside-aliases"  # In a copy: links that give editable packages their names.
+_LOAD_BY_CONFIG = ("hydra", "jsonargparse", "lightning.pytorch.cli", "pytorch_lightning.cli")
 _MOST_LOOKED_AT = 1000  # Entries of the working directory.
 
 
@@ -31,6 +37,12 @@ def _is_empty(folder: str) -> bool:
             return next(listing, None) is None
     except OSError:
         return False
+
+
+class Preview(NamedTuple):
+    environment: Environment | None
+    files: dict[str, int]  # Sizes by path.
+    notes: list[str]
 
 
 class Luggage:
@@ -44,7 +56,9 @@ class Luggage:
         self._credentials: list[str] = []  # The files that were left out as such.
         if to.copied:
             self._survey.follow(leads.modules, leads.scripts, leads.optional_scripts)
-        if self._project and any(name.startswith("hydra") for name in self._survey.installed):
+        if self._project and any(
+            name.startswith(_LOAD_BY_CONFIG) for name in self._survey.installed
+        ):
             names = own_files(self._project, listing(self._project))  # They name classes to load.
             configs = [
                 f"{self._project}/{name}" for name in names if name.endswith((".yaml", ".yml"))
@@ -53,6 +67,32 @@ class Luggage:
 
     def environment(self) -> str | None:
         """The blob that says which packages to install, if any."""
+        if not (chosen := self._choose_packages(self._home)):
+            return None
+        return blobs.put(self._home, json.dumps(chosen._asdict(), sort_keys=True).encode())
+
+    def preview(self) -> Preview:
+        """What would travel. Nothing is stored."""
+        with tempfile.TemporaryDirectory() as scratch:
+            environment = self._choose_packages(Home(scratch))
+        if not self._to.copied:
+            return Preview(environment, {}, [])
+        folders = self._whole_folders()
+        files = {path: os.lstat(path).st_size for path in self._single_files(folders)}
+        for tree in self._trees(folders):
+            files.update(tree.sizes())
+        notes = [self._note_on_credentials()] if self._credentials else []
+        return Preview(environment, dict(sorted(files.items())), notes)
+
+    def _trees(self, folders: list[str]) -> list[Tree]:
+        given = [*self._spec.inputs.values(), self._home.path]
+        trees = [Tree(self._home, folder, given) for folder in folders]
+        self._credentials = [f"{tree.root}/{name}" for tree in trees for name in tree.left_out]
+        check_size(trees, self._root, self._spec.max_project_size)
+        return trees
+
+    def _choose_packages(self, home: Home) -> Environment | None:
+        """The wheels that no index has are stored in `home`."""
         spec, to, leads, survey = self._spec, self._to, self._leads, self._survey
         automatic = to.bare and spec.packages is None
         files = self._declarations() if automatic else []
@@ -63,14 +103,14 @@ class Luggage:
         from farside.pack.environment import Chooser
 
         declared = first_declared(files) if automatic else from_option(spec.packages, self._cwd)
-        chooser = Chooser(self._home, declared, self._root)
+        chooser = Chooser(home, declared, self._root)
         if chooser.roots:
             self._roots = chooser.roots
             survey.search_too(chooser.roots)
         if automatic:
-            chooser.add_imports(survey, leads.programs)
+            chooser.add_imports(survey, leads.programs, leads.words)
         chooser.add(leads.packages)
-        return chooser.store(gpu=bool(spec.resources.gpus), linux=to.copied, like_here=to.bare)
+        return chooser.choose(gpu=bool(spec.resources.gpus), linux=to.copied, like_here=to.bare)
 
     def _declarations(self) -> list[str]:
         """The files that may name the packages, best first. A script's own block stands alone."""
@@ -145,10 +185,7 @@ class Luggage:
             raise SpecError(f"A job cannot have its copy at {root}; submit from a folder of yours.")
         environment = self.environment()  # First, since it may lead to editable packages' files.
         folders = self._whole_folders()
-        given = [*self._spec.inputs.values(), home.path]
-        trees = [Tree(home, folder, given) for folder in folders]
-        self._credentials = [f"{tree.root}/{name}" for tree in trees for name in tree.left_out]
-        check_size(trees, root, self._spec.max_project_size)
+        trees = self._trees(folders)
         in_trees = {f"{t.root}/{name}" for t in trees for name in t.names if name.endswith(".py")}
         singles = {file: entry_of(home, file) for file in self._single_files(folders) - in_trees}
         for name, place in self._survey.aliases.items():

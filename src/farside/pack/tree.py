@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import glob
 import marshal
 import os
 import re
 import stat
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cache
 from typing import Any
 
@@ -72,6 +73,33 @@ def _travelling(root: str, names: list[str], apart: list[str]) -> list[str]:
     return list(filter(travels, names))
 
 
+def _taken_back(root: str, ignore_file: str, listed: str) -> Iterator[str]:
+    """The files that an ignore file names after a `!`, which travel even if git ignores them.
+
+    A pattern with a folder in it is looked for there. Any other is looked for in the folders that
+    git has some file of, so that no data set is searched.
+    """
+    text = read_bytes(f"{root}/{ignore_file}").decode("utf-8-sig", errors="replace")
+    base = os.path.dirname(ignore_file)
+    for pattern in re.findall(r"(?m)^!(.*\S)", text):
+        if not pattern.strip("*/"):  # It only undoes a `*` of the same file.
+            continue
+        folders = {base}
+        if "/" not in pattern.rstrip("/"):
+            names = (name for name in listed.split("\0") if within(f"/{name}", f"/{base}"))
+            folders.update(map(os.path.dirname, names))
+        for folder in sorted(folders):
+            start = glob.escape(os.path.join(root, folder))
+            for path in sorted(glob.glob(os.path.join(start, pattern.strip("/")), recursive=True)):
+                yield from (os.path.relpath(file, root) for file in _files_at(path))
+
+
+def _files_at(path: str) -> list[str]:
+    if os.path.islink(path) or not os.path.isdir(path):
+        return [path]
+    return sorted(f"{folder}/{name}" for folder, _, names in os.walk(path) for name in names)
+
+
 def not_excluded(root: str, paths: list[str], apart: list[str]) -> list[str]:
     """Those of some paths below `root` that no `.farsideignore` keeps here."""
     names = _travelling(root, [os.path.relpath(path, root) for path in paths], apart)
@@ -106,6 +134,8 @@ class Tree:
         listed = listing(root)
         ignores = re.finditer(re.escape(IGNORE_FILE) + "\0", listed)
         files = [listed[listed.rfind("\0", 0, m.start()) + 1 : m.end() - 1] for m in ignores]
+        for name in dict.fromkeys([IGNORE_FILE, *files]):
+            listed += "".join(f"{each}\0" for each in _taken_back(root, name, listed))
         self._stamps = [stamp(f"{root}/{name}") for name in (IGNORE_FILE, *files)]
         self._listed = [blobs.digest_of(os.fsencode(listed)), self._stamps, apart]
         self.names: list[str] = self._last["names"]
@@ -135,6 +165,10 @@ class Tree:
             if is_credential:
                 found.append(name)
         return found
+
+    def sizes(self) -> dict[str, int]:
+        pairs = zip(self.names, self._marks)
+        return {f"{self.root}/{name}": mark[2] for name, mark in pairs if mark}
 
     def links(self) -> list[str]:
         pairs = zip(self.names, self._marks)

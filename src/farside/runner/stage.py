@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from farside.model.environment import Index
+from farside.model.environment import Index, name_of
+from farside.runner.files import read_bytes
 
+LEFT_OUT = "left-out.txt"  # In an environment: a line for the packages that it could not have.
 DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"  # In a container.
 
 
@@ -63,3 +66,10 @@ class Staged(NamedTuple):
     image: str | None = None  # Its id.
     variables: Mapping[str, str] = {}  # The image's PATH and PYTHONPATH.
     daemon: Mapping[str, Any] = {}  # The fields of a `Daemon`.
+
+
+def left_out_of(environment: str | None) -> list[str]:
+    """The names of the optional packages that could not be installed in an environment."""
+    text = read_bytes(f"{environment}/{LEFT_OUT}").decode() if environment else ""
+    lists = re.findall(r"(?m)^Left out (.*?): ", text)
+    return sorted(name_of(each) for listed in lists for each in listed.split(", "))

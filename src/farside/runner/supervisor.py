@@ -36,6 +36,7 @@ from farside.runner.log import Log, trim_metrics
 from farside.runner.machine import LINUX
 from farside.runner.output import TRACEBACK
 from farside.runner.room import with_room
+from farside.runner.stage import left_out_of
 from farside.runner.usage import mean
 from farside.runner.workdir.manifest import shown_name
 from farside.runner.workdir.open_files import note_ending, note_open_files
@@ -153,7 +154,12 @@ class Supervisor:
         return trim_metrics(self._launch.file(METRICS), self._launch.record.spec.max_log_size)
 
     def _losses(self) -> str:
-        return " ".join([*self._log.losses, *self._trim_metrics()])
+        losses = [*self._log.losses, *self._trim_metrics()]
+        if missing := left_out_of(self._launch.staged.environment):
+            losses.append(
+                f"Its environment lacks {', '.join(missing)}, which could not be installed."
+            )
+        return " ".join(losses)
 
     def _decide(self, status: Status) -> tuple[Status, Options | None]:
         """The ending to record, and what the next attempt overrides if there is one."""

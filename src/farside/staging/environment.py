@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib.util
 import itertools
 import os
@@ -11,27 +12,30 @@ import sys
 import tempfile
 import time
 import urllib.parse
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from site import addsitedir
 
 from farside.agent.holds import submitting
 from farside.agent.home import Home
-from farside.model.environment import Environment, Index, canonical, name_of
+from farside.model.environment import Environment, Index, canonical, name_of, pin_of
 from farside.model.errors import TargetError
 from farside.model.python import Python
 from farside.model.units import count_of, format_duration
 from farside.runner.files import append, read_bytes, remove_tree
+from farside.runner.stage import LEFT_OUT, left_out_of
 from farside.staging.cache import key_of, once
-from farside.staging.indexes import Indexes
+from farside.staging.indexes import Indexes, toml_text
 from farside.staging.places import Command, Host, Place
 from farside.staging.reporter import Reporter
 
 _STAND_IN = "farside-stand-in"
 _SOURCES = ("index-url", "extra-index-url", "find-links", "no-index")
-LEFT_OUT = "left-out.txt"
 TOOL = "tool"  # Marks one that farside itself imports from: no job names it, and `gc` leaves it.
-_PASSING = r"(?i)failed to (fetch|download)|request failed|timed out|no space left"
+_WANTED = "pyproject.toml"
+_RETRIED = "retried"  # Marks one that was built again, with no more in it than before.
+_REST = 86400  # Seconds until it is built once more.
+_NO_EXCUSE = r"(?i)hash mismatch|failed to (fetch|download)|request failed|timed out|no space left"
 _STEPS = r"\s*(Resolved|Download|Building|Built|Prepared|Installed)\b"
 
 
@@ -48,7 +52,7 @@ class Builder:
         self._home = home
         self._wanted = wanted
         self._place = place
-        self._indexes = Indexes([*index, *self._wanted.indexes], self._wanted.gpu)
+        self._indexes = Indexes([*index, *wanted.indexes], wanted.gpu, wanted.sources)
         self._reporter = reporter
 
     def build(self, folder: str, base: Python, *, across: bool = False) -> None:
@@ -64,9 +68,8 @@ class Builder:
             self._uv("venv", "--relocatable", f"--python={builder.executable}", folder)
             site = Path(folder, f"lib/python{builder.version}/site-packages")
             _stand_in_for(base.installed, site)
-            named = f"{os.path.basename(folder)}."  # So that `gc` knows one that was left.
-            with tempfile.TemporaryDirectory(prefix=named, dir=self._home.environments) as scratch:
-                left_out = self._install_what_can_be(Path(scratch), flags, compile=not across)
+            with self._scratch(folder) as scratch:
+                left_out = self._install_what_can_be(scratch, flags, compile=not across)
         except _Failed as failure:
             for line in str(failure).splitlines()[-30:]:
                 self._reporter.note(line)
@@ -83,12 +86,32 @@ class Builder:
         )
         self._reporter.note(f"Installed {packages} in {format_duration(took)}.")
 
+    @contextlib.contextmanager
+    def _scratch(self, folder: str) -> Iterator[Path]:
+        """A folder for uv's input, with the wheels that no index has."""
+        named = f"{os.path.basename(folder)}."  # So that `gc` knows one that was left.
+        with tempfile.TemporaryDirectory(prefix=named, dir=self._home.environments) as scratch:
+            for name, blob in self._wanted.wheels.items():
+                shutil.copyfile(f"{self._home.blobs}/{blob}", f"{scratch}/{name}")
+            yield Path(scratch)
+
+    def could_add_to(self, folder: str) -> bool:
+        """Whether a package that was left out of an environment can now be resolved."""
+        missing = left_out_of(folder)
+        flags = [f"--python={folder}/bin/python", *self._indexes.flags()]
+        had = [each for each in self._wanted.optional if name_of(each) not in missing]
+        with self._scratch(folder) as scratch:
+            for each in set(self._wanted.optional).difference(had):
+                given = self._write_input([*self._wanted.required, *had, each], scratch)
+                with contextlib.suppress(_Failed):
+                    self._uv("pip", "compile", *flags, *given, "--quiet", _WANTED)
+                    return True
+        return False
+
     def _install_what_can_be(self, scratch: Path, flags: list[str], *, compile: bool) -> list[str]:
         """Returns a line for what was left out."""
         wanted, left_out = self._wanted, list[str]()
         required, optional = list(wanted.required), list(wanted.optional)
-        for name, blob in wanted.wheels.items():
-            shutil.copyfile(f"{self._home.blobs}/{blob}", scratch / name)
         while True:
             try:
                 self._install([*required, *optional], scratch, flags, compile)
@@ -96,33 +119,60 @@ class Builder:
             except _Failed as failure:
                 named = set(map(canonical, re.findall(r"\w[\w.-]*\w", _cause(failure))))
                 blamed = [each for each in optional if name_of(each) in named]
-                if not blamed or re.search(_PASSING, str(failure)):  # The outcome is kept for good.
+                if not blamed or re.search(_NO_EXCUSE, str(failure)):
                     raise
                 optional = [each for each in optional if each not in blamed]
                 left_out.append(f"Left out {', '.join(blamed)}: {_cause(failure)}\n")
 
+    def _write_input(self, requirements: list[str], scratch: Path) -> list[str]:
+        """Write what uv is to read, and return the flags that name it.
+
+        The requirements are in a pyproject.toml, since only that can give a package its own index.
+        """
+
+        def file(name: str, lines: Sequence[str]) -> str:
+            (scratch / name).write_text("".join(f"{line}\n" for line in lines), encoding="utf-8")
+            return name  # Bare, since uv splits some of these paths at spaces.
+
+        wanted = self._wanted
+        wheels = [
+            f"{name.partition('-')[0]} @ file://{urllib.parse.quote(str(scratch / name))}"
+            for name in wanted.wheels
+        ]
+        named = [line for line in requirements if name_of(line)]
+        project = ["[project]", 'name = "farside-job"', 'version = "0"']
+        file(_WANTED, [*project, f"dependencies = {toml_text(named)}", self._indexes.tables()])
+        constraints = [*wanted.constraints, *wheels, *self._with_hashes(requirements)]
+        return [
+            f"--directory={scratch}",
+            f"--constraints={file('constraints.txt', constraints)}",
+            f"--overrides={file('overrides.txt', wanted.overrides)}",
+            # A job has the farside of its runner, and no index is to be asked for another.
+            f"--excludes={file('excluded.txt', ['farside'])}",
+        ]
+
+    def _with_hashes(self, requirements: list[str]) -> Iterator[str]:
+        """A constraint for each locked version, by which uv checks its files."""
+        for line in (*requirements, *self._wanted.constraints):
+            if hashes := self._wanted.hashes.get(pin_of(line)):
+                _, semicolon, marker = line.partition(";")
+                flags = "".join(f" --hash={each}" for each in hashes)
+                yield pin_of(line) + semicolon + marker + flags
+
     def _install(
         self, requirements: list[str], scratch: Path, flags: list[str], compile: bool
     ) -> None:
-        def file(name: str, lines: Sequence[str]) -> str:
-            (scratch / name).write_text("".join(f"{line}\n" for line in lines), encoding="utf-8")
-            return str(scratch / name)
-
-        wheels = [
-            f"{name.partition('-')[0]} @ file://{urllib.parse.quote(str(scratch / name))}"
-            for name in self._wanted.wheels
-        ]
-        # A job has the farside of its runner, and no index is to be asked for another.
-        flags = [*flags, "--excludes", os.path.basename(file("excluded.txt", ["farside"]))]
-        file("wanted.txt", requirements)
-        file("constraints.txt", [*self._wanted.constraints, *wheels])
-        # Bare names, since uv splits some of these paths at spaces.
-        flags += [f"--directory={scratch}", "--constraints=constraints.txt"]
+        flags = [*flags, *self._write_input(requirements, scratch)]
+        urls = [line for line in requirements if not name_of(line)]
+        (scratch / "urls.txt").write_text("".join(f"{url}\n" for url in urls), "utf-8")
+        files = [_WANTED, "urls.txt"] if urls else [_WANTED]
         if self._wanted.preferred:  # What is already in the output file stays, where it can.
-            file("pins.txt", self._wanted.preferred)
-            self._uv("pip", "compile", *flags, "--quiet", "wanted.txt", "--output-file=pins.txt")
-        source = "pins.txt" if self._wanted.preferred else "wanted.txt"
-        self._uv("pip", "install", *flags, "-r", source, *["--compile-bytecode"][:compile])
+            (scratch / "pins.txt").write_text("\n".join(self._wanted.preferred), "utf-8")
+            self._uv("pip", "compile", *flags, "--quiet", *files, "--output-file=pins.txt")
+            flags.append("--constraints=pins.txt")
+        if compile:
+            flags.append("--compile-bytecode")
+        self._uv("pip", "install", *flags, *(f"--requirements={name}" for name in files))
 
     def _uv(self, *words: str) -> None:
         said: list[str] = []
@@ -180,6 +230,11 @@ def adopt(folder: Path, base: Python) -> None:
     (folder / "pyvenv.cfg").write_text(f"home = {home}\ninclude-system-site-packages = false\n")
 
 
+def _was_retried_lately(folder: str) -> bool:
+    mark = f"{folder}/{_RETRIED}"
+    return os.path.exists(mark) and time.time() < os.path.getmtime(mark) + _REST
+
+
 def ensure_environment(
     home: Home, wanted: Environment, place: Place, index: Index, reporter: Reporter
 ) -> str:
@@ -189,15 +244,27 @@ def ensure_environment(
     # Logins change more often than what they give access to.
     sources = [re.sub(r"//[^/]*@", "//", value) for name, value in index if name in _SOURCES]
     empty = not wanted.required and not wanted.optional
-    folder = once(
-        f"{home.environments}/{key_of(wanted, place.identity, base, [] if empty else sources)}",
-        lambda draft: (
-            _make_empty(draft, base)
-            if empty
-            else Builder(home, wanted, place, index, reporter).build(draft, base)
-        ),
-        lambda: reporter.progress("Waiting for another job to build its environment."),
-    )
+    builder = Builder(home, wanted, place, index, reporter)
+
+    def ensure(folder: str) -> str:
+        return once(
+            folder,
+            lambda draft: _make_empty(draft, base) if empty else builder.build(draft, base),
+            lambda: reporter.progress("Waiting for another job to build its environment."),
+        )
+
+    folder = f"{home.environments}/{key_of(wanted, place.identity, base, [] if empty else sources)}"
+    is_new = not os.path.isdir(folder)
+    ensure(folder)
+    # Running jobs use an environment, so one that gets what was left out is another.
+    while left_out_of(folder) and not is_new:
+        successor = f"{home.environments}/{key_of(os.path.basename(folder))}"
+        is_new = not os.path.isdir(successor)
+        if is_new and (_was_retried_lately(folder) or not builder.could_add_to(folder)):
+            break
+        before, folder = left_out_of(folder), ensure(successor)
+        if is_new and left_out_of(folder) == before:  # It resolves, but cannot be built.
+            append(f"{folder}/{_RETRIED}", b"")
     for line in read_bytes(f"{folder}/{LEFT_OUT}").decode().splitlines():
         reporter.note(line)
     return folder
