@@ -101,8 +101,8 @@ def _lines_from(*arguments):
         return arrived - began, work.LINES - len(set(re.findall(rb"line (\d+)\n", text)))
 
 
-def printed_lines(launcher):
-    arguments = ["-m", "benchmarks.measure", launcher, "printed_lines"]
+def printed_lines(launcher, measurement="printed_lines"):
+    arguments = ["-m", "benchmarks.measure", launcher, measurement]
     if launcher is None:
         program = "import time; from benchmarks import work; print('began', time.time())"
         arguments = ["-u", "-c", f"{program}; work.chatter(1)"]
@@ -179,6 +179,9 @@ def beside_baselines(results, wanted):
 
     if "lines" in results:
         row("200,000 printed lines", results["lines"][0], printed_lines(None)[0], "`python -u`")
+    if wanted("masking"):
+        masked = printed_lines("farside", "masked_lines")[0]
+        row("the same, with two secrets to mask", masked, printed_lines(None)[0], "`python -u`")
     if wanted("start"):
         bare, command = run(sys.executable, "-c", "pass"), Path(sys.executable).with_name("farside")
         row(

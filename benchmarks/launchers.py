@@ -33,6 +33,10 @@ class Farside:
     def shown(self, function, x):
         return self.task(function).run(x)
 
+    def shown_with_secrets(self, function, x):
+        secrets = {"HF_TOKEN": "hf_" + "a1B2" * 8, "DB_PASSWORD": "line of defence"}
+        return self.task(function, env=secrets).run(x)
+
     def searched(self, function, items):
         sweep = self.sweep(function, {"x": items}, minimize="loss", parallel=CPUS)
         sweep.wait()

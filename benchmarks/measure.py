@@ -88,6 +88,11 @@ def printed_lines(launcher):
     return {}
 
 
+def masked_lines(launcher):
+    launcher.shown = launcher.shown_with_secrets
+    return printed_lines(launcher)
+
+
 def idle(launcher):
     """The caller of this process looks at what is running."""
     first_result(launcher)

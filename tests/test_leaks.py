@@ -160,3 +160,10 @@ def test_tensorboard_serves_no_other_user(user):
     sockets = [s for p in (board, *board.children(recursive=True)) for s in p.net_connections()]
     assert [each.laddr.port for each in sockets if each.status == "LISTEN"] == [port]
     user.farside("board", "--stop")
+
+
+def test_an_inherited_token_is_masked_and_a_common_word_is_not(home, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", TOKEN)
+    monkeypatch.setenv("POSTGRES_PASSWORD", "postgres")
+    job = farside.command("echo $HF_TOKEN postgres").submit()
+    assert list(job.logs(follow=True)) == ["*** postgres"]

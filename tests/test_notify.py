@@ -142,6 +142,12 @@ def test_word_of_an_ending_reaches_a_webhook_and_a_mail_server(user, hook, mail,
     assert [told["type"] for told in hook.messages] == ["failure"]
 
 
+def test_a_secret_that_the_job_printed_is_not_sent(hook, monkeypatch):
+    monkeypatch.setenv("DB_PASSWORD", "correct-horse")
+    job = shell("echo using $DB_PASSWORD; exit 3", secrets="DB_PASSWORD", notify=hook.url).submit()
+    assert hook.heard(job).endswith("last lines:\nusing ***")
+
+
 def test_a_message_is_short_and_inert():
     job = Record("abc123", "@everyone " * 99, "local", "local", 0, {}, "/p", Code("/p", ""))
     log = (

@@ -193,6 +193,11 @@ def test_a_folder_on_pythonpath_and_a_module_that_became_a_package(project, gate
     assert list(job.logs(follow=True)) == ["old old"]
 
 
-def test_a_command_that_would_escape_the_freeze_is_told(user):
-    assert "replaces PYTHONPATH" in user.farside("run", "sh", "-c", "PYTHONPATH=. true").stderr
-    assert "replaces" not in user.farside("run", "sh", "-c", "PYTHONPATH=$PYTHONPATH:. true").stderr
+def test_a_command_that_replaces_pythonpath_runs_the_frozen_code(project, gate):
+    write("lib/part.py", "WORD = 'old'")
+    write("show.py", "import part; print(part.WORD)")
+    first = farside.task(gate).submit()
+    job = farside.command("PYTHONPATH=lib python show.py", after=first).submit()
+    write("lib/part.py", "WORD = 'new'")
+    gate.open()
+    assert list(job.logs(follow=True)) == ["old"]

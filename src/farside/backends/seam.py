@@ -34,6 +34,7 @@ class Offer(NamedTuple):
     all_at_once: bool = False  # Whether `start` wants the jobs of a `map` in one batch.
     shares_outputs: bool = True  # Whether a job here can read the outputs of another.
     tended: bool = False  # Like the backend's attribute, for these jobs alone.
+    detached_notes: tuple[str, ...] = ()  # More notes, for a job that nobody stays attached to.
 
 
 class Request(NamedTuple):

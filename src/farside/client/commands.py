@@ -19,10 +19,6 @@ from farside.runner.files import read_bytes
 _SHELL = ("sh", "-c")
 _NOTEBOOK = "farside.runner.notebook"
 _EVERYWHERE = ("python", "python3", "sh", "bash", "pip")
-_UNFROZEN = (
-    "This command replaces PYTHONPATH, so its Python will read the code on disk and not as it is "
-    "now. Set PYTHONPATH with `env`, or keep $PYTHONPATH at its front."
-)
 
 
 def _word(value: object) -> str:
@@ -123,8 +119,7 @@ def command_payload(
         programs=[word for word in programs if word not in _EVERYWHERE and _may_be_a_tool(word)],
         packages=("nbclient", "ipykernel") if notebook else (),
     )
-    notes = [_UNFROZEN] if re.search(r"\bPYTHONPATH=(?!\S*\$\{?PYTHONPATH)", text) else []
-    return Payload(_name(command, scripts), leads, commands, [{}] * len(batch), notes=notes)
+    return Payload(_name(command, scripts), leads, commands, [{}] * len(batch))
 
 
 def command_leads(command: Sequence[str], cwd: str, environment: Mapping[str, str]) -> Leads:

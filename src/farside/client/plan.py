@@ -74,7 +74,7 @@ class Plan:
         self._packages = list(environment.required) if environment else []
         self._optional = list(environment.optional) if environment else []
         self._files = {os.path.relpath(path, record.cwd): size for path, size in files.items()}
-        self._notes = [*request.offer.notes, *notes]
+        self._notes = [*request.offer.notes, *request.offer.detached_notes, *notes]
         self._record = record
         self._request = request
         self.target = record.target

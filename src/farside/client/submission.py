@@ -180,6 +180,8 @@ class Submission:
         A `watched` job is given a terminal for each stream of this process that is one.
         """
         _say_once(*self._at.offer.notes)
+        if not watched:
+            _say_once(*self._at.offer.detached_notes)
         streams = terminals() if watched else {}
         surroundings = Surroundings(
             self._at.environment, _umask(), own_allowance(), watched, streams

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Mapping
 
 _SHORTEST = 6
 _NAME = (
@@ -36,6 +37,15 @@ def is_credential(name: str, value: str) -> bool:
         return True
     is_marker = re.search(_TOKENIZERS, name) or re.fullmatch(r"<.*>|\[.*\]", value)
     return len(value) >= _SHORTEST and not is_marker and bool(re.search(_NAME, name))
+
+
+def surely_credentials(environment: Mapping[str, str]) -> list[str]:
+    """The variables that nobody has called secret, but whose values can be nothing else."""
+    return [
+        name
+        for name, value in environment.items()
+        if re.fullmatch(_ISSUED, value) or (re.search(_NAME, name) and re.search(_RANDOM, value))
+    ]
 
 
 def texts_to_mask(name: str, value: str) -> list[str]:

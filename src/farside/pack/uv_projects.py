@@ -170,7 +170,8 @@ def settings_of(pyproject: Table, path: str, extras: Sequence[str]) -> Settings:
         indexes.update({index.get("name"): (index, place) for index in table.get("index", ())})
         for name, given in table.get("sources", {}).items():
             sources[canonical(name)] = list(_sources_for(given, place, extras))
-    for name, source in ((name, each) for name in sources for each in sources[name]):
+    pairs = [(name, source) for name, given in sources.items() for source in given]
+    for name, source in pairs:
         marker = source.get("marker", "")
         if "index" not in source:
             if not marker or Marker(marker).evaluate(_LINUX):

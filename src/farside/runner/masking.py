@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Iterable, Mapping
 
-from farside.model.credentials import texts_to_mask
+from farside.model.credentials import surely_credentials, texts_to_mask
 
 MASK = b"***"
 
@@ -14,9 +14,14 @@ class Masker:
     """Masks the values of some variables in streams, however their writes are split."""
 
     def __init__(self, names: Iterable[str], environment: Mapping[str, str]) -> None:
+        """Variables of the environment that are surely credentials need not be among `names`."""
+        names = {*names, *surely_credentials(environment)}
         texts = {text for name in names for text in texts_to_mask(name, environment.get(name, ""))}
         self._secrets = sorted(map(os.fsencode, filter(None, texts)), key=len, reverse=True)
         self._held: dict[int, bytes] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self._secrets)
 
     def mask(self, data: bytes) -> bytes:
         for secret in self._secrets:

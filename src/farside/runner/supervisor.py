@@ -34,6 +34,7 @@ from farside.runner.folder import (
 )
 from farside.runner.log import Log, trim_metrics
 from farside.runner.machine import LINUX
+from farside.runner.masking import Masker
 from farside.runner.output import TRACEBACK
 from farside.runner.room import with_room
 from farside.runner.stage import left_out_of
@@ -63,10 +64,8 @@ class Supervisor:
         self._launch = launch = enclosure.launch
         self._log = Log(launch.file(OUTPUT), launch.record.spec.max_log_size)
         self._capture = self._new_capture(launch.surroundings.terminals)
-        if secrets := launch.record.spec.secrets:
-            from farside.runner.masking import Masker
-
-            self._capture.masker = Masker(secrets, launch.surroundings.environment)
+        if masker := Masker(launch.record.spec.secrets, launch.surroundings.environment):
+            self._capture.masker = masker
         self._meter = enclosure.meter
         self._pid = 0
         self._exit_code: int | None = None

@@ -11,7 +11,7 @@ from farside.model.spec import JobSpec
 _PRIVATE_REGISTRY = r"[\w.-]*(\.dkr[.-]ecr[\w.-]+|docker\.pkg\.dev|gcr\.io)/"
 
 
-def notes_on(spec: JobSpec, store: str) -> Iterator[str]:
+def detached_notes_on(spec: JobSpec) -> Iterator[str]:
     if spec.after:
         yield holding.NOTE
     if spec.retries:
@@ -19,6 +19,9 @@ def notes_on(spec: JobSpec, store: str) -> Iterator[str]:
             "A retry that needs a new machine, as when its own is lost or has too little time "
             "left, gets it from this computer, and waits while that sleeps."
         )
+
+
+def notes_on(spec: JobSpec, store: str) -> Iterator[str]:
     inside = f"{store.partition('?')[0]}/"
     for source in spec.inputs.values():
         if source.startswith(("s3://", "gs://")) and not f"{source}/".startswith(inside):

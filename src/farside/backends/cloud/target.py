@@ -10,7 +10,7 @@ from typing import BinaryIO, NoReturn
 
 from farside.agent.home import Home
 from farside.backends.cargo import Shipper, cargo_of, checked, holds_in
-from farside.backends.cloud.notes import notes_on
+from farside.backends.cloud.notes import detached_notes_on, notes_on
 from farside.backends.cloud.ordering import first_that_can_be
 from farside.backends.cloud.queue import Errand
 from farside.backends.cloud.script import has_login, public
@@ -113,7 +113,8 @@ class Cloud:
         notes = *terms.catalog.notes, *notes_on(spec, store)
         to = Destination(copied=True, bare=not spec.image, other_python=True, far=True)
         place = f"{fit}, by the prices of {terms.catalog.as_of}"
-        return [Offer(place, fit.price, notes, terms, to, terms.url, all_at_once=True)]
+        offer = Offer(place, fit.price, notes, terms, to, terms.url, all_at_once=True)
+        return [offer._replace(detached_notes=tuple(detached_notes_on(spec)))]
 
     def prepare(
         self, spec: JobSpec, python: Sequence[str] | None, environment: Mapping[str, str]

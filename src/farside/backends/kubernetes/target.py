@@ -164,14 +164,14 @@ class Kubernetes:
             # What its helper pod needs, when a later client starts one.
             way = {name: settings.get(name) for name in _FOR_A_HELPER}
             way["pull_secrets"] = ",".join(settings.get("pull_secrets", ())) or None
-        notes = []
+        detached_notes = [holding.NOTE] if spec.after else []
         if volume.why_not:
-            notes.append(_NO_VOLUME.format(volume.why_not, format_size(CARRIED)))
-        notes += ["`farside forward JOB PORT` reaches the job's ports."] * bool(spec.ports)
+            detached_notes.append(_NO_VOLUME.format(volume.why_not, format_size(CARRIED)))
         offer = Offer(
             place=api.name,
             price=0.0,
-            notes=(*notes, *[holding.NOTE] * bool(spec.after)),
+            notes=("`farside forward JOB PORT` reaches the job's ports.",) if spec.ports else (),
+            detached_notes=tuple(detached_notes),
             detail=Terms(settings, found, pod, store, False if closed else autoscaling, volume),
             destination=Destination(True, not spec.image and "python" not in settings, True, True),
             url=job_url(

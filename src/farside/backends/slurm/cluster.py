@@ -132,7 +132,8 @@ class Cluster(Queued):
         notes = (
             (_ORPHANED,) if "SLURM_JOB_ID" in os.environ and (spec.after or spec.retries) else ()
         )
-        return [Offer(place, 0.0, notes, detail, to, options=figures, all_at_once=True)]
+        offer = Offer(place, 0.0, (), detail, to, options=figures, all_at_once=True)
+        return [offer._replace(detached_notes=notes)]
 
     def _node(self, *words: str) -> list[str]:
         return python_command(
