@@ -7,6 +7,7 @@ import contextlib
 import io
 import json
 import pickle
+import pkgutil
 import re
 import sqlite3
 import zipfile
@@ -104,10 +105,18 @@ class Record:
         self.parts.append(value)
 
 
+def enum_member(record_class, name):
+    """Python 3.11.2 pickles a member by name, and later versions by value."""
+    member = pkgutil.resolve_name(record_class.__name__)[name]
+    return record_class(member.value)
+
+
 class Reader(pickle.Unpickler):
     """Reads a pickle without its classes. Equal objects need not be pickled as equal bytes."""
 
     def find_class(self, module, name):
+        if name == "getattr":
+            return enum_member
         return type(f"{module}.{name}", (Record,), {})
 
     def persistent_load(self, key):
