@@ -3,16 +3,16 @@ import signal
 
 import pytest
 from far import kill_agents, squeue
-from support import agent_pid, containers, fake_nvidia, kill_watcher, processes_of
+from support import agent_pid, containers, fake_nvidia, kill_watcher, processes_of, runner_pid
 
 from farside.testing import Conformance, Harness
 
 
-def on_this_machine(options, running):
+def on_this_machine(options, running, **more):
     cards = fake_nvidia("NVIDIA L4", "NVIDIA L4")
     cut_off = lambda: os.kill(agent_pid(), signal.SIGKILL)  # noqa: E731
     gpus = 0 if options["on"] == "podman" else len(cards)  # The testbed's has no device files.
-    return Harness(options=options, cpus=2, gpus=gpus, cut_off=cut_off, running=running)
+    return Harness(options=options, cpus=2, gpus=gpus, cut_off=cut_off, running=running, **more)
 
 
 class TestLocal(Conformance):
@@ -26,7 +26,11 @@ class TestContainers(Conformance):
     @pytest.fixture(params=["docker", "podman"])
     def harness(self, request, home, engines):
         engine = request.param
-        return on_this_machine({"on": engine}, lambda: processes_of(home) + containers(engine))
+        return on_this_machine(
+            {"on": engine},
+            lambda: processes_of(home) + containers(engine),
+            signal_runner=lambda job, number: os.kill(runner_pid(job), number),
+        )
 
 
 class TestSsh(Conformance):
@@ -74,12 +78,6 @@ class TestKubernetes(Conformance):
 
 
 class TestKubernetesWithAStore(TestKubernetes):
-    """Less the promises in which a store has no part."""
-
-    test_1_a_job_sees_the_cpus_it_asked_for = test_1_a_job_sees_only_its_gpus = None
-    test_2_a_job_runs_the_code_as_it_was_at_submit = test_8_text_stays_text = None
-    test_7_what_cannot_be_honoured_is_refused_by_name = None
-
     @pytest.fixture
     def store(self, bucket):
         return {"store": bucket}

@@ -289,3 +289,41 @@ def test_a_worker_whose_bucket_fails_says_why_and_leaves_no_job_behind(
     monkeypatch.setattr(queue, "beat", falter)
     last = serve(lambda _: wait_for(lambda: len(failures) == 2))
     assert (last.ended, last.served, last.costs) == ("idle", 1, {})
+
+
+def test_a_job_that_a_worker_has_just_taken_is_not_withdrawn(account, queue, monkeypatch):
+    job = true().submit()
+    claim = Queue.claim
+
+    def overtaken(self, errand, worker):
+        claim(self, errand, "a-worker")
+        return claim(self, errand, worker)
+
+    monkeypatch.setattr(Queue, "claim", overtaken)
+    assert not job._handle.backend.withdraw(job.id)
+    assert not queue.cancelled(job.id, 1)
+
+
+def test_a_job_may_be_cancelled_while_another_thread_looks_at_it(account, monkeypatch):
+    looked_at, cancelled = true().submit(), true().submit()
+    backend, presences = looked_at._handle.backend, Round.presences
+    backend.observe([cancelled.id])
+    backend._looks[cancelled.id] = backend._looks[cancelled.id]._replace(next=float("inf"))
+    backend._looks.pop(looked_at.id, None)
+
+    def meanwhile(self, jobs):
+        backend._looks.pop(cancelled.id)  # As the first step of `stop` does.
+        return presences(self, jobs)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Round, "presences", meanwhile)
+        assert len(backend.observe([looked_at.id, cancelled.id], waiting=True)) == 2
+
+
+def test_a_machine_that_could_not_start_is_retried_if_that_is_asked(rent):
+    cloud = rent("ec2", boot=False).cloud
+    job = true("ec2", retries=1, retry_on="setup").submit()
+    cloud.end(cloud.machines[0], "volume")
+    wait_for(lambda: job.status().attempt == 2 and len(cloud.machines) == 2)
+    cloud.end(cloud.machines[1], "volume")
+    assert (job.wait().reason, job.status().attempt) == ("setup", 2)

@@ -361,3 +361,24 @@ def test_your_aws_keys_stay_out_of_the_namespace(kube, bucket):
     with pytest.raises(farside.SpecError, match=r"`service_account`.*`secret`.*send_credentials"):
         shell("true", on=on).submit()
     assert not kube.get("jobs,secrets")
+
+
+def test_a_pod_that_cannot_start_is_retried_if_that_is_asked(kube, testbed):
+    options = {"image": f"{testbed('REGISTRY')}/missing", "retries": 2, "retry_on": "setup"}
+    status = shell("true", **options).submit().wait()
+    assert (status.reason, status.attempt) == ("setup", 3)
+    wait_for(lambda: not kube.get("jobs,pods"))
+
+
+def test_a_job_is_withdrawn_only_while_its_pod_has_no_node(kube):
+    unplaced = shell("true", kubernetes={"node_selector": "a=b", "autoscaling": True}).submit()
+    placed = shell("true", mounts="secret://late:/late").submit()
+    wait_for(lambda: kube.pod(placed)["spec"].get("nodeName"))
+    backend = placed._handle.backend
+    assert (backend.withdraw(unplaced.id), backend.withdraw(placed.id)) == (True, False)
+    assert unplaced.wait().state == "cancelled"
+
+
+def test_a_map_with_parallel_says_that_it_needs_this_computer(kube, user):
+    script = "import farside; farside.task(abs, on='k8s').map([1, 2], parallel=1).cancel()"
+    assert "waits while that sleeps" in user.script(script).stderr

@@ -15,7 +15,8 @@ from typing import Any
 from farside.agent.holds import submitting
 from farside.agent.home import Home
 from farside.agent.outbox import Letter, Outbox
-from farside.backends.seam import Absent, Supplies
+from farside.backends import holding
+from farside.backends.seam import Absent, Backend, Supplies
 from farside.client.console import Relay, printable, say, terminals
 from farside.client.handle import Handle
 from farside.client.packing import pack, preview, repack
@@ -23,6 +24,7 @@ from farside.client.payload import Payload
 from farside.client.placement import Placement
 from farside.client.plan import Plan
 from farside.model.attachments import RESUMED
+from farside.model.backoff import backoff
 from farside.model.errors import Error, SpecError, TargetError, Unreachable
 from farside.model.record import Code, Record
 from farside.model.shares import gpus_each
@@ -37,6 +39,7 @@ from farside.stores.jobs import Chunks, JobStore, new_id
 
 Draft = tuple[Record, dict[str, Chunks], dict[str, str]]  # With its files, and those to link.
 
+_STOPPING = 300.0  # Seconds for which the jobs of a failed submit may take to stop.
 _LARGEST_BATCH = 64
 
 
@@ -91,6 +94,14 @@ def _still_submitting(home: Home, jobs: Sequence[Record]) -> Iterator[None]:
         over.set()
 
 
+def _wait_until_gone(backend: Backend, jobs: list[str]) -> bool:
+    """False if some job that was told to stop is still there after a long time."""
+    for _ in backoff(first=0.02, longest=5, deadline=_STOPPING):
+        if all(isinstance(seen, Absent) for seen in backend.observe(jobs)):
+            return True
+    return False
+
+
 class Submission:
     def __init__(self, placement: Placement) -> None:
         self._at = placement
@@ -130,6 +141,8 @@ class Submission:
         with self.storing():
             frozen = pack(self._at, payload.leads)
         _say_once(*payload.notes, *frozen.notes)
+        if parallel and parallel < len(payload.own) and hasattr(self._at.backend, "tended"):
+            _say_once(holding.NOTE)
         first = replace(self._record(payload, frozen), group=group, parallel=parallel)
         links = {name: self.home.job(first.id) / name for name in payload.shared}
         places = self.spread(len(payload.own), parallel)
@@ -251,13 +264,15 @@ class Submission:
             jobs = [handle.id for handle in handles[:sent] if handle.backend is backend]
             try:
                 backend.stop(jobs)
-                while not all(isinstance(seen, Absent) for seen in backend.observe(jobs)):
-                    time.sleep(0.02)
+                if not _wait_until_gone(backend, jobs):
+                    stuck += jobs
+                    continue
                 for job in jobs:
                     backend.release(job)
             except (Error, OSError) as problem:
                 unheard = isinstance(problem, (Damaged, OSError)) and self._at.offer.destination.far
-                stuck += jobs * (unheard or isinstance(problem, Unreachable))
+                if unheard or isinstance(problem, Unreachable):
+                    stuck += jobs
         for handle in (handle for handle in handles if handle.id not in stuck):
             with contextlib.suppress(OSError):
                 remove(handle.id)

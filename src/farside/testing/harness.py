@@ -29,6 +29,8 @@ class Harness:
     running: Callable[[], Collection[object]]  # All that farside and its jobs have running there.
     gpus: int = 0  # How many it has, real or pretended.
     exceptions: Mapping[int, str] = field(default_factory=dict)  # Promises not kept, and why.
+    # Signals the runner of a job that cannot signal its own parent, as in a container.
+    signal_runner: Callable[[farside.Job[Any], int], object] | None = None
 
     def task(self, function: Callable[..., T], **options: Any) -> farside.Task[..., T]:
         return farside.task(function, **{**self.options, **options})

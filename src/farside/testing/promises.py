@@ -15,6 +15,7 @@ import pytest
 
 import farside
 from farside.testing.harness import Harness, wait_for
+from farside.testing.scheduling_promises import SchedulingPromises
 from farside.testing.workdir_promises import WorkingDirectoryPromises
 
 _MIB = 2**20
@@ -28,7 +29,7 @@ def _processes_with(secret: str, part: str) -> list[Path]:
     return found
 
 
-class Conformance(WorkingDirectoryPromises):
+class Conformance(WorkingDirectoryPromises, SchedulingPromises):
     """Subclass it with a `harness` fixture, which also points FARSIDE_HOME at a new folder."""
 
     @pytest.fixture
@@ -57,12 +58,16 @@ class Conformance(WorkingDirectoryPromises):
 
         assert set(target.task(look, cpus=cpus).run()) == {cpus}
 
-    def test_1_a_job_sees_only_its_gpus(self, target: Harness) -> None:
+    def test_1_a_job_sees_no_gpu_unasked(self, target: Harness) -> None:
         look = target.task(lambda: (os.environ["CUDA_VISIBLE_DEVICES"], farside.context().gpus))
         assert look.run() == ("", [])
-        if target.gpus:
-            visible, given = look.options(gpus=1).run()
-            assert [visible] == given
+
+    def test_1_a_job_sees_the_gpu_that_it_asked_for(self, target: Harness) -> None:
+        if not target.gpus:
+            pytest.skip("the target has no GPUs")
+        look = target.task(lambda: (os.environ["CUDA_VISIBLE_DEVICES"], farside.context().gpus))
+        visible, given = look.options(gpus=1).run()
+        assert [visible] == given
 
     def test_1_memory_past_the_limit_ends_a_job(self, target: Harness) -> None:
         hold = target.task(lambda size: b"x" * size and farside.context().memory, memory="200M")

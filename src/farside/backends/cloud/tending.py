@@ -27,7 +27,7 @@ from farside.backends.sync.replica import Replica
 from farside.backends.sync.sources import StoreSource
 from farside.model import clock
 from farside.model.errors import TargetError, Unreachable, Unsatisfiable
-from farside.model.status import Status
+from farside.model.status import Reason, Status
 from farside.runner import endings
 from farside.runner.files import recall, write_json
 from farside.runner.folder import in_attempt
@@ -81,6 +81,15 @@ class Round:
             self._clear_up(job)
         return found
 
+    def withdraw(self, job: str) -> bool:
+        """Cancel a job, unless a worker has taken its attempt."""
+        errand = self._errand(job)
+        if not errand or not self._queue.claim(errand, WITHDRAWN):
+            return False
+        self._home.job(job).cancel()
+        self._end(errand, endings.cancelled_unstarted(errand.attempt))
+        return True
+
     def _replica(self, job: str) -> Replica:
         return Replica(self._home, job, StoreSource(lambda: self._queue.store, job))
 
@@ -93,8 +102,7 @@ class Round:
         spent = progress.previous.usage.cost if progress.previous else 0
         return first._replace(attempt=progress.attempt, overrides=progress.overrides, spent=spent)
 
-    def _end(self, errand: Errand, ending: Status, cost: float = 0) -> None:
-        again = ending.reason != "setup"
+    def _end(self, errand: Errand, ending: Status, cost: float = 0, *, again: bool = True) -> None:
         self._replica(errand.job).end(
             ending, errand.attempt, MOST_MEMORY, again=again, cost=max(cost, errand.spent)
         )
@@ -102,7 +110,8 @@ class Round:
     def _withdraw(self, errand: Errand, ending: Status) -> bool:
         """End an attempt, unless a worker has just taken it."""
         if ours := self._queue.claim(errand, WITHDRAWN):
-            self._end(errand, ending)
+            # A timeout of an attempt that never began is the queue's, and ends the job.
+            self._end(errand, ending, again=ending.reason != Reason.TIMEOUT)
         self._entries.pop(errand.entry, None)
         return ours
 
