@@ -219,7 +219,7 @@ def test_limits_take_the_oldest_and_spare_what_is_needed(home, gate):
 def test_a_job_that_cannot_be_read_keeps_all_blobs(home):
     write("a.py", "print('kept')")
     job = ended([sys.executable, "a.py"])
-    edit_record(home, job, format=2)
+    edit_record(home, job, format=99)
     assert f"job {job.id} cannot be read" in cli("gc", "-y", "--older-than=0").stderr
     assert has(home, "kept")
 

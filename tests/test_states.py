@@ -50,7 +50,7 @@ def test_every_job_reads_as_it_did(expected, home):
         assert repr(list(farside.group(id))) == results
     assert cli("logs", "command").startswith("hello\n")
 
-    everything = [*expected.get("unfinished", ()), *expected["jobs"]]
+    everything = [*expected["unfinished"], *expected["jobs"]]
     for _ in "with its index", "without":
         assert [each["id"] for each in printed("ls", "--all")] == everything
         (home / "index.jsonl").unlink()
@@ -76,9 +76,8 @@ def move_here(home):
 def test_kept_jobs_go_on_and_run_again_after_a_collection(expected, home):
     move_here(home)
     cli("gc", "--yes")
-    if "unfinished" in expected:
-        waiting, interrupted = map(farside.job, UNFINISHED)
-        assert waiting.result()["loss"] == 0.125
-        assert (interrupted.status().reason, list(interrupted.logs())) == ("lost", ["up"])
+    waiting, interrupted = map(farside.job, UNFINISHED)
+    assert waiting.result()["loss"] == 0.125
+    assert (interrupted.status().reason, list(interrupted.logs())) == ("lost", ["up"])
     assert cli("rerun", "--resume", "retried") == "attempt 1\n"
     assert farside.job("retried").result() == 7

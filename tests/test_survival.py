@@ -265,8 +265,8 @@ def test_a_later_format_is_refused_by_number(home):
     job = farside.command(["true"]).submit()
     job.wait()
     record = home / "jobs" / job.id / "job.json"
-    record.write_text(json.dumps({**json.loads(record.read_text()), "format": 2}))
-    with pytest.raises(farside.Error, match=r"format 2.*Upgrade farside"):
+    record.write_text(json.dumps({**json.loads(record.read_text()), "format": 99}))
+    with pytest.raises(farside.Error, match=r"format 99.*Upgrade farside"):
         farside.job(job.id)
 
 

@@ -5,7 +5,7 @@ The names in `__all__` are the public interface. Every submodule but `testing` i
 
 import time as _time
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 _IMPORTED_AT = _time.time()
 
 # Names load on first use, so that `import farside` costs next to nothing (not even `typing`).
@@ -86,6 +86,13 @@ if not TYPE_CHECKING:  # Hidden from type checkers, which would accept any missp
                 globals()[name] = value
                 return value
         raise AttributeError(f"module 'farside' has no attribute {name!r}")
+
+
+def _stored(key: str) -> object:
+    """What a key stands for. Every pickle of farside's names this function, so it never moves."""
+    from farside.model.stored import resolve
+
+    return resolve(key)
 
 
 def __dir__() -> "list[str]":

@@ -21,6 +21,7 @@ from farside.agent.home import HOST, Home
 from farside.agent.link import revive
 from farside.agent.ticket import Ticket
 from farside.model.resources import Resources
+from farside.model.stored import from_fields, from_values, resolve
 from farside.runner.allowance import own_allowance
 from farside.runner.enclosure import Enclosure
 from farside.runner.files import append, discard, lock_folder
@@ -35,7 +36,7 @@ from farside.runner.workdir.choice import choose_directory
 
 def launch_of(home: Home, job: str, grant: dict[str, Any]) -> Launch:
     folder, ticket = home.job(job), Ticket.read(home.ticket(job))
-    record, gpus = folder.record(), [Gpu(*gpu) for gpu in grant["gpus"]]
+    record, gpus = folder.record(), [from_values(Gpu, gpu) for gpu in grant["gpus"]]
     environment = ticket.environment()
     allowance = own_allowance() if ticket.request else ticket.surroundings.allowance
     return Launch(
@@ -52,17 +53,17 @@ def launch_of(home: Home, job: str, grant: dict[str, Any]) -> Launch:
         most_memory=ticket.pool.memory // ticket.surroundings.nodes_here(record.spec),
         grace=ticket.grace,
         staging=ticket.staging,
-        staged=Staged(**grant.get("staged", {})),
+        staged=from_fields(Staged, grant.get("staged", {})),
         parent=ticket.parent,
     )
 
 
 def enclosure_of(launch: Launch, grant: dict[str, Any]) -> Enclosure:
     if "enclosure" in grant:  # A scheduler's own kind, with what that is to know.
-        from pkgutil import resolve_name
-
-        module, name, *facts = grant["enclosure"]
-        return resolve_name(f"{module}:{name}")(launch, *facts)  # type: ignore[no-any-return]
+        name, *facts = grant["enclosure"]
+        if name.startswith("farside."):  # Format 1 has a module, and then the name of a class.
+            name = f"{name}:{facts.pop(0)}"
+        return resolve(name)(launch, *facts)  # type: ignore[no-any-return]
     if launch.contained:
         from farside.runner.container import Container
 

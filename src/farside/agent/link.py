@@ -14,12 +14,14 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from typing import IO, Any
 
+import farside
 from farside.agent import recipes
 from farside.agent.home import Home
 from farside.model.errors import TargetError
 from farside.runner.files import discard, json_line, lock_folder, private, read_bytes
 from farside.runner.launch import ROOT, python_command
 
+VERSION = [int(number) for number in farside.__version__.split(".")]
 # When this copy of farside was installed, or sent to this machine.
 INSTALLED = os.path.getmtime(f"{ROOT}/farside")
 _PATIENCE = 30.0

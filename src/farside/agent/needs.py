@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from farside.agent.gpus import Gpu
 from farside.model.resources import GpuRequest, Resources
 from farside.model.spec import JobSpec
+from farside.model.stored import from_fields, from_values
 from farside.model.units import count_of, format_size
 
 Order = tuple[int, ...]  # Minus the priority, the time of arrival, then those of descendants.
@@ -31,8 +32,8 @@ class Pool(NamedTuple):
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Pool:
         tuples: dict[str, Any] = {n: tuple(data[n]) for n in ("cores", "spare") if n in data}
-        tuples["gpus"] = tuple(Gpu(*gpu) for gpu in data["gpus"])
-        return cls(**{**data, **tuples})
+        tuples["gpus"] = tuple(from_values(Gpu, gpu) for gpu in data["gpus"])
+        return from_fields(cls, {**data, **tuples})
 
 
 class Need(NamedTuple):

@@ -10,6 +10,7 @@ import time
 from farside.agent.home import Home
 from farside.agent.ticket import Ticket
 from farside.model.errors import TargetError
+from farside.model.stored import from_fields
 from farside.runner import processes
 from farside.runner.cgroup import Cgroup
 from farside.runner.files import remove_tree
@@ -18,7 +19,7 @@ from farside.runner.folder import HOME, Progress, in_attempt
 
 def kill_orphans(home: Home, job: str, progress: Progress, seen_to_die: bool) -> None:
     folder, started = home.job(job), progress.started or {}
-    cgroup = started.get("cgroup") and Cgroup(**started["cgroup"])
+    cgroup = started.get("cgroup") and from_fields(Cgroup, started["cgroup"])
     # If it died some time ago, its process id may since have become a stranger's session.
     session = started.get("runner") if seen_to_die else None
     mark = os.fsencode(f"FARSIDE_ATTEMPT_DIR={folder / in_attempt(progress.attempt)}".rstrip("/"))

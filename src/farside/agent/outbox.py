@@ -17,6 +17,7 @@ from typing import NamedTuple
 from farside.agent.home import Home
 from farside.model.environment import Index
 from farside.model.notice import Delivery, Recipients, is_due
+from farside.model.stored import from_fields
 from farside.runner.files import discard, json_line, json_lines, read_bytes, read_json, write_json
 from farside.runner.folder import NOTICES, OUTPUT, RECORD, JobFolder, in_attempt
 from farside.runner.launch import python_command
@@ -39,7 +40,11 @@ class Letter(NamedTuple):
 
 def deliveries(notices: bytes) -> list[Delivery]:
     """Each line of that file has them all, so only the last counts."""
-    return [Delivery(**each) for last in json_lines(notices)[-1:] for each in last["deliveries"]]
+    return [
+        from_fields(Delivery, each)
+        for last in json_lines(notices)[-1:]
+        for each in last["deliveries"]
+    ]
 
 
 def record(folder: JobFolder, attempt: int, now: list[Delivery]) -> None:
@@ -160,7 +165,7 @@ class Outbox:
 
     def _read(self, job: str) -> Letter | None:
         with contextlib.suppress(OSError, ValueError, TypeError):  # Another has taken it.
-            return Letter(**read_json(f"{self._folder}/{job}"))
+            return from_fields(Letter, read_json(f"{self._folder}/{job}"))
         return None
 
     def _take(self, job: str) -> Letter | None:

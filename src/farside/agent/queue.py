@@ -18,6 +18,7 @@ from farside.agent.intake import Intake
 from farside.agent.launcher import Launcher, reach_runner
 from farside.agent.needs import Others, Pool, Share
 from farside.agent.ticket import Ticket
+from farside.model.stored import from_values
 from farside.runner import endings
 from farside.runner.files import discard
 from farside.runner.folder import UNANSWERED, in_attempt
@@ -146,7 +147,7 @@ class Queue(Intake):
         progress = job.progress = folder.progress()
         if progress.granted and not progress.ended:
             if not seen_to_die and (runner := reach_runner(self._home, id, progress.attempt)):
-                gpus = tuple(Gpu(*gpu) for gpu in progress.granted["gpus"])
+                gpus = tuple(from_values(Gpu, gpu) for gpu in progress.granted["gpus"])
                 self._hold(job, Share(tuple(progress.granted["cores"]), gpus))
                 return self._follow(job, runner)
             discard(self._home.runner_socket(id, progress.attempt))

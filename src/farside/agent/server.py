@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import importlib
 import json
 import os
 import selectors
@@ -22,6 +21,7 @@ from farside.agent.needs import Pool
 from farside.agent.queue import Queue
 from farside.model.errors import TargetError
 from farside.model.record import FORMAT
+from farside.model.stored import resolve
 from farside.runner.allowance import exceeds, own_allowance, take_on
 from farside.runner.files import discard, json_line, read_bytes
 from farside.runner.launch import ROOT
@@ -39,9 +39,9 @@ class _Client:
 
 
 def _queue_kind(home: Home) -> type[Intake]:
-    """A cluster's folder names the module whose `Queue` speaks to its scheduler."""
-    module = read_bytes(f"{home.cluster}/kind").decode()
-    return importlib.import_module(module).Queue if module else Queue
+    """A cluster's folder names the queue that speaks to its scheduler."""
+    key = read_bytes(f"{home.cluster}/kind").decode()
+    return resolve(key) if key else Queue
 
 
 class Server:
@@ -172,9 +172,12 @@ class Server:
 
 
 def _outranks(successor: dict[str, Any]) -> bool:
-    """Whether an agent that this client started would have more, or be installed later."""
-    newer = successor.get("installed", 0) > link.INSTALLED
-    return newer or exceeds(successor["allowance"], own_allowance())
+    """Whether an agent that this client started would be newer; or as new, and have more."""
+    theirs = successor.get("version", [])
+    if theirs != link.VERSION:
+        return bool(theirs > link.VERSION)
+    is_installed_later = successor["installed"] > link.INSTALLED
+    return is_installed_later or exceeds(successor["allowance"], own_allowance())
 
 
 def _still_there(path: str, found: os.stat_result) -> bool:

@@ -15,6 +15,7 @@ from collections.abc import Callable
 from farside.agent.entry import Entry
 from farside.agent.home import Home
 from farside.agent.ticket import Ticket
+from farside.model.stored import from_fields
 from farside.runner.files import append, json_line, json_lines
 from farside.runner.folder import OUTPUT, in_attempt
 from farside.runner.launch import python_command
@@ -106,7 +107,7 @@ class Stagers:
             stager.progress = message.get("progress", stager.progress)
             stager.outcome = message.get("error", stager.outcome)
             if "staged" in message:
-                stager.outcome = Staged(**message["staged"])
+                stager.outcome = from_fields(Staged, message["staged"])
             if "note" in message and stager.jobs:
                 _log(next(iter(stager.jobs.values())), message["note"])
         if not data:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from farside.agent.needs import Pool
 from farside.model.record import FORMAT, check_format
+from farside.model.stored import from_fields, from_values
 from farside.runner.files import read_json
 from farside.runner.launch import Muster, Surroundings
 from farside.runner.stage import Staging
@@ -48,7 +49,9 @@ class Ticket(NamedTuple):
     def read(cls, path: str) -> Ticket:
         data = check_format(read_json(path), "A job's ticket")
         data["pool"] = Pool.from_json(data["pool"])
-        around = Surroundings(**data["surroundings"])
-        data["surroundings"] = around._replace(muster=around.muster and Muster(*around.muster))
+        around = from_fields(Surroundings, data["surroundings"])
+        data["surroundings"] = around._replace(
+            muster=around.muster and from_values(Muster, around.muster)
+        )
         data["staging"] = data.get("staging") and Staging.from_json(data["staging"])
-        return cls(**data)
+        return from_fields(cls, data)

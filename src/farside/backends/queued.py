@@ -154,6 +154,7 @@ class Queued(JobFolders):
         # An agent makes way for ours if its farside is older, or if `nice` or `ulimit` left it with
         # less than the job is due. One of 0.1.0 does so for a `kit` path that changed lately.
         due = {
+            "version": link.VERSION,
             "installed": link.INSTALLED,
             "allowance": surroundings.allowance,
             "kit": self._home.queue,

@@ -18,6 +18,7 @@ from farside.model.environment import Environment
 from farside.model.errors import SpecError
 from farside.model.python import Python
 from farside.model.record import Code, Record
+from farside.model.stored import from_fields
 from farside.pack.indexes import user_indexes
 from farside.pack.kit import kit_key, write_kit
 from farside.runner.copy import Copy
@@ -105,7 +106,7 @@ class Assembly:
 
         def fill(root: str) -> None:
             here, indexes = Host(sys.executable), user_indexes(os.environ)
-            wanted = Environment(**read_json(f"{self._home.blobs}/{blob}"))
+            wanted = from_fields(Environment, read_json(f"{self._home.blobs}/{blob}"))
             builder = Builder(self._home, wanted, here, indexes, self._reporter)
             os.makedirs(os.path.dirname(root + ENVIRONMENT))
             builder.build(root + ENVIRONMENT, python, across=True)

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
 from farside.model.errors import Error
 from farside.model.spec import JobSpec, Options, spec_of
+from farside.model.stored import KEYS, from_fields, place_of
 
-FORMAT = 1
+FORMAT = 2
 DEFAULT_IMAGE = "python:{}.{}".format(*sys.version_info)
 
 
@@ -23,6 +24,15 @@ def check_format(data: dict[str, Any], what: str) -> dict[str, Any]:
             "Upgrade farside."
         )
     return {name: value for name, value in data.items() if name != "format"}
+
+
+def _with_module(
+    command: Sequence[str] | None, translate: Callable[[str], str | None]
+) -> Sequence[str] | None:
+    """A command in which any module of farside's after `python -m` has its other name."""
+    if command and len(command) > 2 and command[1] == "-m" and command[2].startswith("farside"):
+        return [*command[:2], translate(command[2]) or command[2], *command[3:]]
+    return command
 
 
 class Call(NamedTuple):
@@ -88,10 +98,15 @@ class Record:
     def to_json(self) -> dict[str, Any]:
         data = {name: getattr(self, name) for name in self.__dataclass_fields__}
         call = self.call and self.call._asdict()
-        return {"format": FORMAT, **data, "code": self.code._asdict(), "call": call}
+        command = _with_module(self.command, KEYS.get)
+        code = self.code._asdict()
+        return {"format": FORMAT, **data, "code": code, "command": command, "call": call}
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Record:
         data = check_format(data, f"Job {data['id']}")
-        call = data["call"] and Call(**data["call"])
-        return cls(**{**data, "code": Code(**data["code"]), "call": call})
+        call = data["call"] and from_fields(Call, data["call"])
+        command = _with_module(data["command"], place_of)
+        return from_fields(
+            cls, {**data, "code": from_fields(Code, data["code"]), "command": command, "call": call}
+        )

@@ -26,6 +26,7 @@ from farside.model.resources import (
     spell_range,
 )
 from farside.model.status import Reason
+from farside.model.stored import from_fields
 from farside.model.text import items, text
 from farside.model.units import MIB, parse_cpus, parse_duration, parse_size, tidy
 
@@ -430,4 +431,4 @@ def spec_of(options: Options) -> JobSpec:
     """The spec for parsed options, fresh or read back from JSON."""
     given = {name: value for name, value in options.items() if value is not None}
     lists = {name: tuple(value) for name, value in given.items() if isinstance(value, list)}
-    return JobSpec(**{**given, **lists})
+    return from_fields(JobSpec, {**given, **lists})

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any
 
+from farside.model.stored import from_fields
+
 EXIT_TIMEOUT = 124
 EXIT_REFUSED = 125
 EXIT_OUT_OF_MEMORY = 137
@@ -76,7 +78,7 @@ class Status:
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Status:
         reason = data["reason"] and Reason(data["reason"])
-        usage = Usage(**data["usage"])
+        usage = from_fields(Usage, data["usage"])
         state = State(data["state"])
         return cls(state, data["message"], reason, data["exit_code"], data["attempt"], usage)
 

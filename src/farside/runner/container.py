@@ -21,6 +21,7 @@ from farside.model.errors import TargetError
 from farside.model.resources import Resources
 from farside.model.spec import JobSpec
 from farside.model.status import Status
+from farside.model.stored import from_fields
 from farside.model.units import GIB
 from farside.runner import endings, engine, ports
 from farside.runner.enclosure import Enclosure
@@ -102,7 +103,10 @@ class Container(Enclosure):
 
     def enter(self) -> None:
         # Such a daemon would only warn, and run the job with no limit.
-        if self.limit and "memory" not in Daemon(**self.launch.staged.daemon).controllers:
+        if (
+            self.limit
+            and "memory" not in from_fields(Daemon, self.launch.staged.daemon).controllers
+        ):
             raise OSError(
                 f"{self._engine.program} cannot limit memory here (with no root, that takes "
                 "cgroup v2); write `memory` with no limit, as in 4G.., or drop it"
@@ -179,7 +183,7 @@ class Container(Enclosure):
         )
 
     def program(self) -> tuple[list[str], dict[str, str]]:
-        launch, daemon = self.launch, Daemon(**self.launch.staged.daemon)
+        launch, daemon = self.launch, from_fields(Daemon, self.launch.staged.daemon)
         spec, cores = launch.record.spec, launch.cores
         words = engine.run_words(self._engine, launch.label, daemon, mounts_of(launch))
         quota = daemon.cores if "cpu" in daemon.controllers else 0

@@ -12,6 +12,7 @@ from farside.model.record import Record
 from farside.model.resources import Resources
 from farside.model.spec import JobSpec, Options
 from farside.model.status import Status, Usage
+from farside.model.stored import from_fields
 from farside.runner.files import (
     append,
     append_lines,
@@ -118,7 +119,7 @@ def read_progress(read: Callable[[str], bytes]) -> Progress:
         end = events.get("ended")
         ended = Status.from_json(end["status"]) if end else None
         if not end or end["retry"] is None:
-            usage = Usage(**events["usage"]["usage"]) if "usage" in events else Usage()
+            usage = from_fields(Usage, events["usage"]["usage"]) if "usage" in events else Usage()
             granted, started = events.get("granted"), events.get("started")
             missing = end.get("missing", ()) if end else ()
             losses = events.get("usage", {}).get("losses", "")

@@ -169,10 +169,11 @@ class Launch:
         """Whether this is the job's only machine, or its node 0."""
         return not (self.surroundings.muster and self.surroundings.muster.node)
 
-    @property
+    @cached_property
     def work(self) -> str:
         """The folder of the job's own directory, which has each file under its full path."""
-        return self.kept / WORK
+        in_format_1 = self.file("copy")  # That of an attempt that 0.1.0 began.
+        return in_format_1 if os.path.isdir(in_format_1) else self.kept / WORK
 
     @cached_property
     def has_own_directory(self) -> bool:

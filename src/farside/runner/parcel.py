@@ -15,7 +15,7 @@ import sys
 import weakref
 from typing import BinaryIO
 
-from farside.model.record import FORMAT, check_format
+from farside.model.record import check_format
 from farside.runner.files import json_line
 
 PYTHON = "{}.{}".format(*sys.version_info)
@@ -31,7 +31,8 @@ class Parcel:
     def __init__(self) -> None:
         self._pickle: list[bytes | memoryview] = []
         self._buffers: list[memoryview] = []
-        self.facts: dict[str, object] = {}
+        # Until it holds a key, an earlier farside that shares the agent can load it too.
+        self.facts: dict[str, object] = {"format": 1}
 
     def write(self, data: bytes) -> None:
         self._pickle.append(data)
@@ -45,7 +46,7 @@ class Parcel:
 
     def chunks(self) -> list[bytes | memoryview]:
         sizes = [buffer.nbytes for buffer in self._buffers]
-        header = json_line({"format": FORMAT, "python": PYTHON, "buffers": sizes, **self.facts})
+        header = json_line({**self.facts, "python": PYTHON, "buffers": sizes})
         chunks: list[bytes | memoryview] = [header]
         offset = len(header)
         for buffer in self._buffers:

@@ -1,6 +1,6 @@
 """cloudpickle, mended where it would make a job differ from a plain run.
 
-Stored pickles name the underscored functions of this module: do not move or rename them.
+A pickle names farside's own functions and classes by their keys in `model/stored.py`.
 """
 
 from __future__ import annotations
@@ -21,6 +21,9 @@ from typing import Any, BinaryIO
 
 import cloudpickle
 
+import farside
+from farside.model import stored
+from farside.model.record import FORMAT
 from farside.runner import reducers, relocation
 from farside.runner.parcel import Parcel, read_buffers
 
@@ -136,7 +139,13 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return NotImplemented
 
     def _reduce_definition(self, thing: Any) -> Any:
-        module, named = str(getattr(thing, "__module__", None)), found_by_name(thing)
+        module = str(getattr(thing, "__module__", None))
+        if module.startswith("farside.") and isinstance(thing, (type, types.FunctionType)):
+            with contextlib.suppress(KeyError):
+                key = stored.key_for(thing)
+                self.parcel.facts["format"] = FORMAT
+                return farside._stored, (key,)
+        named = found_by_name(thing)
         if module != "__main__" and isinstance(home := sys.modules.get(module), types.ModuleType):
             _send_by_value_unless_importable(home)
         decorated = named is not thing and getattr(named, "__wrapped__", None) is thing
@@ -211,25 +220,59 @@ def dump_for_job(value: object) -> Pickler:
     return pickler
 
 
-def load(file: BinaryIO) -> Any:
-    return pickle.load(file, buffers=read_buffers(file))
+class _Unpickler(pickle.Unpickler):
+    """With `main`, it loads what `dump_for_job` made, into that namespace of `__main__`."""
+
+    def __init__(self, file: BinaryIO, main: dict[str, Any] | None = None) -> None:
+        super().__init__(file, buffers=read_buffers(file))
+        self._main = main
+
+    def find_class(self, module: str, name: str) -> Any:
+        if (module, name) == ("farside", "_stored"):
+            return functools.partial(_resolve, self._main)
+        if f"{module}:{name}" in stored.NAMES_IN_FORMAT_1:
+            return _resolve(self._main, f"{module}:{name}")
+        if name == "subimport" and module.startswith("cloudpickle"):
+            return _import
+        is_path = name == "PosixPath" and module.startswith("pathlib")
+        if is_path and self._main is not None and relocation.is_moved():
+            return relocation.relocated_path
+        return super().find_class(module, name)
 
 
-def load_in_job(file: BinaryIO, main: dict[str, Any]) -> Any:
-    """Load what `dump_for_job` made, with `main` as the namespace of `__main__`."""
+def _import(name: str) -> types.ModuleType:
+    """Import a module that a pickle names, passing over one that farside no longer has.
+
+    For a function that uses `farside` and the word `model`, cloudpickle names `farside.model`.
+    """
+    try:
+        return importlib.import_module(name)
+    except ModuleNotFoundError as missing:
+        if not (name.startswith("farside.") and str(missing.name).startswith("farside.")):
+            raise
+        return farside
+
+
+def _resolve(main: dict[str, Any] | None, key: str) -> Any:
+    """What a key stands for. It is no method, or an unpickler and its memo would form a cycle."""
+    found = stored.resolve(key)
+    if found is not _main_namespace or main is None:
+        return found
 
     def namespace(attributes: dict[str, Any]) -> dict[str, Any]:
         main.update(attributes)
         return main
 
-    class Unpickler(pickle.Unpickler):
-        def find_class(self, module: str, name: str) -> Any:
-            found = super().find_class(module, name)
-            if name == "PosixPath" and module.startswith("pathlib") and relocation.is_moved():
-                return relocation.relocated_path
-            return namespace if found is _main_namespace else found
+    return namespace
 
-    unpickler = Unpickler(file, buffers=read_buffers(file))
+
+def load(file: BinaryIO) -> Any:
+    return _Unpickler(file).load()
+
+
+def load_in_job(file: BinaryIO, main: dict[str, Any]) -> Any:
+    """Load what `dump_for_job` made, with `main` as the namespace of `__main__`."""
+    unpickler = _Unpickler(file, main)
     value = unpickler.load()
     while definitions := unpickler.load():
         for name, thing in definitions.items():

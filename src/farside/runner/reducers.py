@@ -1,7 +1,4 @@
-"""How to pickle things that cloudpickle refuses, or rebuilds as something else.
-
-Stored pickles name the underscored functions of this module: do not move or rename them.
-"""
+"""How to pickle things that cloudpickle refuses, or rebuilds as something else."""
 
 from __future__ import annotations
 

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from farside.model.environment import Index, name_of
+from farside.model.stored import from_fields
 from farside.runner.files import read_bytes
 
 LEFT_OUT = "left-out.txt"  # In an environment: a line for the packages that it could not have.
@@ -44,7 +45,9 @@ class Staging(NamedTuple):
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Staging:
-        return cls(**{**data, "engine": data["engine"] and Engine(**data["engine"])})
+        return from_fields(
+            cls, {**data, "engine": data["engine"] and from_fields(Engine, data["engine"])}
+        )
 
 
 class Daemon(NamedTuple):

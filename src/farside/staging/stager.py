@@ -6,7 +6,6 @@ import contextlib
 import itertools
 import json
 import os
-import pkgutil
 import shutil
 import signal
 import sys
@@ -20,6 +19,7 @@ from farside.model.attachments import is_remote, job_of
 from farside.model.environment import Environment
 from farside.model.errors import Error, TargetError
 from farside.model.record import Record
+from farside.model.stored import from_fields, resolve
 from farside.runner.copy import outermost
 from farside.runner.files import link_or_copy, read_json, within
 from farside.runner.room import log_exception
@@ -92,7 +92,7 @@ class Stager:
     def _place(self) -> Place | None:
         home, record, staging = self._home, self._record, self._staging
         if staging.engine and staging.engine.kind:
-            kind = pkgutil.resolve_name(staging.engine.kind)
+            kind = resolve(staging.engine.kind)
             return kind(home, record, staging, self._reporter)  # type: ignore[no-any-return]
         if staging.engine:
             return Image(home, record, staging, self._reporter)
@@ -119,7 +119,11 @@ class Stager:
             )
         if not blob and not (isinstance(place, Host) and place.bare):
             return staged
-        wanted = Environment(**read_json(f"{self._home.blobs}/{blob}")) if blob else Environment()
+        wanted = (
+            from_fields(Environment, read_json(f"{self._home.blobs}/{blob}"))
+            if blob
+            else Environment()
+        )
         folder = ensure_environment(
             self._home, wanted, place, self._staging.indexes, self._reporter
         )

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from farside.agent.home import Home
 from farside.model.errors import Error
 from farside.model.record import FORMAT, check_format
+from farside.model.stored import from_fields
 from farside.runner.files import discard, recall, write_json
 from farside.stores.jobs import is_id
 
@@ -35,7 +36,7 @@ def write_group(home: Home, group: GroupRecord) -> None:
 def read_group(home: Home, id: str) -> GroupRecord:
     if not (data := recall(_path(home, id))):
         raise Error(f"The list of group {id} is damaged; `farside ls --group {id}` finds its jobs.")
-    return GroupRecord(**check_format(data, f"Group {id}"))
+    return from_fields(GroupRecord, check_format(data, f"Group {id}"))
 
 
 def remove_group(home: Home, id: str) -> None:

@@ -20,6 +20,7 @@ from farside.client.placement import Placement
 from farside.client.targets import Target
 from farside.model.errors import SpecError
 from farside.model.spec import Options
+from farside.model.stored import from_fields
 from farside.tuning.ledger import Row, Run
 from farside.tuning.posts import Far
 
@@ -58,7 +59,7 @@ class InCluster(Far):
     @staticmethod
     def adopt(home: Home, run: Run) -> None:
         if run.placed:
-            Placed(**run.placed).write(home, run.job)
+            from_fields(Placed, run.placed).write(home, run.job)
             ending = run.ending
             if (
                 ending and ending.attempt == 1 and not ending.usage.wall_seconds

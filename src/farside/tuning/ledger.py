@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from farside.model.status import Status
+from farside.model.stored import from_fields
 
 DRIVER = {"farside.sweep": "driver"}  # Labels.
 MINIMIZE, MAXIMIZE = "farside.minimize", "farside.maximize"
@@ -55,7 +56,9 @@ def runs_of(rows: Iterable[Row]) -> list[Run]:
     merged: dict[int, dict[str, Any]] = {}
     for row in rows:
         merged.setdefault(row["trial"], {}).update(row)
-    return [Run(**merged[number]) for number in sorted(merged) if "job" in merged[number]]
+    return [
+        from_fields(Run, merged[number]) for number in sorted(merged) if "job" in merged[number]
+    ]
 
 
 def ranked(runs: Iterable[Run], minimize: bool) -> list[Run]:

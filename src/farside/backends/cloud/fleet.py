@@ -23,6 +23,7 @@ from farside.catalog.choice import Fit
 from farside.model import clock
 from farside.model.errors import Shortage, Unreachable
 from farside.model.status import Status
+from farside.model.stored import from_fields, from_values
 from farside.model.units import format_duration
 from farside.runner import endings
 from farside.runner.files import discard, recall, write_json
@@ -95,7 +96,9 @@ class Fleet:
     def ledger(self) -> Iterator[Hire]:
         for path in sorted(glob.glob(f"{glob.escape(self._folder)}/*.json")):
             if data := recall(path):  # The machine of a damaged entry still ends by itself.
-                yield Hire(Order(*data.pop("order")), Rental(*data.pop("rental")), **data)
+                order = from_values(Order, data["order"])
+                rental = from_values(Rental, data["rental"])
+                yield from_fields(Hire, {**data, "order": order, "rental": rental})
 
     @cached_property
     def hires(self) -> list[Hire]:
@@ -193,7 +196,10 @@ class Fleet:
         """One machine that cannot start, or cannot run a job, speaks for the whole of a `map`."""
         for hire in (hire for hire in self.hires if hire.batch == errand.batch):
             order = hire.order
-            if hire.failure and hire.rental.born > errand.record["submitted"]:
+            is_later = hire.rental.born > errand.record["submitted"]
+            # A retry of a failed set-up deserves a machine of its own.
+            is_for_its_attempt = errand.attempt == 1 or hire.entry.endswith(f"-{errand.attempt}")
+            if hire.failure and is_later and is_for_its_attempt:
                 why = f"Its machine, {order.name}, could not start: {hire.failure}"
                 return endings.not_set_up(why)
             if refusal := self._refusal(hire, errand):

@@ -10,6 +10,7 @@ from farside.backends.cargo import Crate
 from farside.model.environment import Index
 from farside.model.record import FORMAT, check_format
 from farside.model.spec import JobSpec, Options, spec_of
+from farside.model.stored import from_fields
 from farside.runner.files import json_line, read_json
 from farside.runner.folder import in_attempt
 from farside.stores.bucket import Bucket
@@ -71,11 +72,11 @@ class Errand(NamedTuple):
 
     @classmethod
     def from_bytes(cls, data: bytes) -> Errand:
-        return cls(**check_format(json.loads(data), "A job in the queue"))
+        return from_fields(cls, check_format(json.loads(data), "A job in the queue"))
 
     @classmethod
     def read(cls, path: str) -> Errand:
-        return cls(**check_format(read_json(path), "A job for the queue"))
+        return from_fields(cls, check_format(read_json(path), "A job for the queue"))
 
 
 class Pulse(NamedTuple):
@@ -134,4 +135,4 @@ class Queue:
 
     def pulse(self, worker: str) -> Pulse | None:
         data = json.loads(self.store.read(f"machines/{worker}.json") or "null")
-        return data and Pulse(**{name: data[name] for name in data.keys() & Pulse._fields})
+        return data and from_fields(Pulse, data)

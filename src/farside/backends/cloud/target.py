@@ -6,7 +6,7 @@ import json
 import os
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from typing import BinaryIO, NoReturn
+from typing import BinaryIO, NamedTuple, NoReturn
 
 from farside.agent.home import Home
 from farside.backends.cargo import Shipper, cargo_of, checked, holds_in
@@ -27,7 +27,6 @@ from farside.backends.seam import (
     Presence,
     Request,
     Supplies,
-    Waiting,
 )
 from farside.backends.session import zipped_kit
 from farside.backends.sync.replica import Replica
@@ -65,12 +64,20 @@ class _Watch:
         pass
 
 
+class _Look(NamedTuple):
+    """What was last seen of a job."""
+
+    presence: Presence
+    since: float  # When it was first seen so.
+    next: float  # When another look is due.
+
+
 class Cloud:
     tended = rents = True
 
     def __init__(self, home: Home, url: str, settings: Mapping[str, object]) -> None:
         self._home, self.terms = home, Terms(home, url, settings)
-        self._seen: dict[str, tuple[float, float, Presence]] = {}  # Since, until, and what.
+        self._looks: dict[str, _Look] = {}
 
     @property
     def queue(self) -> str:
@@ -107,8 +114,9 @@ class Cloud:
             raise
         except TargetError as problem:
             raise TargetError(f"{problem} `farside provision` creates a bucket.") from None
-        # Unless it is named, a queue is for one kind of machine.
-        kind = key_of(self._home.name, terms.url, fit.name, spec.spot, spec.disk, bool(spec.image))
+        # Unless it is named, a queue is for one kind of machine, with this very farside.
+        machine = fit.name, spec.spot, spec.disk, bool(spec.image)
+        kind = key_of(self._home.name, terms.url, *machine, kit_key())
         terms = terms.with_settings({"store": store, "queue": terms.settings.get("queue", kind)})
         notes = *terms.catalog.notes, *notes_on(spec, store)
         to = Destination(copied=True, bare=not spec.image, other_python=True, far=True)
@@ -172,21 +180,22 @@ class Cloud:
 
     def observe(self, jobs: Sequence[str], *, waiting: bool = False) -> list[Presence]:
         """Each look is paid for, so one that is only awaited is looked at less and less often."""
-        now, sent = (
-            time.monotonic(),
-            (j for j in jobs if os.path.exists(self._home.job(j) / ERRAND)),
-        )
+        now = time.monotonic()
+        sent = [job for job in jobs if os.path.exists(self._home.job(job) / ERRAND)]
         live = [job for job in sent if not self._replica(job).is_fetched]
-        # With new terms, since prices change while a job waits.
-        if due := [job for job in live if not waiting or self._seen.get(job, (0, 0))[1] < now]:
-            for job, presence in (
-                Round(self.terms.with_settings({}), self._look_at).presences(due).items()
-            ):
-                since, _, before = self._seen.get(job, (now, 0, presence))
-                since = since if type(before) is type(presence) else now
-                self._seen[job] = since, now + min(_LONGEST_PAUSE, (now - since) / 30), presence
-        found = {job: self._seen[job][2] for job in live}
-        return [found.get(job, Absent()) for job in jobs]
+        # A copy, since other threads look at jobs and cancel them meanwhile.
+        looks = {job: look for job in live if (look := self._looks.get(job))}
+        due = [job for job in live if not waiting or job not in looks or looks[job].next < now]
+        for job, presence in self._round().presences(due).items() if due else ():
+            is_same = job in looks and type(looks[job].presence) is type(presence)
+            since = looks[job].since if is_same else now
+            pause = min(_LONGEST_PAUSE, (now - since) / 30)
+            looks[job] = self._looks[job] = _Look(presence, since, now + pause)
+        return [looks[job].presence if job in looks else Absent() for job in jobs]
+
+    def _round(self) -> Round:
+        """With new terms, since prices change while a job waits."""
+        return Round(self.terms.with_settings({}), self._look_at)
 
     def watch(self) -> _Watch:
         return _Watch()
@@ -210,13 +219,15 @@ class Cloud:
         for job in jobs:
             if not self._replica(job).is_fetched:
                 append(self._home.job(job) / CANCEL, b"")
-            self._seen.pop(job, None)
+            self._looks.pop(job, None)
         self.observe(jobs)
 
     def withdraw(self, job: str) -> bool:
-        if waits := isinstance(self.observe([job])[0], Waiting):
-            self.stop([job])
-        return waits
+        was_sent = os.path.exists(self._home.job(job) / ERRAND)
+        if not (was_sent and self._round().withdraw(job)):
+            return False
+        self.observe([job])  # Which ends any machine that was rented for it alone.
+        return True
 
     def release(self, job: str) -> None:
         draft = read_bytes(self._home.job(job) / DRAFT)  # Of a submit that was cut off.

@@ -18,6 +18,7 @@ from farside.backends.kubernetes.lodging import order_of
 from farside.backends.kubernetes.stay import Stay, Tenancy
 from farside.backends.kubernetes.unpacking import FETCHED_INPUTS, Unpacking
 from farside.model.errors import Error
+from farside.model.stored import from_fields
 from farside.runner.files import append, discard, read_bytes, read_json, remove_tree, write_json
 from farside.staging.reporter import Reporter
 
@@ -30,7 +31,7 @@ def _parcel(kind: str) -> bytes:
 
 def own_order() -> Order:
     """That of the job for which this pod was made."""
-    return Order(**json.loads(_parcel("order")))
+    return from_fields(Order, json.loads(_parcel("order")))
 
 
 def _fetch_inputs(unpacking: Unpacking) -> None:
@@ -59,7 +60,7 @@ def _next_order(home: Home, tenancy: Tenancy, last: Stay) -> Order | None:
         time.sleep(min(0.05, 0.005 + (time.monotonic() - since) / 5000))
     jobs = (path.rpartition("-")[2] for path in glob.glob(f"{IDLE}-*"))
     path = next(filter(os.path.exists, (order_of(home, job) for job in jobs)))
-    order = Order(**read_json(path))
+    order = from_fields(Order, read_json(path))
     discard(path)
     return order
 

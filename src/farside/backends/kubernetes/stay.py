@@ -45,7 +45,6 @@ from farside.runner.machine import usable_cores, usable_memory
 from farside.runner.muster import PATIENCE, all_present
 from farside.runner.output import note
 from farside.runner.processes import send
-from farside.runner.relocated import Scheduled
 from farside.runner.room import log_exception
 from farside.runner.workdir.ending import prune
 from farside.staging.reporter import Reporter
@@ -167,7 +166,7 @@ class Stay:
     def _work(self) -> Status | None:
         """The attempt's ending, if its runner has not recorded one."""
         job, launcher = self._job, self._tenancy.launcher
-        kind = [Scheduled.__module__, Scheduled.__name__]
+        kind = ["isolation.pod"]
         share = {"cores": job.pool.cores, "gpus": _gpus(*self._order.gpus), "enclosure": kind}
         told = waylaid = False
 

@@ -14,13 +14,13 @@ from farside.backends.desk import visit_program
 from farside.backends.kubernetes import claim, manifest, nodes, rights, volumes
 from farside.backends.kubernetes.api import Api, Json, api_at, kubeconfig_paths
 from farside.backends.kubernetes.channel import command_for
-from farside.backends.kubernetes.diagnosis import state_of
+from farside.backends.kubernetes.diagnosis import is_over, state_of
 from farside.backends.kubernetes.dispatch import Dispatch, Terms, shown
 from farside.backends.kubernetes.fitting import fit
 from farside.backends.kubernetes.layout import CARRIED, DESK, HOME
 from farside.backends.kubernetes.members import node_of
-from farside.backends.kubernetes.pods import Listener, pods_at
-from farside.backends.kubernetes.reading import source_in
+from farside.backends.kubernetes.pods import Listener, pods_at, select
+from farside.backends.kubernetes.reading import desk_in, source_in
 from farside.backends.kubernetes.settings import (
     OF_A_JOB,
     Settings,
@@ -242,11 +242,13 @@ class Kubernetes:
     def _entered(
         self, job: str, words: Callable[[str], Sequence[str]], terminal: bool = False
     ) -> list[str]:
-        """`words` is given the pod's kit, and gives what follows its Python."""
+        """`words` is given the folder of a kit, and gives what follows its Python."""
         if not (pod := self._pod(job)):
             raise TargetError(f"Job {job} is not running.")
-        python, *_, kit = manifest.main_container(pod)["command"]
-        command = [python, *words(f"{HOME}/kits/{kit}")]
+        # The pod's own kit may be another release's, with other modules. A call sends ours.
+        desk_in(self._api, pod).call("call", DESK, {}, "free")
+        python = manifest.main_container(pod)["command"][0]
+        command = [python, *words(f"{HOME}/kits/{kit_key()}")]
         return command_for(self._api, pod["metadata"]["name"], command, terminal=terminal)
 
     def visit(self, job: str, command: Sequence[str], *, terminal: bool) -> Visit:
@@ -266,9 +268,14 @@ class Kubernetes:
         self.observe(jobs)
 
     def withdraw(self, job: str) -> bool:
-        if waits := isinstance(self.observe([job])[0], Waiting):
-            self.stop([job])
-        return waits
+        """A pod that has a node may start at any moment, so it is too late for its job."""
+        if not isinstance(self.observe([job])[0], Waiting):
+            return False
+        pods = select(self._api, "pods", manifest.JOB, [job])  # A watch may lag.
+        if any(pod["spec"].get("nodeName") and not is_over(pod) for pod in pods):
+            return False
+        self.stop([job])
+        return True
 
     def release(self, job: str) -> None:
         """Its pod goes too, unless that was kept warm and is running another job."""

@@ -28,6 +28,7 @@ from farside.backends.sync.replica import Replica
 from farside.backends.upload import Upload
 from farside.model.errors import TargetError
 from farside.model.status import Reason, Status
+from farside.model.stored import from_fields
 from farside.runner import endings
 from farside.runner.files import Damaged, discard, read_bytes, read_json, write_json
 from farside.runner.folder import CANCEL as CANCELLED
@@ -67,7 +68,7 @@ class Placed(NamedTuple):
     @classmethod
     def read(cls, home: Home, job: str) -> Placed | None:
         with contextlib.suppress(FileNotFoundError):
-            return cls(**read_json(home.job(job) / _PLACED))
+            return from_fields(cls, read_json(home.job(job) / _PLACED))
         return None
 
 
@@ -220,8 +221,11 @@ class Tending:
             if not self._folder.cancelled():
                 return Waiting(f"Its pod has gone, and its ending may be in its store. {problem}")
         if not self._replica.is_past(attempt):
-            # With no Job left to copy, or a pod that will never start, nothing can follow.
-            again = bool(over and ending.reason != "setup" and self._job)
+            has_run = bool(self._own(attempt))
+            is_queue_timeout = ending.reason == Reason.TIMEOUT and not has_run
+            is_hopeless = ending.reason == Reason.SETUP and not has_run
+            # With no Job left to copy, nothing can follow.
+            again = bool((over or is_hopeless) and not is_queue_timeout and self._job)
             self._replica.end(ending, attempt, self._placed.most_memory, again=again)
             done = pod and over and not self._record.spec.retries and ending != diagnosis.SUSPENDED
             if self._folder.progress().ended and not (self._guest or done):
@@ -356,7 +360,9 @@ class Tending:
         previous = self._folder.progress().previous
         ended = diagnosis.failure_of(job) or members.is_spent(job, 0)
         suspended = previous and previous.message == diagnosis.SUSPENDED.message
-        if attempt > _first(job) and (ended or suspended):
+        # The Job would wait for ever for a pod that cannot start.
+        is_stuck = previous and previous.reason == Reason.SETUP and not self._own(attempt - 1)
+        if attempt > _first(job) and (ended or suspended or is_stuck):
             return self._go_on(job, attempt)
         for pod in self._pods:  # A sidecar would keep the last attempt's pod, and its GPUs.
             if is_over(pod) and _has_sidecar(pod) and pod["status"]["phase"] == "Running":

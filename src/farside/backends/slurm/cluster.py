@@ -64,7 +64,7 @@ class Cluster(Queued):
         super().__init__(home, url, settings)
         if not os.path.exists(f"{home.cluster}/kind"):
             home.make(home.cluster)
-            write_whole(f"{home.cluster}/kind", [f"{_HERE}.queue".encode()])
+            write_whole(f"{home.cluster}/kind", [b"queue.slurm"])
 
     def _environment(self) -> dict[str, str]:
         """Less all that an enclosing allocation set, which Slurm would take for options."""
@@ -94,7 +94,7 @@ class Cluster(Queued):
             raise Unsatisfiable("image: a cluster cannot build a Dockerfile; use `farside build`.")
         environment = self._environment()
         if program := shutil.which("apptainer", path=environment.get("PATH")):
-            return Engine(program, spec.image, kind=f"{_HERE}.apptainer:ApptainerImage")
+            return Engine(program, spec.image, kind="image.apptainer")
         if "--container-image" not in site.ask(["srun", "--help"], environment):
             raise Unsatisfiable(
                 "`image` needs Apptainer or Pyxis, and the cluster has neither on its PATH; load "
@@ -102,7 +102,7 @@ class Cluster(Queued):
             )
         if spec.packages:
             raise Unsatisfiable("`packages` cannot be added under Pyxis; use `farside build`.")
-        return Engine("srun", spec.image, kind=f"{_HERE}.apptainer:PyxisImage")
+        return Engine("srun", spec.image, kind="image.pyxis")
 
     def offers(self, spec: JobSpec) -> list[Offer]:
         check_options(spec, self._home)
@@ -144,13 +144,15 @@ class Cluster(Queued):
         spec, (fit, engine, largest_array) = jobs[0].spec, offer.detail
         setup, grace = self._settings.get("setup", ""), self._settings.get("grace", GRACE)
         text = script(spec, fit, self._options(spec), setup, grace, self._node())
-        kind = "Allocated" if not engine else "Pyxis" if engine.program == "srun" else "Apptainer"
+        kind = "isolation.allocation"
+        if engine:
+            kind = "isolation.pyxis" if engine.program == "srun" else "isolation.apptainer"
         body = {
             "script": text,
             "needs": str(Resources(fit.cpus, fit.memory, spec.gpus)),
             "secrets": spec.secrets,
             "largest_array": largest_array,
-            "enclosure": [f"{_HERE}.enclosures", kind],
+            "enclosure": [kind],
         }
         return Request(jobs, offer, body, text)
 

@@ -11,6 +11,7 @@ import os
 from typing import Any, NamedTuple
 
 from farside.agent.home import Home
+from farside.model.stored import from_fields
 from farside.runner.files import create_whole, json_line, read_bytes, read_json
 from farside.runner.folder import JobFolder, in_attempt
 
@@ -39,7 +40,7 @@ class Handover(NamedTuple):
 def latest_handover(folder: JobFolder, attempt: int) -> Handover | None:
     for number in range(attempt, 0, -1):
         with contextlib.suppress(FileNotFoundError):
-            return Handover(**read_json(folder / in_attempt(number, _FILE)))
+            return from_fields(Handover, read_json(folder / in_attempt(number, _FILE)))
     return None
 
 

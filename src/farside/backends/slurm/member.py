@@ -24,6 +24,7 @@ from farside.backends.slurm.handover import latest_handover, refresh
 from farside.backends.slurm.site import ask
 from farside.backends.sync.node.restore import resume_at
 from farside.model.errors import TargetError
+from farside.model.stored import from_fields
 from farside.runner.files import discard, link_or_copy, remove_tree, write_json
 from farside.runner.folder import ARGUMENTS, FUNCTION, in_attempt
 from farside.runner.launch import python_command
@@ -109,7 +110,7 @@ def main() -> None:
     assert muster and handover
     around = ticket.surroundings._replace(muster=muster._replace(node=node, hosts=hosts))
     job = Entry.of(folder, ticket := ticket._replace(surroundings=around))
-    job.progress, job.staged = first, Staged(**handover.staged)
+    job.progress, job.staged = first, from_fields(Staged, handover.staged)
     job.pool = job.pool._replace(cores=tuple(usable_cores()))
     own = _own_home(home, job, ticket, node)
     job.folder, launcher = own.job(id), Launcher(own, Interpreters(own, None))

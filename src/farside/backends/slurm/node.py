@@ -26,6 +26,7 @@ from farside.backends.slurm.member import other_nodes, share_of, tell_runner
 from farside.backends.slurm.site import ask, seconds_of, squeue
 from farside.model.errors import TargetError
 from farside.model.status import Reason, Status
+from farside.model.stored import from_fields
 from farside.runner import endings
 from farside.runner.files import append, discard, read_bytes
 from farside.runner.machine import usable_cores
@@ -82,7 +83,7 @@ class Allocation:
         handover = latest_handover(folder, job.progress.attempt)
         if not handover or (handover.batch, handover.element) != (self._batch, self._element):
             return None  # It was submitted again, and is that one's.
-        job.staged, self._log = Staged(**handover.staged), handover.log(self._home)
+        job.staged, self._log = from_fields(Staged, handover.staged), handover.log(self._home)
         if not job.progress.ended and folder.claimed(job.progress.attempt):
             # Slurm has requeued it, and its runner had no time to say why.
             state = words.state_in(read_bytes(self._log).decode(errors="replace")[-1000:])

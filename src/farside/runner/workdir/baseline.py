@@ -7,6 +7,7 @@ import stat
 from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
+from farside.model.stored import from_values
 from farside.runner.blobs import digest_of_file
 from farside.runner.files import read_json, write_json
 
@@ -85,7 +86,7 @@ class Baseline:
             data = read_json(f"{work}/{BASELINE}")
         except (FileNotFoundError, NotADirectoryError):
             return cls({}, {}, set())
-        files = {path: _Original(*facts) for path, facts in data["files"].items()}
+        files = {path: from_values(_Original, facts) for path, facts in data["files"].items()}
         return cls(files, data["links"], set(data["folders"]))
 
     def write(self, work: str) -> None:

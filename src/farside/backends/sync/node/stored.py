@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from farside.backends.cargo import CHUNK
 from farside.backends.sync.node.summary import Summary
+from farside.model.stored import from_values
 from farside.runner.folder import CHECKPOINT, OUTPUTS, SUMMARY, in_attempt, split_attempt
 from farside.runner.workdir.manifest import (
     FileEntry,
@@ -53,7 +54,9 @@ class Index(NamedTuple):
     @classmethod
     def from_bytes(cls, text: bytes) -> Index:
         data = json.loads(text)
-        chunks = {name: [Chunk(*c) for c in each] for name, each in data["chunks"].items()}
+        chunks = {
+            name: [from_values(Chunk, c) for c in each] for name, each in data["chunks"].items()
+        }
         return cls(manifest_from_json(data["manifest"]), chunks, data["cwd"], data["outputs"])
 
     def keys(self) -> set[str]:

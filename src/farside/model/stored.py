@@ -1,0 +1,179 @@
+"""Keeps what is stored free of the code's own names.
+
+A pickle, a ticket or a state folder names a function or a class by its key. So when one moves,
+only its line in `PLACES` changes. A key, and a line of `NAMES_IN_FORMAT_1`, never does.
+"""
+
+from __future__ import annotations
+
+import functools
+import importlib
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeVar
+
+from farside.model.errors import Error
+
+T = TypeVar("T")
+
+PLACES = {
+    # What the public interface hands out.
+    "command": "farside.client.task:command",
+    "Context": "farside.runner.context:Context",
+    "context": "farside.runner.context:context",
+    "Executor": "farside.client.executor:Executor",
+    "GpuRequest": "farside.model.resources:GpuRequest",
+    "Group": "farside.client.group:Group",
+    "group": "farside.client.group:group",
+    "integers": "farside.tuning.space:integers",
+    "Job": "farside.client.job:Job",
+    "job": "farside.client.job:job",
+    "jobs": "farside.client.job:jobs",
+    "loguniform": "farside.tuning.space:loguniform",
+    "Reason": "farside.model.status:Reason",
+    "RemoteTraceback": "farside.client.results:RemoteTraceback",
+    "report": "farside.runner.context:report",
+    "Resources": "farside.model.resources:Resources",
+    "State": "farside.model.status:State",
+    "Status": "farside.model.status:Status",
+    "Sweep": "farside.tuning.sweep:Sweep",
+    "sweep": "farside.tuning.starting:sweep",
+    "Task": "farside.client.task:Task",
+    "task": "farside.client.task:task",
+    "Trial": "farside.tuning.sweep:Trial",
+    "uniform": "farside.tuning.space:uniform",
+    "Usage": "farside.model.status:Usage",
+    # What rebuilds the values in a pickle.
+    "pickle.cached": "farside.runner.reducers:_cached",
+    "pickle.class": "farside.runner.reducers:_skeleton",
+    "pickle.class-state": "farside.runner.reducers:_settle",
+    "pickle.exception": "farside.runner.reducers:_exception",
+    "pickle.exception-state": "farside.runner.reducers:_restore",
+    "pickle.main-globals": "farside.runner.pickling:_main_namespace",
+    "pickle.module-globals": "farside.runner.reducers:_module_globals",
+    "pickle.single-dispatch": "farside.runner.reducers:_register",
+    "pickle.tensor": "farside.runner.reducers:_tensor",
+    "pickle.undecorated": "farside.runner.pickling:_unwrapped",
+    # What gives a job the state of its script.
+    "script.attribute": "farside.runner.library_state:change_attribute",
+    "script.figures": "farside.runner.library_state:keep_figures",
+    "script.function": "farside.runner.library_state:after_steps",
+    "script.jax": "farside.runner.library_state:_set_jax",
+    "script.loguru": "farside.runner.library_state:_set_loguru",
+    "script.loguru-logger": "farside.runner.library_state:loguru_logger",
+    "script.pytrees": "farside.runner.library_state:_register_pytrees",
+    "script.resolvers": "farside.runner.library_state:_add_resolvers",
+    "script.torch": "farside.runner.library_state:_set_torch",
+    # A sweep's driver, and its arguments.
+    "sweep.call": "farside.model.record:Call",
+    "sweep.code": "farside.model.record:Code",
+    "sweep.driver": "farside.tuning.driver:drive",
+    "sweep.driver-here": "farside.tuning.posts:Post",
+    "sweep.driver-on-kubernetes": "farside.tuning.in_cluster:InCluster",
+    "sweep.driver-on-ssh": "farside.tuning.on_server:OnServer",
+    "sweep.range": "farside.tuning.space:Span",
+    "sweep.record": "farside.model.record:Record",
+    "sweep.scored": "farside.tuning.scoring:Scored",
+    "sweep.search": "farside.tuning.searches:Search",
+    "sweep.spec": "farside.model.spec:JobSpec",
+    "sweep.target": "farside.client.targets:Target",
+    "sweep.template": "farside.tuning.pattern:Pattern",
+    # In tickets, in `granted` events, and in a cluster's folder.
+    "image.apptainer": "farside.backends.slurm.apptainer:ApptainerImage",
+    "image.pyxis": "farside.backends.slurm.apptainer:PyxisImage",
+    "isolation.allocation": "farside.backends.slurm.enclosures:Allocated",
+    "isolation.apptainer": "farside.backends.slurm.enclosures:Apptainer",
+    "isolation.pod": "farside.runner.relocated:Scheduled",
+    "isolation.pyxis": "farside.backends.slurm.enclosures:Pyxis",
+    "queue.slurm": "farside.backends.slurm.queue:Queue",
+    # A module, which a stored command runs with `python -m`.
+    "farside:notebook": "farside.runner.notebook",
+}
+
+NAMES_IN_FORMAT_1 = {
+    "farside.backends.slurm.apptainer:ApptainerImage": "image.apptainer",
+    "farside.backends.slurm.apptainer:PyxisImage": "image.pyxis",
+    "farside.backends.slurm.enclosures:Allocated": "isolation.allocation",
+    "farside.backends.slurm.enclosures:Apptainer": "isolation.apptainer",
+    "farside.backends.slurm.enclosures:Pyxis": "isolation.pyxis",
+    "farside.backends.slurm.queue": "queue.slurm",
+    "farside.client.executor:Executor": "Executor",
+    "farside.client.group:Group": "Group",
+    "farside.client.group:group": "group",
+    "farside.client.job:Job": "Job",
+    "farside.client.job:job": "job",
+    "farside.client.job:jobs": "jobs",
+    "farside.client.results:RemoteTraceback": "RemoteTraceback",
+    "farside.client.targets:Target": "sweep.target",
+    "farside.client.task:Task": "Task",
+    "farside.client.task:command": "command",
+    "farside.client.task:task": "task",
+    "farside.model.record:Call": "sweep.call",
+    "farside.model.record:Code": "sweep.code",
+    "farside.model.record:Record": "sweep.record",
+    "farside.model.resources:GpuRequest": "GpuRequest",
+    "farside.model.resources:Resources": "Resources",
+    "farside.model.spec:JobSpec": "sweep.spec",
+    "farside.model.status:Reason": "Reason",
+    "farside.model.status:State": "State",
+    "farside.model.status:Status": "Status",
+    "farside.model.status:Usage": "Usage",
+    "farside.runner.context:Context": "Context",
+    "farside.runner.context:context": "context",
+    "farside.runner.context:report": "report",
+    "farside.runner.notebook": "farside:notebook",
+    "farside.runner.pickling:_main_namespace": "pickle.main-globals",
+    "farside.runner.pickling:_unwrapped": "pickle.undecorated",
+    "farside.runner.reducers:_cached": "pickle.cached",
+    "farside.runner.reducers:_exception": "pickle.exception",
+    "farside.runner.reducers:_register": "pickle.single-dispatch",
+    "farside.runner.reducers:_restore": "pickle.exception-state",
+    "farside.runner.reducers:_settle": "pickle.class-state",
+    "farside.runner.reducers:_skeleton": "pickle.class",
+    "farside.runner.reducers:_tensor": "pickle.tensor",
+    "farside.runner.relocated:Scheduled": "isolation.pod",
+    "farside.tuning.driver:drive": "sweep.driver",
+    "farside.tuning.in_cluster:InCluster": "sweep.driver-on-kubernetes",
+    "farside.tuning.on_server:OnServer": "sweep.driver-on-ssh",
+    "farside.tuning.pattern:Pattern": "sweep.template",
+    "farside.tuning.posts:Post": "sweep.driver-here",
+    "farside.tuning.scoring:Scored": "sweep.scored",
+    "farside.tuning.searches:Search": "sweep.search",
+    "farside.tuning.space:Span": "sweep.range",
+    "farside.tuning.space:integers": "integers",
+    "farside.tuning.space:loguniform": "loguniform",
+    "farside.tuning.space:uniform": "uniform",
+    "farside.tuning.starting:sweep": "sweep",
+    "farside.tuning.sweep:Sweep": "Sweep",
+    "farside.tuning.sweep:Trial": "Trial",
+}
+
+KEYS = {place: key for key, place in PLACES.items()}
+
+
+def key_for(thing: Any) -> str:
+    """The key of a function or class that has one."""
+    return KEYS[f"{thing.__module__}:{thing.__qualname__}"]
+
+
+def place_of(name: str) -> str | None:
+    """Where the code now has what a key, or a name in format 1, stands for."""
+    return PLACES.get(NAMES_IN_FORMAT_1.get(name, name))
+
+
+def resolve(name: str) -> Any:
+    """The function or class that a key, or a name in format 1, stands for."""
+    if not (place := place_of(name)):
+        raise Error(f"A later farside has stored {name!r}, which this one lacks. Upgrade farside.")
+    module, _, qualname = place.partition(":")
+    return functools.reduce(getattr, qualname.split("."), importlib.import_module(module))
+
+
+def from_fields(cls: type[T], data: Mapping[str, Any]) -> T:
+    """Make a named tuple or a dataclass. Fields that a later farside has added are passed over."""
+    known = getattr(cls, "_fields", None) or getattr(cls, "__dataclass_fields__")  # noqa: B009
+    return cls(**{name: value for name, value in data.items() if name in known})
+
+
+def from_values(cls: type[T], values: Sequence[Any]) -> T:
+    """Make a named tuple that was stored as a list, passing over any further values."""
+    return cls(*values[: len(getattr(cls, "_fields"))])  # noqa: B009

@@ -1,0 +1,117 @@
+"""What is stored names keys, and not the code's own modules."""
+
+import json
+import pickletools
+import sys
+import types
+
+import pytest
+from kept import STATES
+from support import write
+
+import farside
+from farside.model import stored
+from farside.model.record import Record
+
+PICKLES = "function", "arguments", "attempt-1/result"
+
+
+def private_names(path):
+    """The functions and classes of farside's submodules that a stored pickle names."""
+    data = path.read_bytes().partition(b"\n")[2]
+    found, memo, pushed = set(), [], [None]
+    while data:
+        steps = list(pickletools.genops(data))
+        for opcode, argument, _ in steps:
+            if opcode.name == "MEMOIZE":
+                memo.append(pushed[-1])
+            elif opcode.name == "STACK_GLOBAL":
+                found.add(":".join(pushed[-2:]))
+                pushed.append(None)
+            elif opcode.name != "FRAME":
+                pushed.append(memo[argument] if "BINGET" in opcode.name else argument)
+        data = data[steps[-1][2] + 1 :]
+    return {name for name in found if name.startswith("farside.")}
+
+
+@pytest.mark.parametrize("key", [key for key, place in stored.PLACES.items() if ":" in place])
+def test_every_key_leads_to_its_code_and_back(key):
+    assert stored.key_for(stored.resolve(key)) == key
+
+
+def test_every_name_of_format_1_has_a_key():
+    assert set(stored.NAMES_IN_FORMAT_1.values()) <= set(stored.PLACES)
+
+
+def test_every_name_in_the_releases_pickles_is_in_the_table():
+    paths = (path for name in PICKLES for path in STATES.glob(f"0.1.0/jobs/*/{name}"))
+    names = set().union(*map(private_names, paths))
+    assert "farside.tuning.driver:drive" in names
+    assert names <= stored.NAMES_IN_FORMAT_1.keys()
+
+
+def test_every_public_name_has_a_key_or_needs_none():
+    for name in farside.__all__:
+        thing = getattr(farside, name)
+        assert thing.__module__ == "farside" or stored.key_for(thing) == name
+
+
+def test_no_pickle_names_a_module_of_farsides(user, home):
+    write("model.py", "LR = 0.1")
+    script = """
+        import dataclasses, farside, model
+        from farside import context
+
+        @dataclasses.dataclass
+        class Score:
+            loss: float
+
+        class Diverged(Exception):
+            pass
+
+        def train(rate, earlier=None):
+            farside.report(loss=rate * model.LR)
+            return Score(rate), Diverged(), earlier and earlier.status(), context()
+
+        model.LR = 0.2
+        first = farside.task(train).submit(1)
+        farside.task(train, after=first).run(2, first)
+        farside.sweep(train, {"rate": farside.uniform(1, 2)}, minimize="loss", trials=1).wait()
+        """
+    user.script(script)
+    paths = [path for name in PICKLES for path in home.glob(f"jobs/*/{name}")]
+    assert len(paths) == 12
+    assert set().union(*map(private_names, paths)) == set()
+
+
+def test_a_function_loads_though_a_module_that_it_seems_to_use_has_gone(home, monkeypatch):
+    monkeypatch.setitem(sys.modules, "farside.gone", types.ModuleType("farside.gone"))
+    assert farside.task(lambda: getattr(farside, "gone", None) and farside.gone).run() is None
+
+
+def test_a_key_that_this_farside_lacks_asks_for_an_upgrade():
+    with pytest.raises(farside.Error, match=r"'queue\.later'.*Upgrade farside"):
+        stored.resolve("queue.later")
+
+
+def test_fields_that_a_later_farside_has_added_are_passed_over(home, gate):
+    blocker = farside.task(gate).submit()
+    job = farside.task(abs, after=blocker).submit(-1)
+    record, (ticket,) = home / "jobs" / job.id / "job.json", home.glob(f"hosts/*/queue/{job.id}")
+    for path, parts in {
+        record: ("call", "code", "options"),
+        ticket: ("pool", "surroundings"),
+    }.items():
+        data = json.loads(path.read_text())
+        for part in (data, *map(data.get, parts)):
+            part["later"] = 1
+        path.write_text(json.dumps(data))
+    gate.open()
+    assert farside.job(job.id).result() == 1
+
+
+def test_a_notebooks_command_is_stored_by_key(home):
+    write("n.ipynb", "{}")
+    record = farside.command(["n.ipynb"]).plan()._record
+    assert record.to_json()["command"][2] == "farside:notebook"
+    assert Record.from_json(record.to_json()).command == list(record.command)
