@@ -2,6 +2,7 @@ import json
 import os
 import shutil
 import signal
+import socket
 import subprocess
 import time
 import urllib.request
@@ -127,6 +128,24 @@ def test_a_port_is_served_from_an_image_with_no_bash(on, bare):
     assert f"port {port} cannot be used (Address already in use" in status.message
     job.cancel()
     assert farside.command("true", on=on, ports=port).run() == 0
+
+
+def test_a_port_passes_on_the_end_of_a_request(engines):
+    port = free_port()
+    server = """
+import socket
+listener = socket.create_server(("127.0.0.1", 8000))
+print("up", flush=True)
+connection = listener.accept()[0]
+connection.sendall(connection.makefile("rb").read().upper())
+"""
+    logged(
+        farside.command(["python", "-c", server], on="docker", ports=f"{port}:8000").submit(), "up"
+    )
+    with socket.create_connection(("127.0.0.1", port)) as connection:
+        connection.sendall(b"abc")
+        connection.shutdown(socket.SHUT_WR)
+        assert connection.recv(9) == b"ABC"
 
 
 def test_variables_arrive_whole_and_are_on_no_command_line(on):

@@ -149,7 +149,8 @@ def test_index_settings_come_from_pip_and_uv(home, monkeypatch):
     monkeypatch.setenv("UV_INDEX_MY_C_PASSWORD", "p@ss")
     found = Indexes(user_indexes(settings), gpu=False).variables()
     assert found["UV_DEFAULT_INDEX"] == "https://a/"
-    assert found["UV_INDEX"].endswith("https://b/ https://me:p%40ss@c/")
+    assert found["UV_INDEX"].startswith("https://me:p%40ss@c/ ")
+    assert found["UV_INDEX"].endswith(" https://b/")
     assert found["UV_INSECURE_HOST"] == "b"
 
 

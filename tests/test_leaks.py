@@ -165,5 +165,7 @@ def test_tensorboard_serves_no_other_user(user):
 def test_an_inherited_token_is_masked_and_a_common_word_is_not(home, monkeypatch):
     monkeypatch.setenv("HF_TOKEN", TOKEN)
     monkeypatch.setenv("POSTGRES_PASSWORD", "postgres")
-    job = farside.command("echo $HF_TOKEN postgres").submit()
-    assert list(job.logs(follow=True)) == ["*** postgres"]
+    names = "sk-learn-baseline-random-forest", "hf_bert_base_uncased_finetune"
+    monkeypatch.setenv("RUN", names[0])
+    job = farside.command("echo $HF_TOKEN postgres $RUN $EXP", env={"EXP": names[1]}).submit()
+    assert list(job.logs(follow=True)) == ["*** postgres {} {}".format(*names)]

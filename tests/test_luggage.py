@@ -182,7 +182,7 @@ def test_a_file_is_never_taken_for_a_packages_name(home, name):
 
 def test_an_exclamation_mark_takes_back_what_git_ignores(project):
     write(".gitignore", "*.pkl\ndata/\n")
-    for name in ("vocabulary.pkl", "sub/vocabulary.pkl", "sub/main.py", "other.pkl"):
+    for name in ("vocabulary.pkl", "sub/vocabulary.pkl", "other.pkl"):
         write(name, "")
     for name in ("data/labels/a.txt", "data/images/a.png", "data/vocabulary.pkl"):
         write(name, "")

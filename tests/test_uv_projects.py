@@ -164,3 +164,66 @@ def test_a_package_that_was_left_out_is_named_and_tried_again(home):
     publish("public", "late", "1.0")
     assert "late" not in task.submit().wait().message
     assert versions("late", packages="r.txt") == ["1.0"]
+
+
+@pytest.mark.parametrize("file", ["pyproject.toml", "uv.toml"])
+def test_a_projects_index_comes_before_those_of_pip(file, monkeypatch):
+    monkeypatch.setenv("PIP_EXTRA_INDEX_URL", Path("../public").resolve().as_uri())
+    write("pyproject.toml", PROJECT.format("mine", ["alpha"]))
+    table = "[[index]]" if file == "uv.toml" else "[[tool.uv.index]]"
+    with open(file, "a") as settings:
+        settings.write(f'{table}\nurl = "../private"\n')
+    assert versions("alpha", packages="pyproject.toml") == ["1.0"]
+
+
+def test_a_lock_that_lacks_a_new_dependency_is_refused():
+    write("pyproject.toml", PROJECT.format("mine", ["beta"]))
+    lock()
+    for needs in (["beta", "alpha"], ["beta>2"]):
+        write("pyproject.toml", PROJECT.format("mine", needs))
+        with pytest.raises(farside.SpecError, match=f"the dependency {needs[-1]}; run `uv lock`"):
+            versions(packages="uv.lock")
+
+
+def test_a_lock_is_read_whatever_version_of_uv_the_project_requires():
+    groups = "[dependency-groups]\nmore = ['alpha']\n[tool.uv]\ndefault-groups = ['more']\n"
+    write("pyproject.toml", text := PROJECT.format("mine", ["beta"]) + groups)
+    lock()
+    write("pyproject.toml", text + "required-version = '==0.1'")
+    assert versions("alpha", "beta", packages="uv.lock") == ["2.0", "2.0"]
+
+
+def test_each_of_two_conflicting_extras_has_its_own_source():
+    settings = """
+        [project.optional-dependencies]
+        cpu = ["alpha"]
+        gpu = ["alpha"]
+        [tool.uv]
+        conflicts = [[{ extra = "cpu" }, { extra = "gpu" }]]
+        """
+    index = OUR_INDEX.replace('{ index = "ours" }', '[{ index = "ours", extra = "cpu" }]')
+    write("pyproject.toml", PROJECT.format("mine", []) + settings + index)
+    lock()
+    assert [versions("alpha", packages=f".[{e}]") for e in ("cpu", "gpu")] == [["1.0"], ["2.0"]]
+
+
+def test_uvs_way_of_resolving_holds_with_no_lock():
+    wheel("../public/beta", "beta", "0.5")
+    links = (f'<a href="{path.name}">x</a>' for path in Path("../public/beta").glob("*.whl"))
+    write("../public/beta/index.html", "".join(links))
+    write("pyproject.toml", PROJECT.format("mine", ["beta"]) + "[tool.uv]\nresolution = 'lowest'")
+    assert versions("beta", packages="pyproject.toml") == ["0.5"]
+
+
+@pytest.mark.parametrize("is_locked", [False, True])
+def test_a_project_that_is_not_installed_has_its_code_version_and_commands(is_locked):
+    more = "[project.scripts]\ntool = 'mine:main'\n[build-system]\nrequires = []\n"
+    write("pyproject.toml", PROJECT.format("mine", ["beta"]) + more)
+    write(
+        "src/mine/__init__.py",
+        "from importlib.metadata import version\nmain = lambda: print(version('mine'))",
+    )
+    if is_locked:
+        lock()
+    job = farside.command(["tool"], packages="uv.lock" if is_locked else "pyproject.toml").submit()
+    assert list(job.logs(follow=True)) == ["0"]

@@ -131,7 +131,7 @@ def function_payload(
     function: Callable[..., Any], batch: Batch, cwd: str, python_path: str
 ) -> Payload:
     """`python_path` is the PYTHONPATH that the job's options set, or empty."""
-    from farside.client.script_state import script_state
+    from farside.client.script.state import script_state
     from farside.runner.pickling import code_within
 
     plain, title = _plain(function), title_of(function)

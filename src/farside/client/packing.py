@@ -33,7 +33,11 @@ def pack(at: Placement, leads: Leads, kept: Code | None = None) -> Frozen:
     else:
         frozen = freeze(at.home, at.cwd, leads)
     if to.other_python or spec.packages:
-        return frozen._replace(code=frozen.code._replace(environment=luggage().environment()))
+        chosen = luggage()
+        code = frozen.code._replace(environment=chosen.environment())
+        if not kept:
+            code = code._replace(path=[*code.path, *chosen.roots])
+        return frozen._replace(code=code)
     if not all(map(find_spec, leads.packages)):
         raise SpecError(missing_extra("notebook", "Running a notebook here"))
     return frozen

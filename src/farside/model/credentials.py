@@ -11,7 +11,11 @@ _NAME = (
 )
 _TOKENIZERS = r"(?i)(^|_)(BOS|EOS|PAD|UNK|SEP|CLS|MASK|START|STOP|END|SPECIAL)_TOKEN$"
 # Hugging Face, OpenAI and Anthropic, GitHub, GitLab, Slack, AWS and Google.
-_ISSUED = r"(hf_|sk-|gh[pousr]_|github_pat_|glpat-|xox[abps]-|AKIA|ASIA|AIza)[\w-]{16,}"
+_ISSUED = (
+    r"((hf_|gh[pousr]_|AKIA|ASIA)[A-Za-z\d]{16,}"
+    # These may have dashes. A name that people make of words has no long run, nor mixed case.
+    r"|(sk-|github_pat_|glpat-|xox[abps]-|AIza)(?=.*([A-Za-z\d]{20}|[a-z][A-Z].*[a-z][A-Z]))[\w-]{16,})"
+)
 _URL_WITH_PASSWORD = r"\w://[^/\s:@]*:([^/\s@]+)@"
 _RANDOM = r"(?=[A-Za-z]*\d)(?=\d*[A-Za-z])[A-Za-z\d]{20}"
 

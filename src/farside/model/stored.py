@@ -54,9 +54,11 @@ PLACES = {
     "pickle.tensor": "farside.runner.reducers:_tensor",
     "pickle.undecorated": "farside.runner.pickling:_unwrapped",
     # What gives a job the state of its script.
-    "script.attribute": "farside.runner.library_state:change_attribute",
+    "script.attribute": "farside.runner.module_changes:change_attribute",
+    "script.credential": "farside.runner.module_changes:change_to_variable",
     "script.figures": "farside.runner.library_state:keep_figures",
     "script.function": "farside.runner.library_state:after_steps",
+    "script.import": "farside.runner.module_changes:import_if_there",
     "script.jax": "farside.runner.library_state:_set_jax",
     "script.loguru": "farside.runner.library_state:_set_loguru",
     "script.loguru-logger": "farside.runner.library_state:loguru_logger",

@@ -40,6 +40,7 @@ class Declared:
     _revisions: dict[str, dict[str, str]] = field(default_factory=dict)
     paths: list[tuple[str, str]] = field(default_factory=list)  # Wheels and folders, with extras.
     indexes: list[tuple[str, str]] = field(default_factory=list)
+    packaged: list[str] = field(default_factory=list)  # Folders of projects that can be installed.
     overrides: list[str] = field(default_factory=list)
     sources: dict[str, list[Source]] = field(default_factory=dict)  # By package.
     hashes: dict[str, list[str]] = field(default_factory=dict)  # By `name==version`.
@@ -192,16 +193,19 @@ class Declared:
         self._read_lines(exported, lock)
         indexes = []
         for data, folder in files:
-            self.indexes += from_uv_table(uv_table(data), folder)
-            indexes += [(index, folder) for index in uv_table(data).get("index", ())]
+            table = uv_projects.uv_settings(data, folder)
+            self.indexes += from_uv_table(table, folder)
+            indexes += [(index, folder) for index in table["index"]]
         sources = uv_projects.locked_sources(lock, indexes)
         for line in self.requirements:
             name, _, version = pin_of(line).partition("==")
             if source := sources.pop((name, version), None):
                 marker = line.partition(";")[2].strip()
                 self.sources.setdefault(name, []).append(source._replace(marker=marker))
-        for (name, _), source in sources.items():  # The code may import one of another extra.
-            self.sources.setdefault(name, [source])
+        chosen = set(map(name_of, self.requirements))
+        for (name, _), source in sources.items():
+            if name not in chosen:  # The code may import one of another extra.
+                self.sources.setdefault(name, [source])
 
     def _read_project(self, data: Table, path: str, extras: Sequence[str] = ()) -> None:
         poetry = data.get("tool", {}).get("poetry", {})
@@ -210,7 +214,14 @@ class Declared:
         self.constraints += uv.constraints
         self.overrides += uv.overrides
         self.sources.update(uv.index_sources)
-        for line in (*_dependencies(data, extras, path), *uv_projects.default_groups(data)):
+        lines = _dependencies(data, extras, path)
+        if uv_table(data):
+            lines += uv_projects.default_groups(data)
+        else:  # Its tool may be pip, which leaves the groups out.
+            self.doubtful += uv_projects.default_groups(data) if lines else ()
+        if "build-system" in data and lines:
+            self.packaged.append(os.path.dirname(path))
+        for line in lines:
             self._add_from(line, uv.other_sources.get(name_of(line), {}), path)
         poetry_extras = {
             name for extra in extras for name in poetry.get("extras", {}).get(extra, ())

@@ -11,11 +11,12 @@ from farside.model.environment import Environment, canonical, name_of, pin_of
 from farside.model.errors import SpecError
 from farside.pack.companions import companions
 from farside.pack.declared import Declared
+from farside.pack.documents import read_toml
 from farside.pack.imports import Survey
 from farside.pack.installed import installed_packages
 from farside.pack.needs import find_needs
 from farside.pack.portable import portable
-from farside.pack.wheels import store_wheel
+from farside.pack.wheels import store_project_wheel, store_wheel
 from farside.runner.files import within
 from farside.stores import blobs
 
@@ -40,6 +41,10 @@ class Chooser:
         self._folders: set[tuple[str, str]] = set()  # Those that have been read, with their extras.
         for path, extras in declared.paths:  # It grows, if a folder names others.
             self._add_path(path, extras)
+        installed = {package.source for package in self._packages.by_name.values()}
+        for folder in declared.packaged:
+            if folder not in installed and within(folder, here):
+                self._add_uninstalled(folder)
 
     def _as_here(self, line: str) -> str:
         """`pip freeze` gives the address of an editable package's repository, not its folder."""
@@ -65,11 +70,20 @@ class Chooser:
             raise SpecError(f"{path} travels only if it is installed here; `pip install -e` it.")
         elif (path, extras) not in self._folders:
             self._folders.add((path, extras))
-            root = f"{path}/src" if os.path.isdir(f"{path}/src") else path
-            if root not in self.roots:
-                self.roots.append(root)  # Its code travels anyway.
+            self._add_uninstalled(path)
             if not self._declared.complete:
                 self._add_needs_of(path, re.findall(r"[\w.-]+", extras))
+
+    def _add_uninstalled(self, folder: str) -> None:
+        """Give the job a project's version and commands. Its code travels anyway."""
+        root = f"{folder}/src" if os.path.isdir(f"{folder}/src") else folder
+        if root in self.roots:
+            return
+        self.roots.append(root)
+        project = read_toml(f"{folder}/pyproject.toml").get("project", {})
+        if "name" in project and "version" in project:
+            self._wheels.update([store_project_wheel(self._home, project)])
+            self._required.append(canonical(project["name"]))
 
     def _add_needs_of(self, folder: str, extras: list[str]) -> None:
         """Add what a project that is not installed here declares."""

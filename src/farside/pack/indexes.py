@@ -17,7 +17,7 @@ _UV_VARIABLES = {
     "UV_INDEX_URL": "index-url",
     "UV_DEFAULT_INDEX": "index-url",
     "UV_EXTRA_INDEX_URL": "extra-index-url",
-    "UV_INDEX": "extra-index-url",
+    "UV_INDEX": "uv-index",
     "UV_FIND_LINKS": "find-links",
     "UV_INSECURE_HOST": "trusted-host",
     "UV_INDEX_STRATEGY": "index-strategy",
@@ -36,8 +36,11 @@ def url_of(index: Mapping[str, Any], folder: str) -> str:
     return str(url.geturl())
 
 
-def from_uv_table(table: Mapping[str, Any], folder: str) -> Pairs:
-    """From uv.toml or `[tool.uv]`, in a file of `folder`."""
+def from_uv_table(table: Mapping[str, Any], folder: str, extra: str = "project-index") -> Pairs:
+    """From uv.toml or `[tool.uv]`, in a file of `folder`. `extra` names its further indexes."""
+    for name in ("exclude-newer", "resolution", "prerelease"):
+        if name in table:
+            yield name, str(table[name])
     for source in (table, table.get("pip", {})):
         for name in (
             "index-url",
@@ -52,7 +55,7 @@ def from_uv_table(table: Mapping[str, Any], folder: str) -> Pairs:
     for index in table.get("index", ()):
         if index.get("explicit") and not index.get("default"):
             continue  # It serves only the packages that name it as their source.
-        kind = "index-url" if index.get("default") else "extra-index-url"
+        kind = "index-url" if index.get("default") else extra
         yield "find-links" if index.get("format") == "flat" else kind, url_of(index, folder)
     # An index that is not explicit is trusted over the default one, for every package that it has.
     if any(not (i.get("explicit") or i.get("default")) for i in table.get("index", ())):
@@ -64,7 +67,7 @@ def user_indexes(environment: Mapping[str, str]) -> list[tuple[str, str]]:
     pairs = pip_indexes(environment)
     files = [f"{folder}/uv/uv.toml" for folder in config_folders(environment)]
     for path in filter(None, [*files, environment.get("UV_CONFIG_FILE")]):
-        pairs += from_uv_table(read_toml(path), os.path.dirname(os.path.abspath(path)))
+        pairs += from_uv_table(read_toml(path), os.path.dirname(os.path.abspath(path)), "uv-index")
     if environment.get("UV_INDEX") or environment.get("UV_EXTRA_INDEX_URL"):
         pairs.append(("index-strategy", "first-index"))
     for variable, name in _UV_VARIABLES.items():

@@ -51,7 +51,9 @@ class Luggage:
         self._project = find_project(cwd)
         self._root = self._project or cwd
         self._survey = Survey(leads.path, cwd, self._project)
-        self._roots: list[str] = []
+        self.roots: list[
+            str
+        ] = []  # To import from: projects that the job has, and this Python lacks.
         self._dangling: list[str] = []
         self._credentials: list[str] = []  # The files that were left out as such.
         if to.copied:
@@ -105,7 +107,7 @@ class Luggage:
         declared = first_declared(files) if automatic else from_option(spec.packages, self._cwd)
         chooser = Chooser(home, declared, self._root)
         if chooser.roots:
-            self._roots = chooser.roots
+            self.roots = chooser.roots
             survey.search_too(chooser.roots)
         if automatic:
             chooser.add_imports(survey, leads.programs, leads.words)
@@ -252,5 +254,5 @@ class Luggage:
         told += [realpath(entry) for entry in sys.path[1:] if entry and self._project]
         path = [folder for folder in told if within(folder, self._root) or folder in found]
         path += [folder for folder in found if folder not in given.values()]
-        path += [*self._roots, *[f"{self._root}/{_ALIASES}"] * bool(self._survey.aliases)]
+        path += [*self.roots, *[f"{self._root}/{_ALIASES}"] * bool(self._survey.aliases)]
         return [folder for folder in dict.fromkeys(path) if not is_installed(folder)]

@@ -89,6 +89,24 @@ def _walk(folder: str, prefix: str, rules: Rules) -> Iterator[str]:
             yield from _walk(entry.path, path, rules) if path.endswith("/") else [path]
 
 
+def unignored_folders(folder: str, prefix: str = "", rules: Rules | None = None) -> Iterator[str]:
+    """A folder and those below it that no .gitignore excludes, less environments."""
+    try:
+        entries = {entry.name: entry for entry in os.scandir(folder)}
+    except OSError:
+        return
+    if prefix and not entries.keys().isdisjoint(_ENVIRONMENT_MARKS):
+        return
+    rules = rules or Rules()
+    if ".gitignore" in entries:
+        rules = rules.with_file(prefix, entries[".gitignore"].path)
+    yield folder
+    for name, entry in entries.items():
+        path = f"{prefix}{name}/"
+        if name != ".git" and entry.is_dir(follow_symlinks=False) and not rules.ignore(path):
+            yield from unignored_folders(entry.path, path, rules)
+
+
 def listing(root: str) -> str:
     """The files that git would add, each followed by NUL. Nested repositories are looked into."""
     names = _ask_git(root) if nearest(root, ".git") else None

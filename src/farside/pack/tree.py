@@ -18,7 +18,7 @@ from farside.agent.home import Home
 from farside.model.errors import SpecError
 from farside.model.units import format_size
 from farside.pack.credentials import is_credential_file, untracked
-from farside.pack.project import Rules, listing, own_files
+from farside.pack.project import Rules, listing, own_files, unignored_folders
 from farside.runner.files import read_bytes, settled, stamp, within, write_whole
 from farside.stores import blobs
 
@@ -73,24 +73,23 @@ def _travelling(root: str, names: list[str], apart: list[str]) -> list[str]:
     return list(filter(travels, names))
 
 
-def _taken_back(root: str, ignore_file: str, listed: str) -> Iterator[str]:
+def _taken_back(root: str, ignore_file: str) -> Iterator[str]:
     """The files that an ignore file names after a `!`, which travel even if git ignores them.
 
     A pattern with a folder in it is looked for there. Any other is looked for in the folders that
-    git has some file of, so that no data set is searched.
+    git does not ignore, so that no data set is searched.
     """
     text = read_bytes(f"{root}/{ignore_file}").decode("utf-8-sig", errors="replace")
-    base = os.path.dirname(ignore_file)
+    base = os.path.dirname(f"{root}/{ignore_file}")
     for pattern in re.findall(r"(?m)^!(.*\S)", text):
         if not pattern.strip("*/"):  # It only undoes a `*` of the same file.
             continue
-        folders = {base}
+        folders = [base]
         if "/" not in pattern.rstrip("/"):
-            names = (name for name in listed.split("\0") if within(f"/{name}", f"/{base}"))
-            folders.update(map(os.path.dirname, names))
-        for folder in sorted(folders):
-            start = glob.escape(os.path.join(root, folder))
-            for path in sorted(glob.glob(os.path.join(start, pattern.strip("/")), recursive=True)):
+            folders = sorted(each for each in unignored_folders(root) if within(each, base))
+        for folder in folders:
+            paths = glob.glob(f"{glob.escape(folder)}/{pattern.strip('/')}", recursive=True)
+            for path in sorted(paths):
                 yield from (os.path.relpath(file, root) for file in _files_at(path))
 
 
@@ -135,7 +134,7 @@ class Tree:
         ignores = re.finditer(re.escape(IGNORE_FILE) + "\0", listed)
         files = [listed[listed.rfind("\0", 0, m.start()) + 1 : m.end() - 1] for m in ignores]
         for name in dict.fromkeys([IGNORE_FILE, *files]):
-            listed += "".join(f"{each}\0" for each in _taken_back(root, name, listed))
+            listed += "".join(f"{each}\0" for each in _taken_back(root, name))
         self._stamps = [stamp(f"{root}/{name}") for name in (IGNORE_FILE, *files)]
         self._listed = [blobs.digest_of(os.fsencode(listed)), self._stamps, apart]
         self.names: list[str] = self._last["names"]

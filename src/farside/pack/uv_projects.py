@@ -30,6 +30,12 @@ def uv_table(pyproject: Table) -> Table:
     return table
 
 
+def uv_settings(pyproject: Table, folder: str) -> Table:
+    """`[tool.uv]`, with the settings of any uv.toml beside it. A pyproject's indexes stay."""
+    table, beside = uv_table(pyproject), read_toml(f"{folder}/uv.toml")
+    return {**table, **beside, "index": [*beside.get("index", ()), *table.get("index", ())]}
+
+
 def _members(root: str) -> Iterator[str]:
     """The folders of a workspace's members, its root first. Nothing if it is no workspace."""
     workspace = uv_table(read_toml(f"{root}/pyproject.toml")).get("workspace")
@@ -64,7 +70,8 @@ def member_folder(root: str, name: str) -> str:
 
 def _export(key: tuple[str, str, tuple[str, ...]]) -> tuple[str, list[str]]:
     lock, folder, flags = key
-    command = [own_uv(), "export", "--frozen", "--no-header", "--no-annotate", "--quiet", *flags]
+    command = [own_uv(), "export", "--frozen", "--no-header", "--no-annotate", "--quiet"]
+    command += ["--no-config", *flags]  # A `required-version` is about the user's own uv.
     reply = subprocess.run(command, cwd=folder, capture_output=True, errors="replace")
     if reply.returncode:
         cause = " ".join(reply.stderr.split())
@@ -85,9 +92,10 @@ def export_project(lock: str, folder: str, extras: Sequence[str] | None) -> str:
 
     Where no `extras` are asked for, it has the extras and groups that are installed here.
     """
+    pyproject = read_toml(f"{folder}/pyproject.toml")
+    _check_current(lock, pyproject)
     if extras is not None:
         return _exported((lock, folder, tuple(f"--extra={extra}" for extra in extras)))
-    pyproject = read_toml(f"{folder}/pyproject.toml")
     options = [
         f"--extra={n}" for n in pyproject.get("project", {}).get("optional-dependencies", ())
     ]
@@ -103,6 +111,27 @@ def export_project(lock: str, folder: str, extras: Sequence[str] | None) -> str:
         if added and all(map(_is_installed, added)):
             chosen, text = (*chosen, option), more
     return text
+
+
+def _check_current(lock: str, pyproject: Table) -> None:
+    """Refuse a lock that was made before a dependency was added or changed."""
+    project = pyproject.get("project", {})
+    name = canonical(project.get("name", ""))
+    own = next((each for each in _locks(lock) if each["name"] == name), {})
+    names = {need["name"] for need in own.get("metadata", {}).get("requires-dist", ())}
+    has_overrides = bool(uv_table(pyproject).get("override-dependencies"))
+    for need in map(Requirement, project.get("dependencies", ())):
+        if canonical(need.name) not in names or not (has_overrides or _is_met(need, _locks(lock))):
+            raise SpecError(f"{lock} is older than the dependency {need}; run `uv lock`.")
+
+
+def _is_met(need: Requirement, packages: Sequence[Table]) -> bool:
+    named = (each for each in packages if each["name"] == canonical(need.name))
+    versions = [each["version"] for each in named if "version" in each]
+    return not versions or any(need.specifier.filter(versions, prereleases=True))
+
+
+_locks: Memo[str, Sequence[Table]] = Memo(lambda lock: (read_toml(lock).get("package", ()), [lock]))
 
 
 def _pins(exported: str) -> set[Requirement]:
@@ -137,7 +166,7 @@ def locked_sources(
 
     known = {place(index["url"], folder): _source_at(index, folder) for index, folder in indexes}
     found = {}
-    for package in read_toml(lock).get("package", ()):
+    for package in _locks(lock):
         registry = package.get("source", {}).get("registry")
         if registry and (source := known.get(place(registry, os.path.dirname(lock)))):
             found[canonical(package["name"]), package["version"]] = source
@@ -157,9 +186,9 @@ class Settings(NamedTuple):
 def settings_of(pyproject: Table, path: str, extras: Sequence[str]) -> Settings:
     """A workspace's settings hold for its members, whose own win."""
     folder = os.path.dirname(path)
-    tables = [(uv_table(pyproject), folder)]
+    tables = [(uv_settings(pyproject, folder), folder)]
     if path.endswith(".toml") and (root := workspace_root(folder)) != folder:
-        tables.insert(0, (uv_table(read_toml(f"{root}/pyproject.toml")), root))
+        tables.insert(0, (uv_settings(read_toml(f"{root}/pyproject.toml"), root), root))
     settings = Settings([], [], [], {}, {})
     indexes: dict[str, tuple[Table, str]] = {}
     sources: dict[str, list[Table]] = {}
@@ -198,9 +227,8 @@ def _sources_for(given: Table | list[Table], folder: str, extras: Sequence[str])
 
 
 def default_groups(pyproject: Table) -> Iterator[str]:
-    """The requirements that `uv sync` adds unasked, if the project is one of uv's."""
-    if not (uv := uv_table(pyproject)):
-        return
+    """The requirements that `uv sync` adds unasked."""
+    uv = uv_table(pyproject)
     groups: Mapping[str, list[Any]] = pyproject.get("dependency-groups", {})
     default = uv.get("default-groups", ["dev"])
     todo = list(groups if default == "all" else default)

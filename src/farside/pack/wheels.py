@@ -5,9 +5,12 @@ from __future__ import annotations
 import io
 import re
 import zipfile
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from farside.agent.home import Home
+from farside.model.environment import canonical
 from farside.pack.installed import Package
 from farside.stores import blobs
 
@@ -27,10 +30,34 @@ def store_wheel(home: Home, name: str, package: Package, *, requires: bool) -> t
     fields = [("Name", name), ("Version", package.version)]
     fields += [("Provides-Extra", extra) for extra in head.get_all("Provides-Extra") or ()]
     fields += [("Requires-Dist", str(need)) for need in package.requires if requires]
+    return _store(home, stem, tag, fields, read("entry_points.txt") or "", files)
+
+
+def store_project_wheel(home: Home, project: Mapping[str, Any]) -> tuple[str, str]:
+    """The same for the `[project]` of one that is not installed: its version and its commands."""
+    name, version = canonical(project["name"]), str(project["version"]).replace("-", "")
+    groups = {"console_scripts": project.get("scripts", {}), **project.get("entry-points", {})}
+    entry_points = "".join(
+        f"[{group}]\n" + "".join(f"{key} = {place}\n" for key, place in entries.items())
+        for group, entries in groups.items()
+    )
+    fields = [("Name", name), ("Version", version)]
+    stem = f"{name.replace('-', '_')}-{version}"
+    return _store(home, stem, "py3-none-any", fields, entry_points, {})
+
+
+def _store(
+    home: Home,
+    stem: str,
+    tag: str,
+    fields: list[tuple[str, str]],
+    entry_points: str,
+    files: dict[str, bytes],
+) -> tuple[str, str]:
     about = {
         "METADATA": "Metadata-Version: 2.1\n" + "".join(f"{k}: {v}\n" for k, v in fields),
         "WHEEL": f"Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: {tag}\n",
-        "entry_points.txt": read("entry_points.txt") or "",
+        "entry_points.txt": entry_points,
     }
     files.update({f"{stem}.dist-info/{file}": text.encode() for file, text in about.items()})
     record = f"{stem}.dist-info/RECORD"

@@ -23,7 +23,7 @@ from farside.model.spec import JobSpec
 from farside.model.status import Status
 from farside.model.stored import from_fields
 from farside.model.units import GIB
-from farside.runner import endings, engine, ports
+from farside.runner import endings, engine, ports, tunnel
 from farside.runner.enclosure import Enclosure
 from farside.runner.files import discard, read_bytes, remove_tree, write_whole
 from farside.runner.folder import CONTAINER, HOME
@@ -40,7 +40,12 @@ _HOST_NETWORK = r"--net(work)?[= ]host\b"
 _VARIABLES = "variables"
 _LONGEST_LINE = 2**13  # Characters. The engines read an env file's lines into 64 KiB.
 # In the container, these join stdin and stdout to the port $0 of its own loopback address.
-_RELAY = 'command -v bash >/dev/null && exec bash -c "$1" "$0"; exec nc localhost "$0"'
+# Only Python's can pass on the end of one direction, so bash gives the other five more seconds.
+_RELAY = """\
+command -v python3 >/dev/null && exec python3 -ISc "$1" localhost "$0"
+command -v bash >/dev/null && exec bash -c "$2" "$0"
+exec nc localhost "$0"
+"""
 _BASH_RELAY = """\
 exec 3<>/dev/tcp/localhost/$0 || exit
 cat <&3 &
@@ -162,6 +167,7 @@ class Container(Enclosure):
         """
         if not self._published():
             return
+        in_python = read_bytes(tunnel.__file__).decode() + "\nmain()"
         listeners, relays = [], []
         for here, there in self._published():
             try:
@@ -169,7 +175,7 @@ class Container(Enclosure):
             except OSError as problem:
                 cure = f"choose another in `ports`, as in {here + 1}:{there}"
                 raise OSError(f"port {here} cannot be used ({problem.strerror}); {cure}") from None
-            inside = ["sh", "-c", _RELAY, str(there), _BASH_RELAY]
+            inside = ["sh", "-c", _RELAY, str(there), in_python, _BASH_RELAY]
             command = [self._engine.program, "exec", "--interactive", self.launch.label, *inside]
             relays.append((listeners[-1].fileno(), command))
         ended, alive = os.pipe()

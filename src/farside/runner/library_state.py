@@ -6,8 +6,8 @@ library, one function reads what differs from the default, and another applies t
 
 from __future__ import annotations
 
+import contextlib
 import copy
-import functools
 import os
 import sys
 from collections.abc import Callable
@@ -32,7 +32,7 @@ class Setting(NamedTuple):
     is_early: bool  # Whether it must hold before the user's modules are imported.
 
 
-_TORCH_FLAGS = {"cudnn.benchmark": False, "cudnn.deterministic": False, "cudnn.enabled": True}
+_CUDNN_FLAGS = {"benchmark": False, "deterministic": False, "enabled": True, "allow_tf32": True}
 
 
 def _read_torch() -> Step | None:
@@ -45,17 +45,21 @@ def _read_torch() -> Step | None:
         calls["use_deterministic_algorithms"] = {"mode": True, "warn_only": warn_only}
     if not torch.is_grad_enabled():
         calls["set_grad_enabled"] = {"mode": False}
+    if torch.is_anomaly_enabled():
+        calls["set_anomaly_enabled"] = {}
+    if (device := str(getattr(torch, "get_default_device", lambda: "cpu")())) != "cpu":
+        calls["set_default_device"] = {"device": device}
     try:
         precision = torch.get_float32_matmul_precision()
     except RuntimeError:  # The script has used the newer flags, which are attributes.
         precision = "highest"
     if precision != "highest":
         calls["set_float32_matmul_precision"] = {"precision": precision}
-    flags = {
-        name: not default
-        for name, default in _TORCH_FLAGS.items()
-        if functools.reduce(getattr, name.split("."), torch.backends) != default
-    }
+    flags = {}
+    for name, default in _CUDNN_FLAGS.items():
+        with contextlib.suppress(RuntimeError):  # Likewise.
+            if getattr(torch.backends.cudnn, name) != default:
+                flags[name] = not default
     return Step(_set_torch, (calls, flags)) if calls or flags else None
 
 
@@ -66,11 +70,12 @@ def _set_torch(calls: dict[str, dict[str, Any]], flags: dict[str, bool]) -> None
     for name, arguments in calls.items():
         if name == "set_default_dtype":
             torch.set_default_dtype(getattr(torch, arguments["d"]))
+        elif name == "set_anomaly_enabled":
+            torch.autograd.set_detect_anomaly(True)
         else:
             getattr(torch, name)(**arguments)
     for name, value in flags.items():
-        backend, flag = name.split(".")
-        setattr(getattr(torch.backends, backend), flag, value)
+        setattr(torch.backends.cudnn, name, value)
 
 
 _JAX_DEFAULTS = {
@@ -180,23 +185,10 @@ SETTINGS = (
     Setting("torch", _ON_TORCH, _read_torch, is_early=True),
     Setting("jax", _ON_JAX, _read_jax, is_early=True),
     Setting("jax", _ON_JAX, _read_pytrees, is_early=False),
-    Setting("hydra", ("hydra",), _read_hydra, is_early=False),
+    Setting("hydra", ("hydra", "omegaconf"), _read_hydra, is_early=False),
     Setting("omegaconf", ("omegaconf",), _read_resolvers, is_early=False),
     Setting("loguru", ("loguru",), _read_loguru, is_early=False),
 )
-
-
-def change_attribute(module: str, names: list[str], value: Any, in_place: bool) -> None:
-    """Give `module.names[0].names[1]…` a value. `in_place` keeps a container that others share."""
-    __import__(module)
-    owner = functools.reduce(getattr, names[:-1], sys.modules[module])
-    old: Any = getattr(owner, names[-1], None)
-    if in_place and type(old) is type(value) and isinstance(old, (dict, set, list)):
-        fill = old.extend if isinstance(old, list) else old.update
-        old.clear()
-        fill(value)
-    else:
-        setattr(owner, names[-1], value)
 
 
 def after_steps(early: object, function: Any, late: object) -> Any:

@@ -30,7 +30,7 @@ from farside.staging.places import Command, Host, Place
 from farside.staging.reporter import Reporter
 
 _STAND_IN = "farside-stand-in"
-_SOURCES = ("index-url", "extra-index-url", "find-links", "no-index")
+_SOURCES = ("index-url", "uv-index", "extra-index-url", "find-links", "no-index")
 TOOL = "tool"  # Marks one that farside itself imports from: no job names it, and `gc` leaves it.
 _WANTED = "pyproject.toml"
 _RETRIED = "retried"  # Marks one that was built again, with no more in it than before.

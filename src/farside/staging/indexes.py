@@ -57,13 +57,25 @@ class Indexes:
         values = (value for each, value in self.pairs if each == name)
         return [v for v in dict.fromkeys(values) if os.path.exists(_local_path(v) or "/")]
 
+    def _further(self) -> list[str]:
+        """The indexes that come before the default. With uv's own, the first to have a name wins.
+
+        A project that names its own is uv's, and uv reads none of pip's.
+        """
+        of_project = self._all("project-index")
+        of_pip = [] if of_project else self._all("extra-index-url")
+        return [*of_project, *self._all("uv-index"), *of_pip]
+
     def flags(self) -> list[str]:
         return ["--no-index"] * bool(self._all("no-index")) + ["--pre"] * bool(self._all("pre"))
 
     def variables(self) -> dict[str, str]:
         ours = {
             "UV_DEFAULT_INDEX": self._all("index-url")[-1:],
-            "UV_INDEX": [" ".join(map(_as_url, self._all("extra-index-url")))],
+            "UV_INDEX": [" ".join(map(_as_url, self._further()))],
+            "UV_EXCLUDE_NEWER": self._all("exclude-newer")[-1:],
+            "UV_RESOLUTION": self._all("resolution")[-1:],
+            "UV_PRERELEASE": self._all("prerelease")[-1:],
             "UV_FIND_LINKS": [",".join(map(_as_url, self._all("find-links")))],
             "UV_INSECURE_HOST": [" ".join(self._all("trusted-host"))],
             "UV_INDEX_STRATEGY": self._all("index-strategy")[-1:],
@@ -81,7 +93,7 @@ class Indexes:
         for name, value in [*self.pairs, *(("index-url", url) for url in self._names)]:
             if (path := _local_path(value)) and os.path.exists(path):
                 # An index of links keeps its files beside itself.
-                beside = name.endswith("index-url") and os.path.basename(path) == "simple"
+                beside = "index" in name and os.path.basename(path) == "simple"
                 yield os.path.dirname(path) if beside and path.count("/") > 2 else path
 
 

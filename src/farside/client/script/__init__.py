@@ -1,0 +1,1 @@
+"""What a script has set up around the function that it submits."""

@@ -1,0 +1,123 @@
+"""Wraps a function, so that its job first gets what the script has set up around it."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+from collections.abc import Iterable
+from importlib.util import resolve_name
+from typing import NamedTuple
+
+import cloudpickle
+
+from farside.client.kernel import is_in_kernel
+from farside.client.script.changes import Change, find_changes
+from farside.client.script.own_modules import own_modules
+from farside.model.credentials import is_credential
+from farside.model.errors import SpecError
+from farside.pack.imports import mentions_in
+from farside.runner import library_state, module_changes, pickling
+from farside.runner.library_state import Setting, Step
+
+
+class ScriptState(NamedTuple):
+    early: list[Step]  # Taken before the function is loaded.
+    late: list[Step]
+    modules: set[str]  # The user's own that the steps import.
+    notes: list[str]
+
+    def around(self, function: object) -> Step:
+        return Step(library_state.after_steps, (self.early, function, self.late))
+
+
+def script_state(imported: Iterable[str]) -> ScriptState:
+    """The state that bears on a job whose function and arguments import these modules."""
+    state = ScriptState([], [], set(), [])
+    if is_in_kernel():
+        state.early.append(Step(library_state.keep_figures, ()))
+    changes = find_changes()
+    settings = [each for each in library_state.SETTINGS if _is_loaded(each.library)]
+    steps = [(setting, step) for setting in settings if (step := setting.read())]
+    if not (changes or steps):
+        return state
+    reached = _reached(imported)
+    for setting, step in steps:
+        if not reached.isdisjoint(setting.users):
+            _add_setting(state, setting, step, reached)
+    # A module that travels by value has its changes with it.
+    by_name = reached - cloudpickle.list_registry_pickle_by_value()
+    for change in changes:
+        if change.module in by_name:
+            (state.early if change.is_early else state.late).extend(_steps_for(change))
+            state.modules.add(change.module)
+    return state
+
+
+def _is_loaded(library: str) -> bool:
+    """A module of the user's own may have a library's name."""
+    return "-packages/" in (getattr(sys.modules.get(library), "__file__", None) or "")
+
+
+def _add_setting(state: ScriptState, setting: Setting, step: Step, reached: set[str]) -> None:
+    if problem := _unpicklable(step):
+        state.notes.append(
+            f"The job starts without this script's settings of {setting.library}, which "
+            f"cannot be pickled ({problem}). Make them inside the function."
+        )
+    elif setting.is_early:
+        state.early.append(step)
+    else:
+        # The script's settings include those that its modules made as they were imported.
+        for name, module in own_modules().items():
+            if name in reached and setting.library in mentions_in(str(module.__file__)).modules:
+                state.late.append(Step(module_changes.import_if_there, (name,)))
+        state.late.append(step)
+
+
+def _steps_for(change: Change) -> list[Step]:
+    value, names = change.value, list(change.names)
+    if isinstance(value, type) and change.in_place:  # A class travels by name, without its values.
+        plain = (n for n, each in vars(value).items() if n[0] != "_" and _is_data(each))
+        parts = (Change(change.module, (*names, name), in_place=False) for name in plain)
+        return [step for part in parts for step in _steps_for(part)]
+    if isinstance(value, str):
+        for variable in (name for name, text in os.environ.items() if text == value):
+            if is_credential(variable, value):
+                return [Step(module_changes.change_to_variable, (change.module, names, variable))]
+    if problem := _unpicklable(value):
+        raise SpecError(
+            f"The job cannot be sent: this script has changed `{change}`, and its value cannot "
+            f"be pickled ({problem}). Change it inside the function instead."
+        )
+    return [Step(module_changes.change_attribute, (change.module, names, value, change.in_place))]
+
+
+def _is_data(value: object) -> bool:
+    return not callable(value) and not hasattr(type(value), "__get__")
+
+
+def _unpicklable(value: object) -> Exception | None:
+    try:
+        pickling.dump(value)
+    except Exception as problem:
+        return problem
+    return None
+
+
+def _reached(imported: Iterable[str]) -> set[str]:
+    """Some modules, their parents, and all that the user's own among them may import."""
+    modules = own_modules()
+    reached: set[str] = set()
+    todo = list(imported)
+    while todo:
+        name = todo.pop()
+        if not name or name in reached:
+            continue
+        reached.add(name)
+        todo.append(name.rpartition(".")[0])
+        if module := modules.get(name):
+            for each in mentions_in(str(module.__file__)).modules:
+                with contextlib.suppress(ImportError):
+                    todo.append(resolve_name(each, module.__package__))
+    return reached

@@ -1,0 +1,154 @@
+"""Finds, in the text of the user's code, the statements that have changed something by now.
+
+That code is the functions on the stack as far as they have got, a notebook's earlier cells, and the
+script's own functions that those call. Which way an `if` went cannot be seen.
+"""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+import functools
+import linecache
+import math
+import re
+import sys
+from collections import ChainMap
+from collections.abc import Iterator, Mapping
+from types import FrameType, FunctionType
+from typing import Any, NamedTuple
+
+from farside.client.script.own_modules import FUNCTIONS, is_own_file, own_nodes, targets_of
+
+UNKNOWN = object()
+_MUTATORS = {"update", "append", "extend", "insert", "add", "pop", "remove", "clear", "setdefault"}
+_MUTATORS |= {"merge_with", "merge_from_file", "merge_from_list"}  # Of OmegaConf and yacs.
+
+
+class Statement(NamedTuple):
+    """One that assigns to `model.config.lr`, changes what that holds, or calls it."""
+
+    kind: str  # "assign", "mutate" or "call".
+    names: tuple[str, ...]
+    line: int
+    literal: object = UNKNOWN  # What it assigns, if the text shows that.
+
+
+class Scope(NamedTuple):
+    statements: list[Statement]
+    imports: dict[str, int]  # By module, the line that first imports it.
+
+
+class Ran(NamedTuple):
+    statement: Statement
+    root: Any  # What its first name stands for.
+    imported_later: set[str]
+
+
+def statements_so_far() -> Iterator[Ran]:
+    main = vars(sys.modules["__main__"])
+    followed: set[object] = set()
+    if "get_ipython" in main and isinstance(main.get("In"), list):
+        for cell in main["In"][:-1]:
+            yield from _ran(_scopes(cell).get(0), math.inf, main, followed)
+    frame: FrameType | None = sys._getframe()
+    while frame:
+        code = frame.f_code
+        if frame.f_globals is main or is_own_file(code.co_filename):
+            first_line = 0 if code.co_name == "<module>" else code.co_firstlineno
+            scope = _scopes_of(code.co_filename).get(first_line)
+            names = ChainMap(frame.f_locals, frame.f_globals)
+            followed.add(code)
+            yield from _ran(scope, frame.f_lineno, names, followed)
+        frame = frame.f_back
+
+
+def _ran(
+    scope: Scope | None, last_line: float, names: Mapping[str, Any], followed: set[object]
+) -> Iterator[Ran]:
+    for statement in scope.statements if scope else ():
+        root = names.get(statement.names[0], UNKNOWN)
+        if statement.line > last_line or root is UNKNOWN or not scope:
+            continue
+        later = {name for name, line in scope.imports.items() if statement.line < line <= last_line}
+        yield Ran(statement, root, later)
+        is_call = statement.kind == "call" and len(statement.names) == 1
+        if is_call and isinstance(root, FunctionType) and root.__module__ == "__main__":
+            yield from _ran_in(root, followed)
+
+
+def _ran_in(function: FunctionType, followed: set[object]) -> Iterator[Ran]:
+    """Those of a function that has returned. Of its local names, only modules can be known."""
+    code = function.__code__
+    if code in followed:
+        return
+    followed.add(code)
+    scope = _scopes_of(code.co_filename).get(code.co_firstlineno)
+    local = dict.fromkeys((*code.co_varnames, *code.co_cellvars, *code.co_freevars), UNKNOWN)
+    local.update(
+        {name: sys.modules.get(name, UNKNOWN) for name in (scope.imports if scope else ())}
+    )
+    yield from _ran(scope, math.inf, ChainMap(local, function.__globals__), followed)
+
+
+def _scopes_of(filename: str) -> dict[int, Scope]:
+    return _scopes("".join(linecache.getlines(filename)))
+
+
+@functools.lru_cache(maxsize=4096)
+def _scopes(text: str) -> dict[int, Scope]:
+    """A file's top level, under 0, and its functions under the lines that they begin at."""
+    try:
+        tree = ast.parse(text)
+    except (SyntaxError, ValueError):
+        return {}
+    scopes = {0: _scope(tree)}
+    for node in ast.walk(tree):
+        if isinstance(node, FUNCTIONS):
+            decorators = getattr(node, "decorator_list", ())
+            scopes[min(each.lineno for each in (node, *decorators))] = _scope(node)
+    return scopes
+
+
+def _scope(tree: ast.AST) -> Scope:
+    scope = Scope([], {})
+    for node in own_nodes(tree):
+        scope.statements.extend(_statements(node))
+        if isinstance(node, ast.Import):
+            for alias in node.names:
+                scope.imports.setdefault(alias.name, node.lineno)
+        elif isinstance(node, ast.ImportFrom):
+            scope.imports.setdefault(node.module or "", node.lineno)
+    return scope
+
+
+def _dotted(node: ast.expr) -> tuple[tuple[str, ...], bool]:
+    """The names of `a.b[0].c` before its first item, and whether it has an item."""
+    text, bracket, _ = ast.unparse(node).partition("[")
+    return tuple(text.split(".")) if re.fullmatch(r"[\w.]+", text) else (), bool(bracket)
+
+
+def _statements(node: ast.AST) -> Iterator[Statement]:
+    for target in targets_of(node):
+        names, has_item = _dotted(target)
+        if has_item and names:
+            yield Statement("mutate", names, target.lineno)
+        elif len(names) > 1:
+            yield Statement("assign", names, target.lineno, _literal(node))
+    if not isinstance(node, ast.Call):
+        return
+    names, has_item = _dotted(node.func)
+    if names in (("setattr",), ("vars",)) and node.args:
+        if changed := _dotted(node.args[0])[0]:
+            yield Statement("mutate", changed, node.lineno)
+    elif isinstance(node.func, ast.Attribute) and node.func.attr in _MUTATORS and names:
+        yield Statement("mutate", names if has_item else names[:-1], node.lineno)
+    if names and not has_item:
+        yield Statement("call", names, node.lineno)
+
+
+def _literal(node: ast.AST) -> object:
+    if isinstance(node, ast.Assign) and isinstance(node.targets[0], ast.Attribute):
+        with contextlib.suppress(ValueError, TypeError):
+            return ast.literal_eval(node.value)
+    return UNKNOWN
