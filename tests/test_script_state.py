@@ -124,6 +124,18 @@ def test_what_is_not_the_scripts_setting_is_left_to_the_job(user, case, monkeypa
     assert user.script(f"import farside, m\n{setup}\n{run}").stdout == "job\n"
 
 
+def test_a_change_that_the_function_makes_itself_need_not_travel(user):
+    write("m.py", "lock = None")
+    setup = """
+        import m, threading
+
+        def work():
+            m.lock = threading.Lock()
+            return m.lock.locked()
+        """
+    assert both(user, setup) == ["False"] * 2
+
+
 def test_a_change_in_a_function_that_is_under_way_reaches_the_job(user):
     write("model.py", MODEL)
     script = """
@@ -262,6 +274,12 @@ SETTINGS = {
         import jax
         jax.config.update("jax_enable_x64", True)
         work = lambda: jax.numpy.ones(1).dtype
+        """,
+    "matplotlib": """
+        import matplotlib.pyplot as plt
+        plt.style.use("ggplot")
+        plt.rcParams["font.size"] = 20
+        work = lambda: (plt.rcParams["font.size"], plt.rcParams["axes.prop_cycle"])
         """,
     "omegaconf": """
         from omegaconf import OmegaConf

@@ -149,7 +149,8 @@ def function_payload(
     if isinstance(plain, FunctionType):
         code.add(plain.__code__)
     code = {inner for outer in code for inner in code_within(outer)}
-    state = script_state([*modules, *(name for each in code for name, _ in _imports(each))])
+    named = [name for each in code for name, _ in _imports(each)]
+    state = script_state(plain, [*modules, *named])
     if state.early or state.late:
         sent = _pickle(state.around(function), list)
         shared = sent.parcel.chunks()

@@ -62,6 +62,7 @@ PLACES = {
     "script.jax": "farside.runner.library_state:_set_jax",
     "script.loguru": "farside.runner.library_state:_set_loguru",
     "script.loguru-logger": "farside.runner.library_state:loguru_logger",
+    "script.matplotlib": "farside.runner.library_state:_set_matplotlib",
     "script.pytrees": "farside.runner.library_state:_register_pytrees",
     "script.resolvers": "farside.runner.library_state:_add_resolvers",
     "script.torch": "farside.runner.library_state:_set_torch",

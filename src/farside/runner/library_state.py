@@ -171,6 +171,23 @@ def loguru_logger(options: tuple[Any, ...]) -> object:
     return type(logger)(logger._core, *options)
 
 
+def _read_matplotlib() -> Step | None:
+    """Its style. The backend is each machine's own."""
+    matplotlib = sys.modules["matplotlib"]
+    changed = {
+        name: value
+        for name, value in dict.items(matplotlib.rcParams)  # Its own `items` would load a backend.
+        if name not in ("backend", "interactive") and value != matplotlib.rcParamsOrig[name]
+    }
+    return Step(_set_matplotlib, (changed,)) if changed else None
+
+
+def _set_matplotlib(changed: dict[str, Any]) -> None:
+    if find_spec("matplotlib"):
+        style = __import__("matplotlib").rcParams
+        style.update({name: value for name, value in changed.items() if name in style})
+
+
 def keep_figures() -> None:
     """Take the place of a notebook's backend for matplotlib. One that `env` has chosen stays."""
     if "inline" in os.environ.get("MPLBACKEND", "inline"):
@@ -187,6 +204,7 @@ SETTINGS = (
     Setting("jax", _ON_JAX, _read_pytrees, is_early=False),
     Setting("hydra", ("hydra", "omegaconf"), _read_hydra, is_early=False),
     Setting("omegaconf", ("omegaconf",), _read_resolvers, is_early=False),
+    Setting("matplotlib", ("matplotlib", "seaborn"), _read_matplotlib, is_early=False),
     Setting("loguru", ("loguru",), _read_loguru, is_early=False),
 )
 

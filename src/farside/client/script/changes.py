@@ -44,13 +44,13 @@ class Change(NamedTuple):
         return ".".join([self.module, *self.names])
 
 
-def find_changes() -> list[Change]:
+def find_changes(submitted: object) -> list[Change]:
     modules = own_modules()
     if not modules:
         return []
     found = [Change(*made) for made in module_changes.made if made[0] in modules]  # In a job.
     found += _changed_constants(modules)
-    for ran in statements_so_far():
+    for ran in statements_so_far(submitted):
         found += _made_by(ran, modules)
     changes = {str(change): _placed(change, modules) for change in found}
     return [change for change in changes.values() if change.value is not UNKNOWN]

@@ -31,12 +31,12 @@ class ScriptState(NamedTuple):
         return Step(library_state.after_steps, (self.early, function, self.late))
 
 
-def script_state(imported: Iterable[str]) -> ScriptState:
+def script_state(function: object, imported: Iterable[str]) -> ScriptState:
     """The state that bears on a job whose function and arguments import these modules."""
     state = ScriptState([], [], set(), [])
     if is_in_kernel():
         state.early.append(Step(library_state.keep_figures, ()))
-    changes = find_changes()
+    changes = find_changes(function)
     settings = [each for each in library_state.SETTINGS if _is_loaded(each.library)]
     steps = [(setting, step) for setting in settings if (step := setting.read())]
     if not (changes or steps):

@@ -45,9 +45,10 @@ class Ran(NamedTuple):
     imported_later: set[str]
 
 
-def statements_so_far() -> Iterator[Ran]:
+def statements_so_far(submitted: object) -> Iterator[Ran]:
+    """Those of the `submitted` function are left out, since its job runs them itself."""
     main = vars(sys.modules["__main__"])
-    followed: set[object] = set()
+    followed: set[object] = {getattr(submitted, "__code__", None)}
     if "get_ipython" in main and isinstance(main.get("In"), list):
         for cell in main["In"][:-1]:
             yield from _ran(_scopes(cell).get(0), math.inf, main, followed)
