@@ -21,7 +21,8 @@ def _pages(index: Sequence[Sequence[str]]) -> list[str]:
     def given(option: str) -> list[str]:
         return [value for name, value in index if name == option]
 
-    indexes = [*(given("index-url")[-1:] or given("usual-index")), *given("extra-index-url")]
+    default = given("index-url")[-1:] or given("usual-index")
+    indexes = [*default, *given("uv-index"), *given("extra-index-url")]
     pages = [f"{url.rstrip('/')}/uv/" for url in indexes if not given("no-index")]
     return [url for url in (*given("find-links"), *pages) if url.startswith("http")]
 

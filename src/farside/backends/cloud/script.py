@@ -15,6 +15,7 @@ from farside.staging.cache import key_of
 _FOLDER = "/var/lib/farside"
 _FLAGS = {
     "index-url": "--default-index",
+    "uv-index": "--index",
     "extra-index-url": "--index",
     "find-links": "--find-links",
 }
