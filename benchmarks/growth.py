@@ -17,11 +17,11 @@ import psutil
 import farside
 from benchmarks import work
 from benchmarks.report import DOC, mebibytes, rewrite, seconds, table
-from farside.client.envfile import read_env_file
-from farside.client.foreign.forms import converted
-from farside.client.jobfile import read_job_file
 from farside.client.targets import named_targets
-from farside.pack.declared import from_option
+from farside.config.env_file import read_env_file
+from farside.config.job_file import read_job_file
+from farside.convert.detect import converted
+from farside.pack.lockfiles import from_option
 
 MIB = 2**20
 

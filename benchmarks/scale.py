@@ -14,7 +14,7 @@ import farside
 from benchmarks import work
 from benchmarks.browser import chromium, dashboard
 from benchmarks.measure import median_time
-from farside.stores.jobs import new_id
+from farside.state.job_index import new_id
 
 
 def _make_past(count):

@@ -73,7 +73,7 @@ def snapshot():
     from farside.client.targets import current_home
     from farside.model.record import Destination
     from farside.model.spec import JobSpec
-    from farside.pack.luggage import Luggage
+    from farside.pack.project_bundle import Luggage
     from farside.pack.snapshot import Leads
 
     for number in range(10_000):

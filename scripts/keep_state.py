@@ -99,7 +99,7 @@ def ends(job, headline="succeeded"):
 
 
 def run_here(work):
-    from farside.client.jobfile import read_job_file
+    from farside.config.job_file import read_job_file
 
     def submit(function, name, *arguments, **options):
         return farside.task(function, name=name, **options).submit(*arguments)

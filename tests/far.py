@@ -80,7 +80,7 @@ for card in {cards!r} if kind == "--query-gpu" else ():
 
     def close(self):
         import farside
-        from farside.client.tracking import cancel_all
+        from farside.client.waiting import cancel_all
 
         with contextlib.suppress(farside.Error):
             cancel_all([job._handle for job in farside.jobs()])

@@ -43,7 +43,7 @@ class Namespace:
         from ruamel.yaml import YAML
 
         from farside.backends.kubernetes.api import Api
-        from farside.backends.kubernetes.rights import role
+        from farside.backends.kubernetes.rbac import role
 
         self.home, self.name, self._kubectl = home, f"t{os.urandom(4).hex()}", testbed("KUBECTL")
         self._image = testbed("IMAGE")

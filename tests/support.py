@@ -109,8 +109,8 @@ class User:
 
 
 def agent_pid():
-    from farside.agent.link import ask
     from farside.client.targets import current_home
+    from farside.node.agent.agent_client import ask
 
     return ask(current_home(), "start")["pid"]
 
@@ -183,7 +183,7 @@ def wheel(folder, name, version="1.0", requires=(), code=""):
 def shut_down(home):
     """Remove a state folder, whereupon all that serves it must leave."""
     import farside
-    from farside.client.tracking import cancel_all
+    from farside.client.waiting import cancel_all
 
     with contextlib.suppress(farside.Error):
         live = [job for state in ("queued", "starting", "running") for job in farside.jobs(state)]

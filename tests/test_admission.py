@@ -19,10 +19,10 @@ from hypothesis.stateful import (
 )
 
 from farside import Resources
-from farside.agent.admission import Admission
-from farside.agent.claims import _heard, _told
-from farside.agent.gpus import Gpu
-from farside.agent.needs import Holding, Need, Others, Pool
+from farside.node.agent.allocation import Holding, Need, Others, Pool
+from farside.node.agent.host_claims import _heard, _told
+from farside.node.agent.scheduler import Admission
+from farside.node.gpus import Gpu
 
 GIB = 2**30
 CARDS = tuple(Gpu(f"GPU-{n}", "nvidia", m, 24 * GIB) for n, m in enumerate(["L4", "L4", "A10"]))

@@ -15,8 +15,8 @@ import pytest
 from support import alive, logged, reaches, wait_for, write
 
 import farside
-from farside.client.board import Board
-from farside.client.events import catch_up
+from farside.board.control import Board
+from farside.board.event_files import catch_up
 from farside.client.targets import current_home
 
 # The job adds a piece to an event file each time that the test makes a file in its directory.

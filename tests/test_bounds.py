@@ -12,12 +12,12 @@ import pytest
 from support import MIB, wait_for, write
 
 import farside
-from farside.client.envfile import read_env_file
-from farside.client.jobfile import read_job_file
+from farside.config.documents import read_toml
+from farside.config.env_file import read_env_file
+from farside.config.job_file import read_job_file
 from farside.model import limits
-from farside.pack.documents import read_toml
-from farside.runner.log import Log
-from farside.runner.output import NOTE, STDOUT, frame, whole_frames
+from farside.node.runner.log_limit import Log
+from farside.state.log_frames import NOTE, STDOUT, frame, whole_frames
 
 DOUBLING = "a0: &a0 x\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(50))
 

@@ -14,16 +14,16 @@ from click.testing import CliRunner
 from support import MIB, containers, kill_watcher, logged, wait_for, wheel, write
 
 import farside
-from farside.agent import holds
-from farside.agent.home import Home
-from farside.backends.cargo import Shipper, holds_in
-from farside.backends.desk import Desk
-from farside.backends.litter import in_store
-from farside.backends.session import Session
+from farside.backends.host.garbage import in_store
+from farside.backends.rpc.client import Session
+from farside.backends.rpc.node.server import Desk
+from farside.backends.sync.node.artifacts import Shipper, holds_in
 from farside.cli import main
-from farside.stores import garbage
-from farside.stores.folder import Folder
-from farside.stores.jobs import JobStore
+from farside.node import garbage
+from farside.state import gc_lock
+from farside.state.home import Home
+from farside.state.job_index import JobStore
+from farside.state.object_store import Folder
 from farside.tuning.ledger import DRIVER
 
 KEY = "0" * 24
@@ -152,7 +152,7 @@ def test_neither_is_led_outside(home, tmp_path):
     for odd in ("..", ".", "../../outside", f"{sound.id}/..", sound.id[:-1]):
         cli("rm", "--force", odd, status=125)
         with pytest.raises(farside.Error, match="not a job's id"):
-            Desk(Home(str(home))).remove("farside.backends.server:Server", odd)
+            Desk(Home(str(home))).remove("farside.backends.host.shared_server:Server", odd)
     cli("rm", linking.id, linked.id, lying.id, "0000000a")
     assert {"blobs", "drafts"} <= gc()
     assert (tree(outside), os.listdir(home / "jobs")) == (before, [sound.id])
@@ -232,7 +232,7 @@ def test_gc_makes_way_for_a_submit_that_has_no_record_yet(home, monkeypatch):
         said.append(cli("gc", "--yes", status=125).stderr)
         add(*arguments)
 
-    monkeypatch.setattr(holds, "PATIENCE", 0.1)
+    monkeypatch.setattr(gc_lock, "PATIENCE", 0.1)
     monkeypatch.setattr(JobStore, "add", collecting_first)
     assert list(ended([sys.executable, "a.py"]).logs()) == ["safe"]
     assert "A submit is using" in said[0]
@@ -242,12 +242,12 @@ def test_a_submit_waits_for_gc_and_what_it_took_up_stays(home):
     write("a.py", "print('again')")
     cli("rm", ended([sys.executable, "a.py"]).id)
     ours = Home(str(home))
-    shown, marks = garbage.survey(ours, "").names["blobs"], holds.holds_of(ours)
+    shown, marks = garbage.survey(ours, "").names["blobs"], gc_lock.holds_of(ours)
     with concurrent.futures.ThreadPoolExecutor() as threads, marks.collecting():
         job = threads.submit(ended, [sys.executable, "a.py"])
-        wait_for(lambda: any(mark.kind == holds.SUBMIT for mark in marks.marks()))
+        wait_for(lambda: any(mark.kind == gc_lock.SUBMIT for mark in marks.marks()))
         assert left() == set()
-        for mark in (mark for mark in marks.marks() if mark.kind == holds.COLLECTION):
+        for mark in (mark for mark in marks.marks() if mark.kind == gc_lock.COLLECTION):
             marks.drop(mark.name)
         job.result()
     assert garbage.collect(ours, "", shown) == []
@@ -258,7 +258,7 @@ def test_the_mark_of_a_killed_submit_holds_nothing_up(home, user):
     user.script(
         """
         import os
-        from farside.agent.holds import submitting
+        from farside.state.gc_lock import submitting
         from farside.client.targets import current_home
 
         with submitting(current_home()):
@@ -275,7 +275,7 @@ def test_the_mark_of_a_killed_submit_holds_nothing_up(home, user):
 def test_a_store_keeps_what_any_users_job_needs(tmp_path, monkeypatch):
     store = Folder(str(tmp_path / "store"))
     store.put("blobs/not-ours.txt", b"x")
-    monkeypatch.setattr(holds, "PATIENCE", 0.1)
+    monkeypatch.setattr(gc_lock, "PATIENCE", 0.1)
     for job in ("0000000a", "0000000b"):
         with holds_in(store).submitting():
             shipper = Shipper(store, str)
@@ -332,8 +332,8 @@ def test_rm_takes_the_trials_that_a_driver_submitted_on_a_server(servers, index)
 def test_submits_and_collections_side_by_side(home, user):
     loop = """
         import os, sys
-        from farside.agent.home import Home
-        from farside.stores.garbage import collect, survey
+        from farside.state.home import Home
+        from farside.node.garbage import collect, survey
 
         home = Home(os.environ["FARSIDE_HOME"])
         print(flush=True)
@@ -379,7 +379,7 @@ def test_a_server_is_cleaned_beside_uploads_and_warm_interpreters(servers, monke
     monkeypatch.setattr(Session, "call", looking)
     warm = farside.task(lambda: os.path.isdir(sys.prefix) and sys.prefix, on=on, keep_warm=100)
     environment = warm.run()
-    assert holds.SUBMIT in said
+    assert gc_lock.SUBMIT in said
     assert "job" in gc(on, "--older-than=0")
     assert (os.path.isdir(environment), warm.run()) == (True, environment)
 
@@ -401,7 +401,7 @@ def test_rm_takes_the_parts_of_a_job_on_several_hosts(servers):
 @pytest.mark.slow
 def test_only_this_homes_stray_containers_go(home, engines):
     from farside.model.record import DEFAULT_IMAGE
-    from farside.runner.engine import owner_label
+    from farside.node.isolation.docker_cli import owner_label
 
     job = farside.command("echo up; sleep 600", on="docker", image=DEFAULT_IMAGE).submit()
     logged(job, "up")
@@ -465,7 +465,7 @@ def test_the_far_side_collects_on_python_39(request, home):
     write(home / "layers" / KEY, "x")
     program = """if True:
         import sys
-        from farside.backends.desk import Desk, Home
+        from farside.backends.rpc.node.server import Desk, Home
 
         desk = Desk(Home(sys.argv[1]))
         print(*desk.collect(desk.survey(())[0].names["layers"]))

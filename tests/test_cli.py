@@ -198,7 +198,7 @@ def test_import_and_help_load_little(user):
     program = "import sys; before = set(sys.modules); " + listing
     assert user.run("-c", program.format("import farside")).stdout == "farside\n"
     loaded = user.run("-c", program.format("import farside.cli")).stdout.split()
-    assert not {"rich", "cloudpickle", "farside.client", "farside.agent"} & set(loaded)
+    assert not {"rich", "cloudpickle", "farside.client", "farside.node"} & set(loaded)
 
 
 def test_every_public_name_loads():

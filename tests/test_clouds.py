@@ -10,8 +10,8 @@ import pytest
 from support import MIB, kill_watcher, logged, wait_for, write
 
 import farside
-from farside.backends.cloud import tending
-from farside.stores.bucket import bucket_at, located
+from farside.backends.cloud import observe
+from farside.state.bucket import bucket_at, located
 
 pytestmark = pytest.mark.slow
 both = pytest.mark.parametrize("kind", ["ec2", "gce"])
@@ -127,8 +127,8 @@ def test_a_machine_that_vanishes_or_a_budget_that_runs_out_ends_the_job(rent, mo
         "lost",
         True,
     )
-    monkeypatch.setattr("farside.backends.cloud.ordering._SHORTEST", 60)
-    monkeypatch.setattr("farside.backends.cloud.ordering.lifetime", lambda *_: 600)
+    monkeypatch.setattr("farside.backends.cloud.launch_request._SHORTEST", 60)
+    monkeypatch.setattr("farside.backends.cloud.launch_request.lifetime", lambda *_: 600)
     status = (
         shell("sleep 600", "ec2", timeout=None, budget=0.0004, retries=2, retry_on="timeout")
         .submit()
@@ -164,7 +164,7 @@ def test_any_machine_can_be_a_worker_and_its_silence_loses_its_lease(
         job = shell("echo up; sleep 600", on).submit()
         logged(job, "up")
         worker.send_signal(signal.SIGSTOP)
-        monkeypatch.setattr(tending, "LEASE", 1)
+        monkeypatch.setattr(observe, "LEASE", 1)
         assert job.wait().message.endswith("fell silent.")
         worker.send_signal(signal.SIGCONT)
         worker.send_signal(signal.SIGINT)

@@ -11,12 +11,12 @@ from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 from support import write
 
-from farside.backends.kubernetes.fitting import Fit
 from farside.backends.kubernetes.manifest import main_container, pod_of
+from farside.backends.kubernetes.node_selection import Fit
 from farside.backends.kubernetes.settings import OF_A_JOB
 from farside.backends.settings import parse_settings
-from farside.client.foreign.forms import converted
-from farside.client.jobfile import read_job_file
+from farside.config.job_file import read_job_file
+from farside.convert.detect import converted
 from farside.model.errors import SpecError
 from farside.model.spec import parse_options, spec_of
 

@@ -25,8 +25,8 @@ from support import (
 )
 
 import farside
-from farside.runner import engine
-from farside.staging.pulling import PullProgress
+from farside.node.isolation import docker_cli
+from farside.node.staging.image_pull import PullProgress
 
 
 @pytest.fixture(params=["docker", "podman"])
@@ -342,7 +342,7 @@ def test_a_docker_that_is_podman_is_taken_for_it(tmp_path, monkeypatch):
     write(tmp_path / "podman", "#!/bin/sh\n").chmod(0o755)
     for program in ("docker", "podman"):
         write(tmp_path / "docker", f'#!/bin/sh\nexec /usr/bin/{program} "$@"\n').chmod(0o755)
-        assert engine.choose("docker", "busybox").program == program
+        assert docker_cli.choose("docker", "busybox").program == program
 
 
 def test_a_daemon_with_no_controllers_runs_with_no_quota_and_refuses_a_memory_limit(bare):

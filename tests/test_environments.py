@@ -12,12 +12,12 @@ import uv
 from support import User, fake_nvidia, git, wheel, write
 
 import farside
-from farside.agent.home import Home
 from farside.client.targets import current_home
-from farside.pack.declared import from_option
+from farside.node.staging.indexes import Indexes
 from farside.pack.environment import Chooser
 from farside.pack.indexes import user_indexes
-from farside.staging.indexes import Indexes
+from farside.pack.lockfiles import from_option
+from farside.state.home import Home
 
 VERSIONS = "import sys; print(*(__import__(name).VERSION for name in sys.argv[1:]))"
 

@@ -9,7 +9,7 @@ import pytest
 from support import git, logged, wait_for, write
 
 import farside
-from farside.backends.session import Session
+from farside.backends.rpc.client import Session
 
 pytestmark = pytest.mark.slow
 

@@ -17,11 +17,12 @@ import pytest
 from support import MIB, ROOT, write
 
 from farside.model.errors import TargetError
-from farside.staging import inputs, web
+from farside.node.staging.inputs import fetch as inputs
+from farside.node.staging.inputs import http
 
 DATES = ["Mon, 01 Jan 2024 00:00:00 GMT", "Tue, 02 Jan 2024 00:00:00 GMT"]
 PIN = "#sha256=" + hashlib.sha256(b"one").hexdigest()
-HELPER = """import signal, sys; from farside.staging.inputs import fetch
+HELPER = """import signal, sys; from farside.node.staging.inputs.fetch import fetch
 signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
 print(fetch(sys.argv[1], sys.argv[2], lambda text: print(text, flush=True)))"""
 
@@ -33,7 +34,7 @@ def fetch(tmp_path, monkeypatch):
     monkeypatch.delenv("NETRC", raising=False)
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
-    monkeypatch.setattr(web, "PAUSES", (0, 0, 0))
+    monkeypatch.setattr(http, "PAUSES", (0, 0, 0))
     return lambda source, progress=str: Path(inputs.fetch(source, f"{tmp_path}/cache", progress))
 
 
@@ -151,7 +152,7 @@ def test_a_failed_download(fetch, serve, answer, pin, words, requests):
 
 
 def test_a_stalled_server(fetch, serve, monkeypatch):
-    monkeypatch.setattr(web, "TIMEOUT", 0.05)
+    monkeypatch.setattr(http, "TIMEOUT", 0.05)
     with pytest.raises(TargetError, match="timed out"):
         fetch(serve(reply(Content_Length=9, stall=True)).url)
 
@@ -281,8 +282,8 @@ def test_git_never_asks(fetch, serve, tmp_path, monkeypatch):
 )
 def test_a_source_that_cannot_be_used(fetch, monkeypatch, source, words):
     monkeypatch.setitem(sys.modules, "boto3", None)
-    monkeypatch.delitem(sys.modules, "farside.staging.buckets", raising=False)
-    monkeypatch.delattr("farside.staging.buckets", raising=False)
+    monkeypatch.delitem(sys.modules, "farside.node.staging.inputs.buckets", raising=False)
+    monkeypatch.delattr("farside.node.staging.inputs.buckets", raising=False)
     with pytest.raises(TargetError, match=words):
         fetch(source)
 
@@ -307,7 +308,7 @@ def put(bucket, objects):
 def test_objects_and_prefixes(fetch, bucket, monkeypatch, library):
     from obstore.store import S3Store
 
-    from farside.staging import buckets
+    from farside.node.staging.inputs import buckets
 
     if library == "obstore":  # Google's reader, on the one kind of server that is at hand.
         reader = object.__new__(buckets.Google)

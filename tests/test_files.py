@@ -8,10 +8,10 @@ import pytest
 from support import write
 
 import farside
-from farside.client.envfile import read_env_file
-from farside.client.jobfile import read_job_file
 from farside.client.targets import named_targets
-from farside.pack.declared import from_option
+from farside.config.env_file import read_env_file
+from farside.config.job_file import read_job_file
+from farside.pack.lockfiles import from_option
 
 
 def _config(path):

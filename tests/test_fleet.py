@@ -11,13 +11,14 @@ from clouds import Fault
 from support import wait_for
 
 import farside
-from farside.agent.home import Home
-from farside.backends.cloud import fleet, worker
-from farside.backends.cloud.queue import Pulse, Queue
-from farside.backends.cloud.tending import Round
-from farside.backends.cloud.worker import Rental, Worker
-from farside.backends.seam import Supplies
-from farside.stores.bucket import Bucket, bucket_at, located
+from farside.backends.api import Supplies
+from farside.backends.cloud import autoscaler
+from farside.backends.cloud.node import worker
+from farside.backends.cloud.node.bucket_queue import Pulse, Queue
+from farside.backends.cloud.node.worker import Rental, Worker
+from farside.backends.cloud.observe import Round
+from farside.state.bucket import Bucket, bucket_at, located
+from farside.state.home import Home
 
 TIB = 2**40
 
@@ -25,7 +26,7 @@ TIB = 2**40
 @pytest.fixture(autouse=True)
 def unwatched(monkeypatch):
     monkeypatch.setattr("farside.client.watcher.entrust", lambda *_: None)
-    monkeypatch.setattr(fleet, "_LISTING", 0)
+    monkeypatch.setattr(autoscaler, "_LISTING", 0)
 
 
 @pytest.fixture
@@ -98,7 +99,7 @@ def test_a_machine_that_never_starts_says_what_became_of_it(rent, monkeypatch):
     cloud.end(cloud.machines[0], "volume")
     assert "could not start: Client.VolumeLimitExceeded" in job.status().message
     job = true("ec2").submit()
-    monkeypatch.setattr(fleet, "BOOT", 0)
+    monkeypatch.setattr(autoscaler, "BOOT", 0)
     assert "it was not ready after" in job.status().message
     assert cloud.alive() == []
 
@@ -189,7 +190,7 @@ def test_a_cancel_on_a_full_disk_says_so_and_takes_effect_later(account, monkeyp
 
     job = true().submit()
     with monkeypatch.context() as patched:
-        patched.setattr("farside.runner.folder.append_lines", full)
+        patched.setattr("farside.state.job_folder.append_lines", full)
         with pytest.raises(farside.TargetError, match="is full; `farside gc` may make room"):
             job.cancel()
     assert job.status().state == "cancelled"

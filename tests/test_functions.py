@@ -300,7 +300,7 @@ def test_an_exception_returns_as_itself(home, make):
     error = caught.value
     assert (type(error), str(error), vars(error)) == (type(expected), str(expected), vars(expected))
     assert "raise make()" in str(error.__cause__)
-    assert "farside/runner" not in str(error.__cause__)
+    assert "farside/node" not in str(error.__cause__)
     assert type(expected).__name__ in job.status().message
     assert "    raise make()" in job.logs()
 

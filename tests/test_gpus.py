@@ -7,8 +7,8 @@ import pytest
 from support import Gate, fake_nvidia, fake_tool, logged, wait_for
 
 import farside
-from farside.agent.gpus import find_gpus
 from farside.model.resources import GpuRequest
+from farside.node.gpus import find_gpus
 
 visible = farside.task(lambda: os.environ["CUDA_VISIBLE_DEVICES"], cpus=0.1)
 

@@ -15,7 +15,7 @@ from cryptography.hazmat.primitives.asymmetric import rsa
 from support import write
 
 from farside import Error, TargetError
-from farside.images.hosted import repository
+from farside.images.cloud_registries import repository
 from farside.images.registry import Registry
 
 ECR, GAR = "123456789012.dkr.ecr.eu-west-1.amazonaws.com", "us-docker.pkg.dev"

@@ -11,8 +11,8 @@ from support import MIB, logged, write
 import farside
 from farside.model.errors import TargetError
 from farside.model.patterns import Patterns
-from farside.runner.workdir.manifest import manifest_from_json
-from farside.runner.workdir.stream import BATCH_BYTES, FileRequest, read_parts, stream_parts
+from farside.node.workdir.manifest import manifest_from_json
+from farside.node.workdir.stream import BATCH_BYTES, FileRequest, read_parts, stream_parts
 
 WRITES = """
     mkdir -p runs/1; echo 1 > model.pt; echo 22 > runs/1/loss.csv; echo 333 > 'odd [1].txt'

@@ -10,7 +10,7 @@ from support import fetch, free_port, git, logged, processes_of, wait_for, write
 
 import farside
 from farside.model.credentials import is_credential, texts_to_mask
-from farside.runner.masking import Masker
+from farside.node.runner.masking import Masker
 
 NOBODY = 65534
 TOKEN = "hf_" + "a1B2" * 8
@@ -155,7 +155,7 @@ def test_tensorboard_serves_no_other_user(user):
     user.farside("board", "--port", str(port), job.id)
     assert serves_only_you(port)
     (board,) = (
-        p for p in processes_of(os.environ["FARSIDE_HOME"]) if "boardroom" in str(p.cmdline())
+        p for p in processes_of(os.environ["FARSIDE_HOME"]) if "board.process" in str(p.cmdline())
     )
     sockets = [s for p in (board, *board.children(recursive=True)) for s in p.net_connections()]
     assert [each.laddr.port for each in sockets if each.status == "LISTEN"] == [port]

@@ -128,7 +128,7 @@ def test_doubling_stops_at_what_the_machine_has(home):
 
 
 def test_a_cgroup_lies_beneath_ours_and_is_removed(user):
-    from farside.runner.cgroup import own_cgroup
+    from farside.node.isolation.cgroup import own_cgroup
 
     if user.json("doctor")["memory_limits"] != "cgroup":
         pytest.skip("no cgroup can be made directly here")
@@ -176,7 +176,7 @@ def test_off_linux_jobs_run_and_say_once_what_is_not_enforced(user, tmp_path):
     import shutil
 
     copy = Path(shutil.copytree(Path(farside.__file__).parent, tmp_path / "other/farside"))
-    source = copy / "runner/machine.py"
+    source = copy / "node/machine.py"
     source.write_text(source.read_text().replace('sys.platform == "linux"', "False"))
     script = """
         import os, subprocess, farside

@@ -10,14 +10,14 @@ import pytest
 from support import git, write
 
 import farside
-from farside.client.commands import command_payload
+from farside.client.command_payload import command_payload
 from farside.client.targets import current_home
 from farside.model.environment import name_of
 from farside.model.record import Destination
 from farside.model.spec import parse_options, spec_of
-from farside.pack.imports import mentions
-from farside.pack.luggage import Luggage
-from farside.runner.copy import snapshot_files
+from farside.node.runner.project_copy import snapshot_files
+from farside.pack.import_graph import mentions
+from farside.pack.project_bundle import Luggage
 
 
 def packed(*words, **options):

@@ -15,10 +15,10 @@ from support import ROOT, add_target, git, write
 import farside
 from farside.cli import main
 from farside.cli.parameters import given_options
-from farside.client.jobfile import read_job_file
 from farside.client.targets import named_targets
+from farside.config.documents import read_toml
+from farside.config.job_file import read_job_file
 from farside.model.spec import OPTIONS, parse_options
-from farside.pack.documents import read_toml
 from farside.tuning.space import parse_parameters
 
 PAGES = {path.name: path for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}

@@ -66,7 +66,7 @@ def ssh(home, servers):
     def evict(job):
         """Node 1's runner is told to end, as when its machine shuts down."""
         holders = holder_of(f"-{job.id}.1")
-        next(each for each in holders if "agent.warm" in str(each.cmdline())).terminate()
+        next(each for each in holders if "agent.forkserver" in str(each.cmdline())).terminate()
 
     on = servers.target("pair", "ssh", hosts=["host-a", "host-b"], home=far)
     yield SimpleNamespace(

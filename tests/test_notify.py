@@ -27,13 +27,13 @@ from support import (
 )
 
 import farside
-from farside.agent.home import Home
-from farside.agent.outbox import Letter, Outbox
-from farside.client.notices import delivered
-from farside.model.notice import Delivery, compose
+from farside.client.notifications import delivered
+from farside.model import endings
+from farside.model.notification import Delivery, compose
 from farside.model.record import Code, Record
-from farside.runner import endings
-from farside.staging.courier import deliver
+from farside.node.agent.notifier import deliver
+from farside.node.agent.outbox import Letter, Outbox
+from farside.state.home import Home
 
 slow = pytest.mark.slow
 GREEDY = "print('loading', flush=True); x = b'x' * 2**30"
@@ -268,7 +268,7 @@ def test_a_failed_delivery_is_recorded_and_retried_and_holds_nothing(user, hook)
 
 @slow
 def test_a_url_waits_for_no_other_and_rm_sends_what_still_waits(user, home, hook, monkeypatch):
-    monkeypatch.setattr("farside.agent.outbox._FOR_THE_SAME", 1)
+    monkeypatch.setattr("farside.node.agent.outbox._FOR_THE_SAME", 1)
     outbox, jobs = Outbox.of_agent(Home(str(home))), [shell("true").submit() for _ in range(3)]
     for job, url in zip(jobs, [hook.url, hook.url, f"{hook.url}?method=post"]):
         job.wait()

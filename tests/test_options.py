@@ -4,7 +4,7 @@ import pytest
 from support import write
 
 import farside
-from farside.client.jobfile import read_job_file
+from farside.config.job_file import read_job_file
 from farside.model.spec import OPTIONS
 
 

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from support import MIB, logged, runner_pid, wait_for, write
 
 import farside
-from farside.runner.output import FrameReader, frame
+from farside.state.log_frames import FrameReader, frame
 
 
 def test_bytes_pass_through_with_the_streams_apart(user):

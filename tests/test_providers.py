@@ -18,11 +18,11 @@ from clouds import Fault
 from support import wait_for
 
 import farside
-from farside.backends.cloud import worker
-from farside.backends.cloud.ec2 import Ec2
-from farside.backends.cloud.gce import Gce
-from farside.backends.cloud.inside import Ec2Machine, GceMachine
-from farside.backends.cloud.provider import Order
+from farside.backends.cloud.node import worker
+from farside.backends.cloud.node.metadata import Ec2Machine, GceMachine
+from farside.backends.cloud.providers.base import Order
+from farside.backends.cloud.providers.ec2 import Ec2
+from farside.backends.cloud.providers.gce import Gce
 from farside.model.errors import Shortage, SpecError, TargetError, Unreachable
 
 GIB = 2**30
@@ -86,7 +86,8 @@ def failing(error, only=""):
 def test_making_one_checks_its_settings_and_loads_no_sdk():
     program = """if True:
         import sys
-        from farside.backends.cloud import ec2, gce, inside
+        from farside.backends.cloud.node import metadata
+        from farside.backends.cloud.providers import ec2, gce
         print(ec2.Ec2("eu-west-1", {}).url, gce.Gce("p", {"regions": "us-east4"}).url)
         assert not {"boto3", "google.auth", "googleapiclient"} & set(sys.modules)"""
     said = subprocess.check_output([sys.executable, "-c", program], text=True)
@@ -341,7 +342,7 @@ def test_machines_that_really_boot(start, kind, testbed):
 shutdown -h +60
 python3 -u - <<END
 import time
-from farside.backends.cloud.inside import {rig.inside.__name__} as Machine
+from farside.backends.cloud.node.metadata import {rig.inside.__name__} as Machine
 machine = Machine({provider.facts!r})
 print("It is", machine.secret("word"))
 while not machine.preempted():

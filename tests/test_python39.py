@@ -10,7 +10,7 @@ import pytest
 from support import write
 
 import farside
-from farside.agent import recipes
+from farside.node.agent import forkserver_key
 
 WORK = """
     import os, sys, farside
@@ -29,7 +29,7 @@ def python39(request, home, monkeypatch):
     write("old_work.py", WORK)
     Path("cloudpickle").symlink_to(Path(cloudpickle.__file__).parent)
     monkeypatch.setenv("PYTHONPATH", str(Path.cwd()))
-    monkeypatch.setattr(recipes, "BARE_PYTHON", (python, "-I", "-S"))
+    monkeypatch.setattr(forkserver_key, "BARE_PYTHON", (python, "-I", "-S"))
     return python
 
 

@@ -14,8 +14,8 @@ from hypothesis import strategies as st
 from support import alive, fake_nvidia, logged, reaches, wait_for, write
 
 import farside
-from farside.model.shares import unequal_shares
-from farside.runner.output import RankFilter, marked
+from farside.model.gpu_split import unequal_shares
+from farside.state.log_frames import RankFilter, marked
 
 
 def variables():

@@ -21,9 +21,9 @@ import pytest
 from support import wait_for, write
 
 from farside import SpecError, TargetError
+from farside.images.auth import INSECURE
 from farside.images.base import find_base
 from farside.images.layers import make_layer
-from farside.images.logins import INSECURE
 from farside.images.push import check_push, push
 from farside.images.reference import Reference
 from farside.images.registry import DOCKER, OCI, Registry, digest_of

@@ -7,20 +7,20 @@ from pathlib import Path
 import pytest
 from support import MIB, write
 
-from farside.agent.home import Home
 from farside.backends.sync.node.mirror import Mirror
 from farside.backends.sync.node.restore import restore_files, resume_at
 from farside.backends.sync.node.stored import StoredJob
 from farside.backends.sync.replica import Replica
+from farside.model import endings
 from farside.model.errors import TargetError
 from farside.model.record import Code, Record
-from farside.runner import endings
-from farside.runner.folder import RUNNER_EVENTS
-from farside.runner.workdir import saves
-from farside.runner.workdir.baseline import Baseline
-from farside.runner.workdir.open_files import note_ending, note_open_files
-from farside.runner.workdir.stream import FileRequest
-from farside.stores.folder import Folder
+from farside.node.workdir import saves
+from farside.node.workdir.baseline import Baseline
+from farside.node.workdir.open_files import note_ending, note_open_files
+from farside.node.workdir.stream import FileRequest
+from farside.state.home import Home
+from farside.state.job_folder import RUNNER_EVENTS
+from farside.state.object_store import Folder
 
 FIRST = {"ckpt/a": "first a", "ckpt/b": "first b"}
 

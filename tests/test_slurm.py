@@ -11,7 +11,7 @@ from far import kill_agents, squeue
 from support import MIB, logged, reaches, wait_for, wheel, write
 
 import farside
-from farside.backends.slurm import site, words
+from farside.backends.slurm.node import site, states
 from farside.model.spec import parse_options, spec_of
 
 
@@ -163,7 +163,7 @@ def test_a_failed_node(cluster):
 def test_scancel_of_a_job_that_waits(cluster):
     job = task(print, slurm={"hold": True}).submit()
     subprocess.run(["scancel", *wait_for(lambda: squeue("--format=%i"))], check=True)
-    assert (job.wait().state, job.status().message) == ("cancelled", words.CANCELLED_EARLY)
+    assert (job.wait().state, job.status().message) == ("cancelled", states.CANCELLED_EARLY)
 
 
 def test_slurms_own_time_limit_and_scancel(cluster):
@@ -363,4 +363,4 @@ def test_a_site_with_groups_large_jobs_and_nodes_that_power_down(monkeypatch):
     ],
 )
 def test_reasons_that_the_testbed_does_not_give(state, reason, said):
-    assert said in words.why_waiting("1", state, reason, "1 CPU")
+    assert said in states.why_waiting("1", state, reason, "1 CPU")

@@ -11,8 +11,8 @@ import pytest
 from support import MIB, git, logged, reaches, wait_for, wheel, write
 
 import farside
-from farside.backends.session import Session
-from farside.backends.shells import Ssh
+from farside.backends.rpc.client import Session
+from farside.backends.rpc.transports import Ssh
 
 
 def holder(on, **options):
@@ -346,8 +346,8 @@ def test_an_interrupted_upload_goes_on_where_it_was(servers, monkeypatch):
 
 def test_the_jobs_of_two_jobs_do_not_share_an_agent(servers, user):
     def outer():
-        import farside.agent.link
         import farside.client.targets
+        import farside.node.agent.agent_client
 
         return farside.task(abs).run(-1) and farside.client.targets.current_home().agent_socket
 

@@ -143,17 +143,18 @@ def variables():
 
 
 def settings():
-    from farside.backends import docker, local, server, ssh
-    from farside.backends.cloud import terms
+    from farside.backends.cloud import settings as terms
+    from farside.backends.host import docker, local, shared_server
     from farside.backends.kubernetes import settings as kubernetes
-    from farside.backends.slurm.cluster import Cluster
+    from farside.backends.slurm.node.login_backend import Cluster
+    from farside.backends.ssh import backend
 
     kinds = {
         "local": local.Local.SETTINGS,
         "docker": docker.Docker.SETTINGS,
         "podman": docker.Docker.SETTINGS,
-        "ssh": [*server.Server.SETTINGS, *ssh.WAY_THERE, "hosts"],
-        "slurm": [*Cluster.SETTINGS, *ssh.WAY_THERE],
+        "ssh": [*shared_server.Server.SETTINGS, *backend.WAY_THERE, "hosts"],
+        "slurm": [*Cluster.SETTINGS, *backend.WAY_THERE],
         "k8s": kubernetes._OF_A_TARGET,
         **{name: [*terms._OWN, *kind.SETTINGS] for name, kind in terms.PROVIDERS.items()},
     }

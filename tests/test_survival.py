@@ -23,9 +23,9 @@ from support import (
 )
 
 import farside
-from farside.agent.home import Home, runtime_folder
-from farside.runner.blobs import digest_of_file
-from farside.stores.jobs import JobStore, new_id
+from farside.state.digests import digest_of_file
+from farside.state.home import Home, runtime_folder
+from farside.state.job_index import JobStore, new_id
 
 
 def test_the_next_agent_adopts_running_and_queued_jobs(gate):

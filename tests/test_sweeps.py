@@ -17,12 +17,12 @@ from support import ROOT, User, logged, reaches, wait_for, write
 
 import farside
 from farside.model.status import State, Status, Usage
-from farside.stores.bucket import bucket_at, located
-from farside.tuning import starting
+from farside.state.bucket import bucket_at, located
+from farside.tuning import submit
+from farside.tuning.command_template import with_params
 from farside.tuning.ledger import Run
 from farside.tuning.searches import Search, brackets
 from farside.tuning.space import parse_parameters
-from farside.tuning.words import with_params
 
 
 def ended(number, value=None, cost=0.0, **fields):
@@ -221,16 +221,16 @@ def test_a_promoted_trial_finds_its_checkpoint(home):
 
 def dying_driver(*arguments):
     """Each attempt is killed one step further into submitting or concluding a trial."""
-    from farside.backends.local import Local
-    from farside.stores import jobs
-    from farside.tuning import driver, mould, study
+    from farside.backends.host.local import Local
+    from farside.state import job_index
+    from farside.tuning import driver, study, trial_factory
 
     def die(*_, **__):
         os.kill(os.getpid(), signal.SIGKILL)
 
     steps = [
-        (mould.Mould, "start"),
-        (jobs, "write_json"),
+        (trial_factory.Mould, "start"),
+        (job_index, "write_json"),
         (Local, "start"),
         (driver.Driver, "_follow"),
         (driver.Driver, "_conclude"),
@@ -247,7 +247,7 @@ def test_a_killed_driver_loses_and_repeats_no_trial_and_keeps_its_code(home, mon
     write("score.py", "import sys, farside; farside.report(loss=float(sys.argv[2]))")
     space, options = {"x": farside.uniform(0, 1)}, {"search": "random", "trials": 6, "seed": 5}
     calm = farside.sweep(lambda x: x, space, minimize="loss", **options)
-    monkeypatch.setattr(starting, "drive", dying_driver)
+    monkeypatch.setattr(submit, "drive", dying_driver)
     sweep = farside.sweep(farside.command(["train.py"]), space, minimize="loss", **options)
     write("score.py", "raise SystemExit('edited')")
     assert finished(sweep).job.status().attempt == 7
@@ -260,10 +260,10 @@ def test_a_killed_driver_loses_and_repeats_no_trial_and_keeps_its_code(home, mon
 
 def cut_off_driver(*arguments):
     """Its target is unreachable once at each step, and both trials are seen to end at once."""
-    from farside.backends.local import Local
-    from farside.client.tracking import Tracker
+    from farside.backends.host.local import Local
+    from farside.client.waiting import Tracker
     from farside.model.errors import Unreachable
-    from farside.tuning import driver, posts
+    from farside.tuning import driver, driver_site
 
     def fail_once(owner, name, *, after=False):
         def failing(*given):
@@ -284,7 +284,7 @@ def cut_off_driver(*arguments):
             return super().poll(timeout)
 
     driver._RETRY, driver.Tracker = 0, Late
-    fail_once(posts.Post, "note")
+    fail_once(driver_site.Post, "note")
     fail_once(Local, "start", after=True)
     fail_once(driver.Driver, "_read_curve")
     driver.drive(*arguments)
@@ -297,7 +297,7 @@ def test_a_driver_that_is_cut_off_loses_and_repeats_no_trial(home, monkeypatch):
             print(x, file=ran)
         return x
 
-    monkeypatch.setattr(starting, "drive", cut_off_driver)
+    monkeypatch.setattr(submit, "drive", cut_off_driver)
     sweep = finished(farside.sweep(train, {"x": [1, 2]}, minimize="loss"))
     assert [trial.value for trial in sweep.trials] == [1, 2]
     assert sorted(Path("ran").read_text().split()) == ["1", "2"]
@@ -345,7 +345,7 @@ KILLER = """
 import glob, os
 for path in glob.glob("/proc/[0-9]*/"):
     try:
-        if b"farside.runner.call\\x20import" in open(path + "cmdline", "rb").read():
+        if b"farside.node.function.call\\x20import" in open(path + "cmdline", "rb").read():
             if os.environ["FARSIDE_ATTEMPT_DIR"].encode() in open(path + "environ", "rb").read():
                 os.kill(int(path[6:-1]), 9)
     except OSError:

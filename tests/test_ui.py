@@ -16,7 +16,7 @@ from support import Gate, fake_tool, logged, reaches, wait_for, write
 import farside
 from benchmarks.browser import chromium, programs
 from farside.client.targets import current_home
-from farside.stores.jobs import JobStore, new_id
+from farside.state.job_index import JobStore, new_id
 from farside.ui.logs import KEPT
 from farside.ui.server import Server
 

@@ -12,8 +12,8 @@ import pytest
 from support import processes_of, wait_for, write
 
 import farside
-from farside.agent.interpreters import MOST
-from farside.runner.libraries import FORK_SAFE
+from farside.node.agent.forkserver_pool import MOST
+from farside.node.function.fork_safety import FORK_SAFE
 
 
 def both(function, **options):

@@ -27,9 +27,9 @@ if TYPE_CHECKING:
     )
     from farside.model.resources import Resources
     from farside.model.status import Status
-    from farside.runner.context import context, report
+    from farside.node.function.context import context, report
     from farside.tuning.space import integers, loguniform, uniform
-    from farside.tuning.starting import sweep
+    from farside.tuning.submit import sweep
     from farside.tuning.sweep import Sweep, Trial
 
 __all__ = [
@@ -71,9 +71,9 @@ _MODULES = {
     "Unsatisfiable WaitTimeout",
     "model.resources": "Resources",
     "model.status": "Status",
-    "runner.context": "context report",
+    "node.function.context": "context report",
     "tuning.space": "integers loguniform uniform",
-    "tuning.starting": "sweep",
+    "tuning.submit": "sweep",
     "tuning.sweep": "Sweep Trial",
 }
 

@@ -15,9 +15,9 @@ import psutil
 from support import wait_for, write
 
 MARKS = {
-    "agent": "farside.agent.boot",
-    "runner": "farside.agent.warm",
-    "watcher": "farside.client.watcher",
+    "agent": "farside.node.agent.boot",
+    "runner": "farside.node.agent.forkserver",
+    "watcher": "farside.client.watcher_process",
 }
 LONGEST = 2.0  # Seconds for which a disk stays full, a clock wrong or a connection cut.
 # What farside keeps of its own, as a path from the state folder.

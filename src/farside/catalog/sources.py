@@ -13,8 +13,8 @@ from farside.catalog import ec2, gce, tables
 from farside.catalog.machines import Catalog, Machine, in_bulk
 from farside.model.errors import TargetError
 from farside.model.units import format_duration
-from farside.runner.files import read_bytes, stamp, write_whole
-from farside.staging.cache import key_of
+from farside.state.build_once import key_of
+from farside.state.files import read_bytes, stamp, write_whole
 
 _CURE = "Check the credentials and what they may read, or set the target's `catalog`."
 _FORMAT = 1, marshal.version  # Rows are cached as tuples, so the first changes with their fields.

@@ -85,8 +85,8 @@ def rm(
     from farside.client.job import expand, select
     from farside.client.removal import Removal, ended_for, readable
     from farside.client.targets import current_home
-    from farside.stores.groups import has_group, read_group, remove_group
-    from farside.stores.jobs import JobStore
+    from farside.state.groups import has_group, read_group, remove_group
+    from farside.state.job_index import JobStore
 
     given = [("state", state), ("name", name), ("group", group), ("older-than", older_than)]
     filters = [(f, v) for f, v in (*given, *(("labels", v) for v in labels)) if v is not None]
@@ -157,8 +157,8 @@ def gc(
     It looks at this machine and for rented machines; at a server, cluster or store only if its
     TARGET is named. No job is deleted without --older-than or --max-size.
     """
-    from farside.client.collection import Collection
     from farside.client.console import say
+    from farside.client.garbage import Collection
     from farside.client.removal import Removal
     from farside.client.targets import current_home, find_targets
 

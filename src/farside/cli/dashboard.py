@@ -51,7 +51,7 @@ def _looks(
     """Again and again: the jobs whose state is known, and a sentence on any others."""
     from farside.client.console import printable
     from farside.client.targets import current_home
-    from farside.ui.survey import Survey
+    from farside.ui.status_cache import Survey
 
     survey = Survey(current_home())
     while True:

@@ -49,7 +49,7 @@ def given_task(file: str | None, words: tuple[str, ...], flags: dict[str, Any]) 
 
     from_file, options = None, dict[str, Any]()
     if file is not None:
-        from farside.client.jobfile import read_job_file
+        from farside.config.job_file import read_job_file
 
         from_file, options = read_job_file(file)
     if not (to_run := words or from_file):
@@ -73,18 +73,18 @@ def _input_is_waiting() -> bool:
 
 
 def _launch(handle: Handle, detach: bool, quiet: bool) -> None:
-    from farside.client import console
-    from farside.runner.output import CUT_SHORT
+    from farside.client import attach, console
+    from farside.state.log_frames import CUT_SHORT
 
     relay = console.Relay()
     if detach:
-        relay.say(console.announcement(handle))
+        relay.say(attach.announcement(handle))
         click.echo(handle.id)
         return
     if _input_is_waiting():
         relay.say("a job's stdin is empty; to give it a file, run sh -c 'COMMAND < FILE'")
     try:
-        status = console.attach(handle, relay)
+        status = attach.attach(handle, relay)
     except BrokenPipeError:  # As in `farside run yes | head`, where the command itself would end.
         handle.backend.stop([handle.id])
         raise
@@ -137,7 +137,7 @@ def rerun(job: str, detach: bool, quiet: bool, resume: bool, **flags: Any) -> No
     from farside.client.group import group
     from farside.client.job import find_handle
     from farside.client.targets import current_home
-    from farside.stores.groups import has_group
+    from farside.state.groups import has_group
 
     home, options = current_home(), given_options(flags)
     if has_group(home, job):
@@ -170,11 +170,11 @@ def build(words: tuple[str, ...], registry: str | None, platform: str, **flags: 
 
     It needs no Docker daemon, unless --image is a Dockerfile. The image runs COMMAND by default.
     """
-    from farside.agent.holds import submitting
-    from farside.client.building import build_image
-    from farside.client.commands import command_words
+    from farside.client.build import build_image
+    from farside.client.command_payload import command_words
     from farside.client.console import Relay
     from farside.client.targets import current_home
+    from farside.state.gc_lock import submitting
 
     relay, command = Relay(), command_words(words) if words else ()
     try:

@@ -14,14 +14,14 @@ from farside.client.links import keep_links
 from farside.model.errors import Error, SpecError
 from farside.model.status import State
 from farside.model.units import count_of, format_progress
-from farside.runner.files import draft_beside, within
-from farside.runner.folder import CHECKPOINT, OUTPUTS, WORK
-from farside.runner.workdir.archive import Archive
-from farside.runner.workdir.in_place import written_in_place
-from farside.runner.workdir.manifest import REMOVED, Manifest
-from farside.runner.workdir.placing import Placer
-from farside.runner.workdir.stream import FilePart, FileRequest, receive
-from farside.runner.workdir.view import SHOWN_AS, FileView, Selection
+from farside.node.workdir.archive import Archive
+from farside.node.workdir.in_place import written_in_place
+from farside.node.workdir.manifest import REMOVED, Manifest
+from farside.node.workdir.placing import Placer
+from farside.node.workdir.stream import FilePart, FileRequest, receive
+from farside.node.workdir.view import SHOWN_AS, FileView, Selection
+from farside.state.files import draft_beside, within
+from farside.state.job_folder import CHECKPOINT, OUTPUTS, WORK
 
 _ABOVE = "_parent"  # Stands for `..` in a download.
 

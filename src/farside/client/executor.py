@@ -10,15 +10,15 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from typing import Any, ParamSpec, TypeVar
 
-from farside.client.calls import title_of
 from farside.client.console import Relay
+from farside.client.function_payload import title_of
 from farside.client.handle import Handle, Tail
 from farside.client.results import Outcome, outcomes
 from farside.client.task import Task, positive, task
-from farside.client.tracking import Tracker, cancel_all
+from farside.client.waiting import Tracker, cancel_all
 from farside.model.spec import parse_options
 from farside.model.status import State, Status
-from farside.stores.jobs import new_id
+from farside.state.job_index import new_id
 
 P = ParamSpec("P")
 T = TypeVar("T")

@@ -7,7 +7,6 @@ import sys
 from collections.abc import Callable, Generator, Iterator
 from typing import Any, Generic, TypeVar
 
-from farside.agent.home import Home
 from farside.client.console import Relay
 from farside.client.handle import Handle, Tail, statuses
 from farside.client.job import Job
@@ -15,12 +14,13 @@ from farside.client.payload import Payload
 from farside.client.results import outcomes
 from farside.client.submission import Submission, rerun
 from farside.client.targets import current_home
-from farside.client.tracking import cancel_all, updates
+from farside.client.waiting import cancel_all, updates
 from farside.model.errors import SpecError
 from farside.model.spec import parse_options
 from farside.model.status import State, Status
-from farside.stores.groups import GroupRecord, has_group, read_group, remove_group, write_group
-from farside.stores.jobs import JobStore, new_id
+from farside.state.groups import GroupRecord, has_group, read_group, remove_group, write_group
+from farside.state.home import Home
+from farside.state.job_index import JobStore, new_id
 
 R = TypeVar("R", covariant=True)
 

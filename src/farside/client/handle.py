@@ -7,20 +7,20 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cache
 
-from farside.agent.holds import is_being_submitted
-from farside.agent.home import Home
-from farside.backends.seam import Absent, Backend, Presence, Waiting
+from farside.backends.api import Absent, Backend, Presence, Waiting
+from farside.client.status import status_of
 from farside.client.targets import Target, needing_room
-from farside.client.verdict import status_of
+from farside.model import endings
 from farside.model.errors import SpecError, Unreachable
 from farside.model.record import Record
 from farside.model.resources import Resources
 from farside.model.status import Status
-from farside.runner import endings
-from farside.runner.files import Damaged
-from farside.runner.folder import OUTPUT, Progress, in_attempt, read_progress
-from farside.runner.output import FrameReader, RankFilter
-from farside.runner.seating import is_torchrun
+from farside.node.distributed.rank_env import is_torchrun
+from farside.state.files import Damaged
+from farside.state.gc_lock import is_being_submitted
+from farside.state.home import Home
+from farside.state.job_folder import OUTPUT, Progress, in_attempt, read_progress
+from farside.state.log_frames import FrameReader, RankFilter
 
 _CHUNK = 2**20
 

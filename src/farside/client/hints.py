@@ -5,10 +5,10 @@ from __future__ import annotations
 import os
 from collections.abc import Sequence
 
-from farside.agent.home import Home
 from farside.model.record import Record
-from farside.runner.copy import snapshot_files
-from farside.runner.files import within
+from farside.node.runner.project_copy import snapshot_files
+from farside.state.files import within
+from farside.state.home import Home
 
 
 def _left_behind(home: Home, record: Record, paths: Sequence[str]) -> str | None:

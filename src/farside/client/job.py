@@ -8,20 +8,21 @@ import os
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
-from farside.agent.home import Home
-from farside.client import tracking
-from farside.client.console import TICK, Relay, say
+from farside.client import waiting
+from farside.client.console import Relay, say
 from farside.client.handle import Handle, Tail, backend_at, statuses
 from farside.client.results import other_ranks, outcomes, value_of
 from farside.client.targets import current_home, named_targets
+from farside.client.waiting import TICK
 from farside.model.errors import Error, SpecError, TargetError, WaitTimeout, suggest
 from farside.model.record import Record
 from farside.model.status import State, Status
-from farside.runner.files import json_lines
-from farside.runner.folder import FETCHED, METRICS, in_attempt
-from farside.runner.output import NOTE
-from farside.stores.groups import has_group, read_group
-from farside.stores.jobs import JobStore
+from farside.state.files import json_lines
+from farside.state.groups import has_group, read_group
+from farside.state.home import Home
+from farside.state.job_folder import FETCHED, METRICS, in_attempt
+from farside.state.job_index import JobStore
+from farside.state.log_frames import NOTE
 
 if TYPE_CHECKING:
     from pathlib import Path
@@ -50,7 +51,7 @@ class Job(Generic[R]):
 
     def wait(self, timeout: float | None = None) -> Status:
         """Wait for the job to end, however it does. Raises `WaitTimeout`; the job then goes on."""
-        return tracking.wait(self._handle, timeout)
+        return waiting.wait(self._handle, timeout)
 
     def result(self, timeout: float | None = None) -> R:
         """Wait, then return the function's value or a command's 0.
@@ -70,7 +71,7 @@ class Job(Generic[R]):
         several ranks begin with `[RANK] `; `rank` gives one's alone, unmarked.
         """
         tail, unfinished = Tail(self._handle, rank), dict[int, bytes]()
-        for status in tracking.follow(self._handle, tick=TICK) if follow else [self.status()]:
+        for status in waiting.follow(self._handle, tick=TICK) if follow else [self.status()]:
             for stream, data in tail.read(status):
                 if stream != NOTE:
                     *lines, rest = (unfinished.pop(stream, b"") + data).split(b"\n")
@@ -83,7 +84,7 @@ class Job(Generic[R]):
 
     def cancel(self) -> None:
         """End the job unless it has ended, and return once all of its processes are gone."""
-        tracking.cancel_all([self._handle])
+        waiting.cancel_all([self._handle])
 
     def files(self) -> dict[str, int]:
         """The size of each file that the job has written so far, by its path.
@@ -150,7 +151,7 @@ class Job(Generic[R]):
         return f"<farside.Job {self.id} {self.name!r}>"
 
     def _repr_html_(self) -> str:
-        from farside.client.card import card
+        from farside.client.html import card
 
         return card(self._handle)
 

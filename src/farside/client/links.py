@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import os
 
-from farside.runner.files import within
-from farside.runner.workdir.view import Selection, paths_below
+from farside.node.workdir.view import Selection, paths_below
+from farside.state.files import within
 
 
 def keep_links(

@@ -5,15 +5,15 @@ from __future__ import annotations
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
-from farside.client.commands import command_leads
+from farside.client.command_payload import command_leads
 from farside.client.placement import Placement
 from farside.model.errors import SpecError, missing_extra
 from farside.model.record import Code, Record
-from farside.pack.needs import words_of
+from farside.pack.name_scan import words_of
 from farside.pack.snapshot import Frozen, Leads, freeze
 
 if TYPE_CHECKING:
-    from farside.pack.luggage import Luggage, Preview
+    from farside.pack.project_bundle import Luggage, Preview
 
 
 def pack(at: Placement, leads: Leads, kept: Code | None = None) -> Frozen:
@@ -22,7 +22,7 @@ def pack(at: Placement, leads: Leads, kept: Code | None = None) -> Frozen:
     leads = leads._replace(words=leads.words | words_of(" ".join(spec.named_preloads)))
 
     def luggage() -> Luggage:
-        from farside.pack.luggage import Luggage
+        from farside.pack.project_bundle import Luggage
 
         return Luggage(at.home, at.cwd, leads, spec, to)
 
@@ -48,7 +48,7 @@ def preview(at: Placement, leads: Leads) -> Preview | None:
     to = at.offer.destination
     if not (to.copied or to.other_python or at.spec.packages):
         return None
-    from farside.pack.luggage import Luggage
+    from farside.pack.project_bundle import Luggage
 
     return Luggage(at.home, at.cwd, leads, at.spec, to).preview()
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from farside.model.record import Call
 from farside.model.spec import JobSpec
 from farside.pack.snapshot import Frozen, Leads
-from farside.stores.jobs import Chunks
+from farside.state.job_index import Chunks
 
 Arguments = tuple[Sequence[Any], Mapping[str, Any]]
 Batch = list[list[Arguments]]  # For each job, its calls.

@@ -10,21 +10,21 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
-from farside.agent.holds import submitting
-from farside.agent.home import Home
-from farside.backends.seam import Backend, Machine, Offer
+from farside.backends.api import Backend, Machine, Offer
 from farside.client.targets import Target, current_home, find_targets, needing_room
 from farside.model.attachments import JOB, RESUMED, is_remote, job_of
 from farside.model.errors import Error, Shortage, SpecError, TargetError, Unsatisfiable
+from farside.model.gpu_split import equal_shares
 from farside.model.limits import check_arguments
-from farside.model.notice import Recipients
+from farside.model.notification import Recipients
 from farside.model.resources import Resources
-from farside.model.shares import equal_shares
 from farside.model.spec import JobSpec, Options, merge_options, names_dockerfile, spec_of
 from farside.model.status import State
+from farside.node.runner.launch import outer_environment
 from farside.pack.project import find_project
-from farside.runner.files import within
-from farside.runner.launch import outer_environment
+from farside.state.files import within
+from farside.state.gc_lock import submitting
+from farside.state.home import Home
 
 if TYPE_CHECKING:
     from farside.client.handle import Handle
@@ -184,8 +184,8 @@ def _placed(options: Options, submit: Callable[[Placement], T], many: bool) -> T
 def _fetched_input(job: Handle, path: str) -> str:
     """Bring `job:JOB/PATH` to this machine, and return where it is."""
     from farside.client.download import copy_as_input
-    from farside.staging.cache import once
-    from farside.staging.job_inputs import cache_entry
+    from farside.node.staging.inputs.jobs import cache_entry
+    from farside.state.build_once import once
 
     top = once(cache_entry(job.home, job.id, path), partial(copy_as_input, job, path))
     return os.path.normpath(f"{top}/{path}")
@@ -193,7 +193,7 @@ def _fetched_input(job: Handle, path: str) -> str:
 
 def _fetched_archive(job: Handle) -> str:
     from farside.client.download import copy_as_archive
-    from farside.staging.cache import once
+    from farside.state.build_once import once
 
     return once(f"{job.home.path}/inputs/job-{job.id}.archive", partial(copy_as_archive, job))
 
@@ -304,7 +304,7 @@ class Placement:
         """Their variables join the `secrets`, unless `env` has them."""
         variables, given = dict[str, str](), self.options.get("env", {})
         for path in self.options.get("env_file", ()):
-            from farside.client.envfile import read_env_file
+            from farside.config.env_file import read_env_file
 
             variables |= {n: value for n, value in read_env_file(path).items() if n not in given}
             check_arguments({**given, **variables})
@@ -344,7 +344,7 @@ class Placement:
 
     def _take_recipients(self) -> Recipients:
         """A variable that holds a URL is kept from the job, unless that is among its `secrets`."""
-        from farside.client.recipients import find_recipients
+        from farside.client.notify_urls import find_recipients
 
         found = find_recipients(self.spec.notify, self.environment)
         for name in set(self.spec.notify) - set(self.spec.secrets):

@@ -8,14 +8,14 @@ import shlex
 from collections import Counter
 from typing import TYPE_CHECKING, Any
 
-from farside.backends.seam import Request
+from farside.backends.api import Request
 from farside.client.console import printable, printable_lines
 from farside.model.record import Record
 from farside.model.resources import Resources
 from farside.model.units import count_of, format_cost, format_duration, format_size
 
 if TYPE_CHECKING:
-    from farside.pack.luggage import Preview
+    from farside.pack.project_bundle import Preview
 
 _MOST_NAMED = 20  # Files and folders, in a plan's text.
 
@@ -115,7 +115,7 @@ class Plan:
         }
         notes = map(printable, self._notes)
         if self._request.document:  # So that the platform's own tool can read all of it.
-            from farside.pack.documents import yaml_of
+            from farside.config.documents import yaml_of
 
             return yaml_of(self._request.body, "\n".join([table(rows), *notes]))
         return "\n".join(filter(None, [table(rows), printable_lines(self._request.text), *notes]))

@@ -7,21 +7,21 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
 
-from farside.agent.home import Home
-from farside.agent.outbox import Outbox
-from farside.backends.seam import Backend
+from farside.backends.api import Backend
 from farside.client.console import say
 from farside.client.handle import Handle, statuses
-from farside.client.notices import send_last
-from farside.client.tracking import cancel_all, updates
+from farside.client.notifications import send_last
+from farside.client.waiting import cancel_all, updates
 from farside.model.attachments import job_of
 from farside.model.errors import Error, SpecError, TargetError, Unreachable
 from farside.model.status import Status
 from farside.model.units import count_of
-from farside.runner.files import discard, json_lines
-from farside.runner.folder import AGENT_EVENTS, RUNNER_EVENTS, brief_events, in_attempt
-from farside.stores.garbage import tickets_in
-from farside.stores.jobs import DAMAGED, JobStore
+from farside.node.agent.outbox import Outbox
+from farside.node.garbage import tickets_in
+from farside.state.files import discard, json_lines
+from farside.state.home import Home
+from farside.state.job_folder import AGENT_EVENTS, RUNNER_EVENTS, brief_events, in_attempt
+from farside.state.job_index import DAMAGED, JobStore
 
 
 def readable(home: Home, ids: Iterable[str]) -> list[Handle]:

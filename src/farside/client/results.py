@@ -11,8 +11,8 @@ from farside.client.kernel import show_pictures
 from farside.client.targets import needing_room
 from farside.model.errors import Error, JobCancelled, JobFailed, OutOfMemory, TargetError
 from farside.model.status import Reason, State, Status
-from farside.runner.files import json_lines
-from farside.runner.folder import FAILURE, RESULT, RESULTS, in_attempt
+from farside.state.files import json_lines
+from farside.state.job_folder import FAILURE, RESULT, RESULTS, in_attempt
 
 
 class RemoteTraceback(Exception):
@@ -38,7 +38,7 @@ def _failure(handle: Handle, status: Status, trace: str = "") -> JobFailed | Job
 
 
 def _exception(handle: Handle, status: Status, trace: str, pickled: bytes | None) -> BaseException:
-    from farside.runner import pickling
+    from farside.node.function import pickling
 
     try:
         error = pickled and pickling.load(io.BytesIO(pickled))
@@ -92,7 +92,7 @@ def value_of(found: list[Outcome]) -> Any:
 def _stored(
     handle: Handle, status: Status, calls: int, parcel: BinaryIO | None = None
 ) -> list[Outcome]:
-    from farside.runner import pickling
+    from farside.node.function import pickling
 
     name = in_attempt(status.attempt, RESULT)
     try:

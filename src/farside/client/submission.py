@@ -12,11 +12,8 @@ from dataclasses import replace
 from importlib.util import find_spec
 from typing import Any
 
-from farside.agent.holds import submitting
-from farside.agent.home import Home
-from farside.agent.outbox import Letter, Outbox
-from farside.backends import holding
-from farside.backends.seam import Absent, Backend, Supplies
+from farside.backends import dependencies
+from farside.backends.api import Absent, Backend, Supplies
 from farside.client.console import Relay, printable, say, terminals
 from farside.client.handle import Handle
 from farside.client.packing import pack, preview, repack
@@ -26,16 +23,19 @@ from farside.client.plan import Plan
 from farside.model.attachments import RESUMED
 from farside.model.backoff import backoff
 from farside.model.errors import Error, SpecError, TargetError, Unreachable
+from farside.model.gpu_split import gpus_each
 from farside.model.record import Code, Record
-from farside.model.shares import gpus_each
 from farside.model.spec import JobSpec, Options, merge_options
 from farside.model.units import count_of
+from farside.node.agent.outbox import Letter, Outbox
+from farside.node.runner.launch import Surroundings
+from farside.node.runner.rlimits import own_allowance
 from farside.pack.snapshot import Frozen
-from farside.runner.allowance import own_allowance
-from farside.runner.files import Damaged, read_bytes
-from farside.runner.folder import ARGUMENTS, FUNCTION, PATTERN, PATTERN_FUNCTION, RECORD
-from farside.runner.launch import Surroundings
-from farside.stores.jobs import Chunks, JobStore, new_id
+from farside.state.files import Damaged, read_bytes
+from farside.state.gc_lock import submitting
+from farside.state.home import Home
+from farside.state.job_folder import ARGUMENTS, FUNCTION, PATTERN, PATTERN_FUNCTION, RECORD
+from farside.state.job_index import Chunks, JobStore, new_id
 
 Draft = tuple[Record, dict[str, Chunks], dict[str, str]]  # With its files, and those to link.
 
@@ -112,7 +112,7 @@ class Submission:
             _check_script(payload.commands[0] or (), self._at)
         call = payload.call(frozen, self._at.spec) if payload.call else None
         if call and self._at.recipients:
-            from farside.client.recipients import without_urls
+            from farside.client.notify_urls import without_urls
 
             call = call._replace(argv=without_urls(call.argv, self._at.recipients))
         return Record(
@@ -142,7 +142,7 @@ class Submission:
             frozen = pack(self._at, payload.leads)
         _say_once(*payload.notes, *frozen.notes)
         if parallel and parallel < len(payload.own) and hasattr(self._at.backend, "tended"):
-            _say_once(holding.NOTE)
+            _say_once(dependencies.NOTE)
         first = replace(self._record(payload, frozen), group=group, parallel=parallel)
         links = {name: self.home.job(first.id) / name for name in payload.shared}
         places = self.spread(len(payload.own), parallel)
@@ -252,7 +252,7 @@ class Submission:
             supplies = supplies._replace(indexes=user_indexes(self._at.environment))
         to = self._at.offer.destination
         if (job.code.environment or to.other_python) and not to.far:
-            from farside.pack.kit import kit
+            from farside.pack.runtime_bundle import kit
 
             supplies = supplies._replace(kit=kit(self.home))
         return supplies
@@ -314,7 +314,7 @@ def rerun(old: Sequence[Handle], overrides: Options, *, watched: bool = False) -
             "driver's `name`, `labels` and `notify`; start a new sweep to change more."
         )
     if spec.notify and "notify" not in overrides:
-        from farside.client.recipients import for_rerun
+        from farside.client.notify_urls import for_rerun
 
         asked["notify"] = for_rerun(spec.notify)
     if JobStore(old[0].home).exists(spec.labels.get("sweep", "")):  # It must not go with that.

@@ -10,27 +10,27 @@ from collections.abc import Callable, Iterator, Mapping
 from functools import cache
 from typing import Any, NamedTuple
 
-from farside.agent.home import Home
-from farside.backends.seam import Backend
+from farside.backends.api import Backend
+from farside.config.documents import read_text, read_toml
 from farside.model.errors import SpecError, Unreachable, suggest
 from farside.model.resources import checked
 from farside.model.spec import OPTIONS, Options, parse_options
 from farside.model.text import text
-from farside.pack.documents import read_text, read_toml
 from farside.pack.project import nearest
-from farside.pack.stamps import Memo
-from farside.runner.room import is_full
+from farside.state.disk_full import is_full
+from farside.state.home import Home
+from farside.state.stat_cache import Memo
 
 # By the scheme of their URLs. Other packages add theirs as entry points of `farside.backends`.
 _BACKENDS = {
-    "local": "farside.backends.local:Local",
-    "docker": "farside.backends.docker:Docker",
-    "podman": "farside.backends.docker:Docker",
-    "ec2": "farside.backends.cloud.target:Cloud",
-    "gce": "farside.backends.cloud.target:Cloud",
-    "k8s": "farside.backends.kubernetes.target:Kubernetes",
-    "slurm": "farside.backends.slurm.target:SlurmTarget",
-    "ssh": "farside.backends.ssh:SshTarget",
+    "local": "farside.backends.host.local:Local",
+    "docker": "farside.backends.host.docker:Docker",
+    "podman": "farside.backends.host.docker:Docker",
+    "ec2": "farside.backends.cloud.backend:Cloud",
+    "gce": "farside.backends.cloud.backend:Cloud",
+    "k8s": "farside.backends.kubernetes.backend:Kubernetes",
+    "slurm": "farside.backends.slurm.backend:SlurmTarget",
+    "ssh": "farside.backends.ssh.backend:SshTarget",
 }
 
 _ALIASES = {"aws": "ec2", "gcp": "gce"}

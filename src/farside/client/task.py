@@ -71,7 +71,7 @@ class Task(Generic[P, R]):
             return self._work(*args, **kwargs)
         import subprocess
 
-        from farside.client.commands import with_arguments
+        from farside.client.command_payload import with_arguments
 
         words = with_arguments(self._work, args, kwargs)
         return subprocess.run(words, check=True).returncode  # type: ignore[return-value]
@@ -83,10 +83,10 @@ class Task(Generic[P, R]):
     def run(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         """Run as a job, stream its output, and return its value. Ctrl-C cancels it."""
         handle = self._start((args, kwargs), watched=True)
-        from farside.client import console
+        from farside.client import attach, console
         from farside.client.job import Job
 
-        console.attach(handle, console.Relay(tracebacks=False))
+        attach.attach(handle, console.Relay(tracebacks=False))
         return Job[R](handle).result()
 
     def submit(self, /, *args: P.args, **kwargs: P.kwargs) -> Job[R]:
@@ -140,8 +140,8 @@ class Task(Generic[P, R]):
     ) -> tuple[Submission, Payload]:
         if prepare:  # First, so that the target gets ready while the rest loads and packs.
             placement.prepare(function=callable(self._work))
-        from farside.client.calls import function_payload
-        from farside.client.commands import command_payload
+        from farside.client.command_payload import command_payload
+        from farside.client.function_payload import function_payload
         from farside.client.submission import Submission
 
         if callable(self._work):
@@ -178,7 +178,7 @@ class Task(Generic[P, R]):
         return Task(functools.partial(self._work, instance), self._options)
 
     def __reduce__(self) -> str | tuple[object, ...]:
-        from farside.runner.pickling import found_by_name
+        from farside.node.function.pickling import found_by_name
 
         return vars(self)["__qualname__"] if found_by_name(self) is self else self._by_value()
 
@@ -186,7 +186,7 @@ class Task(Generic[P, R]):
         return Task, (self._work, self._options)
 
     def __repr__(self) -> str:
-        from farside.client.calls import title_of
+        from farside.client.function_payload import title_of
 
         work = title_of(self._work) if callable(self._work) else repr(list(self._work))
         options = "".join(f" {name}={value!r}" for name, value in self._options.items())
@@ -224,6 +224,6 @@ def command(
 
     Arguments to `run`, `submit` and `map` become further words.
     """
-    from farside.client.commands import command_words
+    from farside.client.command_payload import command_words
 
     return Task(command_words(words), parse_options(options))

@@ -14,10 +14,10 @@ from farside.images.contents import Files, describe_python, read_layer
 from farside.images.reference import Reference
 from farside.images.registry import Json, Registry, retried
 from farside.model.errors import SpecError, TargetError
-from farside.model.python import Python
-from farside.runner.files import read_json, write_json
-from farside.runner.stage import DEFAULT_PATH
-from farside.staging.cache import key_of, once
+from farside.model.interpreter import Python
+from farside.state.build_once import key_of, once
+from farside.state.files import read_json, write_json
+from farside.state.staging_spec import DEFAULT_PATH
 
 _USUAL_VARIANTS = {"amd64": "v1", "arm64": "v8", "arm": "v7"}
 _MACHINES = {"amd64": "x86_64", "arm64": "aarch64"}

@@ -10,7 +10,7 @@ from posixpath import basename, dirname, join, normpath
 from typing import Any
 
 from farside.model.environment import canonical
-from farside.model.python import Python
+from farside.model.interpreter import Python
 
 _GLIBCS = (17, 28, *range(31, 41))  # Those for which uv has a name.
 _HEADER = r"(?m)^(?:Name|Version|Provides-Extra|Requires-Dist):[^\r\n]*"

@@ -12,8 +12,8 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from farside.model.errors import SpecError
-from farside.runner.files import read_json, remove_tree, write_json
-from farside.staging.cache import once
+from farside.state.build_once import once
+from farside.state.files import read_json, remove_tree, write_json
 
 MTIME = 315532800  # 1980, the earliest time that a zip file can hold.
 

@@ -15,7 +15,7 @@ from urllib.parse import urljoin, urlsplit
 import requests
 import urllib3
 
-from farside.images.logins import INSECURE, Login, Refused, confidential, local
+from farside.images.auth import INSECURE, Login, Refused, confidential, local
 from farside.images.reference import HUB, Reference
 from farside.model.errors import TargetError
 from farside.model.units import MIB, format_duration, format_progress

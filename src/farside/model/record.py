@@ -50,7 +50,7 @@ class Call(NamedTuple):
     imports: Sequence[str]
     habit: str | None
     modules: Sequence[str] = ()  # All that it imports itself.
-    logging: Mapping[str, Any] | None = None  # As `runner/loggers.py` describes it.
+    logging: Mapping[str, Any] | None = None  # As `node/function/loggers.py` describes it.
 
 
 class Code(NamedTuple):

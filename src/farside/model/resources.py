@@ -11,6 +11,8 @@ from typing import Any
 from farside.model.errors import SpecError
 from farside.model.units import count_of, format_size, parse_cpus, parse_size
 
+GPU_VARIABLES = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES")
+
 
 @dataclass(frozen=True)
 class GpuRequest:

@@ -16,7 +16,7 @@ from typing import Any
 from farside.model import limits
 from farside.model.attachments import parse_inputs, parse_mounts, parse_port
 from farside.model.errors import SpecError, suggest
-from farside.model.notice import ENDINGS, parse_condition, parse_recipients
+from farside.model.notification import ENDINGS, parse_condition, parse_recipients
 from farside.model.resources import (
     Resources,
     checked,

@@ -7,7 +7,7 @@ import subprocess
 from collections.abc import Collection
 
 from farside.model.credentials import LARGEST_FILE, has_credential_contents, has_credential_name
-from farside.runner.files import read_bytes
+from farside.state.files import read_bytes
 
 
 def is_credential_file(path: str, size: int) -> bool:

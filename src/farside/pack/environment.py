@@ -6,19 +6,19 @@ import os
 import re
 from collections.abc import Iterable, Sequence
 
-from farside.agent.home import Home
+from farside.config.documents import read_toml
 from farside.model.environment import Environment, canonical, name_of, pin_of
 from farside.model.errors import SpecError
 from farside.pack.companions import companions
-from farside.pack.declared import Declared
-from farside.pack.documents import read_toml
-from farside.pack.imports import Survey
+from farside.pack.import_graph import Survey
 from farside.pack.installed import installed_packages
-from farside.pack.needs import find_needs
-from farside.pack.portable import portable
+from farside.pack.linux_requirements import portable
+from farside.pack.lockfiles import Declared
+from farside.pack.name_scan import find_needs
 from farside.pack.wheels import store_project_wheel, store_wheel
-from farside.runner.files import within
-from farside.stores import blobs
+from farside.state import blobs
+from farside.state.files import within
+from farside.state.home import Home
 
 
 def _with_extras(line: str) -> tuple[str, list[str]]:

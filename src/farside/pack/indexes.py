@@ -8,8 +8,8 @@ import urllib.parse
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from farside.pack.documents import read_toml
-from farside.staging.pip import config_folders, pip_indexes
+from farside.config.documents import read_toml
+from farside.node.staging.pip_config import config_folders, pip_indexes
 
 Pairs = Iterator[tuple[str, str]]
 

@@ -13,8 +13,8 @@ from importlib import metadata
 from packaging.requirements import InvalidRequirement, Requirement
 
 from farside.model.environment import canonical
-from farside.pack.imports import is_installed
-from farside.pack.stamps import Memo
+from farside.pack.import_graph import is_installed
+from farside.state.stat_cache import Memo
 
 
 class Package:

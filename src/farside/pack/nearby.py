@@ -8,7 +8,7 @@ import os
 from collections.abc import Collection
 
 from farside.pack.project import configs_among
-from farside.pack.stamps import Memo
+from farside.state.stat_cache import Memo
 
 _USUAL_FOLDERS = ("conf", "config", "configs", "cfg", "scripts")
 _DEPTH = 3

@@ -10,8 +10,8 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from farside.model.frozen import MOST_CONFIGS, is_config_or_script
-from farside.pack.stamps import Memo
-from farside.runner.files import read_bytes
+from farside.state.files import read_bytes
+from farside.state.stat_cache import Memo
 
 _MOST_JSON = 100  # In one folder. More are a data set.
 _ENVIRONMENT_MARKS = ("pyvenv.cfg", "conda-meta")

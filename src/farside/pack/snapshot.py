@@ -11,18 +11,18 @@ from functools import lru_cache
 from typing import NamedTuple
 
 import farside
-from farside.agent.home import Home
-from farside.agent.link import enclosing_job
 from farside.model.frozen import CONFIG_SUFFIXES, LARGEST_CONFIG, MOST_CONFIGS
 from farside.model.record import FORMAT, Code
-from farside.pack.imports import is_installed
+from farside.node.agent.agent_client import enclosing_job
+from farside.pack.import_graph import is_installed
+from farside.pack.name_scan import find_needs, modules_in
 from farside.pack.nearby import nearby_configs
-from farside.pack.needs import find_needs, modules_in
 from farside.pack.project import find_project, frozen_files
-from farside.pack.stamps import Memo
-from farside.runner.files import append, read_json, within
-from farside.runner.folder import HAS_GUESTS, WORK
-from farside.stores import blobs
+from farside.state import blobs
+from farside.state.files import append, read_json, within
+from farside.state.home import Home
+from farside.state.job_folder import HAS_GUESTS, WORK
+from farside.state.stat_cache import Memo
 
 OURS = os.path.dirname(os.path.realpath(farside.__file__)) + "/"
 

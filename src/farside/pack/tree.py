@@ -14,13 +14,13 @@ from collections.abc import Iterator, Sequence
 from functools import cache
 from typing import Any
 
-from farside.agent.home import Home
 from farside.model.errors import SpecError
 from farside.model.units import format_size
 from farside.pack.credentials import is_credential_file, untracked
 from farside.pack.project import Rules, listing, own_files, unignored_folders
-from farside.runner.files import read_bytes, settled, stamp, within, write_whole
-from farside.stores import blobs
+from farside.state import blobs
+from farside.state.files import read_bytes, settled, stamp, within, write_whole
+from farside.state.home import Home
 
 IGNORE_FILE = ".farsideignore"
 _SECRETS = re.compile(r"\.envrc|\.env(\.(?!example$|sample$|template$).+)?")

@@ -12,13 +12,13 @@ from typing import Any, NamedTuple
 from packaging.markers import Marker
 from packaging.requirements import Requirement
 
+from farside.config.documents import read_toml
 from farside.model.environment import Source, canonical
 from farside.model.errors import SpecError
-from farside.pack.documents import read_toml
+from farside.node.staging.uv import own_uv
 from farside.pack.indexes import from_uv_table, url_of
 from farside.pack.installed import installed_packages
-from farside.pack.stamps import Memo
-from farside.staging.tools import own_uv
+from farside.state.stat_cache import Memo
 
 LOCK = "uv.lock"
 _LINUX = {"sys_platform": "linux", "platform_system": "Linux"}

@@ -9,10 +9,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from farside.agent.home import Home
 from farside.model.environment import canonical
 from farside.pack.installed import Package
-from farside.stores import blobs
+from farside.state import blobs
+from farside.state.home import Home
 
 
 def store_wheel(home: Home, name: str, package: Package, *, requires: bool) -> tuple[str, str]:

@@ -3,12 +3,12 @@
 import pytest
 
 pytest.register_assert_rewrite(
-    "farside.testing.promises",
+    "farside.testing.conformance",
     "farside.testing.scheduling_promises",
     "farside.testing.workdir_promises",
 )
 
+from farside.testing.conformance import Conformance  # noqa: E402
 from farside.testing.harness import Harness  # noqa: E402
-from farside.testing.promises import Conformance  # noqa: E402
 
 __all__ = ["Conformance", "Harness"]

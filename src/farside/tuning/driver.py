@@ -14,22 +14,22 @@ from farside.client.console import Relay, printable
 from farside.client.handle import Handle
 from farside.client.placement import Placement
 from farside.client.targets import Target
-from farside.client.tracking import Tracker, stop_all
+from farside.client.waiting import Tracker, stop_all
 from farside.model.errors import Error, Shortage, TargetError, Unreachable, Unsatisfiable
 from farside.model.record import Record
 from farside.model.status import State, Status
 from farside.model.units import count_of, format_cost
-from farside.runner.context import context
-from farside.runner.files import json_lines
-from farside.runner.folder import METRICS, in_attempt
-from farside.runner.seating import is_torchrun
-from farside.stores.jobs import new_id
+from farside.node.distributed.rank_env import is_torchrun
+from farside.node.function.context import context
+from farside.state.files import json_lines
+from farside.state.job_folder import METRICS, in_attempt
+from farside.state.job_index import new_id
+from farside.tuning.driver_site import Post
 from farside.tuning.ledger import Run, ranked, runs_of, spelt
-from farside.tuning.mould import Mould
-from farside.tuning.pattern import Pattern
-from farside.tuning.posts import Post
 from farside.tuning.scoring import number
 from farside.tuning.searches import Proposal, Search
+from farside.tuning.trial_factory import Mould
+from farside.tuning.trial_template import Pattern
 
 _TICK = 0.1
 _RETRY = 10.0  # Seconds between submits to a target that has no answer, or no machine.

@@ -8,8 +8,8 @@ import types
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from farside.runner.context import context, report
-from farside.runner.files import json_lines, read_bytes
+from farside.node.function.context import context, report
+from farside.state.files import json_lines, read_bytes
 
 
 def number(value: Any) -> float | None:

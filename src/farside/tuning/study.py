@@ -17,7 +17,7 @@ from optuna.distributions import (
 from optuna.storages.journal import JournalFileBackend, JournalStorage
 from optuna.trial import TrialState
 
-from farside.runner.files import discard
+from farside.state.files import discard
 from farside.tuning.ledger import Run
 from farside.tuning.searches import FEWEST_TO_JUDGE, Proposal, Search
 from farside.tuning.space import Span

@@ -6,18 +6,18 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from farside.client import tracking
+from farside.client import waiting
 from farside.client.handle import Handle, statuses
 from farside.client.job import Job, find_handle, job
 from farside.model.errors import SpecError
 from farside.model.record import Record
 from farside.model.status import State, Status
-from farside.runner.files import read_json
-from farside.runner.folder import PATTERN
-from farside.stores.jobs import JobStore
-from farside.tuning.adoption import adopt, is_adoptable
+from farside.state.files import read_json
+from farside.state.job_folder import PATTERN
+from farside.state.job_index import JobStore
+from farside.tuning.driver_site import far_post
+from farside.tuning.import_trial import adopt, is_adoptable
 from farside.tuning.ledger import DRIVER, MAXIMIZE, MINIMIZE, Run, ranked, runs_of
-from farside.tuning.posts import far_post
 
 _UNDER_WAY = Status(State.RUNNING, "Submitted; its driver has not yet seen it end.")
 _LEFT = Status(State.CANCELLED, "The sweep ended before this trial was seen to.")
@@ -64,7 +64,7 @@ class Sweep:
         """End the driver, and its trials even if it is not running to see to that."""
         self.job.cancel()
         handles = (self._handle(run) for run in self._runs() if not run.status)
-        tracking.cancel_all([handle for handle in handles if handle])
+        waiting.cancel_all([handle for handle in handles if handle])
 
     def _runs(self) -> list[Run]:
         return runs_of(self.job.metrics())

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 
 from farside.client.download import view_of
 from farside.client.handle import Handle
-from farside.runner.files import within
-from farside.runner.workdir.stream import FileRequest
-from farside.runner.workdir.view import FileView, Selection
+from farside.node.workdir.stream import FileRequest
+from farside.node.workdir.view import FileView, Selection
+from farside.state.files import within
 
 
 def _offered(handle: Handle, view: FileView) -> Selection:

@@ -9,8 +9,8 @@ from typing import Any
 
 from farside.client.handle import Handle
 from farside.model.status import Status
-from farside.runner.files import json_lines
-from farside.runner.folder import METRICS, RUNNER_EVENTS, in_attempt
+from farside.state.files import json_lines
+from farside.state.job_folder import METRICS, RUNNER_EVENTS, in_attempt
 
 Plot = dict[str, Any]
 Point = tuple[int, float, float]  # Its place in the line, x and y.

@@ -19,10 +19,10 @@ from http.server import BaseHTTPRequestHandler
 from importlib.resources import files
 from urllib.parse import parse_qsl, quote, urlencode
 
-from farside.agent.home import Home
 from farside.model.errors import Error, SpecError
-from farside.stores.jobs import DAMAGED
-from farside.ui.answers import Answer, Answers
+from farside.state.home import Home
+from farside.state.job_index import DAMAGED
+from farside.ui.api import Answer, Answers
 
 _TYPES = {
     ".html": "text/html",

@@ -1,1 +1,1 @@
-"""Kubernetes. `pod.py`, `logbook.py` and `lodging.py` run in the pod, and the rest here."""
+"""Kubernetes. `node` runs in the pod, and the rest on the submitter's side."""

@@ -7,15 +7,15 @@ import re
 from collections.abc import Sequence
 from typing import Union
 
-from farside.backends.kubernetes import layout
+from farside.backends.api import Waiting
 from farside.backends.kubernetes.api import Json
 from farside.backends.kubernetes.manifest import QUEUE
+from farside.backends.kubernetes.node import contract
 from farside.backends.kubernetes.quantities import parse_quantity
-from farside.backends.seam import Waiting
+from farside.model import endings
 from farside.model.resources import Resources
 from farside.model.status import Status
 from farside.model.units import count_of, format_size
-from farside.runner import endings
 
 Finding = Union[Waiting, Status]
 
@@ -216,7 +216,7 @@ def of_dead(pod: Json, wanted: Resources) -> Status:
     dead = init if init.get("exitCode") else main
     if dead.get("reason") in ("StartError", "ContainerCannotRun"):
         return _not_started(_sentence(dead.get("message", "")))
-    if dead.get("exitCode") in (layout.STOPPED, layout.AGAIN):
+    if dead.get("exitCode") in (contract.STOPPED, contract.AGAIN):
         return endings.preempted()
     last = _sentence(dead.get("message", "").strip().rpartition("\n")[2])
     if last.startswith(("The image has", "exec ")):
@@ -246,9 +246,9 @@ def of_vanished(job: Json | None) -> Status:
         return ending
     failure = failure_of(job or {}) or {}
     said = failure.get("message", "")
-    if f"exit code {layout.STOPPED}" in said:
+    if f"exit code {contract.STOPPED}" in said:
         return DELETED
-    if failure.get("type") == "Complete" or f"exit code {layout.FAILED} " in said:
+    if failure.get("type") == "Complete" or f"exit code {contract.FAILED} " in said:
         return endings.lost(
             "It ended, but its pod was deleted before that was fetched; a `store` keeps it."
         )

@@ -11,13 +11,13 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from farside.backends.kubernetes import layout
+from farside.backends.host.agent_backend import GRACE
 from farside.backends.kubernetes.api import Json
-from farside.backends.kubernetes.fitting import Fit
-from farside.backends.kubernetes.layout import job_name
+from farside.backends.kubernetes.node import contract
+from farside.backends.kubernetes.node.contract import job_name
+from farside.backends.kubernetes.node_selection import Fit
 from farside.backends.kubernetes.quantities import spell_cpus, spell_size
 from farside.backends.kubernetes.settings import Connection, Settings, connection, store_of
-from farside.backends.queued import GRACE
 from farside.model.attachments import Mount, is_remote
 from farside.model.errors import SpecError, Unsatisfiable
 from farside.model.record import DEFAULT_IMAGE, Record
@@ -39,12 +39,12 @@ _BOOT = f"""\
 import glob, io, os, sys, zipfile
 if sys.version_info < (3, 9):
     sys.exit("The image has Python %d.%d, and farside needs 3.9." % sys.version_info[:2])
-kit = "{layout.HOME}/kits/" + sys.argv.pop()
+kit = "{contract.HOME}/kits/" + sys.argv.pop()
 if not os.path.isdir(kit):
-    parts = [open(part, "rb").read() for part in sorted(glob.glob("{layout.PARCELS}/kit-*"))]
+    parts = [open(part, "rb").read() for part in sorted(glob.glob("{contract.PARCELS}/kit-*"))]
     zipfile.ZipFile(io.BytesIO(b"".join(parts))).extractall(kit)
 sys.path.insert(0, kit)
-from farside.backends.kubernetes.pod import main
+from farside.backends.kubernetes.node.main import main
 main()
 """
 
@@ -86,7 +86,7 @@ def amounts(cpus: tuple[Any, Any], memory: tuple[Any, Any], **fixed: Any) -> Jso
 def mount_points(spec: JobSpec) -> dict[str, str]:
     """Where each mount lies in the pod. One with a relative name is then linked into the copy."""
     return {
-        target: target if os.path.isabs(target) else f"{layout.TOP}/mounts/{number}"
+        target: target if os.path.isabs(target) else f"{contract.TOP}/mounts/{number}"
         for number, target in enumerate(spec.mounts)
     }
 
@@ -138,7 +138,7 @@ class _Pod:
             self.env_from.append({f"{kind}Ref": {"name": name}})
 
     def connect(self, name: str, to: Connection) -> None:
-        place, url = f"{layout.TOP}/connections/{name}", to.url.partition("?")[0]
+        place, url = f"{contract.TOP}/connections/{name}", to.url.partition("?")[0]
         if url.startswith("pvc:"):
             self.attach(url, url := place, False)
         elif to.secret and url.startswith("gs:"):
@@ -154,17 +154,17 @@ class _Pod:
 
 def _attachments(spec: JobSpec, settings: Settings, fit: Fit) -> _Pod:
     pod, resources = _Pod(), spec.resources
-    pod.mount(layout.HOME, {"emptyDir": {}}, "home")
-    pod.mount(f"{layout.TOP}/user", {"emptyDir": {}}, "user")
-    pod.mount(layout.PARCELS, {"projected": {"sources": []}}, "parcels", readOnly=True)
+    pod.mount(contract.HOME, {"emptyDir": {}}, "home")
+    pod.mount(f"{contract.TOP}/user", {"emptyDir": {}}, "user")
+    pod.mount(contract.PARCELS, {"projected": {"sources": []}}, "parcels", readOnly=True)
     about = {"path": "annotations", "fieldRef": {"fieldPath": "metadata.annotations"}}
-    pod.mount(os.path.dirname(layout.ANNOTATIONS), {"downwardAPI": {"items": [about]}}, "about")
+    pod.mount(os.path.dirname(contract.ANNOTATIONS), {"downwardAPI": {"items": [about]}}, "about")
     shm = {"medium": "Memory", "sizeLimit": spell_size(spec.shm) if spec.shm else None}
     pod.mount("/dev/shm", {"emptyDir": shm}, "shm")
     if (store := store_of(settings)) and store.url.startswith("pvc:"):
-        pod.attach("/".join(store.url.split("/")[:3]), layout.CLAIM, False)
+        pod.attach("/".join(store.url.split("/")[:3]), contract.CLAIM, False)
     elif store and store.secret:
-        pod.attach(f"secret://{store.secret}", layout.STORE_LOGIN, True)
+        pod.attach(f"secret://{store.secret}", contract.STORE_LOGIN, True)
     for (source, _, read_only), path in zip(
         map(Mount.of, spec.mounts.items()), mount_points(spec).values()
     ):
@@ -332,14 +332,14 @@ def _failure_policy(spec: JobSpec) -> Json:
         return {"action": action, "onExitCodes": codes_of}
 
     if spec.node_count > 1:  # Failing the Job would delete the first pod, and its log with it.
-        failed = on_exit("FailJob", "In", layout.FAILED, layout.STOPPED)
-        return {"rules": [failed, on_exit("Ignore", "In", layout.GAVE_WAY)]}
+        failed = on_exit("FailJob", "In", contract.FAILED, contract.STOPPED)
+        return {"rules": [failed, on_exit("Ignore", "In", contract.GAVE_WAY)]}
     disrupted = [{"type": "DisruptionTarget", "status": "True"}]
     again = spec.retries and Reason.PREEMPTED in spec.retry_on
     rules = [
-        on_exit("FailJob", "In", layout.FAILED),
+        on_exit("FailJob", "In", contract.FAILED),
         {"action": "Count" if again else "FailJob", "onPodConditions": disrupted},
-        on_exit("FailJob", "NotIn", layout.AGAIN),
+        on_exit("FailJob", "NotIn", contract.AGAIN),
     ]
     return {"rules": rules}
 

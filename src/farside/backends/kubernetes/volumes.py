@@ -10,11 +10,11 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from farside.backends.kubernetes import layout
 from farside.backends.kubernetes.api import Api, Json, Refused
-from farside.backends.kubernetes.claim import LABEL, Claim, label_of
+from farside.backends.kubernetes.informer import select
 from farside.backends.kubernetes.manifest import JOB, OURS, OWNER, main_container, owner
-from farside.backends.kubernetes.pods import select
+from farside.backends.kubernetes.node import contract
+from farside.backends.kubernetes.pvc_store import LABEL, Claim, label_of
 from farside.backends.kubernetes.quantities import spell_size
 from farside.backends.kubernetes.settings import Settings
 from farside.model.spec import JobSpec
@@ -80,7 +80,7 @@ def availability(
 def create(api: Api, job: str, size: int, home_identity: str) -> None:
     """Raises `Refused`, as when a quota is used up."""
     labels = {**OURS, JOB: job, OWNER: home_identity}
-    claim = _claim(layout.job_name(job), size, labels=labels, annotations={_NEEDED_BY + job: ""})
+    claim = _claim(contract.job_name(job), size, labels=labels, annotations={_NEEDED_BY + job: ""})
     api.create(CLAIMS, claim)
 
 
@@ -91,7 +91,7 @@ def attach(job: Json, name: str, settings: Settings) -> None:
     template["metadata"]["labels"][LABEL] = label_of(f"pvc://{name}", settings)
     pod["volumes"].append({"name": _NAME_IN_POD, "persistentVolumeClaim": {"claimName": name}})
     main_container(template)["volumeMounts"].append(
-        {"name": _NAME_IN_POD, "mountPath": layout.CLAIM}
+        {"name": _NAME_IN_POD, "mountPath": contract.CLAIM}
     )
     security = pod.get("securityContext", {})
     if group := security.get("runAsGroup"):  # A new volume is root's.

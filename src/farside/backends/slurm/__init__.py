@@ -1,1 +1,1 @@
-"""Slurm. `target.py` is the submitter's side; the rest runs on the cluster."""
+"""Slurm. `backend.py` is the submitter's side, and `node` runs on the cluster."""

@@ -15,15 +15,19 @@ from dataclasses import replace
 from functools import partial
 from typing import BinaryIO
 
-from farside.agent.home import Home
-from farside.backends.cargo import CHUNK
+from farside.backends.sync.node.artifacts import CHUNK
 from farside.backends.sync.node.summary import GROWING, WHOLE, Event, Summary
 from farside.backends.sync.sources import Source, StoreSource
+from farside.model import endings
 from farside.model.errors import TargetError
 from farside.model.retry import retry_with
 from farside.model.status import Reason, Status
-from farside.runner import endings
-from farside.runner.files import (
+from farside.node.workdir.archive import Archive
+from farside.node.workdir.manifest import FILE, Manifest
+from farside.node.workdir.scan import list_files
+from farside.node.workdir.stream import FilePart, FileRequest, read_parts, stream_parts
+from farside.state.build_once import alone_at, once
+from farside.state.files import (
     append_lines,
     discard,
     json_line,
@@ -36,7 +40,8 @@ from farside.runner.files import (
     write_json,
     write_whole,
 )
-from farside.runner.folder import (
+from farside.state.home import Home
+from farside.state.job_folder import (
     AGENT_EVENTS,
     FETCHED,
     FILES,
@@ -47,12 +52,7 @@ from farside.runner.folder import (
     in_attempt,
     split_attempt,
 )
-from farside.runner.output import gap
-from farside.runner.workdir.archive import Archive
-from farside.runner.workdir.manifest import FILE, Manifest
-from farside.runner.workdir.scan import list_files
-from farside.runner.workdir.stream import FilePart, FileRequest, read_parts, stream_parts
-from farside.staging.cache import alone_at, once
+from farside.state.log_frames import gap
 
 
 class Replica:

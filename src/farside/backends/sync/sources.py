@@ -8,17 +8,17 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, BinaryIO, Protocol
 
-from farside.backends.cargo import chunks
+from farside.backends.sync.node.artifacts import chunks
 from farside.backends.sync.node.stored import Index, StoredJob
 from farside.backends.sync.node.summary import GROWING, Summary
-from farside.runner.files import json_line
-from farside.runner.folder import NOTICES, OUTPUT, in_attempt
-from farside.runner.workdir.manifest import Manifest, checked_name
-from farside.runner.workdir.stream import FilePart, FileRequest, stream_parts_ahead
+from farside.node.workdir.manifest import Manifest, checked_name
+from farside.node.workdir.stream import FilePart, FileRequest, stream_parts_ahead
+from farside.state.files import json_line
+from farside.state.job_folder import NOTICES, OUTPUT, in_attempt
 
 if TYPE_CHECKING:
-    from farside.backends.session import Session
-    from farside.stores.folder import Store
+    from farside.backends.rpc.client import Session
+    from farside.state.object_store import Store
 
 _FIRST_READ, _LATER_READS = 2**20, 2**22
 

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 import farside
 from farside.client.script.own_modules import globals_of, own_modules
 from farside.client.script.statements import UNKNOWN, Ran, statements_so_far
-from farside.runner import module_changes
+from farside.node.function import module_changes
 
 _SCALARS = (type(None), bool, int, float, complex, str, bytes)
 # A module may hold one of these, but it is the process's.

@@ -12,8 +12,8 @@ from collections.abc import Iterator
 from types import ModuleType
 from typing import NamedTuple
 
-from farside.pack.imports import is_installed
-from farside.pack.stamps import Memo
+from farside.pack.import_graph import is_installed
+from farside.state.stat_cache import Memo
 
 FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
 

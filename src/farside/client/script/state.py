@@ -16,9 +16,9 @@ from farside.client.script.changes import Change, find_changes
 from farside.client.script.own_modules import own_modules
 from farside.model.credentials import is_credential
 from farside.model.errors import SpecError
-from farside.pack.imports import mentions_in
-from farside.runner import library_state, module_changes, pickling
-from farside.runner.library_state import Setting, Step
+from farside.node.function import library_state, module_changes, pickling
+from farside.node.function.library_state import Setting, Step
+from farside.pack.import_graph import mentions_in
 
 
 class ScriptState(NamedTuple):

@@ -12,20 +12,20 @@ import time
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from farside.backends.cargo import CHUNK
+from farside.backends.sync.node.artifacts import CHUNK
 from farside.backends.sync.node.stored import DATA, Index, StoredJob
 from farside.backends.sync.node.summary import GROWING, WHOLE, Summary, summarize
 from farside.backends.sync.node.uploader import Uploader
 from farside.model.errors import Error
 from farside.model.status import Status
-from farside.runner.files import append, json_line, read_bytes
-from farside.runner.folder import OUTPUT, SUMMARY, JobFolder, in_attempt
-from farside.runner.output import note
-from farside.runner.workdir.manifest import FILE
-from farside.runner.workdir.saves import Save, Saves
+from farside.node.workdir.manifest import FILE
+from farside.node.workdir.saves import Save, Saves
+from farside.state.files import append, json_line, read_bytes
+from farside.state.job_folder import OUTPUT, SUMMARY, JobFolder, in_attempt
+from farside.state.log_frames import note
 
 if TYPE_CHECKING:
-    from farside.stores.folder import Store
+    from farside.state.object_store import Store
 
 # Seconds between saves: a tenth of the attempt's age, within these bounds.
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 1.0, 60.0

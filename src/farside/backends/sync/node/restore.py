@@ -7,24 +7,24 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
 
-from farside.agent.home import Home
 from farside.backends.sync.node.stored import Index, StoredJob
+from farside.model import endings
 from farside.model.attachments import RESUMED, job_of
 from farside.model.errors import TargetError
 from farside.model.record import Record
 from farside.model.spec import Options
-from farside.runner import endings
-from farside.runner.files import remove_tree, write_json, write_whole
-from farside.runner.folder import AGENT_EVENTS, OUTPUTS, PASSING, RECORD, RESTORED, in_attempt
-from farside.runner.workdir.archive import Archive
-from farside.runner.workdir.manifest import REMOVED
-from farside.runner.workdir.stream import FileRequest
-from farside.runner.workdir.view import FileView
-from farside.staging.cache import once
-from farside.staging.job_inputs import cache_entry
+from farside.node.staging.inputs.jobs import cache_entry
+from farside.node.workdir.archive import Archive
+from farside.node.workdir.manifest import REMOVED
+from farside.node.workdir.stream import FileRequest
+from farside.node.workdir.view import FileView
+from farside.state.build_once import once
+from farside.state.files import remove_tree, write_json, write_whole
+from farside.state.home import Home
+from farside.state.job_folder import AGENT_EVENTS, OUTPUTS, PASSING, RECORD, RESTORED, in_attempt
 
 if TYPE_CHECKING:
-    from farside.stores.folder import Store
+    from farside.state.object_store import Store
 
 
 def resume_at(home: Home, job: Record, attempt: int, overrides: Options) -> None:

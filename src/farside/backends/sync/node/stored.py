@@ -9,21 +9,21 @@ import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from farside.backends.cargo import CHUNK
+from farside.backends.sync.node.artifacts import CHUNK
 from farside.backends.sync.node.summary import Summary
 from farside.model.stored import from_values
-from farside.runner.folder import CHECKPOINT, OUTPUTS, SUMMARY, in_attempt, split_attempt
-from farside.runner.workdir.manifest import (
+from farside.node.workdir.manifest import (
     FileEntry,
     Manifest,
     checked_name,
     manifest_from_json,
     manifest_to_json,
 )
-from farside.runner.workdir.stream import FilePart, FileRequest
+from farside.node.workdir.stream import FilePart, FileRequest
+from farside.state.job_folder import CHECKPOINT, OUTPUTS, SUMMARY, in_attempt, split_attempt
 
 if TYPE_CHECKING:
-    from farside.stores.folder import Store
+    from farside.state.object_store import Store
 
 DATA = "data"  # In a job's prefix: chunks, packs of small chunks, and indexes.
 PACK = f"{DATA}/pack-"

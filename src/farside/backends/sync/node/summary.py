@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from farside.runner.files import json_lines, read_bytes, stamp
-from farside.runner.folder import (
+from farside.state.files import json_lines, read_bytes, stamp
+from farside.state.job_folder import (
     AGENT_EVENTS,
     FAILURE,
     METRICS,

@@ -1,1 +1,0 @@
-"""One machine's queue. Standard library only, Python 3.9 and later."""

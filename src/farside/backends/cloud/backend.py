@@ -1,0 +1,272 @@
+"""EC2 and GCE behind the seam: a queue in a bucket, and machines that are rented to serve it."""
+
+from __future__ import annotations
+
+import json
+import os
+import time
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from typing import BinaryIO, NamedTuple, NoReturn
+
+from farside.backends.api import (
+    Absent,
+    Checkup,
+    Litter,
+    Machine,
+    Offer,
+    Presence,
+    Request,
+    Supplies,
+)
+from farside.backends.cloud.launch_request import first_that_can_be
+from farside.backends.cloud.node.bucket_queue import Errand
+from farside.backends.cloud.notes import detached_notes_on, notes_on
+from farside.backends.cloud.observe import DRAFT, ERRAND, Round
+from farside.backends.cloud.settings import Terms
+from farside.backends.cloud.user_data import has_login, public
+from farside.backends.host.agent_backend import GRACE, check_gpu_options
+from farside.backends.host.local import refuse_containers_options
+from farside.backends.rpc.client import zipped_kit
+from farside.backends.sync.node.artifacts import Shipper, cargo_of, checked, holds_in
+from farside.backends.sync.replica import Replica
+from farside.backends.sync.sources import StoreSource
+from farside.model.errors import Error, SpecError, TargetError, Unreachable, Unsatisfiable
+from farside.model.record import Destination, Record
+from farside.model.spec import JobSpec
+from farside.node.runner.launch import Surroundings, outer_environment
+from farside.node.staging.uv import usual_index
+from farside.node.workdir.manifest import Manifest
+from farside.node.workdir.stream import FilePart, FileRequest
+from farside.pack.indexes import user_indexes
+from farside.pack.runtime_bundle import kit_key
+from farside.state.bucket import bucket_at, located
+from farside.state.build_once import key_of
+from farside.state.files import append, discard, read_bytes, write_whole
+from farside.state.home import Home
+from farside.state.job_folder import CANCEL
+
+_REFUSED = {
+    "tpus": "farside rents none; use on='k8s'",
+    "connections": "a rented machine reaches buckets by its role; drop it, or use `secrets`",
+    "ports": "farside opens no port on a rented machine, and cannot forward one; drop it",
+}
+_LONGEST_PAUSE = 15.0  # Seconds between looks at a job that has long been going.
+
+
+class _Watch:
+    """A bucket announces nothing."""
+
+    def changes(self, timeout: float) -> Collection[str] | None:
+        time.sleep(timeout)
+        return ()
+
+    def close(self) -> None:
+        pass
+
+
+class _Look(NamedTuple):
+    """What was last seen of a job."""
+
+    presence: Presence
+    since: float  # When it was first seen so.
+    next: float  # When another look is due.
+
+
+class Cloud:
+    tended = rents = True
+
+    def __init__(self, home: Home, url: str, settings: Mapping[str, object]) -> None:
+        self._home, self.terms = home, Terms(home, url, settings)
+        self._looks: dict[str, _Look] = {}
+
+    @property
+    def queue(self) -> str:
+        return str(self.terms.settings.get("store"))
+
+    def _errand(self, job: Record, terms: Terms, environment: Mapping[str, str]) -> Errand:
+        indexes = [*usual_index(), *user_indexes(environment)]
+        hidden = job.spec.secrets or job.spec.notify or any(has_login(url) for _, url in indexes)
+        grace = terms.settings.get("grace", GRACE)
+        return Errand(
+            job.to_json(), (), {}, public(indexes), job.id if hidden else None, 0o022, {}, grace
+        )
+
+    def offers(self, spec: JobSpec) -> list[Offer]:
+        check_gpu_options(spec)
+        for name in (name for name in _REFUSED if getattr(spec, name)):
+            raise Unsatisfiable(f"`{name}` cannot be honoured: {_REFUSED[name]}.")
+        if spec.node_count > 1:
+            raise Unsatisfiable(
+                "`nodes` cannot be honoured: a job has one rented machine; ask for a larger one."
+            )
+        if not spec.image:
+            refuse_containers_options(spec, "shm")
+        terms = self.terms.with_settings(getattr(spec, self.terms.cloud))
+        fit = terms.fits(spec)[0]
+        if not (spec.timeout or spec.budget):
+            raise SpecError(
+                "A job on a rented machine needs `timeout` or `budget`, from which the machine "
+                "gets its deadline; add one, such as --timeout 2h or --budget 5."
+            )
+        try:
+            store = located(terms.store_url)
+        except Unreachable:
+            raise
+        except TargetError as problem:
+            raise TargetError(f"{problem} `farside provision` creates a bucket.") from None
+        # Unless it is named, a queue is for one kind of machine, with this very farside.
+        machine = fit.name, spec.spot, spec.disk, bool(spec.image)
+        kind = key_of(self._home.name, terms.url, *machine, kit_key())
+        terms = terms.with_settings({"store": store, "queue": terms.settings.get("queue", kind)})
+        notes = *terms.catalog.notes, *notes_on(spec, store)
+        to = Destination(copied=True, bare=not spec.image, other_python=True, far=True)
+        place = f"{fit}, by the prices of {terms.catalog.as_of}"
+        offer = Offer(place, fit.price, notes, terms, to, terms.url, all_at_once=True)
+        return [offer._replace(detached_notes=tuple(detached_notes_on(spec)))]
+
+    def prepare(
+        self, spec: JobSpec, python: Sequence[str] | None, environment: Mapping[str, str]
+    ) -> None:
+        pass
+
+    def plan(self, jobs: Sequence[Record], offer: Offer) -> Request:
+        """The request for the cheapest machine, in the first zone to be tried."""
+        terms: Terms = offer.detail
+        errand = self._errand(jobs[0], terms, outer_environment())
+        hire = first_that_can_be(terms, errand, len(jobs), lambda hire: hire, str)
+        body = terms.provider.request(hire.order)
+        brief = json.dumps(body, indent=2).replace(json.dumps(hire.order.script), '"(see --json)"')
+        notes = *offer.notes, f"The machine would be rented {hire.bound}."
+        return Request(jobs, offer._replace(notes=notes), body, brief)
+
+    def start(self, request: Request, surroundings: Surroundings, supplies: Supplies) -> None:
+        terms = request.offer.detail
+        with holds_in(terms.bucket).submitting():
+            self._ship(request, surroundings, supplies)
+        Round(terms, self._look_at, supplies.say or str).submit([job.id for job in request.jobs])
+
+    def _ship(self, request: Request, surroundings: Surroundings, supplies: Supplies) -> None:
+        terms, jobs, progress = request.offer.detail, request.jobs, supplies.progress or str
+        bucket, cargo = terms.bucket, cargo_of(self._home, jobs, progress)
+        if not bucket.read(kit := f"kits/{kit_key()}.zip", 0, 1):
+            bucket.put(kit, zipped_kit())
+        shipper, environment = Shipper(bucket, progress), surroundings.environment
+        crates = shipper.ship(checked(self._home, cargo.shared))
+        plain = self._errand(jobs[0], terms, environment)
+        secrets = {name: environment[name] for name in jobs[0].spec.secrets}
+        for job in jobs:
+            errand = plain._replace(
+                record=job.to_json(),
+                crates=[*crates, *shipper.ship_own(self._home, job)],
+                sent=cargo.sent,
+                secret=plain.secret and job.id,
+                umask=surroundings.umask,
+                terminals=surroundings.terminals,
+            )
+            shipper.kept_for(job.id, errand.crates, kit)
+            self._home.send_away(job.id)
+            write_whole(self._home.job(job.id) / DRAFT, [errand.to_bytes()])
+            if errand.secret:
+                indexes = [*usual_index(), *user_indexes(environment)]
+                hidden = [secrets, indexes, *filter(None, [surroundings.recipients])]
+                terms.provider.put_secret(errand.secret, json.dumps(hidden))
+
+    def _look_at(self, job: str) -> None:
+        """One that another is to follow, and that may be in another queue."""
+        Cloud(self._home, self._home.job(job).record().url, {}).observe([job])
+
+    def _replica(self, job: str) -> Replica:
+        return Replica(self._home, job, StoreSource(lambda: self.terms.bucket, job))
+
+    def observe(self, jobs: Sequence[str], *, waiting: bool = False) -> list[Presence]:
+        """Each look is paid for, so one that is only awaited is looked at less and less often."""
+        now = time.monotonic()
+        sent = [job for job in jobs if os.path.exists(self._home.job(job) / ERRAND)]
+        live = [job for job in sent if not self._replica(job).is_fetched]
+        # A copy, since other threads look at jobs and cancel them meanwhile.
+        looks = {job: look for job in live if (look := self._looks.get(job))}
+        due = [job for job in live if not waiting or job not in looks or looks[job].next < now]
+        for job, presence in self._round().presences(due).items() if due else ():
+            is_same = job in looks and type(looks[job].presence) is type(presence)
+            since = looks[job].since if is_same else now
+            pause = min(_LONGEST_PAUSE, (now - since) / 30)
+            looks[job] = self._looks[job] = _Look(presence, since, now + pause)
+        return [looks[job].presence if job in looks else Absent() for job in jobs]
+
+    def _round(self) -> Round:
+        """With new terms, since prices change while a job waits."""
+        return Round(self.terms.with_settings({}), self._look_at)
+
+    def watch(self) -> _Watch:
+        return _Watch()
+
+    def open(self, job: str, name: str, offset: int = 0) -> BinaryIO:
+        return self._replica(job).open(name, offset)
+
+    def files(self, job: str) -> Manifest:
+        return self._replica(job).files()
+
+    def fetch(self, job: str, requests: Sequence[FileRequest]) -> Iterator[FilePart]:
+        return self._replica(job).fetch(requests)
+
+    def visit(self, job: str, command: object, *, terminal: bool = False) -> NoReturn:
+        raise TargetError("farside opens no port on a rented machine, so it cannot be entered.")
+
+    def tunnel(self, job: str, port: int) -> NoReturn:
+        self.visit(job, ())
+
+    def stop(self, jobs: Sequence[str]) -> None:
+        for job in jobs:
+            if not self._replica(job).is_fetched:
+                append(self._home.job(job) / CANCEL, b"")
+            self._looks.pop(job, None)
+        self.observe(jobs)
+
+    def withdraw(self, job: str) -> bool:
+        was_sent = os.path.exists(self._home.job(job) / ERRAND)
+        if not (was_sent and self._round().withdraw(job)):
+            return False
+        self.observe([job])  # Which ends any machine that was rented for it alone.
+        return True
+
+    def release(self, job: str) -> None:
+        draft = read_bytes(self._home.job(job) / DRAFT)  # Of a submit that was cut off.
+        if draft and (secret := Errand.from_bytes(draft).secret):
+            self.terms.provider.delete_secret(secret)
+        self.terms.bucket.remove(f"jobs/{job}")
+        discard(self._home.away(job))
+
+    def size_of(self, job: str) -> int:
+        return sum(self.terms.bucket.sizes(f"jobs/{job}").values())
+
+    def litter(self, without: Collection[str], say: object) -> list[Litter]:
+        from farside.backends.host.garbage import in_store
+
+        url = located(self.terms.store_url)
+        return in_store(bucket_at(url), url.partition("?")[0], kit_key(), without)
+
+    def rentals(self, say: Callable[[str], object]) -> Iterator[Litter]:
+        from farside.backends.cloud.garbage import labelled
+
+        return labelled(self.terms, say)
+
+    def owned(self) -> list[str]:
+        return self._home.jobs_away()
+
+    def machines(self) -> list[Machine]:
+        rented = [each for each in self.terms.provider.machines() if each.state != "ended"]
+        found = [Machine(m.name, problem=f"{m.type} in {m.zone}, {m.state}") for m in rented]
+        return found or [Machine(self.terms.provider.url, problem="No machine is rented.")]
+
+    def check(self) -> Checkup:
+        terms, problems = self.terms, []
+        facts = {"cloud": terms.provider.url, "store": terms.store_url}
+        try:
+            facts["prices"] = f"of {terms.catalog.as_of}"
+            if steps := terms.provider.provisions(terms.store_url.partition("?")[0]):
+                problems += [
+                    f"`farside provision` has yet to: {'; '.join(step.title for step in steps)}."
+                ]
+        except Error as problem:
+            problems.append(str(problem))
+        return Checkup(facts, problems)

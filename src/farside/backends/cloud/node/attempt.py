@@ -1,0 +1,163 @@
+"""On a worker: one attempt, from its claim until all that it has left is in the bucket."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import signal
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import replace
+
+from farside.backends.api import Absent, Supplies
+from farside.backends.cloud.node.bucket_queue import MOST_MEMORY, Errand, Queue
+from farside.backends.host.shared_server import Server
+from farside.backends.sync.node.artifacts import unload
+from farside.backends.sync.node.mirror import Mirror
+from farside.backends.sync.node.restore import restore_files, restore_inputs, resume_at
+from farside.backends.sync.node.stored import StoredJob
+from farside.model import endings
+from farside.model.errors import Error, TargetError
+from farside.model.record import Record
+from farside.model.retry import retry_with
+from farside.model.status import Reason, Status
+from farside.node.agent.outbox import Letter, announce, send_now
+from farside.node.runner.launch import Surroundings
+from farside.node.runner.processes import send
+from farside.state.disk_full import log_exception
+from farside.state.files import append, remove_tree
+from farside.state.home import Home
+from farside.state.job_folder import OUTPUT, RUNNER_EVENTS, in_attempt
+from farside.state.log_frames import note
+
+_STORING = 600.0  # Seconds for which a bucket that fails is tried, once the work is done.
+
+
+class Shift(threading.Thread):
+    """`seconds` is how long it may run. `secret` reads the cloud's store, if the machine can."""
+
+    def __init__(
+        self,
+        home: Home,
+        queue: Queue,
+        errand: Errand,
+        seconds: float,
+        supplies: Supplies,
+        secret: Callable[[str], str | None] | None,
+    ) -> None:
+        super().__init__(daemon=True)
+        self._home, self._queue, self.errand = home, queue, errand
+        self._supplies, self._secret = supplies, secret
+        self._server = Server(home, "worker", {"grace": errand.grace})
+        self._folder, self._until = home.job(errand.job), time.monotonic() + seconds
+        self._out_of_money = False
+        self._letter: Letter | None = None
+        self.cost = errand.spent
+        self.entered = threading.Event()  # The machine's own queue knows of it, or never will.
+        self.stopping = False
+
+    def _secrets(self, record: Record) -> tuple[dict[str, str], list[list[str]]]:
+        """Its variables, and indexes that need a login. Anyone's worker uses its own."""
+        names = record.spec.secrets
+        if self._secret and self.errand.secret:
+            if not (stored := self._secret(self.errand.secret)):
+                raise TargetError("Its secrets are no longer in the cloud's secret store.")
+            variables, indexes, *recipients = json.loads(stored)
+            for each in recipients:
+                self._letter = Letter(each, indexes, self._supplies.uv)
+            return variables, indexes
+        for name in (name for name in names if name not in os.environ):
+            raise TargetError(f"Its worker has no {name}; export that where the worker runs.")
+        return {name: os.environ[name] for name in names}, []
+
+    def _enter(self, record: Record) -> None:
+        errand, store = self.errand, self._queue.store
+        variables, indexes = self._secrets(record)
+        unload(store, errand.crates, self._home)
+        restore_files(store, self._home, record, errand.attempt)
+        restore_inputs(store, self._home, record)
+        offers = self._server.offers(replace(errand.spec, disk=None))  # The worker has seen to it.
+        request = self._server.plan([record], offers[0])
+        supplies = self._supplies._replace(indexes=indexes or errand.indexes, sent=errand.sent)
+        around = Surroundings(variables, errand.umask, {}, False, errand.terminals)
+        self._server.start(request, around, supplies)
+
+    def _attend(self) -> None:
+        job, attempt, began = self.errand.job, self.errand.attempt, time.monotonic()
+        due, told = 0.0, False
+        with contextlib.closing(self._server.watch()) as watch:
+            while not isinstance(self._server.observe([job])[0], Absent):
+                self._out_of_money = time.monotonic() > self._until
+                if self.stopping and not told and (started := self._folder.progress().started):
+                    told = True
+                    send([started["runner"]], signal.SIGTERM)
+                elif self._out_of_money or (self.stopping and not told):
+                    self._server.stop([job])
+                if time.monotonic() > due:
+                    with contextlib.suppress(Error, OSError):  # The last copy is what counts.
+                        self._mirror.copy(over=False)
+                        if self._queue.cancelled(job, attempt):
+                            self._server.stop([job])
+                    due = time.monotonic() + min(10, 0.3 + (time.monotonic() - began) / 60)
+                watch.changes(0.3)
+
+    def _conclude(self, status: Status) -> Errand | None:
+        """Record the ending with its cost. Returns the next attempt, if that is ours to queue."""
+        errand, spec = self.errand, self.errand.spec
+        usage = replace(status.usage, cost=round(self.cost, 6))
+        if status.state == "cancelled" and self.stopping:
+            status = endings.preempted()
+        elif status.state == "cancelled" and self._out_of_money:
+            status = endings.out_of_budget(spec.budget)
+        status = endings.of_attempt(status, errand.attempt, usage)
+        retry = retry_with(spec, spec.resources, status, MOST_MEMORY)
+        if self._out_of_money:
+            retry = None
+        if retry is not None:
+            said = f"Attempt {errand.attempt} failed. {status.message.rstrip('.')}. Trying again."
+            append(self._folder / in_attempt(errand.attempt, OUTPUT), note(said))
+        self._folder.end(RUNNER_EVENTS, status, retry, missing=self._folder.progress().missing)
+        if retry is None or status.reason == Reason.PREEMPTED:
+            return None
+        return errand._replace(attempt=errand.attempt + 1, overrides=retry, spent=self.cost)
+
+    def run(self) -> None:
+        errand, record = self.errand, Record.from_json(self.errand.record)
+        # The queue in the bucket sees to these.
+        options = {**record.options, "retries": 0, "after": (), "queue_timeout": None}
+        record = replace(record, options=options, group=None, parallel=None)
+        store = self._queue.store
+        remove_tree(self._folder.path)
+        resume_at(self._home, record, errand.attempt, errand.overrides)
+        self._mirror = Mirror(store, self._folder, errand.attempt, record.spec.max_kept_size)
+        try:
+            self._enter(record)
+            self.entered.set()
+            self._attend()
+            status = self._folder.progress().ended or endings.lost("Its worker lost sight of it.")
+        except Exception as problem:
+            log_exception()
+            known = isinstance(problem, Error)
+            status = endings.not_set_up(
+                str(problem) if known else f"Its set-up failed: {problem!r}."
+            )
+        self.entered.set()
+        following, deadline = self._conclude(status), time.monotonic() + _STORING
+        # The ending is stored with word that this machine will send, so that no watcher does.
+        letter = self._letter if self._letter and announce(self._folder, self._letter) else None
+        while time.monotonic() < deadline:
+            with contextlib.suppress(Error, OSError):
+                self._mirror.copy(over=True)
+                if following and not self._queue.cancelled(errand.job, errand.attempt):
+                    self._queue.add(following)
+                break
+            time.sleep(5)
+        if letter:
+            send_now(self._home, errand.job, letter)
+        with contextlib.suppress(Error, OSError):
+            if letter and StoredJob(store, errand.job).summary(errand.attempt):
+                self._mirror.copy(over=True)  # Unless the job has been removed meanwhile.
+            if time.monotonic() < deadline:
+                remove_tree(self._folder.path)

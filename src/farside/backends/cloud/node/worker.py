@@ -1,0 +1,269 @@
+"""Takes attempts from a queue in a bucket, and gives them to this machine's own queue."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+import signal
+import time
+import traceback
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from farside.backends.api import Supplies
+from farside.backends.cloud.node import metadata
+from farside.backends.cloud.node.attempt import Shift
+from farside.backends.cloud.node.bucket_queue import BEAT, CLOSING, Errand, Pulse, Queue
+from farside.backends.host.shared_server import Server
+from farside.model.errors import Error
+from farside.node.runner.launch import ROOT
+from farside.state.bucket import Bucket
+from farside.state.home import Home
+
+_LEAST_IDLE = 2.0  # Seconds.
+_BETWEEN_TURNS = 30.0  # Seconds to stay after a job whose group is let go a few at a time.
+LEAST_BILLED = 60.0
+_SECRET_PAUSES = (1, 2, 4, 8, 15)
+
+
+class Rental(NamedTuple):
+    """What a rented machine is told of itself."""
+
+    price: float
+    spot: bool
+    lifetime: float  # From `born`.
+    disk: int
+    job: str  # The one that it was rented for.
+    attempt: int
+    born: float = 0  # By its own clock.
+
+    @property
+    def left(self) -> float:
+        """The seconds that jobs can still have."""
+        return self.born + self.lifetime - CLOSING - time.time()
+
+    def is_for(self, errand: Errand, served: int) -> bool:
+        """Whether its deadline was set for this attempt, when it has `served` so many.
+
+        With no `timeout` it was set for the job's whole budget, and so for the retries too.
+        """
+        retries = 0 if errand.spec.timeout else errand.attempt - self.attempt
+        return errand.job == self.job and served <= retries
+
+    def can_see_through(self, errand: Errand) -> bool:
+        spec = errand.spec
+        if (self.spot and not spec.spot) or self.price > (spec.max_price or math.inf):
+            return False
+        in_time = errand.longest(self.price) + errand.grace <= self.left
+        return in_time and (spec.disk or 0) <= self.disk
+
+
+class Worker:
+    """With no `rental` it is anyone's machine, which costs nothing and has no deadline."""
+
+    def __init__(
+        self,
+        home: Home,
+        queue: Queue,
+        name: str,
+        supplies: Supplies,
+        say: Callable[[str], object],
+        *,
+        keep_warm: float | None = None,
+        rental: Rental | None = None,
+        preempted: Callable[[], bool] = bool,
+        secret: Callable[[str], str | None] | None = None,
+    ) -> None:
+        self._home, self._queue, self._name, self._supplies = home, queue, name, supplies
+        self._say, self._rental, self._preempted, self._secret = say, rental, preempted, secret
+        self._keep_warm, self._patience = keep_warm, keep_warm or 0.0
+        self._price = rental.price if rental else 0.0
+        self._shifts: list[Shift] = []
+        self._errands: dict[str, Errand | None] = {}  # By entry. None is one that it passes over.
+        self._refused: dict[str, str] = {}
+        self._begun: set[str] = set()
+        self._beats, self._problem = 0, ""
+        self._last_beat = -math.inf
+        self._leaving: str | None = None
+
+    def _beat(self, **news: Any) -> None:
+        self._beats += 1
+        costs = {shift.errand.job: shift.cost for shift in self._shifts}
+        pulse = Pulse(
+            self._beats, costs, self._refused, len(self._begun), cost=self._cost(), **news
+        )
+        self._queue.beat(self._name, pulse)
+        self._last_beat = time.monotonic()
+
+    def _cost(self) -> float:
+        up = max(LEAST_BILLED, time.time() - self._rental.born) if self._rental else 0
+        return round(up * self._price / 3600, 6)
+
+    def _has_room(self, errand: Errand) -> bool | None:
+        """None if it never will."""
+        rental = self._rental
+        if rental and not (
+            rental.is_for(errand, len(self._begun)) or rental.can_see_through(errand)
+        ):
+            return None
+        # On a rented machine `disk` is the size of the whole disk, not of what is free.
+        spec = replace(errand.spec, disk=None) if rental else errand.spec
+        try:
+            return Server(self._home, "worker", {}).offers(spec)[0].waiting < 0
+        except Error as refusal:
+            self._refused[errand.name] = str(refusal)
+            self._say(f"passing over job {errand.job}: {refusal}")
+            self._beat()
+            return None
+
+    def _take_one(self) -> bool:
+        """Whether it took one. A job that must wait for room keeps those behind it waiting."""
+        entries = self._queue.entries()
+        self._errands = {entry: self._errands[entry] for entry in entries if entry in self._errands}
+        for entry in entries:
+            if entry not in self._errands:
+                self._errands[entry] = self._queue.errand(entry)
+            errand = self._errands[entry]
+            if errand and errand.name in self._begun:  # A client had not yet seen our claim.
+                self._queue.drop(entry)
+                continue
+            if not errand or any(shift.errand.job == errand.job for shift in self._shifts):
+                continue
+            if (room := self._has_room(errand)) is None:
+                self._errands[entry] = None
+            elif not room:
+                return False
+            elif self._queue.claim(errand, self._name):
+                self._begin(errand)
+                return True
+        return False
+
+    def _begin(self, errand: Errand) -> None:
+        rental = self._rental
+        # The first job also pays for the machine's start.
+        start = (
+            (time.time() - rental.born) * self._price / 3600 if rental and not self._begun else 0
+        )
+        errand = errand._replace(spent=errand.spent + start)
+        seconds = (
+            min(errand.affordable(self._price), rental.left if rental else math.inf) - errand.grace
+        )
+        shift = Shift(self._home, self._queue, errand, seconds, self._supplies, self._secret)
+        self._shifts.append(shift)
+        self._begun.add(errand.name)
+        if self._keep_warm is None:
+            turns = _BETWEEN_TURNS * bool(errand.record["parallel"])
+            self._patience = max(errand.spec.keep_warm or 0, turns)
+        self._say(f"running job {errand.job}")
+        shift.start()
+        self._last_beat = -math.inf  # So that it is tried again if it fails.
+        self._beat()
+
+    def leave(self, why: str) -> None:
+        """Its jobs are told to stop, and it goes once they have."""
+        self._leaving = self._leaving or why
+
+    def _look_around(self) -> bool:
+        """Whether it has just taken a job."""
+        if self._rental and self._rental.spot and self._preempted():
+            self.leave("preempted")
+        if time.monotonic() > self._last_beat + BEAT:
+            self._beat()
+        ready = not self._leaving and all(shift.entered.is_set() for shift in self._shifts)
+        return ready and self._take_one()
+
+    @contextlib.contextmanager
+    def _bearing(self) -> Iterator[None]:
+        """A bucket's trouble may pass. The last is kept, since it may be why we took no job."""
+        try:
+            yield
+        except (Error, OSError) as problem:
+            self._problem = str(problem)
+            self._say(self._problem)
+
+    def _may_go(self) -> bool:
+        """A submitter adds its job and then reads our word, so one of us sees the other."""
+        with self._bearing():
+            self._beat(leaving=True)
+            self._take_one()
+        return not self._shifts
+
+    def _work(self) -> str:
+        """Returns why it is leaving."""
+        idle_since = changed = last = time.monotonic()
+        look_at = 0.0
+        while True:
+            now, took = time.monotonic(), False
+            for shift in self._shifts:
+                shift.cost += (now - last) * self._price / 3600 / len(self._shifts)
+                shift.stopping = bool(self._leaving)
+            last, working = now, [shift for shift in self._shifts if shift.is_alive()]
+            if len(working) < len(self._shifts):
+                self._shifts, changed, look_at, self._last_beat = working, now, 0, -math.inf
+            if self._leaving and not working:
+                return self._leaving
+            idle_since = now if working else idle_since
+            if now >= look_at:
+                with self._bearing():
+                    took = self._look_around()
+                changed = now if took else changed
+                look_at = now + min(5, 0.2 + (now - changed) / 20)
+                bored = now > idle_since + max(_LEAST_IDLE, self._patience)
+                if not self._shifts and bored and self._may_go():
+                    return "idle"
+                if not self._shifts and self._rental and self._rental.left < 0:
+                    return "deadline"
+            time.sleep(0.05)
+
+    def serve(self) -> None:
+        """Returns once it has said in the bucket why it has gone."""
+        for number in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(number, lambda *_: self.leave("stopped"))
+        why, detail = "failed", ""
+        try:
+            self._beat()
+            why = self._work()
+            detail = "" if self._begun else self._problem
+        except Exception:
+            detail = traceback.format_exc()
+            raise
+        finally:
+            with contextlib.suppress(Error):
+                self._beat(ended=why, detail=detail)
+
+
+def patiently(read: Callable[[], str | None]) -> str | None:
+    """A secret that was stored a moment ago may not be found yet, or its store may be busy."""
+    for pause in _SECRET_PAUSES:
+        with contextlib.suppress(OSError):
+            if (found := read()) is not None:
+                return found
+        time.sleep(pause)
+    return read()
+
+
+def serve_rented(facts: Mapping[str, Any], uv: str) -> None:
+    """Called by the boot script, which ends the machine however this returns."""
+    from farside.model.progress import Reporter
+    from farside.node.staging.venv import provide
+
+    home, machine = Home(os.path.abspath("home")), metadata.KINDS[facts["cloud"]](facts["machine"])
+
+    def secret(name: str) -> str | None:
+        provide(home, machine.LIBRARY, lambda: uv, facts["indexes"], Reporter(print, str))
+        return patiently(lambda: machine.secret(name))
+
+    queue = Queue(Bucket(facts["store"], facts["login"]), facts["queue"])
+    rental = Rental(*facts["rental"])._replace(born=float(os.environ.pop("FARSIDE_BORN")))
+    Worker(
+        home,
+        queue,
+        facts["name"],
+        Supplies(ROOT, uv=uv),
+        print,
+        rental=rental,
+        preempted=machine.preempted,
+        secret=secret,
+    ).serve()

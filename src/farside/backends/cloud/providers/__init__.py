@@ -1,0 +1,1 @@
+"""What differs between the clouds: launching, listing and ending machines."""

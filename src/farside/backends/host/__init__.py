@@ -1,0 +1,1 @@
+"""Backends that hand jobs to the agent of the machine that they run on."""

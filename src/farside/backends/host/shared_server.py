@@ -1,0 +1,103 @@
+"""A shared server, as seen from the server itself. `remote.py` is the submitter's side."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from farside.backends.api import Offer, Request, Supplies, Waiting
+from farside.backends.host.docker import Docker
+from farside.backends.host.local import refuse_containers_options
+from farside.backends.host.login_env import environment_after, from_here
+from farside.backends.host.mounts import check_links
+from farside.backends.settings import shell_lines
+from farside.model.record import Destination, Record
+from farside.model.spec import JobSpec
+from farside.model.status import Status
+from farside.node.agent.allocation import Need, Pool
+from farside.node.runner.launch import Surroundings
+from farside.state.files import link_or_copy, write_json
+from farside.state.job_folder import ARGUMENTS, FUNCTION, RECORD
+from farside.state.staging_spec import Engine
+
+
+def part_id(job: str, node: int) -> str:
+    return f"{job}.{node}"
+
+
+class Server(Docker):
+    SETTINGS = {**Docker.SETTINGS, "setup": shell_lines}
+    far = True
+
+    def _environment(self) -> Mapping[str, str]:
+        return environment_after(self._settings.get("setup", ""))
+
+    def _engine(self, spec: JobSpec) -> Engine | None:
+        return super()._engine(spec) if spec.image else None
+
+    def _offer(self, spec: JobSpec, pool: Pool) -> Offer:
+        if spec.image:
+            offer = super()._offer(spec, pool)
+        else:
+            refuse_containers_options(spec, "shm", "ports")
+            check_links(spec)
+            to = Destination(copied=True, bare="python" not in self._settings, other_python=True)
+            offer = Offer("", 0.0, (), (pool, None), to)
+        if spec.ports:
+            note = "The job's ports are the server's own; `farside forward JOB PORT` reaches them."
+            offer = offer._replace(notes=(note,))
+        load, need = self._load(pool), Need.of(spec, pool)
+        cards = sum(gpu.id not in load["gpu_users"] for gpu in need.cards)
+        capacity = _how_many(need, pool.cpus, pool.memory, len(need.cards))
+        room = _how_many(need, load["cpus"], load["memory"], cards)
+        waiting = -1 if str(spec.resources) in load["kept"] else (load["waiting"] - room) / capacity
+        return offer._replace(capacity=capacity, waiting=waiting)
+
+    def start(self, request: Request, surroundings: Surroundings, supplies: Supplies) -> None:
+        if surroundings.muster and (node := surroundings.muster.node):
+            request = request._replace(jobs=[self._part_of(job, node) for job in request.jobs])
+        super().start(request, from_here(surroundings, self._environment()), supplies)
+
+    def _part_of(self, job: Record, node: int) -> Record:
+        """In a folder of its own, since hosts may share their homes. Node 0 does the waiting."""
+        options = {**job.options, "after": None, "queue_timeout": None}
+        part = replace(job, id=part_id(job.id, node), options=options, group=None, parallel=None)
+        self._home.make((folder := self._home.job(part.id)).path)
+        for name in (FUNCTION, ARGUMENTS) if job.call else ():
+            with contextlib.suppress(FileExistsError):
+                link_or_copy(self._home.job(job.id) / name, folder / name)
+        write_json(folder / RECORD, part.to_json())
+        return part
+
+    def addresses(self) -> list[str]:
+        """By one of these, another host may reach this one."""
+        from farside.node.distributed.multi_host import interfaces
+
+        own = [address for address in interfaces() if not address.startswith("127.")]
+        return [*own, os.uname().nodename]
+
+    def news(self, parts: Sequence[str]) -> list[str | dict[str, Any] | None]:
+        """Of each, why it waits, or how it ended."""
+        seen = zip(self.observe(parts), (self._home.job(part).progress().ended for part in parts))
+        return [
+            presence.why if isinstance(presence, Waiting) else ended.to_json() if ended else None
+            for presence, ended in seen
+        ]
+
+    def abandon(self, job: str, ending: dict[str, Any]) -> None:
+        """End a job that still waits."""
+        if isinstance(self.observe([job])[0], Waiting):
+            self._home.job(job).cancel(Status.from_json(ending))
+            self.stop([job])
+
+
+def _how_many(need: Need, cpus: float, memory: int, cards: int) -> int:
+    resources, counts = need.resources, [cpus / need.cpus]
+    if resources.memory:
+        counts.append(memory / resources.memory)
+    if resources.gpus:
+        counts.append(cards / min(ask.count or len(need.cards) for ask in resources.gpus))
+    return int(min(counts) + 1e-9)

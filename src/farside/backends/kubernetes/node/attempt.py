@@ -1,0 +1,277 @@
+"""In a pod: one attempt, from its order to the last word on it."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import select
+import signal
+import threading
+import time
+from collections.abc import Callable
+
+from farside.backends.kubernetes.node import contract
+from farside.backends.kubernetes.node.contract import Order
+from farside.backends.kubernetes.node.final_save import Handover
+from farside.backends.kubernetes.node.log_writer import Logbook
+from farside.backends.kubernetes.node.setup import Unpacking
+from farside.backends.sync.node.mirror import Mirror
+from farside.backends.sync.node.restore import resume_at
+from farside.backends.sync.node.summary import summarize
+from farside.model import endings
+from farside.model.errors import Error
+from farside.model.progress import Reporter
+from farside.model.record import Record
+from farside.model.spec import Options
+from farside.model.status import Reason, State, Status
+from farside.node.agent.allocation import Pool
+from farside.node.agent.base_queue import end_attempt
+from farside.node.agent.forkserver_pool import Interpreters
+from farside.node.agent.launcher import Launcher
+from farside.node.agent.outbox import Letter, send_now
+from farside.node.agent.queue_entry import Ticket
+from farside.node.agent.queued_job import Entry
+from farside.node.distributed.rendezvous import PATIENCE, all_present
+from farside.node.gpus import Gpu
+from farside.node.machine import usable_cores, usable_memory
+from farside.node.runner.launch import Muster, Surroundings
+from farside.node.runner.processes import send
+from farside.node.workdir.ending import prune
+from farside.state.disk_full import log_exception
+from farside.state.files import append, discard, read_bytes, stamp, write_json
+from farside.state.home import Home
+from farside.state.job_folder import (
+    NOTICES,
+    OUTPUT,
+    WORK,
+    in_attempt,
+)
+from farside.state.log_frames import note
+
+
+class Tenancy:
+    """What lasts from one job of a pod to the next."""
+
+    def __init__(self, home: Home) -> None:
+        self.home, self.stopping, self.warm_until = home, False, 0.0
+        self._interpreters = Interpreters(home, None)
+        self.launcher = Launcher(home, self._interpreters)
+        home.make(home.queue)
+        signal.signal(signal.SIGTERM, lambda *_: setattr(self, "stopping", True))
+
+    def tidy(self) -> None:
+        self._interpreters.tidy()
+
+
+def _gpus(vendor: str, count: int) -> list[Gpu]:
+    ids = re.findall(r"(?:GPU|MIG)-[\w/-]+", os.environ.get("NVIDIA_VISIBLE_DEVICES", ""))
+    return [Gpu(id, vendor, "") for id in (ids if len(ids) == count else map(str, range(count)))]
+
+
+def _muster(job: Record, token: str, first: int) -> Muster | None:
+    if job.spec.node_count == 1:
+        return None
+    leader = f"{contract.job_name(job.id, first)}-0.{contract.job_name(job.id)}"
+    return Muster(job.id, token, int(os.environ["JOB_COMPLETION_INDEX"]), [leader])
+
+
+def _wait_for_all(muster: Muster, nodes: int) -> None:
+    """Or give this pod's place back. Each new pod waits longer than it took to be made again."""
+    found = re.search(rb'ignored-failure-count="(\d+)"', read_bytes(contract.ANNOTATIONS))
+    if not all_present(muster, nodes, PATIENCE * 2 ** min(int(found[1]) if found else 0, 7)):
+        os._exit(contract.GAVE_WAY)
+
+
+class Stay:
+    def __init__(
+        self, tenancy: Tenancy, order: Order, attempt: int, overrides: Options, first: int = 1
+    ) -> None:
+        """`first` is the first attempt of the pod's Job."""
+        self._tenancy, self._order, self._attempt = tenancy, order, attempt
+        home, reporter = tenancy.home, Reporter(self._note, str)
+        self._unpacking = Unpacking(home, order, reporter)
+        record = self._unpacking.record
+        self.folder = folder = home.job(record.id)
+        resume_at(home, record, attempt, overrides)
+        most = order.most_memory if record.spec.resources.memory_limit else usable_memory()
+        pool = Pool(1, most, tuple(usable_cores()), (), allocated=True)
+        self._muster = _muster(record, order.token, first)
+        self._leads = not (self._muster and self._muster.node)
+        around = Surroundings(order.secrets, order.umask, {}, False, order.terminals, self._muster)
+        request = {"secrets": list(order.secrets)}
+        ticket = Ticket(0, pool, around, order.grace, None, self._unpacking.staging, request)
+        write_json(home.ticket(record.id), ticket.to_json())
+        self._job = Entry.of(folder, ticket)
+        self._job.progress = folder.progress()
+        self._logbook = Logbook(folder, attempt)
+        self._mirror: Mirror | None = None
+        self._annotations: object = None
+        self._summary = summarize(folder, attempt, over=False)
+        self._over = threading.Event()
+
+    def _note(self, sentence: str) -> None:
+        append(self.folder / in_attempt(self._attempt, OUTPUT), note(sentence))
+
+    def _attend(self, wait: Callable[[float], object], stop: Callable[[], object]) -> None:
+        """Relay the job until `wait` says that it has finished. `stop` is called if it must."""
+        began = active = time.monotonic()
+        while not wait(min(0.1, 0.004 + min(active - began + 1, time.monotonic() - active) / 50)):
+            if (mark := stamp(contract.ANNOTATIONS)) != self._annotations:
+                self._annotations, asked = mark, f"{contract.CANCEL}{self._job.record.id}="
+                if asked.encode() in read_bytes(contract.ANNOTATIONS):
+                    self.folder.cancel()
+            if (self._tenancy.stopping or self.folder.cancelled()) and stop():
+                return
+            if self._logbook.relay():
+                active = time.monotonic()
+            self._logbook.tell(summarize(self.folder, self._attempt, over=False))
+
+    def _prepare(self) -> Status | None:
+        """The attempt's ending, if it is not to run."""
+        outcome: list[Status | None] = []
+
+        def unpack() -> None:
+            try:
+                if self._muster:
+                    _wait_for_all(self._muster, self._job.record.spec.node_count)
+                self._job.staged = self._unpacking.unpack(self._attempt, self._leads)
+                # One that cannot be written is better told now.
+                if self._leads and (store := self._unpacking.store):
+                    mirror = Mirror(store, self.folder, self._attempt, self._most_kept())
+                    mirror.copy(over=False)
+                    self._mirror = mirror
+                outcome.append(None)
+            except Error as problem:
+                outcome.append(endings.not_set_up(str(problem)))
+            except Exception as problem:
+                log_exception()
+                cause = f"{type(problem).__name__}: {problem}"
+                outcome.append(endings.not_set_up(f"Its set-up failed: {cause}."))
+
+        (thread := threading.Thread(target=unpack, daemon=True)).start()
+        self._attend(lambda seconds: thread.join(seconds) or outcome, lambda: True)  # type: ignore[func-returns-value]
+        return outcome[0] if outcome else self._stopped()
+
+    def _most_kept(self) -> int:
+        """A volume must have room for one save beside the last."""
+        limit = self._job.record.spec.max_kept_size
+        return min(limit, self._order.volume_size // 2) if self._order.volume_size else limit
+
+    def _stopped(self) -> Status:
+        if self.folder.cancelled():
+            return endings.cancelled_unstarted(self._attempt)
+        return endings.preempted()
+
+    def _work(self) -> Status | None:
+        """The attempt's ending, if its runner has not recorded one."""
+        job, launcher = self._job, self._tenancy.launcher
+        kind = ["isolation.pod"]
+        share = {"cores": job.pool.cores, "gpus": _gpus(*self._order.gpus), "enclosure": kind}
+        told = waylaid = False
+
+        def stop() -> None:
+            nonlocal told, waylaid
+            waylaid = waylaid or self.folder.claim(self._attempt)  # It may wait for other nodes.
+            if not told and (started := self.folder.progress().started):
+                told = True
+                send([started["runner"]], signal.SIGTERM)
+
+        while not self.folder.claimed(self._attempt):
+            if self._tenancy.stopping or self.folder.cancelled():
+                return self._stopped()
+            if hopeless := launcher.hopeless(job):
+                return hopeless
+            with launcher.start(job, share) as runner:
+                self._attend(lambda seconds: select.select([runner], [], [], seconds)[0], stop)
+            launcher.finish(job)
+        progress = self.folder.progress()
+        if waylaid:
+            return self._stopped()
+        if progress.ended or progress.attempt > self._attempt:
+            return None
+        return endings.lost("Its runner was killed, perhaps because the pod ran out of memory.")
+
+    def _keep_copying(self) -> None:
+        began = time.monotonic()
+        while not self._over.wait(min(60, 2 + (time.monotonic() - began) / 50)):
+            with contextlib.suppress(Error, OSError):  # The last copy is the one that counts.
+                if self._mirror:
+                    self._mirror.copy(over=False)
+
+    def run(self) -> int:
+        """Returns what the pod should exit with."""
+        copier = threading.Thread(target=self._keep_copying, daemon=True)
+        if not (ending := self._prepare()):
+            if self._mirror:
+                copier.start()
+            ending = self._work()
+        if ending:
+            end_attempt(self._job, ending)
+        discard(self._tenancy.home.ticket(self._job.record.id))
+        self._over.set()
+        if copier.ident:
+            copier.join()
+        while self._logbook.relay():
+            pass
+        if not self._leads:
+            return self._leave(ending)
+        self._hand_over()
+        self._summary = summarize(self.folder, self._attempt, over=True)
+        progress = self.folder.progress()
+        status = progress.ended or progress.previous
+        assert status is not None
+        if status.reason == Reason.PREEMPTED:  # Only the cluster knows why, and the client asks it.
+            self._summary = self._summary.without_ending()
+        self._notify()
+        # Set-up that was cut short may still be going on.
+        sound = progress.ended and self._job.staged and status.reason != Reason.PREEMPTED
+        wanted = time.monotonic() + (self._job.record.spec.keep_warm or 0)
+        self._tenancy.warm_until = max(self._tenancy.warm_until, wanted) if sound else 0
+        self.repeat()
+        if self._tenancy.warm_until:
+            prune(self.folder / WORK)
+        if not progress.ended:  # More memory takes a new Job.
+            return contract.FAILED if status.reason == Reason.OUT_OF_MEMORY else contract.AGAIN
+        stopped = contract.STOPPED if status.reason == Reason.PREEMPTED else contract.FAILED
+        return 0 if status.state == State.SUCCEEDED else stopped
+
+    def _hand_over(self) -> None:
+        tenancy = self._tenancy
+        handover = Handover(
+            tenancy.home,
+            self.folder,
+            self._attempt,
+            self._order,
+            self._logbook,
+            lambda: tenancy.stopping,
+        )
+        handover.run(self._mirror, self._unpacking.earlier)
+
+    def _notify(self) -> None:
+        """Before the log has the ending, so that a client learns with it what is left to send."""
+        if not (recipients := self._order.recipients):
+            return
+        self._logbook.sign_off(self._summary)  # In case the courier takes the pod past its memory.
+        letter = Letter(recipients, self._order.indexes, self._unpacking.staging.uv)
+        send_now(self._tenancy.home, self._job.record.id, letter)
+        if notices := summarize(self.folder, self._attempt, over=True).events.get(NOTICES):
+            events = {**self._summary.events, NOTICES: notices}
+            self._summary = self._summary._replace(events=events)
+            with contextlib.suppress(Error, OSError):
+                if self._mirror:
+                    self._mirror.copy(over=True)
+
+    def _leave(self, ending: Status | None) -> int:
+        """As a node other than the first. `ending` is one that node 0 has not heard of."""
+        self._summary = summarize(self.folder, self._attempt, over=True)
+        self.repeat()
+        if ending and ending.reason in (Reason.SETUP, Reason.PREEMPTED):
+            return contract.FAILED if ending.reason == Reason.SETUP else contract.GAVE_WAY
+        return 0 if self.folder.progress().ended else contract.AGAIN
+
+    def repeat(self) -> None:
+        self._logbook.tell(self._summary)
+
+    def sign_off(self) -> None:
+        self._logbook.sign_off()

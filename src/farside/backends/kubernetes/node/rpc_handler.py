@@ -1,0 +1,73 @@
+"""What a desk in a pod offers its client, in the place of a backend."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from farside.backends.api import Visit
+from farside.backends.host.job_folders import JobFolders
+from farside.backends.kubernetes.node.contract import CLAIM, FETCHING, IDLE
+from farside.model.errors import TargetError
+from farside.node.agent.runner_main import enclosure_of, launch_of
+from farside.state.files import discard, write_json
+from farside.state.home import Home
+from farside.state.object_store import Folder
+
+
+def order_of(home: Home, job: str) -> str:
+    return f"{home.path}/order-{job}"
+
+
+def word_on(home: Home, job: str) -> str:
+    """A client's word that it has brought or fetched the job's files."""
+    return f"{home.path}/word-{job}"
+
+
+def check_writable(store: str) -> None:
+    """Make the folder of a store that is on a claim, or say why this user cannot use it."""
+    with contextlib.suppress(PermissionError):
+        os.makedirs(store, exist_ok=True)
+    if not os.access(store, os.W_OK):
+        raise TargetError(
+            f"User {os.getuid()} may not write to the store's claim. Set `user` to one who may. "
+            "If the claim is yours alone, `fs_group = true` gives all its files that user's group."
+        )
+
+
+class Lodging(JobFolders):
+    def __init__(self, home: Home, url: str, settings: Mapping[str, object]) -> None:
+        self._home = home
+        with contextlib.suppress(OSError), open(FETCHING, "ab"):
+            os.utime(FETCHING)
+
+    def visit(self, job: str, command: Sequence[str], *, terminal: bool) -> Visit:
+        grant = self._home.job(job).progress().granted
+        if not grant or not os.path.exists(self._home.ticket(job)):
+            raise TargetError(f"Job {job} is not running.")
+        enclosure = enclosure_of(launch_of(self._home, job, grant), grant)
+        return Visit(*enclosure.visit(command, terminal=terminal), enclosure.launch.workdir)
+
+    def free(self) -> bool:
+        return os.path.exists(IDLE)
+
+    def take(self, job: str, order: Mapping[str, Any]) -> bool:
+        """Have a warm pod run a job whose files are here. False if it is not free."""
+        if not os.path.exists(taken := f"{IDLE}-{job}"):
+            write_json(order_of(self._home, job), order)
+            try:
+                os.rename(IDLE, taken)
+            except FileNotFoundError:
+                discard(order_of(self._home, job))
+                return False
+        return True
+
+    def say(self, job: str, facts: Mapping[str, str]) -> None:
+        write_json(word_on(self._home, job), facts)
+
+    def ask_claim(self, path: str, method: str, *arguments: Any) -> Any:
+        if method in ("put", "put_part"):
+            check_writable(f"{CLAIM}/{path}")
+        return getattr(Folder(f"{CLAIM}/{path}"), method)(*arguments)

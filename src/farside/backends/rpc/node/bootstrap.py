@@ -1,0 +1,36 @@
+"""The first code to run on another machine, sent as one line. It imports nothing of farside's.
+
+It says whether the kit is there, takes it if not, and becomes the desk.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+
+
+def arrive(home: str, key: str, mark: str) -> None:
+    os.umask(0o077)
+    home = os.path.realpath(os.path.expandvars(os.path.expanduser(home)))
+    kit = f"{home}/kits/{key}"
+    lacking = not os.path.isdir(kit)
+    # A shell's start-up files may have printed anything before this.
+    os.write(1, f"\n{mark} {'lacking' if lacking else 'ready'}\n".encode())
+    if lacking:
+        import compileall
+        import io
+        import shutil
+        import zipfile
+
+        data, draft = sys.stdin.buffer.read(int(sys.stdin.buffer.readline())), f"{kit}.{mark}"
+        os.makedirs(f"{home}/kits", exist_ok=True)
+        try:
+            zipfile.ZipFile(io.BytesIO(data)).extractall(draft)
+            compileall.compile_dir(f"{draft}/farside", ddir=f"{kit}/farside", quiet=2)
+            os.rename(draft, kit)
+        except OSError:
+            shutil.rmtree(draft, ignore_errors=True)
+            if not os.path.isdir(kit):  # Else another connection was first.
+                raise
+    sys.path.insert(0, kit)
+    __import__("farside.backends.rpc.node.server", fromlist=["serve"]).serve(home)

@@ -1,0 +1,1 @@
+"""What runs on the cluster: the login node's queue, and each allocation."""

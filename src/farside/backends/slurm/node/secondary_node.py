@@ -1,0 +1,134 @@
+"""The nodes of an allocation other than its first, which starts them with `srun`.
+
+Each has a small state folder of its own within the attempt's, so that every file has one writer.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import select
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator, Mapping
+
+from farside.backends.slurm.node.assignment import latest_handover, refresh
+from farside.backends.slurm.node.site import ask
+from farside.backends.sync.node.restore import resume_at
+from farside.model.errors import TargetError
+from farside.model.stored import from_fields
+from farside.node.agent.forkserver_pool import Interpreters
+from farside.node.agent.launcher import Launcher
+from farside.node.agent.queue_entry import Ticket
+from farside.node.agent.queued_job import Entry
+from farside.node.gpus import Gpu
+from farside.node.machine import usable_cores
+from farside.node.runner.launch import python_command
+from farside.node.runner.processes import send
+from farside.state.files import discard, link_or_copy, remove_tree, write_json
+from farside.state.home import Home, runtime_folder
+from farside.state.job_folder import ARGUMENTS, FUNCTION, in_attempt
+from farside.state.staging_spec import Staged
+
+
+def _gpus() -> list[Gpu]:
+    amd = os.path.exists("/dev/kfd") and "ROCR_VISIBLE_DEVICES" in os.environ
+    ids = os.environ.get("ROCR_VISIBLE_DEVICES" if amd else "CUDA_VISIBLE_DEVICES", "")
+    return [Gpu(id, "amd" if amd else "nvidia", "") for id in ids.split(",") if id]
+
+
+def share_of(job: Entry, log: str) -> Mapping[str, object]:
+    """All of this node's part of the allocation."""
+    assert job.request is not None
+    return {
+        "cores": job.pool.cores,
+        "gpus": _gpus() if job.record.spec.resources.gpus else [],
+        "enclosure": [*job.request["enclosure"], log, os.path.getsize(log)],
+    }
+
+
+def tell_runner(job: Entry) -> None:
+    """Of a SIGTERM, which Slurm may give to a step's first process alone."""
+    progress = job.folder.progress()
+    if (started := progress.started) and not progress.ended:
+        send([started["runner"]], signal.SIGTERM)
+
+
+def address_of(node: str, environment: Mapping[str, str]) -> list[str]:
+    """Slurm's, if it says. A node's name need not be a host's."""
+    said = ask(["scontrol", "show", "node", node], environment).split()
+    return [word.removeprefix("NodeAddr=") for word in said if word.startswith("NodeAddr=")]
+
+
+@contextlib.contextmanager
+def other_nodes(home: Home, job: Entry) -> Iterator[subprocess.Popen[bytes] | None]:
+    if not (count := job.record.spec.node_count - 1):
+        yield None
+        return
+    here, hosts = os.environ["SLURMD_NODENAME"], [os.uname().nodename]
+    with contextlib.suppress(TargetError):
+        hosts = [*address_of(here, os.environ), *hosts]
+    options = [f"--nodes={count}", f"--ntasks={count}", f"--exclude={here}", "--export=ALL"]
+    options += [f"--cpus-per-task={os.environ.get('SLURM_CPUS_PER_TASK', 1)}", "--mpi=none"]
+    options += ["--kill-on-bad-exit=1", "--wait=0", "--input=none", "--quiet"]
+    python = [sys.executable, "-I", "-S"]
+    program = python_command(python, __name__, home.path, job.record.id, *hosts)
+    step = subprocess.Popen(["srun", *options, *program], start_new_session=True)
+    try:
+        yield step
+    finally:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            step.wait(10)
+        step.terminate()
+
+
+def _own_home(home: Home, job: Entry, ticket: Ticket, node: int) -> Home:
+    id, progress = job.record.id, job.progress
+    own = Home(job.folder / in_attempt(progress.attempt, f"node-{node}"))
+    remove_tree(own.path)  # The job may have been requeued before it began.
+    resume_at(own, job.record, progress.attempt, progress.overrides)
+    for each, folder in ((own, own.host), (home, f"{home.path}/caches")):
+        each.make(folder)
+    links = {f"{own.path}/{name}": f"{home.path}/{name}" for name in ("blobs", "caches")}
+    links[own.queue] = tempfile.mkdtemp(dir=runtime_folder())  # The ticket has the job's secrets.
+    for path, source in links.items():
+        os.symlink(source, path)
+    for name in (FUNCTION, ARGUMENTS) if job.record.call else ():
+        link_or_copy(job.folder / name, own.job(id) / name)
+    write_json(own.ticket(id), ticket.to_json())
+    return own
+
+
+def main() -> None:
+    path, id, *hosts = sys.argv[1:]
+    home, node, stopping = Home(path), int(os.environ["SLURM_PROCID"]) + 1, False
+    refresh(folder := home.job(id))
+    ticket, first = Ticket.read(home.ticket(id)), folder.progress()
+    muster, handover = ticket.surroundings.muster, latest_handover(folder, first.attempt)
+    assert muster and handover
+    around = ticket.surroundings._replace(muster=muster._replace(node=node, hosts=hosts))
+    job = Entry.of(folder, ticket := ticket._replace(surroundings=around))
+    job.progress, job.staged = first, from_fields(Staged, handover.staged)
+    job.pool = job.pool._replace(cores=tuple(usable_cores()))
+    own = _own_home(home, job, ticket, node)
+    job.folder, launcher = own.job(id), Launcher(own, Interpreters(own, None))
+
+    def stop(*_: object) -> None:
+        nonlocal stopping
+        stopping = True
+        tell_runner(job)
+
+    signal.signal(signal.SIGTERM, stop)
+    try:
+        while not (stopping or job.folder.claimed(first.attempt) or folder.claimed(first.attempt)):
+            if hopeless := launcher.hopeless(job):
+                sys.exit(f"Node {node}: {hopeless.message}")
+            with launcher.start(job, share_of(job, handover.log(home))) as runner:
+                while not select.select([runner], [], [], 1)[0]:
+                    if job.folder.claimed(first.attempt):
+                        discard(own.ticket(id))
+            launcher.finish(job)
+    finally:
+        remove_tree(os.path.realpath(own.queue))

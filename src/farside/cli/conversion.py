@@ -1,0 +1,28 @@
+"""The command that turns other tools' files into job files."""
+
+from __future__ import annotations
+
+import click
+
+from farside.model.units import count_of
+
+
+@click.command()
+@click.argument("file", type=click.Path(allow_dash=True, readable=False))
+@click.option(
+    "--document", type=click.IntRange(1), metavar="N", help="Which one, if FILE has several jobs."
+)
+def convert(file: str, document: int | None) -> None:
+    """Print another tool's file as a job file.
+
+    FILE, or - for stdin, is YAML or JSON: a Kubernetes Job, Pod or container, a Polyaxon job,
+    Studio.ML's resources_needed, or a cluster config with the parts kubernetes, tensorflow and
+    data. What does not carry over is listed in comments.
+    """
+    from farside.client.console import say
+    from farside.convert.detect import converted
+
+    draft = converted(file, document)
+    click.echo(draft.text().encode(), nl=False)
+    if draft.notes:
+        say(f"not all carried over as it was; see {count_of(len(draft.notes), 'note')} at its end")

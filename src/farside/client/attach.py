@@ -1,0 +1,74 @@
+"""Follows one job for a caller who waits: its output, its outputs' way home, and its receipt."""
+
+from __future__ import annotations
+
+import os
+
+from farside.client.console import Relay
+from farside.client.handle import Handle, Tail
+from farside.client.kernel import is_shutting_down
+from farside.client.waiting import TICK, follow, stop_all
+from farside.model.receipt import advice, used
+from farside.model.status import State, Status
+from farside.state.job_folder import OUTPUTS
+
+
+def announcement(handle: Handle) -> str:
+    record = handle.record
+    return f"job {record.id} ({record.name}) on {record.target}: {record.spec.describe()}"
+
+
+def receipt(handle: Handle, status: Status) -> list[str]:
+    """The lines that close a run."""
+    figures = [f"{name} {value}" for name, value in used(status, handle.resources).items()]
+    attempt = f" on attempt {status.attempt}" if status.attempt > 1 else ""
+    lines = [
+        f"job {handle.id} {status.headline}{attempt}" + ": " * bool(figures) + ", ".join(figures)
+    ]
+    if status.message.lower() != f"{status.state}.":
+        lines.append(status.message)
+    return [*lines, *filter(None, [advice(status, handle.resources)])]
+
+
+def stream(handle: Handle, tail: Tail, relay: Relay) -> Status:
+    """Relay a job's output until it ends, and meanwhile say why it waits."""
+    for status in follow(handle, tick=TICK):
+        relay.write(tail.read(status))
+        if status.state == State.QUEUED:
+            relay.progress(status.message)
+        else:
+            relay.end_progress()
+    return status
+
+
+def _may_have_outputs(handle: Handle) -> bool:
+    """A quick look, which spares most local runs the code for downloads."""
+    if handle.record.code.copied:
+        return True
+    folder = handle.home.job(handle.id) / OUTPUTS
+    return os.path.isdir(folder) and bool(os.listdir(folder))
+
+
+def attach(handle: Handle, relay: Relay) -> Status:
+    """Announce a job, stream it, fetch its outputs and give its receipt. Ctrl-C cancels it."""
+    tail = Tail(handle)
+    try:
+        relay.say(announcement(handle))
+        return stream(handle, tail, relay)
+    except KeyboardInterrupt:
+        if is_shutting_down():
+            relay.say(f"job {handle.id} goes on; farside.job({handle.id!r}) finds it again")
+            raise
+        try:
+            relay.say(f"cancelling job {handle.id}; interrupt again to stop waiting for it")
+        finally:  # Even if nobody is left to hear that.
+            stop_all([handle])
+        stream(handle, tail, relay)
+        raise
+    finally:
+        if handle.final and _may_have_outputs(handle):
+            from farside.client.download import bring_home
+
+            bring_home(handle, relay)
+        for line in receipt(handle, handle.final) if handle.final else ():
+            relay.say(line)

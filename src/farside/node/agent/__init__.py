@@ -1,0 +1,1 @@
+"""One machine's queue, its forkservers and its notifications."""

@@ -1,0 +1,243 @@
+"""The part of a queue that is the same on a machine and on a cluster: from a ticket to a job that
+lacks only resources, and from there to its end. Its state is on disk, so any agent can go on."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import selectors
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+
+from farside.model import endings, limits
+from farside.model.retry import retry_with
+from farside.model.spec import Options
+from farside.model.status import State, Status
+from farside.node.agent.forkserver_pool import Interpreters
+from farside.node.agent.outbox import Outbox
+from farside.node.agent.queue_entry import Ticket
+from farside.node.agent.queued_job import Entry
+from farside.node.agent.staging_pool import Stagers
+from farside.state.disk_full import is_full, log_exception
+from farside.state.files import append, discard
+from farside.state.home import Home
+from farside.state.job_folder import AGENT_EVENTS, OUTPUT, WORK, JobFolder, Progress, in_attempt
+
+_CRAMPED = 1.0
+
+
+class Intake(ABC):
+    pause = 0.5  # The longest that `schedule` may go uncalled.
+    watched = False  # Whether any client waits for news.
+
+    def __init__(
+        self,
+        home: Home,
+        interpreters: Interpreters,
+        selector: selectors.BaseSelector,
+        changed: Callable[[str], None],
+    ) -> None:
+        self._home = home
+        self._interpreters = interpreters
+        self._selector = selector
+        self._changed = changed
+        self._stagers = Stagers(home, selector, self._staged)
+        self._jobs: dict[str, Entry] = {}
+        self._dependents: dict[str, set[str]] = {}
+        self._deadlines: dict[str, float] = {}  # Of the jobs that will not wait for ever.
+        self._cramped: dict[str, float] = {}  # Those that met a full disk, and when to try again.
+        self._ended: list[str] = []  # Whose dependents have yet to hear of it.
+        self.outbox = Outbox.of_agent(home)
+        self.outbox.post(*self.outbox.jobs())
+
+    @property
+    def needed(self) -> bool:
+        """Whether any job would miss the agent."""
+        return bool(self._jobs)
+
+    @abstractmethod
+    def _advance(self, job: Entry) -> None:
+        """Work out from its folder what comes next for a job."""
+
+    @abstractmethod
+    def _presence(self, job: Entry) -> str | bool:
+        """For a job that is ready: why it waits, or True if it has resources."""
+
+    @abstractmethod
+    def _place(self) -> None:
+        """Give resources to the jobs that can have them."""
+
+    @abstractmethod
+    def notice_cancel(self, id: str) -> None:
+        """Act on a request to cancel that is in the job's folder."""
+
+    def _resume(self, job: Entry) -> None:
+        """Do again what could not be written."""
+        self._advance(job)
+
+    def turns_away(self, ids: list[str]) -> bool:
+        """Whether the queue has no room for these jobs. It then deletes their tickets."""
+        new = [id for id in ids if id not in self._jobs]
+        if full := bool(new) and len(self._jobs) + len(new) > limits.JOBS:
+            for id in new:
+                discard(self._home.ticket(id))
+        return full
+
+    def accept(self, ids: list[str]) -> None:
+        """Take up tickets: new ones, or those that an earlier agent left."""
+        new = []
+        for id in ids:
+            if id not in self._jobs and os.path.exists(self._home.ticket(id)):
+                with self._isolated(id):
+                    ticket = Ticket.read(self._home.ticket(id))
+                    new.append(job := Entry.of(self._home.job(id), ticket))
+                    self._jobs[id] = job
+                    if patience := job.record.spec.queue_timeout:
+                        waited = max(0, time.time() - job.arrived / 1e9)
+                        self._deadlines[id] = time.monotonic() + patience - waited
+        for job in sorted(new, key=lambda job: job.arrived):
+            with self._isolated(job.record.id):
+                self._advance(job)
+
+    def observe(self, id: str, asker: str | None = None, waiting: bool = False) -> str | bool:
+        """Why the job waits; else whether it has resources. `asker` is the job that asks."""
+        if not (job := self._jobs.get(id)):
+            return False
+        if id in self._cramped:
+            return f"Waiting for room on the disk of {self._home.path}; `farside gc` may make some."
+        if job.after:
+            return f"Waiting for {', '.join(sorted(job.after))} to succeed."
+        return self._stagers.progress(job) or self._presence(job)
+
+    def withdraw(self, id: str) -> bool:
+        waits = isinstance(self.observe(id), str)
+        if waits:
+            self._cancel(self._jobs[id])
+        return waits
+
+    def _cancel(self, job: Entry, ending: Status | None = None) -> None:
+        with self._isolated(job.record.id):
+            job.folder.cancel(ending)
+            self.notice_cancel(job.record.id)
+
+    def schedule(self) -> None:
+        """Start all that can start."""
+        for id in [id for id, due in self._cramped.items() if due < time.monotonic()]:
+            del self._cramped[id]
+            with self._isolated(id):
+                self._resume(self._jobs[id])
+        while self._ended:
+            for id in self._dependents.pop(self._ended.pop(), ()):
+                if id in self._jobs:
+                    with self._isolated(id):
+                        self._advance(self._jobs[id])
+        self._place()
+        self._stagers.start()
+        self.outbox.post()
+        for id in [id for id, deadline in self._deadlines.items() if deadline < time.monotonic()]:
+            del self._deadlines[id]
+            job = self._jobs[id]
+            if job.progress.attempt == 1 and isinstance(why := self.observe(id), str):
+                self._cancel(job, endings.gave_up(job.record.spec.queue_timeout or 0, why))
+        if self._ended:
+            self.schedule()
+
+    @contextlib.contextmanager
+    def _isolated(self, id: str) -> Iterator[None]:
+        """A job that is damaged must not hold up the others. On a full disk it is put off."""
+        try:
+            yield
+        except Exception as problem:
+            if is_full(problem) and id in self._jobs:
+                self._cramped[id] = time.monotonic() + _CRAMPED
+                return
+            log_exception()
+            with contextlib.suppress(Exception):
+                folder = self._home.job(id)
+                if not (progress := folder.progress()).ended:
+                    ending = endings.not_set_up(f"The agent could not run it: {problem}.")
+                    _record(folder, progress, ending, retry=None)
+            self._forget(id)
+
+    def _prepare(self, job: Entry) -> bool:
+        """For a job that has not begun: whether it lacks only resources. It may be ended here."""
+        if job.folder.cancelled():
+            self._end(
+                job, job.folder.verdict() or endings.cancelled_unstarted(job.progress.attempt)
+            )
+        elif unmet := self._check_after(job):
+            self._end(job, unmet)
+        else:
+            if not job.after and not job.ready:
+                self._stagers.request(job)
+            return job.ready
+        return False
+
+    def _check_after(self, job: Entry) -> Status | None:
+        """Note which jobs this one still waits for, and give its ending if one cannot succeed."""
+        after = job.record.spec.after if job.progress.attempt == 1 else ()
+        for other in list(job.after or after):
+            if other not in self._jobs:
+                self.accept([other])
+            if other in self._jobs:
+                job.after.add(other)
+                self._dependents.setdefault(other, set()).add(job.record.id)
+                continue
+            job.after.discard(other)
+            ended = self._home.job(other).progress().ended
+            if not ended or ended.state != State.SUCCEEDED:
+                return endings.after_failure(other, ended)
+        return None
+
+    def _staged(self, job: Entry, problem: str | None) -> None:
+        with self._isolated(job.record.id):
+            if problem:
+                self._end(job, endings.not_set_up(problem))
+            else:
+                self._advance(job)
+
+    def _end(self, job: Entry, ending: Status) -> None:
+        end_attempt(job, ending)
+        job.false_starts = 0
+        self._advance(job)
+
+    def _forget(self, id: str) -> None:
+        if id not in self._jobs or self._jobs[id].record.spec.notify:
+            self.outbox.post(id)
+        with contextlib.suppress(OSError):
+            discard(self._home.ticket(id))
+        if job := self._jobs.pop(id, None):
+            self._stagers.withdraw(job)
+        self._deadlines.pop(id, None)
+        self._cramped.pop(id, None)
+        self._ended.append(id)
+        self._changed(id)
+
+
+def end_attempt(job: Entry, ending: Status) -> None:
+    """End an attempt that no runner will speak for."""
+    status = endings.of_attempt(ending, job.progress.attempt, job.progress.usage)
+    spec, most = job.record.spec, job.pool.memory // job.nodes_here
+    retry = retry_with(spec, job.progress.resources(spec), status, most)
+    if job.folder.cancelled():
+        retry = None
+    if retry is None and os.path.isdir(job.folder / WORK):
+        _close_directory(job)
+    _record(job.folder, job.progress, ending, retry)
+
+
+def _close_directory(job: Entry) -> None:
+    """Do for a job's files what its runner would have done at its end."""
+    from farside.node.workdir.ending import close_directory
+    from farside.state.log_frames import note
+
+    home = os.path.dirname(os.path.dirname(job.folder.path))
+    for remark in close_directory(home, job.folder, succeeded=False):
+        with contextlib.suppress(OSError):
+            append(job.folder / in_attempt(job.progress.attempt, OUTPUT), note(remark))
+
+
+def _record(folder: JobFolder, progress: Progress, ending: Status, retry: Options | None) -> None:
+    folder.make(in_attempt(progress.attempt))
+    folder.end(AGENT_EVENTS, endings.of_attempt(ending, progress.attempt, progress.usage), retry)

@@ -1,0 +1,147 @@
+"""The agent's warm interpreters: their runners, and how long each is kept."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import socket
+import time
+from collections.abc import Mapping, Sequence
+
+from farside.model.record import Record
+from farside.node.agent.forkserver_key import Recipe
+from farside.node.agent.forkserver_process import Spawned
+from farside.state.files import json_line
+from farside.state.home import Home
+
+MOST = 4
+_SPARE_RUNNERS = 2
+
+
+def _send(control: socket.socket, order: object, handed: socket.socket | None = None) -> None:
+    body = json_line(order)
+    descriptors = [handed.fileno()] if handed else []
+    with contextlib.suppress(ConnectionError):  # What was handed closes, and the agent sees that.
+        socket.send_fds(control, [len(body).to_bytes(4, "big") + body], descriptors)
+
+
+class Interpreter:
+    def __init__(self, process: Spawned, recipe: Recipe) -> None:
+        self.process = process
+        self.recipe = recipe
+        self.expires = 0.0
+        self.said = b""
+        self._loaded: set[str] | None = None
+        self._idle: list[socket.socket] = []
+        self._busy: dict[str, socket.socket] = {}
+        self._control = socket.socket(fileno=process.control)
+        self.output = open(process.output, "rb", buffering=0)  # noqa: SIM115
+        os.set_blocking(self.output.fileno(), False)
+
+    def load(self, modules: Sequence[str]) -> None:
+        """Have it import those of `modules` that it has not, for the runners that it forks next."""
+        if self.recipe.warm and (self._loaded is None or not self._loaded.issuperset(modules)):
+            self._loaded = {*(self._loaded or ()), *modules}
+            self._dismiss_runners()
+            path, cores = self.recipe.library_path, self.recipe.cores
+            _send(self._control, {"path": path, "cores": cores, "modules": modules})
+
+    def run(self, job: str, grant: Mapping[str, object], listener: socket.socket) -> None:
+        """Give an attempt to an idle runner, or a new one, which takes over the listener."""
+        if self._idle:
+            runner = self._idle.pop()
+        else:
+            runner, theirs = socket.socketpair()
+            with theirs:
+                _send(self._control, {}, theirs)
+        self._busy[job] = runner
+        _send(runner, {"job": job, "grant": grant, "warm": self.recipe.warm}, listener)
+
+    def take_back(self, job: str, *, reuse: bool) -> None:
+        if (runner := self._busy.pop(job, None)) and reuse:
+            self._idle.append(runner)
+        elif runner:
+            runner.close()
+
+    def shed_runner(self) -> None:
+        if len(self._idle) > _SPARE_RUNNERS:
+            self._idle.pop(0).close()
+
+    def _dismiss_runners(self) -> None:
+        """Each leaves when it has finished the attempt that it may have."""
+        for runner in (*self._idle, *self._busy.values()):
+            runner.close()
+        self._idle, self._busy = [], {}
+
+    def relay(self) -> bool:
+        """Copy what it printed to the agent's log. False once nothing more can come."""
+        data = None if self.output.closed else self.output.read(2**16)
+        if data:
+            self.said = (self.said + data)[-2000:]
+            with contextlib.suppress(OSError):
+                os.write(2, data)
+        return data != b""
+
+    def retire(self) -> None:
+        """It leaves after the orders that it has been sent. Running jobs go on."""
+        self._dismiss_runners()
+        self._control.close()
+
+
+class Interpreters:
+    def __init__(self, home: Home, first: Spawned | None) -> None:
+        self._home = home
+        self._born = time.monotonic()
+        self._first = first  # Started ahead, for the job that the agent was started for.
+        self._kept: dict[Recipe, Interpreter] = {}  # The least recently used comes first.
+        self._retired: list[Interpreter] = []
+        self._habits: dict[str, list[str]] = {}
+        self.fresh: list[Interpreter] = []  # For the server to attend to.
+        self.unsafe: set[Recipe] = set()
+
+    def modules(self, record: Record) -> list[str]:
+        """What to import for a job: what it names, what it used last time, what it asks for."""
+        call = record.call
+        known = [*call.imports, *self._habits.get(call.habit, [])] if call and call.habit else []
+        return list(dict.fromkeys([*known, *record.spec.named_preloads]))
+
+    def learn(self, record: Record, used: list[str]) -> None:
+        if record.call and record.call.habit:
+            self._habits[record.call.habit] = used
+
+    def get(self, recipe: Recipe, keep: float) -> Interpreter:
+        interpreter = self._kept.pop(recipe, None)
+        if interpreter is None:
+            wanted = recipe.process(self._home)
+            process = self._first if self._first and self._first.made_from == wanted else None
+            self._first = None if process else self._first
+            interpreter = Interpreter(process or Spawned(*wanted), recipe)
+            self.fresh.append(interpreter)
+        self._kept[recipe] = interpreter
+        self.keep(interpreter, keep)
+        while len(self._kept) > MOST:
+            self.discard(next(iter(self._kept.values())))
+        return interpreter
+
+    def keep(self, interpreter: Interpreter, seconds: float) -> None:
+        interpreter.expires = max(interpreter.expires, time.monotonic() + seconds)
+
+    def discard(self, interpreter: Interpreter) -> None:
+        if self._kept.get(interpreter.recipe) is interpreter:
+            self._retired.append(self._kept.pop(interpreter.recipe))
+            interpreter.retire()
+
+    def tidy(self) -> None:
+        if self._first and time.monotonic() > self._born + 2:  # Its job needed another, or waits.
+            unused, self._first = Interpreter(self._first, Recipe(())), None
+            unused.retire()
+            unused.output.close()
+            self._retired.append(unused)
+        for interpreter in list(self._kept.values()):
+            interpreter.shed_runner()
+            if interpreter.expires < time.monotonic() or interpreter.process.ended():
+                self.discard(interpreter)
+        self._retired = [old for old in self._retired if not old.process.ended()]
+
+    def __len__(self) -> int:
+        return len(self._kept)

@@ -1,0 +1,225 @@
+"""One machine's queue: it gives jobs their shares, and follows their runners."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import selectors
+import socket
+import time
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from farside.model import endings
+from farside.model.stored import from_values
+from farside.node.agent.allocation import Others, Pool, Share
+from farside.node.agent.base_queue import Intake
+from farside.node.agent.host_claims import Board
+from farside.node.agent.launcher import Launcher, reach_runner
+from farside.node.agent.queue_entry import Ticket
+from farside.node.agent.queued_job import Entry
+from farside.node.agent.scheduler import Admission
+from farside.node.gpus import Gpu, Strangers
+from farside.state.files import discard
+from farside.state.job_folder import UNANSWERED, in_attempt
+
+_POLLING = 0.5
+_LONGEST_REST = 30.0
+
+
+def why_unanswered(id: str) -> str:
+    from farside.node.distributed.rendezvous import ports_of
+
+    ports = ports_of(id.partition(".")[0])
+    return f"It has room, but cannot reach node 0 yet (TCP ports {ports[0]} to {ports[-1]})."
+
+
+class Queue(Intake):
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._admission = Admission()
+        self._launcher = Launcher(self._home, self._interpreters)
+        self._lenders: dict[str, set[str]] = {}  # Running jobs, and the jobs they wait for.
+        self._board: Board | None = None
+        self._strangers = Strangers()
+        self._kept_until: dict[str, float] = {}
+        self._resting: dict[str, float] = {}  # Nodes that did not find node 0, and until when.
+
+    @property
+    def needed(self) -> bool:
+        return bool(self._jobs or self._kept_until)
+
+    def observe(self, id: str, asker: str | None = None, waiting: bool = False) -> str | bool:
+        if (job := self._jobs.get(id)) and asker:
+            if asker == job.parent:  # One look is no wait, but to keep looking is.
+                job.first_polled = min(job.first_polled, time.monotonic())
+                waiting = waiting or time.monotonic() > job.first_polled + _POLLING
+            if waiting and asker != id and self._runs(asker):
+                self._lend(asker, job)
+        return super().observe(id)
+
+    def _presence(self, job: Entry) -> str | bool:
+        if job.node is not None and not job.folder.claimed(job.progress.attempt):
+            if job.record.id in self._resting:
+                return why_unanswered(job.record.id)
+            if job.runner:
+                return endings.FOR_OTHER_NODES
+        return job.runner is not None or self._admission.explain(job.record.id, self._lenders)
+
+    def load(self, pool: Pool, environment: dict[str, str]) -> dict[str, Any]:
+        """How much of a pool is taken, by whom, and how many jobs wait."""
+        self._join(pool)
+        with self._turn(pool.gpus if pool.shared else (), environment):
+            unready = sum(not job.ready and not job.after for job in self._jobs.values())
+            return self._admission.load(pool, unready)
+
+    def _runs(self, id: str | None) -> bool:
+        return id in self._jobs and self._jobs[id].runner is not None
+
+    def _lend(self, lender: str, awaited: Entry) -> None:
+        """The lender's share is now at the service of this job, and of those it must run after."""
+        known, jobs = self._lenders.setdefault(lender, set()), [awaited]
+        for job in jobs:
+            if (id := job.record.id) not in known and id != lender:
+                known.add(id)
+                jobs += [self._jobs[other] for other in job.after if other in self._jobs]
+                if not self._runs(job.parent) and not job.runner:
+                    job.parent = lender
+                    if job.ready:
+                        self._admission.remove(id)
+                        self._admission.add(id, job.arrived, job.need)
+
+    def notice_cancel(self, id: str) -> None:
+        job = self._jobs.get(id)
+        with self._isolated(id):
+            if job and not job.runner:
+                self._advance(job)
+            elif job and job.folder.claim(job.progress.attempt):
+                self._runner_gone(job)  # Its interpreter is still importing; now it cannot start.
+            elif job and job.runner:
+                with contextlib.suppress(OSError):
+                    job.runner.send(b"!", socket.MSG_DONTWAIT)
+
+    def _join(self, pool: Pool) -> None:
+        if pool.board and not self._board:
+            self._board = Board(pool.board, self._home.name, pool.shared)
+
+    @contextlib.contextmanager
+    def _turn(self, cards: tuple[Gpu, ...], environment: Mapping[str, str]) -> Iterator[bool]:
+        """Whether it is ours. Admission then knows what others have, and which cards are busy."""
+        busy = self._strangers.busy(cards, environment) if cards else []
+        with (
+            self._board.turn() if self._board else contextlib.nullcontext(Others([], [])) as others
+        ):
+            if others:
+                self._admission.learn(others, busy)
+            yield others is not None
+            if others and self._board:
+                self._board.publish(self._admission.contenders(self._lenders))
+
+    def _place(self) -> None:
+        self._give_up([id for id, until in self._kept_until.items() if until < time.monotonic()])
+        for id in [id for id, until in self._resting.items() if until < time.monotonic()]:
+            with self._isolated(id):
+                self._advance(self._jobs[id])
+        if not (self._admission.has_waiting or (self._board and self._board.unsettled)):
+            return
+        cards: tuple[Gpu, ...] = ()
+        environment: Mapping[str, str] = {}
+        if first := self._admission.first_for_a_shared_gpu():
+            with self._isolated(first):
+                environment = Ticket.read(self._home.ticket(first)).surroundings.environment
+                cards = self._jobs[first].pool.gpus
+        with self._turn(cards, environment) as ours:
+            while ours and (choice := self._admission.choose(self._lenders)):
+                with self._isolated(choice[0]):
+                    job, share = self._jobs[choice[0]], choice[1]
+                    claim = self._hold(job, share)
+                    self._give_up(self._admission.displaced_by(choice[0]))
+                    self._follow(
+                        job, self._launcher.start(job, {**share._asdict(), "claim": claim})
+                    )
+
+    def _advance(self, job: Entry, seen_to_die: bool = False) -> None:
+        id, folder = job.record.id, job.folder
+        self._join(job.pool)
+        self._resting.pop(id, None)
+        progress = job.progress = folder.progress()
+        if progress.granted and not progress.ended:
+            if not seen_to_die and (runner := reach_runner(self._home, id, progress.attempt)):
+                gpus = tuple(from_values(Gpu, gpu) for gpu in progress.granted["gpus"])
+                self._hold(job, Share(tuple(progress.granted["cores"]), gpus))
+                return self._follow(job, runner)
+            discard(self._home.runner_socket(id, progress.attempt))
+            progress = job.progress = folder.progress()  # It may have ended since the first look.
+        keeps = progress.ended and seen_to_die and job.pool.shared and job.record.spec.keep_warm
+        if keeps:
+            self._admission.keep(id)
+            self._kept_until[id] = time.monotonic() + keeps
+        self._let_go(id)
+        if progress.ended:
+            self._forget(id)
+        elif folder.claimed(progress.attempt):
+            from farside.node.agent.orphans import kill_orphans
+
+            kill_orphans(self._home, id, progress, seen_to_die)
+            message = "Its runner vanished: it was killed, or the machine restarted."
+            cancelled = (not progress.started and folder.verdict()) or endings.cancelled()
+            self._end(job, cancelled if folder.cancelled() else endings.lost(message))
+        elif not folder.cancelled() and (hopeless := self._launcher.hopeless(job)):
+            self._end(job, hopeless)
+        elif not self._prepare(job):
+            pass
+        elif seen_to_die and os.path.exists(folder / in_attempt(progress.attempt, UNANSWERED)):
+            waited = time.time() - job.arrived / 1e9
+            self._resting[id] = time.monotonic() + min(1 + max(0, waited) / 10, _LONGEST_REST)
+        else:
+            self._admission.add(id, job.arrived, job.need)
+        return None
+
+    def _resume(self, job: Entry) -> None:
+        if not job.runner:
+            self._advance(job)
+
+    def _hold(self, job: Entry, share: Share) -> str | None:
+        holding = self._admission.hold(job.record.id, job.arrived, job.need, share)
+        return self._board.claim(holding) if self._board else None
+
+    def _let_go(self, id: str) -> None:
+        if self._admission.remove(id) and self._board and id not in self._kept_until:
+            self._board.release(id)
+            self._strangers.forget()
+
+    def _give_up(self, kept: list[str]) -> None:
+        for id in kept:
+            del self._kept_until[id]
+            self._admission.give_up(id)
+            if self._board:
+                self._board.release(id)
+
+    def _follow(self, job: Entry, runner: socket.socket) -> None:
+        job.runner = runner
+        self._selector.register(runner, selectors.EVENT_READ, lambda: self._runner_gone(job))
+        self._changed(job.record.id)
+
+    def _runner_gone(self, job: Entry) -> None:
+        assert job.runner is not None
+        self._selector.unregister(job.runner)
+        job.runner.close()
+        job.runner, id = None, job.record.id
+        for child in map(self._jobs.get, self._lenders.pop(id, ())):
+            if child and child.watched_by == id:  # A `run` ends with its caller, as a call would.
+                self._cancel(child)
+        with self._isolated(id):
+            self._launcher.finish(job)
+            self._advance(job, seen_to_die=True)
+        self._changed(id)
+
+    def _forget(self, id: str) -> None:
+        self._let_go(id)
+        self._resting.pop(id, None)
+        for lender, awaited in list(self._lenders.items()):
+            awaited.discard(id)
+            if not awaited:
+                del self._lenders[lender]
+        super()._forget(id)

@@ -1,0 +1,122 @@
+"""What running code can ask about its job, and tell it. All of it works outside a job too."""
+
+from __future__ import annotations
+
+import json
+import os
+import signal
+import threading
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from farside.model.limits import LOG
+from farside.model.units import tidy
+from farside.node.machine import usable_cpus, usable_memory
+from farside.state.files import append, stamp
+from farside.state.job_folder import STOPPING
+
+_terminated = False
+
+
+def _on_sigterm(*_: object) -> None:
+    global _terminated
+    _terminated = True
+
+
+def _folder(variable: str, outside: str) -> Path:
+    path = Path(os.environ.get(variable) or outside).absolute()
+    path.mkdir(parents=True, exist_ok=True)
+    return path
+
+
+@dataclass(frozen=True)
+class Context:
+    """The job that this code runs in. Outside one, `job_id` is None and the rest is the machine."""
+
+    job_id: str | None
+    attempt: int
+    cpus: float
+    memory: int
+    gpus: list[str]
+    rank: int = 0
+    world_size: int = 1
+    node_rank: int = 0
+    nodes: int = 1
+    inputs: Mapping[str, Path] = field(default_factory=dict)
+    local_rank: int = 0
+    role: str = "worker"  # Or "ps".
+    coordinator_address: str | None = None  # HOST:PORT, on rank 0's node, in a distributed job.
+
+    @property
+    def output_dir(self) -> Path:
+        """A folder whose files are kept with the job; `./outputs` outside one."""
+        return _folder("FARSIDE_OUTPUT_DIR", "outputs")
+
+    @property
+    def checkpoint_dir(self) -> Path:
+        """A folder that lasts from one attempt to the next; `./checkpoints` outside a job."""
+        return _folder("FARSIDE_CHECKPOINT_DIR", "checkpoints")
+
+    @property
+    def stopping(self) -> bool:
+        """Whether the job has been told to end.
+
+        Code that asks is trusted to act on the answer: once the main thread has asked, SIGTERM
+        no longer ends the process, which has the grace period to save its work.
+        """
+        if self.job_id is None:
+            return False
+        in_main = threading.current_thread() is threading.main_thread()
+        if in_main and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
+            signal.signal(signal.SIGTERM, _on_sigterm)
+        return _terminated or os.path.exists(f"{os.environ['FARSIDE_ATTEMPT_DIR']}/{STOPPING}")
+
+
+def _forget_handler() -> None:
+    # A pool ends its forked workers with SIGTERM, and would wait for ever on deaf ones.
+    if signal.getsignal(signal.SIGTERM) is _on_sigterm:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+
+os.register_at_fork(after_in_child=_forget_handler)
+
+
+def context() -> Context:
+    """Facts about the current job: its id, attempt, resources and folders."""
+    get = os.environ.get
+    gpus = get("FARSIDE_GPUS", get("CUDA_VISIBLE_DEVICES", ""))
+    launcher = "" if get("TORCHELASTIC_RUN_ID") else "FARSIDE_"  # torchrun numbers its own.
+    return Context(
+        job_id=get("FARSIDE_JOB_ID"),
+        attempt=int(get("FARSIDE_ATTEMPT", 1)),
+        cpus=tidy(float(get("FARSIDE_CPUS") or usable_cpus())),
+        memory=int(get("FARSIDE_MEMORY") or usable_memory()),
+        gpus=gpus.split(",") if gpus else [],
+        rank=int(get(f"{launcher}RANK", 0)),
+        world_size=int(get(f"{launcher}WORLD_SIZE", 1)),
+        local_rank=int(get(f"{launcher}LOCAL_RANK", 0)),
+        node_rank=int(get("FARSIDE_NODE_RANK", 0)),
+        nodes=int(get("FARSIDE_NODES", 1)),
+        role=get("FARSIDE_ROLE", "worker"),
+        coordinator_address=get("FARSIDE_COORDINATOR") or None,
+        inputs={name: Path(at) for name, at in json.loads(get("FARSIDE_INPUTS", "{}")).items()},
+    )
+
+
+def _plain(value: Any) -> object:
+    if hasattr(value, "tolist"):  # The scalars and arrays of NumPy, PyTorch and JAX.
+        return value.tolist()
+    raise TypeError(f"report() takes numbers, text and lists of them, not {type(value).__name__}.")
+
+
+def report(**metrics: object) -> None:
+    """Record metrics, such as `report(step=3, loss=0.2)`. Outside a job they are only checked."""
+    if os.environ.get("FARSIDE_COORDINATOR"):
+        metrics.setdefault("rank", context().rank)
+    line = json.dumps(metrics, default=_plain).encode() + b"\n"
+    if path := os.environ.get("FARSIDE_METRICS_FILE"):
+        size = (stamp(path) or (0, 0, 0))[2]
+        if size < int(os.environ.get("FARSIDE_MAX_LOG_SIZE", LOG)):  # The runner says when not.
+            append(path, line)

@@ -1,0 +1,59 @@
+"""How much of this machine the current process may use."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+import sys
+from functools import cache
+
+from farside.model.units import tidy
+from farside.node.isolation.cgroup import own_cgroup
+
+LINUX = sys.platform == "linux"
+
+
+def usable_cores() -> list[int]:
+    if hasattr(os, "sched_getaffinity"):
+        return sorted(os.sched_getaffinity(0))
+    return list(range(all_cpus()))
+
+
+@cache
+def _cpu_quota() -> float:
+    cgroup = own_cgroup("cpu")
+    return (cgroup and cgroup.cpu_quota()) or math.inf
+
+
+def usable_cpus() -> float:
+    """The usable cores, or the CPU quota of a container if that is less."""
+    return tidy(min(len(usable_cores()), _cpu_quota()))
+
+
+@cache
+def usable_memory() -> int:
+    """The machine's memory, or the limit of a container if that is less."""
+    cgroup = own_cgroup("memory")
+    return min(all_memory(), (cgroup and cgroup.memory_limit()) or all_memory())
+
+
+def all_cpus() -> int:
+    return os.sysconf("SC_NPROCESSORS_ONLN")
+
+
+def all_memory() -> int:
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
+def find_python(version: str) -> str | None:
+    """A working Python of a version such as 3.11, from the PATH."""
+    import subprocess
+
+    ask = "import sys; print('%d.%d' % sys.version_info[:2], sys._base_executable)"
+    for name in (f"python{version}", "python3", "python"):
+        with contextlib.suppress(OSError):
+            said = subprocess.run([name, "-ISc", ask], capture_output=True, errors="replace").stdout
+            if said.startswith(f"{version} "):
+                return os.path.realpath(said.partition(" ")[2].strip())
+    return None

@@ -1,0 +1,1 @@
+"""Supervises one attempt: its process, output, limits and ending."""

@@ -1,0 +1,100 @@
+"""A copy of a job's project. It holds each file under its full path."""
+
+from __future__ import annotations
+
+import os
+import shutil
+from collections.abc import Iterable
+from typing import Any
+
+from farside.model.record import Code
+from farside.state.digests import sound
+from farside.state.files import discard, read_json, remove_tree, within
+
+
+def _snapshot_folders(code: Code, blobs: str) -> dict[str, dict[str, Any]]:
+    folders = read_json(sound(f"{blobs}/{code.snapshot}"))["folders"]
+    return {os.path.normpath(os.path.join(code.root, name)): folders[name] for name in folders}
+
+
+def _files_in(folders: dict[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:
+    return {f"{path}/{name}": entry for path in folders for name, entry in folders[path].items()}
+
+
+def snapshot_files(code: Code, blobs: str) -> dict[str, dict[str, Any]]:
+    """The entries of a snapshot, by the paths that they had."""
+    return _files_in(_snapshot_folders(code, blobs))
+
+
+def outermost(folders: Iterable[str]) -> list[str]:
+    """Those that lie in none of the others."""
+    tops: list[str] = []
+    for folder in sorted(set(folders), key=len):
+        if not any(within(folder, top) for top in tops):
+            tops.append(folder)
+    return tops
+
+
+def build_context(dockerfile: str, cwd: str) -> str:
+    """As in `docker build -f docker/Dockerfile .`, unless the file lies elsewhere."""
+    return cwd if within(dockerfile, cwd) else os.path.dirname(dockerfile)
+
+
+class Copy:
+    """A snapshot, and the folder `path` to unpack it in. Its files get the time `mtime`."""
+
+    def __init__(self, code: Code, blobs: str, path: str, mtime: int) -> None:
+        self.path = path
+        self._blobs = blobs
+        self._mtime = mtime
+        folders = _snapshot_folders(code, blobs)
+        self._files = _files_in(folders)
+        within_project = (folder for folder in folders if within(folder, code.root))
+        self._folders = {code.root, *within_project, *map(os.path.dirname, self._files)}
+        self.tops = outermost(self._folders)
+
+    def unpack(self) -> None:
+        for folder in self._folders:
+            os.makedirs(self.path + folder, exist_ok=True)
+        for name, entry in self._files.items():
+            if "link" in entry:
+                discard(self.path + name)
+                os.symlink(entry["link"], self.path + name)
+            else:
+                shutil.copyfile(sound(f"{self._blobs}/{entry['sha256']}"), self.path + name)
+                if entry["executable"]:
+                    os.chmod(self.path + name, 0o755)
+            os.utime(self.path + name, (self._mtime,) * 2, follow_symlinks=False)
+
+    def has(self, name: str) -> bool:
+        return name in self._files
+
+    def digests(self) -> dict[str, str]:
+        return {name: entry["sha256"] for name, entry in self._files.items() if "sha256" in entry}
+
+    def links_to_outer_folders(self) -> dict[str, str]:
+        """Where each link that leads to a folder outside the project led on the submitter."""
+        return {name: entry["folder"] for name, entry in self._files.items() if "folder" in entry}
+
+    def make_folder(self, name: str) -> None:
+        """Make a real folder, in the place of any link or file on the way to it."""
+        place = self.path
+        for part in name.strip("/").split("/"):
+            place += f"/{part}"
+            if os.path.islink(place) or os.path.isfile(place):
+                os.unlink(place)
+            os.makedirs(place, exist_ok=True)
+
+    def make_mount_point(self, name: str, *, is_folder: bool) -> None:
+        if is_folder:
+            self.make_folder(name)
+            return
+        self.make_folder(os.path.dirname(name))
+        remove_tree(self.path + name)
+        open(self.path + name, "xb").close()
+
+    def link(self, name: str, source: str) -> None:
+        """Put a link to `source` in the place of whatever the copy has at `name`."""
+        self.make_folder(os.path.dirname(name))
+        remove_tree(self.path + name)
+        os.symlink(source, self.path + name)

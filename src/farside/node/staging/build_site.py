@@ -1,0 +1,144 @@
+"""Where an environment is built: in the very place where its Python lives."""
+
+from __future__ import annotations
+
+import contextlib
+import glob
+import json
+import os
+import platform
+import subprocess
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cache
+from typing import NamedTuple, Protocol
+
+from farside.model.attachments import Mount
+from farside.model.errors import TargetError
+from farside.model.interpreter import Python
+from farside.node.machine import find_python
+from farside.node.staging.uv import own_uv
+from farside.state.build_once import once
+from farside.state.home import HOST, Home
+from farside.state.staging_spec import Staged
+
+# Prints the fields of a `Python`. It must run on any Python 3, if only to be refused by version.
+PROBE = """
+import json, os, platform, site, sys
+try:
+    from importlib.metadata import distributions
+except ImportError:
+    distributions = lambda path: []
+sites = [folder for folder in site.getsitepackages() if os.path.isdir(folder)]
+fields = "Name", "Version", "Provides-Extra", "Requires-Dist"
+found = (dist.metadata for dist in distributions(path=sites))
+installed = ["".join("%s: %s\\n" % (f, v) for f in fields for v in m.get_all(f, ())) for m in found]
+glibc = platform.libc_ver()[0] == "glibc"
+system = "-unknown-linux-" + ("gnu" if glibc else "musl") if sys.platform == "linux" else ""
+version = "%d.%d" % sys.version_info[:2]
+print(json.dumps([sys.executable, version, platform.machine() + system, sites, installed]))
+"""
+
+
+def probed(printed: str) -> Python:
+    return Python(*json.loads(printed.strip().rpartition("\n")[2]))
+
+
+class Command(NamedTuple):
+    words: Sequence[str]
+    variables: Mapping[str, str]
+    writes: Sequence[str] = ()  # Paths of this machine that it must be able to reach.
+    reads: Sequence[str] = ()
+
+    @property
+    def mounts(self) -> list[Mount]:
+        """For a container to reach those."""
+        read_only = [Mount(path, path, True) for path in dict.fromkeys(self.reads)]
+        return [*(Mount(path, path) for path in self.writes), *read_only]
+
+
+class Place(Protocol):
+    title: str
+    identity: str  # Differs wherever an environment built here could not be used.
+
+    def python(self) -> Python | None: ...
+
+    def staged(self) -> Staged:
+        """What a job needs to know of it, beyond its Python."""
+
+    def uv(self) -> str:
+        """A uv on this machine that can run there."""
+
+    def run(self, command: Command, hear: Callable[[str], None]) -> int:
+        """Returns its exit status, having given `hear` each line that it printed."""
+
+
+@contextlib.contextmanager
+def started(words: Sequence[str], **options: object) -> Iterator[subprocess.Popen[bytes]]:
+    """A process that is ended if the block is left by an exception."""
+    with subprocess.Popen(words, stdin=subprocess.DEVNULL, **options) as process:  # type: ignore[call-overload]
+        try:
+            yield process
+        except BaseException:
+            process.kill()
+            raise
+
+
+def run_here(
+    words: Sequence[str], variables: Mapping[str, str], hear: Callable[[str], None]
+) -> int:
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    with started(words, env=variables, **pipes) as process:
+        for line in process.stdout or ():
+            hear(line.decode(errors="replace").rstrip())
+    return process.returncode
+
+
+def python_of_version(version: str, home: Home, uv: str | None) -> str | None:
+    """One of this machine's; else, if given a uv, one that it fetches."""
+    if found := find_python(version):
+        return found
+    if not uv:
+        return None
+
+    def fetch(folder: str) -> None:
+        words = [uv, "python", "install", "--no-bin", f"--install-dir={folder}", version]
+        if (reply := subprocess.run(words, capture_output=True, errors="replace")).returncode:
+            cause = reply.stderr.strip().rpartition("\n")[2].rpartition(": ")[2]
+            raise TargetError(
+                f"{HOST} has no Python {version}, and could not download one ({cause}); put one on "
+                "its PATH with the target's `setup`, or name another in its `python`."
+            )
+
+    folder = once(f"{home.path}/tools/python-{version}-{platform.machine()}", fetch)
+    return glob.glob(f"{glob.escape(folder)}/*-{version}.*/bin/python{version}")[0]
+
+
+class Host:
+    """A Python of this machine. A `bare` one is taken to have no packages."""
+
+    def __init__(self, executable: str, uv: str | None = None, *, bare: bool = False) -> None:
+        self.title = self.identity = executable
+        self.python = cache(self._probe)
+        self.bare = bare
+        self._uv = uv
+
+    def staged(self) -> Staged:
+        return Staged()
+
+    def _probe(self) -> Python:
+        try:
+            reply = subprocess.run([self.title, "-I", "-c", PROBE], capture_output=True, check=True)
+        except (OSError, subprocess.CalledProcessError) as problem:
+            cause = getattr(problem, "strerror", None) or "it is not a working Python 3"
+            raise TargetError(
+                f"The target's `python`, {self.title}, cannot run: {cause}."
+            ) from None
+        found = probed(reply.stdout.decode())
+        return found._replace(sites=[], installed=[]) if self.bare else found
+
+    def uv(self) -> str:
+        return self._uv or own_uv()
+
+    def run(self, command: Command, hear: Callable[[str], None]) -> int:
+        inherited = {n: value for n, value in os.environ.items() if not n.startswith("UV_")}
+        return run_here(command.words, {**inherited, **command.variables}, hear)

@@ -1,0 +1,1 @@
+"""Fetches a job's inputs, with a module for each kind of source."""

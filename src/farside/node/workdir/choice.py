@@ -1,0 +1,35 @@
+"""Chooses where a local job runs: in the user's own folder, or in a directory of its own."""
+
+from __future__ import annotations
+
+import contextlib
+
+from farside.model.attachments import RESUMED
+from farside.model.errors import Error
+from farside.node.runner.launch import Launch
+from farside.node.workdir.frozen import changes_since_submit
+from farside.state.job_folder import WORK
+
+
+def choose_directory(launch: Launch) -> None:
+    """Create the job's `work/` if it needs one. It then has that in all later attempts too."""
+    if launch.record.code.copied:
+        return
+    is_needed = True
+    with contextlib.suppress(Error, OSError, KeyError):  # Laying it out then says what is wrong.
+        is_needed = _needs_own_directory(launch)
+    if is_needed:
+        launch.folder.make(WORK)
+
+
+def _needs_own_directory(launch: Launch) -> bool:
+    spec = launch.record.spec
+    if spec.outputs or spec.inputs.keys() - {RESUMED}:
+        return True
+    if spec.resume_from:
+        from farside.node.workdir.seeding import find_seed
+
+        with contextlib.suppress(OSError):
+            if (seed := find_seed(launch)) and seed.has_work:
+                return True
+    return bool(changes_since_submit(launch).edited)

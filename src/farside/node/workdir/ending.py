@@ -1,0 +1,87 @@
+"""What becomes of a job's own directory once no attempt is to follow."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import stat
+from collections.abc import Iterator
+
+from farside.model.errors import Error
+from farside.model.patterns import Patterns
+from farside.model.record import Record
+from farside.model.units import count_of
+from farside.node.workdir.baseline import BASELINE, Baseline, is_laid_out, walk
+from farside.node.workdir.inputs import evict_damaged
+from farside.node.workdir.local_ending import LocalEnding
+from farside.node.workdir.scan import list_files
+from farside.node.workdir.view import FileView
+from farside.state.files import (
+    remove_tree,
+    write_json,
+)
+from farside.state.job_folder import DELETED, HAS_GUESTS, PASSING, WORK, JobFolder
+
+
+def close_directory(home: str, folder: JobFolder, *, succeeded: bool) -> Iterator[str]:
+    """Put a local job's files in place, and clear away what the job did not write.
+
+    Yields sentences for the job's log. Safe to repeat.
+    """
+    work = folder / WORK
+    if not is_laid_out(work):
+        return
+    try:
+        record = folder.record()
+        if record.spec.inputs:
+            evict_damaged(home, work)
+        if not record.code.copied:
+            yield from LocalEnding(home, folder, record, succeeded).run()
+        view = FileView.of(record, list_files(folder))
+        if record.code.copied and (deleted := view.removed_outputs()):
+            names = [f"{WORK}{record.cwd}/{path}" for path in deleted]
+            write_json(folder / DELETED, {"names": names})
+        yield from _remarks(record, view)
+    except (Error, OSError) as problem:
+        yield (
+            f"Its files could not all be put in place ({problem}); "
+            f"`farside get {os.path.basename(folder.path)} --all` fetches them."
+        )
+    # A machine that passes keeps them for its last save, and jobs that this one submitted use them.
+    if not os.path.exists(folder / PASSING) and not os.path.exists(folder / HAS_GUESTS):
+        prune(work)
+
+
+def _remarks(record: Record, view: FileView) -> Iterator[str]:
+    outputs = view.outputs()
+    for pattern in record.spec.outputs:
+        if not any(map(Patterns([pattern]).match, outputs)):
+            yield f"The outputs pattern {pattern!r} matched no file that the job wrote."
+    named = view.named()
+    for path in sorted(named.keys() & view.output_dir.keys()):
+        if named[path] != view.output_dir[path]:
+            yield f"The output folder has a {path!r} too, and that one is the output."
+    others = [path for path in view.work if path not in named]
+    if others and record.code.copied:
+        shown = ", ".join(others[:3] if len(others) <= 3 else [*others[:3], "…"])
+        yield (
+            f"The job wrote {count_of(len(others), 'file')} that `outputs` does not name "
+            f"({shown}); `farside get {record.id} --all` fetches them."
+        )
+
+
+def prune(work: str) -> None:
+    """Delete what the job did not write. With the baseline gone, all that is left is the job's."""
+    if not is_laid_out(work):
+        return
+    with contextlib.suppress(Error, OSError):  # What cannot be deleted stays in the baseline.
+        baseline = Baseline.read(work)
+        for path, found in walk(work):
+            if path != f"/{BASELINE}" and baseline.is_untouched(work, path, found):
+                (os.rmdir if stat.S_ISDIR(found.st_mode) else os.unlink)(work + path)
+        for folder, subfolders, _ in os.walk(work, topdown=False):
+            if "__pycache__" in subfolders:
+                remove_tree(f"{folder}/__pycache__")
+            with contextlib.suppress(OSError):
+                os.rmdir(folder)
+        os.unlink(f"{work}/{BASELINE}")

@@ -1,0 +1,103 @@
+"""Makes a job's working directory. That is done once: later attempts find it as it was left."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Callable
+
+from farside.model.attachments import RESUMED, Mount
+from farside.model.patterns import fixed_folder
+from farside.node.isolation.mounts import mounts_of
+from farside.node.runner.launch import Launch
+from farside.node.runner.project_copy import Copy
+from farside.node.workdir.baseline import Baseline, is_laid_out
+from farside.node.workdir.inputs import InputLayout
+from farside.node.workdir.linked import LinkedTree
+from farside.node.workdir.seeding import Seed, find_seed, plant
+from farside.state.files import append, remove_tree, within
+from farside.state.job_folder import CHECKPOINT, OUTPUTS, RESTORED, SEEDED, WORK
+
+
+def lay_out(launch: Launch) -> None:
+    """Make the job's folders ready for an attempt. Safe to repeat, also after a crash."""
+    for area in (OUTPUTS, CHECKPOINT):
+        launch.kept.make(area)
+    if launch.shared or is_laid_out(launch.work):
+        return
+    seed = None if os.path.exists(launch.folder / SEEDED) else find_seed(launch)
+    if launch.has_own_directory:
+        _make_directory(launch, seed)
+    elif seed:
+        plant(launch, seed, "", lambda folder: None)
+    if seed:
+        remove_tree(launch.folder / RESTORED)
+        append(launch.folder / SEEDED, b"")
+
+
+def _make_directory(launch: Launch, seed: Seed | None) -> None:
+    draft = launch.file(f"{WORK}-{os.urandom(4).hex()}")
+    os.makedirs(draft)
+    try:
+        if launch.record.code.copied:
+            copy = Copy(launch.record.code, launch.blobs, draft, int(launch.record.submitted) - 1)
+            make_folder: Callable[[str], None] = copy.make_folder
+            digests = _unpack(launch, copy)
+        else:
+            tree = LinkedTree(launch, draft)
+            make_folder = tree.make_folder
+            digests = tree.build()
+        for name in launch.staged.inputs.keys() - {RESUMED}:
+            make_folder(os.path.dirname(launch.place(name)))
+            remove_tree(draft + launch.place(name))
+            InputLayout(launch, name, draft + launch.place(name)).build()
+        if launch.record.code.copied:
+            _attach_mounts(launch, copy)
+        Baseline.take(draft, digests).write(draft)
+        if seed:
+            plant(launch, seed, draft, make_folder)
+        try:
+            os.rename(draft, launch.work)
+        except OSError:
+            if not is_laid_out(launch.work):  # Else another runner was first.
+                raise
+    finally:
+        with contextlib.suppress(OSError):
+            remove_tree(draft)
+
+
+def _unpack(launch: Launch, copy: Copy) -> dict[str, str]:
+    """Write the project's files, and return their digests."""
+    copy.unpack()
+    copy.make_folder(launch.record.cwd)  # Even if git ignores it.
+    named = [launch.place(pattern) for pattern in launch.record.spec.outputs]
+    for link, target in copy.links_to_outer_folders().items():
+        holds_outputs = any(within(path, link) for path in named)
+        if holds_outputs or not _is_reachable(launch, target):
+            copy.make_folder(link)
+        elif not launch.contained:
+            copy.link(link, target)
+    for pattern in launch.record.spec.outputs:
+        folder = launch.place(fixed_folder(pattern))
+        real = os.path.realpath(copy.path + folder)
+        if not (os.path.isdir(real) and within(real, os.path.realpath(copy.path))):
+            copy.make_folder(folder)
+    return copy.digests()
+
+
+def _is_reachable(launch: Launch, folder: str) -> bool:
+    """Whether the job will find a folder of the submitter's at the same path."""
+    if not launch.contained:
+        return os.path.isdir(folder)
+    return any(within(folder, mount.target) for mount in mounts_of(launch))
+
+
+def _attach_mounts(launch: Launch, copy: Copy) -> None:
+    if launch.contained:  # The daemon would make mount points that are root's.
+        for source, target, _ in mounts_of(launch):
+            if target not in copy.tops and any(within(target, top) for top in copy.tops):
+                copy.make_mount_point(target, is_folder=os.path.isdir(source))
+        return
+    for source, target, _ in map(Mount.of, launch.record.spec.mounts.items()):
+        name = os.path.basename(source.rstrip("/")) if target == source else target
+        copy.link(launch.place(name), source)

@@ -1,0 +1,284 @@
+"""A local job's own directory: its frozen files, and links to the rest of the user's folder."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import os
+import re
+import shutil
+import subprocess
+from collections.abc import Iterator
+
+from farside.model.patterns import Patterns, fixed_folder
+from farside.model.units import GIB, MIB
+from farside.node.runner.launch import Launch
+from farside.node.workdir.frozen import changes_since_submit, frozen_digests
+from farside.node.workdir.in_place import is_tool_folder
+from farside.node.workdir.manifest import SQLITE_SUFFIXES
+from farside.node.workdir.write_log import statements_of
+from farside.state.digests import sound
+from farside.state.files import clone, remove_tree, within
+
+_LEVELS_ABOVE = 3  # Of the project, so that `../data` is found.
+_MOST_LINKS_ABOVE = 5000  # In each of those folders.
+# A top-level folder that would take more links than are left is linked as a whole.
+_LINKS_FOR_REAL_FOLDERS = 100_000
+_LINKS_FOR_OUTPUTS = 20_000
+_LINKS_FOR_THE_REST = 2000
+# Of the existing files that `outputs` names, the newest are copied: a script overwrites those.
+_COPIED_OUTPUTS = 4 * GIB
+_ALWAYS_COPIED = 3
+# These would take a link for the file itself, so what they are given is copied.
+_LINK_KEEPERS = re.compile(
+    r"(?:^|[\s(`\"'])(?:cp|mv|tar|rsync|find|grep|gzip|bzip2|xz|zstd|sed -i)\s(.*)"
+)
+_COPIED_FOR_TOOLS = 4 * GIB
+_COPIED_FOR_GIT = 100 * MIB
+_MOST_TRACKED = 5000
+
+Listings = dict[str, list[os.DirEntry[str]]]  # By folder, each before those below it.
+
+
+class LinkedTree:
+    """Builds the directory in `draft`, where each of the user's paths lies under its full path."""
+
+    def __init__(self, launch: Launch, draft: str) -> None:
+        self._launch = launch
+        self._draft = draft
+        self._root = launch.record.code.root
+        self._cwd = launch.record.cwd
+        self._outputs = Patterns(launch.record.spec.outputs)
+        self._subfolders: dict[str, list[str]] = {}  # Of each folder that is a real one here.
+        self._files: set[str] = set()  # Those that are links here.
+        self._own_links: list[str] = []  # The user's links within the project.
+
+    def build(self) -> dict[str, str]:
+        """Lay it out, and return the digests of its frozen files."""
+        sound(f"{self._launch.blobs}/{self._launch.record.code.snapshot}")
+        for start in (self._root, self._cwd):
+            self._link_above(start)
+            if start not in self._subfolders:
+                self._replace_by_links(start, _entries(start))
+        for pattern in self._launch.record.spec.outputs:
+            folder = os.path.normpath(f"{self._cwd}/{fixed_folder(pattern)}")
+            self.make_folder(folder)
+            if os.path.isdir(named := os.path.normpath(f"{self._cwd}/{pattern}")):
+                self.make_folder(named)
+        tracked = self._tracked_by_git()
+        for folder in set(map(os.path.dirname, [*frozen_digests(self._launch), *tracked])):
+            self.make_folder(folder)
+        self._expand_top_folders()
+        self._copy_outputs()
+        self._copy_for_tools()
+        for path in tracked & self._files:
+            self._replace_by_copy(path)
+        return self._copy_frozen()
+
+    def make_folder(self, folder: str) -> None:
+        """Make a folder and those above it real ones, with a link for each of their entries."""
+        if folder == "/":
+            return
+        self.make_folder(os.path.dirname(folder))
+        own = self._draft + folder
+        if os.path.islink(own) or not os.path.isdir(own):
+            self._replace_by_links(folder, _entries(folder))
+
+    def _link_above(self, start: str) -> None:
+        above = []
+        while start != "/":
+            start = os.path.dirname(start)
+            above.append(start)
+        for level, folder in reversed(list(enumerate(above))):
+            if folder not in self._subfolders:
+                is_linked = level < _LEVELS_ABOVE or within(folder, self._root)
+                entries = _entries(folder, _MOST_LINKS_ABOVE) if is_linked else []
+                self._replace_by_links(folder, entries)
+
+    def _replace_by_links(self, folder: str, entries: list[os.DirEntry[str]]) -> None:
+        own = self._draft + folder
+        if folder != "/":
+            remove_tree(own)
+            os.mkdir(own)
+        self._subfolders[folder] = []
+        for entry in entries:
+            if entry.name == "__pycache__":
+                continue
+            if self._is_own_link(entry):
+                os.symlink(os.readlink(entry.path), self._draft + entry.path)  # As `last.ckpt` is.
+                self._own_links.append(entry.path)
+                continue
+            os.symlink(entry.path, self._draft + entry.path)
+            with contextlib.suppress(OSError):
+                if entry.is_dir():
+                    self._subfolders[folder].append(entry.path)
+                elif entry.is_file():
+                    self._files.add(entry.path)
+
+    def _expand_top_folders(self) -> None:
+        """Make each real throughout or not at all, since `os.walk` enters no link on its way."""
+        left = {
+            "real": _LINKS_FOR_REAL_FOLDERS,
+            "outputs": _LINKS_FOR_OUTPUTS,
+            "other": _LINKS_FOR_THE_REST,
+        }
+        for top in sorted(self._top_folders()):
+            if top in self._subfolders:
+                kind = "real"
+            elif not self._may_be_real(top):
+                continue
+            else:
+                kind = "outputs" if self._may_hold_outputs(top) else "other"
+            listings = self._list_tree(top, left[kind])
+            left[kind] -= sum(map(len, listings.values()))
+            self._make_real(listings)
+
+    def _top_folders(self) -> Iterator[str]:
+        """The subfolders of the project, of the working directory and of those between them."""
+        way = {self._root, self._cwd}
+        way.update(f for f in self._subfolders if within(f, self._root) and within(self._cwd, f))
+        for folder in way:
+            yield from set(self._subfolders[folder]) - way
+
+    def _list_tree(self, top: str, links: int) -> Listings:
+        """List the folders from `top` down that are not yet real. Empty if `links` will not do."""
+        listings = {}
+        pending = [top]
+        while pending:
+            folder = pending.pop()
+            if folder in self._subfolders:
+                below = self._subfolders[folder]
+            else:
+                listings[folder] = _entries(folder, links + 1)
+                links -= len(listings[folder])
+                if links < 0:
+                    return {}
+                below = [entry.path for entry in listings[folder] if self._is_subfolder(entry)]
+            pending.extend(f for f in below if f in self._subfolders or self._may_be_real(f))
+        return listings
+
+    def _make_real(self, listings: Listings) -> None:
+        for folder, entries in listings.items():
+            self._replace_by_links(folder, entries)
+
+    def _is_own_link(self, entry: os.DirEntry[str]) -> bool:
+        return entry.is_symlink() and within(os.path.realpath(entry.path), self._root)
+
+    def _is_subfolder(self, entry: os.DirEntry[str]) -> bool:
+        with contextlib.suppress(OSError):
+            return entry.is_dir() and entry.name != "__pycache__" and not self._is_own_link(entry)
+        return False
+
+    def _may_be_real(self, folder: str) -> bool:
+        if folder == self._launch.home or is_tool_folder(folder):
+            return False
+        # A link of the user's may lead to a larger disk, where the job should go on writing.
+        return not os.path.islink(folder) or self._may_hold_outputs(folder)
+
+    def _may_hold_outputs(self, folder: str) -> bool:
+        if not within(folder, self._cwd):
+            return False
+        return self._outputs.may_match_below(os.path.relpath(folder, self._cwd))
+
+    def _is_output(self, path: str) -> bool:
+        return within(path, self._cwd) and self._outputs.match(os.path.relpath(path, self._cwd))
+
+    def _copy_outputs(self) -> None:
+        """Give the job its own copies of files that it may overwrite, or resume from."""
+        if not self._outputs:
+            return
+        paths = {path for path in self._files if self._is_output(path)}
+        for link in filter(self._is_output, list(self._own_links)):
+            if os.path.isfile(target := os.path.realpath(link)):
+                self.make_folder(os.path.dirname(target))
+                paths.add(target)
+        found = _statuses(paths)
+        newest_first = sorted(found, key=lambda path: -found[path].st_mtime_ns)
+        copied = 0
+        room = shutil.disk_usage(self._draft).free // 2
+        for number, path in enumerate(newest_first):
+            limit = room if number < _ALWAYS_COPIED else min(room, _COPIED_OUTPUTS)
+            if copied + found[path].st_size <= limit:
+                copied += found[path].st_size
+                self._replace_by_copy(path)
+
+    def _copy_for_tools(self) -> None:
+        """Give the job its own copies of what its command copies, archives or searches."""
+        room = min(_COPIED_FOR_TOOLS, shutil.disk_usage(self._draft).free // 2)
+        for top in sorted(set(self._given_to_tools())):
+            is_folder = os.path.isdir(top)
+            listings = self._list_tree(top, _LINKS_FOR_OUTPUTS) if is_folder else {}
+            paths = {entry.path for entries in listings.values() for entry in entries}
+            paths.update(path for path in self._files if within(path, top))
+            size = sum(found.st_size for found in _statuses(paths).values())
+            if size <= room:
+                room -= size
+                self._make_real(listings)
+                for path in paths & self._files:
+                    self._replace_by_copy(path)
+
+    def _given_to_tools(self) -> Iterator[str]:
+        for statement in statements_of(self._launch):
+            if given := _LINK_KEEPERS.search(statement):
+                for word in re.findall(r"[\w./-]+", given[1]):
+                    path = os.path.normpath(os.path.join(self._cwd, word))
+                    is_laid_out = os.path.dirname(path) in self._subfolders
+                    if is_laid_out and within(path, self._root) and self._may_be_real(path):
+                        yield path
+
+    def _tracked_by_git(self) -> set[str]:
+        """The files that git would see as changed if they were links, unless they are too many."""
+        if not os.path.exists(f"{self._root}/.git") or not shutil.which("git"):
+            return set()
+        listed = subprocess.run(["git", "ls-files", "-z"], cwd=self._root, capture_output=True)
+        paths = {f"{self._root}/{name}" for name in os.fsdecode(listed.stdout).split("\0") if name}
+        # Jobs that run side by side may share a database, as Optuna's do.
+        paths = {path for path in paths if not path.endswith((".db", ".sqlite", ".sqlite3"))}
+        paths -= frozen_digests(self._launch).keys()
+        if len(paths) > _MOST_TRACKED:
+            return set()
+        found = _statuses(paths)
+        size = sum(status.st_size for status in found.values())
+        return set(found) if size <= _COPIED_FOR_GIT else set()
+
+    def _replace_by_copy(self, path: str) -> None:
+        """A database is copied with its log."""
+        for each in (path, *self._files.intersection(path + end for end in SQLITE_SUFFIXES)):
+            if os.access(each, os.R_OK):
+                remove_tree(self._draft + each)
+                self._files.discard(each)
+                with contextlib.suppress(FileNotFoundError):
+                    clone(each, self._draft + each)
+
+    def _copy_frozen(self) -> dict[str, str]:
+        changes = changes_since_submit(self._launch)
+        digests = dict(frozen_digests(self._launch))
+        for path in changes.upstream:
+            del digests[path]
+        for path, digest in digests.items():
+            own = self._draft + path
+            remove_tree(own)
+            shutil.copyfile(sound(f"{self._launch.blobs}/{digest}"), own)
+            try:
+                shutil.copystat(path, own)  # So that `make` builds nothing anew.
+            except OSError:
+                os.chmod(own, 0o755)
+            if path in changes.edited:
+                os.utime(own, (self._launch.record.submitted - 1,) * 2)
+        return digests
+
+
+def _statuses(paths: set[str]) -> dict[str, os.stat_result]:
+    found = {}
+    for path in paths:
+        with contextlib.suppress(OSError):
+            found[path] = os.stat(path)
+    return found
+
+
+def _entries(folder: str, most: int | None = None) -> list[os.DirEntry[str]]:
+    try:
+        with os.scandir(folder) as listing:
+            return list(itertools.islice(listing, most))
+    except OSError:  # It is not there, or not ours to list.
+        return []

@@ -1,0 +1,86 @@
+"""Finds the files that a job is writing, and notes those that it was writing when it was killed."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import time
+from typing import NamedTuple
+
+from farside.node.runner.processes import all_pids, read_proc
+from farside.node.workdir.manifest import AREAS, area_of, is_log
+from farside.state.files import append, discard, json_line, json_lines, read_bytes
+from farside.state.job_folder import TORN, WORK, JobFolder
+
+
+class Kill(NamedTuple):
+    """How an attempt was killed."""
+
+    time_ns: int
+    out_of_memory: bool
+    open_files: list[str]
+
+
+def open_for_writing(folder: JobFolder) -> dict[str, bool]:
+    """By the name of each such file of a job's folder, whether it is only appended to."""
+    top = os.path.realpath(folder.path)
+    found: dict[str, bool] = {}
+    for pid in all_pids():
+        try:
+            descriptors = os.listdir(f"/proc/{pid}/fd")
+        except OSError:  # It has ended, or is another user's.
+            continue
+        for descriptor in descriptors:
+            name = _name_of(f"/proc/{pid}/fd/{descriptor}", top)
+            said = name and re.search(rb"flags:\s*(\d+)", read_proc(pid, f"fdinfo/{descriptor}"))
+            flags = int(said[1], 8) if said else os.O_RDONLY
+            if name and flags & os.O_ACCMODE != os.O_RDONLY:
+                found[name] = found.get(name, True) and bool(flags & os.O_APPEND)
+    return found
+
+
+def _name_of(descriptor: str, top: str) -> str | None:
+    """The name of an open file, if it is one of those of the job folder `top`."""
+    with contextlib.suppress(OSError):
+        path = os.readlink(descriptor)
+        if path.startswith(f"{top}/"):
+            name = path[len(top) + 1 :]
+            return name if area_of(name) in AREAS else None
+        # A container has the working directory at the project's own path.
+        own = f"{top}/{WORK}{path}"
+        if path.startswith("/") and os.path.samefile(own, descriptor):
+            is_through_link = os.path.realpath(own) != own  # As a local job's leads to anyone's.
+            return None if is_through_link else WORK + path
+    return None
+
+
+def note_open_files(folder: JobFolder, attempt: str) -> None:
+    """Call before a signal that may kill the job. `attempt` is the attempt's folder."""
+    with contextlib.suppress(OSError):
+        is_open = open_for_writing(folder)
+        if names := [name for name in is_open if not is_open[name] and not is_log(name)]:
+            append(f"{attempt}/{TORN}", json_line({"open": sorted(names)}))
+
+
+def note_ending(attempt: str, *, killed: bool, out_of_memory: bool) -> list[str]:
+    """Record whether a job was killed, and return the files that it may have left half written."""
+    with contextlib.suppress(OSError):
+        if killed or out_of_memory:
+            append(f"{attempt}/{TORN}", json_line({"time": time.time_ns(), "full": out_of_memory}))
+        else:
+            discard(f"{attempt}/{TORN}")
+    kill = read_kill(attempt)
+    return kill.open_files if kill else []
+
+
+def read_kill(attempt: str) -> Kill | None:
+    """None for an attempt that ended by itself."""
+    notes = json_lines(read_bytes(f"{attempt}/{TORN}"))
+    if not notes:
+        return None
+    return Kill(
+        time_ns=notes[-1].get("time") or time.time_ns(),
+        out_of_memory=notes[-1].get("full", False),
+        open_files=sorted({name for note in notes for name in note.get("open", ())}),
+    )

@@ -1,0 +1,1 @@
+"""The stored format: the state folder, job folders, blobs and object stores."""

@@ -1,0 +1,55 @@
+"""Things that are made once, however many processes want them at the same moment."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import hashlib
+import json
+import os
+from collections.abc import Callable, Iterator
+
+from farside.state.files import private, remove_tree
+from farside.state.home import HOST, runtime_folder
+
+
+def key_of(*facts: object) -> str:
+    """A file name that stands for these facts."""
+    return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:24]
+
+
+@contextlib.contextmanager
+def alone_at(path: str, waiting: Callable[[], object] = str) -> Iterator[str]:
+    """Keep this host's other processes from making `path`, and give a free name for its draft.
+
+    The lock is on a local disk, since the folder may be on NFS. So another host may be at it too.
+    """
+    os.makedirs(os.path.dirname(path), 0o700, exist_ok=True)
+    with open(f"{runtime_folder()}/{key_of(path)}.making", "ab", opener=private) as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            waiting()
+            fcntl.flock(lock, fcntl.LOCK_EX)
+        # A process that sees another /tmp has another lock, and so needs another draft.
+        found = os.fstat(lock.fileno())
+        draft = f"{path}.{key_of(HOST, found.st_dev, found.st_ino)[:6]}"
+        remove_tree(draft)  # A killed maker's.
+        try:
+            yield draft
+        finally:
+            remove_tree(draft)
+
+
+def once(path: str, make: Callable[[str], object], waiting: Callable[[], object] = str) -> str:
+    """Return `path`, which `make` creates under another name unless it is there already.
+
+    `make` gets a path at which nothing is yet. `waiting` is called if another process is at it.
+    """
+    if not os.path.lexists(path):
+        with alone_at(path, waiting) as draft:
+            if not os.path.lexists(path):
+                make(draft)
+            if not os.path.lexists(path):
+                os.rename(draft, path)
+    return path

@@ -1,0 +1,261 @@
+"""Private files that either appear whole or only grow."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import json
+import os
+import sys
+from collections.abc import Iterable, Iterator
+from typing import IO, Any
+
+from farside.model.errors import Error
+from farside.state.disk_full import is_full
+
+Stamp = tuple[int, int, int]
+
+_FICLONE = 0x40049409
+
+
+class Damaged(Error, ValueError):
+    """A file of farside's own is not as it was written."""
+
+
+def stamp(path: str) -> Stamp | None:
+    """What differs after any change to a file. The first part is the time of the last one."""
+    try:
+        found = os.stat(path)
+    except OSError:
+        return None
+    return found.st_ctime_ns, found.st_ino, found.st_size
+
+
+def settled(mark: tuple[int, ...] | None, read_at: int) -> bool:
+    """A file that changed within its clock's last tick could change again and look the same."""
+    tick = 2_000_000_000 if mark and mark[0] % 1_000_000_000 == 0 else 20_000_000
+    return mark is None or mark[0] < read_at - tick
+
+
+def length_of(path: str) -> int:
+    """A file that is not there yet has none."""
+    return (stamp(path) or (0, 0, 0))[2]
+
+
+def within(path: str, folder: str) -> bool:
+    return f"{path}/".startswith(f"{folder.rstrip('/')}/")
+
+
+def private(path: str, flags: int) -> int:
+    """An `opener` for files that only their owner may read."""
+    return os.open(path, flags, 0o600)
+
+
+def write_whole(path: str, chunks: Iterable[bytes | memoryview]) -> None:
+    """Readers find all of the new file or none of it."""
+    draft = draft_beside(path)
+    try:
+        with open(draft, "xb", opener=private) as file:
+            file.writelines(chunks)
+        os.replace(draft, path)
+    except BaseException:
+        discard(draft)
+        raise
+
+
+def create_whole(path: str, data: bytes) -> bool:
+    """Like `write_whole`, but False if there is such a file already."""
+    write_whole(draft := f"{path}.{os.urandom(4).hex()}", [data])
+    try:
+        os.link(draft, path)
+    except FileExistsError:
+        return False
+    except OSError as problem:  # A file system that has no links.
+        if is_full(problem):
+            raise
+        with contextlib.suppress(FileExistsError), open(path, "xb", opener=private) as file:
+            file.write(data)
+            return True
+        return False
+    finally:
+        os.unlink(draft)
+    return True
+
+
+def draft_beside(path: str) -> str:
+    """A free name in a file's folder, to write under and then rename."""
+    folder, slash, _ = path.rpartition("/")
+    return f"{folder}{slash}.farside-{os.urandom(6).hex()}"
+
+
+def reflink(source: str, destination: str) -> bool:
+    """Make a copy that shares its blocks with the source. False if the file system cannot."""
+    import shutil  # Slow to import, and most jobs copy nothing.
+
+    if sys.platform != "linux":
+        return False
+    try:
+        with open(source, "rb") as old, open(destination, "wb") as new:
+            fcntl.ioctl(new, _FICLONE, old.fileno())
+        shutil.copystat(source, destination)
+    except OSError:
+        discard(destination)
+        return False
+    return True
+
+
+def clone(source: str, destination: str) -> None:
+    """Copy a file with its mode and times, at no cost in space where the file system allows."""
+    import shutil
+
+    if not reflink(source, destination):
+        shutil.copy2(source, destination)
+
+
+def link_or_copy(source: str, destination: str) -> None:
+    """Give a file a second name, or a copy where it cannot have one. It appears whole."""
+    try:
+        os.link(source, destination)
+    except (FileExistsError, FileNotFoundError):
+        raise
+    except OSError:  # Too many links, another file system, or one that has none.
+        draft = draft_beside(destination)
+        try:
+            clone(source, draft)
+            os.replace(draft, destination)
+        finally:
+            discard(draft)
+
+
+def inner_link(path: str, top: str) -> str | None:
+    """A relative text for the link at `path`, if it is one and both its ends are below `top`."""
+    if not os.path.islink(path) or not os.path.exists(path):
+        return None
+    top, folder, target = map(os.path.realpath, (top, os.path.dirname(path), path))
+    is_inner = within(folder, top) and within(target, top) and not within(folder, target)
+    return os.path.relpath(target, folder) if is_inner else None
+
+
+def files_under(path: str, *, follow: bool = False) -> Iterator[str]:
+    """The file at `path`, or every file in the folder there.
+
+    A link to a folder is followed if that lies within `path`, or with `follow` anywhere.
+    """
+    top = os.path.realpath(path)
+
+    def walk(folder: str, above: list[str]) -> Iterator[str]:
+        real = os.path.realpath(folder)
+        if real not in above and (follow or within(real, top)):
+            with contextlib.suppress(OSError):
+                for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
+                    if entry.is_dir():
+                        yield from walk(entry.path, [*above, real])
+                    elif entry.is_file():
+                        yield entry.path
+
+    return iter([path]) if os.path.isfile(path) else walk(path, [])
+
+
+def json_line(value: object) -> bytes:
+    return json.dumps(value).encode() + b"\n"
+
+
+def write_json(path: str, value: object) -> None:
+    write_whole(path, [json_line(value)])
+
+
+def read_json(path: str) -> Any:
+    with open(path, "rb", buffering=0) as file:
+        try:
+            return json.loads(file.read())
+        except ValueError as problem:
+            raise Damaged(f"{path} cannot be read: {problem}") from None
+
+
+def append(path: str, data: bytes) -> None:
+    """Add to a file in one write, which other appending processes cannot split."""
+    with open(path, "ab", opener=private) as file:
+        file.write(data)
+
+
+def append_lines(path: str, lines: bytes) -> None:
+    """Begin on a new line, even if a crash or a full disk has left half of one."""
+    with open(path, "a+b", opener=private) as file:
+        torn = file.tell() and os.pread(file.fileno(), 1, file.tell() - 1) != b"\n"
+        file.write(b"\n" * bool(torn and lines) + lines)
+
+
+def sync(path: str) -> None:
+    """Have a file, if it is there, outlast a power cut."""
+    with contextlib.suppress(OSError), open(path, "rb") as file:
+        os.fsync(file.fileno())
+
+
+def read_bytes(path: str, offset: int = 0, size: int = -1) -> bytes:
+    """A file's bytes from `offset` on. A file that is not there yet has none."""
+    try:
+        with open(path, "rb", buffering=0) as file:
+            if offset:
+                file.seek(offset)
+            return file.read(size)
+    except (FileNotFoundError, ProcessLookupError):  # The second is how /proc says it.
+        return b""
+
+
+def json_lines(data: bytes) -> list[dict[str, Any]]:
+    """The objects in a file of JSON lines, less any that a crash cut short."""
+    values = []
+    for line in data.splitlines():
+        with contextlib.suppress(ValueError):
+            values.append(json.loads(line))
+    return [value for value in values if isinstance(value, dict)]
+
+
+def recall(path: str) -> dict[str, Any] | None:
+    """An object that can be had again, so that a damaged one is as good as none."""
+    return next(iter(json_lines(read_bytes(path))), None)
+
+
+def discard(path: str) -> None:
+    with contextlib.suppress(FileNotFoundError):
+        os.unlink(path)
+
+
+def remove_tree(path: str) -> None:
+    """Delete what is at `path`, if anything, read-only folders included. Links are not followed."""
+    if os.path.islink(path) or not os.path.isdir(path):
+        discard(path)
+        return
+    os.chmod(path, 0o700)
+    for name in os.listdir(path):
+        remove_tree(f"{path}/{name}")
+    os.rmdir(path)
+
+
+def lock_folder(path: str, how: int) -> int:
+    """Open and lock a folder, and return the descriptor that holds the lock.
+
+    Such a lock needs no room on the disk and no lock service of NFS, and no cleaner deletes it.
+    Where the file system has none, it is granted. With `LOCK_NB` it may raise `BlockingIOError`.
+    """
+    folder = os.open(path, os.O_RDONLY)
+    try:
+        fcntl.flock(folder, how)
+    except BlockingIOError:
+        os.close(folder)
+        raise
+    except OSError:
+        pass
+    return folder
+
+
+@contextlib.contextmanager
+def vacancy(path: str) -> Iterator[IO[bytes] | None]:
+    """A locked file to hand to a new process, unless another process has it."""
+    with open(path, "ab", opener=private) as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            yield None
+        else:
+            yield lock

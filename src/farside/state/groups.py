@@ -1,0 +1,43 @@
+"""The stored list of a group's jobs."""
+
+from __future__ import annotations
+
+import os
+from typing import NamedTuple
+
+from farside.model.errors import Error
+from farside.model.record import FORMAT, check_format
+from farside.model.stored import from_fields
+from farside.state.files import discard, recall, write_json
+from farside.state.home import Home
+from farside.state.job_index import is_id
+
+
+class GroupRecord(NamedTuple):
+    id: str
+    jobs: list[str]
+    calls: list[int]  # How many calls each job makes.
+    return_exceptions: bool
+
+
+def _path(home: Home, id: str) -> str:
+    return f"{home.path}/groups/{id}.json"
+
+
+def has_group(home: Home, id: str) -> bool:
+    return is_id(id) and os.path.exists(_path(home, id))
+
+
+def write_group(home: Home, group: GroupRecord) -> None:
+    home.make(os.path.dirname(_path(home, group.id)))
+    write_json(_path(home, group.id), {"format": FORMAT, **group._asdict()})
+
+
+def read_group(home: Home, id: str) -> GroupRecord:
+    if not (data := recall(_path(home, id))):
+        raise Error(f"The list of group {id} is damaged; `farside ls --group {id}` finds its jobs.")
+    return from_fields(GroupRecord, check_format(data, f"Group {id}"))
+
+
+def remove_group(home: Home, id: str) -> None:
+    discard(_path(home, id))

@@ -1,0 +1,137 @@
+"""Where one user's state lies, and where the agent that serves it can be reached."""
+
+from __future__ import annotations
+
+import os
+import stat
+import sys
+import zlib
+from dataclasses import dataclass
+from functools import cached_property
+
+from farside.model.errors import TargetError
+from farside.state.files import append, read_bytes, stamp, write_whole
+from farside.state.job_folder import COLLECTION, JobFolder
+
+# A Linux home may be shared by many hosts. A Mac's is not, and its name changes with the network.
+HOST = os.uname().nodename if sys.platform == "linux" else "localhost"
+BOARD = "/tmp/farside-claims"  # See claims.py.
+
+
+def _scope() -> str:
+    """The jobs that a job in a copy submits have an agent of their own, which ends with it."""
+    return HOST + os.environ.get("FARSIDE_SCOPE", "")
+
+
+def runtime_folder() -> str:
+    """For sockets and locks. Not in the home, which may be on NFS or too long a path for a socket.
+    Not under TMPDIR or XDG_RUNTIME_DIR, which differ between logins: one home has one agent."""
+    folder = f"/tmp/farside-{os.getuid()}"
+    os.makedirs(folder, 0o700, exist_ok=True)
+    found = os.lstat(folder)
+    if found.st_uid != os.getuid() or found.st_mode & 0o077 or not stat.S_ISDIR(found.st_mode):
+        raise TargetError(f"{folder} is not a private folder of yours; have it removed.")
+    return folder
+
+
+@dataclass(frozen=True)
+class Home:
+    path: str
+
+    def job(self, job: str) -> JobFolder:
+        return JobFolder(f"{self.path}/jobs/{job}")
+
+    def away(self, job: str = "") -> str:
+        """An empty file for each job on another machine that was not yet seen to have ended."""
+        return f"{self.path}/away/{job}"
+
+    def jobs_away(self) -> list[str]:
+        return os.listdir(self.away()) if os.path.isdir(self.away()) else []
+
+    def is_away(self, job: str) -> bool:
+        return os.path.exists(self.away(job))
+
+    def send_away(self, job: str) -> None:
+        self.make(f"{self.path}/away")
+        append(self.away(job), b"")
+
+    def last_collection(self) -> str:
+        """Differs after `farside gc`: what was remembered to be here before may have gone."""
+        return str(stamp(f"{self.path}/{COLLECTION}"))
+
+    def note_collection(self) -> None:
+        """An empty file needs no block of a disk that may be full."""
+        write_whole(f"{self.path}/{COLLECTION}", [])
+
+    def identity(self) -> str:
+        """Like `name`, but not the same on two laptops whose hosts and paths are."""
+        if not os.path.exists(path := f"{self.path}/identity"):
+            self.make(self.path)
+            append(path, os.urandom(8).hex().encode())
+        return self.name + read_bytes(path, 0, 16).decode()
+
+    @property
+    def blobs(self) -> str:
+        return f"{self.path}/blobs"
+
+    @property
+    def environments(self) -> str:
+        return f"{self.path}/environments"
+
+    @cached_property
+    def host(self) -> str:
+        """The folder of this machine's queue. A cluster has one for all its machines."""
+        return self.cluster if os.path.isdir(self.cluster) else f"{self.path}/hosts/{_scope()}"
+
+    @property
+    def cluster(self) -> str:
+        return f"{self.path}/cluster"
+
+    @property
+    def queue(self) -> str:
+        return f"{self.host}/queue"
+
+    @property
+    def log(self) -> str:
+        return f"{self.host}/agent.log"
+
+    def ticket(self, job: str) -> str:
+        return f"{self.queue}/{job}"
+
+    def queued(self) -> list[str]:
+        """The jobs that have a ticket: all that are not finished."""
+        names = os.listdir(self.queue) if os.path.isdir(self.queue) else []
+        return [name for name in names if not name.startswith(".")]
+
+    def make(self, folder: str) -> None:
+        """Create a folder of the home, and those above it, for this user alone."""
+        if not os.path.isdir(folder):
+            if folder != self.path:
+                self.make(os.path.dirname(folder))
+            os.makedirs(folder, 0o700, exist_ok=True)
+
+    @property
+    def name(self) -> str:
+        """Short, and the same for this home on this host alone."""
+        name = os.fsencode(f"{_scope()}:{self.path}")
+        return f"{zlib.crc32(name):08x}{zlib.crc32(name[::-1]):08x}"
+
+    @property
+    def _runtime(self) -> str:
+        return f"{runtime_folder()}/{self.name}"
+
+    @property
+    def lock(self) -> str:
+        return f"{self._runtime}.lock"
+
+    @property
+    def agent_socket(self) -> str:
+        return f"{self._runtime}.agent"
+
+    @property
+    def agent_folder(self) -> str:
+        """The agent locks it, and has a second socket in it, for those who see another /tmp."""
+        return f"{self.path}/hosts/{_scope()}"
+
+    def runner_socket(self, job: str, attempt: int) -> str:
+        return f"{self._runtime}.{job}-{attempt}"

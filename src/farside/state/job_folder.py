@@ -1,0 +1,190 @@
+"""The job folder: its file names, its events, and what they add up to. See docs/storage.md."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from farside.model.record import Record
+from farside.model.resources import Resources
+from farside.model.spec import JobSpec, Options
+from farside.model.status import Status, Usage
+from farside.model.stored import from_fields
+from farside.state.files import (
+    append,
+    append_lines,
+    json_line,
+    json_lines,
+    private,
+    read_bytes,
+    read_json,
+)
+
+# In the state folder.
+COLLECTION = "collected"  # Replaced whenever something that was stored there has gone.
+
+# In the job's folder.
+RECORD = "job.json"
+FUNCTION = "function"
+ARGUMENTS = "arguments"
+FETCHED = "fetched.json"
+PASSING = "passing"  # This folder goes with the pod or machine that it is on.
+PATTERN = "pattern.json"  # The record of the jobs that this one will make, so that `gc` knows.
+PATTERN_FUNCTION = "pattern.pickle"  # Their function.
+CANCEL = "cancel"
+OUTPUTS = "outputs"
+CHECKPOINT = "checkpoint"
+WORK = "work"  # The job's own directory, with each file under its full path.
+RESTORED = "restored"  # An archive of what earlier attempts left on another machine.
+SEEDED = "seeded"  # Empty; made once the job has been given such files.
+REPLACED = "replaced"  # The user's files that the job's have replaced, under their full paths.
+WRITES = "writes"  # The paths that a local job is known to have written in the user's folder.
+OPENS = "opens"  # How a local job opened the files of its own directory for writing.
+DELETED = "deleted.json"  # The outputs that a far job deleted, once its baseline has gone.
+HAS_GUESTS = "has-guests"  # Empty; jobs that this one submitted run in its directory.
+
+# In each attempt's folder.
+AGENT_EVENTS = "agent.jsonl"
+RUNNER_EVENTS = "runner.jsonl"
+OUTPUT = "output"
+METRICS = "metrics.jsonl"
+RESULT = "result"
+FAILURE = "failure.json"
+IMPORTED = "imported.json"
+STOPPING = "stopping"
+SUMMARY = "summary.json"
+FILES = "files"  # On the submitter, an archive of the files that the attempt left.
+HOME = "home"
+CONTAINER = "container"
+TORN = "torn.json"
+NOTICES = "notices.jsonl"
+
+# In the attempt's folder of a distributed job.
+SEATS = "seats.json"
+RANKS = "ranks"
+RESULTS = "results"
+BLAME = "blame.json"
+DONE = "done"
+UNANSWERED = "unanswered"
+
+
+def in_attempt(attempt: int, name: str = "") -> str:
+    """The name, within a job's folder, of one attempt's file."""
+    return f"attempt-{attempt}/{name}"
+
+
+def split_attempt(name: str) -> tuple[int, str]:
+    """The attempt and the file that a name stands for. The reverse of `in_attempt`."""
+    folder, _, file = name.partition("/")
+    return int(folder.removeprefix("attempt-")), file
+
+
+class Progress(NamedTuple):
+    """A job's latest attempt, as its events tell it."""
+
+    attempt: int = 1
+    overrides: Options = {}  # What a retry changed in the options.
+    previous: Status | None = None
+    granted: dict[str, Any] | None = None
+    started: dict[str, Any] | None = None
+    usage: Usage = Usage()
+    ended: Status | None = None  # Set only when no attempt follows.
+    missing: Sequence[str] = ()  # The files and modules that its last words say were not found.
+    losses: str = ""  # What its log or metrics lack so far, in sentences.
+
+    def resources(self, spec: JobSpec) -> Resources:
+        if not self.overrides:
+            return spec.resources
+        return Resources(spec.cpus, self.overrides["memory"], spec.resources.gpus)
+
+
+def brief_events(data: bytes) -> bytes:
+    """The first and the last two. Between these lie only those that later ones outdate."""
+    lines = data.splitlines(keepends=True)
+    return b"".join(lines[:1] + lines[1:][-2:])
+
+
+def read_progress(read: Callable[[str], bytes]) -> Progress:
+    """Follow the attempts to the latest. `read` gives a file of the job's folder, or nothing."""
+    attempt, previous = 1, None
+    overrides: Options = {}
+    while True:
+        # The runner's word comes last, so that it stands if the agent also gave one.
+        lines = read(in_attempt(attempt, AGENT_EVENTS)).splitlines()
+        lines += brief_events(read(in_attempt(attempt, RUNNER_EVENTS))).splitlines()
+        events = {event.get("event"): event for event in json_lines(b"\n".join(lines))}
+        end = events.get("ended")
+        ended = Status.from_json(end["status"]) if end else None
+        if not end or end["retry"] is None:
+            usage = from_fields(Usage, events["usage"]["usage"]) if "usage" in events else Usage()
+            granted, started = events.get("granted"), events.get("started")
+            missing = end.get("missing", ()) if end else ()
+            losses = events.get("usage", {}).get("losses", "")
+            return Progress(
+                attempt, overrides, previous, granted, started, usage, ended, missing, losses
+            )
+        attempt, overrides, previous = attempt + 1, end["retry"], ended
+
+
+class JobFolder:
+    """A job's folder on a file system that this process can reach."""
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+
+    def __truediv__(self, name: str) -> str:
+        return f"{self.path}/{name}"
+
+    def record(self) -> Record:
+        return Record.from_json(read_json(self / RECORD))
+
+    def patterns(self) -> list[Record]:
+        return list(map(Record.from_json, json_lines(read_bytes(self / PATTERN))))
+
+    def progress(self) -> Progress:
+        return read_progress(lambda name: read_bytes(self / name))
+
+    def cancelled(self) -> bool:
+        return os.access(self / CANCEL, os.F_OK)
+
+    def cancel(self, ending: Status | None = None) -> None:
+        """Ask for the job to end; if it has not started, in this way."""
+        append(self / CANCEL, json_line(ending.to_json()) if ending else b"")
+
+    def verdict(self) -> Status | None:
+        return next(map(Status.from_json, json_lines(read_bytes(self / CANCEL))), None)
+
+    def make(self, name: str) -> None:
+        with contextlib.suppress(FileExistsError):
+            os.mkdir(self / name, 0o700)
+
+    def claim(self, attempt: int) -> bool:
+        """Become the one runner of an attempt. False if another was first."""
+        self.make(in_attempt(attempt))
+        try:
+            os.close(private(self / in_attempt(attempt, RUNNER_EVENTS), os.O_CREAT | os.O_EXCL))
+        except FileExistsError:
+            return False
+        return True
+
+    def claimed(self, attempt: int) -> bool:
+        return os.access(self / in_attempt(attempt, RUNNER_EVENTS), os.F_OK)
+
+    def note(self, attempt: int, file: str, event: str, /, **facts: object) -> None:
+        line = json_line({"event": event, "time": time.time(), **facts})
+        append_lines(self / in_attempt(attempt, file), line)
+
+    def end(self, file: str, status: Status, retry: Options | None, **facts: object) -> None:
+        self.note(status.attempt, file, "ended", status=status.to_json(), retry=retry, **facts)
+
+    def amend(self, attempt: int, change: Callable[[Status], Status]) -> None:
+        """Record another ending for an attempt that has one. Whether it is retried stays."""
+        for file in (RUNNER_EVENTS, AGENT_EVENTS):
+            events = json_lines(read_bytes(self / in_attempt(attempt, file)))
+            if ends := [event for event in events if event.get("event") == "ended"]:
+                status = change(Status.from_json(ends[-1]["status"]))
+                self.end(file, status, ends[-1]["retry"], missing=ends[-1].get("missing", ()))
+                return

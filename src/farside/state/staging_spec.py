@@ -1,0 +1,78 @@
+"""What a job needs set up before it can start, and what came of that."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from farside.model.environment import Index, name_of
+from farside.model.stored import from_fields
+from farside.state.files import read_bytes
+
+LEFT_OUT = "left-out.txt"  # In an environment: a line for the packages that it could not have.
+DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"  # In a container.
+
+
+class Engine(NamedTuple):
+    """How to run a container."""
+
+    program: str
+    image: str  # A name, or the path of a Dockerfile.
+    arguments: Sequence[str] = ()  # The user's own, for `run`.
+    kind: str | None = None  # The class that stages the image, if it is not Docker's or Podman's.
+
+    @property
+    def is_podman(self) -> bool:
+        return self.program.endswith("podman")
+
+
+class Staging(NamedTuple):
+    """The order, from a job's ticket. Jobs with the same `key` share the outcome."""
+
+    key: str
+    helper: str  # A Python with farside's own dependencies, to do the work.
+    engine: Engine | None = None
+    python: str | None = None  # To run the job, or to build on. None is the image's.
+    version: str | None = None  # Or else the version of a Python to find or fetch.
+    kit: str | None = None  # Folder of farside and cloudpickle, for any Python but the submitter's.
+    indexes: Index = ()
+    uv: str | None = None  # Set where the helper has none.
+    sent: Mapping[str, str] = {}  # Blobs that list the files of inputs, by name.
+
+    def to_json(self) -> dict[str, Any]:
+        return {**self._asdict(), "engine": self.engine and self.engine._asdict()}
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> Staging:
+        return from_fields(
+            cls, {**data, "engine": data["engine"] and from_fields(Engine, data["engine"])}
+        )
+
+
+class Daemon(NamedTuple):
+    """What a container engine allows."""
+
+    cores: int
+    rootless: bool
+    memlock: bool
+    controllers: Sequence[str] = ("cpu", "memory")  # Of cgroups. A rootless one may have none.
+
+
+class Staged(NamedTuple):
+    """The outcome, which is stored with each attempt's grant."""
+
+    inputs: Mapping[str, str] = {}  # Paths by name.
+    linked: Sequence[str] = ()  # What links in those lead to, outside them.
+    python: str | None = None  # None is the submitter's, or in a container that there is none.
+    environment: str | None = None  # The virtual environment that `python` is in, if one was built.
+    image: str | None = None  # Its id.
+    variables: Mapping[str, str] = {}  # The image's PATH and PYTHONPATH.
+    daemon: Mapping[str, Any] = {}  # The fields of a `Daemon`.
+
+
+def left_out_of(environment: str | None) -> list[str]:
+    """The names of the optional packages that could not be installed in an environment."""
+    text = read_bytes(f"{environment}/{LEFT_OUT}").decode() if environment else ""
+    lists = re.findall(r"(?m)^Left out (.*?): ", text)
+    return sorted(name_of(each) for listed in lists for each in listed.split(", "))

@@ -1,1 +1,0 @@
-"""Where jobs and code are kept."""

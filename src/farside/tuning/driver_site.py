@@ -1,0 +1,81 @@
+"""Where a driver runs: how it reaches its trials' target from there, and keeps its ledger."""
+
+from __future__ import annotations
+
+import os
+import pkgutil
+from typing import Any
+
+from farside.backends.api import Supplies
+from farside.client.placement import Placement
+from farside.client.targets import Target
+from farside.model.spec import Options
+from farside.node.function.context import context, report
+from farside.state.files import json_lines, read_bytes
+from farside.state.home import Home
+from farside.state.job_folder import METRICS, in_attempt
+from farside.tuning.ledger import Row, Run
+
+_FAR = {
+    "ssh": "farside.tuning.driver_on_ssh:OnServer",
+    "k8s": "farside.tuning.driver_on_kubernetes:InCluster",
+}
+
+
+class Post:
+    """On the submitter's machine, where the driver is a client like any other."""
+
+    keeps_outputs = True  # Whether its trials' outputs outlast it.
+
+    def __init__(self, target: Target) -> None:
+        self.id, self.target = os.environ["FARSIDE_JOB_ID"], target
+        self.home = Home(os.environ["FARSIDE_ATTEMPT_DIR"].rsplit("/", 3)[0])
+        self.folder = self.home.job(self.id)
+
+    def recall(self) -> list[Row]:
+        """The rows of the driver's earlier attempts."""
+        files = (self.folder / in_attempt(n, METRICS) for n in range(1, context().attempt))
+        return [row for file in files for row in json_lines(read_bytes(file))]
+
+    def note(self, row: Row) -> None:
+        report(**row)
+
+    def placed(self, job: str) -> dict[str, Any] | None:
+        """What else than its record a client elsewhere needs, to follow a job."""
+        return None
+
+    def tidy(self, run: Run) -> None:
+        """Once a trial's ending is in the ledger."""
+
+    def place(self, options: Options) -> Placement:
+        return Placement(options, self.home, target=self.target)
+
+    def supplies(self) -> Supplies | None:
+        """What the driver was sent for set-up, if it cannot find that as a client does."""
+        return None
+
+
+class Far(Post):
+    """On the trials' own target. The two static methods are for the submitter."""
+
+    @staticmethod
+    def needs(at: Placement, asked: Options) -> dict[str, Any]:
+        """Options that the driver must have there. Raises `SpecError` if it cannot run there."""
+        return {}
+
+    @staticmethod
+    def adopt(home: Home, run: Run) -> None:
+        """Store what `placed` gave for a trial, beside its record."""
+
+    def place(self, options: Options) -> Placement:
+        """The submitter's paths are not here, but the driver has been given the same inputs."""
+        given = {name: os.path.realpath(path) for name, path in context().inputs.items()}
+        inputs = {**options.get("inputs", {}), **given}
+        unused = dict.fromkeys(["workdir", "env_file"])  # It has that file's variables as secrets.
+        return super().place({**options, **unused, "inputs": inputs or None})
+
+
+def far_post(url: str) -> type[Far] | None:
+    """For a target that can run a driver."""
+    name = _FAR.get(url.partition(":")[0])
+    return pkgutil.resolve_name(name) if name else None
