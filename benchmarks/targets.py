@@ -73,8 +73,8 @@ def snapshot():
     from farside.client.targets import current_home
     from farside.model.record import Destination
     from farside.model.spec import JobSpec
-    from farside.pack.project_bundle import Luggage
-    from farside.pack.snapshot import Leads
+    from farside.pack.project_bundle import ProjectBundle
+    from farside.pack.snapshot import CodeReferences
 
     for number in range(10_000):
         path = Path(f"part{number // 1000}/folder{number // 50}/file{number}.py")
@@ -82,8 +82,16 @@ def snapshot():
         path.write_text(f"NUMBER = {number}\n" * 50)
     for words in ("init", "add .", "-c user.name=b -c user.email=b@example.org commit -m all"):
         runs("git", *words.split())()
-    arguments = current_home(), os.getcwd(), Leads([], [], set(), {}), JobSpec(), Destination(True)
-    base, ours = side_by_side(runs("git", "status"), lambda: Luggage(*arguments).code(), rounds=41)
+    arguments = (
+        current_home(),
+        os.getcwd(),
+        CodeReferences([], [], set(), {}),
+        JobSpec(),
+        Destination(True),
+    )
+    base, ours = side_by_side(
+        runs("git", "status"), lambda: ProjectBundle(*arguments).code(), rounds=41
+    )
     yield "snapshot of 10,000 unchanged files", ours, "`git status`", base
 
 
@@ -316,7 +324,7 @@ def watches():
         )
         return sum(map(int, lines))
 
-    with unittest.mock.patch.object(watcher, "entrust"):  # It is a second client.
+    with unittest.mock.patch.object(watcher, "watch_jobs"):  # It is a second client.
         before, most = open_now(), 0
         group = farside.task(abs, on="k8s", cpus=1, memory="200M").map(range(200))
         for number, value in enumerate(group):

@@ -19,7 +19,7 @@ from hypothesis.stateful import (
 )
 
 from farside import Resources
-from farside.node.agent.allocation import Holding, Need, Others, Pool
+from farside.node.agent.allocation import Need, Others, Pool, Reservation
 from farside.node.agent.host_claims import _heard, _told
 from farside.node.agent.scheduler import Admission
 from farside.node.gpus import Gpu
@@ -57,7 +57,7 @@ class Job:
     id: str
     user: str
     need: Need
-    holding: Holding | None = None
+    holding: Reservation | None = None
 
     @property
     def cards(self):

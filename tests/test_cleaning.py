@@ -16,8 +16,8 @@ from support import MIB, containers, kill_watcher, logged, wait_for, wheel, writ
 import farside
 from farside.backends.host.garbage import in_store
 from farside.backends.rpc.client import Session
-from farside.backends.rpc.node.server import Desk
-from farside.backends.sync.node.artifacts import Shipper, holds_in
+from farside.backends.rpc.node.server import RpcServer
+from farside.backends.sync.node.artifacts import ArtifactUploader, holds_in
 from farside.cli import main
 from farside.node import garbage
 from farside.state import gc_lock
@@ -152,7 +152,7 @@ def test_neither_is_led_outside(home, tmp_path):
     for odd in ("..", ".", "../../outside", f"{sound.id}/..", sound.id[:-1]):
         cli("rm", "--force", odd, status=125)
         with pytest.raises(farside.Error, match="not a job's id"):
-            Desk(Home(str(home))).remove("farside.backends.host.shared_server:Server", odd)
+            RpcServer(Home(str(home))).remove("farside.backends.host.shared_server:Server", odd)
     cli("rm", linking.id, linked.id, lying.id, "0000000a")
     assert {"blobs", "drafts"} <= gc()
     assert (tree(outside), os.listdir(home / "jobs")) == (before, [sound.id])
@@ -278,11 +278,11 @@ def test_a_store_keeps_what_any_users_job_needs(tmp_path, monkeypatch):
     monkeypatch.setattr(gc_lock, "PATIENCE", 0.1)
     for job in ("0000000a", "0000000b"):
         with holds_in(store).submitting():
-            shipper = Shipper(store, str)
-            crates = shipper.ship({job: str(write(tmp_path / job, job))})
+            uploader = ArtifactUploader(store, str)
+            crates = uploader.ship({job: str(write(tmp_path / job, job))})
             with pytest.raises(farside.TargetError, match="A submit is using"):
                 in_store(store, "it", "", ())[0].delete()
-            shipper.kept_for(job, crates)
+            uploader.kept_for(job, crates)
     assert in_store(store, "it", "", ()) == []
     store.remove("jobs/0000000a")
     assert in_store(store, "it", "", ())[0].delete()

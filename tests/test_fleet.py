@@ -11,12 +11,12 @@ from clouds import Fault
 from support import wait_for
 
 import farside
-from farside.backends.api import Supplies
+from farside.backends.api import SetupResources
 from farside.backends.cloud import autoscaler
 from farside.backends.cloud.node import worker
-from farside.backends.cloud.node.bucket_queue import Pulse, Queue
+from farside.backends.cloud.node.bucket_queue import Heartbeat, Queue
 from farside.backends.cloud.node.worker import Rental, Worker
-from farside.backends.cloud.observe import Round
+from farside.backends.cloud.observe import CloudReconciler
 from farside.state.bucket import Bucket, bucket_at, located
 from farside.state.home import Home
 
@@ -25,7 +25,7 @@ TIB = 2**40
 
 @pytest.fixture(autouse=True)
 def unwatched(monkeypatch):
-    monkeypatch.setattr("farside.client.watcher.entrust", lambda *_: None)
+    monkeypatch.setattr("farside.client.watcher.watch_jobs", lambda *_: None)
     monkeypatch.setattr(autoscaler, "_LISTING", 0)
 
 
@@ -45,8 +45,8 @@ def true(on="lab", **options):
     return farside.command("true", on=on, **options)
 
 
-def errands(queue):
-    return [queue.errand(entry) for entry in queue.entries()]
+def work_items(queue):
+    return [queue.work_item(entry) for entry in queue.entries()]
 
 
 @pytest.mark.parametrize("bound", [{"budget": 5, "timeout": None}, {"timeout": "5m"}])
@@ -60,9 +60,12 @@ def test_jobs_that_each_fill_a_machine_rent_one_each(account, bound):
 
 def test_machines_that_take_no_job_are_charged_to_it_and_end_it(account, queue):
     job, machines = true(budget=5).submit(), account.cloud.machines
-    idle = Pulse(ended="idle", detail="Access is denied.", cost=0.25)
+    idle = Heartbeat(ended="idle", detail="Access is denied.", cost=0.25)
     queue.beat(machines[0].name, idle)
-    assert (job.status().state, [errand.spent for errand in errands(queue)]) == ("queued", [0.25])
+    assert (job.status().state, [work_item.spent for work_item in work_items(queue)]) == (
+        "queued",
+        [0.25],
+    )
     queue.beat(machines[1].name, idle)
     status = job.status()
     assert (status.reason, status.usage.cost, len(machines)) == ("setup", 0.5, 2)
@@ -73,7 +76,9 @@ def test_machines_that_take_no_job_are_charged_to_it_and_end_it(account, queue):
 def test_one_refusal_ends_a_whole_map(account, queue):
     farside.task(abs, on=account.target("one", queue="lab", max_machines=1)).map(range(4))
     [machine] = account.cloud.machines
-    queue.beat(machine.name, Pulse(ended="idle", refused={errands(queue)[0].name: "No GPU."}))
+    queue.beat(
+        machine.name, Heartbeat(ended="idle", refused={work_items(queue)[0].name: "No GPU."})
+    )
     assert [job.status().message[-7:] for job in farside.jobs()] == ["No GPU."] * 4
     assert account.cloud.machines == [machine]
 
@@ -110,9 +115,9 @@ def test_a_machine_that_ec2_does_not_list_yet_is_not_taken_for_gone(rent, queue)
     cloud.lagging = True
     true(on).submit().cancel()
     job = true(on).submit()
-    [machine], [errand] = cloud.machines, errands(queue)
-    queue.beat(machine.name, Pulse())
-    queue.claim(errand, machine.name)
+    [machine], [work_item] = cloud.machines, work_items(queue)
+    queue.beat(machine.name, Heartbeat())
+    queue.claim(work_item, machine.name)
     assert job.status().state == "starting"
     cloud.lagging = False
     cloud.end(machine, "user")
@@ -121,11 +126,11 @@ def test_a_machine_that_ec2_does_not_list_yet_is_not_taken_for_gone(rent, queue)
 
 def test_a_claim_that_is_refused_with_no_winner_leaves_the_entry(account, queue, monkeypatch):
     true().submit()
-    [errand] = errands(queue)
+    [work_item] = work_items(queue)
     with monkeypatch.context() as patch:
         patch.setattr(queue.store, "create", lambda *_: False)  # As for S3's 409.
-        assert (queue.claim(errand, "first"), queue.entries()) == (False, [errand.entry])
-    assert (queue.claim(errand, "first"), queue.claim(errand, "second")) == (True, False)
+        assert (queue.claim(work_item, "first"), queue.entries()) == (False, [work_item.entry])
+    assert (queue.claim(work_item, "first"), queue.claim(work_item, "second")) == (True, False)
     assert queue.entries() == []
 
 
@@ -156,7 +161,7 @@ def test_an_index_with_a_token_is_a_secret_and_is_stored_before_the_job_can_go(
 
     cloud.before = look
     job = true().submit()
-    assert "sesame" not in cloud.machines[0].script + json.dumps(errands(queue))
+    assert "sesame" not in cloud.machines[0].script + json.dumps(work_items(queue))
     assert (f"farside-{job.id}" in cloud.things, early) == (True, [])
     cloud.before, stored = deny, set(cloud.things)
     with pytest.raises(farside.TargetError, match="No permission"):
@@ -202,8 +207,8 @@ def test_a_map_that_is_damaged_as_it_is_submitted_is_taken_back(account, home, m
         (home / "jobs" / jobs[0] / "job.json").write_text("{")
         submit(self, jobs)
 
-    submit = Round.submit
-    monkeypatch.setattr(Round, "submit", damage_first)
+    submit = CloudReconciler.submit
+    monkeypatch.setattr(CloudReconciler, "submit", damage_first)
     with pytest.raises(farside.Error, match=r"job\.json cannot be read"):
         true().map([1, 2])
     assert [job.status().state for job in farside.jobs()] == ["cancelled"]
@@ -229,17 +234,17 @@ def serve(queue, home, monkeypatch):
     """`serve(work, rental)` calls `work` for each errand taken, and gives the last pulse."""
 
     def serve(work, rental=None):
-        class Shift(threading.Thread):
-            def __init__(self, home, queue, errand, *_):
-                super().__init__(target=work, args=[errand])
-                self.errand, self.cost, self.entered = errand, 0, threading.Event()
+        class AttemptThread(threading.Thread):
+            def __init__(self, home, queue, work_item, *_):
+                super().__init__(target=work, args=[work_item])
+                self.work_item, self.cost, self.entered = work_item, 0, threading.Event()
                 self.entered.set()
 
-        monkeypatch.setattr(worker, "Shift", Shift)
+        monkeypatch.setattr(worker, "Shift", AttemptThread)
         monkeypatch.setattr(worker, "_LEAST_IDLE", 0)
         monkeypatch.setattr(worker.signal, "signal", lambda *_: None)
-        Worker(Home(str(home)), queue, "worker", Supplies(), str, rental=rental).serve()
-        return queue.pulse("worker")
+        Worker(Home(str(home)), queue, "worker", SetupResources(), str, rental=rental).serve()
+        return queue.heartbeat("worker")
 
     return serve
 
@@ -250,18 +255,18 @@ def test_a_machine_runs_a_job_that_asks_for_all_of_its_disk_and_none_that_needs_
     jobs, ran = [true(disk=size).submit() for size in (32 * TIB, 16 * TIB)], []
     assert len(account.cloud.machines) == 1
     rental = Rental(0.1, False, 3600, 16 * TIB, jobs[1].id, 1, time.time())
-    serve(lambda errand: ran.append(errand.job), rental)
+    serve(lambda work_item: ran.append(work_item.job), rental)
     assert ran == [jobs[1].id]
 
 
 def test_a_machine_that_only_a_budget_bounds_takes_each_retry_once(account, queue, serve):
     job, ran = true(budget=0.1, timeout=None).submit(), []
 
-    def work(errand):
-        ran.append(errand.attempt)
-        queue.add(errand)  # As a client does that has not yet seen the claim.
-        if errand.attempt == 1:
-            queue.add(errand._replace(attempt=2))
+    def work(work_item):
+        ran.append(work_item.attempt)
+        queue.add(work_item)  # As a client does that has not yet seen the claim.
+        if work_item.attempt == 1:
+            queue.add(work_item._replace(attempt=2))
 
     serve(work, Rental(0.1, False, 3600, TIB, job.id, 1, time.time()))
     assert (ran, queue.entries()) == ([1, 2], [])
@@ -277,15 +282,15 @@ def test_a_worker_whose_bucket_fails_says_why_and_leaves_no_job_behind(
     with monkeypatch.context() as patch:
         patch.setattr(queue, "claim", fail)
         assert serve(str).detail == "Slow down."
-    [errand], beat, failures = errands(queue), queue.beat, []
-    queue.drop(errand.entry)
+    [work_item], beat, failures = work_items(queue), queue.beat, []
+    queue.drop(work_item.entry)
 
-    def falter(name, pulse):
-        if pulse.leaving and not pulse.served:
-            queue.add(errand)
-        if pulse.costs and not pulse.ended and len(failures) < 2:
-            fail(failures.append(pulse))
-        beat(name, pulse)
+    def falter(name, heartbeat):
+        if heartbeat.leaving and not heartbeat.served:
+            queue.add(work_item)
+        if heartbeat.costs and not heartbeat.ended and len(failures) < 2:
+            fail(failures.append(heartbeat))
+        beat(name, heartbeat)
 
     monkeypatch.setattr(queue, "beat", falter)
     last = serve(lambda _: wait_for(lambda: len(failures) == 2))
@@ -296,9 +301,9 @@ def test_a_job_that_a_worker_has_just_taken_is_not_withdrawn(account, queue, mon
     job = true().submit()
     claim = Queue.claim
 
-    def overtaken(self, errand, worker):
-        claim(self, errand, "a-worker")
-        return claim(self, errand, worker)
+    def overtaken(self, work_item, worker):
+        claim(self, work_item, "a-worker")
+        return claim(self, work_item, worker)
 
     monkeypatch.setattr(Queue, "claim", overtaken)
     assert not job._handle.backend.withdraw(job.id)
@@ -307,7 +312,7 @@ def test_a_job_that_a_worker_has_just_taken_is_not_withdrawn(account, queue, mon
 
 def test_a_job_may_be_cancelled_while_another_thread_looks_at_it(account, monkeypatch):
     looked_at, cancelled = true().submit(), true().submit()
-    backend, presences = looked_at._handle.backend, Round.presences
+    backend, presences = looked_at._handle.backend, CloudReconciler.presences
     backend.observe([cancelled.id])
     backend._looks[cancelled.id] = backend._looks[cancelled.id]._replace(next=float("inf"))
     backend._looks.pop(looked_at.id, None)
@@ -317,7 +322,7 @@ def test_a_job_may_be_cancelled_while_another_thread_looks_at_it(account, monkey
         return presences(self, jobs)
 
     with monkeypatch.context() as patch:
-        patch.setattr(Round, "presences", meanwhile)
+        patch.setattr(CloudReconciler, "presences", meanwhile)
         assert len(backend.observe([looked_at.id, cancelled.id], waiting=True)) == 2
 
 

@@ -17,13 +17,15 @@ from farside.model.record import Destination
 from farside.model.spec import parse_options, spec_of
 from farside.node.runner.project_copy import snapshot_files
 from farside.pack.import_graph import mentions
-from farside.pack.project_bundle import Luggage
+from farside.pack.project_bundle import ProjectBundle
 
 
 def packed(*words, **options):
-    leads = command_payload(words or ["true"], [[((), {})]], os.getcwd(), os.environ).leads
+    references = command_payload(
+        words or ["true"], [[((), {})]], os.getcwd(), os.environ
+    ).references
     spec, to = spec_of(parse_options(options)), Destination(copied=True, other_python=True)
-    return Luggage(current_home(), os.getcwd(), leads, spec, to).code()
+    return ProjectBundle(current_home(), os.getcwd(), references, spec, to).code()
 
 
 def travelling(*words, **options):
@@ -165,10 +167,12 @@ def test_a_scripts_own_block_names_its_packages(project, home, options, newline)
     write("requirements.txt", "rich\n")
     block = ["# /// script", "# dependencies = [", '#   "tqdm>=4",', "# ]", "# ///", "print(1)"]
     Path("main.py").write_bytes(newline.join(block).encode("utf-8-sig"))
-    leads = command_payload(["main.py"], [[((), {})]], os.getcwd(), os.environ).leads
+    references = command_payload(["main.py"], [[((), {})]], os.getcwd(), os.environ).references
     to = Destination(copied=True, other_python=True, bare=True)
-    luggage = Luggage(current_home(), os.getcwd(), leads, spec_of(parse_options(options)), to)
-    assert json.loads((home / "blobs" / luggage.environment()).read_text())["required"] == [
+    bundle = ProjectBundle(
+        current_home(), os.getcwd(), references, spec_of(parse_options(options)), to
+    )
+    assert json.loads((home / "blobs" / bundle.environment()).read_text())["required"] == [
         "tqdm>=4"
     ]
 
@@ -194,9 +198,9 @@ def test_an_exclamation_mark_takes_back_what_git_ignores(project):
 
 def preview(code):
     write("main.py", code)
-    leads = command_payload(["main.py"], [[((), {})]], os.getcwd(), os.environ).leads
+    references = command_payload(["main.py"], [[((), {})]], os.getcwd(), os.environ).references
     to = Destination(copied=True, other_python=True, bare=True)
-    return Luggage(current_home(), os.getcwd(), leads, spec_of({}), to).preview()
+    return ProjectBundle(current_home(), os.getcwd(), references, spec_of({}), to).preview()
 
 
 @pytest.mark.parametrize(

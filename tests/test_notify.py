@@ -32,7 +32,7 @@ from farside.model import endings
 from farside.model.notification import Delivery, compose
 from farside.model.record import Code, Record
 from farside.node.agent.notifier import deliver
-from farside.node.agent.outbox import Letter, Outbox
+from farside.node.agent.outbox import Outbox, PendingNotification
 from farside.state.home import Home
 
 slow = pytest.mark.slow
@@ -272,12 +272,12 @@ def test_a_url_waits_for_no_other_and_rm_sends_what_still_waits(user, home, hook
     outbox, jobs = Outbox.of_agent(Home(str(home))), [shell("true").submit() for _ in range(3)]
     for job, url in zip(jobs, [hook.url, hook.url, f"{hook.url}?method=post"]):
         job.wait()
-        outbox.put(job.id, Letter({"owner": "ada", "urls": [("hook", url)]}))
+        outbox.put(job.id, PendingNotification({"owner": "ada", "urls": [("hook", url)]}))
     outbox.post(*(job.id for job in jobs))
     assert outbox.jobs() == [jobs[1].id]
     user.farside("rm", *(job.id for job in jobs))
     assert all(map(hook.heard, jobs))
-    wait_for(lambda: outbox.post() or not outbox._couriers)
+    wait_for(lambda: outbox.post() or not outbox._notifiers)
     assert (len(hook.messages), holders(hook.token, home)) == (3, [])
 
 

@@ -74,7 +74,7 @@ PROGRAMS = {
 
 
 @dataclass(frozen=True)
-class Way:
+class Transport:
     """How a program becomes a job."""
 
     function: bool
@@ -84,14 +84,14 @@ class Way:
 
 # With `outputs`, a local job gets a directory of its own, and another job's files come home.
 WAYS = {
-    "script-local": Way(function=False),
-    "script-outputs": Way(function=False, options={"outputs": "*"}),
-    "function-cold": Way(function=True, options={"preload": False}),
-    "function-warm": Way(function=True, runs=2),
-    "script-slurm": Way(function=False, options={"on": "slurm", "outputs": "*"}),
-    "function-slurm": Way(function=True, options={"on": "slurm", "outputs": "*"}),
-    "script-docker": Way(function=False, options={"on": "docker", "outputs": "*"}),
-    "function-docker": Way(function=True, options={"on": "docker", "outputs": "*"}),
+    "script-local": Transport(function=False),
+    "script-outputs": Transport(function=False, options={"outputs": "*"}),
+    "function-cold": Transport(function=True, options={"preload": False}),
+    "function-warm": Transport(function=True, runs=2),
+    "script-slurm": Transport(function=False, options={"on": "slurm", "outputs": "*"}),
+    "function-slurm": Transport(function=True, options={"on": "slurm", "outputs": "*"}),
+    "script-docker": Transport(function=False, options={"on": "docker", "outputs": "*"}),
+    "function-docker": Transport(function=True, options={"on": "docker", "outputs": "*"}),
 }
 
 

@@ -229,7 +229,7 @@ def dying_driver(*arguments):
         os.kill(os.getpid(), signal.SIGKILL)
 
     steps = [
-        (trial_factory.Mould, "start"),
+        (trial_factory.TrialFactory, "start"),
         (job_index, "write_json"),
         (Local, "start"),
         (driver.Driver, "_follow"),
@@ -284,7 +284,7 @@ def cut_off_driver(*arguments):
             return super().poll(timeout)
 
     driver._RETRY, driver.Tracker = 0, Late
-    fail_once(driver_site.Post, "note")
+    fail_once(driver_site.DriverSite, "note")
     fail_once(Local, "start", after=True)
     fail_once(driver.Driver, "_read_curve")
     driver.drive(*arguments)

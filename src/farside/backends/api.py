@@ -47,7 +47,7 @@ class Request(NamedTuple):
     document: bool = False  # Whether they would write `body` as YAML.
 
 
-class Supplies(NamedTuple):
+class SetupResources(NamedTuple):
     """What set-up needs, as paths of the machine that is given this."""
 
     kit: str | None = None
@@ -58,7 +58,7 @@ class Supplies(NamedTuple):
     say: Callable[[str], object] | None = None  # And of what it should keep, such as a price.
 
 
-class Visit(NamedTuple):
+class ExecCommand(NamedTuple):
     """A program of this machine that runs a command where a job runs."""
 
     words: Sequence[str]
@@ -80,7 +80,7 @@ class Machine(NamedTuple):
     problem: str | None = None
 
 
-class Checkup(NamedTuple):
+class HealthReport(NamedTuple):
     """What `farside doctor TARGET` prints, from a backend that has a method `check`."""
 
     facts: Mapping[str, str]
@@ -88,7 +88,7 @@ class Checkup(NamedTuple):
     document: Mapping[str, Any] | None = None  # To hand to an administrator.
 
 
-class Litter(NamedTuple):
+class Garbage(NamedTuple):
     """What `farside gc` may delete, from a backend that has a method `litter(without, say)`.
 
     `without` are jobs that will have been removed by then. What costs money comes from a method
@@ -154,7 +154,7 @@ class Backend(Protocol):
     def plan(self, jobs: Sequence[Record], offer: Offer) -> Request:
         """Pure: creates nothing."""
 
-    def start(self, request: Request, surroundings: Surroundings, supplies: Supplies) -> None:
+    def start(self, request: Request, surroundings: Surroundings, supplies: SetupResources) -> None:
         """Hand over jobs whose folders are in the submitter's store."""
 
     def observe(self, jobs: Sequence[str], *, waiting: bool = False) -> list[Presence]:
@@ -174,7 +174,7 @@ class Backend(Protocol):
     def fetch(self, job: str, requests: Sequence[FileRequest]) -> Iterator[FilePart]:
         """Stream some of those files, each whole before the next, in any order."""
 
-    def visit(self, job: str, command: Sequence[str], *, terminal: bool) -> Visit:
+    def visit(self, job: str, command: Sequence[str], *, terminal: bool) -> ExecCommand:
         """For a job that is running. With no command, a shell."""
 
     def tunnel(self, job: str, port: int) -> Sequence[str]:

@@ -23,7 +23,7 @@ def _place(home: Home, job: str) -> tuple[str | None, float]:
     return record.group, record.submitted
 
 
-class Holding:
+class DependencyGate:
     """For one look. `look_at` brings a job's folder up to date."""
 
     def __init__(self, home: Home, look_at: Callable[[str], object]) -> None:

@@ -23,12 +23,12 @@ from farside.model.status import EXIT_REFUSED
 from farside.model.units import format_cost, format_size, parse_duration
 
 if TYPE_CHECKING:
-    from farside.backends.cloud.settings import Terms
+    from farside.backends.cloud.settings import CloudSettings
     from farside.catalog.choice import Fit
     from farside.client.targets import Target
 
 
-def _clouds(names: tuple[str, ...]) -> list[tuple[Target, Terms]]:
+def _clouds(names: tuple[str, ...]) -> list[tuple[Target, CloudSettings]]:
     """The named targets; or else all the clouds that are configured."""
     from farside.backends.cloud.backend import Cloud
     from farside.client.targets import Target, current_home, find_targets, named_targets
@@ -131,7 +131,7 @@ def worker(queue: str, keep_warm: str | None) -> None:
 
     QUEUE is a target that has a `queue`, or STORE/queues/NAME.
     """
-    from farside.backends.api import Supplies
+    from farside.backends.api import SetupResources
     from farside.backends.cloud.node.bucket_queue import Queue
     from farside.backends.cloud.node.worker import Worker
     from farside.client.console import say
@@ -155,5 +155,5 @@ def worker(queue: str, keep_warm: str | None) -> None:
     )
     home, served = Home(f"{current_home().path}/worker"), Queue(bucket_at(located(store)), name)
     say(f"serving the queue {name} in {store}; Ctrl-C stops its jobs, and then this")
-    supplies = Supplies(kit(home), uv=own_uv())
+    supplies = SetupResources(kit(home), uv=own_uv())
     Worker(home, served, f"{HOST}-{new_id()}", supplies, say, keep_warm=patience).serve()

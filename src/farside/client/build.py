@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Sequence
 
-from farside.client.command_payload import command_leads
+from farside.client.command_payload import command_references
 from farside.client.console import Relay
 from farside.client.placement import settle_paths, working_directory
 from farside.client.targets import current_home, find_targets
@@ -15,7 +15,7 @@ from farside.model.progress import Reporter
 from farside.model.record import Destination, Record
 from farside.model.spec import Options, merge_options, spec_of
 from farside.pack.project import find_project, python_files
-from farside.pack.project_bundle import Luggage
+from farside.pack.project_bundle import ProjectBundle
 
 
 def build_image(
@@ -39,16 +39,16 @@ def build_image(
     if script.endswith(".py") and not os.path.exists(os.path.join(cwd, script)):
         raise SpecError(f"There is no script {script} in {cwd}.")
     to = build.destination(name)
-    leads = command_leads(words or ["true"], cwd, {**os.environ, **spec.env})
+    references = command_references(words or ["true"], cwd, {**os.environ, **spec.env})
     if spec.image and spec.packages is None:
         relay.say("With an `image`, only `packages` are added to those that it has.")
     if not words:
         if not (project := find_project(cwd)):
             raise SpecError(f"{cwd} is in no project; name a command, as in `farside build x.py`.")
-        leads = leads._replace(programs=(), optional_scripts=python_files(project))
+        references = references._replace(programs=(), optional_scripts=python_files(project))
     python = str(target.settings.get("python", "")) or None
     place = Destination(copied=True, bare=not (spec.image or python), other_python=True)
-    code = Luggage(home, cwd, leads, spec, place).code()
+    code = ProjectBundle(home, cwd, references, spec, place).code()
     record = Record("", "", "", "", 0, options, cwd, code, list(words) or None)
     base = build.base_of(home, record, to, platform, reporter, target.url)
     return Assembly(home, base, python, reporter).push(record, to)

@@ -13,7 +13,7 @@ from farside.model.errors import SpecError
 from farside.model.limits import check_arguments
 from farside.pack.import_graph import mentions
 from farside.pack.name_scan import words_of
-from farside.pack.snapshot import Leads
+from farside.pack.snapshot import CodeReferences
 from farside.state.files import read_bytes
 
 _SHELL = ("sh", "-c")
@@ -110,7 +110,7 @@ def command_payload(
     modules.update({word: True for flag, word in zip(command[1:2], command[2:]) if flag == "-m"})
     shell = command[2] if tuple(command[:2]) == _SHELL and command[2:] else ""
     programs = [command[0], *re.findall(r"(?:^|[;&|(\n])\s*(?:\w+=\S*\s+)*([\w.-]+)", shell)]
-    leads = Leads(
+    references = CodeReferences(
         [*folders, cwd, *inherited],
         inherited,
         words_of(text),
@@ -119,9 +119,11 @@ def command_payload(
         programs=[word for word in programs if word not in _EVERYWHERE and _may_be_a_tool(word)],
         packages=("nbclient", "ipykernel") if notebook else (),
     )
-    return Payload(_name(command, scripts), leads, commands, [{}] * len(batch))
+    return Payload(_name(command, scripts), references, commands, [{}] * len(batch))
 
 
-def command_leads(command: Sequence[str], cwd: str, environment: Mapping[str, str]) -> Leads:
+def command_references(
+    command: Sequence[str], cwd: str, environment: Mapping[str, str]
+) -> CodeReferences:
     """Those of one run with no further words."""
-    return command_payload(command, [[((), {})]], cwd, environment).leads
+    return command_payload(command, [[((), {})]], cwd, environment).references

@@ -19,7 +19,7 @@ from farside.model.record import Call
 from farside.model.spec import JobSpec
 from farside.node.function.fork_safety import SETTINGS, fork_safe, named_by
 from farside.pack.name_scan import words_of
-from farside.pack.snapshot import Frozen, Leads
+from farside.pack.snapshot import CodeReferences, Frozen
 from farside.state.job_folder import ARGUMENTS, FUNCTION
 
 if TYPE_CHECKING:
@@ -137,14 +137,14 @@ def function_payload(
     plain, title = _plain(function), title_of(function)
     _refuse_generator(function, title)
     sent = _pickle(function, lambda: [(f"the callable `{title}`", function)])
-    code, modules, shared, own = set(sent.code), set(sent.modules), sent.parcel.chunks(), []
+    code, modules, shared, own = set(sent.code), set(sent.modules), sent.pickle_file.chunks(), []
     trials = list(sent.trials)
     for calls in batch:
         pickler = _pickle(calls, functools.partial(_argument_holders, function, calls))
         code.update(pickler.code)
         modules |= pickler.modules
         trials += pickler.trials
-        own.append({ARGUMENTS: pickler.parcel.chunks()})
+        own.append({ARGUMENTS: pickler.pickle_file.chunks()})
         check_pickles(sum(memoryview(chunk).nbytes for chunk in (*shared, *own[-1][ARGUMENTS])))
     if isinstance(plain, FunctionType):
         code.add(plain.__code__)
@@ -153,7 +153,7 @@ def function_payload(
     state = script_state(plain, [*modules, *named])
     if state.early or state.late:
         sent = _pickle(state.around(function), list)
-        shared = sent.parcel.chunks()
+        shared = sent.pickle_file.chunks()
         code |= {inner for outer in sent.code for inner in code_within(outer)}
         modules |= sent.modules | state.modules
     names = words_of(" ".join([*modules, *(name for each in code for name in each.co_names)]))
@@ -189,5 +189,9 @@ def function_payload(
         )
 
     quoted = sorted({each.co_filename for each in code})
-    leads = Leads([*path, cwd], path, names | words_of(texts), imported, quoted=quoted)
-    return Payload(title, leads, [None] * len(batch), own, {FUNCTION: shared}, call, state.notes)
+    references = CodeReferences(
+        [*path, cwd], path, names | words_of(texts), imported, quoted=quoted
+    )
+    return Payload(
+        title, references, [None] * len(batch), own, {FUNCTION: shared}, call, state.notes
+    )

@@ -7,7 +7,7 @@ import math
 from collections.abc import Iterator, Sequence
 from functools import partial
 
-from farside.backends.api import Litter
+from farside.backends.api import Garbage
 from farside.backends.host import garbage as host_garbage
 from farside.client.console import say
 from farside.client.handle import Handle, statuses
@@ -74,7 +74,7 @@ class Collection:
             say(str(problem))
             self.failed |= needed
 
-    def _jobs(self, age: float, size: float) -> list[Litter]:
+    def _jobs(self, age: float, size: float) -> list[Garbage]:
         home, names = self._home, {target.name for target in self._targets}
         handles = readable(home, JobStore(home).newest())
         theirs = {h.id: h for h in handles if not names or h.record.target in names}
@@ -103,13 +103,13 @@ class Collection:
             return not JobStore(home).exists(id)
 
         return [
-            Litter("job", id, job.target, about, sizes[id], partial(delete, id))
+            Garbage("job", id, job.target, about, sizes[id], partial(delete, id))
             for id in doomed
             for job in [theirs[id].record]
             for about in [f"{job.name}, ended {format_duration(max(1, round(ages[id])))} ago"]
         ]
 
-    def _here(self, without: Sequence[str]) -> list[Litter]:
+    def _here(self, without: Sequence[str]) -> list[Garbage]:
         home, kit = self._home, kit_key()
         found = garbage.survey(home, kit, without)
         return [
@@ -119,9 +119,9 @@ class Collection:
             *host_garbage.in_home(_HERE, found, partial(garbage.collect, home, kit), say),
         ]
 
-    def _rented(self) -> list[Litter]:
+    def _rented(self) -> list[Garbage]:
         configured = [target for n, target in named_targets().items() if target != Target(n, n)]
-        found: dict[object, Litter] = {}
+        found: dict[object, Garbage] = {}
         for target in self._targets or configured:
             if look := getattr(target.backend(self._home), "rentals", None):
                 with self.trying(needed=bool(self._targets)):
@@ -130,13 +130,13 @@ class Collection:
                             found[each[:3]] = each
         return list(found.values())
 
-    def find(self, age: float = math.inf, size: float = math.inf) -> list[Litter]:
+    def find(self, age: float = math.inf, size: float = math.inf) -> list[Garbage]:
         """In the order in which to delete them."""
         jobs = self._jobs(age, size) if min(age, size) < math.inf else []
         found, without = self._rented() + jobs, [job.name for job in jobs]
         for target in self._targets:
             with self.trying():
-                if look := getattr(target.backend(self._home), "litter", None):
+                if look := getattr(target.backend(self._home), "garbage", None):
                     found.extend(look(without, say))
         with self.trying():
             found += self._here(without)

@@ -5,52 +5,54 @@ from __future__ import annotations
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
-from farside.client.command_payload import command_leads
+from farside.client.command_payload import command_references
 from farside.client.placement import Placement
 from farside.model.errors import SpecError, missing_extra
 from farside.model.record import Code, Record
 from farside.pack.name_scan import words_of
-from farside.pack.snapshot import Frozen, Leads, freeze
+from farside.pack.snapshot import CodeReferences, Frozen, freeze
 
 if TYPE_CHECKING:
-    from farside.pack.project_bundle import Luggage, Preview
+    from farside.pack.project_bundle import Preview, ProjectBundle
 
 
-def pack(at: Placement, leads: Leads, kept: Code | None = None) -> Frozen:
+def pack(at: Placement, references: CodeReferences, kept: Code | None = None) -> Frozen:
     """`kept` is an earlier snapshot to use in place of a new one."""
     spec, to = at.spec, at.offer.destination
-    leads = leads._replace(words=leads.words | words_of(" ".join(spec.named_preloads)))
+    references = references._replace(
+        words=references.words | words_of(" ".join(spec.named_preloads))
+    )
 
-    def luggage() -> Luggage:
-        from farside.pack.project_bundle import Luggage
+    def bundle() -> ProjectBundle:
+        from farside.pack.project_bundle import ProjectBundle
 
-        return Luggage(at.home, at.cwd, leads, spec, to)
+        return ProjectBundle(at.home, at.cwd, references, spec, to)
 
     if kept:
         frozen = Frozen(kept._replace(copied=to.copied, environment=None))
     elif to.copied:
-        return luggage().frozen()
+        return bundle().frozen()
     else:
-        frozen = freeze(at.home, at.cwd, leads)
+        frozen = freeze(at.home, at.cwd, references)
     if to.other_python or spec.packages:
-        chosen = luggage()
+        chosen = bundle()
         code = frozen.code._replace(environment=chosen.environment())
         if not kept:
             code = code._replace(path=[*code.path, *chosen.roots])
         return frozen._replace(code=code)
-    if not all(map(find_spec, leads.packages)):
+    if not all(map(find_spec, references.packages)):
         raise SpecError(missing_extra("notebook", "Running a notebook here"))
     return frozen
 
 
-def preview(at: Placement, leads: Leads) -> Preview | None:
+def preview(at: Placement, references: CodeReferences) -> Preview | None:
     """What `pack` would send. None for a job that has this machine's own files and packages."""
     to = at.offer.destination
     if not (to.copied or to.other_python or at.spec.packages):
         return None
-    from farside.pack.project_bundle import Luggage
+    from farside.pack.project_bundle import ProjectBundle
 
-    return Luggage(at.home, at.cwd, leads, at.spec, to).preview()
+    return ProjectBundle(at.home, at.cwd, references, at.spec, to).preview()
 
 
 def repack(at: Placement, old: Record) -> Frozen:
@@ -60,11 +62,11 @@ def repack(at: Placement, old: Record) -> Frozen:
         return Frozen(old.code)
     if old.call:
         path = list(old.call.path)
-        leads = Leads(path, path, set(), dict.fromkeys(old.call.modules, False))
+        references = CodeReferences(path, path, set(), dict.fromkeys(old.call.modules, False))
     else:
-        leads = command_leads(old.command or (), at.cwd, at.environment)
+        references = command_references(old.command or (), at.cwd, at.environment)
     if old.code.copied or not at.offer.destination.copied:
-        return pack(at, leads, old.code)
+        return pack(at, references, old.code)
     note = f"Job {old.id} kept only its code and configs, so the project is sent as it is now."
-    frozen = pack(at, leads)
+    frozen = pack(at, references)
     return frozen._replace(notes=[note, *frozen.notes])

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from farside.model.record import Call
 from farside.model.spec import JobSpec
-from farside.pack.snapshot import Frozen, Leads
+from farside.pack.snapshot import CodeReferences, Frozen
 from farside.state.job_index import Chunks
 
 Arguments = tuple[Sequence[Any], Mapping[str, Any]]
@@ -16,7 +16,7 @@ Batch = list[list[Arguments]]  # For each job, its calls.
 
 class Payload(NamedTuple):
     name: str
-    leads: Leads
+    references: CodeReferences
     commands: Sequence[Sequence[str] | None]  # One for each job, as is `own`.
     own: Sequence[dict[str, Chunks]]
     shared: Mapping[str, Chunks] = {}  # Files that every job has.

@@ -78,8 +78,10 @@ def other_ranks(handle: Handle, status: Status) -> Iterator[Any]:
 
         bundle = io.BytesIO(handle.read(in_attempt(status.attempt, RESULTS)))
         with zipfile.ZipFile(bundle) as archive:
-            for parcel in map(io.BytesIO, map(archive.read, archive.namelist())):
-                stored = _stored(handle, status, 1, parcel) if handle.record.call else [Outcome(0)]
+            for pickle_file in map(io.BytesIO, map(archive.read, archive.namelist())):
+                stored = (
+                    _stored(handle, status, 1, pickle_file) if handle.record.call else [Outcome(0)]
+                )
                 yield value_of(stored)
 
 
@@ -90,13 +92,13 @@ def value_of(found: list[Outcome]) -> Any:
 
 
 def _stored(
-    handle: Handle, status: Status, calls: int, parcel: BinaryIO | None = None
+    handle: Handle, status: Status, calls: int, pickle_file: BinaryIO | None = None
 ) -> list[Outcome]:
     from farside.node.function import pickling
 
     name = in_attempt(status.attempt, RESULT)
     try:
-        with needing_room(handle.home), parcel or handle.backend.open(handle.id, name) as file:
+        with needing_room(handle.home), pickle_file or handle.backend.open(handle.id, name) as file:
             stored = pickling.load(file)
     except TargetError:
         raise

@@ -13,7 +13,7 @@ from importlib.util import find_spec
 from typing import Any
 
 from farside.backends import dependencies
-from farside.backends.api import Absent, Backend, Supplies
+from farside.backends.api import Absent, Backend, SetupResources
 from farside.client.console import Relay, printable, say, terminals
 from farside.client.handle import Handle
 from farside.client.packing import pack, preview, repack
@@ -27,7 +27,7 @@ from farside.model.gpu_split import gpus_each
 from farside.model.record import Code, Record
 from farside.model.spec import JobSpec, Options, merge_options
 from farside.model.units import count_of
-from farside.node.agent.outbox import Letter, Outbox
+from farside.node.agent.outbox import Outbox, PendingNotification
 from farside.node.runner.launch import Surroundings
 from farside.node.runner.rlimits import own_allowance
 from farside.pack.snapshot import Frozen
@@ -131,7 +131,7 @@ class Submission:
     def plan(self, payload: Payload) -> Plan:
         record = self._record(payload, Frozen(Code(self._at.cwd, "")))
         request = self._at.backend.plan([record], self._at.offer)
-        return Plan(record, request, preview(self._at, payload.leads))
+        return Plan(record, request, preview(self._at, payload.references))
 
     def drafts(
         self, payload: Payload, group: str | None = None, parallel: int | None = None
@@ -139,7 +139,7 @@ class Submission:
         """Freeze the code, and give each job its id. Nothing is queued yet."""
         _check_preload(self._at.spec)
         with self.storing():
-            frozen = pack(self._at, payload.leads)
+            frozen = pack(self._at, payload.references)
         _say_once(*payload.notes, *frozen.notes)
         if parallel and parallel < len(payload.own) and hasattr(self._at.backend, "tended"):
             _say_once(dependencies.NOTE)
@@ -207,7 +207,7 @@ class Submission:
             batch, started = records[started:], len(records)
             tended = self._at.offer.tended or hasattr(self._at.backend, "tended")
             if batch and (tended or self._at.recipients):  # First, in case we are killed.
-                self._entrust(batch)
+                self._watch(batch)
             for offer in self._at.offers:
                 if jobs := [job for job in batch if job.url == self._at.url_of(offer)]:
                     request = self._at.backend.plan(jobs, offer)
@@ -233,19 +233,19 @@ class Submission:
             raise
         return [Handle(self.home, record) for record in records]
 
-    def _entrust(self, jobs: Sequence[Record]) -> None:
-        from farside.client.watcher import entrust
+    def _watch(self, jobs: Sequence[Record]) -> None:
+        from farside.client.watcher import watch_jobs
 
         # It needs what leads to the target, which a job's own secret may also be.
         unneeded = {name for name in self._at.spec.secrets if not name.startswith("AWS_")}
         kept = {n: value for n, value in self._at.exported.items() if n not in unneeded}
         for job in jobs if hasattr(self._at.backend, "tended") else ():
             if recipients := self._at.recipients:  # For a pod or machine that vanishes.
-                Outbox.of_watcher(self.home).put(job.id, Letter(recipients))
-        entrust(self.home, [job.id for job in jobs], kept)
+                Outbox.of_watcher(self.home).put(job.id, PendingNotification(recipients))
+        watch_jobs(self.home, [job.id for job in jobs], kept)
 
-    def _supplies(self, job: Record, relay: Relay) -> Supplies:
-        supplies = Supplies(progress=relay.progress, say=relay.say)
+    def _supplies(self, job: Record, relay: Relay) -> SetupResources:
+        supplies = SetupResources(progress=relay.progress, say=relay.say)
         if job.code.environment or job.spec.inputs or job.spec.notify:
             from farside.pack.indexes import user_indexes
 

@@ -22,7 +22,7 @@ def marks_folder(home: Home) -> str:
     return f"{home.path}/watched"
 
 
-def entrust(home: Home, jobs: list[str], environment: Mapping[str, str]) -> None:
+def watch_jobs(home: Home, jobs: list[str], environment: Mapping[str, str]) -> None:
     """Have a watcher look after some jobs. It needs the variables that lead to credentials."""
     home.make(marks_folder(home))
     for job in jobs:
@@ -37,4 +37,4 @@ def entrust(home: Home, jobs: list[str], environment: Mapping[str, str]) -> None
 def remind(home: Home, job: str) -> None:
     """Of a job that has ended, and whose letter a watcher that is gone may have left."""
     if Outbox.of_watcher(home).holds(job):
-        entrust(home, [], outer_environment())
+        watch_jobs(home, [], outer_environment())

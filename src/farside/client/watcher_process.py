@@ -7,7 +7,7 @@ import os
 import sys
 import time
 
-from farside.client.watcher import entrust, marks_folder
+from farside.client.watcher import marks_folder, watch_jobs
 from farside.node.agent.outbox import Outbox
 from farside.state.disk_full import log_exception
 from farside.state.files import discard
@@ -17,7 +17,7 @@ from farside.state.job_folder import FETCHED, RECORD
 _HEAD_START = 2.0  # Seconds. A short job is over, and seen to be, before anything is imported.
 
 
-def _entrusted(home: Home) -> set[str]:
+def _watched(home: Home) -> set[str]:
     """Those that are still on record and not known to have ended, or that have a letter here."""
     jobs = set(os.listdir(marks_folder(home)) if os.path.isdir(marks_folder(home)) else ())
     for job in list(jobs):
@@ -35,7 +35,7 @@ def _watch(home: Home) -> None:
 
     trackers, known, resting = dict[str, Tracker](), set[str](), dict[str, float]()
     outbox = Outbox.of_watcher(home)
-    while jobs := _entrusted(home):
+    while jobs := _watched(home):
         for job in jobs - known:
             with contextlib.suppress(Exception):  # It has been removed.
                 handle = Handle(home, JobStore(home).record(job))
@@ -59,11 +59,11 @@ def _watch(home: Home) -> None:
 def main() -> None:
     lock, home = int(sys.argv[1]), Home(sys.argv[2])
     deadline = time.monotonic() + _HEAD_START
-    while time.monotonic() < deadline and _entrusted(home):
+    while time.monotonic() < deadline and _watched(home):
         time.sleep(0.25)
-    if _entrusted(home):
+    if _watched(home):
         _watch(home)
     os.close(lock)
-    if jobs := _entrusted(home):  # One came as the lock was being given up.
-        entrust(home, list(jobs), os.environ)
+    if jobs := _watched(home):  # One came as the lock was being given up.
+        watch_jobs(home, list(jobs), os.environ)
     os._exit(0)

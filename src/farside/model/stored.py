@@ -70,7 +70,7 @@ PLACES = {
     "sweep.call": "farside.model.record:Call",
     "sweep.code": "farside.model.record:Code",
     "sweep.driver": "farside.tuning.driver:drive",
-    "sweep.driver-here": "farside.tuning.driver_site:Post",
+    "sweep.driver-here": "farside.tuning.driver_site:DriverSite",
     "sweep.driver-on-kubernetes": "farside.tuning.driver_on_kubernetes:InCluster",
     "sweep.driver-on-ssh": "farside.tuning.driver_on_ssh:OnServer",
     "sweep.range": "farside.tuning.space:Span",
@@ -79,7 +79,7 @@ PLACES = {
     "sweep.search": "farside.tuning.searches:Search",
     "sweep.spec": "farside.model.spec:JobSpec",
     "sweep.target": "farside.client.targets:Target",
-    "sweep.template": "farside.tuning.trial_template:Pattern",
+    "sweep.template": "farside.tuning.trial_template:TrialTemplate",
     # In tickets, in `granted` events, and in a cluster's folder.
     "image.apptainer": "farside.backends.slurm.node.images:ApptainerImage",
     "image.pyxis": "farside.backends.slurm.node.images:PyxisImage",

@@ -1,4 +1,4 @@
-"""What nothing uses in a state folder. It runs where that folder is, so also through a desk."""
+"""What nothing uses in a state folder. It runs on the machine that has the folder."""
 
 from __future__ import annotations
 

@@ -116,7 +116,7 @@ def with_memory(cards: Sequence[Gpu], environment: Environment) -> list[Gpu]:
     return [card._replace(memory=sum(sizes.get(card.id, ())) * MIB) for card in cards]
 
 
-class Strangers:
+class ForeignGpuUsers:
     """Finds the NVIDIA cards that some program uses. Asking is slow, so an answer lasts a while."""
 
     def __init__(self) -> None:

@@ -18,7 +18,7 @@ from farside.node.runner.project_copy import build_context, outermost
 from farside.pack.import_graph import Survey, is_installed
 from farside.pack.name_scan import configures_libraries, find_needs
 from farside.pack.project import find_declarations, find_project, listing, own_files
-from farside.pack.snapshot import OURS, Frozen, Leads, store_manifest
+from farside.pack.snapshot import OURS, CodeReferences, Frozen, store_manifest
 from farside.pack.tree import IGNORE_FILE, Tree, check_size, entry_of, not_excluded
 from farside.state import blobs
 from farside.state.files import read_bytes, within
@@ -45,19 +45,26 @@ class Preview(NamedTuple):
     notes: list[str]
 
 
-class Luggage:
-    def __init__(self, home: Home, cwd: str, leads: Leads, spec: JobSpec, to: Destination) -> None:
-        self._home, self._cwd, self._leads, self._spec, self._to = home, cwd, leads, spec, to
+class ProjectBundle:
+    def __init__(
+        self, home: Home, cwd: str, references: CodeReferences, spec: JobSpec, to: Destination
+    ) -> None:
+        self._home, self._cwd, self._references, self._spec, self._to = (
+            home,
+            cwd,
+            references,
+            spec,
+            to,
+        )
         self._project = find_project(cwd)
         self._root = self._project or cwd
-        self._survey = Survey(leads.path, cwd, self._project)
-        self.roots: list[
-            str
-        ] = []  # To import from: projects that the job has, and this Python lacks.
+        self._survey = Survey(references.path, cwd, self._project)
+        # To import from: projects that the job has, and this Python lacks.
+        self.roots: list[str] = []
         self._dangling: list[str] = []
         self._credentials: list[str] = []  # The files that were left out as such.
         if to.copied:
-            self._survey.follow(leads.modules, leads.scripts, leads.optional_scripts)
+            self._survey.follow(references.modules, references.scripts, references.optional_scripts)
         if self._project and any(
             name.startswith(_LOAD_BY_CONFIG) for name in self._survey.installed
         ):
@@ -95,11 +102,11 @@ class Luggage:
 
     def _choose_packages(self, home: Home) -> Environment | None:
         """The wheels that no index has are stored in `home`."""
-        spec, to, leads, survey = self._spec, self._to, self._leads, self._survey
+        spec, to, references, survey = self._spec, self._to, self._references, self._survey
         automatic = to.bare and spec.packages is None
         files = self._declarations() if automatic else []
-        implied = automatic and (files or survey.installed or survey.own or leads.programs)
-        if not (implied or spec.packages or leads.packages):
+        implied = automatic and (files or survey.installed or survey.own or references.programs)
+        if not (implied or spec.packages or references.packages):
             return None
         from farside.pack.environment import Chooser
         from farside.pack.lockfiles import first_declared, from_option
@@ -110,13 +117,13 @@ class Luggage:
             self.roots = chooser.roots
             survey.search_too(chooser.roots)
         if automatic:
-            chooser.add_imports(survey, leads.programs, leads.words)
-        chooser.add(leads.packages)
+            chooser.add_imports(survey, references.programs, references.words)
+        chooser.add(references.packages)
         return chooser.choose(gpu=bool(spec.resources.gpus), linux=to.copied, like_here=to.bare)
 
     def _declarations(self) -> list[str]:
         """The files that may name the packages, best first. A script's own block stands alone."""
-        for script in self._leads.scripts:
+        for script in self._references.scripts:
             if script.endswith(".py") and b"# /// script" in read_bytes(script):
                 from farside.pack.lockfiles import script_block
 
@@ -171,7 +178,7 @@ class Luggage:
         links = [link for tree in trees for link in tree.links()]
         links += filter(islink, self._named_in_outputs())
         if not self._project:
-            words = find_needs([], self._leads.words, self._leads.scripts).words
+            words = find_needs([], self._references.words, self._references.scripts).words
             paths = (f"{self._cwd}/{name}" for name in words.intersection(os.listdir(self._cwd)))
             links += sorted(path for path in paths if islink(path) and os.path.isdir(path))
         return [link for link in dict.fromkeys(links) if self._leaves(link, folders)]
@@ -230,11 +237,11 @@ class Luggage:
         return outermost(filter(None, [self._project, context, *map(realpath, survey.packages)]))
 
     def _single_files(self, folders: list[str]) -> set[str]:
-        named = [*self._survey.files, *self._leads.sources, *filter(islink, self._survey.own)]
+        named = [*self._survey.files, *self._references.sources, *filter(islink, self._survey.own)]
         files = {file for each in named for file in (each, realpath(each))}
         files = {file for file in files if not any(within(file, folder) for folder in folders)}
         # What is run, built or imported travels even if git ignores it, as generated code does.
-        files |= {*self._leads.scripts, *filter(names_dockerfile, [self._spec.image or ""])}
+        files |= {*self._references.scripts, *filter(names_dockerfile, [self._spec.image or ""])}
         for folder in folders:
             imported = [file for file in self._survey.imported if within(file, folder)]
             files.update(not_excluded(folder, imported, list(self._spec.inputs.values())))
@@ -247,9 +254,9 @@ class Luggage:
         }
 
     def _import_path(self) -> list[str]:
-        leads, found = self._leads, [dirname(path) for path in self._survey.own]
-        given = {entry: realpath(os.path.join(self._cwd, entry)) for entry in leads.path}
-        told = [given[entry] for entry in leads.exported]
+        references, found = self._references, [dirname(path) for path in self._survey.own]
+        given = {entry: realpath(os.path.join(self._cwd, entry)) for entry in references.path}
+        told = [given[entry] for entry in references.exported]
         # An editable install of the project itself, whether or not the job was seen to import it.
         told += [realpath(entry) for entry in sys.path[1:] if entry and self._project]
         path = [folder for folder in told if within(folder, self._root) or folder in found]

@@ -35,7 +35,7 @@ class Frozen(NamedTuple):
     notes: Sequence[str] = ()
 
 
-class Leads(NamedTuple):
+class CodeReferences(NamedTuple):
     """What points to the code that a job may need."""
 
     path: list[str]  # Where it may look for modules.
@@ -123,19 +123,19 @@ def _mark_as_guest(home: Home, cwd: str) -> None:
         append(home.job(parent) / HAS_GUESTS, b"")
 
 
-def freeze(home: Home, cwd: str, leads: Leads) -> Frozen:
+def freeze(home: Home, cwd: str, references: CodeReferences) -> Frozen:
     """Snapshot the project's code, configs and scripts, and any others that the job may need."""
     _mark_as_guest(home, cwd)
     project = find_project(cwd)
-    entries = {entry: os.path.join(cwd, entry) for entry in leads.path}
+    entries = {entry: os.path.join(cwd, entry) for entry in references.path}
     mine = {entry: os.path.realpath(at) for entry, at in entries.items() if not is_installed(at)}
-    path = [at for entry, at in mine.items() if entry in leads.exported]
+    path = [at for entry, at in mine.items() if entry in references.exported]
     if project:
         # Those that follow Python's own folders are other projects' editable installs.
-        ahead = set(itertools.takewhile(mine.__contains__, leads.path))
+        ahead = set(itertools.takewhile(mine.__contains__, references.path))
         mine = {entry: at for entry, at in mine.items() if entry in ahead or within(at, project)}
-    needs = find_needs(mine.values(), leads.words, leads.scripts)
-    files = {*needs.files, *(frozen_files(project) if project else ()), *leads.sources}
+    needs = find_needs(mine.values(), references.words, references.scripts)
+    files = {*needs.files, *(frozen_files(project) if project else ()), *references.sources}
     files.update(nearby_configs(cwd, needs.words)[:MOST_CONFIGS])
     files = {file for file in files if not file.startswith((OURS, f"{home.path}/"))}
     root = project or cwd

@@ -19,9 +19,9 @@ from farside.state.files import append, discard, read_bytes
 from farside.state.home import HOST, Home
 from farside.state.job_folder import RECORD
 
-SUBMIT, COLLECTION, AGENT, DESK = "submit", "gc", "agent", "desk"
+SUBMIT, COLLECTION, AGENT, RPC_SERVER = "submit", "gc", "agent", "desk"
 # Seconds for which a mark counts, where its process cannot be looked for.
-LASTS = {SUBMIT: 86400, COLLECTION: 600, AGENT: 7 * 86400, DESK: 7 * 86400}
+LASTS = {SUBMIT: 86400, COLLECTION: 600, AGENT: 7 * 86400, RPC_SERVER: 7 * 86400}
 PATIENCE = 10.0  # Seconds for which a collection looks for a moment with no submit.
 _ON_ITS_WAY = 5  # Seconds in which the last request of a submitter that died may still arrive.
 _HERE = f"{zlib.crc32(os.fsencode(HOST)):08x}"
@@ -67,7 +67,7 @@ class Mark(NamedTuple):
         return _started(self.pid) == started if told else _started(self.pid) is not None
 
 
-class Holds:
+class GcLock:
     """The marks in one place. `host` is ours only where that name cannot be another machine's."""
 
     def __init__(
@@ -124,7 +124,7 @@ class Holds:
         )
 
 
-def holds_of(home: Home) -> Holds:
+def holds_of(home: Home) -> GcLock:
     folder = f"{home.path}/holds"
 
     def names() -> list[str]:
@@ -139,7 +139,7 @@ def holds_of(home: Home) -> Holds:
         except OSError:  # Others say better that nothing can be stored. A full disk needs its gc.
             pass
 
-    return Holds(home.path, names, add, lambda name: discard(f"{folder}/{name}"), _HERE)
+    return GcLock(home.path, names, add, lambda name: discard(f"{folder}/{name}"), _HERE)
 
 
 def submitting(home: Home) -> contextlib.AbstractContextManager[None]:

@@ -51,7 +51,7 @@ class Home:
     def is_away(self, job: str) -> bool:
         return os.path.exists(self.away(job))
 
-    def send_away(self, job: str) -> None:
+    def mark_remote(self, job: str) -> None:
         self.make(f"{self.path}/away")
         append(self.away(job), b"")
 

@@ -25,7 +25,7 @@ _ALIGN = 4096
 _mapped: weakref.WeakSet[mmap.mmap] = weakref.WeakSet()  # Few, since each holds a descriptor.
 
 
-class Parcel:
+class PickleFile:
     """A pickler's file. It holds references, so the objects must not change until it is stored."""
 
     def __init__(self) -> None:
@@ -56,12 +56,12 @@ class Parcel:
 
 
 def is_foreign(header: dict[str, object]) -> bool:
-    """Whether a parcel holds another version's bytecode, which can crash the interpreter."""
+    """Whether a pickle file holds another version's bytecode, which can crash the interpreter."""
     return header["python"] != PYTHON and bool(header.get("code"))
 
 
 def read_buffers(file: BinaryIO) -> list[bytearray | memoryview]:
-    """Read a parcel up to its pickle. The buffers are writable, and private to this process."""
+    """Read a file up to its pickle. The buffers are writable, and private to this process."""
     header = check_format(json.loads(file.readline()), "This value")
     if is_foreign(header):
         raise pickle.UnpicklingError(

@@ -138,10 +138,10 @@ class Conformance(WorkingDirectoryPromises, SchedulingPromises):
         assert message == "Stopped at its time limit of 200ms; raise `timeout` for more."
 
     def test_6_nothing_is_left_running(self, target: Harness) -> None:
-        def litter() -> None:
+        def garbage() -> None:
             subprocess.Popen(["sleep", "600"], start_new_session=True)
 
-        target.task(litter, keep_warm=0).run()
+        target.task(garbage, keep_warm=0).run()
         assert wait_for(lambda: not target.running())
 
     @pytest.mark.parametrize(

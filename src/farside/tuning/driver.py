@@ -24,12 +24,12 @@ from farside.node.function.context import context
 from farside.state.files import json_lines
 from farside.state.job_folder import METRICS, in_attempt
 from farside.state.job_index import new_id
-from farside.tuning.driver_site import Post
+from farside.tuning.driver_site import DriverSite
 from farside.tuning.ledger import Run, ranked, runs_of, spelt
 from farside.tuning.scoring import number
 from farside.tuning.searches import Proposal, Search
-from farside.tuning.trial_factory import Mould
-from farside.tuning.trial_template import Pattern
+from farside.tuning.trial_factory import TrialFactory
+from farside.tuning.trial_template import TrialTemplate
 
 _TICK = 0.1
 _RETRY = 10.0  # Seconds between submits to a target that has no answer, or no machine.
@@ -45,10 +45,10 @@ def _has_ranks(record: Record) -> bool:
 
 
 class Driver:
-    def __init__(self, search: Search, pattern: Pattern, post: Post) -> None:
+    def __init__(self, search: Search, pattern: TrialTemplate, post: DriverSite) -> None:
         from farside.tuning.study import Study
 
-        self._search, self._post, self._mould = search, post, Mould(pattern, post)
+        self._search, self._post, self._factory = search, post, TrialFactory(pattern, post)
         self._runs = runs_of(post.recall())
         self._study = Study(search, post.id, str(context().output_dir), self._runs)
         self._tracker = Tracker()
@@ -126,24 +126,24 @@ class Driver:
 
     def _submit(self, run: Run, at: Placement) -> None:
         self._note(run, **vars(run))
-        self._follow(run, self._mould.start(run, at))
+        self._follow(run, self._factory.start(run, at))
 
     def _place(self, earlier: Run | None) -> Placement | None:
         """None if the budget does not allow another trial now."""
         if not self._search.budget:
-            return self._mould.place(None, earlier)
+            return self._factory.place(None, earlier)
         for budget in self._search.allowances(self._runs):
             with contextlib.suppress(Unsatisfiable):  # It is too little to start a machine.
-                return self._mould.place(budget, earlier)
+                return self._factory.place(budget, earlier)
         return None
 
     def _submit_unsent(self) -> bool:
         """Those that were drawn, and may or may not have reached the ledger and their target."""
         for run in (unsent := list(self._unsent)):
-            if run.submitted and (handle := self._mould.find(run)):
+            if run.submitted and (handle := self._factory.find(run)):
                 self._follow(run, handle)
             else:
-                self._submit(run, self._mould.place(run.budget, self._earlier(run)))
+                self._submit(run, self._factory.place(run.budget, self._earlier(run)))
         return bool(unsent)
 
     def _earlier(self, later: Proposal | Run) -> Run | None:
@@ -222,7 +222,7 @@ class Driver:
         self._stopped |= handles
 
     def stop_trials(self) -> None:
-        begun = filter(None, map(self._mould.find, self._unsent))
+        begun = filter(None, map(self._factory.find, self._unsent))
         self._stop({*begun, *(handle for _, handle in self._live.values())})
 
     def give_up(self) -> None:
@@ -255,16 +255,16 @@ class Driver:
         from farside.client.job import Job
 
         try:
-            if handle := self._mould.find(run):
+            if handle := self._factory.find(run):
                 Job[Any](handle).download(context().output_dir / "best")
         except Error as problem:
             _say(f"The outputs of trial {run.trial} could not be kept: {problem}")
 
 
-def drive(search: Search, pattern: Pattern, target: Target, kind: type[Post]) -> None:
+def drive(search: Search, pattern: TrialTemplate, target: Target, kind: type[DriverSite]) -> None:
     """The driver's function. Stored pickles name it."""
     post = kind(target)
-    Relay.quiet = kind is not Post  # Its notes speak of the submitter's computer.
+    Relay.quiet = kind is not DriverSite  # Its notes speak of the submitter's computer.
     driver, spec = Driver(search, pattern, post), post.folder.record().spec
     try:
         finished = driver.run()

@@ -8,12 +8,12 @@ import json
 from functools import cached_property
 from typing import Any
 
-from farside.backends.api import Supplies
+from farside.backends.api import SetupResources
 from farside.backends.kubernetes.api import Api, api_at
 from farside.backends.kubernetes.informer import select
 from farside.backends.kubernetes.manifest import JOB, OURS, owner
 from farside.backends.kubernetes.node.main import own_order
-from farside.backends.kubernetes.observe import Placed
+from farside.backends.kubernetes.observe import SubmitRecord
 from farside.backends.sync.replica import Replica
 from farside.client.placement import Placement
 from farside.client.targets import Target
@@ -59,11 +59,10 @@ class InCluster(Far):
     @staticmethod
     def adopt(home: Home, run: Run) -> None:
         if run.placed:
-            from_fields(Placed, run.placed).write(home, run.job)
+            from_fields(SubmitRecord, run.placed).write(home, run.job)
             ending = run.ending
-            if (
-                ending and ending.attempt == 1 and not ending.usage.wall_seconds
-            ):  # It left no trace.
+            # It left no trace.
+            if ending and ending.attempt == 1 and not ending.usage.wall_seconds:
                 Replica(home, run.job, None).end(ending, 1, 0, again=False)
 
     @cached_property
@@ -96,7 +95,7 @@ class InCluster(Far):
         super().note(row)
 
     def placed(self, job: str) -> dict[str, Any] | None:
-        placed = Placed.read(self.home, job)
+        placed = SubmitRecord.read(self.home, job)
         if placed and placed.ttl == _UNTIL_FETCHED:
             placed = placed._replace(usual_ttl=True, ttl=None)
         return placed and placed._asdict()
@@ -105,5 +104,5 @@ class InCluster(Far):
         for secret in (run.placed or {}).get("secrets", ()):  # Each has its own copy of the code.
             self._api.delete(f"secrets/{secret}")
 
-    def supplies(self) -> Supplies:
-        return Supplies(indexes=own_order().indexes)
+    def supplies(self) -> SetupResources:
+        return SetupResources(indexes=own_order().indexes)

@@ -6,7 +6,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from farside.backends.api import Backend, Supplies
+from farside.backends.api import Backend, SetupResources
 from farside.backends.host.shared_server import Server
 from farside.client.placement import Placement
 from farside.client.targets import Target
@@ -50,7 +50,7 @@ class OnServer(Far):
         at.environment = dict(self._ticket.surroundings.environment)
         return at
 
-    def supplies(self) -> Supplies:
+    def supplies(self) -> SetupResources:
         staging = self._ticket.staging
         assert staging is not None
-        return Supplies(staging.kit, staging.indexes, staging.uv, staging.sent)
+        return SetupResources(staging.kit, staging.indexes, staging.uv, staging.sent)

@@ -6,7 +6,7 @@ import os
 import pkgutil
 from typing import Any
 
-from farside.backends.api import Supplies
+from farside.backends.api import SetupResources
 from farside.client.placement import Placement
 from farside.client.targets import Target
 from farside.model.spec import Options
@@ -22,7 +22,7 @@ _FAR = {
 }
 
 
-class Post:
+class DriverSite:
     """On the submitter's machine, where the driver is a client like any other."""
 
     keeps_outputs = True  # Whether its trials' outputs outlast it.
@@ -50,12 +50,12 @@ class Post:
     def place(self, options: Options) -> Placement:
         return Placement(options, self.home, target=self.target)
 
-    def supplies(self) -> Supplies | None:
+    def supplies(self) -> SetupResources | None:
         """What the driver was sent for set-up, if it cannot find that as a client does."""
         return None
 
 
-class Far(Post):
+class Far(DriverSite):
     """On the trials' own target. The two static methods are for the submitter."""
 
     @staticmethod

@@ -29,6 +29,6 @@ def adopt(home: Home, run: Run, pattern: Record, driver: JobFolder) -> None:
         JobStore(home).add(*draft_of(run, replace(pattern, submitted=run.submitted), driver))
     if post := far_post(pattern.url):
         post.adopt(home, run)
-    home.send_away(run.job)
+    home.mark_remote(run.job)
     home.make(driver / _MARKS)
     append(driver / f"{_MARKS}/{run.job}", b"")

@@ -29,13 +29,13 @@ from farside.state.files import json_line, read_bytes, read_json
 from farside.state.gc_lock import submitting
 from farside.state.job_folder import FUNCTION, PATTERN, PATTERN_FUNCTION
 from farside.tuning.driver import drive
-from farside.tuning.driver_site import Post, far_post
+from farside.tuning.driver_site import DriverSite, far_post
 from farside.tuning.ledger import DRIVER, MAXIMIZE, MINIMIZE
 from farside.tuning.scoring import Scored, number
 from farside.tuning.searches import SEARCHES, Search
 from farside.tuning.space import Space, Span, checked_space
 from farside.tuning.sweep import Sweep
-from farside.tuning.trial_template import Pattern
+from farside.tuning.trial_template import TrialTemplate
 
 _USUAL_TRIALS = 20
 _OF_A_DRIVER = {
@@ -161,14 +161,14 @@ def _submit(made: Task[..., Any], search: Search, asked: Options) -> Sweep:
     at = Placement(options, many=True)
     post, own = _driver_at(at, asked)
     work = Scored(made._work, search.metric) if callable(made._work) else made._work
-    submission, payload = Task(work, options)._pack(at, [[((), {})]], prepare=post is Post)
+    submission, payload = Task(work, options)._pack(at, [[((), {})]], prepare=post is DriverSite)
     ((trial, files, _),) = submission.drafts(payload)
     if at.offer.price:  # What only a request shows, such as that the budget starts no machine.
         at.backend.plan([trial], at.offer)
     if trial.call:
         trial = replace(trial, call=trial.call._replace(argv=()))  # The driver's record has that.
-    carried = () if post is Post else _environment_of(trial, at)
-    pattern = Pattern(trial, b"".join(files.get(FUNCTION, ())) or None, carried)
+    carried = () if post is DriverSite else _environment_of(trial, at)
+    pattern = TrialTemplate(trial, b"".join(files.get(FUNCTION, ())) or None, carried)
     search = replace(search, budget=at.spec.budget if at.offer.price else None)
 
     given = merge_options(at.target.defaults, made._options)
@@ -178,7 +178,7 @@ def _submit(made: Task[..., Any], search: Search, asked: Options) -> Sweep:
     if at.credentials:  # The trials' records no longer have them.
         own = merge_options(own, {"env": at.credentials})
     seat = Placement(own, at.home)
-    if post is not Post:  # Of several hosts, the one that suits the trials.
+    if post is not DriverSite:  # Of several hosts, the one that suits the trials.
         seat.offers = [offer for offer in seat.offers if offer.url == at.offer.url] or seat.offers
         seat.offer = seat.offers[0]
     arguments = search, pattern, _target_of(at, post), post
@@ -188,7 +188,7 @@ def _submit(made: Task[..., Any], search: Search, asked: Options) -> Sweep:
         code = record.code._replace(root=trial.code.root, snapshot=trial.code.snapshot)
         record = replace(record, code=code)
     files = {**files, PATTERN: [json_line(trial.to_json())]}
-    if pattern.function and post is not Post:  # For the trials that are put on record here.
+    if pattern.function and post is not DriverSite:  # For the trials that are put on record here.
         files[PATTERN_FUNCTION] = [pattern.function]
     return Sweep(Job(submission.start([(record, files, links)])[0]))
 
@@ -200,10 +200,10 @@ def _environment_of(trial: Record, at: Placement) -> list[bytes]:
     return [read_bytes(f"{at.home.blobs}/{each}") for each in (digest, *wheels)]
 
 
-def _target_of(at: Placement, post: type[Post]) -> Target:
+def _target_of(at: Placement, post: type[DriverSite]) -> Target:
     """As it is configured now, and as the driver can use it."""
     target = at.target._replace(defaults={})
-    if post is Post:
+    if post is DriverSite:
         return target
     given = {**dict(urllib.parse.parse_qsl(target.url.partition("?")[2])), **target.settings}
     settings = {name: v for name, v in given.items() if name not in ("kubeconfig", "registry")}
@@ -215,7 +215,7 @@ def _without_defaults(target: Target) -> Options:
     return dict.fromkeys(name for name in target.defaults if name not in _OF_THE_WHOLE)
 
 
-def _driver_at(at: Placement, asked: Options) -> tuple[type[Post], Options]:
+def _driver_at(at: Placement, asked: Options) -> tuple[type[DriverSite], Options]:
     """Its kind of post, and its options."""
     spec, (on, *others) = at.spec, asked.get("on") or ("local",)
     on, scheme = at.target.name if on == "target" else on, at.target.url.partition(":")[0]
@@ -225,7 +225,9 @@ def _driver_at(at: Placement, asked: Options) -> tuple[type[Post], Options]:
         if not find_spec("optuna"):
             raise SpecError(missing_extra("sweeps", "A sweep"))
         plain = _without_defaults(find_targets(("local",))[0])
-        return Post, merge_options(plain, parse_options(_OF_A_DRIVER), asked, {"on": ("local",)})
+        return DriverSite, merge_options(
+            plain, parse_options(_OF_A_DRIVER), asked, {"on": ("local",)}
+        )
     if not (post := far_post(scheme)):
         raise SpecError(
             f"driver: it can run on an ssh or k8s target, and not on {scheme}. Leave it out, "

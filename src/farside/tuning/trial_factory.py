@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from farside.backends.api import Supplies
+from farside.backends.api import SetupResources
 from farside.client.console import Relay
 from farside.client.download import view_of
 from farside.client.handle import Handle
@@ -21,21 +21,21 @@ from farside.state.files import write_whole
 from farside.state.gc_lock import submitting
 from farside.state.job_folder import PATTERN_FUNCTION
 from farside.state.job_index import JobStore
-from farside.tuning.driver_site import Post
+from farside.tuning.driver_site import DriverSite
 from farside.tuning.import_trial import adopt
 from farside.tuning.ledger import Run
-from farside.tuning.trial_template import Pattern, draft_of
+from farside.tuning.trial_template import TrialTemplate, draft_of
 
 
 class _FromDriver(Submission):
-    def __init__(self, placement: Placement, supplies: Supplies | None) -> None:
+    def __init__(self, placement: Placement, supplies: SetupResources | None) -> None:
         super().__init__(placement)
         self._given = supplies
 
-    def _entrust(self, jobs: Sequence[Record]) -> None:
+    def _watch(self, jobs: Sequence[Record]) -> None:
         """The driver looks after them. A watcher that it started would end with it."""
 
-    def _supplies(self, job: Record, relay: Relay) -> Supplies:
+    def _supplies(self, job: Record, relay: Relay) -> SetupResources:
         return self._given or super()._supplies(job, relay)
 
     def _withdraw(self, handles: list[Handle], sent: int, remove: Callable[[str], None]) -> None:
@@ -44,8 +44,8 @@ class _FromDriver(Submission):
             super()._withdraw(handles, sent, remove)
 
 
-class Mould:
-    def __init__(self, pattern: Pattern, post: Post) -> None:
+class TrialFactory:
+    def __init__(self, pattern: TrialTemplate, post: DriverSite) -> None:
         self._record, self._post, self._store = pattern.record, post, JobStore(post.home)
         self._blobs = pattern.blobs
         if pattern.function:

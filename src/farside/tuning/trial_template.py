@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from farside.client.submission import Draft
 
 
-class Pattern(NamedTuple):
+class TrialTemplate(NamedTuple):
     """A trial with no parameters yet."""
 
     record: Record

@@ -10,24 +10,24 @@ from typing import BinaryIO, NamedTuple, NoReturn
 
 from farside.backends.api import (
     Absent,
-    Checkup,
-    Litter,
+    Garbage,
+    HealthReport,
     Machine,
     Offer,
     Presence,
     Request,
-    Supplies,
+    SetupResources,
 )
 from farside.backends.cloud.launch_request import first_that_can_be
-from farside.backends.cloud.node.bucket_queue import Errand
+from farside.backends.cloud.node.bucket_queue import WorkItem
 from farside.backends.cloud.notes import detached_notes_on, notes_on
-from farside.backends.cloud.observe import DRAFT, ERRAND, Round
-from farside.backends.cloud.settings import Terms
+from farside.backends.cloud.observe import DRAFT, WORK_ITEM, CloudReconciler
+from farside.backends.cloud.settings import CloudSettings
 from farside.backends.cloud.user_data import has_login, public
 from farside.backends.host.agent_backend import GRACE, check_gpu_options
 from farside.backends.host.local import refuse_containers_options
 from farside.backends.rpc.client import zipped_kit
-from farside.backends.sync.node.artifacts import Shipper, cargo_of, checked, holds_in
+from farside.backends.sync.node.artifacts import ArtifactUploader, artifacts_of, checked, holds_in
 from farside.backends.sync.replica import Replica
 from farside.backends.sync.sources import StoreSource
 from farside.model.errors import Error, SpecError, TargetError, Unreachable, Unsatisfiable
@@ -76,18 +76,20 @@ class Cloud:
     tended = rents = True
 
     def __init__(self, home: Home, url: str, settings: Mapping[str, object]) -> None:
-        self._home, self.terms = home, Terms(home, url, settings)
+        self._home, self.terms = home, CloudSettings(home, url, settings)
         self._looks: dict[str, _Look] = {}
 
     @property
     def queue(self) -> str:
         return str(self.terms.settings.get("store"))
 
-    def _errand(self, job: Record, terms: Terms, environment: Mapping[str, str]) -> Errand:
+    def _work_item(
+        self, job: Record, terms: CloudSettings, environment: Mapping[str, str]
+    ) -> WorkItem:
         indexes = [*usual_index(), *user_indexes(environment)]
         hidden = job.spec.secrets or job.spec.notify or any(has_login(url) for _, url in indexes)
         grace = terms.settings.get("grace", GRACE)
-        return Errand(
+        return WorkItem(
             job.to_json(), (), {}, public(indexes), job.id if hidden else None, 0o022, {}, grace
         )
 
@@ -131,45 +133,49 @@ class Cloud:
 
     def plan(self, jobs: Sequence[Record], offer: Offer) -> Request:
         """The request for the cheapest machine, in the first zone to be tried."""
-        terms: Terms = offer.detail
-        errand = self._errand(jobs[0], terms, outer_environment())
-        hire = first_that_can_be(terms, errand, len(jobs), lambda hire: hire, str)
-        body = terms.provider.request(hire.order)
-        brief = json.dumps(body, indent=2).replace(json.dumps(hire.order.script), '"(see --json)"')
-        notes = *offer.notes, f"The machine would be rented {hire.bound}."
+        terms: CloudSettings = offer.detail
+        work_item = self._work_item(jobs[0], terms, outer_environment())
+        launch = first_that_can_be(terms, work_item, len(jobs), lambda launch: launch, str)
+        body = terms.provider.request(launch.order)
+        brief = json.dumps(body, indent=2).replace(
+            json.dumps(launch.order.script), '"(see --json)"'
+        )
+        notes = *offer.notes, f"The machine would be rented {launch.bound}."
         return Request(jobs, offer._replace(notes=notes), body, brief)
 
-    def start(self, request: Request, surroundings: Surroundings, supplies: Supplies) -> None:
+    def start(self, request: Request, surroundings: Surroundings, supplies: SetupResources) -> None:
         terms = request.offer.detail
         with holds_in(terms.bucket).submitting():
             self._ship(request, surroundings, supplies)
-        Round(terms, self._look_at, supplies.say or str).submit([job.id for job in request.jobs])
+        CloudReconciler(terms, self._look_at, supplies.say or str).submit(
+            [job.id for job in request.jobs]
+        )
 
-    def _ship(self, request: Request, surroundings: Surroundings, supplies: Supplies) -> None:
+    def _ship(self, request: Request, surroundings: Surroundings, supplies: SetupResources) -> None:
         terms, jobs, progress = request.offer.detail, request.jobs, supplies.progress or str
-        bucket, cargo = terms.bucket, cargo_of(self._home, jobs, progress)
+        bucket, artifacts = terms.bucket, artifacts_of(self._home, jobs, progress)
         if not bucket.read(kit := f"kits/{kit_key()}.zip", 0, 1):
             bucket.put(kit, zipped_kit())
-        shipper, environment = Shipper(bucket, progress), surroundings.environment
-        crates = shipper.ship(checked(self._home, cargo.shared))
-        plain = self._errand(jobs[0], terms, environment)
+        uploader, environment = ArtifactUploader(bucket, progress), surroundings.environment
+        crates = uploader.ship(checked(self._home, artifacts.shared))
+        plain = self._work_item(jobs[0], terms, environment)
         secrets = {name: environment[name] for name in jobs[0].spec.secrets}
         for job in jobs:
-            errand = plain._replace(
+            work_item = plain._replace(
                 record=job.to_json(),
-                crates=[*crates, *shipper.ship_own(self._home, job)],
-                sent=cargo.sent,
+                crates=[*crates, *uploader.ship_own(self._home, job)],
+                sent=artifacts.sent,
                 secret=plain.secret and job.id,
                 umask=surroundings.umask,
                 terminals=surroundings.terminals,
             )
-            shipper.kept_for(job.id, errand.crates, kit)
-            self._home.send_away(job.id)
-            write_whole(self._home.job(job.id) / DRAFT, [errand.to_bytes()])
-            if errand.secret:
+            uploader.kept_for(job.id, work_item.crates, kit)
+            self._home.mark_remote(job.id)
+            write_whole(self._home.job(job.id) / DRAFT, [work_item.to_bytes()])
+            if work_item.secret:
                 indexes = [*usual_index(), *user_indexes(environment)]
                 hidden = [secrets, indexes, *filter(None, [surroundings.recipients])]
-                terms.provider.put_secret(errand.secret, json.dumps(hidden))
+                terms.provider.put_secret(work_item.secret, json.dumps(hidden))
 
     def _look_at(self, job: str) -> None:
         """One that another is to follow, and that may be in another queue."""
@@ -181,7 +187,7 @@ class Cloud:
     def observe(self, jobs: Sequence[str], *, waiting: bool = False) -> list[Presence]:
         """Each look is paid for, so one that is only awaited is looked at less and less often."""
         now = time.monotonic()
-        sent = [job for job in jobs if os.path.exists(self._home.job(job) / ERRAND)]
+        sent = [job for job in jobs if os.path.exists(self._home.job(job) / WORK_ITEM)]
         live = [job for job in sent if not self._replica(job).is_fetched]
         # A copy, since other threads look at jobs and cancel them meanwhile.
         looks = {job: look for job in live if (look := self._looks.get(job))}
@@ -193,9 +199,9 @@ class Cloud:
             looks[job] = self._looks[job] = _Look(presence, since, now + pause)
         return [looks[job].presence if job in looks else Absent() for job in jobs]
 
-    def _round(self) -> Round:
+    def _round(self) -> CloudReconciler:
         """With new terms, since prices change while a job waits."""
-        return Round(self.terms.with_settings({}), self._look_at)
+        return CloudReconciler(self.terms.with_settings({}), self._look_at)
 
     def watch(self) -> _Watch:
         return _Watch()
@@ -223,7 +229,7 @@ class Cloud:
         self.observe(jobs)
 
     def withdraw(self, job: str) -> bool:
-        was_sent = os.path.exists(self._home.job(job) / ERRAND)
+        was_sent = os.path.exists(self._home.job(job) / WORK_ITEM)
         if not (was_sent and self._round().withdraw(job)):
             return False
         self.observe([job])  # Which ends any machine that was rented for it alone.
@@ -231,7 +237,7 @@ class Cloud:
 
     def release(self, job: str) -> None:
         draft = read_bytes(self._home.job(job) / DRAFT)  # Of a submit that was cut off.
-        if draft and (secret := Errand.from_bytes(draft).secret):
+        if draft and (secret := WorkItem.from_bytes(draft).secret):
             self.terms.provider.delete_secret(secret)
         self.terms.bucket.remove(f"jobs/{job}")
         discard(self._home.away(job))
@@ -239,13 +245,13 @@ class Cloud:
     def size_of(self, job: str) -> int:
         return sum(self.terms.bucket.sizes(f"jobs/{job}").values())
 
-    def litter(self, without: Collection[str], say: object) -> list[Litter]:
+    def garbage(self, without: Collection[str], say: object) -> list[Garbage]:
         from farside.backends.host.garbage import in_store
 
         url = located(self.terms.store_url)
         return in_store(bucket_at(url), url.partition("?")[0], kit_key(), without)
 
-    def rentals(self, say: Callable[[str], object]) -> Iterator[Litter]:
+    def rentals(self, say: Callable[[str], object]) -> Iterator[Garbage]:
         from farside.backends.cloud.garbage import labelled
 
         return labelled(self.terms, say)
@@ -258,7 +264,7 @@ class Cloud:
         found = [Machine(m.name, problem=f"{m.type} in {m.zone}, {m.state}") for m in rented]
         return found or [Machine(self.terms.provider.url, problem="No machine is rented.")]
 
-    def check(self) -> Checkup:
+    def check(self) -> HealthReport:
         terms, problems = self.terms, []
         facts = {"cloud": terms.provider.url, "store": terms.store_url}
         try:
@@ -269,4 +275,4 @@ class Cloud:
                 ]
         except Error as problem:
             problems.append(str(problem))
-        return Checkup(facts, problems)
+        return HealthReport(facts, problems)

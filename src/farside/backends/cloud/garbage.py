@@ -8,11 +8,11 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import TypeVar
 
-from farside.backends.api import Litter
+from farside.backends.api import Garbage
 from farside.backends.cloud.launch_request import BOOT
 from farside.backends.cloud.node.bucket_queue import Queue
-from farside.backends.cloud.providers.base import Provider, Rented
-from farside.backends.cloud.settings import Terms
+from farside.backends.cloud.providers.base import Instance, Provider
+from farside.backends.cloud.settings import CloudSettings
 from farside.model.errors import TargetError
 from farside.model.units import format_size
 from farside.state.bucket import bucket_at, located
@@ -20,22 +20,22 @@ from farside.state.bucket import bucket_at, located
 T = TypeVar("T")
 
 
-def _state(terms: Terms, machine: Rented) -> tuple[str, bool | None]:
+def _state(terms: CloudSettings, machine: Instance) -> tuple[str, bool | None]:
     """In words, and whether it is a stray."""
     if machine.state == "stopped":
         return "stopped, and its disk is billed", True
     if time.time() > float(machine.labels.get("deadline", "inf")) + BOOT:
         return "past its deadline", True
     try:
-        pulse = Queue(bucket_at(located(terms.store_url)), "").pulse(machine.name)
+        heartbeat = Queue(bucket_at(located(terms.store_url)), "").heartbeat(machine.name)
     except TargetError:
-        pulse = None
-    if not pulse:  # It may also be a colleague's, with another bucket.
+        heartbeat = None
+    if not heartbeat:  # It may also be a colleague's, with another bucket.
         young = time.time() < machine.launched + BOOT
         return "starting" if young else "not known in this target's store", None
-    if pulse.ended:
-        return f"its worker has left ({pulse.ended})", True
-    return f"running {', '.join(pulse.costs)}" if pulse.costs else "idle", False
+    if heartbeat.ended:
+        return f"its worker has left ({heartbeat.ended})", True
+    return f"running {', '.join(heartbeat.costs)}" if heartbeat.costs else "idle", False
 
 
 def _deleted(delete: Callable[[T], None], thing: T) -> bool:
@@ -43,22 +43,22 @@ def _deleted(delete: Callable[[T], None], thing: T) -> bool:
     return True
 
 
-def _listed(terms: Terms, provider: Provider) -> Iterator[Litter]:
+def _listed(terms: CloudSettings, provider: Provider) -> Iterator[Garbage]:
     for machine in (machine for machine in provider.machines() if machine.state != "ended"):
         state, stray = _state(terms, machine)
         about, delete = f"{machine.type}, {state}", partial(_deleted, provider.destroy, machine)
         known = stray is not None
-        yield Litter("machine", machine.name, machine.zone, about, 0, delete, bool(stray), known)
+        yield Garbage("machine", machine.name, machine.zone, about, 0, delete, bool(stray), known)
     for disk in provider.stray_disks():
         about = f"{format_size(disk.size)}, on no machine"
         delete = partial(_deleted, provider.delete_disk, disk)
-        yield Litter("disk", disk.name, disk.zone, about, 0, delete)
+        yield Garbage("disk", disk.name, disk.zone, about, 0, delete)
 
 
-def labelled(terms: Terms, say: Callable[[str], object]) -> Iterator[Litter]:
+def labelled(terms: CloudSettings, say: Callable[[str], object]) -> Iterator[Garbage]:
     """A job may name regions of its own. An account's policy may close some of them to us."""
 
-    def search(place: str, provider: Provider) -> list[Litter]:
+    def search(place: str, provider: Provider) -> list[Garbage]:
         try:
             return list(_listed(terms, provider))
         except TargetError as problem:

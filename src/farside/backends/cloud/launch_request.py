@@ -7,10 +7,10 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
-from farside.backends.cloud.node.bucket_queue import CLOSING, Errand
+from farside.backends.cloud.node.bucket_queue import CLOSING, WorkItem
 from farside.backends.cloud.node.worker import Rental
 from farside.backends.cloud.providers.base import Order
-from farside.backends.cloud.settings import Terms
+from farside.backends.cloud.settings import CloudSettings
 from farside.backends.cloud.user_data import boot_script, public
 from farside.catalog.choice import Fit
 from farside.model import clock
@@ -31,7 +31,7 @@ _DEARER = 2  # With no `max_price`, how many times the cheapest price a substitu
 _TYPES_TRIED = 6  # In each region.
 
 
-class Hire(NamedTuple):
+class LaunchRecord(NamedTuple):
     """An entry of the ledger."""
 
     order: Order
@@ -66,21 +66,22 @@ def slots(fit: Fit, spec: JobSpec) -> int:
     return max(1, int(min(counts)))
 
 
-def lifetime(errand: Errand, price: float, jobs: int = 1, at_once: int = 1) -> int:
+def lifetime(work_item: WorkItem, price: float, jobs: int = 1, at_once: int = 1) -> int:
     """For a machine that is to run so many such jobs. Its start is within their budgets."""
-    spec = errand.spec
-    each = (spec.timeout or math.inf) + errand.grace + _SET_UP
+    spec = work_item.spec
+    each = (spec.timeout or math.inf) + work_item.grace + _SET_UP
     wanted = BOOT + math.ceil(jobs / at_once) * each + (spec.keep_warm or 0) + CLOSING
-    return int(min(wanted, jobs * errand.affordable(price), _LONGEST) // 60 * 60)  # Whole minutes.
+    # Whole minutes.
+    return int(min(wanted, jobs * work_item.affordable(price), _LONGEST) // 60 * 60)
 
 
-def _affordable(fits: Sequence[Fit], errand: Errand) -> list[Fit]:
-    if (errand.spec.timeout or 0) > _LONGEST - 86400:
+def _affordable(fits: Sequence[Fit], work_item: WorkItem) -> list[Fit]:
+    if (work_item.spec.timeout or 0) > _LONGEST - 86400:
         raise Unsatisfiable("timeout: a job can have a rented machine for 118 days; lower it.")
-    most = errand.spec.max_price or _DEARER * fits[0].price
-    found = [f for f in fits if f.price <= most and lifetime(errand, f.price) >= _SHORTEST]
+    most = work_item.spec.max_price or _DEARER * fits[0].price
+    found = [f for f in fits if f.price <= most and lifetime(work_item, f.price) >= _SHORTEST]
     if not found:
-        bought = format_duration(errand.affordable(fits[0].price))
+        bought = format_duration(work_item.affordable(fits[0].price))
         raise Unsatisfiable(
             f"What the job has of its `budget` buys {bought} of {fits[0]}, and a machine takes "
             "minutes to start; raise it."
@@ -88,15 +89,21 @@ def _affordable(fits: Sequence[Fit], errand: Errand) -> list[Fit]:
     return found
 
 
-def _hire(terms: Terms, errand: Errand, fit: Fit, zone: str, waiting: int) -> Hire:
-    spec, provider, name = errand.spec, terms.provider, f"farside-{new_id()}"
+def _launch(
+    terms: CloudSettings, work_item: WorkItem, fit: Fit, zone: str, waiting: int
+) -> LaunchRecord:
+    spec, provider, name = work_item.spec, terms.provider, f"farside-{new_id()}"
     queue, room = terms.settings["queue"], slots(fit, spec)
-    parallel = errand.record["parallel"] or waiting
+    parallel = work_item.record["parallel"] or waiting
     machines = min(terms.max_machines or 1, math.ceil(parallel / room))
-    jobs = max(min(waiting, room), math.ceil(waiting / machines)) if errand.record["group"] else 1
-    seconds = lifetime(errand, fit.price, jobs, min(room, parallel))
+    jobs = (
+        max(min(waiting, room), math.ceil(waiting / machines)) if work_item.record["group"] else 1
+    )
+    seconds = lifetime(work_item, fit.price, jobs, min(room, parallel))
     disk = spec.disk or _DISK
-    rental = Rental(fit.price, fit.spot, seconds, disk, errand.job, errand.attempt, time.time())
+    rental = Rental(
+        fit.price, fit.spot, seconds, disk, work_item.job, work_item.attempt, time.time()
+    )
     facts = {
         "name": name,
         "cloud": terms.cloud,
@@ -106,7 +113,7 @@ def _hire(terms: Terms, errand: Errand, fit: Fit, zone: str, waiting: int) -> Hi
         "kit": f"kits/{kit_key()}.zip",
         "queue": queue,
         "rental": rental,
-        "indexes": public(errand.indexes),
+        "indexes": public(work_item.indexes),
     }
     setup, power_off = terms.settings.get("setup", ""), None if provider.keeps_deadline else seconds
     script = boot_script(
@@ -115,21 +122,21 @@ def _hire(terms: Terms, errand: Errand, fit: Fit, zone: str, waiting: int) -> Hi
     labels = {"farside": "worker", "queue": queue, "deadline": f"{rental.born + seconds:.0f}"}
     machine = fit.name, fit.region, zone, fit.arch, fit.gpus, fit.attached, fit.spot
     order = Order(name, *machine, disk, seconds, script, labels)
-    return Hire(order, rental, errand.entry, errand.batch, room, clock.moment())
+    return LaunchRecord(order, rental, work_item.entry, work_item.batch, room, clock.moment())
 
 
 def first_that_can_be(
-    terms: Terms,
-    errand: Errand,
+    terms: CloudSettings,
+    work_item: WorkItem,
     waiting: int,
-    launch: Callable[[Hire], T],
+    launch: Callable[[LaunchRecord], T],
     say: Callable[[str], object],
 ) -> T:
     """Try each zone of each fit, cheapest first, until `launch` raises no `Shortage`."""
     history: list[str] = []
     tried: dict[str, set[str]] = {}
     closed: set[object] = set()
-    for fit in _affordable(terms.fits(errand.spec), errand):
+    for fit in _affordable(terms.fits(work_item.spec), work_item):
         types = tried.setdefault(fit.region, set())
         kind = fit.gpu_model or fit.name  # A card's quota is for all the types that have it.
         scopes = {"type": (fit.region, kind), "region": fit.region, "all": None}
@@ -138,7 +145,9 @@ def first_that_can_be(
         types.add(fit.name)
         for zone in terms.provider.zones(fit.region, fit.name, fit.zones):
             try:
-                return launch(_hire(terms, errand, fit, zone, waiting)._replace(history=history))
+                return launch(
+                    _launch(terms, work_item, fit, zone, waiting)._replace(history=history)
+                )
             except Shortage as shortage:
                 history.append(f"{fit.name} in {zone}: {shortage}")
                 say(history[-1])

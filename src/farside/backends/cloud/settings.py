@@ -52,7 +52,7 @@ _OWN: Parsers = {
 _providers: dict[object, Provider] = {}
 
 
-class Terms:
+class CloudSettings:
     """Its `url` holds all the settings, so that a later client can rent another machine."""
 
     def __init__(self, home: Home, url: str, settings: Mapping[str, object]) -> None:
@@ -68,8 +68,10 @@ class Terms:
         key = self.cloud, self._place, repr(own), os.getpid(), os.getenv("AWS_PROFILE")
         self.provider = _providers.get(key) or _providers.setdefault(key, kind(self._place, own))
 
-    def with_settings(self, settings: Mapping[str, object]) -> Terms:
-        return Terms(self.home, f"{self.cloud}://{self._place}", {**self.settings, **settings})
+    def with_settings(self, settings: Mapping[str, object]) -> CloudSettings:
+        return CloudSettings(
+            self.home, f"{self.cloud}://{self._place}", {**self.settings, **settings}
+        )
 
     @property
     def url(self) -> str:

@@ -11,7 +11,7 @@ import time
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, ClassVar
 
-from farside.backends.api import Absent, Active, Presence, Supplies, Waiting
+from farside.backends.api import Absent, Active, Presence, SetupResources, Waiting
 from farside.backends.host.job_folders import JobFolders
 from farside.backends.settings import Parsers, parse_settings
 from farside.model import limits
@@ -24,7 +24,7 @@ from farside.model.text import text
 from farside.model.units import format_size, parse_duration
 from farside.node.agent import agent_client
 from farside.node.agent.allocation import Pool
-from farside.node.agent.outbox import Letter, Outbox
+from farside.node.agent.outbox import Outbox, PendingNotification
 from farside.node.agent.queue_entry import Ticket
 from farside.node.runner.launch import Surroundings
 from farside.state.files import discard, write_json
@@ -112,7 +112,7 @@ class Queued(JobFolders):
         self._settings = parse_settings(f"A {url} target", self.SETTINGS, settings)
 
     def _staging(
-        self, job: Record, supplies: Supplies, engine: Engine | None = None, *facts: object
+        self, job: Record, supplies: SetupResources, engine: Engine | None = None, *facts: object
     ) -> Staging | None:
         """`facts` are whatever else the outcome depends on."""
         python, code, inputs = self._settings.get("python"), job.code, job.spec.inputs
@@ -138,7 +138,7 @@ class Queued(JobFolders):
         jobs: Iterable[tuple[Record, Staging | None]],
         pool: Pool,
         surroundings: Surroundings,
-        supplies: Supplies,
+        supplies: SetupResources,
         request: dict[str, Any] | None = None,
     ) -> None:
         self._home.make(self._home.queue)
@@ -150,7 +150,7 @@ class Queued(JobFolders):
         for job, staging in jobs:
             arrived, around = time.time_ns(), surroundings._replace(recipients=None)
             if (to := surroundings.recipients) and not (around.muster and around.muster.node):
-                letter = Letter(to, supplies.indexes, supplies.uv, around.environment)
+                letter = PendingNotification(to, supplies.indexes, supplies.uv, around.environment)
                 Outbox.of_agent(self._home).put(job.id, letter)
             if muster := around.muster:  # Every host then has such jobs in the same order.
                 arrived = int(job.submitted * 1e9)

@@ -6,7 +6,7 @@ import re
 import shlex
 from collections.abc import Mapping, Sequence
 
-from farside.backends.api import Checkup, Offer, Request, Supplies
+from farside.backends.api import HealthReport, Offer, Request, SetupResources
 from farside.backends.host.local import Local
 from farside.backends.host.mounts import check_mounts
 from farside.backends.settings import parse_settings
@@ -43,13 +43,13 @@ class Docker(Local):
         arguments = [*network, *settings.get("arguments", ())]
         return docker_cli.choose(self._url, spec.image or DEFAULT_IMAGE, arguments)
 
-    def check(self) -> Checkup:
+    def check(self) -> HealthReport:
         facts = {"machines": self.machines()[0].name}
         try:
             docker_cli.ask(docker_cli.choose(self._url, DEFAULT_IMAGE), "version")
         except TargetError as problem:
-            return Checkup(facts, [str(problem)])
-        return Checkup(facts, [])
+            return HealthReport(facts, [str(problem)])
+        return HealthReport(facts, [])
 
     def _offer(self, spec: JobSpec, pool: Pool) -> Offer:
         check_mounts(spec)
@@ -81,7 +81,7 @@ class Docker(Local):
             body={**request.body, "run": words}, text=f"{shlex.join(words[:-1])} … {engine.image}"
         )
 
-    def _staging_of(self, job: Record, offer: Offer, supplies: Supplies) -> Staging | None:
+    def _staging_of(self, job: Record, offer: Offer, supplies: SetupResources) -> Staging | None:
         if not (engine := self._engine(job.spec)):
             return self._staging(job, supplies)
         # An image that is yet to be pulled or built is looked up afresh by the next submit.

@@ -1,4 +1,4 @@
-"""What a backend's `litter` finds for `farside gc`: in a state folder, a store or a daemon."""
+"""What a backend's `garbage` finds for `farside gc`: in a state folder, a store or a daemon."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection, Iterator
 from functools import cache, partial
 from typing import TYPE_CHECKING
 
-from farside.backends.api import Litter
+from farside.backends.api import Garbage
 from farside.backends.sync.node.artifacts import NEEDS, holds_in
 from farside.model.errors import TargetError
 from farside.node.garbage import Survey, tickets_in
@@ -38,7 +38,7 @@ _ABOUT = {
 
 def _heaps(
     place: str, found: Survey, collect: Callable[[list[str]], Collection[str]]
-) -> Iterator[Litter]:
+) -> Iterator[Garbage]:
     """One for each kind. All of a place's go together, with the first that is deleted."""
     gone = cache(lambda: set(collect([name for names in found.names.values() for name in names])))
 
@@ -47,18 +47,18 @@ def _heaps(
 
     for kind, names in found.names.items():
         about = f"{len(names)} {_ABOUT[kind]}"
-        yield Litter(kind, "", place, about, found.sizes[kind], partial(delete, kind))
+        yield Garbage(kind, "", place, about, found.sizes[kind], partial(delete, kind))
 
 
 def in_home(
     place: str, found: Survey, collect: Callable[[list[str]], Collection[str]], say: Say
-) -> list[Litter]:
+) -> list[Garbage]:
     for note in found.notes:
         say(f"{place}: {note}")
     return list(_heaps(place, found, collect))
 
 
-def in_store(store: Store, place: str, kit: str, without: Collection[str]) -> list[Litter]:
+def in_store(store: Store, place: str, kit: str, without: Collection[str]) -> list[Garbage]:
     """It may be shared, so the store itself says what is needed: each job there has a list."""
 
     @cache
@@ -118,8 +118,8 @@ def remove_container(program: str, name: str) -> bool:
 
 def containers(
     place: str, found: Collection[tuple[str, str]], remove: Callable[[str, str], bool]
-) -> list[Litter]:
+) -> list[Garbage]:
     return [
-        Litter("container", name, place, "its job has ended", 0, partial(remove, program, name))
+        Garbage("container", name, place, "its job has ended", 0, partial(remove, program, name))
         for program, name in found
     ]

@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from farside.backends.api import Machine, Offer, Request, Supplies, Visit
+from farside.backends.api import ExecCommand, Machine, Offer, Request, SetupResources
 from farside.backends.host.agent_backend import GRACE, Queued, check_options
 from farside.model.errors import TargetError, Unsatisfiable
 from farside.model.record import Destination, Record
@@ -26,7 +26,7 @@ from farside.state.home import BOARD, HOST
 from farside.state.staging_spec import Staging
 
 if TYPE_CHECKING:
-    from farside.node.isolation.process import Enclosure
+    from farside.node.isolation.process import Isolation
 
 
 _MOST_RANKS = 256
@@ -61,9 +61,8 @@ class Local(Queued):
         environment = environment or self._environment()
         gpus = tuple(find_gpus(environment)) if with_gpus else ()
         board: str | None = environment.get("FARSIDE_CLAIMS", BOARD)
-        if parent := agent_client.enclosing_job(
-            self._home
-        ):  # This process is confined; its child is not.
+        # This process is confined; its child is not.
+        if parent := agent_client.enclosing_job(self._home):
             pool = Ticket.read(self._home.ticket(parent)).pool
         else:
             cores = tuple(machine.usable_cores())
@@ -135,7 +134,7 @@ class Local(Queued):
             self._home
         ):
             with contextlib.suppress(OSError):
-                agent_client.summon(
+                agent_client.start_agent(
                     self._home, recipe(spec, python, environment, len(machine.usable_cores()))
                 )
 
@@ -143,25 +142,25 @@ class Local(Queued):
         body = {"queue": self._home.queue, "grace": self._settings.get("grace", GRACE)}
         return Request(jobs, offer, body)
 
-    def start(self, request: Request, surroundings: Surroundings, supplies: Supplies) -> None:
+    def start(self, request: Request, surroundings: Surroundings, supplies: SetupResources) -> None:
         jobs = ((job, self._staging_of(job, request.offer, supplies)) for job in request.jobs)
         self._enqueue(jobs, request.offer.detail[0], surroundings, supplies)
 
-    def _staging_of(self, job: Record, offer: Offer, supplies: Supplies) -> Staging | None:
+    def _staging_of(self, job: Record, offer: Offer, supplies: SetupResources) -> Staging | None:
         return self._staging(job, supplies)
 
-    def _enclosure(self, job: str) -> Enclosure:
-        from farside.node.agent.runner_main import enclosure_of, launch_of
+    def _isolation(self, job: str) -> Isolation:
+        from farside.node.agent.runner_main import isolation_of, launch_of
 
         grant = self._granted(job)
-        return enclosure_of(launch_of(self._home, job, grant), grant)
+        return isolation_of(launch_of(self._home, job, grant), grant)
 
-    def visit(self, job: str, command: Sequence[str], *, terminal: bool) -> Visit:
-        enclosure = self._enclosure(job)
-        return Visit(*enclosure.visit(command, terminal=terminal), enclosure.launch.workdir)
+    def visit(self, job: str, command: Sequence[str], *, terminal: bool) -> ExecCommand:
+        isolation = self._isolation(job)
+        return ExecCommand(*isolation.visit(command, terminal=terminal), isolation.launch.workdir)
 
     def tunnel(self, job: str, port: int) -> Sequence[str]:
-        address, port = self._enclosure(job).address(port)
+        address, port = self._isolation(job).address(port)
         return python_command(BARE_PYTHON, "farside.node.port_forward", address, str(port))
 
     def _load(self, pool: Pool) -> dict[str, Any]:

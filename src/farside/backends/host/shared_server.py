@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from farside.backends.api import Offer, Request, Supplies, Waiting
+from farside.backends.api import Offer, Request, SetupResources, Waiting
 from farside.backends.host.docker import Docker
 from farside.backends.host.local import refuse_containers_options
 from farside.backends.host.login_env import environment_after, from_here
@@ -56,7 +56,7 @@ class Server(Docker):
         waiting = -1 if str(spec.resources) in load["kept"] else (load["waiting"] - room) / capacity
         return offer._replace(capacity=capacity, waiting=waiting)
 
-    def start(self, request: Request, surroundings: Surroundings, supplies: Supplies) -> None:
+    def start(self, request: Request, surroundings: Surroundings, supplies: SetupResources) -> None:
         if surroundings.muster and (node := surroundings.muster.node):
             request = request._replace(jobs=[self._part_of(job, node) for job in request.jobs])
         super().start(request, from_here(surroundings, self._environment()), supplies)

@@ -11,14 +11,14 @@ from typing import TYPE_CHECKING, Any, BinaryIO
 from farside.backends import dependencies
 from farside.backends.api import (
     Absent,
-    Checkup,
-    Litter,
+    ExecCommand,
+    Garbage,
+    HealthReport,
     Machine,
     Offer,
     Presence,
     Request,
-    Supplies,
-    Visit,
+    SetupResources,
     Waiting,
 )
 from farside.backends.host.agent_backend import check_gpu_options, check_not_warm
@@ -28,10 +28,15 @@ from farside.backends.kubernetes.diagnosis import is_over, state_of
 from farside.backends.kubernetes.exec_channel import command_for
 from farside.backends.kubernetes.indexed_job import node_of
 from farside.backends.kubernetes.informer import Listener, pods_at, select
-from farside.backends.kubernetes.log_reader import desk_in, source_in
-from farside.backends.kubernetes.node.contract import CARRIED, DESK, HOME
+from farside.backends.kubernetes.log_reader import rpc_in, source_in
+from farside.backends.kubernetes.node.contract import CARRIED, HOME, RPC_HANDLER
 from farside.backends.kubernetes.node_selection import fit
-from farside.backends.kubernetes.observe import Placed, Round, delete_jobs, hosts_in_use
+from farside.backends.kubernetes.observe import (
+    KubernetesReconciler,
+    SubmitRecord,
+    delete_jobs,
+    hosts_in_use,
+)
 from farside.backends.kubernetes.settings import (
     OF_A_JOB,
     Settings,
@@ -40,7 +45,7 @@ from farside.backends.kubernetes.settings import (
     parse_target,
     store_of,
 )
-from farside.backends.kubernetes.submit import Dispatch, Terms, shown
+from farside.backends.kubernetes.submit import KubernetesOffer, Submitter, shown
 from farside.backends.rpc.node.server import visit_program
 from farside.backends.settings import parse_settings
 from farside.backends.sync.replica import Replica
@@ -111,7 +116,7 @@ class Kubernetes:
     def _replica(self, job: str) -> Replica:
         record = self._home.job(job).record
         store = self._store(self._settings.get("store"), record)
-        if not store and (placed := Placed.read(self._home, job)) and placed.volume:
+        if not store and (placed := SubmitRecord.read(self._home, job)) and placed.volume:
             store = partial(self._volume, placed.volume, record)
         return Replica(self._home, job, StoreSource(store, job) if store else None)
 
@@ -172,7 +177,9 @@ class Kubernetes:
             price=0.0,
             notes=("`farside forward JOB PORT` reaches the job's ports.",) if spec.ports else (),
             detached_notes=tuple(detached_notes),
-            detail=Terms(settings, found, pod, store, False if closed else autoscaling, volume),
+            detail=KubernetesOffer(
+                settings, found, pod, store, False if closed else autoscaling, volume
+            ),
             destination=Destination(True, not spec.image and "python" not in settings, True, True),
             url=job_url(
                 api.context, api.namespace, kubeconfig=self._kubeconfig, store=store, **way
@@ -192,16 +199,18 @@ class Kubernetes:
         job["metadata"]["namespace"] = self._api.namespace
         return Request(jobs, offer, job, document=True)
 
-    def start(self, request: Request, surroundings: Surroundings, supplies: Supplies) -> None:
+    def start(self, request: Request, surroundings: Surroundings, supplies: SetupResources) -> None:
         terms, jobs = request.offer.detail, request.jobs
         store = self._store(terms.store, lambda: jobs[0])
-        Dispatch(self._home, self._api, terms, store, supplies).start(jobs, surroundings)
+        Submitter(self._home, self._api, terms, store, supplies).start(jobs, surroundings)
         self.observe([job.id for job in jobs if job.spec.after or job.parallel])
 
     def observe(self, jobs: Sequence[str], *, waiting: bool = False) -> list[Presence]:
         live = [job for job in jobs if not self._is_fetched(job)]
         seen = (
-            Round(self._home, self._api, self._replica, live, waiting).presences() if live else {}
+            KubernetesReconciler(self._home, self._api, self._replica, live, waiting).presences()
+            if live
+            else {}
         )
         return [seen.get(job, Absent()) for job in jobs]
 
@@ -210,7 +219,7 @@ class Kubernetes:
 
     def _pod(self, job: str) -> Json | None:
         """The one in which the job is running."""
-        if self._is_fetched(job) or not (placed := Placed.read(self._home, job)):
+        if self._is_fetched(job) or not (placed := SubmitRecord.read(self._home, job)):
             return None
         pods = pods_at(self._api).of([placed.host])[placed.host]
         running = (pod for pod in pods if state_of(pod, "job", "running") and not pod.get("gone"))
@@ -246,16 +255,21 @@ class Kubernetes:
         if not (pod := self._pod(job)):
             raise TargetError(f"Job {job} is not running.")
         # The pod's own kit may be another release's, with other modules. A call sends ours.
-        desk_in(self._api, pod).call("call", DESK, {}, "free")
+        rpc_in(self._api, pod).call("call", RPC_HANDLER, {}, "free")
         python = manifest.main_container(pod)["command"][0]
         command = [python, *words(f"{HOME}/kits/{kit_key()}")]
         return command_for(self._api, pod["metadata"]["name"], command, terminal=terminal)
 
-    def visit(self, job: str, command: Sequence[str], *, terminal: bool) -> Visit:
+    def visit(self, job: str, command: Sequence[str], *, terminal: bool) -> ExecCommand:
         def words(kit: str) -> list[str]:
-            return ["-Ic", *visit_program({"home": HOME, "kit": kit}, DESK, job, command, terminal)]
+            return [
+                "-Ic",
+                *visit_program({"home": HOME, "kit": kit}, RPC_HANDLER, job, command, terminal),
+            ]
 
-        return Visit(self._entered(job, words, terminal), os.environ, os.getcwd(), not terminal)
+        return ExecCommand(
+            self._entered(job, words, terminal), os.environ, os.getcwd(), not terminal
+        )
 
     def tunnel(self, job: str, port: int) -> Sequence[str]:
         program = partial(
@@ -281,7 +295,7 @@ class Kubernetes:
 
     def release(self, job: str) -> None:
         """Its pod goes too, unless that was kept warm and is running another job."""
-        placed, record = Placed.read(self._home, job), self._home.job(job).record
+        placed, record = SubmitRecord.read(self._home, job), self._home.job(job).record
         shared = record().spec.keep_warm and job in hosts_in_use(self._home, besides=job)
         if placed and placed.host == job and not shared:
             delete_jobs(self._api, job)
@@ -296,7 +310,7 @@ class Kubernetes:
         store = self._store(self._settings.get("store"), self._home.job(job).record)
         return sum(store().sizes(f"jobs/{job}").values()) if store else 0
 
-    def litter(self, without: Collection[str], say: object) -> Iterator[Litter]:
+    def garbage(self, without: Collection[str], say: object) -> Iterator[Garbage]:
         from farside.backends.host.garbage import in_store
         from farside.backends.kubernetes.garbage import forgotten
 
@@ -311,7 +325,7 @@ class Kubernetes:
     def machines(self) -> list[Machine]:
         return inventory.machines(self._api)
 
-    def check(self) -> Checkup:
+    def check(self) -> HealthReport:
         api, store = self._api, store_of(self._settings)
         lacks, seen = rbac.lacking(api), inventory.nodes_of(api)
         problems = [f"You may not {', '.join(lacks)}; ask for the Role below."] * bool(lacks)
@@ -333,4 +347,4 @@ class Kubernetes:
         if not store:
             size, why_not = volumes.availability(api, JobSpec(), self._settings)
             facts["volume"] = f"{format_size(size)} for each job" if size else f"none: {why_not}"
-        return Checkup(facts, problems, rbac.role(api.namespace))
+        return HealthReport(facts, problems, rbac.role(api.namespace))

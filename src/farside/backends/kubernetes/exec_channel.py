@@ -120,8 +120,8 @@ def _none() -> None:
 
 
 @dataclass(frozen=True)
-class Entrance:
-    """The way to a desk in a pod. `find` gives the pod's name and its Python, at each try."""
+class ExecTransport:
+    """Starts an RPC server in a pod. `find` gives the pod's name and its Python, at each try."""
 
     name: str
     api: Api

@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterator
 from functools import partial
 
-from farside.backends.api import Litter
+from farside.backends.api import Garbage
 from farside.backends.kubernetes import volumes
 from farside.backends.kubernetes.api import Api, Json
 from farside.backends.kubernetes.informer import select
@@ -17,7 +17,7 @@ from farside.state.job_folder import RECORD
 from farside.state.job_index import is_id
 
 
-def forgotten(home: Home, api: Api) -> Iterator[Litter]:
+def forgotten(home: Home, api: Api) -> Iterator[Garbage]:
     def is_stray(id: str) -> bool:
         """A warm pod may have outlived its own job, and be running another."""
         known = os.path.lexists(home.job(id) / RECORD)
@@ -32,7 +32,7 @@ def forgotten(home: Home, api: Api) -> Iterator[Litter]:
         name, id = job["metadata"]["name"], job["metadata"]["labels"].get(JOB, "")
         if is_id(id) and is_stray(id):
             about = "its job has been removed here"
-            yield Litter("Job", name, api.name, about, 0, partial(delete, id, name))
+            yield Garbage("Job", name, api.name, about, 0, partial(delete, id, name))
 
     def is_unneeded(claim: Json) -> bool:
         needed = any(os.path.lexists(home.job(id) / RECORD) for id in volumes.needed_by(claim))
@@ -49,4 +49,4 @@ def forgotten(home: Home, api: Api) -> Iterator[Litter]:
     for claim in filter(is_unneeded, volumes.of_home(api, home.identity())):
         if not claim["metadata"].get("deletionTimestamp"):
             name, about = claim["metadata"]["name"], "its job has been removed here"
-            yield Litter("volume", name, api.name, about, 0, partial(delete_claim, name))
+            yield Garbage("volume", name, api.name, about, 0, partial(delete_claim, name))

@@ -19,11 +19,11 @@ from functools import partial
 
 from farside.backends.kubernetes.api import Api, Json, Refused
 from farside.backends.kubernetes.diagnosis import age_of, is_cut_off, is_over, state_of
-from farside.backends.kubernetes.exec_channel import Entrance
+from farside.backends.kubernetes.exec_channel import ExecTransport
 from farside.backends.kubernetes.informer import pods_at
 from farside.backends.kubernetes.manifest import main_container
-from farside.backends.kubernetes.node.contract import DESK, HOME, OFFER
-from farside.backends.rpc.client import Session, session_at
+from farside.backends.kubernetes.node.contract import HOME, OFFER, RPC_HANDLER
+from farside.backends.rpc.client import RpcClient, rpc_client_at
 from farside.backends.sync.node.summary import Summary
 from farside.backends.sync.replica import Replica
 from farside.backends.sync.sources import RpcSource
@@ -39,14 +39,14 @@ _MOST_FOLLOWED = 32
 _PATIENCE = 120.0  # Seconds after a pod's end, for a node that does not give its log.
 
 
-def desk_in(api: Api, pod: Json) -> Session:
+def rpc_in(api: Api, pod: Json) -> RpcClient:
     way = pod["metadata"]["name"], main_container(pod)["command"][0]
-    return session_at(Entrance(f"the pod {way[0]}", api, lambda: way), HOME)
+    return rpc_client_at(ExecTransport(f"the pod {way[0]}", api, lambda: way), HOME)
 
 
 def source_in(api: Api, pod: Json, job: str) -> RpcSource:
     """A job's own folder, in a pod that is running."""
-    return RpcSource(partial(desk_in, api, pod), DESK, job, patient=False)
+    return RpcSource(partial(rpc_in, api, pod), RPC_HANDLER, job, patient=False)
 
 
 def whole_second(stamp: bytes) -> str:
@@ -54,10 +54,10 @@ def whole_second(stamp: bytes) -> str:
     return re.sub(r"\.\d+", "", stamp.decode())
 
 
-class Reader:
+class LogReader:
     """Of one pod. Its place in the log is remembered on this host, to spare the next process."""
 
-    _all: dict[tuple[int, str, str], Reader] = {}
+    _all: dict[tuple[int, str, str], LogReader] = {}
 
     def __init__(self, home: Home, api: Api, pod: Json, replica: Callable[[str], Replica]) -> None:
         self._home, self._api, self._pod, self._replica = home, api, pod, replica
@@ -71,7 +71,7 @@ class Reader:
         self._refusal: TargetError | None = None
 
     @classmethod
-    def of(cls, home: Home, api: Api, pod: Json, replica: Callable[[str], Replica]) -> Reader:
+    def of(cls, home: Home, api: Api, pod: Json, replica: Callable[[str], Replica]) -> LogReader:
         key = os.getpid(), home.path, pod["metadata"]["uid"]
         reader = cls._all.get(key) or cls._all.setdefault(key, cls(home, api, pod, replica))
         reader._pod = pod
@@ -205,7 +205,7 @@ class Reader:
         """After any failure, the pod offers it again."""
         try:
             self._replica(job).take_offer(summary, _offered(live, summary.attempt), live)
-            desk_in(self._api, self._pod).call("call", DESK, {}, "say", job, {})
+            rpc_in(self._api, self._pod).call("call", RPC_HANDLER, {}, "say", job, {})
         except TargetError:
             pass
         except OSError as problem:

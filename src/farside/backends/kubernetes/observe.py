@@ -14,14 +14,14 @@ from http import HTTPStatus
 from typing import NamedTuple
 
 from farside.backends.api import Absent, Active, Presence, Waiting
-from farside.backends.dependencies import Holding, overdue
+from farside.backends.dependencies import DependencyGate, overdue
 from farside.backends.kubernetes import diagnosis, indexed_job, volumes
 from farside.backends.kubernetes.api import Api, Json, Refused
 from farside.backends.kubernetes.diagnosis import Finding, age_of, is_over, state_of
 from farside.backends.kubernetes.informer import pods_at, select
-from farside.backends.kubernetes.log_reader import Reader, desk_in
+from farside.backends.kubernetes.log_reader import LogReader, rpc_in
 from farside.backends.kubernetes.manifest import FAILURES, JOB, QUEUE, for_attempt, owner
-from farside.backends.kubernetes.node.contract import CANCEL, DESK, job_name
+from farside.backends.kubernetes.node.contract import CANCEL, RPC_HANDLER, job_name
 from farside.backends.rpc.upload import Upload
 from farside.backends.sync.replica import Replica
 from farside.model import endings
@@ -46,7 +46,7 @@ _TELLING = ",".join(f"reason!={reason}" for reason in _ROUTINE.split())
 _events: dict[Api, tuple[float, dict[str, list[Json]]]] = {}
 
 
-class Placed(NamedTuple):
+class SubmitRecord(NamedTuple):
     """What a later client needs to know of how a job was submitted."""
 
     host: str  # The job whose pod runs it: itself, unless that pod was warm.
@@ -66,7 +66,7 @@ class Placed(NamedTuple):
         write_json(home.job(job) / _PLACED, self._asdict())
 
     @classmethod
-    def read(cls, home: Home, job: str) -> Placed | None:
+    def read(cls, home: Home, job: str) -> SubmitRecord | None:
         with contextlib.suppress(FileNotFoundError):
             return from_fields(cls, read_json(home.job(job) / _PLACED))
         return None
@@ -77,7 +77,7 @@ def hosts_in_use(home: Home, besides: str | None = None) -> set[str]:
     hosts = set()
     for job in home.jobs_away():
         with contextlib.suppress(Damaged):
-            if job != besides and (placed := Placed.read(home, job)):
+            if job != besides and (placed := SubmitRecord.read(home, job)):
                 hosts.add(placed.host)
     return hosts
 
@@ -107,7 +107,7 @@ def _firsts(pods: Sequence[Json]) -> list[Json]:
     return [pod for pod in pods if not (indexed_job.node_of(pod) or indexed_job.gave_way(pod))]
 
 
-class Round:
+class KubernetesReconciler:
     """One look at some jobs, which asks the server for each kind of thing once at most."""
 
     def __init__(
@@ -119,9 +119,9 @@ class Round:
         waiting: bool,
     ) -> None:
         self.home, self.api, self.replica, self.waiting = home, api, replica, waiting
-        self.placed = {job: placed for job in jobs if (placed := Placed.read(home, job))}
-        self.holding = Holding(
-            home, lambda job: Round(home, api, replica, [job], False).presences()
+        self.placed = {job: placed for job in jobs if (placed := SubmitRecord.read(home, job))}
+        self.holding = DependencyGate(
+            home, lambda job: KubernetesReconciler(home, api, replica, [job], False).presences()
         )
         self._hosts = {placed.host for placed in self.placed.values() if not placed.held}
         self.pods = pods_at(api).of({placed.host for placed in self.placed.values()})
@@ -149,11 +149,13 @@ class Round:
         return (self._jobs if listed else _latest_jobs(self.api, [id])).get(id)
 
     def presences(self) -> dict[str, Presence]:
-        return {id: Tending(self, id, placed).presence() for id, placed in self.placed.items()}
+        return {
+            id: JobReconciler(self, id, placed).presence() for id, placed in self.placed.items()
+        }
 
 
-class Tending:
-    def __init__(self, round: Round, id: str, placed: Placed) -> None:
+class JobReconciler:
+    def __init__(self, round: KubernetesReconciler, id: str, placed: SubmitRecord) -> None:
         self._round, self._api, self._id, self._placed = round, round.api, id, placed
         self._replica = round.replica(id)
         self._folder = self._replica.folder
@@ -168,8 +170,8 @@ class Tending:
     def _job(self) -> Json | None:
         return self._round.job(self._placed.host)
 
-    def _reader(self, pod: Json) -> Reader:
-        return Reader.of(self._round.home, self._api, pod, self._round.replica)
+    def _reader(self, pod: Json) -> LogReader:
+        return LogReader.of(self._round.home, self._api, pod, self._round.replica)
 
     def _own(self, attempt: int) -> str:
         """The uid of the pod in which an attempt was first seen to run."""
@@ -283,19 +285,19 @@ class Tending:
         return endings.cancelled() if hopeless else Active()
 
     def _deliver(self, pod: Json, mark: str) -> None:
-        desk = desk_in(self._api, pod)
+        rpc = rpc_in(self._api, pod)
 
         def still_here(_: str) -> None:
-            desk.call("call", DESK, {}, "free")
+            rpc.call("call", RPC_HANDLER, {}, "free")
 
         # If it is refused, the pod gives up and says why.
         with contextlib.suppress(Refused), submitting(self._round.home):
             still_here("")
-            upload = Upload(self._round.home, desk, still_here, patient=False)
+            upload = Upload(self._round.home, rpc, still_here, patient=False)
             sent = upload.send_files([self._record]) if self._placed.delivered else {}
             if not self._replica.has_source:
                 self._send_earlier_files(upload, f"{mark}.manifest")
-            desk.call("call", DESK, {}, "say", self._id, sent)
+            rpc.call("call", RPC_HANDLER, {}, "say", self._id, sent)
         write_json(mark, {})
 
     def _send_earlier_files(self, upload: Upload, listing: str) -> None:
@@ -317,7 +319,7 @@ class Tending:
         if placed.unfinished:
             home = self._round.home
             # In this order, since the submit may have finished just now.
-            if is_being_submitted(home, self._id) or Placed.read(home, self._id) != placed:
+            if is_being_submitted(home, self._id) or SubmitRecord.read(home, self._id) != placed:
                 return Waiting("Being submitted.")
             return endings.not_handed_over()
         if placed.held:

@@ -9,11 +9,11 @@ from typing import Any
 
 from farside.backends.kubernetes import diagnosis, manifest
 from farside.backends.kubernetes.api import Api, Json
-from farside.backends.kubernetes.exec_channel import Entrance
+from farside.backends.kubernetes.exec_channel import ExecTransport
 from farside.backends.kubernetes.informer import select
 from farside.backends.kubernetes.node import contract
 from farside.backends.kubernetes.settings import Settings
-from farside.backends.rpc.client import session_at
+from farside.backends.rpc.client import rpc_client_at
 from farside.backends.sync.node.artifacts import CHUNK
 from farside.model.errors import TargetError
 from farside.model.resources import Resources
@@ -46,8 +46,12 @@ class Claim:
         self._api, self._url, self._image, self._settings = api, url, image, settings
         _, _, self._claim, *folder = url.split("/")
         self._label = label_of(url, settings)
-        desk = session_at(Entrance(f"the claim {self._claim}", api, self._find), contract.HOME)
-        self._ask = partial(desk.call, "call", contract.DESK, {}, "ask_claim", "/".join(folder))
+        rpc = rpc_client_at(
+            ExecTransport(f"the claim {self._claim}", api, self._find), contract.HOME
+        )
+        self._ask = partial(
+            rpc.call, "call", contract.RPC_HANDLER, {}, "ask_claim", "/".join(folder)
+        )
 
     def _helper(self) -> Json:
         """Beside any pod that has the claim, which may be one that only one node can mount."""

@@ -10,24 +10,24 @@ import os
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
-from farside.backends.api import Supplies
+from farside.backends.api import SetupResources
 from farside.backends.host.agent_backend import GRACE
 from farside.backends.kubernetes import manifest, volumes
 from farside.backends.kubernetes.api import Api, Json, Refused
 from farside.backends.kubernetes.diagnosis import state_of
 from farside.backends.kubernetes.informer import select
-from farside.backends.kubernetes.log_reader import desk_in
+from farside.backends.kubernetes.log_reader import rpc_in
 from farside.backends.kubernetes.manifest import JOB, OURS, OWNER, QUEUE, owner
-from farside.backends.kubernetes.node.contract import DESK, Order, job_name
+from farside.backends.kubernetes.node.contract import RPC_HANDLER, Order, job_name
 from farside.backends.kubernetes.node_selection import Fit
-from farside.backends.kubernetes.observe import Placed, release
+from farside.backends.kubernetes.observe import SubmitRecord, release
 from farside.backends.kubernetes.settings import Settings, sends_login
 from farside.backends.rpc.client import zipped_kit
 from farside.backends.rpc.upload import Upload
 from farside.backends.sync.node.artifacts import (
-    Crate,
-    Shipper,
-    cargo_of,
+    ArtifactUploader,
+    StoredArtifact,
+    artifacts_of,
     checked,
     holds_in,
     own_files,
@@ -52,7 +52,7 @@ _SECRET = MIB - 2**14  # What one holds.
 _KIND = "farside/kind"
 
 
-class Terms(NamedTuple):
+class KubernetesOffer(NamedTuple):
     """An offer's detail."""
 
     settings: Settings
@@ -75,7 +75,7 @@ def _secrets(name: str, **parcels: bytes) -> dict[str, dict[str, bytes]]:
     return {name + f"-{'abcdefgh'[n]}" * bool(n): files for n, files in enumerate(secrets)}
 
 
-def shown(job: Record, terms: Terms) -> Json:
+def shown(job: Record, terms: KubernetesOffer) -> Json:
     """The Job of a project that one Secret holds."""
     name = job_name(job.id)
     parcels = {"kit-0": f"{name}-code", "code-0": f"{name}-code", "order-0": name, "call-0": name}
@@ -85,14 +85,14 @@ def shown(job: Record, terms: Terms) -> Json:
     return body
 
 
-class Dispatch:
+class Submitter:
     def __init__(
         self,
         home: Home,
         api: Api,
-        terms: Terms,
+        terms: KubernetesOffer,
         store: Callable[[], Store] | None,
-        supplies: Supplies,
+        supplies: SetupResources,
     ) -> None:
         self._home, self._api, self._terms, self._store = home, api, terms, store
         self._settings = terms.settings
@@ -131,7 +131,7 @@ class Dispatch:
             recipients=surroundings.recipients,
         )
         kind = key_of(self._home.name, self._pod, order.setup, terms.volume.size)
-        placed = Placed(
+        placed = SubmitRecord(
             "", order.most_memory, order.grace, terms.autoscaling, self._settings.get("queue")
         )
         if "ttl" in self._settings:
@@ -139,7 +139,7 @@ class Dispatch:
         if spec.keep_warm:
             self._pod["metadata"]["labels"][_KIND] = kind
         for job in jobs:
-            self._home.send_away(job.id)
+            self._home.mark_remote(job.id)
         alone = spec.node_count == 1
         if spec.keep_warm != 0 and alone and not (spec.retries or spec.after or first.parallel):
             pods = [
@@ -170,7 +170,7 @@ class Dispatch:
                 "s3://BUCKET/PREFIX or pvc://CLAIM; or stay attached, with `run`."
             )
 
-    def _create_volume(self, job: Record, placed: Placed) -> str | None:
+    def _create_volume(self, job: Record, placed: SubmitRecord) -> str | None:
         """Returns its name, if the job is to have one and may."""
         if not (size := self._terms.volume.size):
             return None
@@ -210,14 +210,14 @@ class Dispatch:
             container["image"] = image if container["image"] == old else container["image"]
         return folder
 
-    def _lodge(self, job: Record, order: Order, placed: Placed, pods: list[Json]) -> bool:
+    def _lodge(self, job: Record, order: Order, placed: SubmitRecord, pods: list[Json]) -> bool:
         """Give a job to the first of the warm pods that is free. Each is tried once."""
         while pods:
-            desk = desk_in(self._api, pod := pods.pop())
+            rpc = rpc_in(self._api, pod := pods.pop())
             try:
-                if not desk.call("call", DESK, {}, "free"):
+                if not rpc.call("call", RPC_HANDLER, {}, "free"):
                     continue
-                sent = Upload(self._home, desk, self._progress, patient=False).send_files([job])
+                sent = Upload(self._home, rpc, self._progress, patient=False).send_files([job])
             except TargetError:  # It has just left, or is not ours to enter.
                 continue
             volume = volumes.of_pod(pod)
@@ -229,7 +229,7 @@ class Dispatch:
             placed._replace(host=host, volume=volume).write(self._home, job.id)
             given = self._with_volume(order, volume)._replace(record=job.to_json(), sent=sent)
             try:
-                if desk.call("call", DESK, {}, "take", job.id, given._asdict()):
+                if rpc.call("call", RPC_HANDLER, {}, "take", job.id, given._asdict()):
                     return True
             except Unreachable:
                 raise
@@ -239,20 +239,22 @@ class Dispatch:
                 volumes.release(self._api, volume, job.id, may_be_warm=True)
         return False
 
-    def _shipper(self, store: Store) -> Shipper:
+    def _uploader(self, store: Store) -> ArtifactUploader:
         self._holding.enter_context(holds_in(store).submitting())
-        return Shipper(store, self._progress)
+        return ArtifactUploader(store, self._progress)
 
-    def _create(self, jobs: Sequence[Record], order: Order, placed: Placed, watched: bool) -> None:
-        cargo = cargo_of(self._home, jobs, self._progress)
-        code = zipped(checked(self._home, cargo.shared), SMALL)
+    def _create(
+        self, jobs: Sequence[Record], order: Order, placed: SubmitRecord, watched: bool
+    ) -> None:
+        artifacts = artifacts_of(self._home, jobs, self._progress)
+        code = zipped(checked(self._home, artifacts.shared), SMALL)
         calls = {
             job.id: zipped(own_files(self._home, job), SMALL - len(code or b"")) for job in jobs
         }
-        shipper = (
-            self._store and not (code and all(calls.values())) and self._shipper(self._store())
+        uploader = (
+            self._store and not (code and all(calls.values())) and self._uploader(self._store())
         )
-        delivered = not (shipper or (code and all(calls.values())))
+        delivered = not (uploader or (code and all(calls.values())))
         alone = jobs[0].spec.node_count == 1
         # The files of a job that is resumed are safe here, so it is worth a try by the watcher.
         has_client = watched or RESUMED in jobs[0].spec.inputs
@@ -262,14 +264,19 @@ class Dispatch:
                 "that Secrets can carry. Set the target's `store`"
                 + (", or use `run`, which sends them once the pod has started." if alone else ".")
             )
-        crates: list[Crate] = shipper.ship(cargo.shared) if shipper and not code else []
+        crates: list[StoredArtifact] = (
+            uploader.ship(artifacts.shared) if uploader and not code else []
+        )
         shared = _secrets(f"{job_name(jobs[0].id)}-code", kit=zipped_kit(), code=code or b"")
         made = []
         for job in jobs:
-            own = shipper.ship_own(self._home, job) if shipper and not calls[job.id] else []
+            own = uploader.ship_own(self._home, job) if uploader and not calls[job.id] else []
             volume = self._create_volume(job, placed._replace(host=job.id))
             given = self._with_volume(order, volume)._replace(
-                record=job.to_json(), sent=cargo.sent, crates=[*crates, *own], delivered=delivered
+                record=job.to_json(),
+                sent=artifacts.sent,
+                crates=[*crates, *own],
+                delivered=delivered,
             )
             secrets = _secrets(
                 job_name(job.id),
@@ -282,8 +289,8 @@ class Dispatch:
             placed = placed._replace(host=job.id, delivered=delivered, secrets=[*secrets, *shared])
             placed = placed._replace(volume=volume)
             placed._replace(unfinished=True).write(self._home, job.id)
-            if shipper:
-                shipper.kept_for(job.id, given.crates)
+            if uploader:
+                uploader.kept_for(job.id, given.crates)
             body = manifest.job_of(job, self._pod, self._settings, parcels)
             if volume:
                 volumes.attach(body, volume, self._settings)

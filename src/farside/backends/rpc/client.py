@@ -1,4 +1,4 @@
-"""A submitter's connection to its desk on another machine. Any thread may call through it."""
+"""A submitter's connection to its RPC server on another machine. Any thread may call through it."""
 
 from __future__ import annotations
 
@@ -39,8 +39,8 @@ class Process(Protocol):
     def kill(self) -> None: ...
 
 
-class Way(Protocol):
-    """A way to start a desk."""
+class Transport(Protocol):
+    """A way to start an RPC server."""
 
     @property
     def name(self) -> str: ...
@@ -54,7 +54,7 @@ class Way(Protocol):
         """It failed, having printed this. Returns if another try may work, and else raises."""
 
 
-class Shell(Way, Protocol):
+class Shell(Transport, Protocol):
     """A way to start any program on a machine."""
 
     def python(self, program: str, *words: str, terminal: bool = False) -> Sequence[str]:
@@ -68,7 +68,7 @@ class Shell(Way, Protocol):
 
 
 class _Connection:
-    def __init__(self, shell: Way, home: str) -> None:
+    def __init__(self, shell: Transport, home: str) -> None:
         self.said = tempfile.TemporaryFile()  # noqa: SIM115
         self._process = shell.start("import sys;exec(sys.stdin.buffer.readline())", self.said)
         self._to, self._from = self._process.stdin, self._process.stdout
@@ -128,8 +128,8 @@ class _Connection:
             self._to.close()
 
 
-class Session:
-    def __init__(self, shell: Way, home: str) -> None:
+class RpcClient:
+    def __init__(self, shell: Transport, home: str) -> None:
         self.shell = shell
         self._home = home
         self._lock = threading.Lock()
@@ -178,7 +178,7 @@ class Session:
         self._about = {**self._about, "collection": collection}
 
     def call(self, method: str, *arguments: object, patient: bool = False) -> Any:
-        """Call a method of the desk, over a new connection if this one breaks.
+        """Call a method of the RPC server, over a new connection if this one breaks.
 
         A machine that has answered before is tried a few times, or if `patient` for ten minutes.
         """
@@ -203,10 +203,10 @@ class Session:
 
 
 @cache
-def _session(way: Way, home: str, pid: int) -> Session:
-    return Session(way, home)
+def _session(way: Transport, home: str, pid: int) -> RpcClient:
+    return RpcClient(way, home)
 
 
-def session_at(way: Way, home: str) -> Session:
+def rpc_client_at(way: Transport, home: str) -> RpcClient:
     """This process's own."""
     return _session(way, home, os.getpid())

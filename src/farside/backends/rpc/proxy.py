@@ -14,15 +14,15 @@ from typing import Any, BinaryIO
 
 from farside.backends.api import (
     Absent,
-    Litter,
+    ExecCommand,
+    Garbage,
     Machine,
     Offer,
     Presence,
     Request,
-    Supplies,
-    Visit,
+    SetupResources,
 )
-from farside.backends.rpc.client import Session, Shell, session_at
+from farside.backends.rpc.client import RpcClient, Shell, rpc_client_at
 from farside.backends.rpc.node.server import Look, visit_program
 from farside.backends.rpc.upload import Upload
 from farside.backends.sync.node.summary import Summary
@@ -39,7 +39,7 @@ from farside.state.job_folder import AGENT_EVENTS, RUNNER_EVENTS, split_attempt
 
 
 class _Watch:
-    def __init__(self, session: Session, kind: str) -> None:
+    def __init__(self, session: RpcClient, kind: str) -> None:
         self._session, self._kind = session, kind
         self._number = int.from_bytes(os.urandom(6), "big")
 
@@ -63,8 +63,8 @@ class Remote:
         self.queue = f"{shell.name}:{far_home}"
 
     @property
-    def _session(self) -> Session:
-        return session_at(self._shell, self._far_home)
+    def _session(self) -> RpcClient:
+        return rpc_client_at(self._shell, self._far_home)
 
     def call(self, method: str, *arguments: object) -> Any:
         """A method of the backend there."""
@@ -83,9 +83,9 @@ class Remote:
         request: Request = self.call("plan", jobs, offer)
         return request
 
-    def start(self, request: Request, surroundings: Surroundings, supplies: Supplies) -> None:
+    def start(self, request: Request, surroundings: Surroundings, supplies: SetupResources) -> None:
         for job in request.jobs:
-            self._home.send_away(job.id)
+            self._home.mark_remote(job.id)
         hold = os.urandom(8).hex()  # Against `gc` there, until tickets say what is needed.
         upload = Upload(self._home, self._session, supplies.progress or str, hold=hold)
         secrets = {name: surroundings.environment[name] for name in request.jobs[0].spec.secrets}
@@ -146,10 +146,10 @@ class Remote:
     def fetch(self, job: str, requests: Sequence[FileRequest]) -> Iterator[FilePart]:
         return self._source(job).fetch(0, requests)  # None is copied here unasked.
 
-    def visit(self, job: str, command: Sequence[str], *, terminal: bool) -> Visit:
+    def visit(self, job: str, command: Sequence[str], *, terminal: bool) -> ExecCommand:
         program = visit_program(self._session.about, self._kind, job, command, terminal)
         words = self._shell.python(*program, terminal=terminal)
-        return Visit(words, self._shell.environment(), os.getcwd(), after_nul=not terminal)
+        return ExecCommand(words, self._shell.environment(), os.getcwd(), after_nul=not terminal)
 
     def tunnel(self, job: str, port: int) -> Sequence[str]:
         words: Sequence[str] = self.call("tunnel", job, port)
@@ -169,7 +169,7 @@ class Remote:
     def size_of(self, job: str) -> int:
         return int(self._session.call("size_of", job))
 
-    def litter(self, without: Collection[str], say: Callable[[str], object]) -> Iterator[Litter]:
+    def garbage(self, without: Collection[str], say: Callable[[str], object]) -> Iterator[Garbage]:
         from farside.backends.host.garbage import containers, in_home
 
         ask = self._session.call

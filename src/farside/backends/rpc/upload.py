@@ -1,4 +1,4 @@
-"""Sends a desk the files that a batch of jobs needs, and that it lacks."""
+"""Sends an RPC server the files that a batch of jobs needs, and that it lacks."""
 
 from __future__ import annotations
 
@@ -6,10 +6,10 @@ import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache
 
-from farside.backends.api import Supplies
-from farside.backends.rpc.client import Session
+from farside.backends.api import SetupResources
+from farside.backends.rpc.client import RpcClient
 from farside.backends.rpc.node.server import Part
-from farside.backends.sync.node.artifacts import cargo_of, checked, own_files
+from farside.backends.sync.node.artifacts import artifacts_of, checked, own_files
 from farside.model.record import Destination, Record
 from farside.model.units import format_progress
 from farside.state.home import Home
@@ -28,7 +28,7 @@ class Upload:
     def __init__(
         self,
         home: Home,
-        session: Session,
+        session: RpcClient,
         progress: Callable[[str], object],
         *,
         patient: bool = True,
@@ -38,14 +38,16 @@ class Upload:
         self._hold = hold
         self._shared: dict[str, str] = {}  # Paths here, by their names in the far home.
 
-    def send(self, jobs: Sequence[Record], supplies: Supplies, to: Destination) -> Supplies:
+    def send(
+        self, jobs: Sequence[Record], supplies: SetupResources, to: Destination
+    ) -> SetupResources:
         """Returns the supplies as the far side has them."""
         session, first = self._session, jobs[0]
         buckets = any(source.startswith(("s3:", "gs:")) for source in first.spec.inputs.values())
         bare = to.bare and first.call and not session.remembered("has_python", first.code.version)
         needed = first.code.environment or buckets or bare or first.spec.notify
         uv = self._add_uv(supplies) if needed else None
-        return Supplies(session.about["kit"], supplies.indexes, uv, self.send_files(jobs))
+        return SetupResources(session.about["kit"], supplies.indexes, uv, self.send_files(jobs))
 
     def send_files(self, jobs: Sequence[Record]) -> dict[str, str]:
         """Returns the manifests of the inputs that were among them."""
@@ -57,8 +59,8 @@ class Upload:
         """None if it went by what the far home had before a collection."""
         session = self._session
         assumed = session.about["collection"]
-        cargo = cargo_of(self._home, jobs, self._progress, session.known)
-        self._shared.update(cargo.shared)
+        artifacts = artifacts_of(self._home, jobs, self._progress, session.known)
+        self._shared.update(artifacts.shared)
         shared = {name: path for name, path in self._shared.items() if name not in session.known}
         begun: dict[str, int] = {}
         if len(shared) > 8 or sum(map(os.path.getsize, shared.values())) > 2**16:
@@ -69,13 +71,13 @@ class Upload:
             session.collected(collection)
             return None
         session.known.update(self._shared)
-        return cargo.sent
+        return artifacts.sent
 
     def send_as(self, files: Mapping[str, str]) -> None:
         """Send other files, by their names in the far home. They arrive in order."""
         self._transfer(files, {})
 
-    def _add_uv(self, supplies: Supplies) -> str:
+    def _add_uv(self, supplies: SetupResources) -> str:
         from farside.node.staging.uv import uv_for
 
         about = self._session.about

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any, TypeVar
 
-from farside.backends.api import Litter, Machine, Offer, Presence, Request, Supplies, Waiting
+from farside.backends.api import Garbage, Machine, Offer, Presence, Request, SetupResources, Waiting
 from farside.backends.host.shared_server import Server
 from farside.backends.rpc.proxy import Remote
 from farside.backends.rpc.transports import Ssh
@@ -138,7 +138,7 @@ class SshTarget:
         first = offer if offer.url in self._hosts else offer.detail[0].offer
         return self._hosts[str(first.url)].plan(jobs, first)._replace(offer=offer)
 
-    def start(self, request: Request, surroundings: Surroundings, supplies: Supplies) -> None:
+    def start(self, request: Request, surroundings: Surroundings, supplies: SetupResources) -> None:
         offer = request.offer
         starter = self._hosts.get(str(offer.url)) or self._peers(p.offer.url for p in offer.detail)
         starter.start(request, surroundings, supplies)
@@ -160,9 +160,9 @@ class SshTarget:
         self._first.release(job)
         self._peers(self._hosts).release(job)
 
-    def litter(self, without: Collection[str], say: Callable[[str], object]) -> Iterator[Litter]:
+    def garbage(self, without: Collection[str], say: Callable[[str], object]) -> Iterator[Garbage]:
         """A host's trouble is raised once the others have been heard."""
-        answers = self._each(lambda host: list(host.litter(without, say))).values()
+        answers = self._each(lambda host: list(host.garbage(without, say))).values()
         yield from (each for found in answers if isinstance(found, list) for each in found)
         if problems := [str(found) for found in answers if isinstance(found, Error)]:
             raise TargetError(" ".join(problems))

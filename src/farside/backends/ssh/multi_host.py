@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from farside.backends.api import Offer, Presence, Request, Supplies, Waiting
+from farside.backends.api import Offer, Presence, Request, SetupResources, Waiting
 from farside.backends.host.shared_server import part_id
 from farside.backends.rpc.proxy import Remote
 from farside.model import endings
@@ -57,7 +57,7 @@ class Peers:
         self._first, *others = hosts.values()
         self._others = list(zip(range(1, len(hosts)), list(hosts)[1:], others))
 
-    def start(self, request: Request, surroundings: Surroundings, supplies: Supplies) -> None:
+    def start(self, request: Request, surroundings: Surroundings, supplies: SetupResources) -> None:
         first, *others = request.offer.detail
         addresses, token = self._first.call("addresses"), os.urandom(16).hex()
         for (node, _, host), part in zip(self._others, others):

@@ -17,7 +17,7 @@ from farside.state.files import json_line
 from farside.state.job_folder import NOTICES, OUTPUT, in_attempt
 
 if TYPE_CHECKING:
-    from farside.backends.rpc.client import Session
+    from farside.backends.rpc.client import RpcClient
     from farside.state.object_store import Store
 
 _FIRST_READ, _LATER_READS = 2**20, 2**22
@@ -68,7 +68,7 @@ class RpcSource:
     is_metered = False
 
     def __init__(
-        self, session: Callable[[], Session], kind: str, job: str, *, patient: bool
+        self, session: Callable[[], RpcClient], kind: str, job: str, *, patient: bool
     ) -> None:
         self._session = session
         self._patient = patient

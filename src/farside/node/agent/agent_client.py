@@ -70,7 +70,7 @@ def second_socket(home: Home) -> Iterator[str]:
         os.close(folder)
 
 
-def _connect_or_summon(home: Home) -> socket.socket | None:
+def _connect_or_start(home: Home) -> socket.socket | None:
     if connection := connect(home.agent_socket):
         return connection
     with contextlib.suppress(OSError), second_socket(home) as path:
@@ -78,7 +78,7 @@ def _connect_or_summon(home: Home) -> socket.socket | None:
             return connection
     # An agent started inside a job would be confined and killed with it; its runner starts one.
     if not enclosing_job(home):
-        summon(home)
+        start_agent(home)
     return connect(home.agent_socket)
 
 
@@ -98,11 +98,11 @@ def detach(
     )
 
 
-def summon(home: Home, first: forkserver_key.Recipe | None = None) -> None:
+def start_agent(home: Home, first: forkserver_key.ForkserverKey | None = None) -> None:
     """Start an agent, unless another process holds the lock.
 
     The locks and the listening socket are made here and handed down, so that requests can be sent
-    at once and wait for the agent to read them. `first` is an interpreter for it to start early.
+    at once and wait for the agent to read them. `first` is a forkserver for it to start early.
     """
     home.make(home.queue)
     home.make(home.agent_folder)
@@ -116,12 +116,12 @@ def summon(home: Home, first: forkserver_key.Recipe | None = None) -> None:
         except (BlockingIOError, FileNotFoundError):  # An agent lives, or is just leaving.
             return
         try:
-            _start_agent(home, [lock.fileno(), folder_lock], first)
+            _spawn_agent(home, [lock.fileno(), folder_lock], first)
         finally:
             os.close(folder_lock)
 
 
-def _start_agent(home: Home, locks: list[int], first: forkserver_key.Recipe | None) -> None:
+def _spawn_agent(home: Home, locks: list[int], first: forkserver_key.ForkserverKey | None) -> None:
     ours, hint = socket.socketpair()
     with (
         listen(home.agent_socket) as listener,
@@ -145,7 +145,7 @@ def revive(home: Home) -> None:
     time.sleep(0.05)  # It closes its lock a moment after its connections.
     if os.path.isdir(home.queue):
         with contextlib.suppress(OSError):
-            summon(home)
+            start_agent(home)
 
 
 def enclosing_job(home: Home) -> str | None:
@@ -159,7 +159,7 @@ def open_request(home: Home, request: dict[str, Any]) -> tuple[socket.socket, An
     """Send a request that is safe to repeat, and return the connection with the first reply."""
     deadline, deaths = time.monotonic() + _PATIENCE, 0
     while deaths < 10 and time.monotonic() < deadline:
-        connection = _connect_or_summon(home)
+        connection = _connect_or_start(home)
         if connection is None:
             time.sleep(0.01)
             continue

@@ -75,7 +75,7 @@ class Share(NamedTuple):
     gpus: tuple[Gpu, ...]
 
 
-class Holding(NamedTuple):
+class Reservation(NamedTuple):
     job: str
     order: Order
     need: Need
@@ -85,16 +85,16 @@ class Holding(NamedTuple):
     owner: str = ""  # Set if it is not this agent's.
 
     @classmethod
-    def of(cls, job: str, order: Order, need: Need, share: Share, owner: str = "") -> Holding:
+    def of(cls, job: str, order: Order, need: Need, share: Share, owner: str = "") -> Reservation:
         return cls(job, order, need, need.cpus, need.resources.memory or 0, share, owner)
 
 
 class Others(NamedTuple):
-    holding: list[Holding]
-    waiting: list[Holding]
+    holding: list[Reservation]
+    waiting: list[Reservation]
 
 
-def _room(need: Need, card: Gpu, held: Sequence[Holding]) -> float:
+def _room(need: Need, card: Gpu, held: Sequence[Reservation]) -> float:
     """The memory that would be left on a card with this job on it: negative if it cannot be."""
     users = [each.need for each in held if any(gpu.id == card.id for gpu in each.share.gpus)]
     if not all(each.gpu_share for each in (need, *users)):
@@ -102,7 +102,9 @@ def _room(need: Need, card: Gpu, held: Sequence[Holding]) -> float:
     return card.memory - sum(each.gpu_memory for each in (need, *users))
 
 
-def pick_gpus(need: Need, held: Sequence[Holding], last: Collection[str] = ()) -> list[Gpu] | None:
+def pick_gpus(
+    need: Need, held: Sequence[Reservation], last: Collection[str] = ()
+) -> list[Gpu] | None:
     """A job that shares goes on the fullest card, which leaves others whole.
 
     Of cards that are as good, those with an id in `last` are taken last.
@@ -116,7 +118,7 @@ def pick_gpus(need: Need, held: Sequence[Holding], last: Collection[str] = ()) -
     return None if need.resources.gpus else []
 
 
-def unheld(pool: Pool, held: Sequence[Holding]) -> tuple[float, int]:
+def unheld(pool: Pool, held: Sequence[Reservation]) -> tuple[float, int]:
     """The CPUs and memory that are free. Other users take first from what is not in the pool."""
     ours, theirs = ([each for each in held if bool(each.owner) == other] for other in (False, True))
     cpus = max(0, sum(each.cpus for each in theirs) - pool.spare[0])
@@ -127,7 +129,7 @@ def unheld(pool: Pool, held: Sequence[Holding]) -> tuple[float, int]:
     )
 
 
-def shortages(need: Need, held: Sequence[Holding] = ()) -> Iterator[str]:
+def shortages(need: Need, held: Sequence[Reservation] = ()) -> Iterator[str]:
     """Each thing that the job lacks beside these holdings, and how much of it is free."""
     pool, resources, (cpus, memory) = need.pool, need.resources, unheld(need.pool, held)
     if need.cpus > cpus:
@@ -142,11 +144,11 @@ def shortages(need: Need, held: Sequence[Holding] = ()) -> Iterator[str]:
         yield f"{wanted} ({usable} of {len(need.cards)} free)"
 
 
-def fits(need: Need, held: Sequence[Holding]) -> bool:
+def fits(need: Need, held: Sequence[Reservation]) -> bool:
     return next(shortages(need, held), None) is None
 
 
-def pick_cores(need: Need, held: Sequence[Holding]) -> tuple[int, ...]:
+def pick_cores(need: Need, held: Sequence[Reservation]) -> tuple[int, ...]:
     """The least busy cores, or all of them for a job that is not confined."""
     limit = need.resources.cpu_limit
     if not limit:
@@ -158,7 +160,7 @@ def pick_cores(need: Need, held: Sequence[Holding]) -> tuple[int, ...]:
     return tuple(sorted(sorted(load, key=load.__getitem__)[: math.ceil(limit)]))
 
 
-def who_holds(held: Sequence[Holding]) -> list[str]:
+def who_holds(held: Sequence[Reservation]) -> list[str]:
     """A clause for each owner, such as `bob holds 2 CPUs and 1 GPU`."""
     clauses = []
     for owner in dict.fromkeys(each.owner for each in held):

@@ -14,11 +14,11 @@ from farside.model import endings, limits
 from farside.model.retry import retry_with
 from farside.model.spec import Options
 from farside.model.status import State, Status
-from farside.node.agent.forkserver_pool import Interpreters
+from farside.node.agent.forkserver_pool import ForkserverPool
 from farside.node.agent.outbox import Outbox
 from farside.node.agent.queue_entry import Ticket
-from farside.node.agent.queued_job import Entry
-from farside.node.agent.staging_pool import Stagers
+from farside.node.agent.queued_job import QueuedJob
+from farside.node.agent.staging_pool import StagingPool
 from farside.state.disk_full import is_full, log_exception
 from farside.state.files import append, discard
 from farside.state.home import Home
@@ -27,23 +27,23 @@ from farside.state.job_folder import AGENT_EVENTS, OUTPUT, WORK, JobFolder, Prog
 _CRAMPED = 1.0
 
 
-class Intake(ABC):
+class BaseQueue(ABC):
     pause = 0.5  # The longest that `schedule` may go uncalled.
     watched = False  # Whether any client waits for news.
 
     def __init__(
         self,
         home: Home,
-        interpreters: Interpreters,
+        forkservers: ForkserverPool,
         selector: selectors.BaseSelector,
         changed: Callable[[str], None],
     ) -> None:
         self._home = home
-        self._interpreters = interpreters
+        self._forkservers = forkservers
         self._selector = selector
         self._changed = changed
-        self._stagers = Stagers(home, selector, self._staged)
-        self._jobs: dict[str, Entry] = {}
+        self._stagers = StagingPool(home, selector, self._staged)
+        self._jobs: dict[str, QueuedJob] = {}
         self._dependents: dict[str, set[str]] = {}
         self._deadlines: dict[str, float] = {}  # Of the jobs that will not wait for ever.
         self._cramped: dict[str, float] = {}  # Those that met a full disk, and when to try again.
@@ -57,11 +57,11 @@ class Intake(ABC):
         return bool(self._jobs)
 
     @abstractmethod
-    def _advance(self, job: Entry) -> None:
+    def _advance(self, job: QueuedJob) -> None:
         """Work out from its folder what comes next for a job."""
 
     @abstractmethod
-    def _presence(self, job: Entry) -> str | bool:
+    def _presence(self, job: QueuedJob) -> str | bool:
         """For a job that is ready: why it waits, or True if it has resources."""
 
     @abstractmethod
@@ -72,7 +72,7 @@ class Intake(ABC):
     def notice_cancel(self, id: str) -> None:
         """Act on a request to cancel that is in the job's folder."""
 
-    def _resume(self, job: Entry) -> None:
+    def _resume(self, job: QueuedJob) -> None:
         """Do again what could not be written."""
         self._advance(job)
 
@@ -91,7 +91,7 @@ class Intake(ABC):
             if id not in self._jobs and os.path.exists(self._home.ticket(id)):
                 with self._isolated(id):
                     ticket = Ticket.read(self._home.ticket(id))
-                    new.append(job := Entry.of(self._home.job(id), ticket))
+                    new.append(job := QueuedJob.of(self._home.job(id), ticket))
                     self._jobs[id] = job
                     if patience := job.record.spec.queue_timeout:
                         waited = max(0, time.time() - job.arrived / 1e9)
@@ -116,7 +116,7 @@ class Intake(ABC):
             self._cancel(self._jobs[id])
         return waits
 
-    def _cancel(self, job: Entry, ending: Status | None = None) -> None:
+    def _cancel(self, job: QueuedJob, ending: Status | None = None) -> None:
         with self._isolated(job.record.id):
             job.folder.cancel(ending)
             self.notice_cancel(job.record.id)
@@ -160,7 +160,7 @@ class Intake(ABC):
                     _record(folder, progress, ending, retry=None)
             self._forget(id)
 
-    def _prepare(self, job: Entry) -> bool:
+    def _prepare(self, job: QueuedJob) -> bool:
         """For a job that has not begun: whether it lacks only resources. It may be ended here."""
         if job.folder.cancelled():
             self._end(
@@ -174,7 +174,7 @@ class Intake(ABC):
             return job.ready
         return False
 
-    def _check_after(self, job: Entry) -> Status | None:
+    def _check_after(self, job: QueuedJob) -> Status | None:
         """Note which jobs this one still waits for, and give its ending if one cannot succeed."""
         after = job.record.spec.after if job.progress.attempt == 1 else ()
         for other in list(job.after or after):
@@ -190,14 +190,14 @@ class Intake(ABC):
                 return endings.after_failure(other, ended)
         return None
 
-    def _staged(self, job: Entry, problem: str | None) -> None:
+    def _staged(self, job: QueuedJob, problem: str | None) -> None:
         with self._isolated(job.record.id):
             if problem:
                 self._end(job, endings.not_set_up(problem))
             else:
                 self._advance(job)
 
-    def _end(self, job: Entry, ending: Status) -> None:
+    def _end(self, job: QueuedJob, ending: Status) -> None:
         end_attempt(job, ending)
         job.false_starts = 0
         self._advance(job)
@@ -215,7 +215,7 @@ class Intake(ABC):
         self._changed(id)
 
 
-def end_attempt(job: Entry, ending: Status) -> None:
+def end_attempt(job: QueuedJob, ending: Status) -> None:
     """End an attempt that no runner will speak for."""
     status = endings.of_attempt(ending, job.progress.attempt, job.progress.usage)
     spec, most = job.record.spec, job.pool.memory // job.nodes_here
@@ -227,7 +227,7 @@ def end_attempt(job: Entry, ending: Status) -> None:
     _record(job.folder, job.progress, ending, retry)
 
 
-def _close_directory(job: Entry) -> None:
+def _close_directory(job: QueuedJob) -> None:
     """Do for a job's files what its runner would have done at its end."""
     from farside.node.workdir.ending import close_directory
     from farside.state.log_frames import note

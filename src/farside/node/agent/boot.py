@@ -1,4 +1,4 @@
-"""The agent's first moments. They import almost nothing, so that the first job's interpreter,
+"""The agent's first moments. They import almost nothing, so that the first job's forkserver,
 which the starter may describe, loads beside the agent and not after it."""
 
 from __future__ import annotations

@@ -1,7 +1,7 @@
-"""A warm interpreter: it imports libraries once, then forks runners, which fork jobs.
+"""A warm forkserver: it imports libraries once, then forks runners, which fork jobs.
 
 Each ends rather than fork from a state that a fresh Python would not be in. The agent then sees the
-order's listener close, and starts another interpreter or a cold job.
+order's listener close, and starts another forkserver or a cold job.
 """
 
 from __future__ import annotations
@@ -25,7 +25,7 @@ from farside.node.boot import sitecustomize
 from farside.node.function import fast_exit
 from farside.node.function.fork_safety import FORK_SAFE, renew
 from farside.node.isolation.cgroup import nursery
-from farside.node.isolation.process import Enclosure
+from farside.node.isolation.process import Isolation
 from farside.node.runner import child
 from farside.node.runner.launch import Launch
 from farside.node.runner.supervisor import fork
@@ -109,7 +109,7 @@ def _orders(control: socket.socket) -> Iterator[tuple[dict[str, Any], list[socke
         yield json.loads(control.recv(int.from_bytes(size, "big"), socket.MSG_WAITALL)), handed
 
 
-def _be_interpreter(control: socket.socket, libraries: _Libraries) -> socket.socket:
+def _be_forkserver(control: socket.socket, libraries: _Libraries) -> socket.socket:
     """Returns only in a new runner, with the socket on which its orders will come."""
     for order, handed in _orders(control):
         if "modules" in order:
@@ -128,21 +128,21 @@ def _be_interpreter(control: socket.socket, libraries: _Libraries) -> socket.soc
     return handed[0]
 
 
-def _be_runner(control: socket.socket, libraries: _Libraries, home: Home) -> tuple[Enclosure, bool]:
+def _be_runner(control: socket.socket, libraries: _Libraries, home: Home) -> tuple[Isolation, bool]:
     """Supervise one attempt after another. Returns only in a job's own process."""
     for order, handed in _orders(control):
         libraries.check()
-        if enclosure := attend(home, order["job"], order["grant"], handed[0]):
+        if isolation := attend(home, order["job"], order["grant"], handed[0]):
             break
-    assert enclosure is not None
-    return enclosure, order["warm"]
+    assert isolation is not None
+    return isolation, order["warm"]
 
 
 def _become(launch: Launch, first_environment: dict[str, str]) -> NoReturn:
     """Make this fork what a Python started for the job would be, and call the function."""
     from farside.node.function import call
 
-    # What a library changed after the interpreter began, it keeps.
+    # What a library changed after the forkserver began, it keeps.
     os.environ.update(launch.environment.items() - first_environment.items())
     sitecustomize.freeze()
     sitecustomize.log_writes()
@@ -166,9 +166,9 @@ def main() -> None:
     nursery()  # While this is the only process of its scope.
     with socket.socket(fileno=CONTROL) as control:
         control.set_inheritable(False)
-        own_control = _be_interpreter(control, libraries)
+        own_control = _be_forkserver(control, libraries)
     with own_control:
-        enclosure, warm = _be_runner(own_control, libraries, home)
+        isolation, warm = _be_runner(own_control, libraries, home)
     if not warm:
-        child.execute(enclosure)
-    _become(enclosure.launch, first_environment)
+        child.execute(isolation)
+    _become(isolation.launch, first_environment)

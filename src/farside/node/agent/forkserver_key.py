@@ -1,4 +1,4 @@
-"""Which interpreter suits a job."""
+"""Which forkserver suits a job."""
 
 from __future__ import annotations
 
@@ -19,8 +19,8 @@ _VOLATILE = ("_", "PWD", "OLDPWD", "SHLVL", "COLUMNS", "LINES", "PYTEST_CURRENT_
 _READ_AT_START = rf"^(?:PYTHON|LD_|MALLOC_|LC_|LANG$|TZ$|TMPDIR$)|{SETTINGS}"
 
 
-class Recipe(NamedTuple):
-    """All that goes into an interpreter before it forks. Jobs share one only if this is equal.
+class ForkserverKey(NamedTuple):
+    """All that goes into a forkserver before it forks. Jobs share one only if this is equal.
 
     One with no environment is bare: it has the agent's, and its jobs execute a program.
     """
@@ -42,15 +42,15 @@ class Recipe(NamedTuple):
 
 def recipe(
     spec: JobSpec, python: Sequence[str] | None, environment: Mapping[str, str], cores: int
-) -> Recipe:
+) -> ForkserverKey:
     """For a command, or for a function from `python`, before any libraries are chosen."""
     # macOS's own libraries break in a fork, and a module may read a secret as it is imported.
     unsafe = not LINUX or (spec.secrets and spec.named_preloads)
-    # An interpreter is started with no secrets, and these would come too late.
+    # A forkserver is started with no secrets, and these would come too late.
     too_late = any(re.search(_READ_AT_START, name) for name in spec.secrets)
     if not python or spec.preload is False or unsafe or too_late:
-        return Recipe(BARE_PYTHON)
+        return ForkserverKey(BARE_PYTHON)
     variables = {**environment, **startup_variables(spec, cores)}
     for name in (*_VOLATILE, *spec.secrets):
         variables.pop(name, None)
-    return Recipe(tuple(python), frozenset(variables.items()))
+    return ForkserverKey(tuple(python), frozenset(variables.items()))

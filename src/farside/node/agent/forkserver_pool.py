@@ -1,4 +1,4 @@
-"""The agent's warm interpreters: their runners, and how long each is kept."""
+"""The agent's warm forkservers: their runners, and how long each is kept."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import time
 from collections.abc import Mapping, Sequence
 
 from farside.model.record import Record
-from farside.node.agent.forkserver_key import Recipe
+from farside.node.agent.forkserver_key import ForkserverKey
 from farside.node.agent.forkserver_process import Spawned
 from farside.state.files import json_line
 from farside.state.home import Home
@@ -25,8 +25,8 @@ def _send(control: socket.socket, order: object, handed: socket.socket | None = 
         socket.send_fds(control, [len(body).to_bytes(4, "big") + body], descriptors)
 
 
-class Interpreter:
-    def __init__(self, process: Spawned, recipe: Recipe) -> None:
+class Forkserver:
+    def __init__(self, process: Spawned, recipe: ForkserverKey) -> None:
         self.process = process
         self.recipe = recipe
         self.expires = 0.0
@@ -88,16 +88,16 @@ class Interpreter:
         self._control.close()
 
 
-class Interpreters:
+class ForkserverPool:
     def __init__(self, home: Home, first: Spawned | None) -> None:
         self._home = home
         self._born = time.monotonic()
         self._first = first  # Started ahead, for the job that the agent was started for.
-        self._kept: dict[Recipe, Interpreter] = {}  # The least recently used comes first.
-        self._retired: list[Interpreter] = []
+        self._kept: dict[ForkserverKey, Forkserver] = {}  # The least recently used comes first.
+        self._retired: list[Forkserver] = []
         self._habits: dict[str, list[str]] = {}
-        self.fresh: list[Interpreter] = []  # For the server to attend to.
-        self.unsafe: set[Recipe] = set()
+        self.fresh: list[Forkserver] = []  # For the server to attend to.
+        self.unsafe: set[ForkserverKey] = set()
 
     def modules(self, record: Record) -> list[str]:
         """What to import for a job: what it names, what it used last time, what it asks for."""
@@ -109,38 +109,38 @@ class Interpreters:
         if record.call and record.call.habit:
             self._habits[record.call.habit] = used
 
-    def get(self, recipe: Recipe, keep: float) -> Interpreter:
-        interpreter = self._kept.pop(recipe, None)
-        if interpreter is None:
+    def get(self, recipe: ForkserverKey, keep: float) -> Forkserver:
+        forkserver = self._kept.pop(recipe, None)
+        if forkserver is None:
             wanted = recipe.process(self._home)
             process = self._first if self._first and self._first.made_from == wanted else None
             self._first = None if process else self._first
-            interpreter = Interpreter(process or Spawned(*wanted), recipe)
-            self.fresh.append(interpreter)
-        self._kept[recipe] = interpreter
-        self.keep(interpreter, keep)
+            forkserver = Forkserver(process or Spawned(*wanted), recipe)
+            self.fresh.append(forkserver)
+        self._kept[recipe] = forkserver
+        self.keep(forkserver, keep)
         while len(self._kept) > MOST:
             self.discard(next(iter(self._kept.values())))
-        return interpreter
+        return forkserver
 
-    def keep(self, interpreter: Interpreter, seconds: float) -> None:
-        interpreter.expires = max(interpreter.expires, time.monotonic() + seconds)
+    def keep(self, forkserver: Forkserver, seconds: float) -> None:
+        forkserver.expires = max(forkserver.expires, time.monotonic() + seconds)
 
-    def discard(self, interpreter: Interpreter) -> None:
-        if self._kept.get(interpreter.recipe) is interpreter:
-            self._retired.append(self._kept.pop(interpreter.recipe))
-            interpreter.retire()
+    def discard(self, forkserver: Forkserver) -> None:
+        if self._kept.get(forkserver.recipe) is forkserver:
+            self._retired.append(self._kept.pop(forkserver.recipe))
+            forkserver.retire()
 
     def tidy(self) -> None:
         if self._first and time.monotonic() > self._born + 2:  # Its job needed another, or waits.
-            unused, self._first = Interpreter(self._first, Recipe(())), None
+            unused, self._first = Forkserver(self._first, ForkserverKey(())), None
             unused.retire()
             unused.output.close()
             self._retired.append(unused)
-        for interpreter in list(self._kept.values()):
-            interpreter.shed_runner()
-            if interpreter.expires < time.monotonic() or interpreter.process.ended():
-                self.discard(interpreter)
+        for forkserver in list(self._kept.values()):
+            forkserver.shed_runner()
+            if forkserver.expires < time.monotonic() or forkserver.process.ended():
+                self.discard(forkserver)
         self._retired = [old for old in self._retired if not old.process.ended()]
 
     def __len__(self) -> int:

@@ -5,11 +5,11 @@ from __future__ import annotations
 import _socket
 import os
 
-CONTROL = 3  # The descriptor on which an interpreter takes its orders.
+CONTROL = 3  # The descriptor on which a forkserver takes its orders.
 
 
 class Spawned:
-    """An interpreter's process, with our ends of its control socket and of its output."""
+    """A forkserver's process, with our ends of its control socket and of its output."""
 
     def __init__(self, command: list[str], environment: dict[str, str] | None) -> None:
         self.made_from = command, environment
@@ -23,7 +23,7 @@ class Spawned:
         try:
             given = os.environ if environment is None else environment
             self.pid = os.posix_spawnp(command[0], command, given, file_actions=actions)
-        except OSError as problem:  # It looks like any other interpreter that ends at once.
+        except OSError as problem:  # It looks like any other forkserver that ends at once.
             self.pid = 0
             os.write(printed, f"{problem}\n".encode())
         os.close(theirs)

@@ -18,7 +18,7 @@ from typing import Any
 
 from farside.model.errors import Error, TargetError
 from farside.model.resources import Resources
-from farside.node.agent.allocation import Holding, Need, Others, Pool, Share
+from farside.node.agent.allocation import Need, Others, Pool, Reservation, Share
 from farside.node.gpus import Gpu
 from farside.state.files import discard, json_line
 
@@ -50,7 +50,7 @@ def hold(path: str) -> int:
     return descriptor
 
 
-def _told(holding: Holding) -> dict[str, Any]:
+def _told(holding: Reservation) -> dict[str, Any]:
     """Only figures and an id: names and commands are private."""
     need, (_, arrived, *_) = holding.need, holding.order
     return {
@@ -66,14 +66,14 @@ def _told(holding: Holding) -> dict[str, Any]:
     }
 
 
-def _heard(told: dict[str, Any], owner: str) -> Holding:
+def _heard(told: dict[str, Any], owner: str) -> Reservation:
     cards = tuple(Gpu(str(c[0]), str(c[1]), str(c[2]), int(c[3])) for c in told["cards"])
     cpus, memory, part = float(told["cpus"]), int(told["memory"]), int(told["gpu_memory"])
     pool = Pool(float(told["machine"][0]), int(told["machine"][1]), (), cards)
     resources = Resources(cpus or None, memory or None, told["gpus"])
     need = Need(resources, pool, gpu_memory=part, gpu_share=bool(part))
     share = Share(tuple(map(int, told["cores"])), cards)
-    return Holding(
+    return Reservation(
         str(told["job"])[:20], (0, int(told["arrived"])), need, cpus, memory, share, owner
     )
 
@@ -85,7 +85,7 @@ def _name_of(uid: int) -> str:
         return f"user {uid}"
 
 
-class Board:
+class HostClaims:
     """One agent's use of it. A user's state folders on their own machine ignore each other."""
 
     def __init__(self, path: str, agent: str, shared: bool) -> None:
@@ -112,7 +112,7 @@ class Board:
         finally:
             os.close(folder)
 
-    def claim(self, holding: Holding) -> str:
+    def claim(self, holding: Reservation) -> str:
         """Returns the claim's path, for the job's runner to hold as well."""
         name = f"{os.getuid()}-{holding.job}"
         self._write(name, {"holding": [_told(holding)]})
@@ -121,7 +121,7 @@ class Board:
     def release(self, job: str) -> None:
         self._over.append(f"{os.getuid()}-{job}")
 
-    def publish(self, waiting: Sequence[Holding]) -> None:
+    def publish(self, waiting: Sequence[Reservation]) -> None:
         if waiting:
             self._write(self._line, {"waiting": list(map(_told, waiting))})
         else:

@@ -13,13 +13,13 @@ from typing import Any
 from farside.model import endings
 from farside.model.stored import from_values
 from farside.node.agent.allocation import Others, Pool, Share
-from farside.node.agent.base_queue import Intake
-from farside.node.agent.host_claims import Board
+from farside.node.agent.base_queue import BaseQueue
+from farside.node.agent.host_claims import HostClaims
 from farside.node.agent.launcher import Launcher, reach_runner
 from farside.node.agent.queue_entry import Ticket
-from farside.node.agent.queued_job import Entry
+from farside.node.agent.queued_job import QueuedJob
 from farside.node.agent.scheduler import Admission
-from farside.node.gpus import Gpu, Strangers
+from farside.node.gpus import ForeignGpuUsers, Gpu
 from farside.state.files import discard
 from farside.state.job_folder import UNANSWERED, in_attempt
 
@@ -34,14 +34,14 @@ def why_unanswered(id: str) -> str:
     return f"It has room, but cannot reach node 0 yet (TCP ports {ports[0]} to {ports[-1]})."
 
 
-class Queue(Intake):
+class Queue(BaseQueue):
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         self._admission = Admission()
-        self._launcher = Launcher(self._home, self._interpreters)
+        self._launcher = Launcher(self._home, self._forkservers)
         self._lenders: dict[str, set[str]] = {}  # Running jobs, and the jobs they wait for.
-        self._board: Board | None = None
-        self._strangers = Strangers()
+        self._board: HostClaims | None = None
+        self._strangers = ForeignGpuUsers()
         self._kept_until: dict[str, float] = {}
         self._resting: dict[str, float] = {}  # Nodes that did not find node 0, and until when.
 
@@ -58,7 +58,7 @@ class Queue(Intake):
                 self._lend(asker, job)
         return super().observe(id)
 
-    def _presence(self, job: Entry) -> str | bool:
+    def _presence(self, job: QueuedJob) -> str | bool:
         if job.node is not None and not job.folder.claimed(job.progress.attempt):
             if job.record.id in self._resting:
                 return why_unanswered(job.record.id)
@@ -76,7 +76,7 @@ class Queue(Intake):
     def _runs(self, id: str | None) -> bool:
         return id in self._jobs and self._jobs[id].runner is not None
 
-    def _lend(self, lender: str, awaited: Entry) -> None:
+    def _lend(self, lender: str, awaited: QueuedJob) -> None:
         """The lender's share is now at the service of this job, and of those it must run after."""
         known, jobs = self._lenders.setdefault(lender, set()), [awaited]
         for job in jobs:
@@ -95,14 +95,14 @@ class Queue(Intake):
             if job and not job.runner:
                 self._advance(job)
             elif job and job.folder.claim(job.progress.attempt):
-                self._runner_gone(job)  # Its interpreter is still importing; now it cannot start.
+                self._runner_gone(job)  # Its forkserver is still importing; now it cannot start.
             elif job and job.runner:
                 with contextlib.suppress(OSError):
                     job.runner.send(b"!", socket.MSG_DONTWAIT)
 
     def _join(self, pool: Pool) -> None:
         if pool.board and not self._board:
-            self._board = Board(pool.board, self._home.name, pool.shared)
+            self._board = HostClaims(pool.board, self._home.name, pool.shared)
 
     @contextlib.contextmanager
     def _turn(self, cards: tuple[Gpu, ...], environment: Mapping[str, str]) -> Iterator[bool]:
@@ -140,7 +140,7 @@ class Queue(Intake):
                         job, self._launcher.start(job, {**share._asdict(), "claim": claim})
                     )
 
-    def _advance(self, job: Entry, seen_to_die: bool = False) -> None:
+    def _advance(self, job: QueuedJob, seen_to_die: bool = False) -> None:
         id, folder = job.record.id, job.folder
         self._join(job.pool)
         self._resting.pop(id, None)
@@ -177,11 +177,11 @@ class Queue(Intake):
             self._admission.add(id, job.arrived, job.need)
         return None
 
-    def _resume(self, job: Entry) -> None:
+    def _resume(self, job: QueuedJob) -> None:
         if not job.runner:
             self._advance(job)
 
-    def _hold(self, job: Entry, share: Share) -> str | None:
+    def _hold(self, job: QueuedJob, share: Share) -> str | None:
         holding = self._admission.hold(job.record.id, job.arrived, job.need, share)
         return self._board.claim(holding) if self._board else None
 
@@ -197,12 +197,12 @@ class Queue(Intake):
             if self._board:
                 self._board.release(id)
 
-    def _follow(self, job: Entry, runner: socket.socket) -> None:
+    def _follow(self, job: QueuedJob, runner: socket.socket) -> None:
         job.runner = runner
         self._selector.register(runner, selectors.EVENT_READ, lambda: self._runner_gone(job))
         self._changed(job.record.id)
 
-    def _runner_gone(self, job: Entry) -> None:
+    def _runner_gone(self, job: QueuedJob) -> None:
         assert job.runner is not None
         self._selector.unregister(job.runner)
         job.runner.close()

@@ -16,7 +16,7 @@ from farside.model.notification import Delivery, compose
 from farside.model.progress import Reporter
 from farside.model.record import Record
 from farside.model.status import State, Status
-from farside.node.agent.outbox import Letter, given_up, record
+from farside.node.agent.outbox import PendingNotification, given_up, record
 from farside.node.staging.main import Stager
 from farside.state.home import Home
 from farside.state.job_folder import Progress
@@ -79,7 +79,7 @@ def deliver(
 
 def main() -> None:
     home, order = Home(sys.argv[1]), json.load(sys.stdin)
-    letter, job = Letter(*order["letter"]), Record.from_json(order["record"])
+    letter, job = PendingNotification(*order["letter"]), Record.from_json(order["record"])
     ended, now = Status.from_json(order["ended"]), [Delivery(*each) for each in order["deliveries"]]
 
     def note() -> None:

@@ -1,6 +1,6 @@
-"""Keeps the URLs of a job's `notify` until it has ended, and then starts a courier with them.
+"""Keeps the URLs of a job's `notify` until it has ended, and then starts a notifier with them.
 
-The courier is a process of its own (`node/agent/notifier.py`), which is given its order on stdin.
+The notifier is a process of its own (`node/agent/notifier.py`), which is given its order on stdin.
 """
 
 from __future__ import annotations
@@ -22,14 +22,14 @@ from farside.state.files import discard, json_line, json_lines, read_bytes, read
 from farside.state.home import Home
 from farside.state.job_folder import NOTICES, OUTPUT, RECORD, JobFolder, in_attempt
 
-HURRY = 75  # Seconds that a courier may take while a pod, allocation or machine waits for it.
+HURRY = 75  # Seconds that a notifier may take while a pod, allocation or machine waits for it.
 LEISURE = 600
-# Couriers at once. One that must try again stays for minutes, and is to hold up no other URL's.
+# Notifiers at once. One that must try again stays for minutes, and is to hold up no other URL's.
 _FOR_THE_SAME, _IN_ALL = 8, 24
 
 
-class Letter(NamedTuple):
-    """The recipients, and what a courier needs to reach them. It is a secret."""
+class PendingNotification(NamedTuple):
+    """The recipients, and what a notifier needs to reach them. It is a secret."""
 
     recipients: Recipients
     indexes: Index = ()
@@ -52,7 +52,7 @@ def record(folder: JobFolder, attempt: int, now: list[Delivery]) -> None:
         folder.note(attempt, NOTICES, "notice", deliveries=[each._asdict() for each in now])
 
 
-def announce(folder: JobFolder, letter: Letter) -> list[Delivery]:
+def announce(folder: JobFolder, letter: PendingNotification) -> list[Delivery]:
     """Record that a job's messages are on their way. There are none unless it has so ended."""
     ended = folder.progress().ended
     if not ended or not is_due(folder.record().spec.notify_on, ended):
@@ -67,8 +67,10 @@ def announce(folder: JobFolder, letter: Letter) -> list[Delivery]:
     return now
 
 
-def _start(home: Home, job: str, letter: Letter, seconds: int) -> subprocess.Popen[bytes] | None:
-    """The courier is given all that it needs, since the job may be removed at any moment."""
+def _start(
+    home: Home, job: str, letter: PendingNotification, seconds: int
+) -> subprocess.Popen[bytes] | None:
+    """The notifier is given all that it needs, since the job may be removed at any moment."""
     # A damaged folder must not take down an agent, or a pod that has yet to tell its ending.
     with contextlib.suppress(Exception), contextlib.ExitStack() as stack:
         if not (pending := announce(folder := home.job(job), letter)):
@@ -87,7 +89,7 @@ def _start(home: Home, job: str, letter: Letter, seconds: int) -> subprocess.Pop
             "seconds": seconds,
         }
         try:
-            courier = subprocess.Popen(
+            notifier = subprocess.Popen(
                 python_command([letter.python], "farside.node.agent.notifier", home.path),
                 stdin=subprocess.PIPE,
                 stdout=subprocess.DEVNULL,  # A library may print a URL.
@@ -100,10 +102,10 @@ def _start(home: Home, job: str, letter: Letter, seconds: int) -> subprocess.Pop
         except OSError as problem:
             record(folder, progress.attempt, given_up(pending, f"no sender: {problem.strerror}"))
             return None
-        assert courier.stdin is not None
-        with contextlib.suppress(BrokenPipeError), courier.stdin:
-            courier.stdin.write(json_line(order))
-        return courier
+        assert notifier.stdin is not None
+        with contextlib.suppress(BrokenPipeError), notifier.stdin:
+            notifier.stdin.write(json_line(order))
+        return notifier
     return None
 
 
@@ -116,14 +118,14 @@ def given_up(now: list[Delivery], problem: str) -> list[Delivery]:
     ]
 
 
-def send_now(home: Home, job: str, letter: Letter) -> None:
+def send_now(home: Home, job: str, letter: PendingNotification) -> None:
     """For a place that is about to go. Returns once delivery has been tried, and never raises."""
-    if courier := _start(home, job, letter, HURRY):
+    if notifier := _start(home, job, letter, HURRY):
         try:
-            courier.wait(HURRY + 5)
+            notifier.wait(HURRY + 5)
         except subprocess.TimeoutExpired:
-            courier.kill()
-            courier.wait()
+            notifier.kill()
+            notifier.wait()
 
 
 class Outbox:
@@ -132,7 +134,7 @@ class Outbox:
     def __init__(self, home: Home, folder: str) -> None:
         self._home, self._folder = home, folder
         self._due: dict[str, str] = {}  # By job, whom it is for.
-        self._couriers: dict[subprocess.Popen[bytes], str] = {}
+        self._notifiers: dict[subprocess.Popen[bytes], str] = {}
 
     @classmethod
     def of_agent(cls, home: Home, host: str | None = None) -> Outbox:
@@ -142,7 +144,7 @@ class Outbox:
     def of_watcher(cls, home: Home) -> Outbox:
         return cls(home, f"{home.path}/outbox")
 
-    def put(self, job: str, letter: Letter) -> None:
+    def put(self, job: str, letter: PendingNotification) -> None:
         self._home.make(self._folder)
         write_json(f"{self._folder}/{job}", letter._asdict())
 
@@ -158,17 +160,17 @@ class Outbox:
 
     def clear(self, job: str) -> None:
         """For a job that is about to be removed. If its letter still waits, it is sent now."""
-        if (letter := self._take(job)) and (courier := _start(self._home, job, letter, LEISURE)):
+        if (letter := self._take(job)) and (notifier := _start(self._home, job, letter, LEISURE)):
             with contextlib.suppress(subprocess.TimeoutExpired):
-                courier.wait(5)  # So that many removals do not start theirs all at once.
+                notifier.wait(5)  # So that many removals do not start theirs all at once.
         self.drop(job)
 
-    def _read(self, job: str) -> Letter | None:
+    def _read(self, job: str) -> PendingNotification | None:
         with contextlib.suppress(OSError, ValueError, TypeError):  # Another has taken it.
-            return from_fields(Letter, read_json(f"{self._folder}/{job}"))
+            return from_fields(PendingNotification, read_json(f"{self._folder}/{job}"))
         return None
 
-    def _take(self, job: str) -> Letter | None:
+    def _take(self, job: str) -> PendingNotification | None:
         """It stays while the job is on record and has not ended."""
         folder = self._home.job(job)
         if letter := self._read(job):
@@ -179,21 +181,21 @@ class Outbox:
         return None
 
     def post(self, *jobs: str) -> None:
-        """Start the couriers that are due, a few at a time. Call it again while `busy`."""
+        """Start the notifiers that are due, a few at a time. Call it again while `busy`."""
         self._due.update({job: str(e.recipients) for job in jobs if (e := self._read(job))})
-        self._couriers = {each: to for each, to in self._couriers.items() if each.poll() is None}
-        at_work = Counter(self._couriers.values())
+        self._notifiers = {each: to for each, to in self._notifiers.items() if each.poll() is None}
+        at_work = Counter(self._notifiers.values())
         for job, to in list(self._due.items()):
-            if at_work[to] < _FOR_THE_SAME and len(self._couriers) < _IN_ALL:
+            if at_work[to] < _FOR_THE_SAME and len(self._notifiers) < _IN_ALL:
                 del self._due[job]
                 letter = self._take(job)
-                if courier := letter and _start(self._home, job, letter, LEISURE):
-                    self._couriers[courier] = to
+                if notifier := letter and _start(self._home, job, letter, LEISURE):
+                    self._notifiers[notifier] = to
                     at_work[to] += 1
 
     @property
     def busy(self) -> bool:
-        """A courier that has been started needs nobody."""
+        """A notifier that has been started needs nobody."""
         return bool(self._due)
 
     def see_off(self, job: str, patience: float) -> None:

@@ -10,8 +10,8 @@ from typing import Any
 
 from farside.model.record import Record
 from farside.node.agent.allocation import Need, Pool
-from farside.node.agent.forkserver_key import Recipe, recipe
-from farside.node.agent.forkserver_pool import Interpreter
+from farside.node.agent.forkserver_key import ForkserverKey, recipe
+from farside.node.agent.forkserver_pool import Forkserver
 from farside.node.agent.memory_enforcement import scope
 from farside.node.agent.queue_entry import Ticket
 from farside.node.runner.launch import code_variables
@@ -22,7 +22,7 @@ KEEP_WARM = 300.0
 
 
 @dataclass(eq=False, repr=False)
-class Entry:
+class QueuedJob:
     record: Record
     folder: JobFolder
     arrived: int
@@ -37,13 +37,13 @@ class Entry:
     after: set[str] = field(default_factory=set)  # The jobs that have yet to succeed.
     first_polled: float = math.inf  # By its parent.
     runner: socket.socket | None = None
-    interpreter: Interpreter | None = None
+    forkserver: Forkserver | None = None
     environment: Mapping[str, str] = field(default_factory=dict)  # Only while it runs.
     false_starts: int = 0
     released: bool = False  # Whether the scheduler that it was handed to is done with it.
 
     @classmethod
-    def of(cls, folder: JobFolder, ticket: Ticket) -> Entry:
+    def of(cls, folder: JobFolder, ticket: Ticket) -> QueuedJob:
         watcher = ticket.parent if ticket.surroundings.watched else None
         arrived, pool, parent = ticket.arrived, ticket.pool, ticket.parent
         node = ticket.surroundings.muster.node if ticket.surroundings.muster else None
@@ -69,8 +69,8 @@ class Entry:
             parallel=record.parallel,
         )
 
-    def recipe(self, modules: list[str] | None, blobs: str) -> Recipe:
-        """The interpreter for a start with these modules imported, or with None for a cold one."""
+    def recipe(self, modules: list[str] | None, blobs: str) -> ForkserverKey:
+        """The forkserver for a start with these modules imported, or with None for a cold one."""
         spec, call = self.record.spec, None if modules is None else self.record.call
         python, environment = call and call.python, self.environment
         if call and self.staging and self.staging.kit:

@@ -21,7 +21,7 @@ from farside.node.agent.agent_client import revive
 from farside.node.agent.host_claims import hold
 from farside.node.agent.queue_entry import Ticket
 from farside.node.gpus import Gpu, visibility
-from farside.node.isolation.process import Enclosure
+from farside.node.isolation.process import Isolation
 from farside.node.runner.launch import Launch
 from farside.node.runner.processes import adopt_orphans
 from farside.node.runner.rlimits import own_allowance
@@ -58,7 +58,7 @@ def launch_of(home: Home, job: str, grant: dict[str, Any]) -> Launch:
     )
 
 
-def enclosure_of(launch: Launch, grant: dict[str, Any]) -> Enclosure:
+def isolation_of(launch: Launch, grant: dict[str, Any]) -> Isolation:
     if "enclosure" in grant:  # A scheduler's own kind, with what that is to know.
         name, *facts = grant["enclosure"]
         if name.startswith("farside."):  # Format 1 has a module, and then the name of a class.
@@ -68,7 +68,7 @@ def enclosure_of(launch: Launch, grant: dict[str, Any]) -> Enclosure:
         from farside.node.isolation.container import Container
 
         return Container(launch)
-    return Enclosure(launch)
+    return Isolation(launch)
 
 
 def _supervisor(launch: Launch, grant: dict[str, Any]) -> Supervisor | None:
@@ -79,9 +79,9 @@ def _supervisor(launch: Launch, grant: dict[str, Any]) -> Supervisor | None:
     if launch.record.spec.distributed:
         from farside.node.distributed.start import assemble
 
-        return assemble(launch, lambda launch: enclosure_of(launch, grant))
+        return assemble(launch, lambda launch: isolation_of(launch, grant))
     claimed = with_room(lambda: launch.folder.claim(launch.attempt))
-    return Supervisor(enclosure_of(launch, grant)) if claimed else None
+    return Supervisor(isolation_of(launch, grant)) if claimed else None
 
 
 class _Lifeline:
@@ -92,7 +92,7 @@ class _Lifeline:
         self._listener = listener
         self._supervisor = supervisor
         self._agents: list[socket.socket] = []
-        self._summoned = 0.0
+        self._last_started = 0.0
         supervisor.readers[listener.fileno()] = self._accept
 
     def _accept(self) -> None:
@@ -113,9 +113,9 @@ class _Lifeline:
 
     def _replace_agent(self, home: Home) -> None:
         """The queue moves on, and jobs inside this one find an agent, with no client present."""
-        if time.monotonic() - self._summoned < 2:  # It must not be restarted in a tight loop.
+        if time.monotonic() - self._last_started < 2:  # It must not be restarted in a tight loop.
             time.sleep(1)
-        self._summoned = time.monotonic()
+        self._last_started = time.monotonic()
         adopt_orphans(False)  # The agent is not one of the job's processes.
         revive(home)
         adopt_orphans()
@@ -127,8 +127,8 @@ class _Lifeline:
 
 def attend(
     home: Home, job: str, grant: dict[str, Any], listener: socket.socket
-) -> Enclosure | None:
-    """Be the runner of one attempt. Returns None here, and the enclosure in the job's process."""
+) -> Isolation | None:
+    """Be the runner of one attempt. Returns None here, and the isolation in the job's process."""
     claim = alive = None
     try:
         alive = lock_folder(home.job(job) / in_attempt(grant["attempt"]), fcntl.LOCK_SH)
@@ -140,7 +140,7 @@ def attend(
             return None
         if supervisor.start(host=HOST):
             listener.close()
-            return supervisor.enclosure
+            return supervisor.isolation
         lifeline = _Lifeline(None if "enclosure" in grant else home, listener, supervisor)
         # With `notify` the ticket stays until an agent has taken the job's letter.
         if supervisor.finish() and (not launch.record.spec.notify or "enclosure" in grant):

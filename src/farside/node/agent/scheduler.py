@@ -18,11 +18,11 @@ from typing import Any
 
 from farside.model.resources import Resources
 from farside.node.agent.allocation import (
-    Holding,
     Need,
     Order,
     Others,
     Pool,
+    Reservation,
     Share,
     fits,
     pick_cores,
@@ -44,13 +44,13 @@ def _ordinal(number: int) -> str:
 
 class Admission:
     def __init__(self) -> None:
-        self._running: dict[str, Holding] = {}
+        self._running: dict[str, Reservation] = {}
         self._waiting: dict[str, tuple[Order, Need]] = {}
         self._line: list[tuple[Order, str]] = []
         # Jobs with equal needs share a lane, and only its first is ever weighed.
         self._lanes: dict[Need, list[tuple[Order, str]]] = {}
         self._others = Others([], [])
-        self._kept: dict[str, Holding] = {}  # Places that ended jobs keep from other users.
+        self._kept: dict[str, Reservation] = {}  # Places that ended jobs keep from other users.
 
     @property
     def has_waiting(self) -> bool:
@@ -70,10 +70,10 @@ class Admission:
         bisect.insort(self._line, (order, job))
         bisect.insort(self._lanes.setdefault(need, []), (order, job))
 
-    def hold(self, job: str, arrived: int, need: Need, share: Share) -> Holding:
+    def hold(self, job: str, arrived: int, need: Need, share: Share) -> Reservation:
         """Count a job as running, whether it has just been chosen or was found so."""
         self.remove(job)
-        self._running[job] = Holding.of(job, self._order(arrived, need), need, share)
+        self._running[job] = Reservation.of(job, self._order(arrived, need), need, share)
         return self._running[job]
 
     def keep(self, job: str) -> None:
@@ -112,16 +112,16 @@ class Admission:
         """What other users hold and wait for, and the cards that are in use by anyone."""
         known = {gpu.id for h in (*self._running.values(), *others.holding) for gpu in h.share.gpus}
         cards, need = tuple(gpu for gpu in busy if gpu.id not in known), Need(Resources(), _NOTHING)
-        stranger = [Holding("", (0, 0), need, 0, 0, Share((), cards), STRANGER)] * bool(cards)
+        stranger = [Reservation("", (0, 0), need, 0, 0, Share((), cards), STRANGER)] * bool(cards)
         self._others = Others(others.holding + stranger, others.waiting)
 
-    def _heads(self) -> Iterator[Holding]:
+    def _heads(self) -> Iterator[Reservation]:
         """The first of each lane, as if it held all that would do."""
         for (order, job), need in sorted((lane[0], need) for need, lane in self._lanes.items()):
             if not self._group_is_full(need):
-                yield Holding.of(job, order, need, Share((), need.cards))
+                yield Reservation.of(job, order, need, Share((), need.cards))
 
-    def contenders(self, lenders: Collection[str]) -> list[Holding]:
+    def contenders(self, lenders: Collection[str]) -> list[Reservation]:
         """For other users to make way for: the jobs that do not wait for our own older ones."""
         found, latest = [], 0
         for head in self._heads():
@@ -133,7 +133,7 @@ class Admission:
 
     def choose(self, lenders: Collection[str]) -> tuple[str, Share] | None:
         """The next job that may start. `lenders` are running jobs that wait for their children."""
-        reserved: list[Holding] = []
+        reserved: list[Reservation] = []
         theirs = sorted(self._others.waiting, key=lambda head: head.order)
         for head in heapq.merge(self._heads(), theirs, key=lambda head: head.order[1]):
             need, held, ahead = head.need, self._held_against(head.need, lenders), reserved
@@ -184,7 +184,7 @@ class Admission:
         peers = (holding for holding in self._running.values() if holding.need.group == need.group)
         return need.parallel is not None and sum(1 for _ in peers) >= need.parallel
 
-    def _held_against(self, need: Need, lenders: Collection[str]) -> list[Holding]:
+    def _held_against(self, need: Need, lenders: Collection[str]) -> list[Reservation]:
         running, theirs = list(self._running.values()), self._others.holding
         if not lenders or need.parent not in self._running:
             return running + theirs
@@ -199,12 +199,12 @@ class Admission:
         return busy + strangers if any(h.need.parent in lenders for h in busy) else busy
 
 
-def _is_for(kept: Holding, need: Need) -> bool:
+def _is_for(kept: Reservation, need: Need) -> bool:
     return all(
         getattr(kept.need, n) == getattr(need, n) for n in ("resources", "gpu_memory", "gpu_share")
     )
 
 
-def _is_older(holding: Holding, than: Holding) -> bool:
+def _is_older(holding: Reservation, than: Reservation) -> bool:
     between_users = holding.owner or than.owner
     return holding.order[1] < than.order[1] if between_users else holding.order < than.order

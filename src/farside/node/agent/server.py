@@ -16,8 +16,8 @@ from farside.model.record import FORMAT
 from farside.model.stored import resolve
 from farside.node.agent import agent_client
 from farside.node.agent.allocation import Pool
-from farside.node.agent.base_queue import Intake
-from farside.node.agent.forkserver_pool import Interpreter, Interpreters
+from farside.node.agent.base_queue import BaseQueue
+from farside.node.agent.forkserver_pool import Forkserver, ForkserverPool
 from farside.node.agent.forkserver_process import Spawned
 from farside.node.agent.host_queue import Queue
 from farside.node.agent.memory_enforcement import memory_enforcement
@@ -39,7 +39,7 @@ class _Client:
         self.unsent = bytearray()
 
 
-def _queue_kind(home: Home) -> type[Intake]:
+def _queue_kind(home: Home) -> type[BaseQueue]:
     """A cluster's folder names the queue that speaks to its scheduler."""
     key = read_bytes(f"{home.cluster}/kind").decode()
     return resolve(key) if key else Queue
@@ -50,8 +50,8 @@ class Server:
         self._home = home
         self._listener = listener
         self._selector = selectors.DefaultSelector()
-        self._interpreters = Interpreters(home, first)
-        self._queue = _queue_kind(home)(home, self._interpreters, self._selector, self._announce)
+        self._forkservers = ForkserverPool(home, first)
+        self._queue = _queue_kind(home)(home, self._forkservers, self._selector, self._announce)
         self._watchers: set[_Client] = set()
         self._last_request = time.monotonic()
 
@@ -65,15 +65,15 @@ class Server:
         while True:
             self._queue.watched = bool(self._watchers)
             self._queue.schedule()
-            while self._interpreters.fresh:
-                new = self._interpreters.fresh.pop()
+            while self._forkservers.fresh:
+                new = self._forkservers.fresh.pop()
                 self._selector.register(new.output, selectors.EVENT_READ, partial(self._relay, new))
             for key, _ in self._selector.select(self._queue.pause):
                 if self._selector.get_map().get(key.fd) is key:  # Not closed by an earlier one.
                     key.data()
             if time.monotonic() >= next_tick:
                 next_tick = time.monotonic() + _TICK
-                self._interpreters.tidy()
+                self._forkservers.tidy()
                 if self._idle() or not _still_there(self._home.queue, born):
                     return
                 with contextlib.suppress(OSError, TargetError):
@@ -91,13 +91,13 @@ class Server:
             self._listen_to(self._listener)
 
     def _idle(self) -> bool:
-        busy = self._queue.needed or self._queue.outbox.busy or len(self._interpreters)
+        busy = self._queue.needed or self._queue.outbox.busy or len(self._forkservers)
         return not busy and time.monotonic() - self._last_request > _LINGER
 
-    def _relay(self, interpreter: Interpreter) -> None:
-        if not interpreter.relay():
-            self._selector.unregister(interpreter.output)
-            interpreter.output.close()
+    def _relay(self, forkserver: Forkserver) -> None:
+        if not forkserver.relay():
+            self._selector.unregister(forkserver.output)
+            forkserver.output.close()
 
     def _accept(self, listener: socket.socket) -> None:
         client = _Client(listener.accept()[0])

@@ -14,7 +14,7 @@ from collections.abc import Callable
 
 from farside.model.stored import from_fields
 from farside.node.agent.queue_entry import Ticket
-from farside.node.agent.queued_job import Entry
+from farside.node.agent.queued_job import QueuedJob
 from farside.node.runner.launch import python_command
 from farside.state.files import append, json_line, json_lines
 from farside.state.home import Home
@@ -28,21 +28,21 @@ _REMEMBERED = 64
 
 class _Stager:
     def __init__(self) -> None:
-        self.jobs: dict[str, Entry] = {}
+        self.jobs: dict[str, QueuedJob] = {}
         self.process: subprocess.Popen[bytes] | None = None
         self.progress = "Waiting for other jobs' set-up to finish."
         self.unread = b""
         self.outcome: Staged | str = "Its set-up was killed."
 
 
-class Stagers:
+class StagingPool:
     """`finished` is told of each job, with None once it is staged, or else with why it is not."""
 
     def __init__(
         self,
         home: Home,
         selector: selectors.BaseSelector,
-        finished: Callable[[Entry, str | None], None],
+        finished: Callable[[QueuedJob, str | None], None],
     ) -> None:
         self._home = home
         self._selector = selector
@@ -50,7 +50,7 @@ class Stagers:
         self._wanted: dict[str, _Stager] = {}
         self._done: dict[str, Staged] = {}
 
-    def request(self, job: Entry) -> None:
+    def request(self, job: QueuedJob) -> None:
         """Stage the job at once if that was done for another, and else begin to."""
         assert job.staging is not None
         done = self._done.get(job.staging.key)
@@ -59,11 +59,11 @@ class Stagers:
         else:
             self._wanted.setdefault(job.staging.key, _Stager()).jobs[job.record.id] = job
 
-    def progress(self, job: Entry) -> str | None:
+    def progress(self, job: QueuedJob) -> str | None:
         stager = job.staging and self._wanted.get(job.staging.key)
         return stager.progress if stager and job.record.id in stager.jobs else None
 
-    def withdraw(self, job: Entry) -> None:
+    def withdraw(self, job: QueuedJob) -> None:
         if job.staging and (stager := self._wanted.get(job.staging.key)):
             stager.jobs.pop(job.record.id, None)
             if not stager.jobs:
@@ -128,7 +128,7 @@ class Stagers:
             self._finished(job, outcome if isinstance(outcome, str) else None)
 
 
-def _log(job: Entry, sentence: str) -> None:
+def _log(job: QueuedJob, sentence: str) -> None:
     """No runner has the attempt yet, so its output still has one writer."""
     with contextlib.suppress(OSError):
         job.folder.make(in_attempt(job.progress.attempt))

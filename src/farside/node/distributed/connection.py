@@ -23,7 +23,7 @@ Message = dict[str, Any]
 _KEEPALIVE = {"KEEPIDLE": 10, "KEEPINTVL": 5, "USER_TIMEOUT": 60_000}
 
 
-class Line:
+class PeerConnection:
     """Any thread may send. Methods raise `OSError` once it has broken."""
 
     def __init__(self, connection: socket.socket) -> None:

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from functools import partial
 from typing import BinaryIO
 
-from farside.node.distributed.connection import Line, Message
+from farside.node.distributed.connection import Message, PeerConnection
 from farside.node.runner.launch import Launch
 from farside.node.workdir.archive import Archive
 from farside.node.workdir.baseline import Baseline
@@ -32,7 +32,7 @@ from farside.state.job_folder import RANKS, RESTORED, JobFolder
 _CHUNK = 2**20
 
 
-def send_all(line: Line, launch: Launch) -> None:
+def send_all(line: PeerConnection, launch: Launch) -> None:
     """From node 0, before an attempt: all that the job has so far."""
     manifest = list_files(launch.folder)
     line.send("manifest", files=manifest_to_json(manifest))
@@ -43,7 +43,7 @@ def send_all(line: Line, launch: Launch) -> None:
     line.send("sent")
 
 
-def receive_all(line: Line, launch: Launch) -> Manifest:
+def receive_all(line: PeerConnection, launch: Launch) -> Manifest:
     """On another node: keep what `send_all` sends, to seed the job's directory with."""
 
     def parts() -> Iterator[FilePart]:
@@ -58,7 +58,7 @@ def receive_all(line: Line, launch: Launch) -> Manifest:
 class Sender:
     """On a node other than the first: sends node 0 the job's changes, one whole save at a time."""
 
-    def __init__(self, line: Line, launch: Launch, earlier: Manifest) -> None:
+    def __init__(self, line: PeerConnection, launch: Launch, earlier: Manifest) -> None:
         self._line = line
         self._launch = launch
         limit = launch.record.spec.max_kept_size

@@ -19,11 +19,11 @@ from farside.model import endings
 from farside.model.errors import Error
 from farside.model.spec import Options
 from farside.model.status import Reason, Status, Usage
-from farside.node.distributed.connection import Line
+from farside.node.distributed.connection import PeerConnection
 from farside.node.distributed.files import Receiver, Sender
 from farside.node.distributed.rank_env import Node
-from farside.node.distributed.single_host import Crew, Outcome, Ports
-from farside.node.isolation.process import Enclosure
+from farside.node.distributed.single_host import Outcome, Ports, SingleHostSupervisor
+from farside.node.isolation.process import Isolation
 from farside.node.runner.capture import Capture
 from farside.node.runner.log_limit import Log
 from farside.node.workdir.manifest import AREAS, Manifest
@@ -55,7 +55,9 @@ def forget_files(folder: JobFolder) -> None:
 class _Lines(Capture):
     """It keeps whole lines only, so that those of other nodes can come between them."""
 
-    def __init__(self, log: Log, terminals: Mapping[str, Sequence[int]], away: Line | None) -> None:
+    def __init__(
+        self, log: Log, terminals: Mapping[str, Sequence[int]], away: PeerConnection | None
+    ) -> None:
         super().__init__(log, terminals)
         self._away, self._unfinished = away, {STDOUT: b"", STDERR: b""}
 
@@ -75,12 +77,16 @@ class _Lines(Capture):
             self.write(stream, b"")
 
 
-class _Party(Crew):
+class _MultiHostSupervisor(SingleHostSupervisor):
     def __init__(
-        self, enclosure: Enclosure, ports: Ports, nodes: Sequence[Node], lines: Sequence[Line]
+        self,
+        isolation: Isolation,
+        ports: Ports,
+        nodes: Sequence[Node],
+        lines: Sequence[PeerConnection],
     ) -> None:
         self._lines = lines
-        super().__init__(enclosure, ports, nodes)
+        super().__init__(isolation, ports, nodes)
         self._threads: list[threading.Thread] = []
         self._told: set[str] = set()
 
@@ -116,7 +122,7 @@ class _Party(Crew):
             line.close()
 
 
-class Leader(_Party):
+class Leader(_MultiHostSupervisor):
     def _new_capture(self, terminals: Mapping[str, Sequence[int]]) -> Capture:
         return _Lines(self._log, terminals, None)
 
@@ -132,7 +138,7 @@ class Leader(_Party):
             self._spawn(self._listen, node, line)
         return super().finish()
 
-    def _listen(self, node: int, line: Line) -> None:
+    def _listen(self, node: int, line: PeerConnection) -> None:
         outcome = Outcome(endings.lost("It vanished: it was killed, or its network failed."))
         try:
             for said in line.messages():
@@ -189,7 +195,7 @@ class Leader(_Party):
         return status, retry
 
 
-class Member(_Party):
+class Member(_MultiHostSupervisor):
     lead_attempt = 1  # The job's, which this node's own count need not be.
     received: Manifest = {}  # The files that node 0 sent for this attempt.
 
@@ -208,7 +214,7 @@ class Member(_Party):
         return super().start(**facts)
 
     def finish(self) -> bool:
-        self._listener, self._shipper = self._spawn(self._listen), self._spawn(self._keep_shipping)
+        self._listener, self._uploader = self._spawn(self._listen), self._spawn(self._keep_shipping)
         return super().finish()
 
     def _listen(self) -> None:
@@ -252,7 +258,7 @@ class Member(_Party):
         self._raise(STOPPING)
         self._pass_on(STOPPING)
         self._over.set()
-        self._shipper.join()
+        self._uploader.join()
         try:
             self._ship_files(over=True)
             self._ship_metrics()

@@ -13,7 +13,7 @@ import time
 import zlib
 from collections.abc import Callable, Iterator
 
-from farside.node.distributed.connection import Line, Message
+from farside.node.distributed.connection import Message, PeerConnection
 from farside.node.runner.launch import Muster
 
 PATIENCE = 15.0  # Seconds; a node waits for between one and two times this.
@@ -44,12 +44,12 @@ def _listener(job: str) -> socket.socket:
 
 def call_roll(
     muster: Muster, nodes: int, patience: float, abandoned: Callable[[], bool], *, ready: bool
-) -> list[tuple[Line, Message]] | None:
+) -> list[tuple[PeerConnection, Message]] | None:
     """As node 0: a line to each other node, in order, with what it said. None if not all came.
 
     If it is `ready` to start, a node that only asks whether all are present is sent on to get so.
     """
-    present: dict[int, tuple[Line, Message]] = {}
+    present: dict[int, tuple[PeerConnection, Message]] = {}
     with _listener(muster.job) as listener:
         for _ in _rounds(patience, abandoned):
             sockets = {line.socket: node for node, (line, _) in present.items()}
@@ -57,7 +57,7 @@ def call_roll(
                 if woken in sockets:  # It has given up.
                     present.pop(sockets[woken])[0].close()
                     continue
-                line = Line(listener.accept()[0])
+                line = PeerConnection(listener.accept()[0])
                 try:
                     line.greet(muster.token, leading=True)
                     said = line.receive()
@@ -75,11 +75,11 @@ def call_roll(
     return None
 
 
-def _dial(muster: Muster) -> Line | None:
+def _dial(muster: Muster) -> PeerConnection | None:
     for host in muster.hosts:
         for port in ports_of(muster.job):
             try:
-                line = Line(socket.create_connection((host, port), timeout=1))
+                line = PeerConnection(socket.create_connection((host, port), timeout=1))
             except ConnectionRefusedError:
                 continue
             except OSError:
@@ -93,7 +93,7 @@ def _dial(muster: Muster) -> Line | None:
 
 def answer_roll(
     muster: Muster, patience: float, abandoned: Callable[[], bool], **facts: object
-) -> Line | None:
+) -> PeerConnection | None:
     """As another node: a line on which node 0 has more to say, or has given up.
 
     None if node 0 was not found in time.

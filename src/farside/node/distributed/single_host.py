@@ -14,7 +14,7 @@ from typing import NamedTuple
 from farside.model import endings
 from farside.model.status import Reason, State, Status
 from farside.node.distributed.rank_env import Node, Seating, ports_needed
-from farside.node.isolation.process import Enclosure
+from farside.node.isolation.process import Isolation
 from farside.node.machine import LINUX
 from farside.node.runner.launch import Launch
 from farside.node.runner.supervisor import Supervisor
@@ -58,19 +58,19 @@ class Outcome(NamedTuple):
         return self.status.state == State.SUCCEEDED, self.status.reason in _OF_A_RANK, self.began
 
 
-class Crew(Supervisor):
-    def __init__(self, enclosure: Enclosure, ports: Ports, nodes: Sequence[Node]) -> None:
-        super().__init__(enclosure)
+class SingleHostSupervisor(Supervisor):
+    def __init__(self, isolation: Isolation, ports: Ports, nodes: Sequence[Node]) -> None:
+        super().__init__(isolation)
         self._owes_result, self._ports = False, ports
         self._seating = Seating(self._launch.record.spec, nodes, self._launch.record.command or ())
         self._nodes, self._blamed = nodes, 0
 
     @classmethod
-    def of(cls, enclosure: Enclosure) -> Crew:
-        launch, ports = enclosure.launch, Ports()
+    def of(cls, isolation: Isolation) -> SingleHostSupervisor:
+        launch, ports = isolation.launch, Ports()
         spec, each = launch.record.spec, len(launch.gpus) // launch.record.spec.node_count
         counts = (ports_needed(spec, node, each) for node in range(spec.node_count))
-        return cls(enclosure, ports, [Node("127.0.0.1", each, ports.take(n)) for n in counts])
+        return cls(isolation, ports, [Node("127.0.0.1", each, ports.take(n)) for n in counts])
 
     def _variables(self) -> Mapping[str, str]:
         """For every rank here."""

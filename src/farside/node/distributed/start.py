@@ -8,13 +8,13 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from farside.model.errors import Error
-from farside.node.distributed.connection import Line
+from farside.node.distributed.connection import PeerConnection
 from farside.node.distributed.files import receive_all, send_all
 from farside.node.distributed.multi_host import Leader, Member, forget_files
 from farside.node.distributed.rank_env import Node, ports_needed
 from farside.node.distributed.rendezvous import PATIENCE, answer_roll, call_roll
-from farside.node.distributed.single_host import Crew, Ports
-from farside.node.isolation.process import Enclosure
+from farside.node.distributed.single_host import Ports, SingleHostSupervisor
+from farside.node.isolation.process import Isolation
 from farside.node.runner.launch import Launch, Muster
 from farside.node.workdir.layout import lay_out
 from farside.state.files import append, discard
@@ -29,10 +29,10 @@ def _address(name: tuple[str, ...]) -> str:
 
 class _Assembly:
     def __init__(
-        self, launch: Launch, muster: Muster, enclose: Callable[[Launch], Enclosure]
+        self, launch: Launch, muster: Muster, enclose: Callable[[Launch], Isolation]
     ) -> None:
         self._launch, self._muster, self._enclose = launch, muster, enclose
-        self.ports, self.lines = Ports(), list[Line]()
+        self.ports, self.lines = Ports(), list[PeerConnection]()
         gpus = len(launch.gpus)
         self._own = Node(
             "", gpus, self.ports.take(ports_needed(launch.record.spec, muster.node, gpus))
@@ -44,7 +44,7 @@ class _Assembly:
     def _claim(self) -> bool:
         return not self._abandoned() and self._launch.folder.claim(self._launch.attempt)
 
-    def lead(self) -> Crew | None:
+    def lead(self) -> SingleHostSupervisor | None:
         launch, spec = self._launch, self._launch.record.spec
         with contextlib.suppress(Error, OSError):  # The job's process tries again, and says why.
             lay_out(launch)
@@ -69,7 +69,7 @@ class _Assembly:
             line.tell("go")
         return Leader(self._enclose(launch), self.ports, nodes, self.lines)
 
-    def follow(self) -> Crew | None:
+    def follow(self) -> SingleHostSupervisor | None:
         launch, facts = self._launch, {"gpus": self._own.gpus, "ports": self._own.ports}
         discard(launch.file(UNANSWERED))
         if not (line := answer_roll(self._muster, _LOOKING, self._abandoned, **facts)):
@@ -95,10 +95,14 @@ class _Assembly:
         return member
 
 
-def assemble(launch: Launch, enclose: Callable[[Launch], Enclosure]) -> Crew | None:
+def assemble(launch: Launch, enclose: Callable[[Launch], Isolation]) -> SingleHostSupervisor | None:
     """The attempt's runner, with the attempt claimed; or None, and then its share may go back."""
     if not (muster := launch.surroundings.muster):
-        return Crew.of(enclose(launch)) if launch.folder.claim(launch.attempt) else None
+        return (
+            SingleHostSupervisor.of(enclose(launch))
+            if launch.folder.claim(launch.attempt)
+            else None
+        )
     assembly = _Assembly(launch, muster, enclose)
     with contextlib.suppress(ConnectionError, TimeoutError):
         if crew := assembly.follow() if muster.node else assembly.lead():

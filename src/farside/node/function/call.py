@@ -45,7 +45,7 @@ def _load(path: str, main: dict[str, Any]) -> Any:
 
 
 def _version_clash(folder: JobFolder) -> str | None:
-    """Why this Python cannot load the job's parcels, if they hold another version's bytecode."""
+    """Why this Python cannot load the job's pickles, if they hold another version's bytecode."""
     for name in (FUNCTION, ARGUMENTS):
         with open(folder / name, "rb") as file:
             headers = json_lines(file.readline())
@@ -222,11 +222,11 @@ def run(call: Call, into: str) -> int:
         return 128 + signal.SIGTERM
     finished = time.time()
     try:
-        parcel = pickling.dump(outcomes)
+        pickle_file = pickling.dump(outcomes)
     except Exception:
         outcomes = [_picklable(outcome) for outcome in outcomes]
-        parcel = pickling.dump(outcomes)
-    with_room(lambda: write_whole(f"{into}/{RESULT}", parcel.chunks()))
+        pickle_file = pickling.dump(outcomes)
+    with_room(lambda: write_whole(f"{into}/{RESULT}", pickle_file.chunks()))
     if (used := set(fork_safe(sys.modules))) - before:
         with contextlib.suppress(OSError):
             write_json(f"{attempt}/{IMPORTED}", sorted(used))

@@ -25,7 +25,7 @@ import farside
 from farside.model import stored
 from farside.model.record import FORMAT
 from farside.node.function import path_rewrite, reducers
-from farside.state.pickle_file import Parcel, read_buffers
+from farside.state.pickle_file import PickleFile, read_buffers
 
 _DEFINITIONS = (
     type,
@@ -88,13 +88,13 @@ def _send_by_value_unless_importable(module: types.ModuleType) -> None:
 
 
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """Pickles one value into `parcel`, and notes the code and the modules that it meets."""
+    """Pickles one value into `pickle_file`, and notes the code and the modules that it meets."""
 
     def __init__(self, *, is_result: bool = False) -> None:
         self._is_result = is_result and path_rewrite.is_moved()
         self.trials: list[Any] = []  # Optuna's.
-        self.parcel = Parcel()
-        super().__init__(self.parcel, protocol=5, buffer_callback=self.parcel.set_aside)
+        self.pickle_file = PickleFile()
+        super().__init__(self.pickle_file, protocol=5, buffer_callback=self.pickle_file.set_aside)
         self.code: list[types.CodeType] = []
         self.modules: set[str] = set()  # Those that loading it will import.
         self.from_main: dict[str, object] = {}
@@ -102,7 +102,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, thing: Any) -> Any:
         if isinstance(thing, types.CodeType):
             self.code.append(thing)
-            self.parcel.facts["code"] = True
+            self.pickle_file.facts["code"] = True
             return marshal.loads, (marshal.dumps(thing),)  # cloudpickle drops the file's name.
         if isinstance(thing, types.ModuleType):
             _send_by_value_unless_importable(thing)
@@ -143,7 +143,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if module.startswith("farside.") and isinstance(thing, (type, types.FunctionType)):
             with contextlib.suppress(KeyError):
                 key = stored.key_for(thing)
-                self.parcel.facts["format"] = FORMAT
+                self.pickle_file.facts["format"] = FORMAT
                 return farside._stored, (key,)
         named = found_by_name(thing)
         if module != "__main__" and isinstance(home := sys.modules.get(module), types.ModuleType):
@@ -191,11 +191,11 @@ class _MainGlobals(dict):  # type: ignore[type-arg]
         return _main_namespace, (dict(self),)
 
 
-def dump(value: object) -> Parcel:
+def dump(value: object) -> PickleFile:
     """Pickle a job's result, or check that a value can be pickled."""
     pickler = Pickler(is_result=True)
     pickler.dump(value)
-    return pickler.parcel
+    return pickler.pickle_file
 
 
 def dump_for_job(value: object) -> Pickler:
@@ -213,7 +213,7 @@ def dump_for_job(value: object) -> Pickler:
         sent.update(more)
         pickler.dump(more)
     pickler.dump({})
-    pickler.parcel.facts["main"] = bool(sent)
+    pickler.pickle_file.facts["main"] = bool(sent)
     # A notebook's cells have no files, and tracebacks need their text.
     names = {code.co_filename for code in pickler.code} & linecache.cache.keys()
     pickler.dump({name: linecache.getlines(name) for name in names if not os.path.exists(name)})

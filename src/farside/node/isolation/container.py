@@ -1,4 +1,4 @@
-"""The enclosure of an attempt in a container.
+"""The isolation of an attempt in a container.
 
 The runner stays outside, and the job's process is the engine's own `run` command. So an image needs
 no Python, and the runner's record does not depend on the daemon.
@@ -27,7 +27,7 @@ from farside.model.units import GIB
 from farside.node import port_forward, ports
 from farside.node.isolation import docker_cli
 from farside.node.isolation.mounts import make_home, mounts_of
-from farside.node.isolation.process import Enclosure
+from farside.node.isolation.process import Isolation
 from farside.node.machine import LINUX
 from farside.node.runner.launch import Launch, python_command
 from farside.node.runner.usage import CgroupMeter
@@ -95,7 +95,7 @@ def _fits_a_line(value: str) -> bool:
     return len(value) < _LONGEST_LINE and "\n" not in value and "\r" not in value
 
 
-class Container(Enclosure):
+class Container(Isolation):
     def __init__(self, launch: Launch) -> None:
         super().__init__(launch)
         assert launch.staging and launch.staging.engine

@@ -16,7 +16,7 @@ from farside.node.runner.rlimits import take_on
 from farside.node.runner.usage import Meter
 
 
-class Enclosure:
+class Isolation:
     def __init__(self, launch: Launch) -> None:
         self.launch = launch
         self.limit = launch.held.memory_limit
@@ -69,7 +69,7 @@ class Enclosure:
         return bool(self.limit and held > self.limit)
 
     def close(self, code: int, stderr_tail: bytes) -> tuple[int, Status | None]:
-        """Once all is gone: the job's exit code, and an ending that only the enclosure can know."""
+        """Once all is gone: the job's exit code, and an ending that only the isolation can know."""
         if not self._cgroup or not self.limit:
             return code, None
         full = self._cgroup.kills()

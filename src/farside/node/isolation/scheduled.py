@@ -1,15 +1,15 @@
-"""The enclosure of an attempt in a pod or an allocation. Stored grants name this module."""
+"""The isolation of an attempt in a pod or an allocation."""
 
 from __future__ import annotations
 
 from farside.model import endings
 from farside.model.status import Status
 from farside.node.isolation.cgroup import own_cgroup
-from farside.node.isolation.process import Enclosure
+from farside.node.isolation.process import Isolation
 from farside.node.runner.launch import Launch
 
 
-class Scheduled(Enclosure):
+class Scheduled(Isolation):
     """In a cgroup that a scheduler made. Where that sets no memory limit, sampling does."""
 
     def __init__(self, launch: Launch) -> None:

@@ -9,7 +9,7 @@ from typing import NoReturn
 
 from farside.model.errors import Error
 from farside.model.status import EXIT_REFUSED, Reason
-from farside.node.isolation.process import Enclosure
+from farside.node.isolation.process import Isolation
 from farside.node.runner.capture import Capture
 from farside.node.runner.processes import die_with_parent
 from farside.state.disk_full import with_room
@@ -17,24 +17,24 @@ from farside.state.files import write_json
 from farside.state.job_folder import FAILURE
 
 
-def enter(enclosure: Enclosure, capture: Capture) -> None:
+def enter(isolation: Isolation, capture: Capture) -> None:
     """Take on the job's streams, limits and directory, or end the process saying why not."""
     try:
         die_with_parent()
         os.setpgid(0, 0)
         capture.attach()
-        os.umask(enclosure.launch.surroundings.umask)
-        if enclosure.launch.has_own_directory or enclosure.launch.record.spec.resume_from:
+        os.umask(isolation.launch.surroundings.umask)
+        if isolation.launch.has_own_directory or isolation.launch.record.spec.resume_from:
             from farside.node.workdir.layout import lay_out
 
-            with_room(lambda: lay_out(enclosure.launch))
-        with_room(enclosure.enter)
+            with_room(lambda: lay_out(isolation.launch))
+        with_room(isolation.enter)
     except (Error, OSError) as problem:
-        _give_up(enclosure.launch.file(FAILURE), f"Could not start: {str(problem).rstrip('.')}.")
+        _give_up(isolation.launch.file(FAILURE), f"Could not start: {str(problem).rstrip('.')}.")
 
 
-def execute(enclosure: Enclosure) -> NoReturn:
-    become(*enclosure.program(), enclosure.launch.file(FAILURE))
+def execute(isolation: Isolation) -> NoReturn:
+    become(*isolation.program(), isolation.launch.file(FAILURE))
 
 
 def become(command: list[str], environment: dict[str, str], failure: str) -> NoReturn:

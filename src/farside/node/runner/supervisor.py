@@ -19,7 +19,7 @@ from farside.model.retry import retry_with
 from farside.model.spec import Options
 from farside.model.status import EXIT_CANCELLED, Reason, State, Status
 from farside.model.units import format_size
-from farside.node.isolation.process import Enclosure
+from farside.node.isolation.process import Isolation
 from farside.node.machine import LINUX
 from farside.node.runner import child, processes
 from farside.node.runner.capture import Capture
@@ -60,14 +60,14 @@ def fork() -> int:
 class Supervisor:
     """Call `start` once the attempt is claimed; then, in the parent, `finish`."""
 
-    def __init__(self, enclosure: Enclosure) -> None:
-        self.enclosure = enclosure
-        self._launch = launch = enclosure.launch
+    def __init__(self, isolation: Isolation) -> None:
+        self.isolation = isolation
+        self._launch = launch = isolation.launch
         self._log = Log(launch.file(OUTPUT), launch.record.spec.max_log_size)
         self._capture = self._new_capture(launch.surroundings.terminals)
         if masker := Masker(launch.record.spec.secrets, launch.surroundings.environment):
             self._capture.masker = masker
-        self._meter = enclosure.meter
+        self._meter = isolation.meter
         self._pid = 0
         self._exit_code: int | None = None
         self._verdict: Status | None = None  # Why we ended the job, if we did.
@@ -90,11 +90,11 @@ class Supervisor:
         processes.adopt_orphans()
         facts["file_time"] = os.path.getmtime(launch.file(RUNNER_EVENTS))
         with_room(
-            partial(self._note, "started", runner=os.getpid(), **self.enclosure.open(), **facts)
+            partial(self._note, "started", runner=os.getpid(), **self.isolation.open(), **facts)
         )
         self._pid = fork()
         if not self._pid:
-            child.enter(self.enclosure, self._capture)
+            child.enter(self.isolation, self._capture)
         return not self._pid
 
     def finish(self) -> bool:
@@ -232,19 +232,19 @@ class Supervisor:
         if self._exit_code is None and now >= min(self._kill_at, self._terminate_at):
             note_open_files(self._launch.kept, self._launch.file(""))
         if now >= self._kill_at:
-            self.enclosure.signal(self._pid, signal.SIGKILL)
+            self.isolation.signal(self._pid, signal.SIGKILL)
             self._kill_at = now + 0.02  # Again, for any that forked meanwhile.
         elif now >= self._terminate_at:
             # A stopped process must run to handle it.
-            reached = self.enclosure.signal(self._pid, signal.SIGTERM, signal.SIGCONT)
+            reached = self.isolation.signal(self._pid, signal.SIGTERM, signal.SIGCONT)
             self._terminate_at = math.inf if reached else now + 0.1
 
     def _sample(self) -> None:
         began = self._meter.elapsed()
         held = self._meter.sample()
-        if (limit := self.enclosure.limit) and self.enclosure.past_limit(held):
+        if (limit := self.isolation.limit) and self.isolation.past_limit(held):
             self._stop(endings.out_of_memory(limit, max(held, limit)), grace=0)
-        now, longest = self._meter.elapsed(), self.enclosure.sampling_interval
+        now, longest = self._meter.elapsed(), self.isolation.sampling_interval
         # Often while the job is young, and never for more than a twentieth of the time.
         self._next_sample = now + max(min(0.02 + now / 20, longest), min(20 * (now - began), 2))
         self.check_cancelled()
@@ -296,12 +296,12 @@ class Supervisor:
         over, tail, limit = (
             self._function_is_over(),
             self._capture.stderr_tail,
-            self.enclosure.limit,
+            self.isolation.limit,
         )
-        code, ending = self.enclosure.close(self._exit_code or 0, tail)
+        code, ending = self.isolation.close(self._exit_code or 0, tail)
         if ending and ending.reason == Reason.SETUP and self._failure:
             ending = None  # The job's own process knows better why it did not start.
-        # Whoever stopped it from outside may have told the enclosure more.
+        # Whoever stopped it from outside may have told the isolation more.
         vague = self._verdict is None or self._verdict.reason == Reason.PREEMPTED
         ending = (ending or self._verdict) if vague else self._verdict
         full = ending is not None and ending.reason == Reason.OUT_OF_MEMORY
@@ -309,7 +309,7 @@ class Supervisor:
         if torn := note_ending(self._launch.file(""), killed=killed, out_of_memory=full):
             names = ", ".join(shown_name(self._launch.record.cwd, name) for name in torn[:3])
             self._log.note(f"It was killed while it wrote {names}, so that may be incomplete.")
-        usage = self.enclosure.usage(out_of_memory=full)
+        usage = self.isolation.usage(out_of_memory=full)
         if limit and full:
             ending = endings.out_of_memory(limit, usage.peak_memory)
         if ending is None and self._failure and code:

@@ -11,8 +11,8 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 
-from farside.backends.api import Absent, Supplies
-from farside.backends.cloud.node.bucket_queue import MOST_MEMORY, Errand, Queue
+from farside.backends.api import Absent, SetupResources
+from farside.backends.cloud.node.bucket_queue import MOST_MEMORY, Queue, WorkItem
 from farside.backends.host.shared_server import Server
 from farside.backends.sync.node.artifacts import unload
 from farside.backends.sync.node.mirror import Mirror
@@ -23,7 +23,7 @@ from farside.model.errors import Error, TargetError
 from farside.model.record import Record
 from farside.model.retry import retry_with
 from farside.model.status import Reason, Status
-from farside.node.agent.outbox import Letter, announce, send_now
+from farside.node.agent.outbox import PendingNotification, announce, send_now
 from farside.node.runner.launch import Surroundings
 from farside.node.runner.processes import send
 from farside.state.disk_full import log_exception
@@ -35,57 +35,60 @@ from farside.state.log_frames import note
 _STORING = 600.0  # Seconds for which a bucket that fails is tried, once the work is done.
 
 
-class Shift(threading.Thread):
+class AttemptThread(threading.Thread):
     """`seconds` is how long it may run. `secret` reads the cloud's store, if the machine can."""
 
     def __init__(
         self,
         home: Home,
         queue: Queue,
-        errand: Errand,
+        work_item: WorkItem,
         seconds: float,
-        supplies: Supplies,
+        supplies: SetupResources,
         secret: Callable[[str], str | None] | None,
     ) -> None:
         super().__init__(daemon=True)
-        self._home, self._queue, self.errand = home, queue, errand
+        self._home, self._queue, self.work_item = home, queue, work_item
         self._supplies, self._secret = supplies, secret
-        self._server = Server(home, "worker", {"grace": errand.grace})
-        self._folder, self._until = home.job(errand.job), time.monotonic() + seconds
+        self._server = Server(home, "worker", {"grace": work_item.grace})
+        self._folder, self._until = home.job(work_item.job), time.monotonic() + seconds
         self._out_of_money = False
-        self._letter: Letter | None = None
-        self.cost = errand.spent
+        self._letter: PendingNotification | None = None
+        self.cost = work_item.spent
         self.entered = threading.Event()  # The machine's own queue knows of it, or never will.
         self.stopping = False
 
     def _secrets(self, record: Record) -> tuple[dict[str, str], list[list[str]]]:
         """Its variables, and indexes that need a login. Anyone's worker uses its own."""
         names = record.spec.secrets
-        if self._secret and self.errand.secret:
-            if not (stored := self._secret(self.errand.secret)):
+        if self._secret and self.work_item.secret:
+            if not (stored := self._secret(self.work_item.secret)):
                 raise TargetError("Its secrets are no longer in the cloud's secret store.")
             variables, indexes, *recipients = json.loads(stored)
             for each in recipients:
-                self._letter = Letter(each, indexes, self._supplies.uv)
+                self._letter = PendingNotification(each, indexes, self._supplies.uv)
             return variables, indexes
         for name in (name for name in names if name not in os.environ):
             raise TargetError(f"Its worker has no {name}; export that where the worker runs.")
         return {name: os.environ[name] for name in names}, []
 
     def _enter(self, record: Record) -> None:
-        errand, store = self.errand, self._queue.store
+        work_item, store = self.work_item, self._queue.store
         variables, indexes = self._secrets(record)
-        unload(store, errand.crates, self._home)
-        restore_files(store, self._home, record, errand.attempt)
+        unload(store, work_item.crates, self._home)
+        restore_files(store, self._home, record, work_item.attempt)
         restore_inputs(store, self._home, record)
-        offers = self._server.offers(replace(errand.spec, disk=None))  # The worker has seen to it.
+        # The worker has seen to it.
+        offers = self._server.offers(replace(work_item.spec, disk=None))
         request = self._server.plan([record], offers[0])
-        supplies = self._supplies._replace(indexes=indexes or errand.indexes, sent=errand.sent)
-        around = Surroundings(variables, errand.umask, {}, False, errand.terminals)
+        supplies = self._supplies._replace(
+            indexes=indexes or work_item.indexes, sent=work_item.sent
+        )
+        around = Surroundings(variables, work_item.umask, {}, False, work_item.terminals)
         self._server.start(request, around, supplies)
 
     def _attend(self) -> None:
-        job, attempt, began = self.errand.job, self.errand.attempt, time.monotonic()
+        job, attempt, began = self.work_item.job, self.work_item.attempt, time.monotonic()
         due, told = 0.0, False
         with contextlib.closing(self._server.watch()) as watch:
             while not isinstance(self._server.observe([job])[0], Absent):
@@ -103,35 +106,37 @@ class Shift(threading.Thread):
                     due = time.monotonic() + min(10, 0.3 + (time.monotonic() - began) / 60)
                 watch.changes(0.3)
 
-    def _conclude(self, status: Status) -> Errand | None:
+    def _conclude(self, status: Status) -> WorkItem | None:
         """Record the ending with its cost. Returns the next attempt, if that is ours to queue."""
-        errand, spec = self.errand, self.errand.spec
+        work_item, spec = self.work_item, self.work_item.spec
         usage = replace(status.usage, cost=round(self.cost, 6))
         if status.state == "cancelled" and self.stopping:
             status = endings.preempted()
         elif status.state == "cancelled" and self._out_of_money:
             status = endings.out_of_budget(spec.budget)
-        status = endings.of_attempt(status, errand.attempt, usage)
+        status = endings.of_attempt(status, work_item.attempt, usage)
         retry = retry_with(spec, spec.resources, status, MOST_MEMORY)
         if self._out_of_money:
             retry = None
         if retry is not None:
-            said = f"Attempt {errand.attempt} failed. {status.message.rstrip('.')}. Trying again."
-            append(self._folder / in_attempt(errand.attempt, OUTPUT), note(said))
+            said = (
+                f"Attempt {work_item.attempt} failed. {status.message.rstrip('.')}. Trying again."
+            )
+            append(self._folder / in_attempt(work_item.attempt, OUTPUT), note(said))
         self._folder.end(RUNNER_EVENTS, status, retry, missing=self._folder.progress().missing)
         if retry is None or status.reason == Reason.PREEMPTED:
             return None
-        return errand._replace(attempt=errand.attempt + 1, overrides=retry, spent=self.cost)
+        return work_item._replace(attempt=work_item.attempt + 1, overrides=retry, spent=self.cost)
 
     def run(self) -> None:
-        errand, record = self.errand, Record.from_json(self.errand.record)
+        work_item, record = self.work_item, Record.from_json(self.work_item.record)
         # The queue in the bucket sees to these.
         options = {**record.options, "retries": 0, "after": (), "queue_timeout": None}
         record = replace(record, options=options, group=None, parallel=None)
         store = self._queue.store
         remove_tree(self._folder.path)
-        resume_at(self._home, record, errand.attempt, errand.overrides)
-        self._mirror = Mirror(store, self._folder, errand.attempt, record.spec.max_kept_size)
+        resume_at(self._home, record, work_item.attempt, work_item.overrides)
+        self._mirror = Mirror(store, self._folder, work_item.attempt, record.spec.max_kept_size)
         try:
             self._enter(record)
             self.entered.set()
@@ -150,14 +155,14 @@ class Shift(threading.Thread):
         while time.monotonic() < deadline:
             with contextlib.suppress(Error, OSError):
                 self._mirror.copy(over=True)
-                if following and not self._queue.cancelled(errand.job, errand.attempt):
+                if following and not self._queue.cancelled(work_item.job, work_item.attempt):
                     self._queue.add(following)
                 break
             time.sleep(5)
         if letter:
-            send_now(self._home, errand.job, letter)
+            send_now(self._home, work_item.job, letter)
         with contextlib.suppress(Error, OSError):
-            if letter and StoredJob(store, errand.job).summary(errand.attempt):
+            if letter and StoredJob(store, work_item.job).summary(work_item.attempt):
                 self._mirror.copy(over=True)  # Unless the job has been removed meanwhile.
             if time.monotonic() < deadline:
                 remove_tree(self._folder.path)

@@ -46,8 +46,8 @@ def _serve(facts: Any) -> None:
 def _report(facts: Any) -> None:
     said = Path("log").read_text(errors="replace")[-4000:]
     with contextlib.suppress(Exception):
-        pulse = json.dumps({"ended": "failed", "detail": said}).encode()
-        _bucket(facts).put(f"machines/{facts['name']}.json", pulse)
+        heartbeat = json.dumps({"ended": "failed", "detail": said}).encode()
+        _bucket(facts).put(f"machines/{facts['name']}.json", heartbeat)
         return
     print(said, FAILED, sep="\n", flush=True)
     time.sleep(_FOR_THE_CONSOLE)

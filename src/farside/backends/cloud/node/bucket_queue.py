@@ -6,7 +6,7 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from farside.backends.sync.node.artifacts import Crate
+from farside.backends.sync.node.artifacts import StoredArtifact
 from farside.model.environment import Index
 from farside.model.record import FORMAT, check_format
 from farside.model.spec import JobSpec, Options, spec_of
@@ -22,11 +22,11 @@ MOST_MEMORY = 2**45  # For a retry, which may have another machine.
 WITHDRAWN = ""  # In place of a worker's name: the submitter claimed the attempt, to cancel it.
 
 
-class Errand(NamedTuple):
+class WorkItem(NamedTuple):
     """One attempt that waits for a worker. It holds no secret."""
 
     record: dict[str, Any]
-    crates: Sequence[Crate]
+    crates: Sequence[StoredArtifact]
     sent: Mapping[str, str]
     indexes: Index
     secret: str | None  # The name of its entry in the cloud's secret store.
@@ -71,15 +71,15 @@ class Errand(NamedTuple):
         return json_line({"format": FORMAT, **self._asdict()})
 
     @classmethod
-    def from_bytes(cls, data: bytes) -> Errand:
+    def from_bytes(cls, data: bytes) -> WorkItem:
         return from_fields(cls, check_format(json.loads(data), "A job in the queue"))
 
     @classmethod
-    def read(cls, path: str) -> Errand:
+    def read(cls, path: str) -> WorkItem:
         return from_fields(cls, check_format(read_json(path), "A job for the queue"))
 
 
-class Pulse(NamedTuple):
+class Heartbeat(NamedTuple):
     """A worker's word on itself. Writing it renews the lease on all its jobs."""
 
     beat: int = 0
@@ -99,24 +99,24 @@ class Queue:
     def entries(self) -> list[str]:
         return sorted(self.store.sizes(f"queues/{self.name}"))
 
-    def add(self, errand: Errand) -> None:
-        self.store.put(f"queues/{self.name}/{errand.entry}", errand.to_bytes())
+    def add(self, work_item: WorkItem) -> None:
+        self.store.put(f"queues/{self.name}/{work_item.entry}", work_item.to_bytes())
 
-    def errand(self, entry: str) -> Errand | None:
+    def work_item(self, entry: str) -> WorkItem | None:
         data = self.store.read(f"queues/{self.name}/{entry}")
-        return Errand.from_bytes(data) if data else None
+        return WorkItem.from_bytes(data) if data else None
 
     def drop(self, entry: str) -> None:
         self.store.delete(f"queues/{self.name}/{entry}")
 
-    def claim(self, errand: Errand, worker: str) -> bool:
+    def claim(self, work_item: WorkItem, worker: str) -> bool:
         """The entry goes only after the claim is there, so an attempt always has one of the two."""
-        name = f"jobs/{errand.job}/{in_attempt(errand.attempt, 'claim')}"
+        name = f"jobs/{work_item.job}/{in_attempt(work_item.attempt, 'claim')}"
         made = self.store.create(name, json_line(worker))
         # It is still ours if the request was repeated. S3 may also refuse it with no winner yet.
-        winner = worker if made else self.claimant(errand.job, errand.attempt)
+        winner = worker if made else self.claimant(work_item.job, work_item.attempt)
         if winner is not None:
-            self.drop(errand.entry)
+            self.drop(work_item.entry)
         return winner == worker
 
     def claimant(self, job: str, attempt: int) -> str | None:
@@ -130,9 +130,9 @@ class Queue:
     def cancelled(self, job: str, attempt: int) -> bool:
         return self.store.read(f"jobs/{job}/{in_attempt(attempt, 'cancel')}") is not None
 
-    def beat(self, worker: str, pulse: Pulse) -> None:
-        self.store.put(f"machines/{worker}.json", json_line(pulse._asdict()))
+    def beat(self, worker: str, heartbeat: Heartbeat) -> None:
+        self.store.put(f"machines/{worker}.json", json_line(heartbeat._asdict()))
 
-    def pulse(self, worker: str) -> Pulse | None:
+    def heartbeat(self, worker: str) -> Heartbeat | None:
         data = json.loads(self.store.read(f"machines/{worker}.json") or "null")
-        return data and from_fields(Pulse, data)
+        return data and from_fields(Heartbeat, data)

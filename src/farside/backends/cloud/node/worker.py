@@ -12,10 +12,10 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from farside.backends.api import Supplies
+from farside.backends.api import SetupResources
 from farside.backends.cloud.node import metadata
-from farside.backends.cloud.node.attempt import Shift
-from farside.backends.cloud.node.bucket_queue import BEAT, CLOSING, Errand, Pulse, Queue
+from farside.backends.cloud.node.attempt import AttemptThread
+from farside.backends.cloud.node.bucket_queue import BEAT, CLOSING, Heartbeat, Queue, WorkItem
 from farside.backends.host.shared_server import Server
 from farside.model.errors import Error
 from farside.node.runner.launch import ROOT
@@ -44,19 +44,19 @@ class Rental(NamedTuple):
         """The seconds that jobs can still have."""
         return self.born + self.lifetime - CLOSING - time.time()
 
-    def is_for(self, errand: Errand, served: int) -> bool:
+    def is_for(self, work_item: WorkItem, served: int) -> bool:
         """Whether its deadline was set for this attempt, when it has `served` so many.
 
         With no `timeout` it was set for the job's whole budget, and so for the retries too.
         """
-        retries = 0 if errand.spec.timeout else errand.attempt - self.attempt
-        return errand.job == self.job and served <= retries
+        retries = 0 if work_item.spec.timeout else work_item.attempt - self.attempt
+        return work_item.job == self.job and served <= retries
 
-    def can_see_through(self, errand: Errand) -> bool:
-        spec = errand.spec
+    def can_see_through(self, work_item: WorkItem) -> bool:
+        spec = work_item.spec
         if (self.spot and not spec.spot) or self.price > (spec.max_price or math.inf):
             return False
-        in_time = errand.longest(self.price) + errand.grace <= self.left
+        in_time = work_item.longest(self.price) + work_item.grace <= self.left
         return in_time and (spec.disk or 0) <= self.disk
 
 
@@ -68,7 +68,7 @@ class Worker:
         home: Home,
         queue: Queue,
         name: str,
-        supplies: Supplies,
+        supplies: SetupResources,
         say: Callable[[str], object],
         *,
         keep_warm: float | None = None,
@@ -80,8 +80,9 @@ class Worker:
         self._say, self._rental, self._preempted, self._secret = say, rental, preempted, secret
         self._keep_warm, self._patience = keep_warm, keep_warm or 0.0
         self._price = rental.price if rental else 0.0
-        self._shifts: list[Shift] = []
-        self._errands: dict[str, Errand | None] = {}  # By entry. None is one that it passes over.
+        self._threads: list[AttemptThread] = []
+        # By entry. None is one that it passes over.
+        self._work_items: dict[str, WorkItem | None] = {}
         self._refused: dict[str, str] = {}
         self._begun: set[str] = set()
         self._beats, self._problem = 0, ""
@@ -90,74 +91,81 @@ class Worker:
 
     def _beat(self, **news: Any) -> None:
         self._beats += 1
-        costs = {shift.errand.job: shift.cost for shift in self._shifts}
-        pulse = Pulse(
+        costs = {thread.work_item.job: thread.cost for thread in self._threads}
+        heartbeat = Heartbeat(
             self._beats, costs, self._refused, len(self._begun), cost=self._cost(), **news
         )
-        self._queue.beat(self._name, pulse)
+        self._queue.beat(self._name, heartbeat)
         self._last_beat = time.monotonic()
 
     def _cost(self) -> float:
         up = max(LEAST_BILLED, time.time() - self._rental.born) if self._rental else 0
         return round(up * self._price / 3600, 6)
 
-    def _has_room(self, errand: Errand) -> bool | None:
+    def _has_room(self, work_item: WorkItem) -> bool | None:
         """None if it never will."""
         rental = self._rental
         if rental and not (
-            rental.is_for(errand, len(self._begun)) or rental.can_see_through(errand)
+            rental.is_for(work_item, len(self._begun)) or rental.can_see_through(work_item)
         ):
             return None
         # On a rented machine `disk` is the size of the whole disk, not of what is free.
-        spec = replace(errand.spec, disk=None) if rental else errand.spec
+        spec = replace(work_item.spec, disk=None) if rental else work_item.spec
         try:
             return Server(self._home, "worker", {}).offers(spec)[0].waiting < 0
         except Error as refusal:
-            self._refused[errand.name] = str(refusal)
-            self._say(f"passing over job {errand.job}: {refusal}")
+            self._refused[work_item.name] = str(refusal)
+            self._say(f"passing over job {work_item.job}: {refusal}")
             self._beat()
             return None
 
     def _take_one(self) -> bool:
         """Whether it took one. A job that must wait for room keeps those behind it waiting."""
         entries = self._queue.entries()
-        self._errands = {entry: self._errands[entry] for entry in entries if entry in self._errands}
+        self._work_items = {
+            entry: self._work_items[entry] for entry in entries if entry in self._work_items
+        }
         for entry in entries:
-            if entry not in self._errands:
-                self._errands[entry] = self._queue.errand(entry)
-            errand = self._errands[entry]
-            if errand and errand.name in self._begun:  # A client had not yet seen our claim.
+            if entry not in self._work_items:
+                self._work_items[entry] = self._queue.work_item(entry)
+            work_item = self._work_items[entry]
+            if work_item and work_item.name in self._begun:  # A client had not yet seen our claim.
                 self._queue.drop(entry)
                 continue
-            if not errand or any(shift.errand.job == errand.job for shift in self._shifts):
+            if not work_item or any(
+                thread.work_item.job == work_item.job for thread in self._threads
+            ):
                 continue
-            if (room := self._has_room(errand)) is None:
-                self._errands[entry] = None
+            if (room := self._has_room(work_item)) is None:
+                self._work_items[entry] = None
             elif not room:
                 return False
-            elif self._queue.claim(errand, self._name):
-                self._begin(errand)
+            elif self._queue.claim(work_item, self._name):
+                self._begin(work_item)
                 return True
         return False
 
-    def _begin(self, errand: Errand) -> None:
+    def _begin(self, work_item: WorkItem) -> None:
         rental = self._rental
         # The first job also pays for the machine's start.
         start = (
             (time.time() - rental.born) * self._price / 3600 if rental and not self._begun else 0
         )
-        errand = errand._replace(spent=errand.spent + start)
+        work_item = work_item._replace(spent=work_item.spent + start)
         seconds = (
-            min(errand.affordable(self._price), rental.left if rental else math.inf) - errand.grace
+            min(work_item.affordable(self._price), rental.left if rental else math.inf)
+            - work_item.grace
         )
-        shift = Shift(self._home, self._queue, errand, seconds, self._supplies, self._secret)
-        self._shifts.append(shift)
-        self._begun.add(errand.name)
+        thread = AttemptThread(
+            self._home, self._queue, work_item, seconds, self._supplies, self._secret
+        )
+        self._threads.append(thread)
+        self._begun.add(work_item.name)
         if self._keep_warm is None:
-            turns = _BETWEEN_TURNS * bool(errand.record["parallel"])
-            self._patience = max(errand.spec.keep_warm or 0, turns)
-        self._say(f"running job {errand.job}")
-        shift.start()
+            turns = _BETWEEN_TURNS * bool(work_item.record["parallel"])
+            self._patience = max(work_item.spec.keep_warm or 0, turns)
+        self._say(f"running job {work_item.job}")
+        thread.start()
         self._last_beat = -math.inf  # So that it is tried again if it fails.
         self._beat()
 
@@ -171,7 +179,7 @@ class Worker:
             self.leave("preempted")
         if time.monotonic() > self._last_beat + BEAT:
             self._beat()
-        ready = not self._leaving and all(shift.entered.is_set() for shift in self._shifts)
+        ready = not self._leaving and all(thread.entered.is_set() for thread in self._threads)
         return ready and self._take_one()
 
     @contextlib.contextmanager
@@ -188,7 +196,7 @@ class Worker:
         with self._bearing():
             self._beat(leaving=True)
             self._take_one()
-        return not self._shifts
+        return not self._threads
 
     def _work(self) -> str:
         """Returns why it is leaving."""
@@ -196,12 +204,12 @@ class Worker:
         look_at = 0.0
         while True:
             now, took = time.monotonic(), False
-            for shift in self._shifts:
-                shift.cost += (now - last) * self._price / 3600 / len(self._shifts)
-                shift.stopping = bool(self._leaving)
-            last, working = now, [shift for shift in self._shifts if shift.is_alive()]
-            if len(working) < len(self._shifts):
-                self._shifts, changed, look_at, self._last_beat = working, now, 0, -math.inf
+            for thread in self._threads:
+                thread.cost += (now - last) * self._price / 3600 / len(self._threads)
+                thread.stopping = bool(self._leaving)
+            last, working = now, [thread for thread in self._threads if thread.is_alive()]
+            if len(working) < len(self._threads):
+                self._threads, changed, look_at, self._last_beat = working, now, 0, -math.inf
             if self._leaving and not working:
                 return self._leaving
             idle_since = now if working else idle_since
@@ -211,9 +219,9 @@ class Worker:
                 changed = now if took else changed
                 look_at = now + min(5, 0.2 + (now - changed) / 20)
                 bored = now > idle_since + max(_LEAST_IDLE, self._patience)
-                if not self._shifts and bored and self._may_go():
+                if not self._threads and bored and self._may_go():
                     return "idle"
-                if not self._shifts and self._rental and self._rental.left < 0:
+                if not self._threads and self._rental and self._rental.left < 0:
                     return "deadline"
             time.sleep(0.05)
 
@@ -261,7 +269,7 @@ def serve_rented(facts: Mapping[str, Any], uv: str) -> None:
         home,
         queue,
         facts["name"],
-        Supplies(ROOT, uv=uv),
+        SetupResources(ROOT, uv=uv),
         print,
         rental=rental,
         preempted=machine.preempted,

@@ -6,7 +6,7 @@ from functools import cache, cached_property
 from typing import Any, ClassVar
 
 from farside.backends.cloud.providers import base, ec2_provision
-from farside.backends.cloud.providers.base import Disk, Order, Rented, look_up
+from farside.backends.cloud.providers.base import Disk, Instance, Order, look_up
 from farside.backends.settings import parse_settings
 from farside.model.errors import Shortage, SpecError, TargetError, Unreachable, missing_extra
 from farside.model.units import GIB
@@ -138,7 +138,7 @@ class Ec2:
         met = "Idempotent(ParameterMismatch|InstanceTerminated)"
         self.call("ec2:RunInstances", order.region, met, **self.request(order))
 
-    def machines(self, labels: Mapping[str, str] = {}) -> list[Rented]:
+    def machines(self, labels: Mapping[str, str] = {}) -> list[Instance]:
         wanted = {"tag-key": "farside", **{f"tag:{key}": value for key, value in labels.items()}}
         return [_rented(i) for r in self.regions for i in self._find("Instances", r, wanted)]
 
@@ -147,18 +147,18 @@ class Ec2:
         others = sorted({each["RegionName"] for each in enabled} - {*self.regions})
         return {region: Ec2(region, {**self._set, "regions": ()}) for region in others}
 
-    def _ids(self, machine: Rented) -> list[str]:
+    def _ids(self, machine: Instance) -> list[str]:
         wanted = {"tag-key": "farside", "tag:Name": machine.name, "availability-zone": machine.zone}
         return [found["InstanceId"] for found in self._find("Instances", machine.zone, wanted)]
 
     def was_preempted(self, name: str, zone: str) -> bool:
         return any(machine.preempted for machine in self.machines({"Name": name}))
 
-    def destroy(self, machine: Rented) -> None:
+    def destroy(self, machine: Instance) -> None:
         if ids := self._ids(machine):
             self.call("ec2:TerminateInstances", machine.zone, _GONE, InstanceIds=ids)
 
-    def console(self, machine: Rented) -> str:
+    def console(self, machine: Instance) -> str:
         asked = "ec2:GetConsoleOutput", machine.zone, f"{_GONE}|Unsupported"  # Xen has no Latest.
         ways = ({"InstanceId": id, "Latest": n} for id in self._ids(machine) for n in (True, False))
         return next(filter(None, (self.call(*asked, **way).get("Output") for way in ways)), "")
@@ -195,12 +195,12 @@ def _session() -> Any:
         raise TargetError(f"{error}. Check AWS_PROFILE and ~/.aws/config.") from error
 
 
-def _rented(instance: Any) -> Rented:
+def _rented(instance: Any) -> Instance:
     labels = {tag["Key"]: tag["Value"] for tag in instance["Tags"]}
     name, zone = labels.pop("Name", ""), instance["Placement"]["AvailabilityZone"]
     kind, state = instance["InstanceType"], look_up(_STATES, instance["State"]["Name"])
     at, why = instance["LaunchTime"].timestamp(), instance.get("StateReason", {}).get("Message", "")
-    return Rented(name, zone, kind, state, labels, at, why.startswith("Server.SpotInstance"), why)
+    return Instance(name, zone, kind, state, labels, at, why.startswith("Server.SpotInstance"), why)
 
 
 def _said(reply: Any) -> str:

@@ -10,7 +10,7 @@ from functools import cache, cached_property
 from typing import Any, ClassVar
 
 from farside.backends.cloud.providers import base, gce_provision
-from farside.backends.cloud.providers.base import Disk, Order, Rented, look_up
+from farside.backends.cloud.providers.base import Disk, Instance, Order, look_up
 from farside.backends.cloud.user_data import SHUTDOWN_SCRIPT
 from farside.backends.settings import parse_settings
 from farside.model.errors import Shortage, SpecError, TargetError, Unreachable, missing_extra
@@ -196,7 +196,7 @@ class Gce:
     def launch(self, order: Order) -> None:
         self._finish("compute.instances.insert", 409, **self.request(order))
 
-    def machines(self, labels: Mapping[str, str] = {}) -> list[Rented]:
+    def machines(self, labels: Mapping[str, str] = {}) -> list[Instance]:
         return [self._rented(*found) for found in self._ours("instances", labels)]
 
     def elsewhere(self) -> Mapping[str, base.Provider]:
@@ -204,21 +204,23 @@ class Gce:
         other._at_home = False
         return {"the other regions": other}
 
-    def _rented(self, zone: str, found: Any) -> Rented:
+    def _rented(self, zone: str, found: Any) -> Instance:
         name, state = found["name"], look_up(_STATES, found["status"])
         kind, at = found["machineType"], datetime.fromisoformat(found["creationTimestamp"])
         end = state == "stopped" and self.was_preempted(name, zone), found.get("statusMessage", "")
-        return Rented(name, zone, kind.split("/")[-1], state, found["labels"], at.timestamp(), *end)
+        return Instance(
+            name, zone, kind.split("/")[-1], state, found["labels"], at.timestamp(), *end
+        )
 
     def was_preempted(self, name: str, zone: str) -> bool:
         wanted = 'operationType = "compute.instances.preempted"'
         pages = self._pages("compute.zoneOperations.list", zone=zone, filter=wanted)
         return any(o["targetLink"].endswith(f"/{name}") for p in pages for o in p.get("items", ()))
 
-    def destroy(self, machine: Rented) -> None:
+    def destroy(self, machine: Instance) -> None:
         self._finish("compute.instances.delete", 404, machine.zone, instance=machine.name)
 
-    def console(self, machine: Rented) -> str:
+    def console(self, machine: Instance) -> str:
         asked = {"zone": machine.zone, "instance": machine.name, "start": "-65536"}
         found = self.call("compute.instances.getSerialPortOutput", 400, 404, **asked)
         return str(found.get("contents", ""))

@@ -13,9 +13,9 @@ from collections.abc import Callable
 
 from farside.backends.kubernetes.node import contract
 from farside.backends.kubernetes.node.contract import Order
-from farside.backends.kubernetes.node.final_save import Handover
-from farside.backends.kubernetes.node.log_writer import Logbook
-from farside.backends.kubernetes.node.setup import Unpacking
+from farside.backends.kubernetes.node.final_save import FinalSave
+from farside.backends.kubernetes.node.log_writer import LogWriter
+from farside.backends.kubernetes.node.setup import PodSetup
 from farside.backends.sync.node.mirror import Mirror
 from farside.backends.sync.node.restore import resume_at
 from farside.backends.sync.node.summary import summarize
@@ -27,11 +27,11 @@ from farside.model.spec import Options
 from farside.model.status import Reason, State, Status
 from farside.node.agent.allocation import Pool
 from farside.node.agent.base_queue import end_attempt
-from farside.node.agent.forkserver_pool import Interpreters
+from farside.node.agent.forkserver_pool import ForkserverPool
 from farside.node.agent.launcher import Launcher
-from farside.node.agent.outbox import Letter, send_now
+from farside.node.agent.outbox import PendingNotification, send_now
 from farside.node.agent.queue_entry import Ticket
-from farside.node.agent.queued_job import Entry
+from farside.node.agent.queued_job import QueuedJob
 from farside.node.distributed.rendezvous import PATIENCE, all_present
 from farside.node.gpus import Gpu
 from farside.node.machine import usable_cores, usable_memory
@@ -50,18 +50,18 @@ from farside.state.job_folder import (
 from farside.state.log_frames import note
 
 
-class Tenancy:
+class PodState:
     """What lasts from one job of a pod to the next."""
 
     def __init__(self, home: Home) -> None:
         self.home, self.stopping, self.warm_until = home, False, 0.0
-        self._interpreters = Interpreters(home, None)
-        self.launcher = Launcher(home, self._interpreters)
+        self._forkservers = ForkserverPool(home, None)
+        self.launcher = Launcher(home, self._forkservers)
         home.make(home.queue)
         signal.signal(signal.SIGTERM, lambda *_: setattr(self, "stopping", True))
 
     def tidy(self) -> None:
-        self._interpreters.tidy()
+        self._forkservers.tidy()
 
 
 def _gpus(vendor: str, count: int) -> list[Gpu]:
@@ -83,15 +83,15 @@ def _wait_for_all(muster: Muster, nodes: int) -> None:
         os._exit(contract.GAVE_WAY)
 
 
-class Stay:
+class PodAttempt:
     def __init__(
-        self, tenancy: Tenancy, order: Order, attempt: int, overrides: Options, first: int = 1
+        self, pod_state: PodState, order: Order, attempt: int, overrides: Options, first: int = 1
     ) -> None:
         """`first` is the first attempt of the pod's Job."""
-        self._tenancy, self._order, self._attempt = tenancy, order, attempt
-        home, reporter = tenancy.home, Reporter(self._note, str)
-        self._unpacking = Unpacking(home, order, reporter)
-        record = self._unpacking.record
+        self._pod_state, self._order, self._attempt = pod_state, order, attempt
+        home, reporter = pod_state.home, Reporter(self._note, str)
+        self._pod_setup = PodSetup(home, order, reporter)
+        record = self._pod_setup.record
         self.folder = folder = home.job(record.id)
         resume_at(home, record, attempt, overrides)
         most = order.most_memory if record.spec.resources.memory_limit else usable_memory()
@@ -100,11 +100,11 @@ class Stay:
         self._leads = not (self._muster and self._muster.node)
         around = Surroundings(order.secrets, order.umask, {}, False, order.terminals, self._muster)
         request = {"secrets": list(order.secrets)}
-        ticket = Ticket(0, pool, around, order.grace, None, self._unpacking.staging, request)
+        ticket = Ticket(0, pool, around, order.grace, None, self._pod_setup.staging, request)
         write_json(home.ticket(record.id), ticket.to_json())
-        self._job = Entry.of(folder, ticket)
+        self._job = QueuedJob.of(folder, ticket)
         self._job.progress = folder.progress()
-        self._logbook = Logbook(folder, attempt)
+        self._log_writer = LogWriter(folder, attempt)
         self._mirror: Mirror | None = None
         self._annotations: object = None
         self._summary = summarize(folder, attempt, over=False)
@@ -121,11 +121,11 @@ class Stay:
                 self._annotations, asked = mark, f"{contract.CANCEL}{self._job.record.id}="
                 if asked.encode() in read_bytes(contract.ANNOTATIONS):
                     self.folder.cancel()
-            if (self._tenancy.stopping or self.folder.cancelled()) and stop():
+            if (self._pod_state.stopping or self.folder.cancelled()) and stop():
                 return
-            if self._logbook.relay():
+            if self._log_writer.relay():
                 active = time.monotonic()
-            self._logbook.tell(summarize(self.folder, self._attempt, over=False))
+            self._log_writer.tell(summarize(self.folder, self._attempt, over=False))
 
     def _prepare(self) -> Status | None:
         """The attempt's ending, if it is not to run."""
@@ -135,9 +135,9 @@ class Stay:
             try:
                 if self._muster:
                     _wait_for_all(self._muster, self._job.record.spec.node_count)
-                self._job.staged = self._unpacking.unpack(self._attempt, self._leads)
+                self._job.staged = self._pod_setup.unpack(self._attempt, self._leads)
                 # One that cannot be written is better told now.
-                if self._leads and (store := self._unpacking.store):
+                if self._leads and (store := self._pod_setup.store):
                     mirror = Mirror(store, self.folder, self._attempt, self._most_kept())
                     mirror.copy(over=False)
                     self._mirror = mirror
@@ -165,7 +165,7 @@ class Stay:
 
     def _work(self) -> Status | None:
         """The attempt's ending, if its runner has not recorded one."""
-        job, launcher = self._job, self._tenancy.launcher
+        job, launcher = self._job, self._pod_state.launcher
         kind = ["isolation.pod"]
         share = {"cores": job.pool.cores, "gpus": _gpus(*self._order.gpus), "enclosure": kind}
         told = waylaid = False
@@ -178,7 +178,7 @@ class Stay:
                 send([started["runner"]], signal.SIGTERM)
 
         while not self.folder.claimed(self._attempt):
-            if self._tenancy.stopping or self.folder.cancelled():
+            if self._pod_state.stopping or self.folder.cancelled():
                 return self._stopped()
             if hopeless := launcher.hopeless(job):
                 return hopeless
@@ -208,11 +208,11 @@ class Stay:
             ending = self._work()
         if ending:
             end_attempt(self._job, ending)
-        discard(self._tenancy.home.ticket(self._job.record.id))
+        discard(self._pod_state.home.ticket(self._job.record.id))
         self._over.set()
         if copier.ident:
             copier.join()
-        while self._logbook.relay():
+        while self._log_writer.relay():
             pass
         if not self._leads:
             return self._leave(ending)
@@ -227,9 +227,9 @@ class Stay:
         # Set-up that was cut short may still be going on.
         sound = progress.ended and self._job.staged and status.reason != Reason.PREEMPTED
         wanted = time.monotonic() + (self._job.record.spec.keep_warm or 0)
-        self._tenancy.warm_until = max(self._tenancy.warm_until, wanted) if sound else 0
+        self._pod_state.warm_until = max(self._pod_state.warm_until, wanted) if sound else 0
         self.repeat()
-        if self._tenancy.warm_until:
+        if self._pod_state.warm_until:
             prune(self.folder / WORK)
         if not progress.ended:  # More memory takes a new Job.
             return contract.FAILED if status.reason == Reason.OUT_OF_MEMORY else contract.AGAIN
@@ -237,24 +237,25 @@ class Stay:
         return 0 if status.state == State.SUCCEEDED else stopped
 
     def _hand_over(self) -> None:
-        tenancy = self._tenancy
-        handover = Handover(
-            tenancy.home,
+        pod_state = self._pod_state
+        handover = FinalSave(
+            pod_state.home,
             self.folder,
             self._attempt,
             self._order,
-            self._logbook,
-            lambda: tenancy.stopping,
+            self._log_writer,
+            lambda: pod_state.stopping,
         )
-        handover.run(self._mirror, self._unpacking.earlier)
+        handover.run(self._mirror, self._pod_setup.earlier)
 
     def _notify(self) -> None:
         """Before the log has the ending, so that a client learns with it what is left to send."""
         if not (recipients := self._order.recipients):
             return
-        self._logbook.sign_off(self._summary)  # In case the courier takes the pod past its memory.
-        letter = Letter(recipients, self._order.indexes, self._unpacking.staging.uv)
-        send_now(self._tenancy.home, self._job.record.id, letter)
+        # In case the notifier takes the pod past its memory.
+        self._log_writer.sign_off(self._summary)
+        letter = PendingNotification(recipients, self._order.indexes, self._pod_setup.staging.uv)
+        send_now(self._pod_state.home, self._job.record.id, letter)
         if notices := summarize(self.folder, self._attempt, over=True).events.get(NOTICES):
             events = {**self._summary.events, NOTICES: notices}
             self._summary = self._summary._replace(events=events)
@@ -271,7 +272,7 @@ class Stay:
         return 0 if self.folder.progress().ended else contract.AGAIN
 
     def repeat(self) -> None:
-        self._logbook.tell(self._summary)
+        self._log_writer.tell(self._summary)
 
     def sign_off(self) -> None:
-        self._logbook.sign_off()
+        self._log_writer.sign_off()

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from farside.backends.sync.node.artifacts import Crate
+from farside.backends.sync.node.artifacts import StoredArtifact
 from farside.model.environment import Index
 from farside.model.notification import Recipients
 from farside.model.units import MIB
@@ -32,7 +32,7 @@ STOPPED = 143
 
 CANCEL = "farside/cancel-"  # With a job's id, an annotation of its pod.
 CARRIED = MIB  # Of result and files, how much goes through the pod's log.
-DESK = "farside.backends.kubernetes.node.rpc_handler:Lodging"
+RPC_HANDLER = "farside.backends.kubernetes.node.rpc_handler:PodRpcHandler"
 
 
 def job_name(job: str, attempt: int = 1) -> str:
@@ -57,7 +57,7 @@ class Order(NamedTuple):
     sent: Mapping[str, str] = {}
     store: str | None = None
     store_login: Mapping[str, str] = {}
-    crates: Sequence[Crate] = ()
+    crates: Sequence[StoredArtifact] = ()
     token: str = ""  # By which the pods of a job on several nodes know each other.
     delivered: bool = False  # Whether a client will bring its files once the pod runs.
     recipients: Recipients | None = None

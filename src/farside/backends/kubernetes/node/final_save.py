@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from farside.backends.kubernetes.node.contract import OFFER, Order
-from farside.backends.kubernetes.node.log_writer import Logbook
+from farside.backends.kubernetes.node.log_writer import LogWriter
 from farside.backends.kubernetes.node.setup import await_word
 from farside.backends.sync.node.mirror import Mirror, add_to_message
 from farside.backends.sync.node.summary import WHOLE, summarize
@@ -27,7 +27,7 @@ _STORE_PAUSES = (0, 2, 10, 30)  # Seconds before each try.
 _OFFER_SECONDS = 5.0  # For a client to show itself, before the offer is repeated or withdrawn.
 
 
-class Handover:
+class FinalSave:
     """The store or the volume takes everything, and the pod's log whatever is small.
 
     With neither, or if that fails, the pod waits for a client to fetch the rest. A pod that has
@@ -40,14 +40,14 @@ class Handover:
         folder: JobFolder,
         attempt: int,
         order: Order,
-        logbook: Logbook,
+        log_writer: LogWriter,
         is_stopping: Callable[[], bool],
     ) -> None:
         self._home = home
         self._folder = folder
         self._attempt = attempt
         self._order = order
-        self._logbook = logbook
+        self._log_writer = log_writer
         self._is_stopping = is_stopping
         self._record = folder.record()
 
@@ -57,14 +57,14 @@ class Handover:
         is_stored = mirror is not None and problem is None
         save = mirror.final_save if mirror and is_stored else self._look_at_files(earlier or {})
         archive = self._archive(save, has_earlier=earlier is not None)
-        while self._logbook.relay():
+        while self._log_writer.relay():
             pass
         summary = summarize(self._folder, self._attempt, over=True)
         whole = {file: size for file, size in summary.sizes.items() if file in WHOLE}
         outputs = FileView.of(self._record, archive.manifest).outputs().values()
         # A store that has failed holds an earlier save, which is all that a client can read of it.
         listed = archive._replace(complete=False) if problem else archive
-        left = self._logbook.carry(whole, listed, first=set(outputs))
+        left = self._log_writer.carry(whole, listed, first=set(outputs))
         # The log of a pod that is deleted goes with it, and a retry gets its files from a client.
         is_urgent = self._is_stopping() or not self._folder.progress().ended
         if is_stored or not (left or (is_urgent and archive.manifest)):
@@ -119,7 +119,7 @@ class Handover:
         warm_until = time.monotonic() + (self._record.spec.keep_warm or 0)
         has_gpus = self._order.gpus[1] > 0 or self._record.spec.tpus is not None
         while True:
-            self._logbook.tell(offer)
+            self._log_writer.tell(offer)
             if await_word(self._home, self._record.id, _OFFER_SECONDS) is not None:
                 return True
             if self._is_stopping() or (has_gpus and time.monotonic() > warm_until):

@@ -30,7 +30,7 @@ def _text(data: bytes) -> str:
     return data.decode(errors="surrogateescape")
 
 
-class Logbook:
+class LogWriter:
     def __init__(self, folder: JobFolder, attempt: int) -> None:
         self._folder, self._attempt = folder, attempt
         self._job = os.path.basename(folder.path)

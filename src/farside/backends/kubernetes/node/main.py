@@ -11,10 +11,10 @@ import sys
 import time
 
 from farside.backends.kubernetes.node import contract
-from farside.backends.kubernetes.node.attempt import Stay, Tenancy
+from farside.backends.kubernetes.node.attempt import PodAttempt, PodState
 from farside.backends.kubernetes.node.contract import HOME, IDLE, PARCELS, Order
 from farside.backends.kubernetes.node.rpc_handler import order_of
-from farside.backends.kubernetes.node.setup import FETCHED_INPUTS, Unpacking
+from farside.backends.kubernetes.node.setup import FETCHED_INPUTS, PodSetup
 from farside.backends.sync.node.artifacts import unzip
 from farside.model.errors import Error
 from farside.model.progress import Reporter
@@ -34,29 +34,29 @@ def own_order() -> Order:
     return from_fields(Order, json.loads(_parcel("order")))
 
 
-def _fetch_inputs(unpacking: Unpacking) -> None:
+def _fetch_inputs(pod_setup: PodSetup) -> None:
     """The init container. Even a failure is left for the job's own container to tell."""
     try:
-        write_json(FETCHED_INPUTS, {"paths": unpacking.fetch_inputs()})
+        write_json(FETCHED_INPUTS, {"paths": pod_setup.fetch_inputs()})
     except Error as problem:
         cure = " A pod has a bucket's credentials and endpoint from `connections` or `secrets`."
         bucket = any(
-            each.startswith(("s3:", "gs:")) for each in unpacking.record.spec.inputs.values()
+            each.startswith(("s3:", "gs:")) for each in pod_setup.record.spec.inputs.values()
         )
         write_json(FETCHED_INPUTS, {"error": str(problem) + cure * bucket})
 
 
-def _next_order(home: Home, tenancy: Tenancy, last: Stay) -> Order | None:
-    if (since := time.monotonic()) > tenancy.warm_until:
+def _next_order(home: Home, pod_state: PodState, last: PodAttempt) -> Order | None:
+    if (since := time.monotonic()) > pod_state.warm_until:
         return None
     append(IDLE, b"")
     while os.path.exists(IDLE):
-        if tenancy.stopping or time.monotonic() > tenancy.warm_until:
+        if pod_state.stopping or time.monotonic() > pod_state.warm_until:
             with contextlib.suppress(FileNotFoundError):  # Else it has just been taken.
                 os.unlink(IDLE)
                 return None
         last.repeat()
-        tenancy.tidy()
+        pod_state.tidy()
         time.sleep(min(0.05, 0.005 + (time.monotonic() - since) / 5000))
     jobs = (path.rpartition("-")[2] for path in glob.glob(f"{IDLE}-*"))
     path = next(filter(os.path.exists, (order_of(home, job) for job in jobs)))
@@ -70,19 +70,19 @@ def main() -> None:
     os.environ.update(HOME=f"{contract.TOP}/user", USER="farside", LOGNAME="farside")
     if sys.argv[1] == "fetch":
         signal.signal(signal.SIGTERM, lambda *_: os._exit(contract.STOPPED))
-        return _fetch_inputs(Unpacking(home, order, Reporter(print, print)))
-    tenancy = Tenancy(home)
+        return _fetch_inputs(PodSetup(home, order, Reporter(print, print)))
+    pod_state = PodState(home)
     for kind in ("code", "call"):
         if data := _parcel(kind):
             unzip(data, HOME)
     first, overrides = json.loads(os.environ.pop("FARSIDE_FIRST"))
     attempt = first + int(os.environ.pop("FARSIDE_FAILURES", "") or 0)
-    stay = Stay(tenancy, order, attempt, overrides, first)
-    code, past = stay.run(), [stay]
-    while following := _next_order(home, tenancy, stay):
-        past.append(stay := Stay(tenancy, following, 1, {}))
-        stay.run()
+    pod_attempt = PodAttempt(pod_state, order, attempt, overrides, first)
+    code, past = pod_attempt.run(), [pod_attempt]
+    while following := _next_order(home, pod_state, pod_attempt):
+        past.append(pod_attempt := PodAttempt(pod_state, following, 1, {}))
+        pod_attempt.run()
         if len(past) > _KEPT:
             remove_tree(past.pop(0).folder.path)
-    stay.sign_off()
+    pod_attempt.sign_off()
     os._exit(code)  # Set-up may still be going on in its thread.

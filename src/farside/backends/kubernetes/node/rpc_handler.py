@@ -1,4 +1,4 @@
-"""What a desk in a pod offers its client, in the place of a backend."""
+"""What an RPC server in a pod offers its client, in the place of a backend."""
 
 from __future__ import annotations
 
@@ -7,11 +7,11 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from farside.backends.api import Visit
+from farside.backends.api import ExecCommand
 from farside.backends.host.job_folders import JobFolders
 from farside.backends.kubernetes.node.contract import CLAIM, FETCHING, IDLE
 from farside.model.errors import TargetError
-from farside.node.agent.runner_main import enclosure_of, launch_of
+from farside.node.agent.runner_main import isolation_of, launch_of
 from farside.state.files import discard, write_json
 from farside.state.home import Home
 from farside.state.object_store import Folder
@@ -37,18 +37,18 @@ def check_writable(store: str) -> None:
         )
 
 
-class Lodging(JobFolders):
+class PodRpcHandler(JobFolders):
     def __init__(self, home: Home, url: str, settings: Mapping[str, object]) -> None:
         self._home = home
         with contextlib.suppress(OSError), open(FETCHING, "ab"):
             os.utime(FETCHING)
 
-    def visit(self, job: str, command: Sequence[str], *, terminal: bool) -> Visit:
+    def visit(self, job: str, command: Sequence[str], *, terminal: bool) -> ExecCommand:
         grant = self._home.job(job).progress().granted
         if not grant or not os.path.exists(self._home.ticket(job)):
             raise TargetError(f"Job {job} is not running.")
-        enclosure = enclosure_of(launch_of(self._home, job, grant), grant)
-        return Visit(*enclosure.visit(command, terminal=terminal), enclosure.launch.workdir)
+        isolation = isolation_of(launch_of(self._home, job, grant), grant)
+        return ExecCommand(*isolation.visit(command, terminal=terminal), isolation.launch.workdir)
 
     def free(self) -> bool:
         return os.path.exists(IDLE)

@@ -57,7 +57,7 @@ def await_word(home: Home, job: str, patience: float) -> dict[str, str] | None:
     return said
 
 
-class Unpacking:
+class PodSetup:
     def __init__(self, home: Home, order: Order, reporter: Reporter) -> None:
         self._home, self._order, self._reporter = home, order, reporter
         record = Record.from_json(order.record)

@@ -1,6 +1,6 @@
 """The first code to run on another machine, sent as one line. It imports nothing of farside's.
 
-It says whether the kit is there, takes it if not, and becomes the desk.
+It says whether the kit is there, takes it if not, and becomes the RPC server.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""Messages between a submitter and its desk on another machine. Both sides run the same farside."""
+"""Messages between a submitter and its RPC server. Both sides run the same farside."""
 
 from __future__ import annotations
 

@@ -70,7 +70,7 @@ def backend_of(home: Home, kind: str, settings: Mapping[str, object]) -> Backend
     return backend
 
 
-class Desk:
+class RpcServer:
     def __init__(self, home: Home) -> None:
         self._home = home
         self._watches: dict[int, Watch] = {}
@@ -227,7 +227,7 @@ def _draft(path: str) -> str:
 
 
 def serve(path: str) -> None:
-    desk, lock = Desk(Home(path)), threading.Lock()
+    rpc, lock = RpcServer(Home(path)), threading.Lock()
     requests, replies = sys.stdin.buffer, open(os.dup(1), "wb")  # noqa: SIM115
     os.dup2(2, 1)  # Nothing that a child prints may pass for a reply.
 
@@ -235,7 +235,7 @@ def serve(path: str) -> None:
         value = None
         error: Error | None = None
         try:
-            value = getattr(desk, method)(*arguments)
+            value = getattr(rpc, method)(*arguments)
         except (OSError, Damaged) as problem:
             error = TargetError(f"On {platform.node()}: {problem}; check its disk and quota.")
         except Error as problem:
@@ -245,7 +245,7 @@ def serve(path: str) -> None:
         with lock, contextlib.suppress(OSError):
             codec.send(replies, (number, value, error))
 
-    with gc_lock.running_from(Home(path), gc_lock.DESK, ROOT), contextlib.suppress(EOFError):
+    with gc_lock.running_from(Home(path), gc_lock.RPC_SERVER, ROOT), contextlib.suppress(EOFError):
         while True:
             threading.Thread(target=answer, args=codec.receive(requests)).start()
 

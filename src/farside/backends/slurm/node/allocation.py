@@ -21,12 +21,12 @@ from farside.model.errors import TargetError
 from farside.model.status import Reason, Status
 from farside.model.stored import from_fields
 from farside.node.agent.base_queue import end_attempt
-from farside.node.agent.forkserver_pool import Interpreters
+from farside.node.agent.forkserver_pool import ForkserverPool
 from farside.node.agent.launcher import Launcher
 from farside.node.agent.outbox import Outbox
 from farside.node.agent.queue_entry import Ticket
-from farside.node.agent.queued_job import Entry
-from farside.node.agent.runner_main import enclosure_of, launch_of
+from farside.node.agent.queued_job import QueuedJob
+from farside.node.agent.runner_main import isolation_of, launch_of
 from farside.node.machine import usable_cores
 from farside.state.disk_full import with_room
 from farside.state.files import append, discard, read_bytes
@@ -47,11 +47,11 @@ class Allocation:
     def __init__(self, home: Home, batch: str) -> None:
         self._home, self._batch = home, batch
         self._element = int(os.environ.get("SLURM_ARRAY_TASK_ID", 0))
-        self._launcher = Launcher(home, Interpreters(home, None))
+        self._launcher = Launcher(home, ForkserverPool(home, None))
         self._began, self._ends = time.time(), 0.0
         self._stopping = False
         self._stop_at = math.inf  # Negative once it has.
-        self._running: Entry | None = None
+        self._running: QueuedJob | None = None
         signal.signal(signal.SIGTERM, self._stop)  # Slurm kills all once this process has gone.
 
     def _stop(self, *_: object) -> None:
@@ -73,12 +73,12 @@ class Allocation:
             stays = over and job.record.spec.keep_warm and self._element == len(ids) - 1
             id = self._wait_for_another(job) if stays else None
 
-    def _take(self, id: str) -> Entry | None:
+    def _take(self, id: str) -> QueuedJob | None:
         refresh(folder := self._home.job(id))
         listed(self._home.queue)
         if not os.path.exists(self._home.ticket(id)) or folder.cancelled():
             return None
-        job = Entry.of(folder, Ticket.read(self._home.ticket(id)))
+        job = QueuedJob.of(folder, Ticket.read(self._home.ticket(id)))
         job.pool, job.progress = job.pool._replace(cores=tuple(usable_cores())), folder.progress()
         handover = latest_handover(folder, job.progress.attempt)
         if not handover or (handover.batch, handover.element) != (self._batch, self._element):
@@ -90,13 +90,13 @@ class Allocation:
             self._end(job, states.ending(state, 0) or endings.lost("Its node failed."))
         return None if job.progress.ended else job
 
-    def _end(self, job: Entry, ending: Status) -> None:
+    def _end(self, job: QueuedJob, ending: Status) -> None:
         with_room(lambda: end_attempt(job, ending))
         job.progress = job.folder.progress()
         if job.progress.ended:
             discard(self._home.ticket(job.record.id))
 
-    def _run(self, job: Entry) -> bool:
+    def _run(self, job: QueuedJob) -> bool:
         """Whether the job is over. If its runner was killed, the agent will say why."""
         share, attempt = share_of(job, self._log), job.progress.attempt
         self._stop_at = self._time_to_stop(job)
@@ -121,7 +121,7 @@ class Allocation:
                 ask(["scontrol", "requeue", own_id(os.environ)], os.environ)
         return progress.ended is not None
 
-    def _time_to_stop(self, job: Entry) -> float:
+    def _time_to_stop(self, job: QueuedJob) -> float:
         """Slurm's own stop leaves too little time to save, and requeues nothing."""
         spec, grace = job.record.spec, Ticket.read(self._home.ticket(job.record.id)).grace
         if job.progress.attempt > spec.retries or Reason.PREEMPTED not in spec.retry_on:
@@ -130,7 +130,7 @@ class Allocation:
             return math.inf
         return time.monotonic() + max(left - grace - _LEAD, left / 2)
 
-    def _keep_time(self, job: Entry) -> None:
+    def _keep_time(self, job: QueuedJob) -> None:
         if 0 <= self._stop_at < time.monotonic() and job.folder.progress().started:
             left = self._time_left()
             if left > 2 * (Ticket.read(self._home.ticket(job.record.id)).grace + _LEAD):
@@ -147,7 +147,7 @@ class Allocation:
         except TargetError:
             return 0
 
-    def _wait_for_another(self, last: Entry) -> str | None:
+    def _wait_for_another(self, last: QueuedJob) -> str | None:
         folder, own = f"{self._home.cluster}/idle", f"{self._batch}_{self._element}_"
         self._home.make(folder)
         # A job with no `timeout` is given it only while half its time is left.
@@ -176,7 +176,7 @@ def main() -> None:
         return
     job, terminal, *command = rest  # `farside exec`, in a step of the job's allocation.
     grant = Home(path).job(job).progress().granted or {}
-    enclosure = enclosure_of(launch_of(Home(path), job, grant), grant)
-    program, environment = enclosure.visit(command, terminal=bool(terminal))
-    os.chdir(enclosure.launch.workdir)
+    isolation = isolation_of(launch_of(Home(path), job, grant), grant)
+    program, environment = isolation.visit(command, terminal=bool(terminal))
+    os.chdir(isolation.launch.workdir)
     os.execvpe(program[0], program, environment)

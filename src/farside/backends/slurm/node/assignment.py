@@ -18,7 +18,7 @@ from farside.state.job_folder import JobFolder, in_attempt
 _FILE = "handover.json"
 
 
-class Handover(NamedTuple):
+class Assignment(NamedTuple):
     attempt: int
     batch: str
     element: int
@@ -37,10 +37,10 @@ class Handover(NamedTuple):
         return f"{batch_folder(home, self.batch)}/{self.element}.log"
 
 
-def latest_handover(folder: JobFolder, attempt: int) -> Handover | None:
+def latest_handover(folder: JobFolder, attempt: int) -> Assignment | None:
     for number in range(attempt, 0, -1):
         with contextlib.suppress(FileNotFoundError):
-            return from_fields(Handover, read_json(folder / in_attempt(number, _FILE)))
+            return from_fields(Assignment, read_json(folder / in_attempt(number, _FILE)))
     return None
 
 
@@ -54,7 +54,7 @@ def jobs_of(home: Home, batch: str) -> list[str]:
     return ids
 
 
-def slurm_id(home: Home, handover: Handover) -> str | None:
+def slurm_id(home: Home, handover: Assignment) -> str | None:
     """None until sbatch has answered."""
     id = read_bytes(f"{batch_folder(home, handover.batch)}/id").decode()
     return id.format(element=handover.element) or None

@@ -10,7 +10,15 @@ from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import BinaryIO
 
-from farside.backends.api import Machine, Offer, Presence, Request, Supplies, Visit, Waiting
+from farside.backends.api import (
+    ExecCommand,
+    Machine,
+    Offer,
+    Presence,
+    Request,
+    SetupResources,
+    Waiting,
+)
 from farside.backends.host.agent_backend import GRACE, Queued, check_not_warm, check_options
 from farside.backends.host.login_env import environment_after, from_here
 from farside.backends.host.mounts import check_links, check_mounts
@@ -154,7 +162,7 @@ class Cluster(Queued):
         }
         return Request(jobs, offer, body, text)
 
-    def start(self, request: Request, surroundings: Surroundings, supplies: Supplies) -> None:
+    def start(self, request: Request, surroundings: Surroundings, supplies: SetupResources) -> None:
         fit, engine, _ = request.offer.detail
         if self._own_python and not engine:
             self._settings.setdefault("python", self._own_python)
@@ -196,12 +204,12 @@ class Cluster(Queued):
             raise TargetError(f"Job {job} has not started yet.")
         return started
 
-    def visit(self, job: str, command: Sequence[str], *, terminal: bool) -> Visit:
+    def visit(self, job: str, command: Sequence[str], *, terminal: bool) -> ExecCommand:
         started = self._started(job)
         step = [f"--jobid={started['slurm']}", f"--nodelist={started['node']}", "--nodes=1"]
         step += ["--overlap", "--ntasks=1", "--quiet"]
         words = ["srun", *step, *["--pty"][:terminal], *self._node(job, "1" * terminal, *command)]
-        return Visit(words, self._environment(), "/")
+        return ExecCommand(words, self._environment(), "/")
 
     def tunnel(self, job: str, port: int) -> Sequence[str]:
         started = self._started(job)

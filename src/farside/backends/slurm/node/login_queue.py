@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from farside.backends.slurm.node import states
 from farside.backends.slurm.node.assignment import (
-    Handover,
+    Assignment,
     batch_folder,
     jobs_of,
     latest_handover,
@@ -19,13 +19,13 @@ from farside.backends.slurm.node.assignment import (
     slurm_id,
 )
 from farside.backends.slurm.node.site import ask, check_cluster, squeue
-from farside.backends.slurm.node.submitter import Feeder
+from farside.backends.slurm.node.submitter import BatchSubmitter
 from farside.model import endings
 from farside.model.errors import TargetError, Unreachable
 from farside.model.status import Status
-from farside.node.agent.base_queue import Intake
+from farside.node.agent.base_queue import BaseQueue
 from farside.node.agent.queue_entry import Ticket
-from farside.node.agent.queued_job import Entry
+from farside.node.agent.queued_job import QueuedJob
 from farside.state.files import discard, read_bytes, remove_tree
 from farside.state.job_folder import CANCEL
 
@@ -41,18 +41,18 @@ class _Row(NamedTuple):
     reason: str
 
 
-class Queue(Intake):
+class Queue(BaseQueue):
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         # A slow controller must hold up no answer. With one thread, a listing or a scancel comes
         # after the submits that were begun before it.
         self._asker = ThreadPoolExecutor(1)
-        self._feeder = Feeder(self._home, self._asker)
-        self._unsent: dict[str, Entry] = {}
-        self._sent: dict[str, Handover] = {}
+        self._feeder = BatchSubmitter(self._home, self._asker)
+        self._unsent: dict[str, QueuedJob] = {}
+        self._sent: dict[str, Assignment] = {}
         self._since: dict[str, float] = {}  # When each of those was first known to be.
         self._rows: dict[tuple[str, int], _Row] = {}
-        self._doomed: list[Handover] = []  # For one scancel.
+        self._doomed: list[Assignment] = []  # For one scancel.
         self._scancel_failed = self._listed = 0.0  # When; the next listing shows what it left.
         self._environment: dict[str, str] = {}
         self._newest = 0
@@ -72,7 +72,7 @@ class Queue(Intake):
         awaited = awaited or time.monotonic() < self._wanted_until
         return bool(unsettled or awaited or self._feeder.submit)
 
-    def _advance(self, job: Entry) -> None:
+    def _advance(self, job: QueuedJob) -> None:
         id = job.record.id
         self._unsent.pop(id, None)
         self._wanted_until = time.monotonic() + min(job.keep_warm, 300)
@@ -87,7 +87,7 @@ class Queue(Intake):
         elif self._prepare(job):
             self._unsent[id] = job
 
-    def _presence(self, job: Entry) -> str | bool:
+    def _presence(self, job: QueuedJob) -> str | bool:
         if not (handover := self._sent.get(job.record.id)):
             return self._feeder.why_held(job)
         row, submit = self._row(handover), self._feeder.submit
@@ -105,7 +105,7 @@ class Queue(Intake):
         assert job.request is not None
         return states.why_waiting(*row, job.request["needs"])
 
-    def _row(self, handover: Handover) -> _Row | None:
+    def _row(self, handover: Assignment) -> _Row | None:
         return self._rows.get((handover.batch, handover.element))
 
     def withdraw(self, id: str) -> bool:
@@ -127,11 +127,11 @@ class Queue(Intake):
                         job.folder.verdict() or endings.cancelled_unstarted(job.progress.attempt),
                     )
 
-    def _doom(self, handover: Handover) -> None:
+    def _doom(self, handover: Assignment) -> None:
         if not handover.warm:
             self._doomed.append(handover)
 
-    def _scancel(self, doomed: list[Handover]) -> None:
+    def _scancel(self, doomed: list[Assignment]) -> None:
         rows = zip(doomed, map(self._row, doomed))
         ids = (row.id if row else slurm_id(self._home, handover) for handover, row in rows)
         if known := list(filter(None, ids)):
@@ -243,9 +243,9 @@ class Queue(Intake):
             ):
                 with contextlib.suppress(OSError, ValueError):
                     if jobs_of(self._home, batch)[element] not in tickets:
-                        self._doomed.append(Handover(0, batch, element, False, {}))
+                        self._doomed.append(Assignment(0, batch, element, False, {}))
 
-    def _check(self, job: Entry, handover: Handover, listed_at: float) -> None:
+    def _check(self, job: QueuedJob, handover: Assignment, listed_at: float) -> None:
         row, folder = self._row(handover), job.folder
         if row and row.state not in states.OVER:
             return self._check_live(job, handover, row)
@@ -272,7 +272,7 @@ class Queue(Intake):
             self._doom(handover)  # In case it does run, unlisted.
         return self._end(job, self._ending(job, handover, row.state if row else ""))
 
-    def _check_live(self, job: Entry, handover: Handover, row: _Row) -> None:
+    def _check_live(self, job: QueuedJob, handover: Assignment, row: _Row) -> None:
         folder = job.folder
         if row.state in states.PAUSED:  # It has had its turn, so `queue_timeout` is over.
             self._deadlines.pop(job.record.id, None)
@@ -290,7 +290,7 @@ class Queue(Intake):
                 self._requeued.add(attempt)
                 self._interval = _SOONEST
 
-    def _ending(self, job: Entry, handover: Handover, state: str) -> Status:
+    def _ending(self, job: QueuedJob, handover: Assignment, state: str) -> Status:
         if job.folder.cancelled():
             return endings.cancelled()
         if state == "CANCELLED" and not job.folder.claimed(job.progress.attempt):

@@ -19,10 +19,10 @@ from farside.backends.slurm.node.site import ask
 from farside.backends.sync.node.restore import resume_at
 from farside.model.errors import TargetError
 from farside.model.stored import from_fields
-from farside.node.agent.forkserver_pool import Interpreters
+from farside.node.agent.forkserver_pool import ForkserverPool
 from farside.node.agent.launcher import Launcher
 from farside.node.agent.queue_entry import Ticket
-from farside.node.agent.queued_job import Entry
+from farside.node.agent.queued_job import QueuedJob
 from farside.node.gpus import Gpu
 from farside.node.machine import usable_cores
 from farside.node.runner.launch import python_command
@@ -39,7 +39,7 @@ def _gpus() -> list[Gpu]:
     return [Gpu(id, "amd" if amd else "nvidia", "") for id in ids.split(",") if id]
 
 
-def share_of(job: Entry, log: str) -> Mapping[str, object]:
+def share_of(job: QueuedJob, log: str) -> Mapping[str, object]:
     """All of this node's part of the allocation."""
     assert job.request is not None
     return {
@@ -49,7 +49,7 @@ def share_of(job: Entry, log: str) -> Mapping[str, object]:
     }
 
 
-def tell_runner(job: Entry) -> None:
+def tell_runner(job: QueuedJob) -> None:
     """Of a SIGTERM, which Slurm may give to a step's first process alone."""
     progress = job.folder.progress()
     if (started := progress.started) and not progress.ended:
@@ -63,7 +63,7 @@ def address_of(node: str, environment: Mapping[str, str]) -> list[str]:
 
 
 @contextlib.contextmanager
-def other_nodes(home: Home, job: Entry) -> Iterator[subprocess.Popen[bytes] | None]:
+def other_nodes(home: Home, job: QueuedJob) -> Iterator[subprocess.Popen[bytes] | None]:
     if not (count := job.record.spec.node_count - 1):
         yield None
         return
@@ -84,7 +84,7 @@ def other_nodes(home: Home, job: Entry) -> Iterator[subprocess.Popen[bytes] | No
         step.terminate()
 
 
-def _own_home(home: Home, job: Entry, ticket: Ticket, node: int) -> Home:
+def _own_home(home: Home, job: QueuedJob, ticket: Ticket, node: int) -> Home:
     id, progress = job.record.id, job.progress
     own = Home(job.folder / in_attempt(progress.attempt, f"node-{node}"))
     remove_tree(own.path)  # The job may have been requeued before it began.
@@ -109,11 +109,11 @@ def main() -> None:
     muster, handover = ticket.surroundings.muster, latest_handover(folder, first.attempt)
     assert muster and handover
     around = ticket.surroundings._replace(muster=muster._replace(node=node, hosts=hosts))
-    job = Entry.of(folder, ticket := ticket._replace(surroundings=around))
+    job = QueuedJob.of(folder, ticket := ticket._replace(surroundings=around))
     job.progress, job.staged = first, from_fields(Staged, handover.staged)
     job.pool = job.pool._replace(cores=tuple(usable_cores()))
     own = _own_home(home, job, ticket, node)
-    job.folder, launcher = own.job(id), Launcher(own, Interpreters(own, None))
+    job.folder, launcher = own.job(id), Launcher(own, ForkserverPool(own, None))
 
     def stop(*_: object) -> None:
         nonlocal stopping

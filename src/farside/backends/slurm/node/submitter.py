@@ -10,12 +10,12 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Executor, Future
 from typing import NamedTuple
 
-from farside.backends.slurm.node.assignment import Handover, batch_folder, listed
+from farside.backends.slurm.node.assignment import Assignment, batch_folder, listed
 from farside.backends.slurm.node.sbatch_script import megabytes
 from farside.backends.slurm.node.site import UNTRACKED, ask
 from farside.model.errors import TargetError, Unreachable
 from farside.node.agent.queue_entry import Ticket
-from farside.node.agent.queued_job import Entry
+from farside.node.agent.queued_job import QueuedJob
 from farside.state.files import discard, remove_tree, write_json, write_whole
 from farside.state.home import Home
 
@@ -36,18 +36,18 @@ class Submit(NamedTuple):
 
     batch: str
     kind: str
-    jobs: list[Entry]
+    jobs: list[QueuedJob]
     written: list[str]  # The handovers that are this batch's.
     answer: Future[None]
 
 
-def kind_of(job: Entry) -> str:
+def kind_of(job: QueuedJob) -> str:
     """Equal for jobs that could have each other's allocation."""
     assert job.request is not None
     return f"{job.request['kind']}-{job.progress.resources(job.record.spec).memory}"
 
 
-class Feeder:
+class BatchSubmitter:
     """sbatch can take minutes, so `asker` runs it, for one batch at a time."""
 
     def __init__(self, home: Home, asker: Executor) -> None:
@@ -59,7 +59,7 @@ class Feeder:
         """Something has changed, so there may be room."""
         self._limits = {kind: limit._replace(full=False) for kind, limit in self._limits.items()}
 
-    def why_held(self, job: Entry) -> str:
+    def why_held(self, job: QueuedJob) -> str:
         if limit := self._limits.get(kind_of(job)):
             return (
                 f"Waiting for room: the cluster limits how many jobs may be queued ({limit.name})."
@@ -70,12 +70,12 @@ class Feeder:
 
     def feed(
         self,
-        jobs: Sequence[Entry],
+        jobs: Sequence[QueuedJob],
         running: list[str | None],
         isolated: Callable[[str], contextlib.AbstractContextManager[None]],
-    ) -> Iterator[Entry]:
+    ) -> Iterator[QueuedJob]:
         """Yields each job that is handed over, up to the first submit. `running` are groups."""
-        lots: dict[tuple[str, str | None], list[Entry]] = {}
+        lots: dict[tuple[str, str | None], list[QueuedJob]] = {}
         for job in jobs:
             lots.setdefault((kind_of(job), job.record.group), []).append(job)
         for (kind, group), lot in lots.items():
@@ -88,7 +88,7 @@ class Feeder:
             if limit := self._limits.get(kind):
                 soon = limit.full or time.monotonic() < limit.after
                 room = 0 if soon else min(room, limit.room)
-            handed: list[Entry] = []
+            handed: list[QueuedJob] = []
             with isolated(first.record.id):
                 if room > 0 and (len(lot) > 1 or not self._give_to_idle(first, kind)):
                     self.submit = self._submit(lot[:room], kind)
@@ -98,7 +98,7 @@ class Feeder:
             if self.submit:
                 return
 
-    def conclude(self, unsent: Iterable[Entry]) -> tuple[list[Entry], str | None]:
+    def conclude(self, unsent: Iterable[QueuedJob]) -> tuple[list[QueuedJob], str | None]:
         """Once sbatch is done: the jobs that Slurm did not take, and why if it never will."""
         assert self.submit is not None
         (batch, kind, jobs, written, answer), self.submit = self.submit, None
@@ -119,11 +119,11 @@ class Feeder:
             del self._limits[kind]
         return [], None
 
-    def _handover(self, job: Entry, batch: str, element: int, *, warm: bool) -> Handover:
+    def _handover(self, job: QueuedJob, batch: str, element: int, *, warm: bool) -> Assignment:
         assert job.staged is not None
-        return Handover(job.progress.attempt, batch, element, warm, job.staged._asdict())
+        return Assignment(job.progress.attempt, batch, element, warm, job.staged._asdict())
 
-    def _give_to_idle(self, job: Entry, kind: str) -> bool:
+    def _give_to_idle(self, job: QueuedJob, kind: str) -> bool:
         folder, needs = f"{self._home.cluster}/idle", job.record.spec.timeout
         for name in (name for name in listed(folder) if name.startswith(f"{kind}_")):
             _, batch, element, ends, half_way = name.split("_")
@@ -138,7 +138,7 @@ class Feeder:
             discard(handover.path(job.folder))
         return False
 
-    def _submit(self, jobs: list[Entry], kind: str) -> Submit | None:
+    def _submit(self, jobs: list[QueuedJob], kind: str) -> Submit | None:
         environment = Ticket.read(self._home.ticket(jobs[0].record.id)).public_environment()
         batch, first, array = os.urandom(5).hex(), jobs[0], len(jobs) > 1
         self._home.make(folder := batch_folder(self._home, batch))

@@ -17,7 +17,7 @@ from farside.model.record import Record
 from farside.model.units import MIB, format_progress
 from farside.state.digests import digest_of_file, sound
 from farside.state.files import read_json, write_whole
-from farside.state.gc_lock import Holds
+from farside.state.gc_lock import GcLock
 from farside.state.home import Home
 from farside.state.job_folder import ARGUMENTS, FUNCTION, RECORD
 
@@ -26,35 +26,35 @@ if TYPE_CHECKING:
 
 Files = Mapping[str, str]  # Paths here, by their names there.
 # An object of a store: its name, its size, and where it goes; None for a zip to be unpacked.
-Crate = tuple[str, int, "str | None"]
+StoredArtifact = tuple[str, int, "str | None"]
 
 CHUNK = 8 * MIB
 NEEDS = "needs.json"  # In a job's folder in a store: the shared objects that it has.
 
 
-class Cargo(NamedTuple):
+class Artifacts(NamedTuple):
     shared: dict[str, str]
     sent: dict[str, str]  # For each input that is a path of the submitter's, its manifest.
 
 
-def cargo_of(
+def artifacts_of(
     home: Home,
     jobs: Sequence[Record],
     progress: Callable[[str], object],
     known: Collection[str] = (),
-) -> Cargo:
+) -> Artifacts:
     """Less the files of any snapshot or environment that is `known` to be there."""
-    cargo = Cargo({}, {})
+    artifacts = Artifacts({}, {})
     for job in {(job.code.snapshot, job.code.environment): job for job in jobs}.values():
         digests = _blobs(home, job, known)
-        cargo.shared.update({f"blobs/{digest}": f"{home.blobs}/{digest}" for digest in digests})
+        artifacts.shared.update({f"blobs/{digest}": f"{home.blobs}/{digest}" for digest in digests})
     for name, source in jobs[0].spec.inputs.items():
         if not (is_remote(source) or job_of(source)):
             from farside.node.staging.inputs.local import describe
 
-            cargo.sent[name], files = describe(home, source, progress)
-            cargo.shared.update({f"blobs/{digest}": file for digest, file in files.items()})
-    return cargo
+            artifacts.sent[name], files = describe(home, source, progress)
+            artifacts.shared.update({f"blobs/{digest}": file for digest, file in files.items()})
+    return artifacts
 
 
 def _blobs(home: Home, job: Record, known: Collection[str]) -> Iterator[str]:
@@ -92,8 +92,8 @@ def zipped(files: Files, limit: float = float("inf")) -> bytes | None:
     return data.getvalue() if data.tell() <= limit else None
 
 
-def holds_in(store: Store, place: str = "the store") -> Holds:
-    return Holds(
+def holds_in(store: Store, place: str = "the store") -> GcLock:
+    return GcLock(
         place,
         lambda: list(store.sizes("holds")),
         lambda name: store.put(f"holds/{name}", b"\n"),
@@ -101,7 +101,7 @@ def holds_in(store: Store, place: str = "the store") -> Holds:
     )
 
 
-class Shipper:
+class ArtifactUploader:
     """Puts files in a store under their digests: large ones singly, small ones in zips.
 
     It is made and used within `holds_in(store).submitting()`, and the files then stay for as long
@@ -113,7 +113,7 @@ class Shipper:
         self._digests: dict[int, str] = {}  # By inode: the jobs of a `map` share their function.
         self._there = store.sizes("blobs")
 
-    def ship(self, files: Files) -> list[Crate]:
+    def ship(self, files: Files) -> list[StoredArtifact]:
         sizes = {name: os.path.getsize(path) for name, path in files.items()}
         small = [name for name in sorted(files) if sizes[name] < MIB]
         # An edit then changes one or two zips, of a few MiB each.
@@ -121,7 +121,7 @@ class Shipper:
         groups: dict[int, dict[str, str]] = {}
         for name in small:
             groups.setdefault(int(_digest(name)[:8], 16) % count, {})[name] = files[name]
-        crates, done, total = list[Crate](), 0, sum(sizes.values())
+        crates, done, total = list[StoredArtifact](), 0, sum(sizes.values())
         for group in groups.values():
             key = f"{_digest(*group)}.zip"
             if key not in self._there:
@@ -138,7 +138,7 @@ class Shipper:
             self._progress(f"Sending to the store: {format_progress(done, total)}.")
         return crates
 
-    def ship_own(self, home: Home, job: Record) -> list[Crate]:
+    def ship_own(self, home: Home, job: Record) -> list[StoredArtifact]:
         """They go when the job is removed; all but a large function, which a `map` shares."""
         files = own_files(home, job)
         del files[f"jobs/{job.id}/{RECORD}"]  # Its order has that.
@@ -148,7 +148,7 @@ class Shipper:
             self._store.put(name, path)
         return [*self.ship(shared), *((name, sizes[name], name) for name in files)]
 
-    def kept_for(self, job: str, crates: Sequence[Crate], *others: str) -> None:
+    def kept_for(self, job: str, crates: Sequence[StoredArtifact], *others: str) -> None:
         keys = [key for key, _, _ in crates if key.startswith("blobs/")]
         self._store.put(f"jobs/{job}/{NEEDS}", json.dumps([*keys, *others]).encode())
 
@@ -177,7 +177,7 @@ def chunks(
         yield data
 
 
-def unload(store: Store, crates: Sequence[Crate], home: Home) -> None:
+def unload(store: Store, crates: Sequence[StoredArtifact], home: Home) -> None:
     for key, size, name in crates:
         try:
             if name is None:
