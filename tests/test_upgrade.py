@@ -108,18 +108,21 @@ def test_a_sweep_is_run_again(release, user):
     """
     (driver,) = submit(release, lines)
     again = farside.job(user.farside("rerun", "-d", driver.id).stdout.strip())
-    assert again.wait().state == "succeeded"
+    assert again.wait().state == "succeeded", list(again.logs())
     trials = user.json("trials", again.id)
     assert [trial["status"]["state"] for trial in trials] == ["succeeded"] * 2
 
 
-def test_a_notebook_is_run_again(release, user):
+def test_a_notebook_is_run_again(release, user, tmp_path):
     cell = {"cell_type": "code", "id": "a", "metadata": {}, "source": "print('ran')"}
     cells = [{**cell, "outputs": [], "execution_count": None}]
     write(
         "n.ipynb", json.dumps({"cells": cells, "metadata": {}, "nbformat": 4, "nbformat_minor": 5})
     )
     release.farside("run", "n.ipynb")
+    (installed,) = tmp_path.glob("old/lib/*/site-packages/farside")
+    installed.unlink()  # The command names that Python, so it is upgraded in place.
+    installed.symlink_to(Path(farside.__file__).parent)
     assert "ran" in user.farside("rerun", "n.ipynb").stdout
 
 

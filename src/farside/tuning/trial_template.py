@@ -35,6 +35,6 @@ def draft_of(run: Run, pattern: Record, driver: JobFolder) -> Draft:
 
     return (
         replace(record, call=pattern.call._replace(argv=own.call.argv)),
-        {ARGUMENTS: dump_for_job([((), run.arguments)]).parcel.chunks()},
+        {ARGUMENTS: dump_for_job([((), run.arguments)]).pickle_file.chunks()},
         {FUNCTION: driver / PATTERN_FUNCTION},
     )
