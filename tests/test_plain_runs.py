@@ -250,3 +250,34 @@ def test_lightnings_exit_on_sigterm_is_no_success(home):
         trainer.fit(Model(), torch.utils.data.DataLoader(torch.ones(4, 1)))
 
     assert farside.task(train).submit().wait().reason == "preempted"
+
+
+@pytest.mark.slow
+def test_lightning_starts_its_own_ranks_from_a_function(user):
+    pytest.importorskip("lightning")
+    script = """
+        import farside, lightning, torch
+
+        class Model(lightning.LightningModule):
+            def __init__(self):
+                super().__init__()
+                self.layer = torch.nn.Linear(1, 1)
+
+            def training_step(self, batch):
+                self.ranks = self.all_gather(self.global_rank).tolist()
+                return self.layer(batch).sum()
+
+            def configure_optimizers(self):
+                return torch.optim.SGD(self.parameters())
+
+        def train():
+            quiet = {"logger": False, "enable_checkpointing": False}
+            trainer = lightning.Trainer(
+                accelerator="cpu", devices=2, strategy="ddp", max_epochs=1, **quiet
+            )
+            trainer.fit(model := Model(), torch.utils.data.DataLoader(torch.ones(4, 1)))
+            return model.ranks
+
+        print(farside.task(train).submit().result())
+        """
+    assert user.script(script).stdout == "[0, 1]\n"
