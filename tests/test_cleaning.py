@@ -15,7 +15,7 @@ from support import MIB, containers, kill_watcher, logged, wait_for, wheel, writ
 
 import farside
 from farside.backends.host.garbage import in_store
-from farside.backends.rpc.client import Session
+from farside.backends.rpc.client import RpcClient
 from farside.backends.rpc.node.server import RpcServer
 from farside.backends.sync.node.artifacts import ArtifactUploader, holds_in
 from farside.cli import main
@@ -368,7 +368,7 @@ def submits_again_after_a_collection(on, far, **options):
 
 @pytest.mark.slow
 def test_a_server_is_cleaned_beside_uploads_and_warm_interpreters(servers, monkeypatch):
-    on, call, said = servers.target("far", "ssh://host-a"), Session.call, []
+    on, call, said = servers.target("far", "ssh://host-a"), RpcClient.call, []
     submits_again_after_a_collection(on, servers.far_home())
 
     def looking(self, method, *arguments, **options):
@@ -376,7 +376,7 @@ def test_a_server_is_cleaned_beside_uploads_and_warm_interpreters(servers, monke
             said.extend(path.name.split(".")[0] for path in servers.far_home().glob("holds/*"))
         return call(self, method, *arguments, **options)
 
-    monkeypatch.setattr(Session, "call", looking)
+    monkeypatch.setattr(RpcClient, "call", looking)
     warm = farside.task(lambda: os.path.isdir(sys.prefix) and sys.prefix, on=on, keep_warm=100)
     environment = warm.run()
     assert gc_lock.SUBMIT in said

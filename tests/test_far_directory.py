@@ -9,7 +9,7 @@ import pytest
 from support import git, logged, wait_for, write
 
 import farside
-from farside.backends.rpc.client import Session
+from farside.backends.rpc.client import RpcClient
 
 pytestmark = pytest.mark.slow
 
@@ -75,9 +75,9 @@ def test_many_files_come_in_one_round_trip(on, monkeypatch):
     script = "mkdir out; for n in $(seq 2000); do echo $n > out/$n; done"
     job = farside.command(script, on=on, outputs="out").submit()
     job.wait()
-    calls, call = [], Session.call
+    calls, call = [], RpcClient.call
     monkeypatch.setattr(
-        Session, "call", lambda *given, **how: calls.append(1) or call(*given, **how)
+        RpcClient, "call", lambda *given, **how: calls.append(1) or call(*given, **how)
     )
     assert len(job.download("../got")) == 2000
     assert Path("../got/out/2000").read_text() == "2000\n"

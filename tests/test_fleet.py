@@ -240,7 +240,7 @@ def serve(queue, home, monkeypatch):
                 self.work_item, self.cost, self.entered = work_item, 0, threading.Event()
                 self.entered.set()
 
-        monkeypatch.setattr(worker, "Shift", AttemptThread)
+        monkeypatch.setattr(worker, "AttemptThread", AttemptThread)
         monkeypatch.setattr(worker, "_LEAST_IDLE", 0)
         monkeypatch.setattr(worker.signal, "signal", lambda *_: None)
         Worker(Home(str(home)), queue, "worker", SetupResources(), str, rental=rental).serve()

@@ -11,7 +11,7 @@ import pytest
 from support import MIB, git, logged, reaches, wait_for, wheel, write
 
 import farside
-from farside.backends.rpc.client import Session
+from farside.backends.rpc.client import RpcClient
 from farside.backends.rpc.transports import Ssh
 
 
@@ -88,7 +88,7 @@ def test_an_edit_sends_one_file_to_a_warm_interpreter(servers):
 
 def test_a_connection_cut_in_mid_upload_loses_nothing(servers, monkeypatch):
     Path("../weights").write_bytes(data := os.urandom(20 * MIB))
-    call, puts = Session.call, []
+    call, puts = RpcClient.call, []
 
     def cutting(self, method, *arguments, **options):
         if method == "put":
@@ -98,7 +98,7 @@ def test_a_connection_cut_in_mid_upload_loses_nothing(servers, monkeypatch):
                 servers.cut()
         return call(self, method, *arguments, **options)
 
-    monkeypatch.setattr(Session, "call", cutting)
+    monkeypatch.setattr(RpcClient, "call", cutting)
     on = servers.target("far", "ssh://host-a")
     task = farside.task(lambda: Path("w").read_bytes(), on=on, inputs={"w": "../weights"})
     assert task.run() == data
@@ -326,7 +326,7 @@ def test_a_dead_host_holds_up_no_other_and_loses_no_job(servers, user):
 
 def test_an_interrupted_upload_goes_on_where_it_was(servers, monkeypatch):
     Path("../weights").write_bytes(data := os.urandom(10 * MIB))
-    call, sent = Session.call, []
+    call, sent = RpcClient.call, []
 
     def interrupting(self, method, *arguments, **options):
         if method == "put":
@@ -335,7 +335,7 @@ def test_an_interrupted_upload_goes_on_where_it_was(servers, monkeypatch):
                 raise KeyboardInterrupt
         return call(self, method, *arguments, **options)
 
-    monkeypatch.setattr(Session, "call", interrupting)
+    monkeypatch.setattr(RpcClient, "call", interrupting)
     on = servers.target("far", "ssh://host-a")
     task = farside.task(lambda: Path("w").read_bytes(), on=on, inputs={"w": "../weights"})
     with pytest.raises(KeyboardInterrupt):

@@ -218,6 +218,13 @@ def test_an_upgraded_package_is_never_stale(user, installed):
     assert user.script(ASK).stdout == "(True, 'by hand') (True, 'by hand')\n"
 
 
+def test_a_link_to_a_package_is_no_change(user, installed, tmp_path):
+    link = f"import os; os.link(__file__, f'{tmp_path}/{{os.getpid()}}')"
+    write(installed / "library/__init__.py", link)
+    write(installed / "library/part.py", "VERSION = 1")
+    assert user.script(ASK).stdout == "(True, 1) (True, 1)\n"
+
+
 @pytest.mark.parametrize(
     "start",
     [

@@ -129,9 +129,9 @@ class Home:
         return f"{self._runtime}.agent"
 
     @property
-    def agent_folder(self) -> str:
-        """The agent locks it, and has a second socket in it, for those who see another /tmp."""
-        return f"{self.path}/hosts/{_scope()}"
+    def is_cluster(self) -> bool:
+        """Whether it is a cluster's, where several agents may be at work together."""
+        return self.host == self.cluster
 
     def runner_socket(self, job: str, attempt: int) -> str:
         return f"{self._runtime}.{job}-{attempt}"

@@ -59,11 +59,11 @@ def listen(path: str) -> socket.socket:
 
 @contextlib.contextmanager
 def second_socket(home: Home) -> Iterator[str]:
-    """The path of the agent's socket in the state folder, short enough to be an address."""
+    """The agent's socket for clients that see another /tmp, by a path that fits an address."""
     if sys.platform != "linux":
-        yield f"{home.agent_folder}/{_SECOND_SOCKET}"
+        yield f"{home.host}/{_SECOND_SOCKET}"
         return
-    folder = os.open(home.agent_folder, os.O_RDONLY)
+    folder = os.open(home.host, os.O_RDONLY)
     try:
         yield f"/proc/self/fd/{folder}/{_SECOND_SOCKET}"
     finally:
@@ -105,20 +105,22 @@ def start_agent(home: Home, first: forkserver_key.ForkserverKey | None = None) -
     at once and wait for the agent to read them. `first` is a forkserver for it to start early.
     """
     home.make(home.queue)
-    home.make(home.agent_folder)
     with open(home.lock, "ab", opener=private) as lock:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             if not os.path.samestat(os.fstat(lock.fileno()), os.stat(home.lock)):
                 return
             # The first lock is all that an agent of 0.1.0 has. This one is the same in any /tmp.
-            folder_lock = lock_folder(home.agent_folder, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            more = (
+                [] if home.is_cluster else [lock_folder(home.host, fcntl.LOCK_EX | fcntl.LOCK_NB)]
+            )
         except (BlockingIOError, FileNotFoundError):  # An agent lives, or is just leaving.
             return
         try:
-            _spawn_agent(home, [lock.fileno(), folder_lock], first)
+            _spawn_agent(home, [lock.fileno(), *more], first)
         finally:
-            os.close(folder_lock)
+            for descriptor in more:
+                os.close(descriptor)
 
 
 def _spawn_agent(home: Home, locks: list[int], first: forkserver_key.ForkserverKey | None) -> None:

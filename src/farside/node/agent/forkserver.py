@@ -29,7 +29,7 @@ from farside.node.isolation.process import Isolation
 from farside.node.runner import child
 from farside.node.runner.launch import Launch
 from farside.node.runner.supervisor import fork
-from farside.state.files import read_bytes, stamp
+from farside.state.files import read_bytes
 from farside.state.home import Home
 
 _BURST = 1.0  # Seconds.
@@ -46,6 +46,18 @@ def _threads_survive_a_fork() -> bool:
     return any(name and not name.startswith(b"jemalloc") for name in names)
 
 
+def _version(path: str) -> tuple[int, int, int] | None:
+    """What differs after a file is written or replaced. The first part is when it was written.
+
+    It is not the time of the last status change, which uv moves by linking the file elsewhere.
+    """
+    try:
+        found = os.stat(path)
+    except OSError:
+        return None
+    return found.st_mtime_ns, found.st_ino, found.st_size
+
+
 class _Libraries:
     def __init__(self) -> None:
         self._stamps: dict[str, object] = {}
@@ -58,7 +70,7 @@ class _Libraries:
         stamps = self._stamps
         if time.monotonic() - self._checked > _BURST:
             stamps, self._checked = {**stamps, **self._installed}, time.monotonic()
-        if any(stamp(file) != mark for file, mark in stamps.items()):
+        if any(_version(file) != mark for file, mark in stamps.items()):
             sys.exit("A package has changed since it was imported; starting afresh.")
 
     def load(self, path: list[str], modules: list[str]) -> None:
@@ -82,12 +94,12 @@ class _Libraries:
             os._exit(1)
         spaces = (getattr(module, "__dict__", {}) for module in list(sys.modules.values()))
         files = [file for space in spaces if isinstance(file := space.get("__file__"), str)]
-        if any((mark := stamp(file)) and began < mark[0] < time.time_ns() for file in files):
+        if any((mark := _version(file)) and began < mark[0] < time.time_ns() for file in files):
             sys.exit("A package changed while it was being imported; starting afresh.")
         self._watch(files)
         # What the user named may be work in progress, wherever it lies.
         theirs = (getattr(sys.modules.get(name), "__file__", None) for name in untested)
-        self._stamps.update({file: stamp(file) for file in theirs if file})
+        self._stamps.update({file: _version(file) for file in theirs if file})
         gc.freeze()  # A job's collections would otherwise copy every page of the libraries.
         gc.enable()
 
@@ -95,7 +107,7 @@ class _Libraries:
         standard = f"{os.path.dirname(os.__file__)}/"
         for path in paths:
             installed = os.path.isfile(path) and ("-packages/" in path or path.startswith(standard))
-            (self._installed if installed else self._stamps).setdefault(path, stamp(path))
+            (self._installed if installed else self._stamps).setdefault(path, _version(path))
 
 
 def _orders(control: socket.socket) -> Iterator[tuple[dict[str, Any], list[socket.socket]]]:

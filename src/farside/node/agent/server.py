@@ -57,9 +57,10 @@ class Server:
 
     def serve(self) -> None:
         self._listen_to(self._listener)
-        # Not every file system can hold a socket.
-        with contextlib.suppress(OSError), agent_client.second_socket(self._home) as path:
-            self._listen_to(agent_client.listen(path))
+        if not self._home.is_cluster:
+            # Not every file system can hold a socket.
+            with contextlib.suppress(OSError), agent_client.second_socket(self._home) as path:
+                self._listen_to(agent_client.listen(path))
         self._queue.accept(self._home.queued())
         born, next_tick = os.stat(self._home.queue), 0.0
         while True:
