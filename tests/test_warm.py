@@ -218,11 +218,16 @@ def test_an_upgraded_package_is_never_stale(user, installed):
     assert user.script(ASK).stdout == "(True, 'by hand') (True, 'by hand')\n"
 
 
-def test_a_link_to_a_package_is_no_change(user, installed, tmp_path):
-    link = f"import os; os.link(__file__, f'{tmp_path}/{{os.getpid()}}')"
-    write(installed / "library/__init__.py", link)
-    write(installed / "library/part.py", "VERSION = 1")
-    assert user.script(ASK).stdout == "(True, 1) (True, 1)\n"
+def test_a_link_to_a_package_is_no_change(user, installed):
+    write(installed / "library.py", "import os; IMPORTED_BY = os.getpid()")
+    script = f"""
+        import os, farside
+        task = farside.task(lambda: __import__("library").IMPORTED_BY, preload="library")
+        first = task.run()
+        os.link("{installed}/library.py", "../linked")  # As uv does for each new environment.
+        print(task.run() == first)
+        """
+    assert user.script(script).stdout == "True\n"
 
 
 @pytest.mark.parametrize(
