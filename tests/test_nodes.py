@@ -70,7 +70,7 @@ def ssh(home, servers):
 
     on = servers.target("pair", "ssh", hosts=["host-a", "host-b"], home=far)
     yield SimpleNamespace(
-        options={"on": on, "keep_warm": 0},
+        options={"on": on, "keep_warm": 0, "packages": []},
         evict=evict,
         seeing=seeing,
         running=lambda: processes_of(far),
@@ -335,9 +335,10 @@ def test_a_total_of_gpus_is_split_equally_on_slurm(slurm):
 
 
 @pytest.mark.timeout(180)
-def test_a_pod_gives_way_while_its_fellows_cannot_be_placed(kube, home):
-    blocker = reaches(farside.command(["sleep", "999"], on="k8s", gpus=1).submit(), "running")
-    job = farside.command("echo $RANK", on="k8s", nodes=2, gpus=2).submit()
+def test_a_pod_gives_way_while_its_fellows_cannot_be_placed(kube, home, index, bucket):
+    on = kube.target("kept", store=bucket)
+    blocker = reaches(farside.command(["sleep", "999"], on=on, gpus=1).submit(), "running")
+    job = farside.command("echo $RANK", on=on, nodes=2, gpus=2).submit()
     wait_for(lambda: "Insufficient nvidia.com/gpu" in job.status().message)
     (service,) = kube.get("services")
     assert service["spec"]["clusterIP"] == "None"

@@ -19,7 +19,9 @@ from farside.model.record import Call
 from farside.model.spec import JobSpec
 from farside.node.function.fork_safety import SETTINGS, fork_safe, named_by
 from farside.pack.name_scan import words_of
+from farside.pack.project import find_project
 from farside.pack.snapshot import CodeReferences, Frozen
+from farside.state.files import within
 from farside.state.job_folder import ARGUMENTS, FUNCTION
 
 if TYPE_CHECKING:
@@ -127,6 +129,15 @@ def _import_path(cwd: str, python_path: str) -> list[str]:
     return [*path[:1], *given, *path[1:]]
 
 
+def _travelling(python_path: str, cwd: str) -> str:
+    """A PYTHONPATH less its full paths outside the project, which are the target's own."""
+    root = find_project(cwd) or cwd
+    entries = python_path.split(os.pathsep)
+    return os.pathsep.join(
+        each for each in entries if not os.path.isabs(each) or within(each, root)
+    )
+
+
 def function_payload(
     function: Callable[..., Any], batch: Batch, cwd: str, python_path: str
 ) -> Payload:
@@ -189,8 +200,9 @@ def function_payload(
         )
 
     quoted = sorted({each.co_filename for each in code})
+    sent_from = _import_path(cwd, _travelling(python_path, cwd)) if python_path else path
     references = CodeReferences(
-        [*path, cwd], path, names | words_of(texts), imported, quoted=quoted
+        [*sent_from, cwd], sent_from, names | words_of(texts), imported, quoted=quoted
     )
     return Payload(
         title, references, [None] * len(batch), own, {FUNCTION: shared}, call, state.notes

@@ -155,7 +155,8 @@ class Supervisor:
 
     def _losses(self) -> str:
         losses = [*self._log.losses, *self._trim_metrics()]
-        if missing := left_out_of(self._launch.staged.environment):
+        missing = left_out_of(self._launch.staged.environment)
+        if missing and self._launch.leads:  # Another node's ending becomes part of node 0's.
             losses.append(
                 f"Its environment lacks {', '.join(missing)}, which could not be installed."
             )
