@@ -465,10 +465,10 @@ def test_the_far_side_collects_on_python_39(request, home):
     write(home / "layers" / KEY, "x")
     program = """if True:
         import sys
-        from farside.backends.rpc.node.server import Desk, Home
+        from farside.backends.rpc.node.server import Home, RpcServer
 
-        desk = Desk(Home(sys.argv[1]))
-        print(*desk.collect(desk.survey(())[0].names["layers"]))
+        server = RpcServer(Home(sys.argv[1]))
+        print(*server.collect(server.survey(())[0].names["layers"]))
         """
     found = {"PYTHONPATH": str(Path(farside.__file__).parent.parent)}
     said = subprocess.check_output([python, "-Bc", program, home], env=found, text=True)
