@@ -12,6 +12,8 @@ from support import git, wheel, write
 
 import farside
 
+pytestmark = pytest.mark.slow
+
 PROJECT = '[project]\nname = "{}"\nversion = "0"\nrequires-python = ">=3.10"\ndependencies = {}\n'
 OUR_INDEX = """
 [tool.uv.sources]
