@@ -129,7 +129,7 @@ def _import_path(cwd: str, python_path: str) -> list[str]:
     return [*path[:1], *given, *path[1:]]
 
 
-def _travelling(python_path: str, cwd: str) -> str:
+def _within_project(python_path: str, cwd: str) -> str:
     """A PYTHONPATH less its full paths outside the project, which are the target's own."""
     root = find_project(cwd) or cwd
     entries = python_path.split(os.pathsep)
@@ -200,7 +200,9 @@ def function_payload(
         )
 
     quoted = sorted({each.co_filename for each in code})
-    sent_from = _import_path(cwd, _travelling(python_path, cwd)) if python_path else path
+    sent_from = path
+    if python_path:
+        sent_from = _import_path(cwd, _within_project(python_path, cwd))
     references = CodeReferences(
         [*sent_from, cwd], sent_from, names | words_of(texts), imported, quoted=quoted
     )

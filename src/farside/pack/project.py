@@ -74,7 +74,7 @@ def _ask_git(root: str) -> str | None:
 
 
 def _walk(folder: str, prefix: str, rules: Rules) -> Iterator[str]:
-    """The files that git would add, worked out from the .gitignore files alone."""
+    """The files that git would add and the folders that it looks in, by .gitignore files alone."""
     try:
         entries = {entry.name: entry for entry in os.scandir(folder)}
     except OSError:
@@ -83,35 +83,30 @@ def _walk(folder: str, prefix: str, rules: Rules) -> Iterator[str]:
         return
     if ".gitignore" in entries:
         rules = rules.with_file(prefix, entries[".gitignore"].path)
+    yield prefix
     for name, entry in entries.items():
         path = prefix + name + ("/" if entry.is_dir(follow_symlinks=False) else "")
         if name != ".git" and not rules.ignore(path):
             yield from _walk(entry.path, path, rules) if path.endswith("/") else [path]
 
 
-def unignored_folders(folder: str, prefix: str = "", rules: Rules | None = None) -> Iterator[str]:
+def unignored_folders(root: str) -> list[str]:
     """A folder and those below it that no .gitignore excludes, less environments."""
-    try:
-        entries = {entry.name: entry for entry in os.scandir(folder)}
-    except OSError:
-        return
-    if prefix and not entries.keys().isdisjoint(_ENVIRONMENT_MARKS):
-        return
-    rules = rules or Rules()
-    if ".gitignore" in entries:
-        rules = rules.with_file(prefix, entries[".gitignore"].path)
-    yield folder
-    for name, entry in entries.items():
-        path = f"{prefix}{name}/"
-        if name != ".git" and entry.is_dir(follow_symlinks=False) and not rules.ignore(path):
-            yield from unignored_folders(entry.path, path, rules)
+    folders = (path for path in _walk(root, "", Rules()) if _is_folder(path))
+    return [os.path.normpath(f"{root}/{path}") for path in folders]
+
+
+def _is_folder(path: str) -> bool:
+    """Of a path that `_walk` yields. The top folder's is empty."""
+    return not path or path.endswith("/")
 
 
 def listing(root: str) -> str:
     """The files that git would add, each followed by NUL. Nested repositories are looked into."""
     names = _ask_git(root) if nearest(root, ".git") else None
     if not names:
-        return "".join(f"{name}\0" for name in _walk(root, "", Rules()))
+        files = (path for path in _walk(root, "", Rules()) if not _is_folder(path))
+        return "".join(f"{name}\0" for name in files)
     # git lists a nested repository as one entry that ends in a slash, and a submodule as a file.
     for name in names.split("\0") if "/\0" in names or ".gitmodules\0" in names else ():
         inner = name.rstrip("/")

@@ -12,9 +12,11 @@ from collections.abc import Iterator
 from types import ModuleType
 from typing import NamedTuple
 
+import farside
 from farside.pack.import_graph import is_installed
 from farside.state.stat_cache import Memo
 
+_FARSIDE_FOLDER = f"{os.path.dirname(farside.__file__)}/"
 FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
 
 
@@ -33,12 +35,9 @@ def own_modules() -> dict[str, ModuleType]:
 
 
 def is_own_file(path: str) -> bool:
-    if not path.endswith(".py") or "-packages/" in path or path.startswith(_OURS):
+    if not path.endswith(".py") or "-packages/" in path or path.startswith(_FARSIDE_FOLDER):
         return False
     return not is_installed(os.path.dirname(path))
-
-
-_OURS = f"{os.path.dirname(str(sys.modules['farside'].__file__))}/"
 
 
 @functools.lru_cache(maxsize=1)
