@@ -31,7 +31,7 @@ def warm(provider, regions, cache, folder):
     catalog = load(provider, regions, cache, folder=folder, connect=None)
     machines, quotes = list(catalog.machines), {region: {} for region in regions}
     for index, m in enumerate(machines if provider == "ec2" else ()):
-        zones = [m.region + letter for letter in "abcd"]
+        zones = [m.region + notification for notification in "abcd"]
         machines[index] = m._replace(zones=zones, prices=(m.prices[0], None))
         if m.prices[0]:
             quotes[m.region][m.name] = {z: m.prices[0] / (2 + n) for n, z in enumerate(zones)}

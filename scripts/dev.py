@@ -28,11 +28,22 @@ JOBS = {
     "testbed": ([*EDITABLE, ".[test]"], [[*PYTEST, "--dist=loadgroup", "--testbed", "-m", ""]]),
     "programs": (
         [*EDITABLE, ".[programs]"],
-        [[*PYTEST, "--dist=loadgroup", "--testbed", "-m", "", "tests/test_programs.py"]],
+        [[*PYTEST, "--dist=loadgroup", "--testbed", "-m", "", "tests/end_to_end/test_programs.py"]],
     ),
     "faults": (
         [*EDITABLE, ".[test]"],
-        [["-m", "pytest", "-qs", "--testbed", "-m", "", "--faults=1000", "tests/test_faults.py"]],
+        [
+            [
+                "-m",
+                "pytest",
+                "-qs",
+                "--testbed",
+                "-m",
+                "",
+                "--faults=1000",
+                "tests/end_to_end/test_faults.py",
+            ]
+        ],
     ),
     "lint": (
         [*EDITABLE, ".[lint]"],

@@ -89,7 +89,7 @@ class GceCloud(Cloud):
         place = given.get("zone"), given.get("instance", given.get("disk"))
         kind, verb = action.split(".")
         if kind == "regions":
-            return {"zones": [f"zones/{given['region']}-{letter}" for letter in "cab"]}
+            return {"zones": [f"zones/{given['region']}-{notification}" for notification in "cab"]}
         if kind == "images":
             link = f"projects/{given['project']}/global/images/{given.get('image', 'newest')}"
             require(given["project"] in IMAGES, "notFound", f"'{link}' was not found", 404)

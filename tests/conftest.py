@@ -5,6 +5,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import sysconfig
 import tempfile
 from importlib.util import find_spec
 from pathlib import Path
@@ -206,3 +207,17 @@ def plain_user(home, request, monkeypatch, used_homes):
         used_homes.append(f"{folder}/home")
         environment = {"PATH": os.defpath, "PYTHONPATH": packages, "FARSIDE_HOME": used_homes[-1]}
         yield User(python, user=NOBODY, group=NOBODY, extra_groups=[], env=environment)
+
+
+@pytest.fixture(scope="session")
+def libraries(testbed):
+    """This Python's, in a folder that the testbed's machines can read."""
+    with tempfile.TemporaryDirectory(dir=testbed("HOMES")) as folder:
+        os.chmod(folder, 0o755)
+        site = sysconfig.get_path("purelib")
+        for name in ["torch", "torchgen", "functorch", "sympy", "mpmath", "typing_extensions.py"]:
+            if subprocess.run(
+                ["cp", "-al", f"{site}/{name}", folder], capture_output=True
+            ).returncode:
+                subprocess.run(["cp", "-a", f"{site}/{name}", folder], check=True)
+        yield folder

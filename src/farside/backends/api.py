@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple, Protocol, Union
 from farside.model.environment import Index
 from farside.model.record import Destination, Record
 from farside.model.spec import JobSpec, Options
-from farside.node.runner.launch import Surroundings
+from farside.node.runner.launch import SubmitContext
 
 if TYPE_CHECKING:
     from farside.node.workdir.manifest import Manifest
@@ -33,7 +33,7 @@ class Offer(NamedTuple):
     waiting: float = 0  # Rounds of such jobs that are ahead; negative for the share that is free.
     all_at_once: bool = False  # Whether `start` wants the jobs of a `map` in one batch.
     shares_outputs: bool = True  # Whether a job here can read the outputs of another.
-    tended: bool = False  # Like the backend's attribute, for these jobs alone.
+    needs_watcher: bool = False  # Like the backend's attribute, for these jobs alone.
     detached_notes: tuple[str, ...] = ()  # More notes, for a job that nobody stays attached to.
 
 
@@ -50,7 +50,7 @@ class Request(NamedTuple):
 class SetupResources(NamedTuple):
     """What set-up needs, as paths of the machine that is given this."""
 
-    kit: str | None = None
+    runtime_bundle: str | None = None
     indexes: Index = ()
     uv: str | None = None
     sent: Mapping[str, str] = {}  # For each input that is a path of the submitter's, its manifest.
@@ -131,7 +131,7 @@ class Watch(Protocol):
 class Backend(Protocol):
     """Made by `factory(home, url, settings)`, which raises `SpecError` for a wrong setting.
 
-    One with the attribute `tended` has its jobs observed by the watcher until they end. One with
+    One with the attribute `needs_watcher` is observed by the watcher. One with
     `takes_registry` is given that setting. One with `rents` is not the user's own. One with
     `splits_gpus` settles `total_gpus` itself; any other is asked about equal shares.
     """
@@ -154,7 +154,9 @@ class Backend(Protocol):
     def plan(self, jobs: Sequence[Record], offer: Offer) -> Request:
         """Pure: creates nothing."""
 
-    def start(self, request: Request, surroundings: Surroundings, supplies: SetupResources) -> None:
+    def start(
+        self, request: Request, submit_context: SubmitContext, setup_resources: SetupResources
+    ) -> None:
         """Hand over jobs whose folders are in the submitter's store."""
 
     def observe(self, jobs: Sequence[str], *, waiting: bool = False) -> list[Presence]:
@@ -174,7 +176,7 @@ class Backend(Protocol):
     def fetch(self, job: str, requests: Sequence[FileRequest]) -> Iterator[FilePart]:
         """Stream some of those files, each whole before the next, in any order."""
 
-    def visit(self, job: str, command: Sequence[str], *, terminal: bool) -> ExecCommand:
+    def exec_command(self, job: str, command: Sequence[str], *, terminal: bool) -> ExecCommand:
         """For a job that is running. With no command, a shell."""
 
     def tunnel(self, job: str, port: int) -> Sequence[str]:

@@ -88,11 +88,13 @@ def execute(job: str, words: tuple[str, ...]) -> None:
     import subprocess
 
     handle, command = _running(job), words[1:] if words[:1] == ("--",) else words
-    visit = handle.backend.visit(handle.id, command, terminal=os.isatty(0) and os.isatty(1))
-    os.chdir(visit.cwd)
-    if visit.after_nul:
+    exec_command = handle.backend.exec_command(
+        handle.id, command, terminal=os.isatty(0) and os.isatty(1)
+    )
+    os.chdir(exec_command.cwd)
+    if exec_command.after_nul:
         with subprocess.Popen(
-            visit.words, env=visit.environment, stdout=subprocess.PIPE
+            exec_command.words, env=exec_command.environment, stdout=subprocess.PIPE
         ) as process:
             assert process.stdout is not None
             while os.read(process.stdout.fileno(), 1).strip(b"\0"):
@@ -103,9 +105,9 @@ def execute(job: str, words: tuple[str, ...]) -> None:
         sys.exit(process.returncode)
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     try:
-        os.execvpe(visit.words[0], list(visit.words), visit.environment)
+        os.execvpe(exec_command.words[0], list(exec_command.words), exec_command.environment)
     except OSError as problem:
-        raise SpecError(f"Could not start {visit.words[0]!r}: {problem.strerror}.") from None
+        raise SpecError(f"Could not start {exec_command.words[0]!r}: {problem.strerror}.") from None
 
 
 @click.command()

@@ -30,13 +30,13 @@ if TYPE_CHECKING:
 
 def _clouds(names: tuple[str, ...]) -> list[tuple[Target, CloudSettings]]:
     """The named targets; or else all the clouds that are configured."""
-    from farside.backends.cloud.backend import Cloud
+    from farside.backends.cloud.backend import CloudBackend
     from farside.client.targets import Target, current_home, find_targets, named_targets
 
     configured = [target for n, target in named_targets().items() if target != Target(n, n)]
     found = []
     for target in find_targets(names) if names else configured:
-        if isinstance(backend := target.backend(current_home()), Cloud):
+        if isinstance(backend := target.backend(current_home()), CloudBackend):
             found.append((target, backend.terms))
         elif names:
             raise SpecError(f"{target.name} rents no machines; name an ec2 or a gce target.")
@@ -132,12 +132,12 @@ def worker(queue: str, keep_warm: str | None) -> None:
     QUEUE is a target that has a `queue`, or STORE/queues/NAME.
     """
     from farside.backends.api import SetupResources
-    from farside.backends.cloud.node.bucket_queue import Queue
+    from farside.backends.cloud.node.bucket_queue import BucketQueue
     from farside.backends.cloud.node.worker import Worker
     from farside.client.console import say
     from farside.client.targets import current_home
     from farside.node.staging.uv import own_uv
-    from farside.pack.runtime_bundle import kit
+    from farside.pack.runtime_bundle import runtime_bundle
     from farside.state.bucket import bucket_at, located
     from farside.state.home import HOST, Home
     from farside.state.job_index import new_id
@@ -153,7 +153,10 @@ def worker(queue: str, keep_warm: str | None) -> None:
         if keep_warm
         else float("inf")
     )
-    home, served = Home(f"{current_home().path}/worker"), Queue(bucket_at(located(store)), name)
+    home, served = (
+        Home(f"{current_home().path}/worker"),
+        BucketQueue(bucket_at(located(store)), name),
+    )
     say(f"serving the queue {name} in {store}; Ctrl-C stops its jobs, and then this")
-    supplies = SetupResources(kit(home), uv=own_uv())
-    Worker(home, served, f"{HOST}-{new_id()}", supplies, say, keep_warm=patience).serve()
+    setup_resources = SetupResources(runtime_bundle(home), uv=own_uv())
+    Worker(home, served, f"{HOST}-{new_id()}", setup_resources, say, keep_warm=patience).serve()

@@ -230,12 +230,12 @@ def doctor(target: str | None, as_json: bool) -> None:
     """Check this machine and its limits, or a target and your rights there."""
     if target not in (None, "local"):
         _check_target(target, as_json)
-    from farside.backends.host.local import Local
+    from farside.backends.host.local import LocalBackend
     from farside.client.plan import table
     from farside.client.targets import config_path, current_home, named_targets
 
     home, targets = current_home(), named_targets()
-    facts = Local(home, "local", targets["local"].settings).describe()
+    facts = LocalBackend(home, "local", targets["local"].settings).describe()
     about = {"version": farside.__version__, "python": sys.executable, "home": home.path}
     if as_json:
         print_json({**about, "config": config_path(), "targets": list(targets), **facts})

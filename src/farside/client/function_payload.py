@@ -194,7 +194,7 @@ def function_payload(
             argv=list(sys.argv),
             library_path=None if own else [entry for entry in path if entry not in frozen.folders],
             imports=named_by(names),
-            habit=None if cold else " ".join([frozen.code.root, full_name, *mentions]),
+            warm_key=None if cold else " ".join([frozen.code.root, full_name, *mentions]),
             modules=sorted(imported),
             logging=_logging(),
         )

@@ -24,7 +24,7 @@ from farside.client.targets import Target, named_targets
 from farside.model.errors import Error, Unreachable
 from farside.model.units import format_duration, format_size
 from farside.node import garbage
-from farside.pack.runtime_bundle import kit_key
+from farside.pack.runtime_bundle import runtime_bundle_key
 from farside.state.home import Home
 from farside.state.job_index import DAMAGED, JobStore
 
@@ -110,20 +110,22 @@ class Collection:
         ]
 
     def _here(self, without: Sequence[str]) -> list[Garbage]:
-        home, kit = self._home, kit_key()
-        found = garbage.survey(home, kit, without)
+        home, runtime_bundle = self._home, runtime_bundle_key()
+        found = garbage.survey(home, runtime_bundle, without)
         return [
             *host_garbage.containers(
                 _HERE, host_garbage.stray_containers(home), host_garbage.remove_container
             ),
-            *host_garbage.in_home(_HERE, found, partial(garbage.collect, home, kit), say),
+            *host_garbage.in_home(
+                _HERE, found, partial(garbage.collect, home, runtime_bundle), say
+            ),
         ]
 
     def _rented(self) -> list[Garbage]:
         configured = [target for n, target in named_targets().items() if target != Target(n, n)]
         found: dict[object, Garbage] = {}
         for target in self._targets or configured:
-            if look := getattr(target.backend(self._home), "rentals", None):
+            if look := getattr(target.backend(self._home), "billed_resources", None):
                 with self.trying(needed=bool(self._targets)):
                     for each in look(say):
                         if each[:3] not in found or each.stray or not found[each[:3]].known:

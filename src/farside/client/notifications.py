@@ -62,7 +62,7 @@ def _left_to_us(home: Home, job: str) -> bool:
 
 
 def follow_up(home: Home, outbox: Outbox) -> None:
-    """In the watcher. Its letter goes to those whom a pod or machine did not reach."""
+    """In the watcher. Its notification goes to those whom a pod or machine did not reach."""
     for job in outbox.jobs():
         if not os.path.exists(home.job(job) / RECORD):
             outbox.drop(job)

@@ -17,7 +17,7 @@ from farside.model.errors import Error, SpecError, TargetError, Unreachable
 from farside.model.status import Status
 from farside.model.units import count_of
 from farside.node.agent.outbox import Outbox
-from farside.node.garbage import tickets_in
+from farside.node.garbage import queue_entries_in
 from farside.state.files import discard, json_lines
 from farside.state.home import Home
 from farside.state.job_folder import AGENT_EVENTS, RUNNER_EVENTS, brief_events, in_attempt
@@ -149,7 +149,7 @@ class Removal:
     @cached_property
     def _unended(self) -> dict[str | None, Handle]:
         """As far as is known without asking any target."""
-        ids = *tickets_in(self._home), *self._home.jobs_away()
+        ids = *queue_entries_in(self._home), *self._home.jobs_away()
         return {handle.id: handle for handle in readable(self._home, ids)}
 
     @cached_property

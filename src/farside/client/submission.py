@@ -28,8 +28,8 @@ from farside.model.record import Code, Record
 from farside.model.spec import JobSpec, Options, merge_options
 from farside.model.units import count_of
 from farside.node.agent.outbox import Outbox, PendingNotification
-from farside.node.runner.launch import Surroundings
-from farside.node.runner.rlimits import own_allowance
+from farside.node.runner.launch import SubmitContext
+from farside.node.runner.rlimits import own_rlimits
 from farside.pack.snapshot import Frozen
 from farside.state.files import Damaged, read_bytes
 from farside.state.gc_lock import submitting
@@ -141,7 +141,7 @@ class Submission:
         with self.storing():
             frozen = pack(self._at, payload.references)
         _say_once(*payload.notes, *frozen.notes)
-        if parallel and parallel < len(payload.own) and hasattr(self._at.backend, "tended"):
+        if parallel and parallel < len(payload.own) and hasattr(self._at.backend, "needs_watcher"):
             _say_once(dependencies.NOTE)
         first = replace(self._record(payload, frozen), group=group, parallel=parallel)
         links = {name: self.home.job(first.id) / name for name in payload.shared}
@@ -196,8 +196,8 @@ class Submission:
         if not watched:
             _say_once(*self._at.offer.detached_notes)
         streams = terminals() if watched else {}
-        surroundings = Surroundings(
-            self._at.environment, _umask(), own_allowance(), watched, streams
+        submit_context = SubmitContext(
+            self._at.environment, _umask(), own_rlimits(), watched, streams
         )._replace(recipients=self._at.recipients)
         store, records, started = JobStore(self.home), list[Record](), 0
         relay, in_batches = Relay(), not self._at.offer.all_at_once
@@ -205,13 +205,17 @@ class Submission:
         def hand_over() -> None:
             nonlocal started
             batch, started = records[started:], len(records)
-            tended = self._at.offer.tended or hasattr(self._at.backend, "tended")
-            if batch and (tended or self._at.recipients):  # First, in case we are killed.
+            needs_watcher = self._at.offer.needs_watcher or hasattr(
+                self._at.backend, "needs_watcher"
+            )
+            if batch and (needs_watcher or self._at.recipients):  # First, in case we are killed.
                 self._watch(batch)
             for offer in self._at.offers:
                 if jobs := [job for job in batch if job.url == self._at.url_of(offer)]:
                     request = self._at.backend.plan(jobs, offer)
-                    self._at.backend.start(request, surroundings, self._supplies(jobs[0], relay))
+                    self._at.backend.start(
+                        request, submit_context, self._setup_resources(jobs[0], relay)
+                    )
             relay.end_progress()
 
         try:
@@ -239,23 +243,23 @@ class Submission:
         # It needs what leads to the target, which a job's own secret may also be.
         unneeded = {name for name in self._at.spec.secrets if not name.startswith("AWS_")}
         kept = {n: value for n, value in self._at.exported.items() if n not in unneeded}
-        for job in jobs if hasattr(self._at.backend, "tended") else ():
+        for job in jobs if hasattr(self._at.backend, "needs_watcher") else ():
             if recipients := self._at.recipients:  # For a pod or machine that vanishes.
                 Outbox.of_watcher(self.home).put(job.id, PendingNotification(recipients))
         watch_jobs(self.home, [job.id for job in jobs], kept)
 
-    def _supplies(self, job: Record, relay: Relay) -> SetupResources:
-        supplies = SetupResources(progress=relay.progress, say=relay.say)
+    def _setup_resources(self, job: Record, relay: Relay) -> SetupResources:
+        setup_resources = SetupResources(progress=relay.progress, say=relay.say)
         if job.code.environment or job.spec.inputs or job.spec.notify:
             from farside.pack.indexes import user_indexes
 
-            supplies = supplies._replace(indexes=user_indexes(self._at.environment))
+            setup_resources = setup_resources._replace(indexes=user_indexes(self._at.environment))
         to = self._at.offer.destination
         if (job.code.environment or to.other_python) and not to.far:
-            from farside.pack.runtime_bundle import kit
+            from farside.pack.runtime_bundle import runtime_bundle
 
-            supplies = supplies._replace(kit=kit(self.home))
-        return supplies
+            setup_resources = setup_resources._replace(runtime_bundle=runtime_bundle(self.home))
+        return setup_resources
 
     def _withdraw(self, handles: list[Handle], sent: int, remove: Callable[[str], None]) -> None:
         """A job that its target may have, and that cannot be taken back, stays on record."""

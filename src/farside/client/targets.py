@@ -23,14 +23,14 @@ from farside.state.stat_cache import Memo
 
 # By the scheme of their URLs. Other packages add theirs as entry points of `farside.backends`.
 _BACKENDS = {
-    "local": "farside.backends.host.local:Local",
-    "docker": "farside.backends.host.docker:Docker",
-    "podman": "farside.backends.host.docker:Docker",
-    "ec2": "farside.backends.cloud.backend:Cloud",
-    "gce": "farside.backends.cloud.backend:Cloud",
-    "k8s": "farside.backends.kubernetes.backend:Kubernetes",
-    "slurm": "farside.backends.slurm.backend:SlurmTarget",
-    "ssh": "farside.backends.ssh.backend:SshTarget",
+    "local": "farside.backends.host.local:LocalBackend",
+    "docker": "farside.backends.host.docker:DockerBackend",
+    "podman": "farside.backends.host.docker:DockerBackend",
+    "ec2": "farside.backends.cloud.backend:CloudBackend",
+    "gce": "farside.backends.cloud.backend:CloudBackend",
+    "k8s": "farside.backends.kubernetes.backend:KubernetesBackend",
+    "slurm": "farside.backends.slurm.backend:SlurmBackend",
+    "ssh": "farside.backends.ssh.backend:SshBackend",
 }
 
 _ALIASES = {"aws": "ec2", "gcp": "gce"}

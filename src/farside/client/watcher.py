@@ -1,6 +1,6 @@
 """One detached process for each home, which keeps looking at jobs that rely on being looked at.
 
-A backend that is `tended` does in `observe` what its platform will not. The watcher is only a
+One that is `needs_watcher` does in `observe` what its platform will not. The watcher is only a
 client that waits, and leaves when those jobs have ended.
 """
 
@@ -35,6 +35,6 @@ def watch_jobs(home: Home, jobs: list[str], environment: Mapping[str, str]) -> N
 
 
 def remind(home: Home, job: str) -> None:
-    """Of a job that has ended, and whose letter a watcher that is gone may have left."""
+    """Of a job that has ended, and whose notification a watcher that is gone may have left."""
     if Outbox.of_watcher(home).holds(job):
         watch_jobs(home, [], outer_environment())

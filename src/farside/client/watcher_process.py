@@ -18,7 +18,7 @@ _HEAD_START = 2.0  # Seconds. A short job is over, and seen to be, before anythi
 
 
 def _watched(home: Home) -> set[str]:
-    """Those that are still on record and not known to have ended, or that have a letter here."""
+    """The jobs that are on record and not known to have ended, or whose notification waits."""
     jobs = set(os.listdir(marks_folder(home)) if os.path.isdir(marks_folder(home)) else ())
     for job in list(jobs):
         if os.path.exists(home.job(job) / FETCHED) or not os.path.exists(home.job(job) / RECORD):

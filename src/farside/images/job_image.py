@@ -1,4 +1,4 @@
-"""An image of a job: its base, then farside's kit, the environment and the code as a layer each."""
+"""An image of a job: its base, and a layer each for farside, the environment and the code."""
 
 from __future__ import annotations
 
@@ -23,13 +23,13 @@ from farside.node.runner.project_copy import Copy
 from farside.node.staging.build_site import Host
 from farside.node.staging.venv import Builder, adopt
 from farside.pack.indexes import user_indexes
-from farside.pack.runtime_bundle import kit_key, write_kit
+from farside.pack.runtime_bundle import runtime_bundle_key, write_runtime_bundle
 from farside.state.build_once import key_of
 from farside.state.files import discard, read_json, remove_tree
 from farside.state.home import Home
 from farside.state.staging_spec import DEFAULT_PATH, LEFT_OUT
 
-_KIT, ENVIRONMENT, _CODE = "/farside/kit", "/farside/environment", "/farside/code"
+_RUNTIME_BUNDLE, ENVIRONMENT, _CODE = "/farside/kit", "/farside/environment", "/farside/code"
 _OF_THIS_BUILD = ("uv_cache.json", "direct_url.json", "uv_build.json")
 
 
@@ -41,7 +41,7 @@ class Assembly:
     def push(self, record: Record, to: Reference) -> Reference:
         """The image runs the record's command, if it has one, in the copy of its directory."""
         code, inherited = record.code, self._base.environment
-        if _KIT in inherited.get("PYTHONPATH", ""):
+        if _RUNTIME_BUNDLE in inherited.get("PYTHONPATH", ""):
             raise SpecError(
                 f"{self._base.reference} was built by farside; build on its base instead."
             )
@@ -52,7 +52,13 @@ class Assembly:
         def moved(path: str) -> str:
             return os.path.normpath(f"{_CODE}/{os.path.relpath(path, anchor)}")
 
-        layers = [self._layer("farside", [kit_key()], lambda root: write_kit(root + _KIT))]
+        layers = [
+            self._layer(
+                "farside",
+                [runtime_bundle_key()],
+                lambda root: write_runtime_bundle(root + _RUNTIME_BUNDLE),
+            )
+        ]
         usable = {
             n: value for n, value in (("HOME", "/tmp"), ("USER", "farside")) if n not in inherited
         }
@@ -65,7 +71,9 @@ class Assembly:
         fill = lambda root: self._write_code(root, code, anchor, workdir)  # noqa: E731
         layers.append(self._layer("code", [code.snapshot, workdir], fill))
         outer = variables.get("PYTHONPATH") or inherited.get("PYTHONPATH")
-        variables["PYTHONPATH"] = ":".join(filter(None, [_KIT, *map(moved, code.path), outer]))
+        variables["PYTHONPATH"] = ":".join(
+            filter(None, [_RUNTIME_BUNDLE, *map(moved, code.path), outer])
+        )
         changes: dict[str, object] = {"Env": variables, "WorkingDir": workdir, "Entrypoint": None}
         if record.command:
             program, *words = (moved(word) if copy.has(word) else word for word in record.command)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from farside.model.errors import Error
 from farside.model.spec import JobSpec, Options, spec_of
-from farside.model.stored import KEYS, from_fields, place_of
+from farside.model.stored import KEYS, from_fields, place_of, to_fields
 
 FORMAT = 2
 DEFAULT_IMAGE = "python:{}.{}".format(*sys.version_info)
@@ -43,12 +43,12 @@ class Call(NamedTuple):
     path: Sequence[str]
     argv: Sequence[str]
     # For a warm start: `path` less the project's folders, the libraries that the code names, and
-    # what tells this function from others. `habit` is None if the code must import its libraries
+    # what tells this function from others. `warm_key` is None if the code must import its libraries
     # itself, because it configures them first. `library_path` is None if `preload` names the
     # user's own code.
     library_path: Sequence[str] | None
     imports: Sequence[str]
-    habit: str | None
+    warm_key: str | None
     modules: Sequence[str] = ()  # All that it imports itself.
     logging: Mapping[str, Any] | None = None  # As `node/function/loggers.py` describes it.
 
@@ -71,7 +71,7 @@ class Destination(NamedTuple):
     copied: bool = False  # It runs on Linux, in a copy of the project.
     bare: bool = False  # Its Python has no packages to go by, so it gets ones like the submitter's.
     other_python: bool = False
-    far: bool = False  # It is sent a kit of its own.
+    far: bool = False  # It is sent a runtime bundle of its own.
 
 
 @dataclass(frozen=True)
@@ -97,7 +97,7 @@ class Record:
 
     def to_json(self) -> dict[str, Any]:
         data = {name: getattr(self, name) for name in self.__dataclass_fields__}
-        call = self.call and self.call._asdict()
+        call = self.call and to_fields(self.call)
         command = _with_module(self.command, KEYS.get)
         code = self.code._asdict()
         return {"format": FORMAT, **data, "code": code, "command": command, "call": call}

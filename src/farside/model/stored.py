@@ -1,6 +1,6 @@
 """Keeps what is stored free of the code's own names.
 
-A pickle, a ticket or a state folder names a function or a class by its key. So when one moves,
+A pickle, a queue entry or a state folder names a function or a class by its key. So when one moves,
 only its line in `PLACES` changes. A key, and a line of `NAMES_IN_FORMAT_1`, never does.
 """
 
@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import importlib
 from collections.abc import Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from farside.model.errors import Error
 
@@ -80,7 +80,7 @@ PLACES = {
     "sweep.spec": "farside.model.spec:JobSpec",
     "sweep.target": "farside.client.targets:Target",
     "sweep.template": "farside.tuning.trial_template:TrialTemplate",
-    # In tickets, in `granted` events, and in a cluster's folder.
+    # In queue entries, in `granted` events, and in a cluster's folder.
     "image.apptainer": "farside.backends.slurm.node.images:ApptainerImage",
     "image.pyxis": "farside.backends.slurm.node.images:PyxisImage",
     "isolation.allocation": "farside.backends.slurm.node.isolation:Allocated",
@@ -158,6 +158,19 @@ MODULES_IN_FORMAT_1 = {
     "farside.node.runner.notebook": "farside.runner.notebook",
 }
 
+# The fields that are stored under another name than the code's.
+STORED_FIELDS = {
+    "claims_folder": "board",
+    "lease": "rental",
+    "rendezvous": "muster",
+    "rlimits": "allowance",
+    "runtime_bundle": "kit",
+    "stored_artifacts": "crates",
+    "submit_context": "surroundings",
+    "warm_key": "habit",
+}
+_FIELDS_IN_CODE = {stored: field for field, stored in STORED_FIELDS.items()}
+
 KEYS = {place: key for key, place in PLACES.items()}
 
 
@@ -179,10 +192,16 @@ def resolve(name: str) -> Any:
     return functools.reduce(getattr, qualname.split("."), importlib.import_module(module))
 
 
+def to_fields(value: NamedTuple) -> dict[str, Any]:
+    """The fields of a named tuple, by their stored names."""
+    return {STORED_FIELDS.get(name, name): field for name, field in value._asdict().items()}
+
+
 def from_fields(cls: type[T], data: Mapping[str, Any]) -> T:
     """Make a named tuple or a dataclass. Fields that a later farside has added are passed over."""
     known = getattr(cls, "_fields", None) or getattr(cls, "__dataclass_fields__")  # noqa: B009
-    return cls(**{name: value for name, value in data.items() if name in known})
+    fields = {_FIELDS_IN_CODE.get(name, name): value for name, value in data.items()}
+    return cls(**{name: value for name, value in fields.items() if name in known})
 
 
 def from_values(cls: type[T], values: Sequence[Any]) -> T:

@@ -25,7 +25,7 @@ from farside.state.home import Home
 from farside.state.job_folder import RECORD
 from farside.state.job_index import DAMAGED, JobStore
 
-BLOBS, ENVIRONMENTS, KITS, INPUTS = "blobs", "environments", "kits", "inputs"
+BLOBS, ENVIRONMENTS, RUNTIME_BUNDLES, INPUTS = "blobs", "environments", "kits", "inputs"
 LAYERS, IMAGES, DRAFTS, RECORDS = "layers", "images", "drafts", "records"
 _INDEX, _TRASH, _OBJECTS = "index.jsonl", "trash-", "inputs/buckets/objects"
 _FETCHED = f"{INPUTS}/web", f"{INPUTS}/git", f"{INPUTS}/buckets"
@@ -63,7 +63,7 @@ def size_of(path: str) -> int:
     return sum(found.st_size for found in _files(path))
 
 
-def tickets_in(home: Home) -> dict[str, str]:
+def queue_entries_in(home: Home) -> dict[str, str]:
     """Their paths by job, whichever of the hosts that share the home has them."""
     queues = (f"{glob.escape(home.path)}/{host}/queue/*" for host in ("hosts/*", "cluster"))
     return {os.path.basename(path): path for queue in queues for path in glob.glob(queue)}
@@ -78,12 +78,12 @@ class _Uses:
         self.blobs: set[str] = set()
         self.paths: set[str] = set()  # From the home, with the folders above them.
         self.whole: dict[str, str] = {}  # Kinds of which any may be needed, and why.
-        self.tickets: dict[str, dict[str, Any]] = {}
+        self.queue_entries: dict[str, dict[str, Any]] = {}
         self._read: set[str] = set()
-        for id, path in tickets_in(home).items():
-            self.tickets[id] = {}
+        for id, path in queue_entries_in(home).items():
+            self.queue_entries[id] = {}
             with contextlib.suppress(*DAMAGED):
-                self.tickets[id] = read_json(path)["staging"] or {}
+                self.queue_entries[id] = read_json(path)["staging"] or {}
         for id in os.listdir(f"{home.path}/jobs") if os.path.isdir(f"{home.path}/jobs") else ():
             try:
                 if id.partition(".")[0] not in without:
@@ -122,7 +122,7 @@ class _Uses:
             self.blobs.update(self._listing(code.environment, "wheels"))
         sources = [path for each in records for path in each.options.get("inputs", {}).values()]
         self.blobs.update(f"data-{digest_of(os.fsencode(source))}" for source in sources)
-        granted, staging = self._home.job(id).progress().granted, self.tickets.get(id, {})
+        granted, staging = self._home.job(id).progress().granted, self.queue_entries.get(id, {})
         staged = (granted or {}).get("staged", {})
         inputs = [*staged.get("inputs", {}).values(), *staged.get("linked", ())]
         self._keep(*sources, *inputs, staged.get("environment"), staged.get("image"))
@@ -136,22 +136,26 @@ class _Uses:
             self._keep_all(f"job {id} has yet to start", *kinds, *[IMAGES] * bool(job.spec.image))
 
     def _of_processes(self) -> None:
-        """Warm interpreters, and all else that runs from an environment or a kit."""
+        """Warm interpreters, and all else that runs from an environment or a runtime bundle."""
         home = self._home
         for path in glob.glob("/proc/[0-9]*/cmdline"):
             with contextlib.suppress(OSError):
                 self._keep(*os.fsdecode(read_bytes(path)).split("\0"))
         for mark in (mark for mark in gc_lock.holds_of(home).marks() if mark.live):
-            self.paths.add(f"{KITS}/{mark.about}")
+            self.paths.add(f"{RUNTIME_BUNDLES}/{mark.about}")
             if mark.kind == gc_lock.AGENT and not mark.here:
                 self._keep_all("another host may have warm interpreters", ENVIRONMENTS)
         if _names(home, "cluster/idle", ".+"):
-            self._keep_all("an allocation is being kept warm", ENVIRONMENTS, KITS, IMAGES)
-        if self.tickets:  # A runner goes on with the kit of the agent that started it.
-            self._keep_all("a job has not ended", KITS)
+            self._keep_all(
+                "an allocation is being kept warm", ENVIRONMENTS, RUNTIME_BUNDLES, IMAGES
+            )
+        if (
+            self.queue_entries
+        ):  # A runner goes on with the runtime bundle of the agent that started it.
+            self._keep_all("a job has not ended", RUNTIME_BUNDLES)
 
 
-def _unused(home: Home, uses: _Uses, kit: str) -> dict[str, list[str]]:
+def _unused(home: Home, uses: _Uses, runtime_bundle: str) -> dict[str, list[str]]:
     def spare(folder: str, form: str = _OURS) -> list[str]:
         paths = (f"{folder}/{name}" for name in _names(home, folder, form))
         return [path for path in paths if path not in uses.paths]
@@ -160,7 +164,7 @@ def _unused(home: Home, uses: _Uses, kit: str) -> dict[str, list[str]]:
     blobs = [n for n in _names(home, BLOBS) if n.partition(".")[0] not in uses.blobs]
     drafts = [f"{BLOBS}/{name}" for name in blobs if name.startswith(".")]
     drafts += [*spare("tools", r"\.uv-.+\.part"), *_names(home, "", _TRASH + "[0-9a-f]{12}")]
-    jobs = (id for id in _names(home, "jobs", rf"{_ID}(\.\d+)?") if id not in uses.tickets)
+    jobs = (id for id in _names(home, "jobs", rf"{_ID}(\.\d+)?") if id not in uses.queue_entries)
     drafts += [f"jobs/{id}" for id in jobs if not os.path.lexists(home.job(id) / RECORD)]
     blobs = [f"{BLOBS}/{name}" for name in blobs if not name.startswith(".")]
     if uses.jobs and all(name.startswith(f"{BLOBS}/tree-") for name in blobs):
@@ -182,7 +186,9 @@ def _unused(home: Home, uses: _Uses, kit: str) -> dict[str, list[str]]:
     return {
         BLOBS: blobs,
         ENVIRONMENTS: environments,
-        KITS: [path for path in spare(KITS) if path != f"{KITS}/{kit}"],
+        RUNTIME_BUNDLES: [
+            path for path in spare(RUNTIME_BUNDLES) if path != f"{RUNTIME_BUNDLES}/{runtime_bundle}"
+        ],
         INPUTS: inputs,
         LAYERS: spare(LAYERS),
         IMAGES: [path for path in spare(IMAGES) if ".sif" in path],
@@ -206,16 +212,18 @@ def _stale_records(home: Home, uses: _Uses) -> Iterator[str]:
         yield _INDEX
 
 
-def _scan(home: Home, kit: str, without: Collection[str]) -> tuple[dict[str, list[str]], list[str]]:
+def _scan(
+    home: Home, runtime_bundle: str, without: Collection[str]
+) -> tuple[dict[str, list[str]], list[str]]:
     uses = _Uses(home, without)
-    found = {kind: names for kind, names in _unused(home, uses, kit).items() if names}
+    found = {kind: names for kind, names in _unused(home, uses, runtime_bundle).items() if names}
     notes = [f"all {kind} stay, since {why}" for kind, why in uses.whole.items() if kind in found]
     return {kind: names for kind, names in found.items() if kind not in uses.whole}, notes
 
 
-def survey(home: Home, kit: str, without: Collection[str] = ()) -> Survey:
-    """What could go once some jobs have. `kit` is the caller's, which it would only make again."""
-    found, notes = _scan(home, kit, set(without))
+def survey(home: Home, runtime_bundle: str, without: Collection[str] = ()) -> Survey:
+    """What could go once some jobs have. `runtime_bundle` is the caller's, and stays."""
+    found, notes = _scan(home, runtime_bundle, set(without))
     sizes, seen = dict.fromkeys(found, 0), Counter[tuple[int, int]]()
     for kind, names in found.items():
         for file in (f for name in names if name != _INDEX for f in _files(f"{home.path}/{name}")):
@@ -225,7 +233,7 @@ def survey(home: Home, kit: str, without: Collection[str] = ()) -> Survey:
     return Survey(found, sizes, notes)
 
 
-def collect(home: Home, kit: str, agreed: Collection[str]) -> list[str]:
+def collect(home: Home, runtime_bundle: str, agreed: Collection[str]) -> list[str]:
     """Delete those of a survey's names that are still unused, and return them.
 
     Submits wait only while they are moved aside, and a kill leaves nothing half there.
@@ -233,7 +241,9 @@ def collect(home: Home, kit: str, agreed: Collection[str]) -> list[str]:
     marks, agreed = gc_lock.holds_of(home), set(agreed)
     trash = f"{home.path}/{_TRASH}{os.urandom(6).hex()}"
     with marks.collecting() as check:
-        doomed = [n for names in _scan(home, kit, ())[0].values() for n in names if n in agreed]
+        doomed = [
+            n for names in _scan(home, runtime_bundle, ())[0].values() for n in names if n in agreed
+        ]
         # First those that remember what is here. On a full disk that also makes a little room.
         if any(name.startswith(f"{BLOBS}/") for name in doomed):
             for name in (name for name in _names(home, BLOBS) if name.startswith("tree-")):

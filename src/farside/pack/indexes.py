@@ -63,7 +63,7 @@ def from_uv_table(table: Mapping[str, Any], folder: str, extra: str = "project-i
 
 
 def user_indexes(environment: Mapping[str, str]) -> list[tuple[str, str]]:
-    """Later ones win. They may hold passwords, so they go only in a job's ticket."""
+    """Later ones win. They may hold passwords, so they go only in a job's queue entry."""
     pairs = pip_indexes(environment)
     files = [f"{folder}/uv/uv.toml" for folder in config_folders(environment)]
     for path in filter(None, [*files, environment.get("UV_CONFIG_FILE")]):

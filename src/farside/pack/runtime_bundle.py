@@ -1,4 +1,4 @@
-"""The kit: this very farside and what it needs inside a job, for a Python that has neither."""
+"""The runtime bundle: this farside and what it needs in a job, for a Python that has neither."""
 
 from __future__ import annotations
 
@@ -16,8 +16,8 @@ _PACKAGES = ("farside", "cloudpickle", "pathspec", "platformdirs")
 
 
 @cache
-def kit_files() -> dict[str, str]:
-    """Paths here, by their names in the kit."""
+def runtime_bundle_files() -> dict[str, str]:
+    """Paths here, by their names in the runtime bundle."""
     files = {}
     for package in _PACKAGES:
         top = os.path.dirname(str(getattr(find_spec(package), "origin", "")))
@@ -28,23 +28,25 @@ def kit_files() -> dict[str, str]:
 
 
 @cache
-def kit_key() -> str:
-    return key_of(sys.implementation.cache_tag, {n: stamp(p) for n, p in kit_files().items()})
+def runtime_bundle_key() -> str:
+    return key_of(
+        sys.implementation.cache_tag, {n: stamp(p) for n, p in runtime_bundle_files().items()}
+    )
 
 
-def write_kit(folder: str) -> None:
+def write_runtime_bundle(folder: str) -> None:
     import shutil
 
-    for name, path in kit_files().items():
+    for name, path in runtime_bundle_files().items():
         os.makedirs(os.path.dirname(f"{folder}/{name}"), exist_ok=True)
         shutil.copyfile(path, f"{folder}/{name}")
 
 
-def kit(home: Home) -> str:
+def runtime_bundle(home: Home) -> str:
     def make(folder: str) -> None:
         import compileall
 
-        write_kit(folder)
+        write_runtime_bundle(folder)
         compileall.compile_dir(folder, quiet=2)  # A job cannot, since it may not write here.
 
-    return once(f"{home.path}/kits/{kit_key()}", make)
+    return once(f"{home.path}/kits/{runtime_bundle_key()}", make)

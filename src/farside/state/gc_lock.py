@@ -161,6 +161,6 @@ def is_being_submitted(home: Home, job: str) -> bool:
 
 
 def running_from(home: Home, kind: str, root: str) -> contextlib.AbstractContextManager[object]:
-    """For a process that may outlast all jobs, and whose farside may be one of the home's kits."""
+    """Keep `gc` from the runtime bundle of a process that may outlast all jobs."""
     folder, name = os.path.split(root)
     return holds_of(home).marked(kind, name if folder == f"{home.path}/kits" else "")

@@ -15,7 +15,7 @@ from farside.state.job_folder import COLLECTION, JobFolder
 
 # A Linux home may be shared by many hosts. A Mac's is not, and its name changes with the network.
 HOST = os.uname().nodename if sys.platform == "linux" else "localhost"
-BOARD = "/tmp/farside-claims"  # See claims.py.
+CLAIMS_FOLDER = "/tmp/farside-claims"  # See claims.py.
 
 
 def _scope() -> str:
@@ -95,11 +95,11 @@ class Home:
     def log(self) -> str:
         return f"{self.host}/agent.log"
 
-    def ticket(self, job: str) -> str:
+    def queue_entry(self, job: str) -> str:
         return f"{self.queue}/{job}"
 
     def queued(self) -> list[str]:
-        """The jobs that have a ticket: all that are not finished."""
+        """The jobs that have a queue entry: all that are not finished."""
         names = os.listdir(self.queue) if os.path.isdir(self.queue) else []
         return [name for name in names if not name.startswith(".")]
 

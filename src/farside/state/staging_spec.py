@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from farside.model.environment import Index, name_of
-from farside.model.stored import from_fields
+from farside.model.stored import from_fields, to_fields
 from farside.state.files import read_bytes
 
 LEFT_OUT = "left-out.txt"  # In an environment: a line for the packages that it could not have.
@@ -28,20 +28,22 @@ class Engine(NamedTuple):
 
 
 class Staging(NamedTuple):
-    """The order, from a job's ticket. Jobs with the same `key` share the outcome."""
+    """The order, from a job's queue entry. Jobs with the same `key` share the outcome."""
 
     key: str
     helper: str  # A Python with farside's own dependencies, to do the work.
     engine: Engine | None = None
     python: str | None = None  # To run the job, or to build on. None is the image's.
     version: str | None = None  # Or else the version of a Python to find or fetch.
-    kit: str | None = None  # Folder of farside and cloudpickle, for any Python but the submitter's.
+    runtime_bundle: str | None = (
+        None  # Folder of farside and cloudpickle, for any Python but the submitter's.
+    )
     indexes: Index = ()
     uv: str | None = None  # Set where the helper has none.
     sent: Mapping[str, str] = {}  # Blobs that list the files of inputs, by name.
 
     def to_json(self) -> dict[str, Any]:
-        return {**self._asdict(), "engine": self.engine and self.engine._asdict()}
+        return {**to_fields(self), "engine": self.engine and self.engine._asdict()}
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Staging:

@@ -132,7 +132,7 @@ class Driver:
         """None if the budget does not allow another trial now."""
         if not self._search.budget:
             return self._factory.place(None, earlier)
-        for budget in self._search.allowances(self._runs):
+        for budget in self._search.all_rlimits(self._runs):
             with contextlib.suppress(Unsatisfiable):  # It is too little to start a machine.
                 return self._factory.place(budget, earlier)
         return None

@@ -104,5 +104,5 @@ class InCluster(Far):
         for secret in (run.placed or {}).get("secrets", ()):  # Each has its own copy of the code.
             self._api.delete(f"secrets/{secret}")
 
-    def supplies(self) -> SetupResources:
+    def setup_resources(self) -> SetupResources:
         return SetupResources(indexes=own_order().indexes)

@@ -7,12 +7,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from farside.backends.api import Backend, SetupResources
-from farside.backends.host.shared_server import Server
+from farside.backends.host.shared_server import ServerBackend
 from farside.client.placement import Placement
 from farside.client.targets import Target
 from farside.model.errors import SpecError
 from farside.model.spec import Options
-from farside.node.agent.queue_entry import Ticket
+from farside.node.agent.queue_entry import QueueEntry
 from farside.state.home import Home
 from farside.tuning.driver_site import Far
 
@@ -23,16 +23,18 @@ class OnServer(Far):
     def __init__(self, target: Target) -> None:
         del os.environ["FARSIDE_SCOPE"]
         super().__init__(target)
-        self._ticket = Ticket.read(self.home.ticket(self.id))
-        environment = self._ticket.surroundings.environment
+        self._queue_entry = QueueEntry.read(self.home.queue_entry(self.id))
+        environment = self._queue_entry.submit_context.environment
 
-        class ThisServer(Server):
+        class ThisServer(ServerBackend):
             def _environment(self) -> Mapping[str, str]:
                 return environment  # The login's, in which no GPU is hidden.
 
         class Here(Target):
             def backend(self, home: Home) -> Backend:
-                own = {n: value for n, value in self.settings.items() if n in Server.SETTINGS}
+                own = {
+                    n: value for n, value in self.settings.items() if n in ServerBackend.SETTINGS
+                }
                 return ThisServer(home, self.url, own)
 
         self.target = Here(target.name, "docker", settings=target.settings)
@@ -47,10 +49,10 @@ class OnServer(Far):
 
     def place(self, options: Options) -> Placement:
         at = super().place(options)
-        at.environment = dict(self._ticket.surroundings.environment)
+        at.environment = dict(self._queue_entry.submit_context.environment)
         return at
 
-    def supplies(self) -> SetupResources:
-        staging = self._ticket.staging
+    def setup_resources(self) -> SetupResources:
+        staging = self._queue_entry.staging
         assert staging is not None
-        return SetupResources(staging.kit, staging.indexes, staging.uv, staging.sent)
+        return SetupResources(staging.runtime_bundle, staging.indexes, staging.uv, staging.sent)

@@ -50,7 +50,7 @@ class DriverSite:
     def place(self, options: Options) -> Placement:
         return Placement(options, self.home, target=self.target)
 
-    def supplies(self) -> SetupResources | None:
+    def setup_resources(self) -> SetupResources | None:
         """What the driver was sent for set-up, if it cannot find that as a client does."""
         return None
 

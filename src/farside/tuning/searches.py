@@ -112,7 +112,7 @@ class Search:
             return None
         return f"{failed} of {len(ended)}" if failed / len(ended) > self.max_failures else None
 
-    def allowances(self, runs: Sequence[Run]) -> list[float]:
+    def all_rlimits(self, runs: Sequence[Run]) -> list[float]:
         """Budgets for the next trial, with which all together cannot pass the sweep's: its share
         of what is left, and all of that. None, if it would not pay for the dearest trial so far."""
         live = [run for run in runs if not run.status]

@@ -28,15 +28,15 @@ from farside.tuning.trial_template import TrialTemplate, draft_of
 
 
 class _FromDriver(Submission):
-    def __init__(self, placement: Placement, supplies: SetupResources | None) -> None:
+    def __init__(self, placement: Placement, setup_resources: SetupResources | None) -> None:
         super().__init__(placement)
-        self._given = supplies
+        self._given = setup_resources
 
     def _watch(self, jobs: Sequence[Record]) -> None:
         """The driver looks after them. A watcher that it started would end with it."""
 
-    def _supplies(self, job: Record, relay: Relay) -> SetupResources:
-        return self._given or super()._supplies(job, relay)
+    def _setup_resources(self, job: Record, relay: Relay) -> SetupResources:
+        return self._given or super()._setup_resources(job, relay)
 
     def _withdraw(self, handles: list[Handle], sent: int, remove: Callable[[str], None]) -> None:
         """A submit that was cut off is repeated, so it must not be cancelled meanwhile."""
@@ -89,6 +89,8 @@ class TrialFactory:
         with submitting(self._post.home):
             for data in self._blobs:  # No sooner, since `gc` keeps only those that a job has.
                 blobs.put(self._post.home, data)
-            (handle,) = _FromDriver(at, self._post.supplies()).start([(record, files, links)])
+            (handle,) = _FromDriver(at, self._post.setup_resources()).start(
+                [(record, files, links)]
+            )
         self._blobs = ()
         return handle

@@ -15,15 +15,15 @@ from functools import cached_property
 from farside.backends.api import Waiting
 from farside.backends.cloud.launch_request import BOOT, LaunchRecord, first_that_can_be, slots
 from farside.backends.cloud.node.boot import FAILED
-from farside.backends.cloud.node.bucket_queue import Heartbeat, Queue, WorkItem
-from farside.backends.cloud.node.worker import LEAST_BILLED, Rental
+from farside.backends.cloud.node.bucket_queue import BucketQueue, Heartbeat, WorkItem
+from farside.backends.cloud.node.worker import LEAST_BILLED, Lease
 from farside.backends.cloud.providers.base import Instance, Order
 from farside.backends.cloud.settings import CloudSettings
 from farside.catalog.choice import Fit
 from farside.model import clock, endings
 from farside.model.errors import Shortage, Unreachable
 from farside.model.status import Status
-from farside.model.stored import from_fields, from_values
+from farside.model.stored import from_fields, from_values, to_fields
 from farside.model.units import format_duration
 from farside.state.build_once import alone_at
 from farside.state.files import discard, recall, write_json
@@ -47,15 +47,13 @@ def is_gone(machine: Instance | None) -> bool:
 
 def _as_ordered(launch: LaunchRecord) -> Instance:
     order = launch.order
-    return Instance(
-        order.name, order.zone, order.type, "starting", order.labels, launch.rental.born
-    )
+    return Instance(order.name, order.zone, order.type, "starting", order.labels, launch.lease.born)
 
 
-class Fleet:
+class Autoscaler:
     """For one look."""
 
-    def __init__(self, terms: CloudSettings, queue: Queue) -> None:
+    def __init__(self, terms: CloudSettings, queue: BucketQueue) -> None:
         self._terms, self._provider, self._queue = terms, terms.provider, queue
         self._folder = f"{terms.home.path}/machines/{queue.name}"
         self._began = time.monotonic()
@@ -81,14 +79,14 @@ class Fleet:
         return self._listed(name, self._began - _LISTING) or self._listed(name, self._began)
 
     def _may_be_unlisted(self, launch: LaunchRecord) -> bool:
-        return launch.accepted and 0 <= time.time() - launch.rental.born < self._provider.lists_late
+        return launch.accepted and 0 <= time.time() - launch.lease.born < self._provider.lists_late
 
     def machine(self, launch: LaunchRecord) -> Instance | None:
         seen = self._seen(launch.order.name)
         return _as_ordered(launch) if not seen and self._may_be_unlisted(launch) else seen
 
     def _write(self, launch: LaunchRecord) -> LaunchRecord:
-        write_json(f"{self._folder}/{launch.order.name}.json", launch._asdict())
+        write_json(f"{self._folder}/{launch.order.name}.json", to_fields(launch))
         return launch
 
     def _forget(self, launch: LaunchRecord) -> None:
@@ -98,8 +96,8 @@ class Fleet:
         for path in sorted(glob.glob(f"{glob.escape(self._folder)}/*.json")):
             if data := recall(path):  # The machine of a damaged entry still ends by itself.
                 order = from_values(Order, data["order"])
-                rental = from_values(Rental, data["rental"])
-                yield from_fields(LaunchRecord, {**data, "order": order, "rental": rental})
+                lease = from_values(Lease, data["rental"])
+                yield from_fields(LaunchRecord, {**data, "order": order, "rental": lease})
 
     @cached_property
     def launches(self) -> list[LaunchRecord]:
@@ -110,7 +108,7 @@ class Fleet:
     def _review(self, launch: LaunchRecord) -> LaunchRecord | None:
         age, name = clock.since(launch.ordered), launch.order.name
         # Until then a job may ask after it.
-        if launch.gone and age > launch.rental.lifetime + 86400:
+        if launch.gone and age > launch.lease.lifetime + 86400:
             self._forget(launch)
             return None
         if launch.gone:
@@ -135,7 +133,7 @@ class Fleet:
         self, launch: LaunchRecord, machine: Instance | None, heartbeat: Heartbeat | None, said: str
     ) -> LaunchRecord:
         """With the cost of a machine that ran no job, and what went wrong."""
-        least = LEAST_BILLED * launch.rental.price / 3600
+        least = LEAST_BILLED * launch.lease.price / 3600
         launch = launch._replace(wasted=max(least, heartbeat.cost if heartbeat else 0))
         if (heartbeat and heartbeat.ended == "preempted") or self.was_preempted(launch, machine):
             return launch
@@ -184,7 +182,7 @@ class Fleet:
         """For how many such jobs a machine has room now, or will once it has started."""
         heartbeat, fit = self._word(launch), self._fit(launch, work_item)
         unwilling = heartbeat.leaving or work_item.name in heartbeat.refused
-        if not fit or unwilling or not launch.rental.can_see_through(work_item):
+        if not fit or unwilling or not launch.lease.can_see_through(work_item):
             return 0
         home = self._terms.home
         busy = sum(not os.path.exists(home.job(job) / FETCHED) for job in heartbeat.costs)
@@ -197,14 +195,14 @@ class Fleet:
         # A retry may need more.
         if launch.entry != work_item.entry and not self._fit(launch, work_item):
             return None
-        alike = f"{launch.rental.job}-1" if work_item.attempt == 1 else work_item.name
+        alike = f"{launch.lease.job}-1" if work_item.attempt == 1 else work_item.name
         return refused.get(work_item.name) or refused.get(alike)
 
     def _hopeless(self, work_item: WorkItem) -> Status | None:
         """One machine that cannot start, or cannot run a job, speaks for the whole of a `map`."""
         for launch in (launch for launch in self.launches if launch.batch == work_item.batch):
             order = launch.order
-            is_later = launch.rental.born > work_item.record["submitted"]
+            is_later = launch.lease.born > work_item.record["submitted"]
             # A retry of a failed set-up deserves a machine of its own.
             is_for_its_attempt = work_item.attempt == 1 or launch.entry.endswith(
                 f"-{work_item.attempt}"
@@ -220,16 +218,16 @@ class Fleet:
         ]
         if len(idled) < _MOST_IDLED:
             return None
-        last = max(idled, key=lambda launch: launch.rental.born).idled
+        last = max(idled, key=lambda launch: launch.lease.born).idled
         return endings.not_set_up(f"{len(idled)} machines started and did not take it: {last}")
 
     def _suitable(self, work_item: WorkItem, places: Mapping[str, int]) -> Iterator[LaunchRecord]:
         """The machines that an attempt can count on, its own first."""
         live = [launch for launch in self.launches if not launch.gone]
-        for launch in (launch for launch in live if launch.rental.job == work_item.job):
+        for launch in (launch for launch in live if launch.lease.job == work_item.job):
             heartbeat = self._word(launch)
             if (
-                launch.rental.is_for(work_item, heartbeat.served)
+                launch.lease.is_for(work_item, heartbeat.served)
                 and work_item.name not in heartbeat.refused
             ):
                 yield launch

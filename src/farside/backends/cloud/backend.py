@@ -26,19 +26,19 @@ from farside.backends.cloud.settings import CloudSettings
 from farside.backends.cloud.user_data import has_login, public
 from farside.backends.host.agent_backend import GRACE, check_gpu_options
 from farside.backends.host.local import refuse_containers_options
-from farside.backends.rpc.client import zipped_kit
+from farside.backends.rpc.client import zipped_runtime_bundle
 from farside.backends.sync.node.artifacts import ArtifactUploader, artifacts_of, checked, holds_in
 from farside.backends.sync.replica import Replica
 from farside.backends.sync.sources import StoreSource
 from farside.model.errors import Error, SpecError, TargetError, Unreachable, Unsatisfiable
 from farside.model.record import Destination, Record
 from farside.model.spec import JobSpec
-from farside.node.runner.launch import Surroundings, outer_environment
+from farside.node.runner.launch import SubmitContext, outer_environment
 from farside.node.staging.uv import usual_index
 from farside.node.workdir.manifest import Manifest
 from farside.node.workdir.stream import FilePart, FileRequest
 from farside.pack.indexes import user_indexes
-from farside.pack.runtime_bundle import kit_key
+from farside.pack.runtime_bundle import runtime_bundle_key
 from farside.state.bucket import bucket_at, located
 from farside.state.build_once import key_of
 from farside.state.files import append, discard, read_bytes, write_whole
@@ -72,8 +72,8 @@ class _Look(NamedTuple):
     next: float  # When another look is due.
 
 
-class Cloud:
-    tended = rents = True
+class CloudBackend:
+    needs_watcher = rents = True
 
     def __init__(self, home: Home, url: str, settings: Mapping[str, object]) -> None:
         self._home, self.terms = home, CloudSettings(home, url, settings)
@@ -118,7 +118,7 @@ class Cloud:
             raise TargetError(f"{problem} `farside provision` creates a bucket.") from None
         # Unless it is named, a queue is for one kind of machine, with this very farside.
         machine = fit.name, spec.spot, spec.disk, bool(spec.image)
-        kind = key_of(self._home.name, terms.url, *machine, kit_key())
+        kind = key_of(self._home.name, terms.url, *machine, runtime_bundle_key())
         terms = terms.with_settings({"store": store, "queue": terms.settings.get("queue", kind)})
         notes = *terms.catalog.notes, *notes_on(spec, store)
         to = Destination(copied=True, bare=not spec.image, other_python=True, far=True)
@@ -143,43 +143,47 @@ class Cloud:
         notes = *offer.notes, f"The machine would be rented {launch.bound}."
         return Request(jobs, offer._replace(notes=notes), body, brief)
 
-    def start(self, request: Request, surroundings: Surroundings, supplies: SetupResources) -> None:
+    def start(
+        self, request: Request, submit_context: SubmitContext, setup_resources: SetupResources
+    ) -> None:
         terms = request.offer.detail
         with holds_in(terms.bucket).submitting():
-            self._ship(request, surroundings, supplies)
-        CloudReconciler(terms, self._look_at, supplies.say or str).submit(
+            self._ship(request, submit_context, setup_resources)
+        CloudReconciler(terms, self._look_at, setup_resources.say or str).submit(
             [job.id for job in request.jobs]
         )
 
-    def _ship(self, request: Request, surroundings: Surroundings, supplies: SetupResources) -> None:
-        terms, jobs, progress = request.offer.detail, request.jobs, supplies.progress or str
+    def _ship(
+        self, request: Request, submit_context: SubmitContext, setup_resources: SetupResources
+    ) -> None:
+        terms, jobs, progress = request.offer.detail, request.jobs, setup_resources.progress or str
         bucket, artifacts = terms.bucket, artifacts_of(self._home, jobs, progress)
-        if not bucket.read(kit := f"kits/{kit_key()}.zip", 0, 1):
-            bucket.put(kit, zipped_kit())
-        uploader, environment = ArtifactUploader(bucket, progress), surroundings.environment
-        crates = uploader.ship(checked(self._home, artifacts.shared))
+        if not bucket.read(runtime_bundle := f"kits/{runtime_bundle_key()}.zip", 0, 1):
+            bucket.put(runtime_bundle, zipped_runtime_bundle())
+        uploader, environment = ArtifactUploader(bucket, progress), submit_context.environment
+        stored_artifacts = uploader.ship(checked(self._home, artifacts.shared))
         plain = self._work_item(jobs[0], terms, environment)
         secrets = {name: environment[name] for name in jobs[0].spec.secrets}
         for job in jobs:
             work_item = plain._replace(
                 record=job.to_json(),
-                crates=[*crates, *uploader.ship_own(self._home, job)],
+                stored_artifacts=[*stored_artifacts, *uploader.ship_own(self._home, job)],
                 sent=artifacts.sent,
                 secret=plain.secret and job.id,
-                umask=surroundings.umask,
-                terminals=surroundings.terminals,
+                umask=submit_context.umask,
+                terminals=submit_context.terminals,
             )
-            uploader.kept_for(job.id, work_item.crates, kit)
+            uploader.kept_for(job.id, work_item.stored_artifacts, runtime_bundle)
             self._home.mark_remote(job.id)
             write_whole(self._home.job(job.id) / DRAFT, [work_item.to_bytes()])
             if work_item.secret:
                 indexes = [*usual_index(), *user_indexes(environment)]
-                hidden = [secrets, indexes, *filter(None, [surroundings.recipients])]
+                hidden = [secrets, indexes, *filter(None, [submit_context.recipients])]
                 terms.provider.put_secret(work_item.secret, json.dumps(hidden))
 
     def _look_at(self, job: str) -> None:
         """One that another is to follow, and that may be in another queue."""
-        Cloud(self._home, self._home.job(job).record().url, {}).observe([job])
+        CloudBackend(self._home, self._home.job(job).record().url, {}).observe([job])
 
     def _replica(self, job: str) -> Replica:
         return Replica(self._home, job, StoreSource(lambda: self.terms.bucket, job))
@@ -215,11 +219,11 @@ class Cloud:
     def fetch(self, job: str, requests: Sequence[FileRequest]) -> Iterator[FilePart]:
         return self._replica(job).fetch(requests)
 
-    def visit(self, job: str, command: object, *, terminal: bool = False) -> NoReturn:
+    def exec_command(self, job: str, command: object, *, terminal: bool = False) -> NoReturn:
         raise TargetError("farside opens no port on a rented machine, so it cannot be entered.")
 
     def tunnel(self, job: str, port: int) -> NoReturn:
-        self.visit(job, ())
+        self.exec_command(job, ())
 
     def stop(self, jobs: Sequence[str]) -> None:
         for job in jobs:
@@ -249,9 +253,9 @@ class Cloud:
         from farside.backends.host.garbage import in_store
 
         url = located(self.terms.store_url)
-        return in_store(bucket_at(url), url.partition("?")[0], kit_key(), without)
+        return in_store(bucket_at(url), url.partition("?")[0], runtime_bundle_key(), without)
 
-    def rentals(self, say: Callable[[str], object]) -> Iterator[Garbage]:
+    def billed_resources(self, say: Callable[[str], object]) -> Iterator[Garbage]:
         from farside.backends.cloud.garbage import labelled
 
         return labelled(self.terms, say)

@@ -10,7 +10,7 @@ from typing import TypeVar
 
 from farside.backends.api import Garbage
 from farside.backends.cloud.launch_request import BOOT
-from farside.backends.cloud.node.bucket_queue import Queue
+from farside.backends.cloud.node.bucket_queue import BucketQueue
 from farside.backends.cloud.providers.base import Instance, Provider
 from farside.backends.cloud.settings import CloudSettings
 from farside.model.errors import TargetError
@@ -27,7 +27,7 @@ def _state(terms: CloudSettings, machine: Instance) -> tuple[str, bool | None]:
     if time.time() > float(machine.labels.get("deadline", "inf")) + BOOT:
         return "past its deadline", True
     try:
-        heartbeat = Queue(bucket_at(located(terms.store_url)), "").heartbeat(machine.name)
+        heartbeat = BucketQueue(bucket_at(located(terms.store_url)), "").heartbeat(machine.name)
     except TargetError:
         heartbeat = None
     if not heartbeat:  # It may also be a colleague's, with another bucket.

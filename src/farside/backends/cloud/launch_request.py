@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from farside.backends.cloud.node.bucket_queue import CLOSING, WorkItem
-from farside.backends.cloud.node.worker import Rental
+from farside.backends.cloud.node.worker import Lease
 from farside.backends.cloud.providers.base import Order
 from farside.backends.cloud.settings import CloudSettings
 from farside.backends.cloud.user_data import boot_script, public
@@ -17,7 +17,7 @@ from farside.model import clock
 from farside.model.errors import Shortage, Unsatisfiable
 from farside.model.spec import JobSpec
 from farside.model.units import GIB, count_of, format_cost, format_duration
-from farside.pack.runtime_bundle import kit_key
+from farside.pack.runtime_bundle import runtime_bundle_key
 from farside.state.job_index import new_id
 
 T = TypeVar("T")
@@ -35,7 +35,7 @@ class LaunchRecord(NamedTuple):
     """An entry of the ledger."""
 
     order: Order
-    rental: Rental  # Its `born` is when it was ordered, by this machine's clock.
+    lease: Lease  # Its `born` is when it was ordered, by this machine's clock.
     entry: str  # Of the attempt that it was rented for.
     batch: str  # The job's group, or else the job.
     slots: int
@@ -48,13 +48,13 @@ class LaunchRecord(NamedTuple):
     wasted: float = 0  # What it cost, if it ran none.
 
     def __str__(self) -> str:
-        order, price = self.order, format_cost(self.rental.price)
+        order, price = self.order, format_cost(self.lease.price)
         return f"{order.type}{' (spot)' * order.spot} in {order.zone} at {price} an hour"
 
     @property
     def bound(self) -> str:
-        seconds = self.rental.lifetime
-        cost = format_cost(seconds * self.rental.price / 3600)
+        seconds = self.lease.lifetime
+        cost = format_cost(seconds * self.lease.price / 3600)
         return f"for at most {format_duration(seconds)} and {cost}, with its disk on top"
 
 
@@ -101,28 +101,26 @@ def _launch(
     )
     seconds = lifetime(work_item, fit.price, jobs, min(room, parallel))
     disk = spec.disk or _DISK
-    rental = Rental(
-        fit.price, fit.spot, seconds, disk, work_item.job, work_item.attempt, time.time()
-    )
+    lease = Lease(fit.price, fit.spot, seconds, disk, work_item.job, work_item.attempt, time.time())
     facts = {
         "name": name,
         "cloud": terms.cloud,
         "machine": provider.facts,
         "store": terms.store_url,
         "login": provider.login_for(terms.store_url),
-        "kit": f"kits/{kit_key()}.zip",
+        "kit": f"kits/{runtime_bundle_key()}.zip",
         "queue": queue,
-        "rental": rental,
+        "rental": lease,
         "indexes": public(work_item.indexes),
     }
     setup, power_off = terms.settings.get("setup", ""), None if provider.keeps_deadline else seconds
     script = boot_script(
         facts, setup, power_off=power_off, docker=bool(spec.image), detach=provider.has_cloud_init
     )
-    labels = {"farside": "worker", "queue": queue, "deadline": f"{rental.born + seconds:.0f}"}
+    labels = {"farside": "worker", "queue": queue, "deadline": f"{lease.born + seconds:.0f}"}
     machine = fit.name, fit.region, zone, fit.arch, fit.gpus, fit.attached, fit.spot
     order = Order(name, *machine, disk, seconds, script, labels)
-    return LaunchRecord(order, rental, work_item.entry, work_item.batch, room, clock.moment())
+    return LaunchRecord(order, lease, work_item.entry, work_item.batch, room, clock.moment())
 
 
 def first_that_can_be(

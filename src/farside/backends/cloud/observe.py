@@ -11,14 +11,14 @@ from collections.abc import Callable
 from functools import cached_property
 
 from farside.backends.api import Absent, Active, Presence, Waiting
-from farside.backends.cloud.autoscaler import Fleet, is_gone, last_lines
+from farside.backends.cloud.autoscaler import Autoscaler, is_gone, last_lines
 from farside.backends.cloud.node.bucket_queue import (
     CLOSING,
     LEASE,
     MOST_MEMORY,
     WITHDRAWN,
+    BucketQueue,
     Heartbeat,
-    Queue,
     WorkItem,
 )
 from farside.backends.cloud.settings import CloudSettings
@@ -47,8 +47,8 @@ class CloudReconciler:
         say: Callable[[str], object] | None = None,
     ) -> None:
         self._terms, self._home, self._say = terms, terms.home, say
-        self._queue = Queue(terms.bucket, terms.settings["queue"])
-        self._fleet = Fleet(terms, self._queue)
+        self._queue = BucketQueue(terms.bucket, terms.settings["queue"])
+        self._fleet = Autoscaler(terms, self._queue)
         self._holding = DependencyGate(terms.home, look_at)
 
     @cached_property
@@ -212,7 +212,7 @@ class CloudReconciler:
             return endings.lost(f"Its worker left without storing its ending: {said}.")
         if (
             launch
-            and heartbeat.cost * 3600 > (launch.rental.lifetime - CLOSING) * launch.rental.price
+            and heartbeat.cost * 3600 > (launch.lease.lifetime - CLOSING) * launch.lease.price
         ):
             return endings.out_of_budget(work_item.spec.budget)
         if gone:

@@ -1,4 +1,4 @@
-"""What backends do alike whose jobs are tickets to an agent on the machine where they run."""
+"""What backends do alike whose jobs are queue entries to an agent on the machine where they run."""
 
 from __future__ import annotations
 
@@ -25,8 +25,8 @@ from farside.model.units import format_size, parse_duration
 from farside.node.agent import agent_client
 from farside.node.agent.allocation import Pool
 from farside.node.agent.outbox import Outbox, PendingNotification
-from farside.node.agent.queue_entry import Ticket
-from farside.node.runner.launch import Surroundings
+from farside.node.agent.queue_entry import QueueEntry
+from farside.node.runner.launch import SubmitContext
 from farside.state.files import discard, write_json
 from farside.state.home import Home
 from farside.state.staging_spec import Engine, Staging
@@ -96,13 +96,13 @@ def check_gpu_options(spec: JobSpec) -> None:
         raise SpecError("gpu_share: say how much of a card the job needs, with `gpu_memory`.")
 
 
-class Queued(JobFolders):
+class AgentBackend(JobFolders):
     SETTINGS: ClassVar[Parsers] = {
         "grace": lambda value: parse_duration(value, zero=True),
         "python": text,
     }
     queue = "this machine"
-    far = False  # Whether it runs from a kit, for a submitter that is somewhere else.
+    far = False  # Whether it runs from a runtime bundle, for a submitter that is somewhere else.
 
     def __init__(self, home: Home, url: str, settings: Mapping[str, object]) -> None:
         if "://" in url:
@@ -112,7 +112,11 @@ class Queued(JobFolders):
         self._settings = parse_settings(f"A {url} target", self.SETTINGS, settings)
 
     def _staging(
-        self, job: Record, supplies: SetupResources, engine: Engine | None = None, *facts: object
+        self,
+        job: Record,
+        setup_resources: SetupResources,
+        engine: Engine | None = None,
+        *facts: object,
     ) -> Staging | None:
         """`facts` are whatever else the outcome depends on."""
         python, code, inputs = self._settings.get("python"), job.code, job.spec.inputs
@@ -125,20 +129,34 @@ class Queued(JobFolders):
         version = None if python or engine or not code.copied else code.version
         # Each submit looks afresh at the sources that may have changed.
         fetched = any(map(is_remote, inputs.values())) and (job.group or job.id)
-        facts += python, version, code.environment, bool(job.call), inputs, fetched, supplies.sent
+        facts += (
+            python,
+            version,
+            code.environment,
+            bool(job.call),
+            inputs,
+            fetched,
+            setup_resources.sent,
+        )
         facts += (self._home.last_collection(),)  # The agent remembers outcomes by their keys.
-        kit = supplies.kit if python or code.copied else None
-        given = supplies.indexes, supplies.uv, supplies.sent
+        runtime_bundle = setup_resources.runtime_bundle if python or code.copied else None
+        given = setup_resources.indexes, setup_resources.uv, setup_resources.sent
         return Staging(
-            key_of(*facts, supplies.indexes), sys.executable, engine, python, version, kit, *given
+            key_of(*facts, setup_resources.indexes),
+            sys.executable,
+            engine,
+            python,
+            version,
+            runtime_bundle,
+            *given,
         )
 
     def _enqueue(
         self,
         jobs: Iterable[tuple[Record, Staging | None]],
         pool: Pool,
-        surroundings: Surroundings,
-        supplies: SetupResources,
+        submit_context: SubmitContext,
+        setup_resources: SetupResources,
         request: dict[str, Any] | None = None,
     ) -> None:
         self._home.make(self._home.queue)
@@ -148,22 +166,28 @@ class Queued(JobFolders):
             [],
         )
         for job, staging in jobs:
-            arrived, around = time.time_ns(), surroundings._replace(recipients=None)
-            if (to := surroundings.recipients) and not (around.muster and around.muster.node):
-                letter = PendingNotification(to, supplies.indexes, supplies.uv, around.environment)
-                Outbox.of_agent(self._home).put(job.id, letter)
-            if muster := around.muster:  # Every host then has such jobs in the same order.
+            arrived, around = time.time_ns(), submit_context._replace(recipients=None)
+            if (to := submit_context.recipients) and not (
+                around.rendezvous and around.rendezvous.node
+            ):
+                notification = PendingNotification(
+                    to, setup_resources.indexes, setup_resources.uv, around.environment
+                )
+                Outbox.of_agent(self._home).put(job.id, notification)
+            if rendezvous := around.rendezvous:  # Every host then has such jobs in the same order.
                 arrived = int(job.submitted * 1e9)
-                around = around._replace(muster=muster._replace(job=job.id.partition(".")[0]))
-            ticket = Ticket(arrived, pool, around, grace, parent, staging, request)
-            write_json(self._home.ticket(job.id), ticket.to_json())
+                around = around._replace(
+                    rendezvous=rendezvous._replace(job=job.id.partition(".")[0])
+                )
+            queue_entry = QueueEntry(arrived, pool, around, grace, parent, staging, request)
+            write_json(self._home.queue_entry(job.id), queue_entry.to_json())
             ids.append(job.id)
         # An agent makes way for ours if its farside is older, or if `nice` or `ulimit` left it with
         # less than the job is due. One of 0.1.0 does so for a `kit` path that changed lately.
         due = {
             "version": agent_client.VERSION,
             "installed": agent_client.INSTALLED,
-            "allowance": surroundings.allowance,
+            "allowance": submit_context.rlimits,
             "kit": self._home.queue,
         }
         if agent_client.ask(self._home, "start", jobs=ids, successor=None if parent else due).get(
@@ -175,8 +199,8 @@ class Queued(JobFolders):
             )
 
     def observe(self, jobs: Sequence[str], *, waiting: bool = False) -> list[Presence]:
-        # A finished job has no ticket, so looking at old jobs starts no agent.
-        live = [job for job in jobs if os.path.exists(self._home.ticket(job))]
+        # A finished job has no queue entry, so looking at old jobs starts no agent.
+        live = [job for job in jobs if os.path.exists(self._home.queue_entry(job))]
         who = {"asker": agent_client.enclosing_job(self._home), "waiting": waiting}
         said = (
             dict(zip(live, agent_client.ask(self._home, "observe", jobs=live, **who)))
@@ -208,7 +232,7 @@ class Queued(JobFolders):
 
     def _granted(self, job: str) -> dict[str, Any]:
         granted = self._home.job(job).progress().granted
-        if not granted or not os.path.exists(self._home.ticket(job)):
+        if not granted or not os.path.exists(self._home.queue_entry(job)):
             raise TargetError(f"Job {job} is not running on this host.")
         return granted
 
@@ -220,7 +244,7 @@ class Queued(JobFolders):
                     f"Job {job} belongs to the host {host}; cancel it there. "
                     f"If that host is gone, `farside rm --force {job}` forgets the job."
                 )
-        live = [job for job in jobs if os.path.exists(self._home.ticket(job))]
+        live = [job for job in jobs if os.path.exists(self._home.queue_entry(job))]
         for job in live:
             self._home.job(job).cancel()
         if live:

@@ -7,7 +7,7 @@ import shlex
 from collections.abc import Mapping, Sequence
 
 from farside.backends.api import HealthReport, Offer, Request, SetupResources
-from farside.backends.host.local import Local
+from farside.backends.host.local import LocalBackend
 from farside.backends.host.mounts import check_mounts
 from farside.backends.settings import parse_settings
 from farside.model.errors import TargetError
@@ -33,8 +33,8 @@ def _arguments(value: object) -> list[str]:
 _OWN_SETTINGS = {"network": text, "arguments": _arguments}
 
 
-class Docker(Local):
-    SETTINGS = {**Local.SETTINGS, **_OWN_SETTINGS}
+class DockerBackend(LocalBackend):
+    SETTINGS = {**LocalBackend.SETTINGS, **_OWN_SETTINGS}
     shares_settings = "local", ("cpus", "memory", "grace")
 
     def _engine(self, spec: JobSpec) -> Engine | None:
@@ -81,11 +81,13 @@ class Docker(Local):
             body={**request.body, "run": words}, text=f"{shlex.join(words[:-1])} … {engine.image}"
         )
 
-    def _staging_of(self, job: Record, offer: Offer, supplies: SetupResources) -> Staging | None:
+    def _staging_of(
+        self, job: Record, offer: Offer, setup_resources: SetupResources
+    ) -> Staging | None:
         if not (engine := self._engine(job.spec)):
-            return self._staging(job, supplies)
+            return self._staging(job, setup_resources)
         # An image that is yet to be pulled or built is looked up afresh by the next submit.
         image = offer.detail[1] or job.group or job.id
         return self._staging(
-            job, supplies, engine, image, docker_cli.daemon_name(engine, self._environment())
+            job, setup_resources, engine, image, docker_cli.daemon_name(engine, self._environment())
         )

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 from farside.backends.api import Garbage
 from farside.backends.sync.node.artifacts import NEEDS, holds_in
 from farside.model.errors import TargetError
-from farside.node.garbage import Survey, tickets_in
+from farside.node.garbage import Survey, queue_entries_in
 from farside.node.isolation import docker_cli
 from farside.state.home import Home
 from farside.state.staging_spec import Engine
@@ -58,7 +58,9 @@ def in_home(
     return list(_heaps(place, found, collect))
 
 
-def in_store(store: Store, place: str, kit: str, without: Collection[str]) -> list[Garbage]:
+def in_store(
+    store: Store, place: str, runtime_bundle: str, without: Collection[str]
+) -> list[Garbage]:
     """It may be shared, so the store itself says what is needed: each job there has a list."""
 
     @cache
@@ -72,7 +74,7 @@ def in_store(store: Store, place: str, kit: str, without: Collection[str]) -> li
         there = {f"{top}/{n}": s for top in ("blobs", "kits") for n, s in store.sizes(top).items()}
         lists = (name for name in store.sizes("jobs") if name.partition("/")[2] == NEEDS)
         used = {key for n in lists if n.partition("/")[0] not in without for key in needs(n)}
-        used.add(f"kits/{kit}.zip")
+        used.add(f"kits/{runtime_bundle}.zip")
         return {n: size for n, size in there.items() if re.fullmatch(_SHARED, n) and n not in used}
 
     def collect(agreed: list[str]) -> Collection[str]:
@@ -103,7 +105,9 @@ def stray_containers(home: Home) -> list[tuple[str, str]]:
             reply = docker_cli.ask(Engine(program, ""), "ps", "--all", label, "--format={{.Names}}")
         except TargetError:  # With no daemon, nothing is running.
             continue
-        unended = tickets_in(home)  # Only now, since a container is made after its ticket.
+        unended = queue_entries_in(
+            home
+        )  # Only now, since a container is made after its queue entry.
         for name in reply.stdout.split():
             job = re.fullmatch(r"farside-([\w.]+)-\d+", name)
             if job and job[1] not in unended:

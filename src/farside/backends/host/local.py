@@ -9,20 +9,21 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from farside.backends.api import ExecCommand, Machine, Offer, Request, SetupResources
-from farside.backends.host.agent_backend import GRACE, Queued, check_options
+from farside.backends.host.agent_backend import GRACE, AgentBackend, check_options
 from farside.model.errors import TargetError, Unsatisfiable
 from farside.model.record import Destination, Record
 from farside.model.resources import GPU_VARIABLES
 from farside.model.spec import JobSpec
+from farside.model.stored import to_fields
 from farside.model.units import count_of, format_size, parse_cpus, parse_size
 from farside.node import machine
 from farside.node.agent import agent_client
 from farside.node.agent.allocation import Need, Pool, shortages
-from farside.node.agent.forkserver_key import BARE_PYTHON, recipe
-from farside.node.agent.queue_entry import Ticket
+from farside.node.agent.forkserver_key import BARE_PYTHON, forkserver_key
+from farside.node.agent.queue_entry import QueueEntry
 from farside.node.gpus import find_gpus, with_memory
-from farside.node.runner.launch import Surroundings, outer_environment, python_command
-from farside.state.home import BOARD, HOST
+from farside.node.runner.launch import SubmitContext, outer_environment, python_command
+from farside.state.home import CLAIMS_FOLDER, HOST
 from farside.state.staging_spec import Staging
 
 if TYPE_CHECKING:
@@ -50,8 +51,8 @@ def _check_together(spec: JobSpec) -> None:
         )
 
 
-class Local(Queued):
-    SETTINGS = {**Queued.SETTINGS, "cpus": parse_cpus, "memory": parse_size}
+class LocalBackend(AgentBackend):
+    SETTINGS = {**AgentBackend.SETTINGS, "cpus": parse_cpus, "memory": parse_size}
 
     def _environment(self) -> Mapping[str, str]:
         """That of the machine's programs, and of its jobs."""
@@ -60,27 +61,29 @@ class Local(Queued):
     def _pool(self, with_gpus: bool, environment: Mapping[str, str] | None = None) -> Pool:
         environment = environment or self._environment()
         gpus = tuple(find_gpus(environment)) if with_gpus else ()
-        board: str | None = environment.get("FARSIDE_CLAIMS", BOARD)
+        claims_folder: str | None = environment.get("FARSIDE_CLAIMS", CLAIMS_FOLDER)
         # This process is confined; its child is not.
         if parent := agent_client.enclosing_job(self._home):
-            pool = Ticket.read(self._home.ticket(parent)).pool
+            pool = QueueEntry.read(self._home.queue_entry(parent)).pool
         else:
             cores = tuple(machine.usable_cores())
             pool = Pool(machine.usable_cpus(), machine.usable_memory(), cores, ())
             # Within another target's job, what is used here has been claimed already.
-            board = None if "FARSIDE_JOB_ID" in environment else board
-        if not (board and machine.LINUX and (gpus or self.far or os.path.isdir(board))):
-            board = None  # Nobody shares this machine.
-        if board:
-            from farside.node.agent.host_claims import make_board
+            claims_folder = None if "FARSIDE_JOB_ID" in environment else claims_folder
+        if not (
+            claims_folder and machine.LINUX and (gpus or self.far or os.path.isdir(claims_folder))
+        ):
+            claims_folder = None  # Nobody shares this machine.
+        if claims_folder:
+            from farside.node.agent.host_claims import make_claims_folder
 
-            make_board(board)
+            make_claims_folder(claims_folder)
         cpus, memory = (
             self._settings.get("cpus", pool.cpus),
             self._settings.get("memory", pool.memory),
         )
         spare = max(0, machine.all_cpus() - cpus), max(0, machine.all_memory() - memory)
-        return Pool(cpus, memory, pool.cores, gpus, board, self.far, spare)
+        return Pool(cpus, memory, pool.cores, gpus, claims_folder, self.far, spare)
 
     def _together(self, spec: JobSpec) -> int:
         """How many of a job's nodes this machine plays."""
@@ -135,19 +138,26 @@ class Local(Queued):
         ):
             with contextlib.suppress(OSError):
                 agent_client.start_agent(
-                    self._home, recipe(spec, python, environment, len(machine.usable_cores()))
+                    self._home,
+                    forkserver_key(spec, python, environment, len(machine.usable_cores())),
                 )
 
     def plan(self, jobs: Sequence[Record], offer: Offer) -> Request:
         body = {"queue": self._home.queue, "grace": self._settings.get("grace", GRACE)}
         return Request(jobs, offer, body)
 
-    def start(self, request: Request, surroundings: Surroundings, supplies: SetupResources) -> None:
-        jobs = ((job, self._staging_of(job, request.offer, supplies)) for job in request.jobs)
-        self._enqueue(jobs, request.offer.detail[0], surroundings, supplies)
+    def start(
+        self, request: Request, submit_context: SubmitContext, setup_resources: SetupResources
+    ) -> None:
+        jobs = (
+            (job, self._staging_of(job, request.offer, setup_resources)) for job in request.jobs
+        )
+        self._enqueue(jobs, request.offer.detail[0], submit_context, setup_resources)
 
-    def _staging_of(self, job: Record, offer: Offer, supplies: SetupResources) -> Staging | None:
-        return self._staging(job, supplies)
+    def _staging_of(
+        self, job: Record, offer: Offer, setup_resources: SetupResources
+    ) -> Staging | None:
+        return self._staging(job, setup_resources)
 
     def _isolation(self, job: str) -> Isolation:
         from farside.node.agent.runner_main import isolation_of, launch_of
@@ -155,9 +165,11 @@ class Local(Queued):
         grant = self._granted(job)
         return isolation_of(launch_of(self._home, job, grant), grant)
 
-    def visit(self, job: str, command: Sequence[str], *, terminal: bool) -> ExecCommand:
+    def exec_command(self, job: str, command: Sequence[str], *, terminal: bool) -> ExecCommand:
         isolation = self._isolation(job)
-        return ExecCommand(*isolation.visit(command, terminal=terminal), isolation.launch.workdir)
+        return ExecCommand(
+            *isolation.exec_command(command, terminal=terminal), isolation.launch.workdir
+        )
 
     def tunnel(self, job: str, port: int) -> Sequence[str]:
         address, port = self._isolation(job).address(port)
@@ -166,7 +178,7 @@ class Local(Queued):
     def _load(self, pool: Pool) -> dict[str, Any]:
         environment = dict(self._environment())
         return dict(
-            agent_client.ask(self._home, "load", pool=pool._asdict(), environment=environment)
+            agent_client.ask(self._home, "load", pool=to_fields(pool), environment=environment)
         )
 
     def machines(self) -> list[Machine]:

@@ -13,8 +13,8 @@ from collections.abc import Mapping
 from functools import cache
 
 from farside.model.errors import TargetError
-from farside.node.runner.launch import Surroundings
-from farside.node.runner.rlimits import own_allowance
+from farside.node.runner.launch import SubmitContext
+from farside.node.runner.rlimits import own_rlimits
 
 _OF_ONE_LOGIN = r"SSH_\w+|XDG_SESSION_\w+|_|SHLVL|(OLD)?PWD|REMOTEHOST"
 
@@ -38,7 +38,7 @@ def environment_after(setup: str) -> dict[str, str]:
     return {n: value for n, value in environment.items() if not re.fullmatch(_OF_ONE_LOGIN, n)}
 
 
-def from_here(given: Surroundings, environment: Mapping[str, str]) -> Surroundings:
+def from_here(given: SubmitContext, environment: Mapping[str, str]) -> SubmitContext:
     """`given` has no variables but the secrets."""
     merged = {**environment, **given.environment}
-    return given._replace(environment=merged, allowance=own_allowance())
+    return given._replace(environment=merged, rlimits=own_rlimits())

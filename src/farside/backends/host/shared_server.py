@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from farside.backends.api import Offer, Request, SetupResources, Waiting
-from farside.backends.host.docker import Docker
+from farside.backends.host.docker import DockerBackend
 from farside.backends.host.local import refuse_containers_options
 from farside.backends.host.login_env import environment_after, from_here
 from farside.backends.host.mounts import check_links
@@ -18,7 +18,7 @@ from farside.model.record import Destination, Record
 from farside.model.spec import JobSpec
 from farside.model.status import Status
 from farside.node.agent.allocation import Need, Pool
-from farside.node.runner.launch import Surroundings
+from farside.node.runner.launch import SubmitContext
 from farside.state.files import link_or_copy, write_json
 from farside.state.job_folder import ARGUMENTS, FUNCTION, RECORD
 from farside.state.staging_spec import Engine
@@ -28,8 +28,8 @@ def part_id(job: str, node: int) -> str:
     return f"{job}.{node}"
 
 
-class Server(Docker):
-    SETTINGS = {**Docker.SETTINGS, "setup": shell_lines}
+class ServerBackend(DockerBackend):
+    SETTINGS = {**DockerBackend.SETTINGS, "setup": shell_lines}
     far = True
 
     def _environment(self) -> Mapping[str, str]:
@@ -56,10 +56,12 @@ class Server(Docker):
         waiting = -1 if str(spec.resources) in load["kept"] else (load["waiting"] - room) / capacity
         return offer._replace(capacity=capacity, waiting=waiting)
 
-    def start(self, request: Request, surroundings: Surroundings, supplies: SetupResources) -> None:
-        if surroundings.muster and (node := surroundings.muster.node):
+    def start(
+        self, request: Request, submit_context: SubmitContext, setup_resources: SetupResources
+    ) -> None:
+        if submit_context.rendezvous and (node := submit_context.rendezvous.node):
             request = request._replace(jobs=[self._part_of(job, node) for job in request.jobs])
-        super().start(request, from_here(surroundings, self._environment()), supplies)
+        super().start(request, from_here(submit_context, self._environment()), setup_resources)
 
     def _part_of(self, job: Record, node: int) -> Record:
         """In a folder of its own, since hosts may share their homes. Node 0 does the waiting."""

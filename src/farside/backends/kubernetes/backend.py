@@ -46,7 +46,7 @@ from farside.backends.kubernetes.settings import (
     store_of,
 )
 from farside.backends.kubernetes.submit import KubernetesOffer, Submitter, shown
-from farside.backends.rpc.node.server import visit_program
+from farside.backends.rpc.node.server import exec_program
 from farside.backends.settings import parse_settings
 from farside.backends.sync.replica import Replica
 from farside.backends.sync.sources import RpcSource, StoreSource
@@ -54,10 +54,10 @@ from farside.model.errors import TargetError, Unsatisfiable
 from farside.model.record import Destination, Record
 from farside.model.spec import JobSpec, names_dockerfile
 from farside.model.units import format_size
-from farside.node.runner.launch import Surroundings, python_command
+from farside.node.runner.launch import SubmitContext, python_command
 from farside.node.workdir.manifest import Manifest
 from farside.node.workdir.stream import FilePart, FileRequest
-from farside.pack.runtime_bundle import kit_key
+from farside.pack.runtime_bundle import runtime_bundle_key
 from farside.state.bucket import bucket_at, located
 from farside.state.files import discard
 from farside.state.home import Home
@@ -82,8 +82,8 @@ def _helper_image(job: Record | None) -> str | None:
     return None if names_dockerfile(image or "") else image
 
 
-class Kubernetes:
-    tended = True
+class KubernetesBackend:
+    needs_watcher = True
     takes_registry = True
 
     def __init__(self, home: Home, url: str, settings: Mapping[str, object]) -> None:
@@ -156,7 +156,7 @@ class Kubernetes:
         if callable(edit := own.get("pod")):  # A job's record holds only its name.
             name = f"{edit.__module__}:{getattr(edit, '__qualname__', 'pod')}"
             options["kubernetes"] = {**spec.kubernetes, "pod": name}
-        pod = manifest.pod_of(replace(spec, **options), settings, found, kit_key())
+        pod = manifest.pod_of(replace(spec, **options), settings, found, runtime_bundle_key())
         store, way = None, dict[str, Any]()
         if connection := store_of(settings):
             store = located(connection.full_url)
@@ -199,10 +199,12 @@ class Kubernetes:
         job["metadata"]["namespace"] = self._api.namespace
         return Request(jobs, offer, job, document=True)
 
-    def start(self, request: Request, surroundings: Surroundings, supplies: SetupResources) -> None:
+    def start(
+        self, request: Request, submit_context: SubmitContext, setup_resources: SetupResources
+    ) -> None:
         terms, jobs = request.offer.detail, request.jobs
         store = self._store(terms.store, lambda: jobs[0])
-        Submitter(self._home, self._api, terms, store, supplies).start(jobs, surroundings)
+        Submitter(self._home, self._api, terms, store, setup_resources).start(jobs, submit_context)
         self.observe([job.id for job in jobs if job.spec.after or job.parallel])
 
     def observe(self, jobs: Sequence[str], *, waiting: bool = False) -> list[Presence]:
@@ -251,20 +253,22 @@ class Kubernetes:
     def _entered(
         self, job: str, words: Callable[[str], Sequence[str]], terminal: bool = False
     ) -> list[str]:
-        """`words` is given the folder of a kit, and gives what follows its Python."""
+        """`words` is given the folder of a runtime bundle, and gives what follows its Python."""
         if not (pod := self._pod(job)):
             raise TargetError(f"Job {job} is not running.")
-        # The pod's own kit may be another release's, with other modules. A call sends ours.
+        # The pod may have another release's runtime bundle, with other modules. A call sends ours.
         rpc_in(self._api, pod).call("call", RPC_HANDLER, {}, "free")
         python = manifest.main_container(pod)["command"][0]
-        command = [python, *words(f"{HOME}/kits/{kit_key()}")]
+        command = [python, *words(f"{HOME}/kits/{runtime_bundle_key()}")]
         return command_for(self._api, pod["metadata"]["name"], command, terminal=terminal)
 
-    def visit(self, job: str, command: Sequence[str], *, terminal: bool) -> ExecCommand:
-        def words(kit: str) -> list[str]:
+    def exec_command(self, job: str, command: Sequence[str], *, terminal: bool) -> ExecCommand:
+        def words(runtime_bundle: str) -> list[str]:
             return [
                 "-Ic",
-                *visit_program({"home": HOME, "kit": kit}, RPC_HANDLER, job, command, terminal),
+                *exec_program(
+                    {"home": HOME, "kit": runtime_bundle}, RPC_HANDLER, job, command, terminal
+                ),
             ]
 
         return ExecCommand(
@@ -275,7 +279,7 @@ class Kubernetes:
         program = partial(
             python_command, ["-I"], "farside.node.port_forward", "localhost", str(port)
         )
-        return self._entered(job, lambda kit: program(root=kit))
+        return self._entered(job, lambda runtime_bundle: program(root=runtime_bundle))
 
     def stop(self, jobs: Sequence[str]) -> None:
         for job in jobs:
@@ -317,7 +321,9 @@ class Kubernetes:
         yield from forgotten(self._home, self._api)
         if connection := store_of(self._settings):
             url = located(connection.full_url)
-            yield from in_store(self._opened(url), url.partition("?")[0], kit_key(), without)
+            yield from in_store(
+                self._opened(url), url.partition("?")[0], runtime_bundle_key(), without
+            )
 
     def owned(self) -> list[str]:
         return self._home.jobs_away()

@@ -131,7 +131,7 @@ class ExecTransport:
         pod, python = self.find()
         return _Process(_connect(self.api, pod, [python, "-Ic", program], False), stderr)
 
-    def mend(self, said: str) -> None:
+    def diagnose(self, said: str) -> None:
         last = said.strip().rpartition("\n")[2] or "it may have ended"
         raise TargetError(f"farside could not start its helper in {self.name}: {last}.")
 

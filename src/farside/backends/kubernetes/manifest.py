@@ -187,7 +187,7 @@ def _attachments(spec: JobSpec, settings: Settings, fit: Fit) -> _Pod:
     return pod
 
 
-def pod_of(spec: JobSpec, settings: Settings, fit: Fit, kit: str) -> Json:
+def pod_of(spec: JobSpec, settings: Settings, fit: Fit, runtime_bundle: str) -> Json:
     """The template, less what is one job's own. Jobs can share a warm pod if theirs are equal."""
     pod, resources = _attachments(spec, settings, fit), spec.resources
     fixed = {name: str(count) for name, count in fit.devices.items()}
@@ -195,7 +195,7 @@ def pod_of(spec: JobSpec, settings: Settings, fit: Fit, kit: str) -> Json:
     asks = (resources.cpus, resources.max_cpus), (resources.memory, resources.max_memory)
 
     def container(name: str, resources: Json, **more: object) -> Json:
-        command = [_literal(settings.get("python", "python3")), "-Ic", _BOOT, name, kit]
+        command = [_literal(settings.get("python", "python3")), "-Ic", _BOOT, name, runtime_bundle]
         given = {"env": pod.env, "envFrom": pod.env_from, "volumeMounts": pod.mounts}
         return {
             **plain_container(name, spec.image, command, settings),

@@ -22,7 +22,7 @@ from farside.backends.kubernetes.node.contract import RPC_HANDLER, Order, job_na
 from farside.backends.kubernetes.node_selection import Fit
 from farside.backends.kubernetes.observe import SubmitRecord, release
 from farside.backends.kubernetes.settings import Settings, sends_login
-from farside.backends.rpc.client import zipped_kit
+from farside.backends.rpc.client import zipped_runtime_bundle
 from farside.backends.rpc.upload import Upload
 from farside.backends.sync.node.artifacts import (
     ArtifactUploader,
@@ -37,8 +37,9 @@ from farside.model.attachments import RESUMED
 from farside.model.errors import SpecError, TargetError, Unreachable
 from farside.model.record import Record
 from farside.model.spec import JobSpec
+from farside.model.stored import to_fields
 from farside.model.units import MIB, format_size
-from farside.node.runner.launch import Surroundings
+from farside.node.runner.launch import SubmitContext
 from farside.node.staging.uv import usual_index
 from farside.pack.indexes import user_indexes
 from farside.state.build_once import key_of
@@ -92,19 +93,19 @@ class Submitter:
         api: Api,
         terms: KubernetesOffer,
         store: Callable[[], Store] | None,
-        supplies: SetupResources,
+        setup_resources: SetupResources,
     ) -> None:
         self._home, self._api, self._terms, self._store = home, api, terms, store
         self._settings = terms.settings
-        self._progress, self._indexes = supplies.progress or str, supplies.indexes
+        self._progress, self._indexes = setup_resources.progress or str, setup_resources.indexes
         self._pod = copy.deepcopy(terms.pod)
         self._holding = contextlib.ExitStack()
         self._is_attached = False
 
-    def start(self, jobs: Sequence[Record], surroundings: Surroundings) -> None:
+    def start(self, jobs: Sequence[Record], submit_context: SubmitContext) -> None:
         first, terms = jobs[0], self._terms
         spec = first.spec
-        self._is_attached = surroundings.watched
+        self._is_attached = submit_context.watched
         if not (terms.store or terms.volume.size):
             self._check_without_volume(spec, terms.volume.why_not)
         login = {}
@@ -115,10 +116,10 @@ class Submitter:
         points = manifest.mount_points(spec)
         order = Order(
             record={},
-            secrets={name: surroundings.environment[name] for name in spec.secrets},
-            indexes=[*usual_index(), *(self._indexes or user_indexes(surroundings.environment))],
-            umask=surroundings.umask,
-            terminals=surroundings.terminals,
+            secrets={name: submit_context.environment[name] for name in spec.secrets},
+            indexes=[*usual_index(), *(self._indexes or user_indexes(submit_context.environment))],
+            umask=submit_context.umask,
+            terminals=submit_context.terminals,
             grace=self._settings.get("grace", GRACE),
             setup=self._settings.get("setup", ""),
             gpus=terms.fit.gpus,
@@ -128,7 +129,7 @@ class Submitter:
             store=terms.store,
             store_login=login,
             token=os.urandom(16).hex(),
-            recipients=surroundings.recipients,
+            recipients=submit_context.recipients,
         )
         kind = key_of(self._home.name, self._pod, order.setup, terms.volume.size)
         placed = SubmitRecord(
@@ -150,7 +151,7 @@ class Submitter:
             jobs = [job for job in jobs if not self._lodge(job, order, placed, pods)]
         if jobs:
             with self._holding:
-                self._create(jobs, order, placed, surroundings.watched)
+                self._create(jobs, order, placed, submit_context.watched)
 
     def _check_without_volume(self, spec: JobSpec, why: str) -> None:
         """Such a pod waits for a client to fetch its work, which it must not do on GPUs."""
@@ -229,7 +230,7 @@ class Submitter:
             placed._replace(host=host, volume=volume).write(self._home, job.id)
             given = self._with_volume(order, volume)._replace(record=job.to_json(), sent=sent)
             try:
-                if rpc.call("call", RPC_HANDLER, {}, "take", job.id, given._asdict()):
+                if rpc.call("call", RPC_HANDLER, {}, "take", job.id, to_fields(given)):
                     return True
             except Unreachable:
                 raise
@@ -264,10 +265,12 @@ class Submitter:
                 "that Secrets can carry. Set the target's `store`"
                 + (", or use `run`, which sends them once the pod has started." if alone else ".")
             )
-        crates: list[StoredArtifact] = (
+        stored_artifacts: list[StoredArtifact] = (
             uploader.ship(artifacts.shared) if uploader and not code else []
         )
-        shared = _secrets(f"{job_name(jobs[0].id)}-code", kit=zipped_kit(), code=code or b"")
+        shared = _secrets(
+            f"{job_name(jobs[0].id)}-code", runtime_bundle=zipped_runtime_bundle(), code=code or b""
+        )
         made = []
         for job in jobs:
             own = uploader.ship_own(self._home, job) if uploader and not calls[job.id] else []
@@ -275,12 +278,12 @@ class Submitter:
             given = self._with_volume(order, volume)._replace(
                 record=job.to_json(),
                 sent=artifacts.sent,
-                crates=[*crates, *own],
+                stored_artifacts=[*stored_artifacts, *own],
                 delivered=delivered,
             )
             secrets = _secrets(
                 job_name(job.id),
-                order=json.dumps(given._asdict()).encode(),
+                order=json.dumps(to_fields(given)).encode(),
                 call=calls[job.id] or b"",
             )
             parcels = {
@@ -290,7 +293,7 @@ class Submitter:
             placed = placed._replace(volume=volume)
             placed._replace(unfinished=True).write(self._home, job.id)
             if uploader:
-                uploader.kept_for(job.id, given.crates)
+                uploader.kept_for(job.id, given.stored_artifacts)
             body = manifest.job_of(job, self._pod, self._settings, parcels)
             if volume:
                 volumes.attach(body, volume, self._settings)

@@ -18,14 +18,14 @@ from typing import IO, Any, Protocol
 from farside.backends.rpc.node import bootstrap, codec
 from farside.backends.sync.node.artifacts import zipped
 from farside.model.errors import Error, Unreachable
-from farside.pack.runtime_bundle import kit_files, kit_key
+from farside.pack.runtime_bundle import runtime_bundle_files, runtime_bundle_key
 
 _PAUSES = (0, 0.5, 2)  # Before each try at a connection that had been working.
 
 
 @cache
-def zipped_kit() -> bytes:
-    return zipped(kit_files()) or b""
+def zipped_runtime_bundle() -> bytes:
+    return zipped(runtime_bundle_files()) or b""
 
 
 class Process(Protocol):
@@ -50,7 +50,7 @@ class Transport(Protocol):
     def start(self, program: str, stderr: IO[bytes]) -> Process:
         """Run `python -c PROGRAM` there."""
 
-    def mend(self, said: str) -> None:
+    def diagnose(self, said: str) -> None:
         """It failed, having printed this. Returns if another try may work, and else raises."""
 
 
@@ -87,11 +87,13 @@ class _Connection:
 
     def _arrive(self, home: str) -> None:
         mark = os.urandom(8).hex()
-        code = f"{inspect.getsource(bootstrap)}\narrive({home!r}, {kit_key()!r}, {mark!r})"
+        code = (
+            f"{inspect.getsource(bootstrap)}\narrive({home!r}, {runtime_bundle_key()!r}, {mark!r})"
+        )
         self._to.write(f"exec({code!a}, {{}})\n".encode())
         self._to.flush()
         if b"lacking" in next((line for line in self._from if line.startswith(mark.encode())), b""):
-            self._to.write(b"%d\n%b" % (len(zipped_kit()), zipped_kit()))
+            self._to.write(b"%d\n%b" % (len(zipped_runtime_bundle()), zipped_runtime_bundle()))
 
     def _listen(self) -> None:
         with contextlib.suppress(Exception), self._from:
@@ -147,7 +149,7 @@ class RpcClient:
                 except EOFError:
                     with connection.said as said:
                         said.seek(0)
-                        self.shell.mend(said.read().decode(errors="replace"))
+                        self.shell.diagnose(said.read().decode(errors="replace"))
             return self._connection
 
     def connect_ahead(self) -> None:
@@ -165,7 +167,7 @@ class RpcClient:
 
     @property
     def about(self) -> dict[str, str]:
-        """The far side's `home`, `kit`, `platform` and last `collection`."""
+        """The far side's `home`, `runtime_bundle`, `platform` and last `collection`."""
         return self._about or self.call("about")
 
     @property

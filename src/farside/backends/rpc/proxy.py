@@ -23,14 +23,14 @@ from farside.backends.api import (
     SetupResources,
 )
 from farside.backends.rpc.client import RpcClient, Shell, rpc_client_at
-from farside.backends.rpc.node.server import Look, visit_program
+from farside.backends.rpc.node.server import Look, exec_program
 from farside.backends.rpc.upload import Upload
 from farside.backends.sync.node.summary import Summary
 from farside.backends.sync.replica import Replica
 from farside.backends.sync.sources import RpcSource
 from farside.model.record import Record
 from farside.model.spec import JobSpec
-from farside.node.runner.launch import Surroundings
+from farside.node.runner.launch import SubmitContext
 from farside.node.workdir.manifest import Manifest
 from farside.node.workdir.stream import FilePart, FileRequest
 from farside.state.files import discard, json_line
@@ -51,7 +51,7 @@ class _Watch:
         self._session.tell("unwatch", self._number)
 
 
-class Remote:
+class RemoteBackend:
     """`kind` names the backend's class on the far side, which gets `settings`."""
 
     def __init__(
@@ -83,15 +83,17 @@ class Remote:
         request: Request = self.call("plan", jobs, offer)
         return request
 
-    def start(self, request: Request, surroundings: Surroundings, supplies: SetupResources) -> None:
+    def start(
+        self, request: Request, submit_context: SubmitContext, setup_resources: SetupResources
+    ) -> None:
         for job in request.jobs:
             self._home.mark_remote(job.id)
-        hold = os.urandom(8).hex()  # Against `gc` there, until tickets say what is needed.
-        upload = Upload(self._home, self._session, supplies.progress or str, hold=hold)
-        secrets = {name: surroundings.environment[name] for name in request.jobs[0].spec.secrets}
+        hold = os.urandom(8).hex()  # Against `gc` there, until queue entries say what is needed.
+        upload = Upload(self._home, self._session, setup_resources.progress or str, hold=hold)
+        secrets = {name: submit_context.environment[name] for name in request.jobs[0].spec.secrets}
         try:
-            supplies = upload.send(request.jobs, supplies, request.offer.destination)
-            given = request, surroundings._replace(environment=secrets), supplies
+            setup_resources = upload.send(request.jobs, setup_resources, request.offer.destination)
+            given = request, submit_context._replace(environment=secrets), setup_resources
             self._session.call("call", self._kind, self._settings, "start", *given, patient=True)
         finally:
             self._session.tell("let_go", hold)
@@ -146,8 +148,8 @@ class Remote:
     def fetch(self, job: str, requests: Sequence[FileRequest]) -> Iterator[FilePart]:
         return self._source(job).fetch(0, requests)  # None is copied here unasked.
 
-    def visit(self, job: str, command: Sequence[str], *, terminal: bool) -> ExecCommand:
-        program = visit_program(self._session.about, self._kind, job, command, terminal)
+    def exec_command(self, job: str, command: Sequence[str], *, terminal: bool) -> ExecCommand:
+        program = exec_program(self._session.about, self._kind, job, command, terminal)
         words = self._shell.python(*program, terminal=terminal)
         return ExecCommand(words, self._shell.environment(), os.getcwd(), after_nul=not terminal)
 

@@ -118,7 +118,7 @@ class Ssh:
     def tunnel(self, address: str, port: str) -> Sequence[str] | None:
         return [*self._words, "-oBatchMode=yes", "-W", f"[{address}]:{port}", self._host]
 
-    def mend(self, said: str) -> None:
+    def diagnose(self, said: str) -> None:
         if _NO_PYTHON in said:
             raise TargetError(
                 f"{self.name} has no Python 3.9 or later on its PATH; name one in the target's "
@@ -178,5 +178,5 @@ class Here:
     def tunnel(self, address: str, port: str) -> Sequence[str] | None:
         return None
 
-    def mend(self, said: str) -> None:
+    def diagnose(self, said: str) -> None:
         raise TargetError(f"farside could not start its helper: {last_line(said)}.")

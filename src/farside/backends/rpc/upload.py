@@ -39,15 +39,17 @@ class Upload:
         self._shared: dict[str, str] = {}  # Paths here, by their names in the far home.
 
     def send(
-        self, jobs: Sequence[Record], supplies: SetupResources, to: Destination
+        self, jobs: Sequence[Record], setup_resources: SetupResources, to: Destination
     ) -> SetupResources:
         """Returns the supplies as the far side has them."""
         session, first = self._session, jobs[0]
         buckets = any(source.startswith(("s3:", "gs:")) for source in first.spec.inputs.values())
         bare = to.bare and first.call and not session.remembered("has_python", first.code.version)
         needed = first.code.environment or buckets or bare or first.spec.notify
-        uv = self._add_uv(supplies) if needed else None
-        return SetupResources(session.about["kit"], supplies.indexes, uv, self.send_files(jobs))
+        uv = self._add_uv(setup_resources) if needed else None
+        return SetupResources(
+            session.about["kit"], setup_resources.indexes, uv, self.send_files(jobs)
+        )
 
     def send_files(self, jobs: Sequence[Record]) -> dict[str, str]:
         """Returns the manifests of the inputs that were among them."""
@@ -77,7 +79,7 @@ class Upload:
         """Send other files, by their names in the far home. They arrive in order."""
         self._transfer(files, {})
 
-    def _add_uv(self, supplies: SetupResources) -> str:
+    def _add_uv(self, setup_resources: SetupResources) -> str:
         from farside.node.staging.uv import uv_for
 
         about = self._session.about
@@ -85,7 +87,7 @@ class Upload:
         if name not in self._session.known:
             if theirs := self._session.remembered("uv", _uv_version()):
                 return str(theirs)
-            self._shared[name] = uv_for(about["platform"], self._home, supplies.indexes)
+            self._shared[name] = uv_for(about["platform"], self._home, setup_resources.indexes)
         return f"{about['home']}/{name}"
 
     def _transfer(self, files: Mapping[str, str], begun: Mapping[str, int]) -> str:

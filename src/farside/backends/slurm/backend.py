@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 from farside.backends.api import Offer
 from farside.backends.rpc.client import Shell
-from farside.backends.rpc.proxy import Remote
+from farside.backends.rpc.proxy import RemoteBackend
 from farside.backends.rpc.transports import Here, Ssh
 from farside.backends.settings import parse_settings
 from farside.backends.slurm.node.login_backend import Cluster
@@ -17,7 +17,7 @@ from farside.model.spec import JobSpec
 from farside.state.home import Home
 
 
-class SlurmTarget(Remote):
+class SlurmBackend(RemoteBackend):
     def __init__(self, home: Home, url: str, settings: Mapping[str, object]) -> None:
         host, partition, settings = split_url(url, settings)
         known = {**Cluster.SETTINGS, **WAY_THERE}

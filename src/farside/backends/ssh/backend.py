@@ -10,8 +10,8 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 from farside.backends.api import Garbage, Machine, Offer, Presence, Request, SetupResources, Waiting
-from farside.backends.host.shared_server import Server
-from farside.backends.rpc.proxy import Remote
+from farside.backends.host.shared_server import ServerBackend
+from farside.backends.rpc.proxy import RemoteBackend
 from farside.backends.rpc.transports import Ssh
 from farside.backends.settings import parse_settings, words
 from farside.backends.ssh import multi_host
@@ -21,7 +21,7 @@ from farside.model.gpu_split import gpus_each
 from farside.model.record import Record
 from farside.model.spec import JobSpec
 from farside.model.text import text
-from farside.node.runner.launch import Surroundings
+from farside.node.runner.launch import SubmitContext
 from farside.state.home import Home
 
 T = TypeVar("T")
@@ -29,7 +29,7 @@ T = TypeVar("T")
 FAR_HOME = "~/.local/state/farside"
 # What it takes to reach a job again, and so is kept in its URL.
 WAY_THERE = {"ssh_config": text, "home": text, "python": text}
-_SERVER = f"{Server.__module__}:{Server.__name__}"
+_SERVER = f"{ServerBackend.__module__}:{ServerBackend.__name__}"
 _PASSED_OVER = 60.0  # Seconds for which a dead host is not tried again.
 _dead: dict[str, tuple[float, Error]] = {}
 
@@ -46,8 +46,8 @@ def job_url(scheme: str, host: str, settings: Mapping[str, object]) -> str:
     return f"{scheme}://{host}" + f"?{way}" * bool(way)
 
 
-class SshTarget:
-    """A `Remote` for each host. What is asked about a stored job goes to the first.
+class SshBackend:
+    """A `RemoteBackend` for each host. What is asked about a stored job goes to the first.
 
     Such a job's URL names its own host, and if it is on several has the others as `hosts`.
     """
@@ -57,22 +57,24 @@ class SshTarget:
     def __init__(self, home: Home, url: str, settings: Mapping[str, object]) -> None:
         host, path, settings = split_url(url, settings)
         own = {**WAY_THERE, "hosts": words}
-        found = parse_settings("An ssh target", {**Server.SETTINGS, **own}, settings)
+        found = parse_settings("An ssh target", {**ServerBackend.SETTINGS, **own}, settings)
         self._names = [*filter(None, [host]), *found.get("hosts", ())]
         if path:
             raise SpecError(f"{url} has a path; write ssh://HOST, and use `mounts` for data there.")
-        far = {name: value for name, value in settings.items() if name in Server.SETTINGS}
-        self._hosts: dict[str, Remote] = {}
+        far = {name: value for name, value in settings.items() if name in ServerBackend.SETTINGS}
+        self._hosts: dict[str, RemoteBackend] = {}
         for name in self._names or ["localhost"]:
             shell = Ssh(name, found.get("ssh_config"), found.get("python"))
-            remote = Remote(home, shell, found.get("home", f"{FAR_HOME}/remote"), _SERVER, far)
+            remote = RemoteBackend(
+                home, shell, found.get("home", f"{FAR_HOME}/remote"), _SERVER, far
+            )
             self._hosts[job_url("ssh", name, found)] = remote
         self._home, self._first = home, next(iter(self._hosts.values()))
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._first, name)
 
-    def _each(self, ask: Callable[[Remote], T]) -> dict[str, T | Error]:
+    def _each(self, ask: Callable[[RemoteBackend], T]) -> dict[str, T | Error]:
         if not self._names:
             raise SpecError("Name a host, as in ssh://gpu1, or list `hosts` in the target.")
 
@@ -112,7 +114,7 @@ class SshTarget:
             url=url + urllib.parse.urlencode({"hosts": ",".join(names[1:])}),
             options=options,
             shares_outputs=False,
-            tended=True,
+            needs_watcher=True,
         )
         return [whole]
 
@@ -138,10 +140,12 @@ class SshTarget:
         first = offer if offer.url in self._hosts else offer.detail[0].offer
         return self._hosts[str(first.url)].plan(jobs, first)._replace(offer=offer)
 
-    def start(self, request: Request, surroundings: Surroundings, supplies: SetupResources) -> None:
+    def start(
+        self, request: Request, submit_context: SubmitContext, setup_resources: SetupResources
+    ) -> None:
         offer = request.offer
         starter = self._hosts.get(str(offer.url)) or self._peers(p.offer.url for p in offer.detail)
-        starter.start(request, surroundings, supplies)
+        starter.start(request, submit_context, setup_resources)
 
     def observe(self, jobs: Sequence[str], *, waiting: bool = False) -> list[Presence]:
         if len(self._hosts) == 1:

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from farside.backends.api import Offer, Presence, Request, SetupResources, Waiting
 from farside.backends.host.shared_server import part_id
-from farside.backends.rpc.proxy import Remote
+from farside.backends.rpc.proxy import RemoteBackend
 from farside.model import endings
 from farside.model.errors import TargetError, Unsatisfiable
 from farside.model.gpu_split import gpus_each, unequal_shares
@@ -21,7 +21,7 @@ from farside.model.spec import JobSpec
 from farside.model.status import State, Status
 from farside.model.units import count_of
 from farside.node.agent.allocation import Need
-from farside.node.runner.launch import Muster, Surroundings
+from farside.node.runner.launch import Rendezvous, SubmitContext
 
 
 class Part(NamedTuple):
@@ -53,19 +53,21 @@ def choose(spec: JobSpec, offers: Sequence[Offer]) -> list[Part]:
 class Peers:
     """`hosts` has the job's hosts by name, in the order of their nodes."""
 
-    def __init__(self, hosts: Mapping[str, Remote]) -> None:
+    def __init__(self, hosts: Mapping[str, RemoteBackend]) -> None:
         self._first, *others = hosts.values()
         self._others = list(zip(range(1, len(hosts)), list(hosts)[1:], others))
 
-    def start(self, request: Request, surroundings: Surroundings, supplies: SetupResources) -> None:
+    def start(
+        self, request: Request, submit_context: SubmitContext, setup_resources: SetupResources
+    ) -> None:
         first, *others = request.offer.detail
         addresses, token = self._first.call("addresses"), os.urandom(16).hex()
         for (node, _, host), part in zip(self._others, others):
             own = [replace(job, options={**job.options, "gpus": part.gpus}) for job in request.jobs]
-            around = surroundings._replace(muster=Muster("", token, node, addresses))
-            host.start(request._replace(jobs=own, offer=part.offer), around, supplies)
-        around = surroundings._replace(muster=Muster("", token))
-        self._first.start(request._replace(offer=first.offer), around, supplies)
+            around = submit_context._replace(rendezvous=Rendezvous("", token, node, addresses))
+            host.start(request._replace(jobs=own, offer=part.offer), around, setup_resources)
+        around = submit_context._replace(rendezvous=Rendezvous("", token))
+        self._first.start(request._replace(offer=first.offer), around, setup_resources)
 
     def explain(self, jobs: Sequence[str]) -> dict[str, Presence]:
         """For jobs whose first host waits for the others. One that waits in vain is ended."""

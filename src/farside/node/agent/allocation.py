@@ -24,7 +24,7 @@ class Pool(NamedTuple):
     memory: int
     cores: tuple[int, ...]
     gpus: tuple[Gpu, ...]
-    board: str | None = None  # Where the machine's users keep their claims.
+    claims_folder: str | None = None  # Where the machine's users keep their claims.
     shared: bool = False  # A server, where programs that farside did not start have GPUs too.
     spare: tuple[float, int] = (0, 0)  # The CPUs and memory that the machine has beyond the pool.
     allocated: bool = False  # A scheduler gave it to one job, and holds that to it.

@@ -1,5 +1,8 @@
-"""The part of a queue that is the same on a machine and on a cluster: from a ticket to a job that
-lacks only resources, and from there to its end. Its state is on disk, so any agent can go on."""
+"""The part of a queue that is the same on a machine and on a cluster.
+
+It takes a job from its queue entry until it lacks only resources, and records its end. Its state is
+on disk, so any agent can go on.
+"""
 
 from __future__ import annotations
 
@@ -16,7 +19,7 @@ from farside.model.spec import Options
 from farside.model.status import State, Status
 from farside.node.agent.forkserver_pool import ForkserverPool
 from farside.node.agent.outbox import Outbox
-from farside.node.agent.queue_entry import Ticket
+from farside.node.agent.queue_entry import QueueEntry
 from farside.node.agent.queued_job import QueuedJob
 from farside.node.agent.staging_pool import StagingPool
 from farside.state.disk_full import is_full, log_exception
@@ -77,21 +80,21 @@ class BaseQueue(ABC):
         self._advance(job)
 
     def turns_away(self, ids: list[str]) -> bool:
-        """Whether the queue has no room for these jobs. It then deletes their tickets."""
+        """Whether the queue has no room for these jobs. It then deletes their queue entries."""
         new = [id for id in ids if id not in self._jobs]
         if full := bool(new) and len(self._jobs) + len(new) > limits.JOBS:
             for id in new:
-                discard(self._home.ticket(id))
+                discard(self._home.queue_entry(id))
         return full
 
     def accept(self, ids: list[str]) -> None:
-        """Take up tickets: new ones, or those that an earlier agent left."""
+        """Take up queue entries: new ones, or those that an earlier agent left."""
         new = []
         for id in ids:
-            if id not in self._jobs and os.path.exists(self._home.ticket(id)):
+            if id not in self._jobs and os.path.exists(self._home.queue_entry(id)):
                 with self._isolated(id):
-                    ticket = Ticket.read(self._home.ticket(id))
-                    new.append(job := QueuedJob.of(self._home.job(id), ticket))
+                    queue_entry = QueueEntry.read(self._home.queue_entry(id))
+                    new.append(job := QueuedJob.of(self._home.job(id), queue_entry))
                     self._jobs[id] = job
                     if patience := job.record.spec.queue_timeout:
                         waited = max(0, time.time() - job.arrived / 1e9)
@@ -206,7 +209,7 @@ class BaseQueue(ABC):
         if id not in self._jobs or self._jobs[id].record.spec.notify:
             self.outbox.post(id)
         with contextlib.suppress(OSError):
-            discard(self._home.ticket(id))
+            discard(self._home.queue_entry(id))
         if job := self._jobs.pop(id, None):
             self._stagers.withdraw(job)
         self._deadlines.pop(id, None)

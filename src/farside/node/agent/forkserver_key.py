@@ -40,7 +40,7 @@ class ForkserverKey(NamedTuple):
         return command, None if self.environment is None else dict(self.environment)
 
 
-def recipe(
+def forkserver_key(
     spec: JobSpec, python: Sequence[str] | None, environment: Mapping[str, str], cores: int
 ) -> ForkserverKey:
     """For a command, or for a function from `python`, before any libraries are chosen."""

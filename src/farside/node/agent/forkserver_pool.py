@@ -26,9 +26,9 @@ def _send(control: socket.socket, order: object, handed: socket.socket | None = 
 
 
 class Forkserver:
-    def __init__(self, process: Spawned, recipe: ForkserverKey) -> None:
+    def __init__(self, process: Spawned, forkserver_key: ForkserverKey) -> None:
         self.process = process
-        self.recipe = recipe
+        self.forkserver_key = forkserver_key
         self.expires = 0.0
         self.said = b""
         self._loaded: set[str] | None = None
@@ -40,10 +40,12 @@ class Forkserver:
 
     def load(self, modules: Sequence[str]) -> None:
         """Have it import those of `modules` that it has not, for the runners that it forks next."""
-        if self.recipe.warm and (self._loaded is None or not self._loaded.issuperset(modules)):
+        if self.forkserver_key.warm and (
+            self._loaded is None or not self._loaded.issuperset(modules)
+        ):
             self._loaded = {*(self._loaded or ()), *modules}
             self._dismiss_runners()
-            path, cores = self.recipe.library_path, self.recipe.cores
+            path, cores = self.forkserver_key.library_path, self.forkserver_key.cores
             _send(self._control, {"path": path, "cores": cores, "modules": modules})
 
     def run(self, job: str, grant: Mapping[str, object], listener: socket.socket) -> None:
@@ -55,7 +57,7 @@ class Forkserver:
             with theirs:
                 _send(self._control, {}, theirs)
         self._busy[job] = runner
-        _send(runner, {"job": job, "grant": grant, "warm": self.recipe.warm}, listener)
+        _send(runner, {"job": job, "grant": grant, "warm": self.forkserver_key.warm}, listener)
 
     def take_back(self, job: str, *, reuse: bool) -> None:
         if (runner := self._busy.pop(job, None)) and reuse:
@@ -95,29 +97,33 @@ class ForkserverPool:
         self._first = first  # Started ahead, for the job that the agent was started for.
         self._kept: dict[ForkserverKey, Forkserver] = {}  # The least recently used comes first.
         self._retired: list[Forkserver] = []
-        self._habits: dict[str, list[str]] = {}
+        self._imports_by_key: dict[str, list[str]] = {}
         self.fresh: list[Forkserver] = []  # For the server to attend to.
         self.unsafe: set[ForkserverKey] = set()
 
     def modules(self, record: Record) -> list[str]:
         """What to import for a job: what it names, what it used last time, what it asks for."""
         call = record.call
-        known = [*call.imports, *self._habits.get(call.habit, [])] if call and call.habit else []
+        known = (
+            [*call.imports, *self._imports_by_key.get(call.warm_key, [])]
+            if call and call.warm_key
+            else []
+        )
         return list(dict.fromkeys([*known, *record.spec.named_preloads]))
 
     def learn(self, record: Record, used: list[str]) -> None:
-        if record.call and record.call.habit:
-            self._habits[record.call.habit] = used
+        if record.call and record.call.warm_key:
+            self._imports_by_key[record.call.warm_key] = used
 
-    def get(self, recipe: ForkserverKey, keep: float) -> Forkserver:
-        forkserver = self._kept.pop(recipe, None)
+    def get(self, forkserver_key: ForkserverKey, keep: float) -> Forkserver:
+        forkserver = self._kept.pop(forkserver_key, None)
         if forkserver is None:
-            wanted = recipe.process(self._home)
+            wanted = forkserver_key.process(self._home)
             process = self._first if self._first and self._first.made_from == wanted else None
             self._first = None if process else self._first
-            forkserver = Forkserver(process or Spawned(*wanted), recipe)
+            forkserver = Forkserver(process or Spawned(*wanted), forkserver_key)
             self.fresh.append(forkserver)
-        self._kept[recipe] = forkserver
+        self._kept[forkserver_key] = forkserver
         self.keep(forkserver, keep)
         while len(self._kept) > MOST:
             self.discard(next(iter(self._kept.values())))
@@ -127,8 +133,8 @@ class ForkserverPool:
         forkserver.expires = max(forkserver.expires, time.monotonic() + seconds)
 
     def discard(self, forkserver: Forkserver) -> None:
-        if self._kept.get(forkserver.recipe) is forkserver:
-            self._retired.append(self._kept.pop(forkserver.recipe))
+        if self._kept.get(forkserver.forkserver_key) is forkserver:
+            self._retired.append(self._kept.pop(forkserver.forkserver_key))
             forkserver.retire()
 
     def tidy(self) -> None:

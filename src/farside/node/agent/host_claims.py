@@ -26,7 +26,7 @@ _PATIENCE = 0.2
 _LARGEST = 2**20
 
 
-def make_board(path: str) -> None:
+def make_claims_folder(path: str) -> None:
     if not os.path.lexists(path):
         draft = f"{path}.{os.urandom(4).hex()}"  # So that nobody meets it before all may write.
         with contextlib.suppress(OSError):
@@ -98,7 +98,7 @@ class HostClaims:
     @contextlib.contextmanager
     def turn(self) -> Iterator[Others | None]:
         """What the others have, which holds still meanwhile; None if one of them has the turn."""
-        make_board(self.path)  # Again, in case /tmp was cleaned.
+        make_claims_folder(self.path)  # Again, in case /tmp was cleaned.
         folder, deadline = os.open(self.path, os.O_RDONLY), time.monotonic() + _PATIENCE
         try:
             while not _locked(folder) and time.monotonic() < deadline:

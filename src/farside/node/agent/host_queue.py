@@ -16,7 +16,7 @@ from farside.node.agent.allocation import Others, Pool, Share
 from farside.node.agent.base_queue import BaseQueue
 from farside.node.agent.host_claims import HostClaims
 from farside.node.agent.launcher import Launcher, reach_runner
-from farside.node.agent.queue_entry import Ticket
+from farside.node.agent.queue_entry import QueueEntry
 from farside.node.agent.queued_job import QueuedJob
 from farside.node.agent.scheduler import Admission
 from farside.node.gpus import ForeignGpuUsers, Gpu
@@ -34,14 +34,14 @@ def why_unanswered(id: str) -> str:
     return f"It has room, but cannot reach node 0 yet (TCP ports {ports[0]} to {ports[-1]})."
 
 
-class Queue(BaseQueue):
+class HostQueue(BaseQueue):
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         self._admission = Admission()
         self._launcher = Launcher(self._home, self._forkservers)
         self._lenders: dict[str, set[str]] = {}  # Running jobs, and the jobs they wait for.
-        self._board: HostClaims | None = None
-        self._strangers = ForeignGpuUsers()
+        self._claims: HostClaims | None = None
+        self._foreign_users = ForeignGpuUsers()
         self._kept_until: dict[str, float] = {}
         self._resting: dict[str, float] = {}  # Nodes that did not find node 0, and until when.
 
@@ -101,34 +101,38 @@ class Queue(BaseQueue):
                     job.runner.send(b"!", socket.MSG_DONTWAIT)
 
     def _join(self, pool: Pool) -> None:
-        if pool.board and not self._board:
-            self._board = HostClaims(pool.board, self._home.name, pool.shared)
+        if pool.claims_folder and not self._claims:
+            self._claims = HostClaims(pool.claims_folder, self._home.name, pool.shared)
 
     @contextlib.contextmanager
     def _turn(self, cards: tuple[Gpu, ...], environment: Mapping[str, str]) -> Iterator[bool]:
         """Whether it is ours. Admission then knows what others have, and which cards are busy."""
-        busy = self._strangers.busy(cards, environment) if cards else []
+        busy = self._foreign_users.busy(cards, environment) if cards else []
         with (
-            self._board.turn() if self._board else contextlib.nullcontext(Others([], [])) as others
+            self._claims.turn()
+            if self._claims
+            else contextlib.nullcontext(Others([], [])) as others
         ):
             if others:
                 self._admission.learn(others, busy)
             yield others is not None
-            if others and self._board:
-                self._board.publish(self._admission.contenders(self._lenders))
+            if others and self._claims:
+                self._claims.publish(self._admission.contenders(self._lenders))
 
     def _place(self) -> None:
         self._give_up([id for id, until in self._kept_until.items() if until < time.monotonic()])
         for id in [id for id, until in self._resting.items() if until < time.monotonic()]:
             with self._isolated(id):
                 self._advance(self._jobs[id])
-        if not (self._admission.has_waiting or (self._board and self._board.unsettled)):
+        if not (self._admission.has_waiting or (self._claims and self._claims.unsettled)):
             return
         cards: tuple[Gpu, ...] = ()
         environment: Mapping[str, str] = {}
         if first := self._admission.first_for_a_shared_gpu():
             with self._isolated(first):
-                environment = Ticket.read(self._home.ticket(first)).surroundings.environment
+                environment = QueueEntry.read(
+                    self._home.queue_entry(first)
+                ).submit_context.environment
                 cards = self._jobs[first].pool.gpus
         with self._turn(cards, environment) as ours:
             while ours and (choice := self._admission.choose(self._lenders)):
@@ -183,19 +187,19 @@ class Queue(BaseQueue):
 
     def _hold(self, job: QueuedJob, share: Share) -> str | None:
         holding = self._admission.hold(job.record.id, job.arrived, job.need, share)
-        return self._board.claim(holding) if self._board else None
+        return self._claims.claim(holding) if self._claims else None
 
     def _let_go(self, id: str) -> None:
-        if self._admission.remove(id) and self._board and id not in self._kept_until:
-            self._board.release(id)
-            self._strangers.forget()
+        if self._admission.remove(id) and self._claims and id not in self._kept_until:
+            self._claims.release(id)
+            self._foreign_users.forget()
 
     def _give_up(self, kept: list[str]) -> None:
         for id in kept:
             del self._kept_until[id]
             self._admission.give_up(id)
-            if self._board:
-                self._board.release(id)
+            if self._claims:
+                self._claims.release(id)
 
     def _follow(self, job: QueuedJob, runner: socket.socket) -> None:
         job.runner = runner

@@ -14,7 +14,7 @@ from farside.model import endings
 from farside.model.status import Status
 from farside.node.agent.agent_client import connect, listen
 from farside.node.agent.forkserver_pool import ForkserverPool
-from farside.node.agent.queue_entry import Ticket
+from farside.node.agent.queue_entry import QueueEntry
 from farside.node.agent.queued_job import QueuedJob
 from farside.state.files import lock_folder, read_bytes
 from farside.state.home import Home
@@ -52,7 +52,7 @@ class Launcher:
     def start(self, job: QueuedJob, share: Mapping[str, object]) -> socket.socket:
         """Returns a connection that closes when the runner has finished, or has died."""
         record, attempt = job.record, job.progress.attempt
-        job.environment = Ticket.read(self._home.ticket(record.id)).environment()
+        job.environment = QueueEntry.read(self._home.queue_entry(record.id)).environment()
         memory = job.progress.overrides.get("memory", record.spec.memory)
         grant = {"attempt": attempt, "memory": memory, **share}
         if job.staged:
@@ -60,11 +60,11 @@ class Launcher:
         job.folder.make(in_attempt(attempt))
         job.folder.note(attempt, AGENT_EVENTS, "granted", **grant)
         modules = self._forkservers.modules(record)
-        wanted = job.recipe(modules, self._home.blobs)
+        wanted = job.forkserver_key(modules, self._home.blobs)
         if job.false_starts == 2 and wanted.warm:  # Once may be an upgrade; twice is a pattern.
             self._forkservers.unsafe.add(wanted)
         if wanted in self._forkservers.unsafe:
-            wanted = job.recipe(None, self._home.blobs)
+            wanted = job.forkserver_key(None, self._home.blobs)
         path = self._home.runner_socket(record.id, attempt)
         with listen(path) as listener:
             runner = connect(path)
@@ -102,10 +102,10 @@ class Launcher:
     def _learn(self, job: QueuedJob) -> None:
         """Import now what this job had to import itself, so that its next run finds it ready."""
         used = read_bytes(job.folder / in_attempt(job.progress.attempt, IMPORTED))
-        if used and job.forkserver and job.forkserver.recipe.warm:
+        if used and job.forkserver and job.forkserver.forkserver_key.warm:
             with contextlib.suppress(ValueError):
                 self._forkservers.learn(job.record, json.loads(used))
             modules = self._forkservers.modules(job.record)
-            wanted = job.recipe(modules, self._home.blobs)
+            wanted = job.forkserver_key(modules, self._home.blobs)
             if job.keep_warm and wanted not in self._forkservers.unsafe:
                 self._forkservers.get(wanted, job.keep_warm).load(modules)

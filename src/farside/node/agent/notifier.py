@@ -79,7 +79,7 @@ def deliver(
 
 def main() -> None:
     home, order = Home(sys.argv[1]), json.load(sys.stdin)
-    letter, job = PendingNotification(*order["letter"]), Record.from_json(order["record"])
+    notification, job = PendingNotification(*order["letter"]), Record.from_json(order["record"])
     ended, now = Status.from_json(order["ended"]), [Delivery(*each) for each in order["deliveries"]]
 
     def note() -> None:
@@ -94,10 +94,10 @@ def main() -> None:
     signal.alarm(order["seconds"])
     try:
         asked = Progress(overrides=order["overrides"]).resources(job.spec)
-        words = compose(job, letter.recipients["owner"], ended, asked, _end_of(order["log"]))
-        staging = Staging("", letter.python, indexes=letter.indexes, uv=letter.uv)
+        words = compose(job, notification.recipients["owner"], ended, asked, _end_of(order["log"]))
+        staging = Staging("", notification.python, indexes=notification.indexes, uv=notification.uv)
         Stager(home, job, staging, Reporter(str, str)).provide("apprise")
-        urls, kind = letter.recipients["urls"], _KINDS[ended.state]
+        urls, kind = notification.recipients["urls"], _KINDS[ended.state]
         pauses = [pause for pause in _PAUSES if 2 * pause < order["seconds"]]
         deliver(now, lambda number: _send(urls[number][1], *words, kind), pauses, note)
     except Error as problem:

@@ -9,7 +9,7 @@ import time
 
 from farside.model.errors import TargetError
 from farside.model.stored import from_fields
-from farside.node.agent.queue_entry import Ticket
+from farside.node.agent.queue_entry import QueueEntry
 from farside.node.isolation.cgroup import Cgroup
 from farside.node.runner import processes
 from farside.state.files import remove_tree
@@ -34,9 +34,9 @@ def kill_orphans(home: Home, job: str, progress: Progress, seen_to_die: bool) ->
     if container := started.get("container"):
         from farside.node.isolation.docker_cli import remove
 
-        ticket = Ticket.read(home.ticket(job))
-        assert ticket.staging and ticket.staging.engine
+        queue_entry = QueueEntry.read(home.queue_entry(job))
+        assert queue_entry.staging and queue_entry.staging.engine
         with contextlib.suppress(TargetError):  # With no daemon, nothing is running.
-            remove(ticket.staging.engine, container, ticket.surroundings.environment)
+            remove(queue_entry.staging.engine, container, queue_entry.submit_context.environment)
     with contextlib.suppress(OSError):
         remove_tree(folder / in_attempt(progress.attempt, HOME))

@@ -52,13 +52,13 @@ def record(folder: JobFolder, attempt: int, now: list[Delivery]) -> None:
         folder.note(attempt, NOTICES, "notice", deliveries=[each._asdict() for each in now])
 
 
-def announce(folder: JobFolder, letter: PendingNotification) -> list[Delivery]:
+def announce(folder: JobFolder, notification: PendingNotification) -> list[Delivery]:
     """Record that a job's messages are on their way. There are none unless it has so ended."""
     ended = folder.progress().ended
     if not ended or not is_due(folder.record().spec.notify_on, ended):
         return []
     earlier = deliveries(read_bytes(folder / in_attempt(ended.attempt, NOTICES)))
-    known = earlier or [Delivery(label) for label, _ in letter.recipients["urls"]]
+    known = earlier or [Delivery(label) for label, _ in notification.recipients["urls"]]
     now = [each if each.state == "delivered" else each._replace(state="pending") for each in known]
     if all(each.state == "delivered" for each in now):
         return []
@@ -68,19 +68,19 @@ def announce(folder: JobFolder, letter: PendingNotification) -> list[Delivery]:
 
 
 def _start(
-    home: Home, job: str, letter: PendingNotification, seconds: int
+    home: Home, job: str, notification: PendingNotification, seconds: int
 ) -> subprocess.Popen[bytes] | None:
     """The notifier is given all that it needs, since the job may be removed at any moment."""
     # A damaged folder must not take down an agent, or a pod that has yet to tell its ending.
     with contextlib.suppress(Exception), contextlib.ExitStack() as stack:
-        if not (pending := announce(folder := home.job(job), letter)):
+        if not (pending := announce(folder := home.job(job), notification)):
             return None
         progress = folder.progress()
         assert progress.ended is not None
         path = folder / in_attempt(progress.attempt, OUTPUT)
         log = stack.enter_context(open(path if os.path.exists(path) else os.devnull, "rb"))
         order = {
-            "letter": letter._replace(environment=None),
+            "letter": notification._replace(environment=None),
             "record": folder.record().to_json(),
             "ended": progress.ended.to_json(),
             "overrides": progress.overrides,
@@ -90,13 +90,13 @@ def _start(
         }
         try:
             notifier = subprocess.Popen(
-                python_command([letter.python], "farside.node.agent.notifier", home.path),
+                python_command([notification.python], "farside.node.agent.notifier", home.path),
                 stdin=subprocess.PIPE,
                 stdout=subprocess.DEVNULL,  # A library may print a URL.
                 stderr=subprocess.DEVNULL,
                 pass_fds=[log.fileno()],
                 cwd="/",
-                env=letter.environment,
+                env=notification.environment,
                 start_new_session=True,
             )
         except OSError as problem:
@@ -118,9 +118,9 @@ def given_up(now: list[Delivery], problem: str) -> list[Delivery]:
     ]
 
 
-def send_now(home: Home, job: str, letter: PendingNotification) -> None:
+def send_now(home: Home, job: str, notification: PendingNotification) -> None:
     """For a place that is about to go. Returns once delivery has been tried, and never raises."""
-    if notifier := _start(home, job, letter, HURRY):
+    if notifier := _start(home, job, notification, HURRY):
         try:
             notifier.wait(HURRY + 5)
         except subprocess.TimeoutExpired:
@@ -129,7 +129,7 @@ def send_now(home: Home, job: str, letter: PendingNotification) -> None:
 
 
 class Outbox:
-    """A folder of letters, by job. Of several processes, the one that deletes a letter sends it."""
+    """A folder of notifications, by job. The process that deletes one is the one to send it."""
 
     def __init__(self, home: Home, folder: str) -> None:
         self._home, self._folder = home, folder
@@ -144,9 +144,9 @@ class Outbox:
     def of_watcher(cls, home: Home) -> Outbox:
         return cls(home, f"{home.path}/outbox")
 
-    def put(self, job: str, letter: PendingNotification) -> None:
+    def put(self, job: str, notification: PendingNotification) -> None:
         self._home.make(self._folder)
-        write_json(f"{self._folder}/{job}", letter._asdict())
+        write_json(f"{self._folder}/{job}", notification._asdict())
 
     def jobs(self) -> list[str]:
         names = os.listdir(self._folder) if os.path.isdir(self._folder) else []
@@ -159,8 +159,10 @@ class Outbox:
         discard(f"{self._folder}/{job}")
 
     def clear(self, job: str) -> None:
-        """For a job that is about to be removed. If its letter still waits, it is sent now."""
-        if (letter := self._take(job)) and (notifier := _start(self._home, job, letter, LEISURE)):
+        """Send any waiting notification of a job that is about to be removed."""
+        if (notification := self._take(job)) and (
+            notifier := _start(self._home, job, notification, LEISURE)
+        ):
             with contextlib.suppress(subprocess.TimeoutExpired):
                 notifier.wait(5)  # So that many removals do not start theirs all at once.
         self.drop(job)
@@ -173,11 +175,11 @@ class Outbox:
     def _take(self, job: str) -> PendingNotification | None:
         """It stays while the job is on record and has not ended."""
         folder = self._home.job(job)
-        if letter := self._read(job):
+        if notification := self._read(job):
             with contextlib.suppress(Exception):  # Another was first, or the job is damaged.
                 if folder.progress().ended or not os.path.exists(folder / RECORD):
                     os.unlink(f"{self._folder}/{job}")
-                    return letter
+                    return notification
         return None
 
     def post(self, *jobs: str) -> None:
@@ -188,8 +190,8 @@ class Outbox:
         for job, to in list(self._due.items()):
             if at_work[to] < _FOR_THE_SAME and len(self._notifiers) < _IN_ALL:
                 del self._due[job]
-                letter = self._take(job)
-                if notifier := letter and _start(self._home, job, letter, LEISURE):
+                notification = self._take(job)
+                if notifier := notification and _start(self._home, job, notification, LEISURE):
                     self._notifiers[notifier] = to
                     at_work[to] += 1
 
@@ -198,11 +200,11 @@ class Outbox:
         """A notifier that has been started needs nobody."""
         return bool(self._due)
 
-    def see_off(self, job: str, patience: float) -> None:
+    def send_or_delegate(self, job: str, patience: float) -> None:
         """In an allocation: leave it to the agent, whose machine is better connected, or else
         send it from here."""
         deadline = time.monotonic() + patience
         while job in self.jobs() and time.monotonic() < deadline:
             time.sleep(0.1)
-        if letter := self._take(job):
-            send_now(self._home, job, letter)
+        if notification := self._take(job):
+            send_now(self._home, job, notification)

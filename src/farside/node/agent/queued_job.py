@@ -10,10 +10,10 @@ from typing import Any
 
 from farside.model.record import Record
 from farside.node.agent.allocation import Need, Pool
-from farside.node.agent.forkserver_key import ForkserverKey, recipe
+from farside.node.agent.forkserver_key import ForkserverKey, forkserver_key
 from farside.node.agent.forkserver_pool import Forkserver
 from farside.node.agent.memory_enforcement import scope
-from farside.node.agent.queue_entry import Ticket
+from farside.node.agent.queue_entry import QueueEntry
 from farside.node.runner.launch import code_variables
 from farside.state.job_folder import JobFolder, Progress
 from farside.state.staging_spec import Staged, Staging
@@ -43,11 +43,15 @@ class QueuedJob:
     released: bool = False  # Whether the scheduler that it was handed to is done with it.
 
     @classmethod
-    def of(cls, folder: JobFolder, ticket: Ticket) -> QueuedJob:
-        watcher = ticket.parent if ticket.surroundings.watched else None
-        arrived, pool, parent = ticket.arrived, ticket.pool, ticket.parent
-        node = ticket.surroundings.muster.node if ticket.surroundings.muster else None
-        facts = arrived, pool, parent, watcher, ticket.staging, ticket.request, node
+    def of(cls, folder: JobFolder, queue_entry: QueueEntry) -> QueuedJob:
+        watcher = queue_entry.parent if queue_entry.submit_context.watched else None
+        arrived, pool, parent = queue_entry.arrived, queue_entry.pool, queue_entry.parent
+        node = (
+            queue_entry.submit_context.rendezvous.node
+            if queue_entry.submit_context.rendezvous
+            else None
+        )
+        facts = arrived, pool, parent, watcher, queue_entry.staging, queue_entry.request, node
         return cls(folder.record(), folder, *facts)
 
     @property
@@ -69,19 +73,19 @@ class QueuedJob:
             parallel=record.parallel,
         )
 
-    def recipe(self, modules: list[str] | None, blobs: str) -> ForkserverKey:
+    def forkserver_key(self, modules: list[str] | None, blobs: str) -> ForkserverKey:
         """The forkserver for a start with these modules imported, or with None for a cold one."""
         spec, call = self.record.spec, None if modules is None else self.record.call
         python, environment = call and call.python, self.environment
-        if call and self.staging and self.staging.kit:
+        if call and self.staging and self.staging.runtime_bundle:
             # Another Python than the submitter's has its own libraries, and none of the project.
             if self.staging.engine or call.library_path is None or not self.record.code.copied:
-                return self.recipe(None, blobs)
+                return self.forkserver_key(None, blobs)
             assert self.staged and self.staged.python
             python = [self.staged.python, *call.python[1:]]
-            environment = {**environment, "PYTHONPATH": self.staging.kit}
+            environment = {**environment, "PYTHONPATH": self.staging.runtime_bundle}
             call = call._replace(path=(), library_path=())
-        made = recipe(spec, python, environment, len(self.pool.cores))
+        made = forkserver_key(spec, python, environment, len(self.pool.cores))
         if call and made.warm:
             libraries = frozenset(module.partition(".")[0] for module in modules or ())
             made = made._replace(

@@ -19,12 +19,12 @@ from farside.model.resources import Resources
 from farside.model.stored import from_fields, from_values, resolve
 from farside.node.agent.agent_client import revive
 from farside.node.agent.host_claims import hold
-from farside.node.agent.queue_entry import Ticket
+from farside.node.agent.queue_entry import QueueEntry
 from farside.node.gpus import Gpu, visibility
 from farside.node.isolation.process import Isolation
 from farside.node.runner.launch import Launch
 from farside.node.runner.processes import adopt_orphans
-from farside.node.runner.rlimits import own_allowance
+from farside.node.runner.rlimits import own_rlimits
 from farside.node.runner.supervisor import Supervisor
 from farside.node.workdir.choice import choose_directory
 from farside.state.disk_full import with_room
@@ -35,26 +35,28 @@ from farside.state.staging_spec import Staged
 
 
 def launch_of(home: Home, job: str, grant: dict[str, Any]) -> Launch:
-    folder, ticket = home.job(job), Ticket.read(home.ticket(job))
+    folder, queue_entry = home.job(job), QueueEntry.read(home.queue_entry(job))
     record, gpus = folder.record(), [from_values(Gpu, gpu) for gpu in grant["gpus"]]
-    environment = ticket.environment()
-    allowance = own_allowance() if ticket.request else ticket.surroundings.allowance
+    environment = queue_entry.environment()
+    rlimits = own_rlimits() if queue_entry.request else queue_entry.submit_context.rlimits
     return Launch(
         folder=folder,
         record=record,
         attempt=grant["attempt"],
         resources=Resources(record.spec.cpus, grant["memory"], record.spec.resources.gpus),
-        surroundings=ticket.surroundings._replace(environment=environment, allowance=allowance),
+        submit_context=queue_entry.submit_context._replace(
+            environment=environment, rlimits=rlimits
+        ),
         home=home.path,
         blobs=home.blobs,
         cores=grant["cores"],
         gpus=[gpu.id for gpu in gpus],
         variables=visibility(gpus, environment),
-        most_memory=ticket.pool.memory // ticket.surroundings.nodes_here(record.spec),
-        grace=ticket.grace,
-        staging=ticket.staging,
+        most_memory=queue_entry.pool.memory // queue_entry.submit_context.nodes_here(record.spec),
+        grace=queue_entry.grace,
+        staging=queue_entry.staging,
         staged=from_fields(Staged, grant.get("staged", {})),
-        parent=ticket.parent,
+        parent=queue_entry.parent,
     )
 
 
@@ -142,9 +144,9 @@ def attend(
             listener.close()
             return supervisor.isolation
         lifeline = _Lifeline(None if "enclosure" in grant else home, listener, supervisor)
-        # With `notify` the ticket stays until an agent has taken the job's letter.
+        # With `notify` the queue entry stays until an agent has taken the job's notification.
         if supervisor.finish() and (not launch.record.spec.notify or "enclosure" in grant):
-            discard(home.ticket(job))
+            discard(home.queue_entry(job))
         discard(home.runner_socket(job, launch.attempt))
         lifeline.close()
         return None

@@ -19,10 +19,10 @@ from farside.node.agent.allocation import Pool
 from farside.node.agent.base_queue import BaseQueue
 from farside.node.agent.forkserver_pool import Forkserver, ForkserverPool
 from farside.node.agent.forkserver_process import Spawned
-from farside.node.agent.host_queue import Queue
+from farside.node.agent.host_queue import HostQueue
 from farside.node.agent.memory_enforcement import memory_enforcement
 from farside.node.runner.launch import ROOT
-from farside.node.runner.rlimits import exceeds, own_allowance, take_on
+from farside.node.runner.rlimits import exceeds, own_rlimits, take_on
 from farside.state import gc_lock
 from farside.state.files import discard, json_line, read_bytes
 from farside.state.home import Home
@@ -42,10 +42,10 @@ class _Client:
 def _queue_kind(home: Home) -> type[BaseQueue]:
     """A cluster's folder names the queue that speaks to its scheduler."""
     key = read_bytes(f"{home.cluster}/kind").decode()
-    return resolve(key) if key else Queue
+    return resolve(key) if key else HostQueue
 
 
-class Server:
+class Agent:
     def __init__(self, home: Home, listener: socket.socket, first: Spawned | None) -> None:
         self._home = home
         self._listener = listener
@@ -137,7 +137,7 @@ class Server:
             return [self._queue.observe(job, request["asker"], request["waiting"]) for job in jobs]
         if do == "withdraw":
             return [self._queue.withdraw(job) for job in jobs]
-        if do == "load" and isinstance(self._queue, Queue):
+        if do == "load" and isinstance(self._queue, HostQueue):
             return self._queue.load(Pool.from_json(request["pool"]), request["environment"])
         if do == "about":
             return {"pid": os.getpid(), "memory_limits": memory_enforcement()}
@@ -179,7 +179,7 @@ def _outranks(successor: dict[str, Any]) -> bool:
     if theirs != agent_client.VERSION:
         return bool(theirs > agent_client.VERSION)
     is_installed_later = successor["installed"] > agent_client.INSTALLED
-    return is_installed_later or exceeds(successor["allowance"], own_allowance())
+    return is_installed_later or exceeds(successor["allowance"], own_rlimits())
 
 
 def _still_there(path: str, found: os.stat_result) -> bool:
@@ -192,12 +192,10 @@ def _still_there(path: str, found: os.stat_result) -> bool:
 def serve(path: str, listener: int, first: Spawned | None) -> None:
     home = Home(path)
     # Soft limits were meant for the starter's own job. The agent needs descriptors, at the least.
-    allowance = own_allowance()
-    take_on(
-        {kind: pair if kind == "STACK" else (pair[-1],) * 2 for kind, pair in allowance.items()}
-    )
+    rlimits = own_rlimits()
+    take_on({kind: pair if kind == "STACK" else (pair[-1],) * 2 for kind, pair in rlimits.items()})
     with gc_lock.running_from(home, gc_lock.AGENT, ROOT):
-        Server(home, socket.socket(fileno=listener), first).serve()
+        Agent(home, socket.socket(fileno=listener), first).serve()
     with contextlib.suppress(OSError), agent_client.second_socket(home) as second:
         discard(second)
     discard(home.agent_socket)

@@ -13,7 +13,7 @@ import subprocess
 from collections.abc import Callable
 
 from farside.model.stored import from_fields
-from farside.node.agent.queue_entry import Ticket
+from farside.node.agent.queue_entry import QueueEntry
 from farside.node.agent.queued_job import QueuedJob
 from farside.node.runner.launch import python_command
 from farside.state.files import append, json_line, json_lines
@@ -89,7 +89,7 @@ class StagingPool:
             bufsize=0,
             stdin=subprocess.PIPE,  # Its end tells of the agent's.
             stdout=subprocess.PIPE,
-            env=Ticket.read(self._home.ticket(job.record.id)).surroundings.environment,
+            env=QueueEntry.read(self._home.queue_entry(job.record.id)).submit_context.environment,
             start_new_session=True,
         )
         assert process.stdin and process.stdout

@@ -92,8 +92,10 @@ class _MultiHostSupervisor(SingleHostSupervisor):
 
     def _variables(self) -> Mapping[str, str]:
         """Gloo would use the address of the host's name, which is often only a loopback one."""
-        assert self._launch.surroundings.muster is not None
-        interface = interfaces().get(self._nodes[self._launch.surroundings.muster.node].address)
+        assert self._launch.submit_context.rendezvous is not None
+        interface = interfaces().get(
+            self._nodes[self._launch.submit_context.rendezvous.node].address
+        )
         unset = interface and "GLOO_SOCKET_IFNAME" not in self._launch.environment
         return {"GLOO_SOCKET_IFNAME": interface} if interface and unset else {}
 

@@ -14,7 +14,7 @@ import zlib
 from collections.abc import Callable, Iterator
 
 from farside.node.distributed.connection import Message, PeerConnection
-from farside.node.runner.launch import Muster
+from farside.node.runner.launch import Rendezvous
 
 PATIENCE = 15.0  # Seconds; a node waits for between one and two times this.
 _FIRST_PORT, _PORTS, _TRIED = 24000, 1000, 4  # Below those that the system hands out.
@@ -43,14 +43,19 @@ def _listener(job: str) -> socket.socket:
 
 
 def call_roll(
-    muster: Muster, nodes: int, patience: float, abandoned: Callable[[], bool], *, ready: bool
+    rendezvous: Rendezvous,
+    nodes: int,
+    patience: float,
+    abandoned: Callable[[], bool],
+    *,
+    ready: bool,
 ) -> list[tuple[PeerConnection, Message]] | None:
     """As node 0: a line to each other node, in order, with what it said. None if not all came.
 
     If it is `ready` to start, a node that only asks whether all are present is sent on to get so.
     """
     present: dict[int, tuple[PeerConnection, Message]] = {}
-    with _listener(muster.job) as listener:
+    with _listener(rendezvous.job) as listener:
         for _ in _rounds(patience, abandoned):
             sockets = {line.socket: node for node, (line, _) in present.items()}
             for woken in select.select([*sockets, listener], [], [], 0.1)[0]:
@@ -59,7 +64,7 @@ def call_roll(
                     continue
                 line = PeerConnection(listener.accept()[0])
                 try:
-                    line.greet(muster.token, leading=True)
+                    line.greet(rendezvous.token, leading=True)
                     said = line.receive()
                     if ready and "ports" not in said:
                         line.send("all")
@@ -75,9 +80,9 @@ def call_roll(
     return None
 
 
-def _dial(muster: Muster) -> PeerConnection | None:
-    for host in muster.hosts:
-        for port in ports_of(muster.job):
+def _dial(rendezvous: Rendezvous) -> PeerConnection | None:
+    for host in rendezvous.hosts:
+        for port in ports_of(rendezvous.job):
             try:
                 line = PeerConnection(socket.create_connection((host, port), timeout=1))
             except ConnectionRefusedError:
@@ -85,22 +90,22 @@ def _dial(muster: Muster) -> PeerConnection | None:
             except OSError:
                 break
             with contextlib.suppress(OSError):
-                line.greet(muster.token, leading=False)
+                line.greet(rendezvous.token, leading=False)
                 return line
             line.close()
     return None
 
 
 def answer_roll(
-    muster: Muster, patience: float, abandoned: Callable[[], bool], **facts: object
+    rendezvous: Rendezvous, patience: float, abandoned: Callable[[], bool], **facts: object
 ) -> PeerConnection | None:
     """As another node: a line on which node 0 has more to say, or has given up.
 
     None if node 0 was not found in time.
     """
     for _ in _rounds(patience, abandoned):
-        if line := _dial(muster):
-            line.tell("here", b"", node=muster.node, **facts)
+        if line := _dial(rendezvous):
+            line.tell("here", b"", node=rendezvous.node, **facts)
             while not select.select([line.socket], [], [], 0.1)[0]:
                 if abandoned():
                     line.cut()
@@ -109,14 +114,14 @@ def answer_roll(
     return None
 
 
-def all_present(muster: Muster, nodes: int, patience: float) -> bool:
+def all_present(rendezvous: Rendezvous, nodes: int, patience: float) -> bool:
     """A roll call and no more."""
-    if muster.node:
-        if not (line := answer_roll(muster, patience, bool)):
+    if rendezvous.node:
+        if not (line := answer_roll(rendezvous, patience, bool)):
             return False
         with contextlib.closing(line):
             return next(line.messages(), None) is not None
-    present = call_roll(muster, nodes, patience, bool, ready=False)
+    present = call_roll(rendezvous, nodes, patience, bool, ready=False)
     for line, _ in present or ():
         line.tell("all")
         line.close()

@@ -78,13 +78,13 @@ class SingleHostSupervisor(Supervisor):
 
     def start(self, **facts: object) -> bool:
         launch, seats = self._launch, []
-        muster, gpus = launch.surroundings.muster, list(launch.gpus)
-        for node in [muster.node] if muster else range(len(self._nodes)):
+        rendezvous, gpus = launch.submit_context.rendezvous, list(launch.gpus)
+        for node in [rendezvous.node] if rendezvous else range(len(self._nodes)):
             own, gpus = gpus[: self._nodes[node].gpus], gpus[self._nodes[node].gpus :]
             for seat in self._seating.seats(node, launch.job_id, own, launch.environment):
                 seats.append(seat._replace(variables={**self._variables(), **seat.variables}))
         command = launch.own_command() if launch.record.command else []
-        plan = {"seats": seats, "command": command, "grace": launch.grace, "alone": not muster}
+        plan = {"seats": seats, "command": command, "grace": launch.grace, "alone": not rendezvous}
         write_json(launch.file(SEATS), plan)
         if not LINUX:  # Elsewhere a port cannot be bound twice.
             self._ports.close()

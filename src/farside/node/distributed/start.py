@@ -15,7 +15,7 @@ from farside.node.distributed.rank_env import Node, ports_needed
 from farside.node.distributed.rendezvous import PATIENCE, answer_roll, call_roll
 from farside.node.distributed.single_host import Ports, SingleHostSupervisor
 from farside.node.isolation.process import Isolation
-from farside.node.runner.launch import Launch, Muster
+from farside.node.runner.launch import Launch, Rendezvous
 from farside.node.workdir.layout import lay_out
 from farside.state.files import append, discard
 from farside.state.job_folder import UNANSWERED
@@ -29,13 +29,13 @@ def _address(name: tuple[str, ...]) -> str:
 
 class _Assembly:
     def __init__(
-        self, launch: Launch, muster: Muster, enclose: Callable[[Launch], Isolation]
+        self, launch: Launch, rendezvous: Rendezvous, enclose: Callable[[Launch], Isolation]
     ) -> None:
-        self._launch, self._muster, self._enclose = launch, muster, enclose
+        self._launch, self._rendezvous, self._enclose = launch, rendezvous, enclose
         self.ports, self.lines = Ports(), list[PeerConnection]()
         gpus = len(launch.gpus)
         self._own = Node(
-            "", gpus, self.ports.take(ports_needed(launch.record.spec, muster.node, gpus))
+            "", gpus, self.ports.take(ports_needed(launch.record.spec, rendezvous.node, gpus))
         )
 
     def _abandoned(self) -> bool:
@@ -48,7 +48,9 @@ class _Assembly:
         launch, spec = self._launch, self._launch.record.spec
         with contextlib.suppress(Error, OSError):  # The job's process tries again, and says why.
             lay_out(launch)
-        present = call_roll(self._muster, spec.node_count, PATIENCE, self._abandoned, ready=True)
+        present = call_roll(
+            self._rendezvous, spec.node_count, PATIENCE, self._abandoned, ready=True
+        )
         if not present:
             return None
         self.lines = [line for line, _ in present]
@@ -72,7 +74,7 @@ class _Assembly:
     def follow(self) -> SingleHostSupervisor | None:
         launch, facts = self._launch, {"gpus": self._own.gpus, "ports": self._own.ports}
         discard(launch.file(UNANSWERED))
-        if not (line := answer_roll(self._muster, _LOOKING, self._abandoned, **facts)):
+        if not (line := answer_roll(self._rendezvous, _LOOKING, self._abandoned, **facts)):
             append(launch.file(UNANSWERED), b"")
             return None
         self.lines, placed = [line], line.receive()
@@ -97,15 +99,15 @@ class _Assembly:
 
 def assemble(launch: Launch, enclose: Callable[[Launch], Isolation]) -> SingleHostSupervisor | None:
     """The attempt's runner, with the attempt claimed; or None, and then its share may go back."""
-    if not (muster := launch.surroundings.muster):
+    if not (rendezvous := launch.submit_context.rendezvous):
         return (
             SingleHostSupervisor.of(enclose(launch))
             if launch.folder.claim(launch.attempt)
             else None
         )
-    assembly = _Assembly(launch, muster, enclose)
+    assembly = _Assembly(launch, rendezvous, enclose)
     with contextlib.suppress(ConnectionError, TimeoutError):
-        if crew := assembly.follow() if muster.node else assembly.lead():
+        if crew := assembly.follow() if rendezvous.node else assembly.lead():
             return crew
     assembly.ports.close()
     for line in assembly.lines:

@@ -6,7 +6,7 @@ import os
 import sys
 from collections.abc import Container
 
-# Only whole, public parts whose import has no side effect; tests/test_warm.py forks after each.
+# Only whole, public parts whose import has no side effect. The tests fork after each.
 _PARTS = {
     "numpy": "fft linalg ma polynomial random",
     "scipy": "cluster fft integrate interpolate io linalg ndimage optimize signal sparse spatial "

@@ -100,7 +100,7 @@ class Container(Isolation):
         super().__init__(launch)
         assert launch.staging and launch.staging.engine
         self._engine = launch.staging.engine
-        self._outer = launch.surroundings.environment
+        self._outer = launch.submit_context.environment
         self.meter = CgroupMeter(
             launch.gpus, self._outer, lambda: read_bytes(launch.file(CONTAINER)).decode()
         )
@@ -207,7 +207,9 @@ class Container(Isolation):
         mark = {"FARSIDE_ATTEMPT_DIR": launch.environment["FARSIDE_ATTEMPT_DIR"]}
         return [self._engine.program, *words], {**self._outer, **self._by_name(), **mark}
 
-    def visit(self, command: Sequence[str], *, terminal: bool) -> tuple[list[str], dict[str, str]]:
+    def exec_command(
+        self, command: Sequence[str], *, terminal: bool
+    ) -> tuple[list[str], dict[str, str]]:
         deadline = time.monotonic() + 30  # A job runs from a moment before its container does.
         while not self._state().get("Running"):
             if self.launch.folder.progress().ended or time.monotonic() > deadline:

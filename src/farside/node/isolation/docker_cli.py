@@ -14,7 +14,7 @@ from collections.abc import Mapping, Sequence
 from farside.model.attachments import Mount
 from farside.model.errors import TargetError
 from farside.node.machine import LINUX
-from farside.node.runner.rlimits import own_allowance
+from farside.node.runner.rlimits import own_rlimits
 from farside.state.files import read_bytes
 from farside.state.staging_spec import Daemon, Engine
 
@@ -150,7 +150,7 @@ def run_words(engine: Engine, name: str, daemon: Daemon, mounts: Sequence[Mount]
     if engine.is_podman and "pids" in daemon.controllers:  # Its default is 2048, threads included.
         words.append("--pids-limit=-1")
     if engine.is_podman and LINUX:  # Given any limit, it asks for more of these than may be had.
-        limits = {kind: own_allowance()[kind.upper()][1] for kind in ("nofile", "nproc")}
+        limits = {kind: own_rlimits()[kind.upper()][1] for kind in ("nofile", "nproc")}
         words += [f"--ulimit={kind}={most}:{most}" for kind, most in limits.items()]
     for source, target, read_only in mounts:
         fields = "type=bind", f"source={source}", f"target={target}", *["readonly"][:read_only]

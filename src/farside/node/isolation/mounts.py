@@ -27,7 +27,7 @@ def input_mounts(launch: Launch) -> list[Mount]:
 
 def mounts_of(launch: Launch) -> list[Mount]:
     """Everything is at the path that it has outside, so a path means the same on both sides."""
-    ours = [launch.staging and launch.staging.kit, launch.staged.environment]
+    ours = [launch.staging and launch.staging.runtime_bundle, launch.staged.environment]
     users = map(Mount.of, launch.record.spec.mounts.items())
     mounts = [
         *(Mount(launch.work + top, top) for top in launch.copy.tops),

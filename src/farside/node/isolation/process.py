@@ -20,7 +20,7 @@ class Isolation:
     def __init__(self, launch: Launch) -> None:
         self.launch = launch
         self.limit = launch.held.memory_limit
-        self.meter = Meter(launch.gpus, launch.surroundings.environment)
+        self.meter = Meter(launch.gpus, launch.submit_context.environment)
         self._cgroup: Cgroup | None = None
 
     def open(self) -> dict[str, object]:
@@ -36,14 +36,16 @@ class Isolation:
             self._cgroup.enter()
         if LINUX:
             os.sched_setaffinity(0, self.launch.cores)
-        take_on(self.launch.surroundings.allowance)
+        take_on(self.launch.submit_context.rlimits)
         os.chdir(self.launch.workdir)
 
     def program(self) -> tuple[list[str], dict[str, str]]:
         """What the job's process executes, and with which variables."""
         return self.launch.command(), self.launch.environment
 
-    def visit(self, command: Sequence[str], *, terminal: bool) -> tuple[list[str], dict[str, str]]:
+    def exec_command(
+        self, command: Sequence[str], *, terminal: bool
+    ) -> tuple[list[str], dict[str, str]]:
         """The same for another process, which is to run `command` or a shell beside the job."""
         environment = self.launch.environment
         return list(command or [environment.get("SHELL", "sh")]), environment

@@ -23,7 +23,7 @@ def enter(isolation: Isolation, capture: Capture) -> None:
         die_with_parent()
         os.setpgid(0, 0)
         capture.attach()
-        os.umask(isolation.launch.surroundings.umask)
+        os.umask(isolation.launch.submit_context.umask)
         if isolation.launch.has_own_directory or isolation.launch.record.spec.resume_from:
             from farside.node.workdir.layout import lay_out
 

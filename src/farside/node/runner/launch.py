@@ -18,7 +18,7 @@ from farside.model.record import Code, Record
 from farside.model.resources import Resources
 from farside.model.spec import JobSpec
 from farside.model.stored import MODULES_IN_FORMAT_1
-from farside.node.runner.rlimits import Allowance
+from farside.node.runner.rlimits import Rlimits
 from farside.state.files import within
 from farside.state.job_folder import (
     CHECKPOINT,
@@ -93,7 +93,7 @@ def outer_environment() -> dict[str, str]:
     return merged
 
 
-class Muster(NamedTuple):
+class Rendezvous(NamedTuple):
     """How one node of a job on several machines finds the others. It is a secret."""
 
     job: str
@@ -102,19 +102,19 @@ class Muster(NamedTuple):
     hosts: Sequence[str] = ()  # Names or addresses, of which one leads to node 0.
 
 
-class Surroundings(NamedTuple):
+class SubmitContext(NamedTuple):
     """What a job inherits from the process that submitted it."""
 
     environment: Mapping[str, str]
     umask: int
-    allowance: Allowance
+    rlimits: Rlimits
     watched: bool  # Whether its submitter waits for it as for a plain call.
     terminals: Mapping[str, Sequence[int]]  # Columns and rows, for "stdout" and "stderr".
-    muster: Muster | None = None
-    recipients: Recipients | None = None  # Of `notify`. No ticket has them, so no job does.
+    rendezvous: Rendezvous | None = None
+    recipients: Recipients | None = None  # Of `notify`. No queue entry has them, so no job does.
 
     def nodes_here(self, spec: JobSpec) -> int:
-        return 1 if self.muster else spec.node_count
+        return 1 if self.rendezvous else spec.node_count
 
 
 def _joined(*paths: str | None) -> str:
@@ -127,7 +127,7 @@ class Launch:
     record: Record
     attempt: int
     resources: Resources
-    surroundings: Surroundings
+    submit_context: SubmitContext
     home: str
     blobs: str  # The folder that holds the frozen code.
     cores: Sequence[int]
@@ -147,11 +147,13 @@ class Launch:
 
     @property
     def job_id(self) -> str:
-        return self.surroundings.muster.job if self.surroundings.muster else self.record.id
+        return (
+            self.submit_context.rendezvous.job if self.submit_context.rendezvous else self.record.id
+        )
 
     @property
     def nodes_here(self) -> int:
-        return self.surroundings.nodes_here(self.record.spec)
+        return self.submit_context.nodes_here(self.record.spec)
 
     @cached_property
     def held(self) -> Resources:
@@ -168,7 +170,7 @@ class Launch:
     @property
     def leads(self) -> bool:
         """Whether this is the job's only machine, or its node 0."""
-        return not (self.surroundings.muster and self.surroundings.muster.node)
+        return not (self.submit_context.rendezvous and self.submit_context.rendezvous.node)
 
     @cached_property
     def work(self) -> str:
@@ -214,18 +216,20 @@ class Launch:
         return {name: self.view(self.place(name)) for name in self.staged.inputs if name != RESUMED}
 
     @property
-    def _kit(self) -> str | None:
-        return self.staging and self.staging.kit
+    def _runtime_bundle(self) -> str | None:
+        return self.staging and self.staging.runtime_bundle
 
     def _module(self, name: str) -> str:
         """What the job's own copy of farside calls a module."""
-        is_format_1 = self._kit and not os.path.isdir(f"{self._kit}/farside/node")
+        is_format_1 = self._runtime_bundle and not os.path.isdir(
+            f"{self._runtime_bundle}/farside/node"
+        )
         return MODULES_IN_FORMAT_1.get(name, name) if is_format_1 else name
 
     @property
     def _inherited(self) -> Mapping[str, str]:
         """A container has none of the variables around it but the secrets."""
-        outer = self.surroundings.environment
+        outer = self.submit_context.environment
         if not self.contained:
             return outer
         user = outer.get("USER") or outer.get("LOGNAME") or "farside"
@@ -238,8 +242,12 @@ class Launch:
         cores = len(self.cores)
         ours = {**startup_variables(spec, cores), **self.variables}
         given = {**outer, **ours}
-        boot = os.path.join(self._kit or ROOT, *self._module("farside.node.boot").split("."))
-        imported = [self._kit, *map(self.view, code.path)] if self._kit else []
+        boot = os.path.join(
+            self._runtime_bundle or ROOT, *self._module("farside.node.boot").split(".")
+        )
+        imported = (
+            [self._runtime_bundle, *map(self.view, code.path)] if self._runtime_bundle else []
+        )
         moved = [self.work, *self.copy.tops] if code.copied and not self.contained else None
         if self.staged.python and os.path.isabs(self.staged.python):
             ours["PATH"] = _joined(os.path.dirname(self.staged.python), given.get("PATH"))
@@ -282,7 +290,7 @@ class Launch:
         if self.record.command and self.record.spec.distributed:
             python = self.staged.python or ("python3" if self.contained else sys.executable)
             foreman = self._module("farside.node.distributed.rank_launcher")
-            return python_command([python, "-I", "-S"], foreman, root=self._kit or ROOT)
+            return python_command([python, "-I", "-S"], foreman, root=self._runtime_bundle or ROOT)
         return self.own_command()
 
     def own_command(self) -> list[str]:
@@ -291,11 +299,11 @@ class Launch:
         if record.call:
             own, *flags = record.call.python
             call = self._module("farside.node.function.call")
-            return python_command([python or own, *flags], call, root=self._kit or ROOT)
+            return python_command([python or own, *flags], call, root=self._runtime_bundle or ROOT)
         program, *words = record.command or ()
         if words[:1] == ["-m"]:
             words[1:2] = map(self._module, words[1:2])
-        if program == record.code.python and self._kit:
+        if program == record.code.python and self._runtime_bundle:
             program = python or "python3"
         if not self.has_own_directory:
             return [program, *words]

@@ -78,18 +78,18 @@ class Family:
     """`descendants`, cheap enough to ask often: a stranger stays one, so it is read only once."""
 
     def __init__(self) -> None:
-        self._strangers: set[int] = set()
+        self._foreign_users: set[int] = set()
 
     def members(self) -> list[Process]:
         pids = all_pids()
-        self._strangers &= pids
-        seen = _look(pids - self._strangers)
+        self._foreign_users &= pids
+        seen = _look(pids - self._foreign_users)
         # A process whose parent ended during the look may yet turn out to be ours.
-        known = {0, *self._strangers, *(process.pid for process in seen)}
+        known = {0, *self._foreign_users, *(process.pid for process in seen)}
         unsure = [process for process in seen if process.parent not in known]
         unsure += _below([process.pid for process in unsure], seen)
         ours = _below([os.getpid()], seen)
-        self._strangers |= {process.pid for process in {*seen} - {*ours} - {*unsure}}
+        self._foreign_users |= {process.pid for process in {*seen} - {*ours} - {*unsure}}
         return ours
 
 

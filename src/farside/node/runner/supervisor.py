@@ -64,8 +64,8 @@ class Supervisor:
         self.isolation = isolation
         self._launch = launch = isolation.launch
         self._log = Log(launch.file(OUTPUT), launch.record.spec.max_log_size)
-        self._capture = self._new_capture(launch.surroundings.terminals)
-        if masker := Masker(launch.record.spec.secrets, launch.surroundings.environment):
+        self._capture = self._new_capture(launch.submit_context.terminals)
+        if masker := Masker(launch.record.spec.secrets, launch.submit_context.environment):
             self._capture.masker = masker
         self._meter = isolation.meter
         self._pid = 0

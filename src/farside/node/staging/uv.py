@@ -26,7 +26,7 @@ def own_uv() -> str:
 @cache
 def usual_index() -> Index:
     """uv's own default, for a machine that must find uv itself before it can ask that."""
-    if not find_spec("uv"):  # Within a job, which has only farside's kit.
+    if not find_spec("uv"):  # Within a job, which has only farside's runtime bundle.
         return []
     said = subprocess.check_output([own_uv(), "help", "pip", "install", "--no-pager"], text=True)
     return [("usual-index", url) for url in re.findall(r"https://[\w.]+/simple\b", said)[:1]]

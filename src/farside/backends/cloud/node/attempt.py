@@ -12,8 +12,8 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from farside.backends.api import Absent, SetupResources
-from farside.backends.cloud.node.bucket_queue import MOST_MEMORY, Queue, WorkItem
-from farside.backends.host.shared_server import Server
+from farside.backends.cloud.node.bucket_queue import MOST_MEMORY, BucketQueue, WorkItem
+from farside.backends.host.shared_server import ServerBackend
 from farside.backends.sync.node.artifacts import unload
 from farside.backends.sync.node.mirror import Mirror
 from farside.backends.sync.node.restore import restore_files, restore_inputs, resume_at
@@ -24,7 +24,7 @@ from farside.model.record import Record
 from farside.model.retry import retry_with
 from farside.model.status import Reason, Status
 from farside.node.agent.outbox import PendingNotification, announce, send_now
-from farside.node.runner.launch import Surroundings
+from farside.node.runner.launch import SubmitContext
 from farside.node.runner.processes import send
 from farside.state.disk_full import log_exception
 from farside.state.files import append, remove_tree
@@ -41,19 +41,19 @@ class AttemptThread(threading.Thread):
     def __init__(
         self,
         home: Home,
-        queue: Queue,
+        queue: BucketQueue,
         work_item: WorkItem,
         seconds: float,
-        supplies: SetupResources,
+        setup_resources: SetupResources,
         secret: Callable[[str], str | None] | None,
     ) -> None:
         super().__init__(daemon=True)
         self._home, self._queue, self.work_item = home, queue, work_item
-        self._supplies, self._secret = supplies, secret
-        self._server = Server(home, "worker", {"grace": work_item.grace})
+        self._setup_resources, self._secret = setup_resources, secret
+        self._server = ServerBackend(home, "worker", {"grace": work_item.grace})
         self._folder, self._until = home.job(work_item.job), time.monotonic() + seconds
         self._out_of_money = False
-        self._letter: PendingNotification | None = None
+        self._notification: PendingNotification | None = None
         self.cost = work_item.spent
         self.entered = threading.Event()  # The machine's own queue knows of it, or never will.
         self.stopping = False
@@ -66,7 +66,7 @@ class AttemptThread(threading.Thread):
                 raise TargetError("Its secrets are no longer in the cloud's secret store.")
             variables, indexes, *recipients = json.loads(stored)
             for each in recipients:
-                self._letter = PendingNotification(each, indexes, self._supplies.uv)
+                self._notification = PendingNotification(each, indexes, self._setup_resources.uv)
             return variables, indexes
         for name in (name for name in names if name not in os.environ):
             raise TargetError(f"Its worker has no {name}; export that where the worker runs.")
@@ -75,17 +75,17 @@ class AttemptThread(threading.Thread):
     def _enter(self, record: Record) -> None:
         work_item, store = self.work_item, self._queue.store
         variables, indexes = self._secrets(record)
-        unload(store, work_item.crates, self._home)
+        unload(store, work_item.stored_artifacts, self._home)
         restore_files(store, self._home, record, work_item.attempt)
         restore_inputs(store, self._home, record)
         # The worker has seen to it.
         offers = self._server.offers(replace(work_item.spec, disk=None))
         request = self._server.plan([record], offers[0])
-        supplies = self._supplies._replace(
+        setup_resources = self._setup_resources._replace(
             indexes=indexes or work_item.indexes, sent=work_item.sent
         )
-        around = Surroundings(variables, work_item.umask, {}, False, work_item.terminals)
-        self._server.start(request, around, supplies)
+        around = SubmitContext(variables, work_item.umask, {}, False, work_item.terminals)
+        self._server.start(request, around, setup_resources)
 
     def _attend(self) -> None:
         job, attempt, began = self.work_item.job, self.work_item.attempt, time.monotonic()
@@ -151,7 +151,11 @@ class AttemptThread(threading.Thread):
         self.entered.set()
         following, deadline = self._conclude(status), time.monotonic() + _STORING
         # The ending is stored with word that this machine will send, so that no watcher does.
-        letter = self._letter if self._letter and announce(self._folder, self._letter) else None
+        notification = (
+            self._notification
+            if self._notification and announce(self._folder, self._notification)
+            else None
+        )
         while time.monotonic() < deadline:
             with contextlib.suppress(Error, OSError):
                 self._mirror.copy(over=True)
@@ -159,10 +163,10 @@ class AttemptThread(threading.Thread):
                     self._queue.add(following)
                 break
             time.sleep(5)
-        if letter:
-            send_now(self._home, work_item.job, letter)
+        if notification:
+            send_now(self._home, work_item.job, notification)
         with contextlib.suppress(Error, OSError):
-            if letter and StoredJob(store, work_item.job).summary(work_item.attempt):
+            if notification and StoredJob(store, work_item.job).summary(work_item.attempt):
                 self._mirror.copy(over=True)  # Unless the job has been removed meanwhile.
             if time.monotonic() < deadline:
                 remove_tree(self._folder.path)

@@ -35,9 +35,9 @@ def _bucket(facts: Any) -> Any:
 
 
 def _serve(facts: Any) -> None:
-    kit = os.path.abspath("kit")
-    zipfile.ZipFile(io.BytesIO(_bucket(facts).get(facts["kit"]).bytes())).extractall(kit)
-    sys.path.insert(0, kit)
+    runtime_bundle = os.path.abspath("kit")
+    zipfile.ZipFile(io.BytesIO(_bucket(facts).get(facts["kit"]).bytes())).extractall(runtime_bundle)
+    sys.path.insert(0, runtime_bundle)
     worker = importlib.import_module("farside.backends.cloud.node.worker")
     Path(PID).write_text(str(os.getpid()))
     worker.serve_rented(facts, os.path.abspath("uv"))

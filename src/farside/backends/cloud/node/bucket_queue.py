@@ -10,7 +10,7 @@ from farside.backends.sync.node.artifacts import StoredArtifact
 from farside.model.environment import Index
 from farside.model.record import FORMAT, check_format
 from farside.model.spec import JobSpec, Options, spec_of
-from farside.model.stored import from_fields
+from farside.model.stored import from_fields, to_fields
 from farside.state.bucket import Bucket
 from farside.state.files import json_line, read_json
 from farside.state.job_folder import in_attempt
@@ -26,7 +26,7 @@ class WorkItem(NamedTuple):
     """One attempt that waits for a worker. It holds no secret."""
 
     record: dict[str, Any]
-    crates: Sequence[StoredArtifact]
+    stored_artifacts: Sequence[StoredArtifact]
     sent: Mapping[str, str]
     indexes: Index
     secret: str | None  # The name of its entry in the cloud's secret store.
@@ -68,7 +68,7 @@ class WorkItem(NamedTuple):
         return min(self.spec.timeout or float("inf"), self.affordable(price) - self.grace)
 
     def to_bytes(self) -> bytes:
-        return json_line({"format": FORMAT, **self._asdict()})
+        return json_line({"format": FORMAT, **to_fields(self)})
 
     @classmethod
     def from_bytes(cls, data: bytes) -> WorkItem:
@@ -92,7 +92,7 @@ class Heartbeat(NamedTuple):
     leaving: bool = False  # It looks at the queue once more, and no new job should count on it.
 
 
-class Queue:
+class BucketQueue:
     def __init__(self, store: Bucket, name: str) -> None:
         self.store, self.name = store, name
 

@@ -15,8 +15,8 @@ from typing import Any, NamedTuple
 from farside.backends.api import SetupResources
 from farside.backends.cloud.node import metadata
 from farside.backends.cloud.node.attempt import AttemptThread
-from farside.backends.cloud.node.bucket_queue import BEAT, CLOSING, Heartbeat, Queue, WorkItem
-from farside.backends.host.shared_server import Server
+from farside.backends.cloud.node.bucket_queue import BEAT, CLOSING, BucketQueue, Heartbeat, WorkItem
+from farside.backends.host.shared_server import ServerBackend
 from farside.model.errors import Error
 from farside.node.runner.launch import ROOT
 from farside.state.bucket import Bucket
@@ -28,7 +28,7 @@ LEAST_BILLED = 60.0
 _SECRET_PAUSES = (1, 2, 4, 8, 15)
 
 
-class Rental(NamedTuple):
+class Lease(NamedTuple):
     """What a rented machine is told of itself."""
 
     price: float
@@ -61,25 +61,30 @@ class Rental(NamedTuple):
 
 
 class Worker:
-    """With no `rental` it is anyone's machine, which costs nothing and has no deadline."""
+    """With no `lease` it is anyone's machine, which costs nothing and has no deadline."""
 
     def __init__(
         self,
         home: Home,
-        queue: Queue,
+        queue: BucketQueue,
         name: str,
-        supplies: SetupResources,
+        setup_resources: SetupResources,
         say: Callable[[str], object],
         *,
         keep_warm: float | None = None,
-        rental: Rental | None = None,
+        lease: Lease | None = None,
         preempted: Callable[[], bool] = bool,
         secret: Callable[[str], str | None] | None = None,
     ) -> None:
-        self._home, self._queue, self._name, self._supplies = home, queue, name, supplies
-        self._say, self._rental, self._preempted, self._secret = say, rental, preempted, secret
+        self._home, self._queue, self._name, self._setup_resources = (
+            home,
+            queue,
+            name,
+            setup_resources,
+        )
+        self._say, self._lease, self._preempted, self._secret = say, lease, preempted, secret
         self._keep_warm, self._patience = keep_warm, keep_warm or 0.0
-        self._price = rental.price if rental else 0.0
+        self._price = lease.price if lease else 0.0
         self._threads: list[AttemptThread] = []
         # By entry. None is one that it passes over.
         self._work_items: dict[str, WorkItem | None] = {}
@@ -99,20 +104,20 @@ class Worker:
         self._last_beat = time.monotonic()
 
     def _cost(self) -> float:
-        up = max(LEAST_BILLED, time.time() - self._rental.born) if self._rental else 0
+        up = max(LEAST_BILLED, time.time() - self._lease.born) if self._lease else 0
         return round(up * self._price / 3600, 6)
 
     def _has_room(self, work_item: WorkItem) -> bool | None:
         """None if it never will."""
-        rental = self._rental
-        if rental and not (
-            rental.is_for(work_item, len(self._begun)) or rental.can_see_through(work_item)
+        lease = self._lease
+        if lease and not (
+            lease.is_for(work_item, len(self._begun)) or lease.can_see_through(work_item)
         ):
             return None
         # On a rented machine `disk` is the size of the whole disk, not of what is free.
-        spec = replace(work_item.spec, disk=None) if rental else work_item.spec
+        spec = replace(work_item.spec, disk=None) if lease else work_item.spec
         try:
-            return Server(self._home, "worker", {}).offers(spec)[0].waiting < 0
+            return ServerBackend(self._home, "worker", {}).offers(spec)[0].waiting < 0
         except Error as refusal:
             self._refused[work_item.name] = str(refusal)
             self._say(f"passing over job {work_item.job}: {refusal}")
@@ -146,18 +151,16 @@ class Worker:
         return False
 
     def _begin(self, work_item: WorkItem) -> None:
-        rental = self._rental
+        lease = self._lease
         # The first job also pays for the machine's start.
-        start = (
-            (time.time() - rental.born) * self._price / 3600 if rental and not self._begun else 0
-        )
+        start = (time.time() - lease.born) * self._price / 3600 if lease and not self._begun else 0
         work_item = work_item._replace(spent=work_item.spent + start)
         seconds = (
-            min(work_item.affordable(self._price), rental.left if rental else math.inf)
+            min(work_item.affordable(self._price), lease.left if lease else math.inf)
             - work_item.grace
         )
         thread = AttemptThread(
-            self._home, self._queue, work_item, seconds, self._supplies, self._secret
+            self._home, self._queue, work_item, seconds, self._setup_resources, self._secret
         )
         self._threads.append(thread)
         self._begun.add(work_item.name)
@@ -175,7 +178,7 @@ class Worker:
 
     def _look_around(self) -> bool:
         """Whether it has just taken a job."""
-        if self._rental and self._rental.spot and self._preempted():
+        if self._lease and self._lease.spot and self._preempted():
             self.leave("preempted")
         if time.monotonic() > self._last_beat + BEAT:
             self._beat()
@@ -221,7 +224,7 @@ class Worker:
                 bored = now > idle_since + max(_LEAST_IDLE, self._patience)
                 if not self._threads and bored and self._may_go():
                     return "idle"
-                if not self._threads and self._rental and self._rental.left < 0:
+                if not self._threads and self._lease and self._lease.left < 0:
                     return "deadline"
             time.sleep(0.05)
 
@@ -263,15 +266,15 @@ def serve_rented(facts: Mapping[str, Any], uv: str) -> None:
         provide(home, machine.LIBRARY, lambda: uv, facts["indexes"], Reporter(print, str))
         return patiently(lambda: machine.secret(name))
 
-    queue = Queue(Bucket(facts["store"], facts["login"]), facts["queue"])
-    rental = Rental(*facts["rental"])._replace(born=float(os.environ.pop("FARSIDE_BORN")))
+    queue = BucketQueue(Bucket(facts["store"], facts["login"]), facts["queue"])
+    lease = Lease(*facts["rental"])._replace(born=float(os.environ.pop("FARSIDE_BORN")))
     Worker(
         home,
         queue,
         facts["name"],
         SetupResources(ROOT, uv=uv),
         print,
-        rental=rental,
+        lease=lease,
         preempted=machine.preempted,
         secret=secret,
     ).serve()

@@ -30,12 +30,12 @@ from farside.node.agent.base_queue import end_attempt
 from farside.node.agent.forkserver_pool import ForkserverPool
 from farside.node.agent.launcher import Launcher
 from farside.node.agent.outbox import PendingNotification, send_now
-from farside.node.agent.queue_entry import Ticket
+from farside.node.agent.queue_entry import QueueEntry
 from farside.node.agent.queued_job import QueuedJob
 from farside.node.distributed.rendezvous import PATIENCE, all_present
 from farside.node.gpus import Gpu
 from farside.node.machine import usable_cores, usable_memory
-from farside.node.runner.launch import Muster, Surroundings
+from farside.node.runner.launch import Rendezvous, SubmitContext
 from farside.node.runner.processes import send
 from farside.node.workdir.ending import prune
 from farside.state.disk_full import log_exception
@@ -69,17 +69,17 @@ def _gpus(vendor: str, count: int) -> list[Gpu]:
     return [Gpu(id, vendor, "") for id in (ids if len(ids) == count else map(str, range(count)))]
 
 
-def _muster(job: Record, token: str, first: int) -> Muster | None:
+def _rendezvous(job: Record, token: str, first: int) -> Rendezvous | None:
     if job.spec.node_count == 1:
         return None
     leader = f"{contract.job_name(job.id, first)}-0.{contract.job_name(job.id)}"
-    return Muster(job.id, token, int(os.environ["JOB_COMPLETION_INDEX"]), [leader])
+    return Rendezvous(job.id, token, int(os.environ["JOB_COMPLETION_INDEX"]), [leader])
 
 
-def _wait_for_all(muster: Muster, nodes: int) -> None:
+def _wait_for_all(rendezvous: Rendezvous, nodes: int) -> None:
     """Or give this pod's place back. Each new pod waits longer than it took to be made again."""
     found = re.search(rb'ignored-failure-count="(\d+)"', read_bytes(contract.ANNOTATIONS))
-    if not all_present(muster, nodes, PATIENCE * 2 ** min(int(found[1]) if found else 0, 7)):
+    if not all_present(rendezvous, nodes, PATIENCE * 2 ** min(int(found[1]) if found else 0, 7)):
         os._exit(contract.GAVE_WAY)
 
 
@@ -96,13 +96,17 @@ class PodAttempt:
         resume_at(home, record, attempt, overrides)
         most = order.most_memory if record.spec.resources.memory_limit else usable_memory()
         pool = Pool(1, most, tuple(usable_cores()), (), allocated=True)
-        self._muster = _muster(record, order.token, first)
-        self._leads = not (self._muster and self._muster.node)
-        around = Surroundings(order.secrets, order.umask, {}, False, order.terminals, self._muster)
+        self._rendezvous = _rendezvous(record, order.token, first)
+        self._leads = not (self._rendezvous and self._rendezvous.node)
+        around = SubmitContext(
+            order.secrets, order.umask, {}, False, order.terminals, self._rendezvous
+        )
         request = {"secrets": list(order.secrets)}
-        ticket = Ticket(0, pool, around, order.grace, None, self._pod_setup.staging, request)
-        write_json(home.ticket(record.id), ticket.to_json())
-        self._job = QueuedJob.of(folder, ticket)
+        queue_entry = QueueEntry(
+            0, pool, around, order.grace, None, self._pod_setup.staging, request
+        )
+        write_json(home.queue_entry(record.id), queue_entry.to_json())
+        self._job = QueuedJob.of(folder, queue_entry)
         self._job.progress = folder.progress()
         self._log_writer = LogWriter(folder, attempt)
         self._mirror: Mirror | None = None
@@ -133,8 +137,8 @@ class PodAttempt:
 
         def unpack() -> None:
             try:
-                if self._muster:
-                    _wait_for_all(self._muster, self._job.record.spec.node_count)
+                if self._rendezvous:
+                    _wait_for_all(self._rendezvous, self._job.record.spec.node_count)
                 self._job.staged = self._pod_setup.unpack(self._attempt, self._leads)
                 # One that cannot be written is better told now.
                 if self._leads and (store := self._pod_setup.store):
@@ -208,7 +212,7 @@ class PodAttempt:
             ending = self._work()
         if ending:
             end_attempt(self._job, ending)
-        discard(self._pod_state.home.ticket(self._job.record.id))
+        discard(self._pod_state.home.queue_entry(self._job.record.id))
         self._over.set()
         if copier.ident:
             copier.join()
@@ -254,8 +258,10 @@ class PodAttempt:
             return
         # In case the notifier takes the pod past its memory.
         self._log_writer.sign_off(self._summary)
-        letter = PendingNotification(recipients, self._order.indexes, self._pod_setup.staging.uv)
-        send_now(self._pod_state.home, self._job.record.id, letter)
+        notification = PendingNotification(
+            recipients, self._order.indexes, self._pod_setup.staging.uv
+        )
+        send_now(self._pod_state.home, self._job.record.id, notification)
         if notices := summarize(self.folder, self._attempt, over=True).events.get(NOTICES):
             events = {**self._summary.events, NOTICES: notices}
             self._summary = self._summary._replace(events=events)

@@ -57,7 +57,7 @@ class Order(NamedTuple):
     sent: Mapping[str, str] = {}
     store: str | None = None
     store_login: Mapping[str, str] = {}
-    crates: Sequence[StoredArtifact] = ()
+    stored_artifacts: Sequence[StoredArtifact] = ()
     token: str = ""  # By which the pods of a job on several nodes know each other.
     delivered: bool = False  # Whether a client will bring its files once the pod runs.
     recipients: Recipients | None = None

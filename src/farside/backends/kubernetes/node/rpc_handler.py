@@ -43,12 +43,14 @@ class PodRpcHandler(JobFolders):
         with contextlib.suppress(OSError), open(FETCHING, "ab"):
             os.utime(FETCHING)
 
-    def visit(self, job: str, command: Sequence[str], *, terminal: bool) -> ExecCommand:
+    def exec_command(self, job: str, command: Sequence[str], *, terminal: bool) -> ExecCommand:
         grant = self._home.job(job).progress().granted
-        if not grant or not os.path.exists(self._home.ticket(job)):
+        if not grant or not os.path.exists(self._home.queue_entry(job)):
             raise TargetError(f"Job {job} is not running.")
         isolation = isolation_of(launch_of(self._home, job, grant), grant)
-        return ExecCommand(*isolation.visit(command, terminal=terminal), isolation.launch.workdir)
+        return ExecCommand(
+            *isolation.exec_command(command, terminal=terminal), isolation.launch.workdir
+        )
 
     def free(self) -> bool:
         return os.path.exists(IDLE)

@@ -136,7 +136,7 @@ class PodSetup:
         if store := self.store:
             if leads and StoredJob(store, record.id).summary(attempt):  # Its Job has been resumed.
                 os._exit(AGAIN)
-            unload(store, order.crates, home)
+            unload(store, order.stored_artifacts, home)
             restore_inputs(store, home, record)
             if leads:
                 restore_files(store, home, record, attempt)

@@ -66,7 +66,7 @@ class Look(NamedTuple):
 
 def backend_of(home: Home, kind: str, settings: Mapping[str, object]) -> Backend:
     made = pkgutil.resolve_name(kind)
-    backend: Backend = made(home, made.__name__.lower(), settings)
+    backend: Backend = made(home, "server", settings)
     return backend
 
 
@@ -250,7 +250,7 @@ def serve(path: str) -> None:
             threading.Thread(target=answer, args=codec.receive(requests)).start()
 
 
-def visit_program(
+def exec_program(
     about: Mapping[str, str], kind: str, job: str, command: Sequence[str], terminal: bool
 ) -> list[str]:
     """What follows `python -c` to call `main` there."""
@@ -263,10 +263,12 @@ def main() -> None:
     """`farside exec`, on the far side. Its one argument is hex, which no shell changes."""
     path, kind, job, command, terminal = json.loads(bytes.fromhex(sys.argv[1]))
     try:
-        visit = backend_of(Home(path), kind, {}).visit(job, command, terminal=terminal)
+        exec_command = backend_of(Home(path), kind, {}).exec_command(
+            job, command, terminal=terminal
+        )
         os.write(1, b"\0" * (not terminal))  # What came before is the login's own chatter.
-        os.chdir(visit.cwd)
-        os.execvpe(visit.words[0], list(visit.words), visit.environment)
+        os.chdir(exec_command.cwd)
+        os.execvpe(exec_command.words[0], list(exec_command.words), exec_command.environment)
     except (Error, OSError) as problem:
         cause = (
             isinstance(problem, OSError)

@@ -12,7 +12,7 @@ import time
 from collections.abc import Mapping
 
 from farside.backends.slurm.node import states
-from farside.backends.slurm.node.assignment import jobs_of, latest_handover, listed, refresh
+from farside.backends.slurm.node.assignment import jobs_of, latest_assignment, listed, refresh
 from farside.backends.slurm.node.secondary_node import other_nodes, share_of, tell_runner
 from farside.backends.slurm.node.site import ask, seconds_of, squeue
 from farside.backends.slurm.node.submitter import kind_of
@@ -24,7 +24,7 @@ from farside.node.agent.base_queue import end_attempt
 from farside.node.agent.forkserver_pool import ForkserverPool
 from farside.node.agent.launcher import Launcher
 from farside.node.agent.outbox import Outbox
-from farside.node.agent.queue_entry import Ticket
+from farside.node.agent.queue_entry import QueueEntry
 from farside.node.agent.queued_job import QueuedJob
 from farside.node.agent.runner_main import isolation_of, launch_of
 from farside.node.machine import usable_cores
@@ -68,7 +68,7 @@ class Allocation:
             self._running = job
             over, self._running = self._run(job), None
             if job.record.spec.notify and job.folder.progress().ended:
-                Outbox.of_agent(self._home).see_off(id, patience=5)
+                Outbox.of_agent(self._home).send_or_delegate(id, patience=5)
             # Any other element of an array would only keep those after it waiting.
             stays = over and job.record.spec.keep_warm and self._element == len(ids) - 1
             id = self._wait_for_another(job) if stays else None
@@ -76,14 +76,14 @@ class Allocation:
     def _take(self, id: str) -> QueuedJob | None:
         refresh(folder := self._home.job(id))
         listed(self._home.queue)
-        if not os.path.exists(self._home.ticket(id)) or folder.cancelled():
+        if not os.path.exists(self._home.queue_entry(id)) or folder.cancelled():
             return None
-        job = QueuedJob.of(folder, Ticket.read(self._home.ticket(id)))
+        job = QueuedJob.of(folder, QueueEntry.read(self._home.queue_entry(id)))
         job.pool, job.progress = job.pool._replace(cores=tuple(usable_cores())), folder.progress()
-        handover = latest_handover(folder, job.progress.attempt)
-        if not handover or (handover.batch, handover.element) != (self._batch, self._element):
+        assignment = latest_assignment(folder, job.progress.attempt)
+        if not assignment or (assignment.batch, assignment.element) != (self._batch, self._element):
             return None  # It was submitted again, and is that one's.
-        job.staged, self._log = from_fields(Staged, handover.staged), handover.log(self._home)
+        job.staged, self._log = from_fields(Staged, assignment.staged), assignment.log(self._home)
         if not job.progress.ended and folder.claimed(job.progress.attempt):
             # Slurm has requeued it, and its runner had no time to say why.
             state = states.state_in(read_bytes(self._log).decode(errors="replace")[-1000:])
@@ -94,7 +94,7 @@ class Allocation:
         with_room(lambda: end_attempt(job, ending))
         job.progress = job.folder.progress()
         if job.progress.ended:
-            discard(self._home.ticket(job.record.id))
+            discard(self._home.queue_entry(job.record.id))
 
     def _run(self, job: QueuedJob) -> bool:
         """Whether the job is over. If its runner was killed, the agent will say why."""
@@ -123,7 +123,7 @@ class Allocation:
 
     def _time_to_stop(self, job: QueuedJob) -> float:
         """Slurm's own stop leaves too little time to save, and requeues nothing."""
-        spec, grace = job.record.spec, Ticket.read(self._home.ticket(job.record.id)).grace
+        spec, grace = job.record.spec, QueueEntry.read(self._home.queue_entry(job.record.id)).grace
         if job.progress.attempt > spec.retries or Reason.PREEMPTED not in spec.retry_on:
             return math.inf
         if not (left := self._time_left()) or left > (spec.timeout or math.inf) + grace:
@@ -133,7 +133,7 @@ class Allocation:
     def _keep_time(self, job: QueuedJob) -> None:
         if 0 <= self._stop_at < time.monotonic() and job.folder.progress().started:
             left = self._time_left()
-            if left > 2 * (Ticket.read(self._home.ticket(job.record.id)).grace + _LEAD):
+            if left > 2 * (QueueEntry.read(self._home.queue_entry(job.record.id)).grace + _LEAD):
                 self._stop_at = self._time_to_stop(job)  # It has been given more.
             else:
                 self._stop_at = -1
@@ -177,6 +177,6 @@ def main() -> None:
     job, terminal, *command = rest  # `farside exec`, in a step of the job's allocation.
     grant = Home(path).job(job).progress().granted or {}
     isolation = isolation_of(launch_of(Home(path), job, grant), grant)
-    program, environment = isolation.visit(command, terminal=bool(terminal))
+    program, environment = isolation.exec_command(command, terminal=bool(terminal))
     os.chdir(isolation.launch.workdir)
     os.execvpe(program[0], program, environment)

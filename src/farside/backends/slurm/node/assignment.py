@@ -1,6 +1,6 @@
 """What the login node and the allocations tell each other, in files that are safe on NFS.
 
-A `handover` in an attempt's folder says which element of which batch has the job. It is created
+A `assignment` in an attempt's folder says which element of which batch has the job. It is created
 exclusively, before Slurm is asked. An idle allocation is taken by renaming its file.
 """
 
@@ -37,7 +37,7 @@ class Assignment(NamedTuple):
         return f"{batch_folder(home, self.batch)}/{self.element}.log"
 
 
-def latest_handover(folder: JobFolder, attempt: int) -> Assignment | None:
+def latest_assignment(folder: JobFolder, attempt: int) -> Assignment | None:
     for number in range(attempt, 0, -1):
         with contextlib.suppress(FileNotFoundError):
             return from_fields(Assignment, read_json(folder / in_attempt(number, _FILE)))
@@ -54,10 +54,10 @@ def jobs_of(home: Home, batch: str) -> list[str]:
     return ids
 
 
-def slurm_id(home: Home, handover: Assignment) -> str | None:
+def slurm_id(home: Home, assignment: Assignment) -> str | None:
     """None until sbatch has answered."""
-    id = read_bytes(f"{batch_folder(home, handover.batch)}/id").decode()
-    return id.format(element=handover.element) or None
+    id = read_bytes(f"{batch_folder(home, assignment.batch)}/id").decode()
+    return id.format(element=assignment.element) or None
 
 
 def listed(folder: str) -> list[str]:

@@ -44,9 +44,11 @@ class _Contained(Allocated, ABC):
         """For that command."""
 
     def program(self) -> tuple[list[str], dict[str, str]]:
-        return self.visit(self.launch.command(), terminal=False)
+        return self.exec_command(self.launch.command(), terminal=False)
 
-    def visit(self, command: Sequence[str], *, terminal: bool) -> tuple[list[str], dict[str, str]]:
+    def exec_command(
+        self, command: Sequence[str], *, terminal: bool
+    ) -> tuple[list[str], dict[str, str]]:
         around = self._around(mounts_of(self.launch), terminal)
         return [*around, *(command or ["sh"])], self._variables()
 
@@ -65,7 +67,7 @@ class Apptainer(_Contained):
 
     def _variables(self) -> dict[str, str]:
         own = {f"APPTAINERENV_{n}": v for n, v in self.launch.environment.items() if n != "HOME"}
-        return {**self.launch.surroundings.environment, **own}
+        return {**self.launch.submit_context.environment, **own}
 
 
 class Pyxis(_Contained):
@@ -87,5 +89,5 @@ class Pyxis(_Contained):
         ]
 
     def _variables(self) -> dict[str, str]:
-        outer = self.launch.surroundings.environment
+        outer = self.launch.submit_context.environment
         return {**outer, **self.launch.environment, "PATH": outer["PATH"]}

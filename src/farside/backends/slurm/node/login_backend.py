@@ -19,7 +19,7 @@ from farside.backends.api import (
     SetupResources,
     Waiting,
 )
-from farside.backends.host.agent_backend import GRACE, Queued, check_not_warm, check_options
+from farside.backends.host.agent_backend import GRACE, AgentBackend, check_not_warm, check_options
 from farside.backends.host.login_env import environment_after, from_here
 from farside.backends.host.mounts import check_links, check_mounts
 from farside.backends.settings import shell_lines
@@ -33,7 +33,7 @@ from farside.model.record import Destination, Record
 from farside.model.resources import Resources
 from farside.model.spec import JobSpec, names_dockerfile
 from farside.node.agent.allocation import Pool
-from farside.node.runner.launch import Muster, Surroundings, python_command
+from farside.node.runner.launch import Rendezvous, SubmitContext, python_command
 from farside.node.workdir.manifest import Manifest
 from farside.state.build_once import key_of
 from farside.state.files import write_whole
@@ -61,8 +61,8 @@ def _survey(
     return site.partitions(dict(environment)), site.largest_array(config)
 
 
-class Cluster(Queued):
-    SETTINGS = {**Queued.SETTINGS, "setup": shell_lines}
+class Cluster(AgentBackend):
+    SETTINGS = {**AgentBackend.SETTINGS, "setup": shell_lines}
     far = True
 
     def __init__(self, home: Home, url: str, settings: Mapping[str, object]) -> None:
@@ -162,12 +162,14 @@ class Cluster(Queued):
         }
         return Request(jobs, offer, body, text)
 
-    def start(self, request: Request, surroundings: Surroundings, supplies: SetupResources) -> None:
+    def start(
+        self, request: Request, submit_context: SubmitContext, setup_resources: SetupResources
+    ) -> None:
         fit, engine, _ = request.offer.detail
         if self._own_python and not engine:
             self._settings.setdefault("python", self._own_python)
         facts = [engine.image, engine.kind] if engine else []
-        jobs = ((job, self._staging(job, supplies, engine, *facts)) for job in request.jobs)
+        jobs = ((job, self._staging(job, setup_resources, engine, *facts)) for job in request.jobs)
         pool = Pool(fit.cpus, fit.most_memory, (), (), allocated=True)
         environment = self._environment()
         lasting = {
@@ -175,8 +177,10 @@ class Cluster(Queued):
         }
         body = {**request.body, "kind": key_of(request.body["script"], lasting)}
         if request.jobs[0].spec.node_count > 1:
-            surroundings = surroundings._replace(muster=Muster("", os.urandom(16).hex()))
-        self._enqueue(jobs, pool, from_here(surroundings, environment), supplies, body)
+            submit_context = submit_context._replace(
+                rendezvous=Rendezvous("", os.urandom(16).hex())
+            )
+        self._enqueue(jobs, pool, from_here(submit_context, environment), setup_resources, body)
         # An agent that was started inside an allocation ends with it, so see the job off first.
         while "SLURM_JOB_ID" in os.environ and not request.jobs[0].spec.after:
             (seen,) = self.observe([request.jobs[-1].id])
@@ -204,7 +208,7 @@ class Cluster(Queued):
             raise TargetError(f"Job {job} has not started yet.")
         return started
 
-    def visit(self, job: str, command: Sequence[str], *, terminal: bool) -> ExecCommand:
+    def exec_command(self, job: str, command: Sequence[str], *, terminal: bool) -> ExecCommand:
         started = self._started(job)
         step = [f"--jobid={started['slurm']}", f"--nodelist={started['node']}", "--nodes=1"]
         step += ["--overlap", "--ntasks=1", "--quiet"]

@@ -13,7 +13,7 @@ from farside.backends.slurm.node.assignment import (
     Assignment,
     batch_folder,
     jobs_of,
-    latest_handover,
+    latest_assignment,
     listed,
     refresh,
     slurm_id,
@@ -24,7 +24,7 @@ from farside.model import endings
 from farside.model.errors import TargetError, Unreachable
 from farside.model.status import Status
 from farside.node.agent.base_queue import BaseQueue
-from farside.node.agent.queue_entry import Ticket
+from farside.node.agent.queue_entry import QueueEntry
 from farside.node.agent.queued_job import QueuedJob
 from farside.state.files import discard, read_bytes, remove_tree
 from farside.state.job_folder import CANCEL
@@ -47,7 +47,7 @@ class Queue(BaseQueue):
         # A slow controller must hold up no answer. With one thread, a listing or a scancel comes
         # after the submits that were begun before it.
         self._asker = ThreadPoolExecutor(1)
-        self._feeder = BatchSubmitter(self._home, self._asker)
+        self._submitter = BatchSubmitter(self._home, self._asker)
         self._unsent: dict[str, QueuedJob] = {}
         self._sent: dict[str, Assignment] = {}
         self._since: dict[str, float] = {}  # When each of those was first known to be.
@@ -70,70 +70,72 @@ class Queue(BaseQueue):
         specs = (job.record.spec for job in self._jobs.values())
         awaited = any(spec.retries or spec.notify for spec in specs)
         awaited = awaited or time.monotonic() < self._wanted_until
-        return bool(unsettled or awaited or self._feeder.submit)
+        return bool(unsettled or awaited or self._submitter.submit)
 
     def _advance(self, job: QueuedJob) -> None:
         id = job.record.id
         self._unsent.pop(id, None)
         self._wanted_until = time.monotonic() + min(job.keep_warm, 300)
         if job.arrived > self._newest:  # Its login is the least likely to have run out.
-            self._environment = Ticket.read(self._home.ticket(id)).public_environment()
+            self._environment = QueueEntry.read(self._home.queue_entry(id)).public_environment()
             self._newest = job.arrived
         job.progress = job.folder.progress()
         if job.progress.ended:
             self._forget(id)
-        elif not job.released and (handover := latest_handover(job.folder, job.progress.attempt)):
-            self._sent[id], self._since[id] = handover, time.monotonic()
+        elif not job.released and (
+            assignment := latest_assignment(job.folder, job.progress.attempt)
+        ):
+            self._sent[id], self._since[id] = assignment, time.monotonic()
         elif self._prepare(job):
             self._unsent[id] = job
 
     def _presence(self, job: QueuedJob) -> str | bool:
-        if not (handover := self._sent.get(job.record.id)):
-            return self._feeder.why_held(job)
-        row, submit = self._row(handover), self._feeder.submit
+        if not (assignment := self._sent.get(job.record.id)):
+            return self._submitter.why_held(job)
+        row, submit = self._row(assignment), self._submitter.submit
         begun = job.folder.claimed(job.progress.attempt) and not (
             row and row.state in states.WAITING
         )
         if row and row.state in states.PAUSED:
             return states.why_paused(row.id, row.state)
-        if handover.warm or begun or (row and row.state in (*states.HOLDING, *states.OVER)):
+        if assignment.warm or begun or (row and row.state in (*states.HOLDING, *states.OVER)):
             return True
-        if submit and submit.batch == handover.batch:
-            return self._feeder.why_held(job)
+        if submit and submit.batch == assignment.batch:
+            return self._submitter.why_held(job)
         if self._problem or not row:
             return f"Waiting in Slurm's queue. {self._problem}".strip()
         assert job.request is not None
         return states.why_waiting(*row, job.request["needs"])
 
-    def _row(self, handover: Assignment) -> _Row | None:
-        return self._rows.get((handover.batch, handover.element))
+    def _row(self, assignment: Assignment) -> _Row | None:
+        return self._rows.get((assignment.batch, assignment.element))
 
     def withdraw(self, id: str) -> bool:
         return not states.is_paused(self.observe(id)) and super().withdraw(id)
 
     def notice_cancel(self, id: str) -> None:
         """A runner that has begun finds the request by itself."""
-        job, handover = self._jobs.get(id), self._sent.get(id)
+        job, assignment = self._jobs.get(id), self._sent.get(id)
         with self._isolated(id):
-            if job and not handover:
+            if job and not assignment:
                 self._advance(job)
-            elif job and handover:
+            elif job and assignment:
                 self._interval = _SOONEST
                 job.progress = job.folder.progress()
                 if not job.progress.ended and job.folder.claim(job.progress.attempt):
-                    self._doom(handover)
+                    self._doom(assignment)
                     self._end(
                         job,
                         job.folder.verdict() or endings.cancelled_unstarted(job.progress.attempt),
                     )
 
-    def _doom(self, handover: Assignment) -> None:
-        if not handover.warm:
-            self._doomed.append(handover)
+    def _doom(self, assignment: Assignment) -> None:
+        if not assignment.warm:
+            self._doomed.append(assignment)
 
     def _scancel(self, doomed: list[Assignment]) -> None:
         rows = zip(doomed, map(self._row, doomed))
-        ids = (row.id if row else slurm_id(self._home, handover) for handover, row in rows)
+        ids = (row.id if row else slurm_id(self._home, assignment) for assignment, row in rows)
         if known := list(filter(None, ids)):
             try:
                 ask(["scancel", "--quiet", *known], self._environment)
@@ -141,7 +143,7 @@ class Queue(BaseQueue):
                 self._scancel_failed = time.monotonic()
 
     def _place(self) -> None:
-        # A runner removes its job's ticket, so one listing tells of every ending.
+        # A runner removes its job's queue entry, so one listing tells of every ending.
         for id in self._sent.keys() - set(os.listdir(self._home.queue)):
             self._forget(id)
         self.pause = min(0.5, 0.01 + len(self._sent) / 2000) if self.watched else 0.5
@@ -149,7 +151,7 @@ class Queue(BaseQueue):
             self._asker.submit(self._scancel, self._doomed)
             self._doomed = []  # Were this to fail, such a job would find its attempt claimed.
         answered = self._query and self._query[1].done()  # Then so is any earlier submit.
-        if self._feeder.submit and self._feeder.submit.answer.done():
+        if self._submitter.submit and self._submitter.submit.answer.done():
             self._conclude()
         longest = _WATCHED if self.watched or self._unsent else _UNWATCHED
         due = time.monotonic() > self._asked + min(self._interval, longest)
@@ -161,24 +163,24 @@ class Queue(BaseQueue):
         elif (self._jobs or self._scancel_failed > self._listed) and due:
             self._query = time.monotonic(), self._asker.submit(self._list)
             self._interval = min(1.5 * self._interval, _UNWATCHED)
-        if self._unsent and not self._feeder.submit:
+        if self._unsent and not self._submitter.submit:
             self._feed()
-        if self._feeder.submit:
+        if self._submitter.submit:
             self.pause = min(self.pause, 0.02)
 
     def _feed(self) -> None:
         running = [self._jobs[id].record.group for id in self._sent]
         jobs = [job for id, job in self._unsent.items() if id not in self._cramped]
-        for job in self._feeder.feed(jobs, running, self._isolated):
+        for job in self._submitter.feed(jobs, running, self._isolated):
             with self._isolated(job.record.id):
                 job.released, self._interval = False, _SOONEST
                 self._advance(job)
             self._changed(job.record.id)
 
     def _conclude(self) -> None:
-        assert self._feeder.submit is not None
-        batch, jobs = self._feeder.submit.batch, self._feeder.submit.jobs
-        returned, problem = self._feeder.conclude(self._unsent.values())
+        assert self._submitter.submit is not None
+        batch, jobs = self._submitter.submit.batch, self._submitter.submit.jobs
+        returned, problem = self._submitter.conclude(self._unsent.values())
         for job in returned:
             id = job.record.id
             if id in self._sent and self._sent[id].batch == batch:
@@ -215,15 +217,17 @@ class Queue(BaseQueue):
         # Someone may have renamed it. After a crash, its id may also have gone to another batch.
         batches = set(listed(f"{self._home.cluster}/batches"))
         others = {id: by_id[id] for id, *_, name in rows if name.rpartition(".")[2] not in batches}
-        for handover in self._sent.values():
-            key = handover.batch, handover.element
-            if key not in self._rows and (row := others.get(slurm_id(self._home, handover) or "")):
+        for assignment in self._sent.values():
+            key = assignment.batch, assignment.element
+            if key not in self._rows and (
+                row := others.get(slurm_id(self._home, assignment) or "")
+            ):
                 self._rows[key] = row
         self._problem, self._listed = "", began
-        self._feeder.try_again()
-        for id, handover in list(self._sent.items()):
+        self._submitter.try_again()
+        for id, assignment in list(self._sent.items()):
             with self._isolated(id):
-                self._check(self._jobs[id], handover, began)
+                self._check(self._jobs[id], assignment, began)
         self._doom_strays(batches)
         live = {batch for batch, _ in self._rows} | {each.batch for each in self._sent.values()}
         for batch in batches - live:
@@ -234,7 +238,7 @@ class Queue(BaseQueue):
     def _doom_strays(self, batches: set[str]) -> None:
         """What waits for a job that has ended: scancel failed, or a crash requeued it."""
         followed = {(each.batch, each.element) for each in self._sent.values()}
-        tickets = set(os.listdir(self._home.queue))  # Another login node's jobs have one too.
+        queue_entries = set(os.listdir(self._home.queue))  # Another login node's jobs have one too.
         for (batch, element), row in self._rows.items():
             if (
                 row.state in states.WAITING
@@ -242,66 +246,66 @@ class Queue(BaseQueue):
                 and (batch, element) not in followed
             ):
                 with contextlib.suppress(OSError, ValueError):
-                    if jobs_of(self._home, batch)[element] not in tickets:
+                    if jobs_of(self._home, batch)[element] not in queue_entries:
                         self._doomed.append(Assignment(0, batch, element, False, {}))
 
-    def _check(self, job: QueuedJob, handover: Assignment, listed_at: float) -> None:
-        row, folder = self._row(handover), job.folder
+    def _check(self, job: QueuedJob, assignment: Assignment, listed_at: float) -> None:
+        row, folder = self._row(assignment), job.folder
         if row and row.state not in states.OVER:
-            return self._check_live(job, handover, row)
+            return self._check_live(job, assignment, row)
         # It may have been submitted since the listing, or another login node's agent may be at it.
-        doubtful = not row and not slurm_id(self._home, handover)
+        doubtful = not row and not slurm_id(self._home, assignment)
         if not row and listed_at - self._since[job.record.id] < (_UNANSWERED if doubtful else 5):
             return None
         # A controller that crashes forgets its last submits. One that had ended would be listed.
-        young = abs(time.time() - os.path.getmtime(handover.path(folder))) < _REMEMBERED
-        doubtful |= not row and young and not os.path.exists(handover.log(self._home))
+        young = abs(time.time() - os.path.getmtime(assignment.path(folder))) < _REMEMBERED
+        doubtful |= not row and young and not os.path.exists(assignment.log(self._home))
         refresh(folder)
         progress = job.progress = folder.progress()
         del self._sent[job.record.id]
         job.released, claimed = True, folder.claimed(progress.attempt)
-        if progress.ended or (progress.attempt > handover.attempt and not claimed):
+        if progress.ended or (progress.attempt > assignment.attempt and not claimed):
             return self._advance(job)
         if not claimed and row and row.state == "FAILED" and job.false_starts < 2:
             job.false_starts += 1  # On a full disk, Slurm cannot even make its log.
-            doubtful = not read_bytes(handover.log(self._home), size=1)
-        if not claimed and (handover.warm or doubtful):
-            discard(handover.path(folder))
+            doubtful = not read_bytes(assignment.log(self._home), size=1)
+        if not claimed and (assignment.warm or doubtful):
+            discard(assignment.path(folder))
             return self._advance(job)
-        if not row and slurm_id(self._home, handover) not in {r.id for r in self._rows.values()}:
-            self._doom(handover)  # In case it does run, unlisted.
-        return self._end(job, self._ending(job, handover, row.state if row else ""))
+        if not row and slurm_id(self._home, assignment) not in {r.id for r in self._rows.values()}:
+            self._doom(assignment)  # In case it does run, unlisted.
+        return self._end(job, self._ending(job, assignment, row.state if row else ""))
 
-    def _check_live(self, job: QueuedJob, handover: Assignment, row: _Row) -> None:
+    def _check_live(self, job: QueuedJob, assignment: Assignment, row: _Row) -> None:
         folder = job.folder
         if row.state in states.PAUSED:  # It has had its turn, so `queue_timeout` is over.
             self._deadlines.pop(job.record.id, None)
         if folder.cancelled():  # Its runner cannot hear that, or is stuck.
             if row.state != "RUNNING" or os.path.getmtime(folder / CANCEL) < time.time() - 120:
-                self._doomed.append(handover)
+                self._doomed.append(assignment)
         elif row.state in states.WAITING:
             job.progress = folder.progress()
             attempt = job.record.id, job.progress.attempt
             if attempt in self._requeued and not job.progress.ended:  # It began before the listing.
-                self._end(job, self._ending(job, handover, ""))
+                self._end(job, self._ending(job, assignment, ""))
                 if job.progress.ended:
-                    self._doomed.append(handover)
+                    self._doomed.append(assignment)
             elif folder.claimed(job.progress.attempt):
                 self._requeued.add(attempt)
                 self._interval = _SOONEST
 
-    def _ending(self, job: QueuedJob, handover: Assignment, state: str) -> Status:
+    def _ending(self, job: QueuedJob, assignment: Assignment, state: str) -> Status:
         if job.folder.cancelled():
             return endings.cancelled()
         if state == "CANCELLED" and not job.folder.claimed(job.progress.attempt):
             return endings.cancelled(states.CANCELLED_EARLY)
-        log = read_bytes(handover.log(self._home)).decode(errors="replace")[-4000:]
+        log = read_bytes(assignment.log(self._home)).decode(errors="replace")[-4000:]
         memory = job.need.resources.memory or 0
         if ending := states.ending(state, memory) or states.ending(states.state_in(log), memory):
             return ending
         if job.folder.claimed(job.progress.attempt):
             return endings.lost("Its runner vanished.")
-        if not state and not os.path.exists(handover.log(self._home)):  # Past `MinJobAge`.
+        if not state and not os.path.exists(assignment.log(self._home)):  # Past `MinJobAge`.
             return endings.not_set_up(
                 "Slurm no longer lists it, and it left no log: it was cancelled there while it "
                 "waited, or the nodes do not share farside's folder."
@@ -314,7 +318,7 @@ class Queue(BaseQueue):
         self._sent.pop(id, None)
         self._since.pop(id, None)
         self._unsent.pop(id, None)
-        self._feeder.try_again()
+        self._submitter.try_again()
         if id in self._jobs and self._jobs[id].record.spec.notify:
             refresh(self._home.job(id))
         super()._forget(id)

@@ -14,14 +14,14 @@ import sys
 import tempfile
 from collections.abc import Iterator, Mapping
 
-from farside.backends.slurm.node.assignment import latest_handover, refresh
+from farside.backends.slurm.node.assignment import latest_assignment, refresh
 from farside.backends.slurm.node.site import ask
 from farside.backends.sync.node.restore import resume_at
 from farside.model.errors import TargetError
 from farside.model.stored import from_fields
 from farside.node.agent.forkserver_pool import ForkserverPool
 from farside.node.agent.launcher import Launcher
-from farside.node.agent.queue_entry import Ticket
+from farside.node.agent.queue_entry import QueueEntry
 from farside.node.agent.queued_job import QueuedJob
 from farside.node.gpus import Gpu
 from farside.node.machine import usable_cores
@@ -84,7 +84,7 @@ def other_nodes(home: Home, job: QueuedJob) -> Iterator[subprocess.Popen[bytes] 
         step.terminate()
 
 
-def _own_home(home: Home, job: QueuedJob, ticket: Ticket, node: int) -> Home:
+def _own_home(home: Home, job: QueuedJob, queue_entry: QueueEntry, node: int) -> Home:
     id, progress = job.record.id, job.progress
     own = Home(job.folder / in_attempt(progress.attempt, f"node-{node}"))
     remove_tree(own.path)  # The job may have been requeued before it began.
@@ -92,12 +92,14 @@ def _own_home(home: Home, job: QueuedJob, ticket: Ticket, node: int) -> Home:
     for each, folder in ((own, own.host), (home, f"{home.path}/caches")):
         each.make(folder)
     links = {f"{own.path}/{name}": f"{home.path}/{name}" for name in ("blobs", "caches")}
-    links[own.queue] = tempfile.mkdtemp(dir=runtime_folder())  # The ticket has the job's secrets.
+    links[own.queue] = tempfile.mkdtemp(
+        dir=runtime_folder()
+    )  # The queue entry has the job's secrets.
     for path, source in links.items():
         os.symlink(source, path)
     for name in (FUNCTION, ARGUMENTS) if job.record.call else ():
         link_or_copy(job.folder / name, own.job(id) / name)
-    write_json(own.ticket(id), ticket.to_json())
+    write_json(own.queue_entry(id), queue_entry.to_json())
     return own
 
 
@@ -105,14 +107,19 @@ def main() -> None:
     path, id, *hosts = sys.argv[1:]
     home, node, stopping = Home(path), int(os.environ["SLURM_PROCID"]) + 1, False
     refresh(folder := home.job(id))
-    ticket, first = Ticket.read(home.ticket(id)), folder.progress()
-    muster, handover = ticket.surroundings.muster, latest_handover(folder, first.attempt)
-    assert muster and handover
-    around = ticket.surroundings._replace(muster=muster._replace(node=node, hosts=hosts))
-    job = QueuedJob.of(folder, ticket := ticket._replace(surroundings=around))
-    job.progress, job.staged = first, from_fields(Staged, handover.staged)
+    queue_entry, first = QueueEntry.read(home.queue_entry(id)), folder.progress()
+    rendezvous, assignment = (
+        queue_entry.submit_context.rendezvous,
+        latest_assignment(folder, first.attempt),
+    )
+    assert rendezvous and assignment
+    around = queue_entry.submit_context._replace(
+        rendezvous=rendezvous._replace(node=node, hosts=hosts)
+    )
+    job = QueuedJob.of(folder, queue_entry := queue_entry._replace(submit_context=around))
+    job.progress, job.staged = first, from_fields(Staged, assignment.staged)
     job.pool = job.pool._replace(cores=tuple(usable_cores()))
-    own = _own_home(home, job, ticket, node)
+    own = _own_home(home, job, queue_entry, node)
     job.folder, launcher = own.job(id), Launcher(own, ForkserverPool(own, None))
 
     def stop(*_: object) -> None:
@@ -125,10 +132,10 @@ def main() -> None:
         while not (stopping or job.folder.claimed(first.attempt) or folder.claimed(first.attempt)):
             if hopeless := launcher.hopeless(job):
                 sys.exit(f"Node {node}: {hopeless.message}")
-            with launcher.start(job, share_of(job, handover.log(home))) as runner:
+            with launcher.start(job, share_of(job, assignment.log(home))) as runner:
                 while not select.select([runner], [], [], 1)[0]:
                     if job.folder.claimed(first.attempt):
-                        discard(own.ticket(id))
+                        discard(own.queue_entry(id))
             launcher.finish(job)
     finally:
         remove_tree(os.path.realpath(own.queue))

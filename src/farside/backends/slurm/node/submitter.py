@@ -14,7 +14,7 @@ from farside.backends.slurm.node.assignment import Assignment, batch_folder, lis
 from farside.backends.slurm.node.sbatch_script import megabytes
 from farside.backends.slurm.node.site import UNTRACKED, ask
 from farside.model.errors import TargetError, Unreachable
-from farside.node.agent.queue_entry import Ticket
+from farside.node.agent.queue_entry import QueueEntry
 from farside.node.agent.queued_job import QueuedJob
 from farside.state.files import discard, remove_tree, write_json, write_whole
 from farside.state.home import Home
@@ -37,7 +37,7 @@ class Submit(NamedTuple):
     batch: str
     kind: str
     jobs: list[QueuedJob]
-    written: list[str]  # The handovers that are this batch's.
+    written: list[str]  # The assignments that are this batch's.
     answer: Future[None]
 
 
@@ -119,7 +119,7 @@ class BatchSubmitter:
             del self._limits[kind]
         return [], None
 
-    def _handover(self, job: QueuedJob, batch: str, element: int, *, warm: bool) -> Assignment:
+    def _assignment(self, job: QueuedJob, batch: str, element: int, *, warm: bool) -> Assignment:
         assert job.staged is not None
         return Assignment(job.progress.attempt, batch, element, warm, job.staged._asdict())
 
@@ -129,23 +129,29 @@ class BatchSubmitter:
             _, batch, element, ends, half_way = name.split("_")
             if time.time() > (float(ends) - needs - 30 if needs else float(half_way)):
                 continue
-            handover = self._handover(job, batch, int(element), warm=True)
-            if not handover.write(job.folder):
+            assignment = self._assignment(job, batch, int(element), warm=True)
+            if not assignment.write(job.folder):
                 return True
             with contextlib.suppress(FileNotFoundError):
                 os.rename(f"{folder}/{name}", f"{folder}/{batch}_{element}_{job.record.id}")
                 return True
-            discard(handover.path(job.folder))
+            discard(assignment.path(job.folder))
         return False
 
     def _submit(self, jobs: list[QueuedJob], kind: str) -> Submit | None:
-        environment = Ticket.read(self._home.ticket(jobs[0].record.id)).public_environment()
+        environment = QueueEntry.read(
+            self._home.queue_entry(jobs[0].record.id)
+        ).public_environment()
         batch, first, array = os.urandom(5).hex(), jobs[0], len(jobs) > 1
         self._home.make(folder := batch_folder(self._home, batch))
         write_json(f"{folder}/jobs", [job.record.id for job in jobs])
-        handovers = [(job, self._handover(job, batch, n, warm=False)) for n, job in enumerate(jobs)]
+        assignments = [
+            (job, self._assignment(job, batch, n, warm=False)) for n, job in enumerate(jobs)
+        ]
         written = [
-            handover.path(job.folder) for job, handover in handovers if handover.write(job.folder)
+            assignment.path(job.folder)
+            for job, assignment in assignments
+            if assignment.write(job.folder)
         ]
         if not written:  # Another login node's agent was first.
             return None

@@ -121,22 +121,22 @@ class ArtifactUploader:
         groups: dict[int, dict[str, str]] = {}
         for name in small:
             groups.setdefault(int(_digest(name)[:8], 16) % count, {})[name] = files[name]
-        crates, done, total = list[StoredArtifact](), 0, sum(sizes.values())
+        stored_artifacts, done, total = list[StoredArtifact](), 0, sum(sizes.values())
         for group in groups.values():
             key = f"{_digest(*group)}.zip"
             if key not in self._there:
                 self._put(key, zipped(group) or b"")
-            crates.append((f"blobs/{key}", self._there[key], None))
+            stored_artifacts.append((f"blobs/{key}", self._there[key], None))
             done += sum(sizes[name] for name in group)
             self._progress(f"Sending to the store: {format_progress(done, total)}.")
         for name in files.keys() - small:
             key = name[6:] if name.startswith("blobs/") else self._digest_of(files[name])
             if key not in self._there:
                 self._put(key, files[name])
-            crates.append((f"blobs/{key}", sizes[name], name))
+            stored_artifacts.append((f"blobs/{key}", sizes[name], name))
             done += sizes[name]
             self._progress(f"Sending to the store: {format_progress(done, total)}.")
-        return crates
+        return stored_artifacts
 
     def ship_own(self, home: Home, job: Record) -> list[StoredArtifact]:
         """They go when the job is removed; all but a large function, which a `map` shares."""
@@ -148,8 +148,8 @@ class ArtifactUploader:
             self._store.put(name, path)
         return [*self.ship(shared), *((name, sizes[name], name) for name in files)]
 
-    def kept_for(self, job: str, crates: Sequence[StoredArtifact], *others: str) -> None:
-        keys = [key for key, _, _ in crates if key.startswith("blobs/")]
+    def kept_for(self, job: str, stored_artifacts: Sequence[StoredArtifact], *others: str) -> None:
+        keys = [key for key, _, _ in stored_artifacts if key.startswith("blobs/")]
         self._store.put(f"jobs/{job}/{NEEDS}", json.dumps([*keys, *others]).encode())
 
     def _put(self, key: str, source: bytes | str) -> None:
@@ -177,8 +177,8 @@ def chunks(
         yield data
 
 
-def unload(store: Store, crates: Sequence[StoredArtifact], home: Home) -> None:
-    for key, size, name in crates:
+def unload(store: Store, stored_artifacts: Sequence[StoredArtifact], home: Home) -> None:
+    for key, size, name in stored_artifacts:
         try:
             if name is None:
                 data = b"".join(chunks(store.read, key, size))

@@ -6,8 +6,6 @@ import signal
 import socket
 import subprocess
 import sys
-import sysconfig
-import tempfile
 import time
 from importlib.util import find_spec
 from pathlib import Path
@@ -16,7 +14,7 @@ from types import SimpleNamespace
 import psutil
 import pytest
 from far import kill_agents, squeue
-from support import kill_watcher, logged, processes_of, reaches, runner_pid, wait_for, write
+from support import ROOT, kill_watcher, logged, processes_of, reaches, runner_pid, wait_for, write
 from training import train
 
 import farside
@@ -31,20 +29,6 @@ def holder_of(ending):
         with contextlib.suppress(OSError):
             if os.readlink(link).endswith(ending):
                 yield psutil.Process(int(link.parts[2]))
-
-
-@pytest.fixture(scope="session")
-def libraries(testbed):
-    """This Python's, in a folder that the testbed's machines can read."""
-    with tempfile.TemporaryDirectory(dir=testbed("HOMES")) as folder:
-        os.chmod(folder, 0o755)
-        site = sysconfig.get_path("purelib")
-        for name in ["torch", "torchgen", "functorch", "sympy", "mpmath", "typing_extensions.py"]:
-            if subprocess.run(
-                ["cp", "-al", f"{site}/{name}", folder], capture_output=True
-            ).returncode:
-                subprocess.run(["cp", "-a", f"{site}/{name}", folder], check=True)
-        yield folder
 
 
 @pytest.fixture
@@ -118,7 +102,7 @@ def place(request):
 def weights():
     """Of one process that sees every example."""
     program = "import training; print(training.train()[0])"
-    return eval(subprocess.check_output([sys.executable, "-c", program], cwd=Path(__file__).parent))
+    return eval(subprocess.check_output([sys.executable, "-c", program], cwd=ROOT / "tests"))
 
 
 @needs_torch

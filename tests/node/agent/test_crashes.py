@@ -273,8 +273,8 @@ def test_a_later_format_is_refused_by_number(home):
 def test_a_job_of_another_host_is_not_called_lost(user, home, gate):
     reaches(farside.task(gate, cpus=2).submit(), "running")
     job = farside.command(["true"]).submit()
-    ticket = next(home.glob(f"hosts/*/queue/{job.id}"))
-    ticket.rename(write(home / "hosts/login2/queue" / job.id, ""))
+    queue_entry = next(home.glob(f"hosts/*/queue/{job.id}"))
+    queue_entry.rename(write(home / "hosts/login2/queue" / job.id, ""))
     assert job.status().message == "In the queue of the host login2."
     with pytest.raises(farside.TargetError, match="cancel it there"):
         job.cancel()

@@ -15,11 +15,11 @@ from pathlib import Path
 
 import pytest
 from programs.contents import contents_of
-from support import git
+from support import ROOT, git
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
 
-SOURCES = Path(__file__).with_name("programs")
+SOURCES = ROOT / "tests/programs"
 SECONDS = 400
 
 

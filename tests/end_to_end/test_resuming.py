@@ -7,19 +7,21 @@ import signal
 import subprocess
 import sys
 from collections.abc import Callable
+from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
 
 import psutil
 import pytest
-from support import runner_pid, write
-from test_nodes import libraries, needs_torch  # noqa: F401  (`libraries` is a fixture)
+from support import ROOT, runner_pid, write
 
 import farside
 
+needs_torch = pytest.mark.skipif(not find_spec("torch"), reason="needs PyTorch")
+
 pytestmark = [pytest.mark.slow, needs_torch]
 
-SCRIPT = Path(__file__).with_name("ordinary_training.py")
+SCRIPT = ROOT / "tests/ordinary_training.py"
 CONFIG = {"seed": 0, "epochs": 6, "batch_size": 8, "learning_rate": 0.05}
 HALF_WAY = 3
 

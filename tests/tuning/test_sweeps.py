@@ -82,11 +82,11 @@ def test_hyperband_runs_206_trials_and_promotes_the_best():
 
 def test_the_trials_budgets_never_add_up_to_more_than_the_sweeps():
     search = Search({}, "loss", True, "random", 100, 0, 4, budget=8)
-    assert search.allowances([]) == [2, 8]
+    assert search.all_rlimits([]) == [2, 8]
     live = [Run(n, "", "{}", "", budget=2) for n in range(3)]
-    assert search.allowances([*live, ended(3, cost=0.5)]) == [1.5, 1.5]
-    assert search.allowances([*live, ended(3, cost=1.5)]) == []
-    assert search.allowances([ended(n, cost=1.5) for n in range(4)]) == [1.875, 2]
+    assert search.all_rlimits([*live, ended(3, cost=0.5)]) == [1.5, 1.5]
+    assert search.all_rlimits([*live, ended(3, cost=1.5)]) == []
+    assert search.all_rlimits([ended(n, cost=1.5) for n in range(4)]) == [1.875, 2]
 
 
 def test_a_shell_never_reads_a_parameter_as_code():

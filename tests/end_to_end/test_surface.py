@@ -17,7 +17,7 @@ import farside.testing
 from farside.cli import main
 from farside.model.spec import OPTIONS
 
-PINNED = Path(__file__).with_name("surface.txt")
+PINNED = Path(__file__).parent.parent / "surface.txt"
 HEADING = "# farside's public surface. It only grows: see docs/testing.md.\n"
 REMOVED = """\
 These are gone from the public surface, or have changed:
@@ -34,7 +34,7 @@ These are new in the public surface, where they will have to stay:
 
 If that is meant, document them and renew tests/surface.txt:
 
-    RENEW=1 python -m pytest tests/test_surface.py"""
+    RENEW=1 python -m pytest tests/end_to_end/test_surface.py"""
 
 PRIVATE_VARIABLES = r"FARSIDE_(ATTEMPT_DIR|CODE|CODE_ROOT|COPY|INPUTS|OUTER|PATH|SCOPE|HOME|CLAIMS)"
 PROTOCOLS = "__await__", "__call__", "__iter__", "__len__"
@@ -150,10 +150,10 @@ def settings():
     from farside.backends.ssh import backend
 
     kinds = {
-        "local": local.Local.SETTINGS,
-        "docker": docker.Docker.SETTINGS,
-        "podman": docker.Docker.SETTINGS,
-        "ssh": [*shared_server.Server.SETTINGS, *backend.WAY_THERE, "hosts"],
+        "local": local.LocalBackend.SETTINGS,
+        "docker": docker.DockerBackend.SETTINGS,
+        "podman": docker.DockerBackend.SETTINGS,
+        "ssh": [*shared_server.ServerBackend.SETTINGS, *backend.WAY_THERE, "hosts"],
         "slurm": [*Cluster.SETTINGS, *backend.WAY_THERE],
         "k8s": kubernetes._OF_A_TARGET,
         **{name: [*terms._OWN, *kind.SETTINGS] for name, kind in terms.PROVIDERS.items()},

@@ -14,8 +14,8 @@ import farside
 from farside.backends.api import SetupResources
 from farside.backends.cloud import autoscaler
 from farside.backends.cloud.node import worker
-from farside.backends.cloud.node.bucket_queue import Heartbeat, Queue
-from farside.backends.cloud.node.worker import Rental, Worker
+from farside.backends.cloud.node.bucket_queue import BucketQueue, Heartbeat
+from farside.backends.cloud.node.worker import Lease, Worker
 from farside.backends.cloud.observe import CloudReconciler
 from farside.state.bucket import Bucket, bucket_at, located
 from farside.state.home import Home
@@ -38,7 +38,7 @@ def account(rent):
 
 @pytest.fixture
 def queue(bucket):
-    return Queue(bucket_at(located(bucket)), "lab")
+    return BucketQueue(bucket_at(located(bucket)), "lab")
 
 
 def true(on="lab", **options):
@@ -233,7 +233,7 @@ def test_a_write_to_a_missing_bucket_names_the_cure(bucket):
 def serve(queue, home, monkeypatch):
     """`serve(work, rental)` calls `work` for each errand taken, and gives the last pulse."""
 
-    def serve(work, rental=None):
+    def serve(work, lease=None):
         class AttemptThread(threading.Thread):
             def __init__(self, home, queue, work_item, *_):
                 super().__init__(target=work, args=[work_item])
@@ -243,7 +243,7 @@ def serve(queue, home, monkeypatch):
         monkeypatch.setattr(worker, "AttemptThread", AttemptThread)
         monkeypatch.setattr(worker, "_LEAST_IDLE", 0)
         monkeypatch.setattr(worker.signal, "signal", lambda *_: None)
-        Worker(Home(str(home)), queue, "worker", SetupResources(), str, rental=rental).serve()
+        Worker(Home(str(home)), queue, "worker", SetupResources(), str, lease=lease).serve()
         return queue.heartbeat("worker")
 
     return serve
@@ -254,8 +254,8 @@ def test_a_machine_runs_a_job_that_asks_for_all_of_its_disk_and_none_that_needs_
 ):
     jobs, ran = [true(disk=size).submit() for size in (32 * TIB, 16 * TIB)], []
     assert len(account.cloud.machines) == 1
-    rental = Rental(0.1, False, 3600, 16 * TIB, jobs[1].id, 1, time.time())
-    serve(lambda work_item: ran.append(work_item.job), rental)
+    lease = Lease(0.1, False, 3600, 16 * TIB, jobs[1].id, 1, time.time())
+    serve(lambda work_item: ran.append(work_item.job), lease)
     assert ran == [jobs[1].id]
 
 
@@ -268,7 +268,7 @@ def test_a_machine_that_only_a_budget_bounds_takes_each_retry_once(account, queu
         if work_item.attempt == 1:
             queue.add(work_item._replace(attempt=2))
 
-    serve(work, Rental(0.1, False, 3600, TIB, job.id, 1, time.time()))
+    serve(work, Lease(0.1, False, 3600, TIB, job.id, 1, time.time()))
     assert (ran, queue.entries()) == ([1, 2], [])
 
 
@@ -299,13 +299,13 @@ def test_a_worker_whose_bucket_fails_says_why_and_leaves_no_job_behind(
 
 def test_a_job_that_a_worker_has_just_taken_is_not_withdrawn(account, queue, monkeypatch):
     job = true().submit()
-    claim = Queue.claim
+    claim = BucketQueue.claim
 
     def overtaken(self, work_item, worker):
         claim(self, work_item, "a-worker")
         return claim(self, work_item, worker)
 
-    monkeypatch.setattr(Queue, "claim", overtaken)
+    monkeypatch.setattr(BucketQueue, "claim", overtaken)
     assert not job._handle.backend.withdraw(job.id)
     assert not queue.cancelled(job.id, 1)
 

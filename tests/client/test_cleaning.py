@@ -152,7 +152,9 @@ def test_neither_is_led_outside(home, tmp_path):
     for odd in ("..", ".", "../../outside", f"{sound.id}/..", sound.id[:-1]):
         cli("rm", "--force", odd, status=125)
         with pytest.raises(farside.Error, match="not a job's id"):
-            RpcServer(Home(str(home))).remove("farside.backends.host.shared_server:Server", odd)
+            RpcServer(Home(str(home))).remove(
+                "farside.backends.host.shared_server:ServerBackend", odd
+            )
     cli("rm", linking.id, linked.id, lying.id, "0000000a")
     assert {"blobs", "drafts"} <= gc()
     assert (tree(outside), os.listdir(home / "jobs")) == (before, [sound.id])
@@ -279,14 +281,17 @@ def test_a_store_keeps_what_any_users_job_needs(tmp_path, monkeypatch):
     for job in ("0000000a", "0000000b"):
         with holds_in(store).submitting():
             uploader = ArtifactUploader(store, str)
-            crates = uploader.ship({job: str(write(tmp_path / job, job))})
+            stored_artifacts = uploader.ship({job: str(write(tmp_path / job, job))})
             with pytest.raises(farside.TargetError, match="A submit is using"):
                 in_store(store, "it", "", ())[0].delete()
-            uploader.kept_for(job, crates)
+            uploader.kept_for(job, stored_artifacts)
     assert in_store(store, "it", "", ()) == []
     store.remove("jobs/0000000a")
     assert in_store(store, "it", "", ())[0].delete()
-    assert {f"blobs/{n}" for n in store.sizes("blobs")} == {crates[0][0], "blobs/not-ours.txt"}
+    assert {f"blobs/{n}" for n in store.sizes("blobs")} == {
+        stored_artifacts[0][0],
+        "blobs/not-ours.txt",
+    }
 
 
 @pytest.mark.slow

@@ -135,10 +135,10 @@ def test_word_of_an_ending_reaches_a_webhook_and_a_mail_server(user, hook, mail,
     assert lines[-11] == "last lines:"
     assert sorted(lines[-10:]) == [*map(str, range(22, 31)), "<b>$(id)</b>"]
     assert settled(job) == [Delivery(to, "delivered", 1) for to in ("json://...", "mailto://...")]
-    (letter,) = received
-    assert letter["Subject"] == f"farside: job {job.id} (<i>x</i>) failed (exit)"
-    assert "reason: exit" in letter.get_body(["plain"]).get_content()
-    assert not (page := letter.get_body(["html"])) or "<b>" not in page.get_content()
+    (notification,) = received
+    assert notification["Subject"] == f"farside: job {job.id} (<i>x</i>) failed (exit)"
+    assert "reason: exit" in notification.get_body(["plain"]).get_content()
+    assert not (page := notification.get_body(["html"])) or "<b>" not in page.get_content()
     assert [told["type"] for told in hook.messages] == ["failure"]
 
 
@@ -220,8 +220,8 @@ def test_a_url_is_a_secret(user, home, hook, monkeypatch):
         for pid in (submitter.pid, *(process.pid for process in processes_of(home))):
             with suppress(OSError):
                 assert hook.token not in Path(f"/proc/{pid}/cmdline").read_text()
-        (letter,) = holders(hook.token, home)
-        assert (letter.parent.name, letter.stat().st_mode & 0o777) == ("outbox", 0o600)
+        (notification,) = holders(hook.token, home)
+        assert (notification.parent.name, notification.stat().st_mode & 0o777) == ("outbox", 0o600)
         job.cancel()
         assert holders(hook.token, home) == []
     assert len(settled(job)) == len(hook.about(job)) == 1

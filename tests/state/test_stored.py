@@ -2,12 +2,13 @@
 
 import json
 import pickletools
+import pkgutil
 import sys
 import types
 
 import pytest
 from kept import STATES
-from support import write
+from support import ROOT, write
 
 import farside
 from farside.model import stored
@@ -97,10 +98,13 @@ def test_a_key_that_this_farside_lacks_asks_for_an_upgrade():
 def test_fields_that_a_later_farside_has_added_are_passed_over(home, gate):
     blocker = farside.task(gate).submit()
     job = farside.task(abs, after=blocker).submit(-1)
-    record, (ticket,) = home / "jobs" / job.id / "job.json", home.glob(f"hosts/*/queue/{job.id}")
+    record, (queue_entry,) = (
+        home / "jobs" / job.id / "job.json",
+        home.glob(f"hosts/*/queue/{job.id}"),
+    )
     for path, parts in {
         record: ("call", "code", "options"),
-        ticket: ("pool", "surroundings"),
+        queue_entry: ("pool", "surroundings"),
     }.items():
         data = json.loads(path.read_text())
         for part in (data, *map(data.get, parts)):
@@ -115,3 +119,16 @@ def test_a_notebooks_command_is_stored_by_key(home):
     record = farside.command(["n.ipynb"]).plan()._record
     assert record.to_json()["command"][2] == "farside:notebook"
     assert Record.from_json(record.to_json()).command == list(record.command)
+
+
+def stored_classes():
+    lines = (ROOT / "tests/stored_fields.txt").read_text().splitlines()
+    return [line.split(maxsplit=1) for line in lines if not line.startswith("#")]
+
+
+@pytest.mark.parametrize(("place", "pinned"), stored_classes())
+def test_a_stored_class_keeps_its_fields(place, pinned):
+    cls = pkgutil.resolve_name(f"farside.{place}")
+    fields = cls._fields if issubclass(cls, tuple) else cls.__dataclass_fields__
+    names = [stored.STORED_FIELDS.get(name, name) for name in fields]
+    assert names[: len(pinned.split())] == pinned.split()
