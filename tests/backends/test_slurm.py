@@ -11,7 +11,10 @@ from far import kill_agents, squeue
 from support import MIB, logged, reaches, wait_for, wheel, write
 
 import farside
-from farside.backends.slurm.node import site, states
+from farside.backends.slurm.node import partitions as slurm_partitions
+from farside.backends.slurm.node import states
+from farside.backends.slurm.node.choice import choose
+from farside.backends.slurm.node.scheduler import Slurm
 from farside.model.spec import parse_options, spec_of
 
 
@@ -120,7 +123,7 @@ def test_a_slow_sbatch_holds_up_no_command_and_its_job_can_be_cancelled(cluster)
 def test_a_list_that_is_empty_for_want_of_the_user_is_no_answer(testbed):
     testbed("APPTAINER")
     with pytest.raises(farside.TargetError, match="Invalid user"):
-        site.squeue(["--user=54321"], os.environ)
+        Slurm(os.environ).squeue("--user=54321")
 
 
 def test_a_map_is_fed_in_under_a_submit_limit(cluster):
@@ -163,7 +166,8 @@ def test_a_failed_node(cluster):
 def test_scancel_of_a_job_that_waits(cluster):
     job = task(print, slurm={"hold": True}).submit()
     subprocess.run(["scancel", *wait_for(lambda: squeue("--format=%i"))], check=True)
-    assert (job.wait().state, job.status().message) == ("cancelled", states.CANCELLED_EARLY)
+    assert job.wait().state == "cancelled"
+    assert job.status().message.startswith("Cancelled in Slurm before it began: by a user, or")
 
 
 def test_slurms_own_time_limit_and_scancel(cluster):
@@ -316,11 +320,11 @@ def test_odd_folders_variables_and_forward(cluster, user):
 
 
 def node(gpus=None, memory=64 * 2**30, down=False):
-    return site.Node(16, memory, gpus or {}, [], (0, 0, 0), down)
+    return slurm_partitions.SlurmNode(16, memory, gpus or {}, is_down=down)
 
 
 def partition(name, *nodes, **rules):
-    return site.Partition(name, False, math.inf, list(nodes), {"State": "UP", **rules})
+    return slurm_partitions.Partition(name, False, math.inf, list(nodes), {"State": "UP", **rules})
 
 
 @pytest.mark.parametrize(
@@ -334,7 +338,7 @@ def test_the_choice_on_a_site_with_private_closed_and_sliced_partitions(gpus, gr
         partition("closed", sliced, State="DOWN"),
         partition("open", node({"a100_40gb": 1}, memory=2**30, down=True), sliced),
     ]
-    fit = site.choose(spec_of(parse_options({"gpus": gpus})), partitions, {"account": "mine"})
+    fit = choose(spec_of(parse_options({"gpus": gpus})), partitions, {"account": "mine"})
     assert (fit.partition.name, fit.gres, fit.cpus, fit.memory) == ("open", gres, 4, 16 * 2**30)
 
 
@@ -347,9 +351,9 @@ def test_a_site_with_groups_large_jobs_and_nodes_that_power_down(monkeypatch):
         "nodes": machine.format("IDLE", "condo,large,small") * 2
         + machine.format("IDLE+CLOUD+POWERED_DOWN", "cloud"),
     }
-    monkeypatch.setattr(site, "ask", lambda command, _: said[command[-1]])
+    partitions = slurm_partitions.parse(said["partitions"], said["nodes"])
     monkeypatch.setattr(os, "getuid", lambda: 1000)
-    fit = site.choose(spec_of(parse_options({"cpus": 4})), site.partitions({}), {})
+    fit = choose(spec_of(parse_options({"cpus": 4})), partitions, {})
     assert fit.partition.name == "cloud"
 
 

@@ -143,18 +143,18 @@ def variables():
 
 
 def settings():
+    from farside.backends.batch.backend import BatchBackend
     from farside.backends.cloud import settings as terms
-    from farside.backends.host import docker, local, shared_server
+    from farside.backends.host import docker, local
     from farside.backends.kubernetes import settings as kubernetes
-    from farside.backends.slurm.node.login_backend import Cluster
     from farside.backends.ssh import backend
 
     kinds = {
         "local": local.LocalBackend.SETTINGS,
         "docker": docker.DockerBackend.SETTINGS,
         "podman": docker.DockerBackend.SETTINGS,
-        "ssh": [*shared_server.ServerBackend.SETTINGS, *backend.WAY_THERE, "hosts"],
-        "slurm": [*Cluster.SETTINGS, *backend.WAY_THERE],
+        "ssh": backend.SshBackend.SETTINGS,
+        "slurm": BatchBackend.SETTINGS,
         "k8s": kubernetes._OF_A_TARGET,
         **{name: [*terms._OWN, *kind.SETTINGS] for name, kind in terms.PROVIDERS.items()},
     }

@@ -1,47 +1,74 @@
-"""What a place that runs jobs must do. Backends report; the client decides.
+"""What a place that runs jobs must do, and what it may do.
 
-A job's id is its handle: a backend labels all that it creates with the id and keeps no job in
-memory, so every method is safe to repeat and works from any process.
+A job's id is its handle: a backend labels all that it creates with the id, so every method is safe
+to repeat and works from any process. What a backend keeps in memory is only a cache.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple, Protocol, Union
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, BinaryIO, ClassVar, Generic, NamedTuple, Protocol, TypeVar
 
 from farside.model.environment import Index
+from farside.model.errors import TargetError
+from farside.model.presence import Presence
 from farside.model.record import Destination, Record
 from farside.model.spec import JobSpec, Options
 from farside.node.runner.launch import SubmitContext
+from farside.state.home import Home
 
 if TYPE_CHECKING:
     from farside.node.workdir.manifest import Manifest
     from farside.node.workdir.stream import FilePart, FileRequest
 
+Detail = TypeVar("Detail")  # What a backend has worked out for an offer, and needs to start it.
+Say = Callable[[str], object]  # Shows the user a sentence.
 
-class Offer(NamedTuple):
+
+def ignore(message: str) -> None:
+    """A `Say` for when nobody is listening."""
+
+
+class Capabilities(NamedTuple):
+    """How a kind of target differs from the others, as far as shared code must know."""
+
+    is_this_machine: bool = False  # Its jobs' folders are the submitter's own.
+    needs_watcher: bool = False  # It has no agent, so its jobs move on only in `reconcile`.
+    rents: bool = False  # Its machines cost money, so the user's own are tried first.
+    splits_gpus: bool = False  # It settles `total_gpus`; any other is asked about equal shares.
+    takes_registry: bool = False  # It is given the target's `registry` as a setting.
+    # By the name of another target, the settings to take from that one unless it has its own.
+    inherits: Mapping[str, Sequence[str]] = {}
+    sweep_driver: str | None = None  # The stored key of the class that runs a driver there.
+
+
+@dataclass(frozen=True)
+class Offer(Generic[Detail]):
     """A place where a whole spec fits."""
 
     place: str
-    price: float  # USD an hour.
+    detail: Detail
+    price: float = 0.0  # USD an hour.
     notes: tuple[str, ...] = ()  # What the user should know before relying on it.
-    detail: Any = None  # The backend's own, for `plan`.
-    destination: Destination = Destination()
+    detached_notes: tuple[str, ...] = ()  # More notes, for a job that nobody stays attached to.
+    destination: Destination = field(default_factory=Destination)
     url: str | None = None  # By which its jobs are found again, if the target's is not enough.
-    options: Options = {}  # Figures that the platform needs, and that the spec left open.
+    options: Options = field(default_factory=dict)  # Figures that the spec left open.
     capacity: int = 1  # How many such jobs it can run at once.
     waiting: float = 0  # Rounds of such jobs that are ahead; negative for the share that is free.
     all_at_once: bool = False  # Whether `start` wants the jobs of a `map` in one batch.
     shares_outputs: bool = True  # Whether a job here can read the outputs of another.
-    needs_watcher: bool = False  # Like the backend's attribute, for these jobs alone.
-    detached_notes: tuple[str, ...] = ()  # More notes, for a job that nobody stays attached to.
+    needs_watcher: bool = False  # Like the capability, for these jobs alone.
 
 
-class Request(NamedTuple):
+@dataclass(frozen=True)
+class Request(Generic[Detail]):
     """The platform's own request for a batch of jobs. It holds no secret, so it can be printed."""
 
     jobs: Sequence[Record]
-    offer: Offer
+    offer: Offer[Detail]
     body: dict[str, Any]
     text: str = ""  # As the platform's own users would write it.
     document: bool = False  # Whether they would write `body` as YAML.
@@ -54,8 +81,8 @@ class SetupResources(NamedTuple):
     indexes: Index = ()
     uv: str | None = None
     sent: Mapping[str, str] = {}  # For each input that is a path of the submitter's, its manifest.
-    progress: Callable[[str], object] | None = None  # To tell the submitter of a long transfer.
-    say: Callable[[str], object] | None = None  # And of what it should keep, such as a price.
+    progress: Say | None = None  # To tell the submitter of a long transfer.
+    say: Say | None = None  # And of what it should keep, such as a price.
 
 
 class ExecCommand(NamedTuple):
@@ -81,7 +108,7 @@ class Machine(NamedTuple):
 
 
 class HealthReport(NamedTuple):
-    """What `farside doctor TARGET` prints, from a backend that has a method `check`."""
+    """What `farside doctor TARGET` prints."""
 
     facts: Mapping[str, str]
     problems: Sequence[str]
@@ -89,11 +116,7 @@ class HealthReport(NamedTuple):
 
 
 class Garbage(NamedTuple):
-    """What `farside gc` may delete, from a backend that has a method `litter(without, say)`.
-
-    `without` are jobs that will have been removed by then. What costs money comes from a method
-    `rentals(say)` instead, which is asked even if its target is not named.
-    """
+    """Something that `farside gc` may delete."""
 
     kind: str
     name: str  # Empty for all of a kind in one place.
@@ -105,93 +128,134 @@ class Garbage(NamedTuple):
     known: bool = True  # If not, another target that finds it may say more.
 
 
-class Waiting(NamedTuple):
-    why: str
-    paused: bool = False  # Whether the platform has suspended an attempt that had begun.
-
-
-class Active:
-    """The platform holds resources for the job."""
-
-
-class Absent:
-    """The platform knows for certain that nothing of the job is waiting or running."""
-
-
-Presence = Union[Waiting, Active, Absent]
-
-
 class Watch(Protocol):
+    """News of which jobs have changed."""
+
     def changes(self, timeout: float) -> Collection[str] | None:
         """Block until jobs may have changed, and name them. None means that any may have."""
 
     def close(self) -> None: ...
 
 
-class Backend(Protocol):
-    """Made by `factory(home, url, settings)`, which raises `SpecError` for a wrong setting.
+class Backend(ABC, Generic[Detail]):
+    """A kind of target. The methods that are not abstract have a default that suits most."""
 
-    One with the attribute `needs_watcher` is observed by the watcher. One with
-    `takes_registry` is given that setting. One with `rents` is not the user's own. One with
-    `splits_gpus` settles `total_gpus` itself; any other is asked about equal shares.
-    """
+    capabilities: ClassVar[Capabilities] = Capabilities()
+
+    @abstractmethod
+    def __init__(self, home: Home, url: str, settings: Mapping[str, object]) -> None:
+        """Check the settings, and connect to nothing. Raises `SpecError` for a wrong one."""
 
     @property
+    @abstractmethod
     def queue(self) -> str:
-        """Equal for backends whose jobs can wait for each other."""
+        """A name that is equal for backends whose jobs can wait for each other."""
 
-    def offers(self, spec: JobSpec) -> list[Offer]:
+    # Submitting.
+
+    @abstractmethod
+    def offers(self, spec: JobSpec) -> list[Offer[Detail]]:
         """Where the spec fits, best first. Raises `Unsatisfiable` or `SpecError` if nowhere."""
 
     def prepare(
         self, spec: JobSpec, python: Sequence[str] | None, environment: Mapping[str, str]
     ) -> None:
-        """A hint that a job is being packed: begin what is slow, do not wait, and do not fail.
+        """Begin what is slow, while a job is being packed. Do not wait, and do not fail.
 
         `python` is the caller's, for a function. What is begun must end by itself if no job comes.
         """
 
-    def plan(self, jobs: Sequence[Record], offer: Offer) -> Request:
-        """Pure: creates nothing."""
+    @abstractmethod
+    def plan(self, jobs: Sequence[Record], offer: Offer[Detail]) -> Request[Detail]:
+        """The request for some jobs. It creates nothing."""
 
+    @abstractmethod
     def start(
-        self, request: Request, submit_context: SubmitContext, setup_resources: SetupResources
+        self,
+        request: Request[Detail],
+        submit_context: SubmitContext,
+        setup_resources: SetupResources,
     ) -> None:
         """Hand over jobs whose folders are in the submitter's store."""
 
-    def observe(self, jobs: Sequence[str], *, waiting: bool = False) -> list[Presence]:
-        """Raises `TargetError` if the platform cannot be asked; that is never `Absent`.
+    # Following.
 
+    @abstractmethod
+    def observe(self, jobs: Sequence[str], *, waiting: bool = False) -> list[Presence]:
+        """How each job stands. It starts, stops, rents and deletes nothing on the platform.
+
+        Raises `TargetError` if the platform cannot be asked; that is never `Absent`.
         `waiting` says that the caller, which may itself be a job, is blocked until these end.
         """
 
+    def reconcile(self, jobs: Sequence[str], *, waiting: bool = False) -> list[Presence]:
+        """Do for the jobs what is due and no agent does, and then say how each stands."""
+        return self.observe(jobs, waiting=waiting)
+
+    @abstractmethod
     def watch(self) -> Watch: ...
 
-    def open(self, job: str, name: str, offset: int = 0) -> BinaryIO:
-        """One of an attempt's own files, as of `observe` or later. Raises `FileNotFoundError`."""
-
-    def files(self, job: str) -> Manifest:
-        """All that the job has written in its own folders, as of now or of its last save."""
-
-    def fetch(self, job: str, requests: Sequence[FileRequest]) -> Iterator[FilePart]:
-        """Stream some of those files, each whole before the next, in any order."""
-
-    def exec_command(self, job: str, command: Sequence[str], *, terminal: bool) -> ExecCommand:
-        """For a job that is running. With no command, a shell."""
-
-    def tunnel(self, job: str, port: int) -> Sequence[str]:
-        """A command that joins its stdin and stdout to a port of a running job."""
-
-    def stop(self, jobs: Sequence[str]) -> None:
-        """Begin to end the work, and keep its record."""
-
-    def withdraw(self, job: str) -> bool:
-        """Cancel a job only if it has been given no resources yet, and say whether that was so."""
-
-    def release(self, job: str) -> None:
-        """Free all that a finished job holds. Succeeds if it is already gone."""
-
+    @abstractmethod
     def owned(self) -> list[str]:
         """The jobs that may be waiting or running here."""
 
+    # Reading.
+
+    @abstractmethod
+    def open(self, job: str, name: str, offset: int = 0) -> BinaryIO:
+        """One of an attempt's own files, as of `observe` or later. Raises `FileNotFoundError`."""
+
+    @abstractmethod
+    def files(self, job: str) -> Manifest:
+        """All that the job has written in its own folders, as of now or of its last save."""
+
+    @abstractmethod
+    def fetch(self, job: str, requests: Sequence[FileRequest]) -> Iterator[FilePart]:
+        """Stream some of those files, each whole before the next, in any order."""
+
+    # Entering a job that is running.
+
+    def exec_command(self, job: str, command: Sequence[str], *, terminal: bool) -> ExecCommand:
+        """The program that runs a command beside a job. With no command, it runs a shell."""
+        raise TargetError(f"Job {job} cannot be entered on its target.")
+
+    def tunnel(self, job: str, port: int) -> Sequence[str]:
+        """A command that joins its stdin and stdout to a port of a job."""
+        raise TargetError(f"The ports of job {job} cannot be reached on its target.")
+
+    # Ending.
+
+    @abstractmethod
+    def stop(self, jobs: Sequence[str]) -> None:
+        """Begin to end the work, and keep its record."""
+
+    @abstractmethod
+    def withdraw(self, job: str) -> bool:
+        """Cancel a job only if it has been given no resources yet, and say whether that was so."""
+
+    @abstractmethod
+    def release(self, job: str) -> None:
+        """Free all that a finished job holds. Succeeds if it is already gone."""
+
+    # The target as a whole.
+
+    @abstractmethod
     def machines(self) -> list[Machine]: ...
+
+    def check(self) -> HealthReport:
+        """What works, and what the user must mend."""
+        machines = self.machines()
+        facts = {"machines": ", ".join(machine.name for machine in machines)}
+        return HealthReport(facts, [machine.problem for machine in machines if machine.problem])
+
+    def size_of(self, job: str) -> int:
+        """The bytes that a job takes up on the target, beside its folder on this machine."""
+        return 0
+
+    def garbage(self, without: Collection[str], say: Say) -> Iterable[Garbage]:
+        """What nothing needs, once the jobs `without` have been removed."""
+        return ()
+
+    def billed_resources(self, say: Say) -> Iterable[Garbage]:
+        """What costs money while it exists. `gc` asks even if the target is not named."""
+        return ()

@@ -14,9 +14,13 @@ _STORE = r"(s3|gs)://[\w.-]+(/[\w./=,@-]*)?(\?.+)?|pvc://[-.a-z0-9]+(/[\w./=,@-]
 Parsers = Mapping[str, Callable[[Any], Any]]
 
 
+class UnknownSetting(SpecError):
+    """A target was given a setting that its kind does not have."""
+
+
 def parse_settings(what: str, parsers: Parsers, given: Mapping[str, object]) -> dict[str, Any]:
     for name in given.keys() - parsers.keys():
-        raise SpecError(f"{what} has no setting {name!r}. {suggest(name, parsers)}")
+        raise UnknownSetting(f"{what} has no setting {name!r}. {suggest(name, parsers)}")
     return {name: checked(name, parsers[name], value) for name, value in given.items()}
 
 

@@ -18,6 +18,7 @@ from farside.catalog.machines import (
     usable,
     with_share,
 )
+from farside.model import policy
 from farside.model.errors import SpecError, Unsatisfiable, suggest
 from farside.model.resources import GpuRequest
 from farside.model.units import GIB, MIB, count_of, format_size
@@ -98,8 +99,8 @@ def _search(catalog: Catalog, wanted: Wanted) -> list[Fit]:
 
 
 def _for(catalog: Catalog, wanted: Wanted, request: GpuRequest | None) -> Iterator[Fit]:
-    cpus = wanted.cpus or (4 * (request.count or 1) if request else 1)
-    memory = with_share(wanted.memory) if wanted.memory else math.ceil(max(cpus * 4, 1) * GIB)
+    cpus = wanted.cpus or policy.default_cpus((request.count or 1) if request else 0)
+    memory = with_share(wanted.memory) if wanted.memory else policy.default_memory(cpus)
     named, allowed = re.compile("|".join(map(translate, wanted.types))).match, {"", *wanted.allow}
     cards = [card for card in catalog.cards if request and _serves(card, request, wanted)]
     spot, quotes = wanted.spot, catalog.quotes if wanted.spot else {}

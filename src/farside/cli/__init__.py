@@ -22,6 +22,7 @@ from farside.cli import (
     sweeps,
     tensorboard,
 )
+from farside.model import debug_log
 from farside.model.errors import Error
 from farside.model.status import EXIT_REFUSED
 
@@ -51,7 +52,10 @@ class _Farside(click.Group):
 
 @click.group(cls=_Farside, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(farside.__version__, prog_name="farside")
-def main() -> None:
+@click.option(
+    "-v", "--verbose", is_flag=True, help="Log each call to a platform, and each decision."
+)
+def main(verbose: bool) -> None:
     """Run a command with the CPUs, memory and GPUs it asks for.
 
     \b
@@ -59,6 +63,8 @@ def main() -> None:
 
     JOB is an id, or a name, which stands for the newest job of that name.
     """
+    if verbose:
+        debug_log.print_to_stderr()
 
 
 for _command in (

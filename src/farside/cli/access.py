@@ -47,14 +47,14 @@ def _gpus(machine: Machine) -> str:
 @json_flag
 def targets(names: tuple[str, ...], as_json: bool) -> None:
     """Show the free CPUs, memory and GPUs of each target."""
-    import shutil
     from concurrent.futures import ThreadPoolExecutor
 
+    from farside.backends.registry import schemes_found_here
     from farside.client.console import printable
     from farside.client.targets import Target, named_targets
 
     # Of those that nobody configured, the containers' have the machine of `local`.
-    usual = ["local", *["slurm"] * bool(shutil.which("sbatch"))]
+    usual = schemes_found_here()
     named = named_targets()
     names = names or tuple(n for n, target in named.items() if n in usual or target != Target(n, n))
     with ThreadPoolExecutor() as threads:

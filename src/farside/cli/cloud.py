@@ -69,7 +69,7 @@ def machines(limit: int | None, as_json: bool, **flags: Any) -> None:
     options, found, problems = given_options(flags), [], []
     for target, terms in _clouds(options.get("on", ())):
         spec = spec_of(merge_options(target.defaults, options))
-        terms = terms.with_settings(getattr(spec, terms.cloud))
+        terms = terms.with_settings(spec.settings_for(terms.cloud))
         try:
             found += [(target.name, fit) for fit in terms.fits(spec)]
             say(

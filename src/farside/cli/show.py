@@ -203,18 +203,11 @@ def logs(job: str, follow: bool, rank: int | None) -> None:
 
 
 def _check_target(name: str, as_json: bool) -> None:
-    from farside.backends.api import HealthReport
     from farside.client.plan import table
     from farside.client.targets import current_home, find_targets
     from farside.config.documents import yaml_of
 
-    backend = find_targets((name,))[0].backend(current_home())
-    if hasattr(backend, "check"):
-        found: HealthReport = backend.check()
-    else:
-        machines = backend.machines()
-        facts = {"machines": ", ".join(machine.name for machine in machines)}
-        found = HealthReport(facts, [machine.problem for machine in machines if machine.problem])
+    found = find_targets((name,))[0].backend(current_home()).check()
     rows = table({**found.facts, "problems": " ".join(found.problems) or "none"})
     if as_json:
         print_json({**found.facts, "problems": found.problems, "document": found.document})

@@ -82,8 +82,8 @@ class Collection:
         for batch in by_backend(theirs.values()):
             with self.trying(), contextlib.suppress(*DAMAGED):
                 seen = [(h, ended_for(h, status)) for h, status in zip(batch, statuses(batch))]
-                if names and (measure := getattr(batch[0].backend, "size_of", None)):
-                    sizes.update({h.id: sizes[h.id] + measure(h.id) for h in batch})
+                if names:
+                    sizes.update({h.id: sizes[h.id] + h.backend.size_of(h.id) for h in batch})
                 ages.update({handle.id: seconds for handle, seconds in seen if seconds >= 0})
         # Those of other targets stay, and so does what they need.
         doomed = past_limits(handles, ages, sizes, age, size)
@@ -125,11 +125,11 @@ class Collection:
         configured = [target for n, target in named_targets().items() if target != Target(n, n)]
         found: dict[object, Garbage] = {}
         for target in self._targets or configured:
-            if look := getattr(target.backend(self._home), "billed_resources", None):
-                with self.trying(needed=bool(self._targets)):
-                    for each in look(say):
-                        if each[:3] not in found or each.stray or not found[each[:3]].known:
-                            found[each[:3]] = each
+            backend = target.backend(self._home)
+            with self.trying(needed=bool(self._targets)):
+                for each in backend.billed_resources(say):
+                    if each[:3] not in found or each.stray or not found[each[:3]].known:
+                        found[each[:3]] = each
         return list(found.values())
 
     def find(self, age: float = math.inf, size: float = math.inf) -> list[Garbage]:
@@ -138,8 +138,7 @@ class Collection:
         found, without = self._rented() + jobs, [job.name for job in jobs]
         for target in self._targets:
             with self.trying():
-                if look := getattr(target.backend(self._home), "garbage", None):
-                    found.extend(look(without, say))
+                found.extend(target.backend(self._home).garbage(without, say))
         with self.trying():
             found += self._here(without)
         # Targets may share a host or a store.

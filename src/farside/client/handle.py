@@ -6,12 +6,14 @@ import contextlib
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cache
+from typing import Any
 
-from farside.backends.api import Absent, Backend, Presence, Waiting
+from farside.backends.api import Backend
 from farside.client.status import status_of
 from farside.client.targets import Target, needing_room
-from farside.model import endings
+from farside.model import debug_log, endings
 from farside.model.errors import SpecError, Unreachable
+from farside.model.presence import Absent, Presence, Waiting
 from farside.model.record import Record
 from farside.model.resources import Resources
 from farside.model.status import Status
@@ -26,7 +28,7 @@ _CHUNK = 2**20
 
 
 @cache
-def backend_at(home: Home, url: str) -> Backend:
+def backend_at(home: Home, url: str) -> Backend[Any]:
     """Reading a job does not depend on its target's name still being configured."""
     return Target(url, url).backend(home)
 
@@ -41,6 +43,7 @@ class Handle:
         self.unfetched = False  # Whether `run` failed to bring its outputs home.
         self.hint: str | None = None  # On a failure, from what this machine knows.
         self._progress = Progress()
+        self._last_logged = ""
 
     def read(self, name: str, offset: int = 0, size: int = -1) -> bytes:
         try:
@@ -68,6 +71,9 @@ class Handle:
                 self.hint = hint(self.home, self.record, self._progress.missing)
             if self.hint:
                 status = replace(status, message=f"{status.message.rstrip('.')}. {self.hint}")
+        if debug_log.is_on() and status.message != self._last_logged:
+            self._last_logged = status.message
+            debug_log.debug(f"job {self.id} is {status.headline}, in attempt {status.attempt}")
         if status.state.final:
             self.final = status
             if self.record.spec.notify:
@@ -83,8 +89,8 @@ class Handle:
 
 
 def statuses(handles: Sequence[Handle], *, waiting: bool = False) -> list[Status]:
-    """The status of each job, with one question to each backend."""
-    unsettled: dict[Backend, list[Handle]] = {}
+    """The status of each job, once its backend has caught up with it. Each is asked once."""
+    unsettled: dict[Backend[Any], list[Handle]] = {}
     for handle in handles:
         if handle.final is None:
             unsettled.setdefault(handle.backend, []).append(handle)
@@ -95,9 +101,9 @@ def statuses(handles: Sequence[Handle], *, waiting: bool = False) -> list[Status
     return [handle.final or found[handle] for handle in handles]
 
 
-def _judged(backend: Backend, batch: list[Handle], waiting: bool) -> list[Status]:
+def _judged(backend: Backend[Any], batch: list[Handle], waiting: bool) -> list[Status]:
     try:
-        seen = backend.observe([handle.id for handle in batch], waiting=waiting)
+        seen = backend.reconcile([handle.id for handle in batch], waiting=waiting)
         return [handle.judge(presence) for handle, presence in zip(batch, seen)]
     except Damaged as problem:
         if len(batch) > 1:  # One damaged job hides no other.

@@ -10,9 +10,11 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
+from farside.backends import registry
 from farside.backends.api import Backend, Machine, Offer
 from farside.client.targets import Target, current_home, find_targets, needing_room
 from farside.model.attachments import JOB, RESUMED, is_remote, job_of
+from farside.model.debug_log import debug
 from farside.model.errors import Error, Shortage, SpecError, TargetError, Unsatisfiable
 from farside.model.gpu_split import equal_shares
 from farside.model.limits import check_arguments
@@ -77,9 +79,9 @@ def settle_paths(options: Options, cwd: str) -> dict[str, Any]:
 
 class _Choice(NamedTuple):
     target: Target
-    backend: Backend
+    backend: Backend[Any]
     options: Options
-    offers: list[Offer]
+    offers: list[Offer[Any]]
 
     @property
     def is_free(self) -> bool:
@@ -89,7 +91,7 @@ class _Choice(NamedTuple):
         return not machines or any(_has_room(machine, resources) for machine in machines)
 
     def noting(self, notes: list[str]) -> _Choice:
-        return self._replace(offers=[o._replace(notes=(*notes, *o.notes)) for o in self.offers])
+        return self._replace(offers=[replace(o, notes=(*notes, *o.notes)) for o in self.offers])
 
 
 def _has_room(machine: Machine, resources: Resources) -> bool:
@@ -107,7 +109,7 @@ def _has_room(machine: Machine, resources: Resources) -> bool:
     )
 
 
-def _offers(backend: Backend, spec: JobSpec) -> list[Offer]:
+def _offers(backend: Backend[Any], spec: JobSpec) -> list[Offer[Any]]:
     if spec.total_gpus and (spec.nodes or any(ask.count != 1 for ask in spec.resources.gpus)):
         raise SpecError(
             "total_gpus: it settles the nodes and the GPUs of each; leave out `nodes`, and give "
@@ -115,13 +117,13 @@ def _offers(backend: Backend, spec: JobSpec) -> list[Offer]:
         )
     if spec.processes == "gpu" and not (spec.total_gpus or spec.resources.gpus):
         raise SpecError("processes: one for each GPU needs `gpus` or `total_gpus`.")
-    if not spec.total_gpus or hasattr(backend, "splits_gpus"):
+    if not spec.total_gpus or backend.capabilities.splits_gpus:
         return backend.offers(spec)
     refusals = []
     for share in equal_shares(spec):
         try:
             offers = backend.offers(replace(spec, **share))
-            return [offer._replace(options={**offer.options, **share}) for offer in offers]
+            return [replace(offer, options={**offer.options, **share}) for offer in offers]
         except Unsatisfiable as refusal:
             refusals.append(refusal)
     raise Unsatisfiable(
@@ -130,24 +132,40 @@ def _offers(backend: Backend, spec: JobSpec) -> list[Offer]:
     )
 
 
+def _check_plug_in_settings(spec: JobSpec) -> None:
+    """Refuse a setting that no kind of target would ever read."""
+    for name in spec.settings:
+        kind = name.partition(".")[0]
+        if kind in registry.BUILT_IN_SCHEMES:
+            raise SpecError(
+                f"settings: this is for plug-ins, and {kind} is built in. Set {name!r} in the "
+                "target, or in the option for its kind, such as `slurm` or `kubernetes`."
+            )
+        if kind not in registry.plug_in_schemes():
+            raise SpecError(f"settings: no plug-in has the kind {kind!r}; install it, or check it.")
+
+
 def _choose(home: Home, base: Options, options: Options, targets: list[Target]) -> _Choice:
     """The first of the user's own targets with room now; else the cheapest that is rented; else
     the first on which the job could ever fit. One that does not answer is passed over."""
     refusals, busy, rented, silent = [], [], [], list[str]()
     kind: type[Error] = Unsatisfiable
     backends = {target.name: target.backend(home) for target in targets}
-    for target in sorted(targets, key=lambda target: hasattr(backends[target.name], "rents")):
+    for target in sorted(targets, key=lambda target: backends[target.name].capabilities.rents):
         backend, merged = backends[target.name], merge_options(base, target.defaults, options)
+        _check_plug_in_settings(spec_of(merged))
         merged = settle_paths(merged, working_directory(spec_of(merged)))
         try:
+            debug(f"asking {target.name} for offers")
             choice = _Choice(target, backend, merged, _offers(backend, spec_of(merged)))
-            if hasattr(backend, "rents"):
+            if backend.capabilities.rents:
                 rented.append(choice)
             elif len(targets) == 1 or choice.is_free:
                 return choice.noting(silent)
             else:
                 busy.append(choice)
         except (Unsatisfiable, TargetError) as refusal:
+            debug(f"{target.name} makes no offer: {refusal}")
             if isinstance(refusal, TargetError):
                 kind = type(refusal)
                 silent.append(f"{target.name} was passed over: {refusal}")
@@ -219,6 +237,7 @@ class Placement:
         targets = [each for each in named if each.name not in without]
         self.target, self.backend, merged, self.offers = _choose(self.home, base, options, targets)
         self.offer = self.offers[0]
+        debug(f"choosing {self.target.name}: {self.offer.place}")
         merged = {**merged, **self.offer.options}
         self.options: dict[str, Any] = {
             n: value for n, value in merged.items() if value is not None
@@ -294,10 +313,10 @@ class Placement:
             inputs = self.options.get("inputs", {})
             self.options["inputs"] = {**inputs, RESUMED: _fetched_archive(handle)}
 
-    def url_of(self, offer: Offer) -> str:
+    def url_of(self, offer: Offer[Any]) -> str:
         return offer.url or self.target.url
 
-    def _is_beside(self, job: Handle, offer: Offer) -> bool:
+    def _is_beside(self, job: Handle, offer: Offer[Any]) -> bool:
         return job.backend.queue == Target("", self.url_of(offer)).backend(self.home).queue
 
     def _read_env_files(self) -> dict[str, str]:

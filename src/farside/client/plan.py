@@ -69,7 +69,7 @@ def _summary(files: dict[str, int]) -> str:
 class Plan:
     """Print it to read it. `price` is in USD an hour."""
 
-    def __init__(self, record: Record, request: Request, preview: Preview | None) -> None:
+    def __init__(self, record: Record, request: Request[Any], preview: Preview | None) -> None:
         environment, files, notes = preview or (None, {}, [])
         self._packages = list(environment.required) if environment else []
         self._optional = list(environment.optional) if environment else []

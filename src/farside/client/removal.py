@@ -6,6 +6,7 @@ import contextlib
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
+from typing import Any
 
 from farside.backends.api import Backend
 from farside.client.console import say
@@ -67,7 +68,7 @@ def users_of(handles: Iterable[Handle]) -> dict[str, list[Handle]]:
 
 
 def by_backend(handles: Iterable[Handle]) -> list[list[Handle]]:
-    batches: dict[Backend, list[Handle]] = {}
+    batches: dict[Backend[Any], list[Handle]] = {}
     for handle in handles:
         batches.setdefault(handle.backend, []).append(handle)
     return list(batches.values())
@@ -88,7 +89,7 @@ class Removal:
         wait: bool = False,
     ) -> None:
         self._home, self._adopt, self._force, self._wait = home, adopt, force, wait
-        self._silent: set[Backend] = set()
+        self._silent: set[Backend[Any]] = set()
 
     @contextlib.contextmanager
     def _reaching(self, handle: Handle) -> Iterator[None]:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from farside.backends.api import Absent, Active, Presence, Waiting
 from farside.model import endings
+from farside.model.presence import Absent, Active, Presence, Waiting
 from farside.model.status import State, Status
 from farside.state.job_folder import Progress
 
@@ -21,7 +21,7 @@ def status_of(progress: Progress, presence: Presence) -> Status:
         begun = progress.granted or progress.previous
         ending = endings.lost(_UNKNOWN) if begun else endings.not_handed_over()
         return endings.of_attempt(ending, progress.attempt, progress.usage)
-    if progress.started and not (isinstance(presence, Waiting) and presence.paused):
+    if progress.started and not (isinstance(presence, Waiting) and presence.code == "paused"):
         running = f"Running on {progress.started['host']}. {progress.losses}"
         status = Status(State.RUNNING, running.strip())
     elif isinstance(presence, Waiting):

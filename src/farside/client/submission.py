@@ -12,8 +12,8 @@ from dataclasses import replace
 from importlib.util import find_spec
 from typing import Any
 
-from farside.backends import dependencies
-from farside.backends.api import Absent, Backend, SetupResources
+from farside.backends import reconcile
+from farside.backends.api import Backend, SetupResources
 from farside.client.console import Relay, printable, say, terminals
 from farside.client.handle import Handle
 from farside.client.packing import pack, preview, repack
@@ -22,8 +22,10 @@ from farside.client.placement import Placement
 from farside.client.plan import Plan
 from farside.model.attachments import RESUMED
 from farside.model.backoff import backoff
+from farside.model.debug_log import debug
 from farside.model.errors import Error, SpecError, TargetError, Unreachable
 from farside.model.gpu_split import gpus_each
+from farside.model.presence import Absent
 from farside.model.record import Code, Record
 from farside.model.spec import JobSpec, Options, merge_options
 from farside.model.units import count_of
@@ -94,10 +96,10 @@ def _still_submitting(home: Home, jobs: Sequence[Record]) -> Iterator[None]:
         over.set()
 
 
-def _wait_until_gone(backend: Backend, jobs: list[str]) -> bool:
+def _wait_until_gone(backend: Backend[Any], jobs: list[str]) -> bool:
     """False if some job that was told to stop is still there after a long time."""
     for _ in backoff(first=0.02, longest=5, deadline=_STOPPING):
-        if all(isinstance(seen, Absent) for seen in backend.observe(jobs)):
+        if all(isinstance(seen, Absent) for seen in backend.reconcile(jobs)):
             return True
     return False
 
@@ -141,8 +143,8 @@ class Submission:
         with self.storing():
             frozen = pack(self._at, payload.references)
         _say_once(*payload.notes, *frozen.notes)
-        if parallel and parallel < len(payload.own) and hasattr(self._at.backend, "needs_watcher"):
-            _say_once(dependencies.NOTE)
+        if parallel and parallel < len(payload.own) and self._at.backend.capabilities.needs_watcher:
+            _say_once(reconcile.NOTE)
         first = replace(self._record(payload, frozen), group=group, parallel=parallel)
         links = {name: self.home.job(first.id) / name for name in payload.shared}
         places = self.spread(len(payload.own), parallel)
@@ -212,6 +214,7 @@ class Submission:
                 self._watch(batch)
             for offer in self._at.offers:
                 if jobs := [job for job in batch if job.url == self._at.url_of(offer)]:
+                    debug(f"starting {count_of(len(jobs), 'job')} from {jobs[0].id}: {offer.place}")
                     request = self._at.backend.plan(jobs, offer)
                     self._at.backend.start(
                         request, submit_context, self._setup_resources(jobs[0], relay)
@@ -243,7 +246,7 @@ class Submission:
         # It needs what leads to the target, which a job's own secret may also be.
         unneeded = {name for name in self._at.spec.secrets if not name.startswith("AWS_")}
         kept = {n: value for n, value in self._at.exported.items() if n not in unneeded}
-        for job in jobs if hasattr(self._at.backend, "needs_watcher") else ():
+        for job in jobs if self._at.backend.capabilities.needs_watcher else ():
             if recipients := self._at.recipients:  # For a pod or machine that vanishes.
                 Outbox.of_watcher(self.home).put(job.id, PendingNotification(recipients))
         watch_jobs(self.home, [job.id for job in jobs], kept)

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import os
-import pkgutil
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from functools import cache
 from typing import Any, NamedTuple
 
+from farside.backends import registry
 from farside.backends.api import Backend
+from farside.backends.settings import UnknownSetting
 from farside.config.documents import read_text, read_toml
 from farside.model.errors import SpecError, Unreachable, suggest
 from farside.model.resources import checked
@@ -20,36 +21,6 @@ from farside.pack.project import nearest
 from farside.state.disk_full import is_full
 from farside.state.home import Home
 from farside.state.stat_cache import Memo
-
-# By the scheme of their URLs. Other packages add theirs as entry points of `farside.backends`.
-_BACKENDS = {
-    "local": "farside.backends.host.local:LocalBackend",
-    "docker": "farside.backends.host.docker:DockerBackend",
-    "podman": "farside.backends.host.docker:DockerBackend",
-    "ec2": "farside.backends.cloud.backend:CloudBackend",
-    "gce": "farside.backends.cloud.backend:CloudBackend",
-    "k8s": "farside.backends.kubernetes.backend:KubernetesBackend",
-    "slurm": "farside.backends.slurm.backend:SlurmBackend",
-    "ssh": "farside.backends.ssh.backend:SshBackend",
-}
-
-_ALIASES = {"aws": "ec2", "gcp": "gce"}
-
-
-def _kind(url: str) -> Callable[[Home, str, Mapping[str, object]], Backend] | None:
-    scheme = url.partition("://")[0]
-    if not (place := _BACKENDS.get(scheme) or _others().get(scheme)):
-        return None
-    try:
-        return pkgutil.resolve_name(place)  # type: ignore[no-any-return]
-    except (ImportError, AttributeError, ValueError) as problem:
-        raise SpecError(f"The backend for {scheme} cannot be loaded: {problem}.") from problem
-
-
-def _others() -> dict[str, str]:
-    from importlib.metadata import entry_points
-
-    return {entry.name: entry.value for entry in entry_points(group="farside.backends")}
 
 
 @cache
@@ -91,14 +62,15 @@ class Target(NamedTuple):
     settings: Mapping[str, object] = {}
     registry: str | None = None
 
-    def backend(self, home: Home) -> Backend:
-        if not (kind := _kind(self.url)):
-            cure = suggest(self.url, {**_BACKENDS, **_others()})
+    def backend(self, home: Home) -> Backend[Any]:
+        kind = registry.backend_class(self.url)
+        if not kind:
+            cure = suggest(self.url, [*registry.BUILT_IN_SCHEMES, *registry.plug_in_schemes()])
             raise SpecError(f"There is no kind of target {self.url!r}. {cure}")
-        given = self.registry and hasattr(kind, "takes_registry")
-        return kind(
-            home, self.url, {**self.settings, **({"registry": self.registry} if given else {})}
-        )
+        settings = dict(self.settings)
+        if self.registry and kind.capabilities.takes_registry:
+            settings["registry"] = self.registry
+        return kind(home, self.url, settings)
 
 
 class _Config:
@@ -145,7 +117,7 @@ class _Config:
             with self._at(*keys, "defaults", option):
                 defaults.update(parse_options({option: value}))
         with self._at(*keys, "registry"):
-            registry = (
+            image_registry = (
                 checked("registry", text, settings.pop("registry"))
                 if "registry" in settings
                 else None
@@ -155,10 +127,10 @@ class _Config:
                 try:
                     Target(name, url, settings={setting: value}).backend(current_home())
                 except SpecError as problem:
-                    misplaced = setting in OPTIONS and "has no setting" in str(problem)
+                    misplaced = setting in OPTIONS and isinstance(problem, UnknownSetting)
                     cure = f" For its jobs, write defaults = {{ {setting} = ... }}." * misplaced
                     raise SpecError(f"{problem}{cure}") from None
-        return Target(name, url, defaults, settings, registry)
+        return Target(name, url, defaults, settings, image_registry)
 
 
 def _read(path: str) -> tuple[dict[str, Target], list[str]]:
@@ -176,7 +148,7 @@ def named_targets() -> dict[str, Target]:
     """The built-in targets, then the project's, then the user's, which win."""
     project = nearest(os.getcwd(), "pyproject.toml")
     return {
-        **{url: Target(url, url) for url in _BACKENDS},
+        **{url: Target(url, url) for url in registry.BUILT_IN_SCHEMES},
         **(_targets_in(f"{project}/pyproject.toml") if project else {}),
         **_targets_in(config_path()),
     }
@@ -187,13 +159,17 @@ def find_targets(on: tuple[str, ...] | None) -> list[Target]:
     names = on or (os.environ.get("FARSIDE_ON") or "local",)
     targets = []
     for name in names:
-        target = known.get(name) or known.get(_ALIASES.get(name, name), Target(name, name))
-        if not (kind := _kind(target.url)):
-            raise SpecError(
-                f"{source}: there is no target {name!r}. {suggest(name, [*known, *_others()])}"
-            )
-        # A kind may take some of its settings from another target, unless it has its own.
-        other, shared = getattr(kind, "shares_settings", (name, ()))
-        taken = {n: known[other].settings[n] for n in shared if n in known[other].settings}
-        targets.append(target._replace(settings={**taken, **target.settings}))
+        scheme = registry.ALIASES.get(name, name)
+        target = known.get(name) or known.get(scheme) or Target(name, name)
+        kind = registry.backend_class(target.url)
+        if not kind:
+            cure = suggest(name, [*known, *registry.plug_in_schemes()])
+            raise SpecError(f"{source}: there is no target {name!r}. {cure}")
+        inherited = {
+            setting: known[other].settings[setting]
+            for other, settings in kind.capabilities.inherits.items()
+            for setting in settings
+            if setting in known[other].settings
+        }
+        targets.append(target._replace(settings={**inherited, **target.settings}))
     return targets

@@ -8,6 +8,7 @@ import threading
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
+from typing import Any
 
 from farside.backends.api import Backend, Watch
 from farside.client.handle import Handle, statuses
@@ -28,9 +29,9 @@ class Tracker:
         self._pending = {handle.id: handle for handle in handles}
         self._due = set(self._pending)
         self._lock = threading.Lock()
-        self._watches: dict[Backend, Watch] = {}
+        self._watches: dict[Backend[Any], Watch] = {}
         self._backends = {handle.backend for handle in self._pending.values()}
-        self._retry_at: dict[Backend, float] = {}
+        self._retry_at: dict[Backend[Any], float] = {}
         self._checked = time.monotonic()
 
     def __len__(self) -> int:
@@ -83,11 +84,11 @@ class Tracker:
                 changed = None if news is None or changed is None else {*changed, *news}
         return changed
 
-    def _reachable(self, backends: Iterable[Backend]) -> list[Backend]:
+    def _reachable(self, backends: Iterable[Backend[Any]]) -> list[Backend[Any]]:
         return [each for each in backends if self._retry_at.get(each, 0) <= time.monotonic()]
 
     @contextlib.contextmanager
-    def _tolerating(self, backend: Backend) -> Iterator[None]:
+    def _tolerating(self, backend: Backend[Any]) -> Iterator[None]:
         """A connection that is lost during a wait is waited for too, and holds up no other."""
         try:
             yield

@@ -1,6 +1,6 @@
 """One detached process for each home, which keeps looking at jobs that rely on being looked at.
 
-One that is `needs_watcher` does in `observe` what its platform will not. The watcher is only a
+A backend that `needs_watcher` does in `reconcile` what its platform will not. The watcher is only a
 client that waits, and leaves when those jobs have ended.
 """
 

@@ -60,7 +60,7 @@ def _parsed(name: str, typed: Any) -> Any:
         value: object = _texts(typed, name)
     elif name == "command":
         raise SpecError("command must be a list of words, or one string for the shell.")
-    elif name == "kubernetes":
+    elif OPTIONS[name]["nests"]:
         value = {key: _nested(each, typed=key == "pod") for key, each in typed.items()}
     else:
         value = {key: _texts(each, f"{name}: {key}") for key, each in typed.items()}

@@ -1,4 +1,4 @@
-"""Trying something again and again, with longer pauses, until a deadline."""
+"""Pauses that grow: between tries at something that fails, and between looks while waiting."""
 
 from __future__ import annotations
 
@@ -9,11 +9,19 @@ _GROWTH = 1.5
 
 
 def backoff(*, first: float, longest: float, deadline: float) -> Iterator[None]:
-    """Yield at once, and again after each pause. The last time is `deadline` seconds from now."""
+    """Yield at once, and again after each pause, until `deadline` seconds after the first try."""
+    yield
     end = time.monotonic() + deadline
     pause = first
-    yield
     while (left := end - time.monotonic()) > 0:
         time.sleep(min(pause, left))
         pause = min(pause * _GROWTH, longest)
         yield
+
+
+def pause_after(waited: float, *, shortest: float, longest: float, share: float = 0.02) -> float:
+    """The pause before the next look, for a loop that does its own waiting.
+
+    It grows by a `share` of the time already waited, so news is late by at most that share.
+    """
+    return min(longest, shortest + share * waited)

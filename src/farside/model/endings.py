@@ -19,7 +19,6 @@ from farside.model.status import (
 )
 from farside.model.units import format_cost, format_duration, format_size
 
-FOR_OTHER_NODES = "Waiting for its other nodes."
 RETURNED = "The function had returned, and the error from result() has that as `value`."
 
 

@@ -161,6 +161,15 @@ def _settings(value: object) -> dict[str, Any]:
     return dict(value) if isinstance(value, Mapping) else _pairs("kubernetes")(value)
 
 
+def _plug_in_settings(value: object) -> dict[str, str]:
+    settings = _pairs("settings")(value)
+    for name in settings:
+        kind, _, setting = name.partition(".")
+        if not (kind and setting):
+            raise SpecError(f"settings: write {name!r} as KIND.SETTING, with its kind of target.")
+    return settings
+
+
 def _secrets(value: object) -> tuple[str, ...]:
     names = _words(value)
     if not all(re.fullmatch(VARIABLE, name) for name in names):
@@ -203,9 +212,14 @@ def names_dockerfile(image: str) -> bool:
     )
 
 
-def _option(parse: Callable[[Any], Any], form: str, help: str, default: Any = None) -> Any:
-    """`form` shows a value in help. It ends in `...` if several may be given; a switch has none."""
-    metadata = {"parse": parse, "form": form, "help": help}
+def _option(
+    parse: Callable[[Any], Any], form: str, help: str, default: Any = None, *, nests: bool = False
+) -> Any:
+    """A field of `JobSpec`. One that `nests` may hold mappings within its own.
+
+    `form` shows a value in help. It ends in `...` if several may be given; a switch has none.
+    """
+    metadata = {"parse": parse, "form": form, "help": help, "nests": nests}
     return field(default_factory=lambda: default, metadata=metadata)
 
 
@@ -355,8 +369,19 @@ class JobSpec:
         _listing("gce"), "SETTING=VALUE...", "A setting of the gce target, for this job.", {}
     )
     kubernetes: Mapping[str, Any] = _option(
-        _settings, "SETTING=VALUE...", "A setting of the k8s target, for this job.", {}
+        _settings, "SETTING=VALUE...", "A setting of the k8s target, for this job.", {}, nests=True
     )
+    settings: Mapping[str, str] = _option(
+        _plug_in_settings, "KIND.SETTING=VALUE...", "A setting of a plug-in's, for this job.", {}
+    )
+
+    def settings_for(self, kind: str) -> Mapping[str, Any]:
+        """This job's own settings for a kind of target."""
+        if kind in OPTIONS and OPTIONS[kind]["form"] == "SETTING=VALUE...":
+            own: Mapping[str, Any] = getattr(self, kind)
+            return own
+        prefix = f"{kind}."
+        return {n.removeprefix(prefix): v for n, v in self.settings.items() if n.startswith(prefix)}
 
     @cached_property
     def resources(self) -> Resources:

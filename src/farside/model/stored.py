@@ -81,13 +81,14 @@ PLACES = {
     "sweep.target": "farside.client.targets:Target",
     "sweep.template": "farside.tuning.trial_template:TrialTemplate",
     # In queue entries, in `granted` events, and in a cluster's folder.
-    "image.apptainer": "farside.backends.slurm.node.images:ApptainerImage",
-    "image.pyxis": "farside.backends.slurm.node.images:PyxisImage",
-    "isolation.allocation": "farside.backends.slurm.node.isolation:Allocated",
-    "isolation.apptainer": "farside.backends.slurm.node.isolation:Apptainer",
+    "image.apptainer": "farside.backends.batch.node.images:ApptainerImage",
+    "image.pyxis": "farside.backends.slurm.node.pyxis:PyxisImage",
+    "isolation.allocation": "farside.backends.batch.node.isolation:Allocated",
+    "isolation.apptainer": "farside.backends.batch.node.isolation:Apptainer",
     "isolation.pod": "farside.node.isolation.scheduled:Scheduled",
-    "isolation.pyxis": "farside.backends.slurm.node.isolation:Pyxis",
-    "queue.slurm": "farside.backends.slurm.node.login_queue:Queue",
+    "isolation.pyxis": "farside.backends.slurm.node.pyxis:Pyxis",
+    "queue.batch": "farside.backends.batch.node.login_queue:BatchQueue",
+    "scheduler.slurm": "farside.backends.slurm.node.scheduler:Slurm",
     # A module, which a stored command runs with `python -m`.
     "farside:notebook": "farside.node.runner.notebook",
 }
@@ -98,7 +99,7 @@ NAMES_IN_FORMAT_1 = {
     "farside.backends.slurm.enclosures:Allocated": "isolation.allocation",
     "farside.backends.slurm.enclosures:Apptainer": "isolation.apptainer",
     "farside.backends.slurm.enclosures:Pyxis": "isolation.pyxis",
-    "farside.backends.slurm.queue": "queue.slurm",
+    "farside.backends.slurm.queue": "queue.batch",
     "farside.client.executor:Executor": "Executor",
     "farside.client.group:Group": "Group",
     "farside.client.group:group": "group",
@@ -157,6 +158,8 @@ MODULES_IN_FORMAT_1 = {
     "farside.node.function.call": "farside.runner.call",
     "farside.node.runner.notebook": "farside.runner.notebook",
 }
+
+SCHEDULER_IN_FORMAT_1 = "scheduler.slurm"  # Its clusters name none.
 
 # The fields that are stored under another name than the code's.
 STORED_FIELDS = {

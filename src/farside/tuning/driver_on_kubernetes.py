@@ -13,7 +13,7 @@ from farside.backends.kubernetes.api import Api, api_at
 from farside.backends.kubernetes.informer import select
 from farside.backends.kubernetes.manifest import JOB, OURS, owner
 from farside.backends.kubernetes.node.main import own_order
-from farside.backends.kubernetes.observe import SubmitRecord
+from farside.backends.kubernetes.submit_record import SubmitRecord
 from farside.backends.sync.replica import Replica
 from farside.client.placement import Placement
 from farside.client.targets import Target
@@ -63,7 +63,7 @@ class InCluster(Far):
             ending = run.ending
             # It left no trace.
             if ending and ending.attempt == 1 and not ending.usage.wall_seconds:
-                Replica(home, run.job, None).end(ending, 1, 0, again=False)
+                Replica(home, run.job, None).end(ending, 1, 0, was_placed=False, again=False)
 
     @cached_property
     def _api(self) -> Api:

@@ -31,7 +31,7 @@ class OnServer(Far):
                 return environment  # The login's, in which no GPU is hidden.
 
         class Here(Target):
-            def backend(self, home: Home) -> Backend:
+            def backend(self, home: Home) -> Backend[Any]:
                 own = {
                     n: value for n, value in self.settings.items() if n in ServerBackend.SETTINGS
                 }

@@ -3,23 +3,19 @@
 from __future__ import annotations
 
 import os
-import pkgutil
 from typing import Any
 
+from farside.backends import registry
 from farside.backends.api import SetupResources
 from farside.client.placement import Placement
 from farside.client.targets import Target
 from farside.model.spec import Options
+from farside.model.stored import resolve
 from farside.node.function.context import context, report
 from farside.state.files import json_lines, read_bytes
 from farside.state.home import Home
 from farside.state.job_folder import METRICS, in_attempt
 from farside.tuning.ledger import Row, Run
-
-_FAR = {
-    "ssh": "farside.tuning.driver_on_ssh:OnServer",
-    "k8s": "farside.tuning.driver_on_kubernetes:InCluster",
-}
 
 
 class DriverSite:
@@ -76,6 +72,7 @@ class Far(DriverSite):
 
 
 def far_post(url: str) -> type[Far] | None:
-    """For a target that can run a driver."""
-    name = _FAR.get(url.partition(":")[0])
-    return pkgutil.resolve_name(name) if name else None
+    """The site of a driver that runs on its trials' target, if that kind can run one."""
+    kind = registry.backend_class(url)
+    key = kind.capabilities.sweep_driver if kind else None
+    return resolve(key) if key else None

@@ -9,7 +9,6 @@ from collections.abc import Iterator
 from functools import lru_cache, partial
 from typing import Any
 
-from farside.backends.host.agent_backend import AgentBackend
 from farside.client.handle import Handle, Tail
 from farside.client.html import facts
 from farside.client.job import Job
@@ -117,7 +116,7 @@ class Answers:
             "of_sweep": sweep
             if self._store.exists(sweep := spec.labels.get(OF_SWEEP, ""))
             else None,
-            "far": not isinstance(handle.backend, AgentBackend),
+            "far": not handle.backend.capabilities.is_this_machine,
         }
 
     def log(self, id: str, offset: int, rank: int | None) -> Answer:

@@ -16,7 +16,7 @@ from farside.backends.cloud import autoscaler
 from farside.backends.cloud.node import worker
 from farside.backends.cloud.node.bucket_queue import BucketQueue, Heartbeat
 from farside.backends.cloud.node.worker import Lease, Worker
-from farside.backends.cloud.observe import CloudReconciler
+from farside.backends.cloud.reconciler import CloudReconciler
 from farside.state.bucket import Bucket, bucket_at, located
 from farside.state.home import Home
 
@@ -312,18 +312,18 @@ def test_a_job_that_a_worker_has_just_taken_is_not_withdrawn(account, queue, mon
 
 def test_a_job_may_be_cancelled_while_another_thread_looks_at_it(account, monkeypatch):
     looked_at, cancelled = true().submit(), true().submit()
-    backend, presences = looked_at._handle.backend, CloudReconciler.presences
-    backend.observe([cancelled.id])
+    backend, reconcile = looked_at._handle.backend, CloudReconciler.reconcile
+    backend.reconcile([cancelled.id])
     backend._looks[cancelled.id] = backend._looks[cancelled.id]._replace(next=float("inf"))
     backend._looks.pop(looked_at.id, None)
 
     def meanwhile(self, jobs):
         backend._looks.pop(cancelled.id)  # As the first step of `stop` does.
-        return presences(self, jobs)
+        return reconcile(self, jobs)
 
     with monkeypatch.context() as patch:
-        patch.setattr(CloudReconciler, "presences", meanwhile)
-        assert len(backend.observe([looked_at.id, cancelled.id], waiting=True)) == 2
+        patch.setattr(CloudReconciler, "reconcile", meanwhile)
+        assert len(backend.reconcile([looked_at.id, cancelled.id], waiting=True)) == 2
 
 
 def test_a_machine_that_could_not_start_is_retried_if_that_is_asked(rent):

@@ -10,7 +10,7 @@ import pytest
 from support import MIB, kill_watcher, logged, wait_for, write
 
 import farside
-from farside.backends.cloud import observe
+from farside.backends.cloud import reconciler
 from farside.state.bucket import bucket_at, located
 
 pytestmark = pytest.mark.slow
@@ -164,7 +164,7 @@ def test_any_machine_can_be_a_worker_and_its_silence_loses_its_lease(
         job = shell("echo up; sleep 600", on).submit()
         logged(job, "up")
         worker.send_signal(signal.SIGSTOP)
-        monkeypatch.setattr(observe, "LEASE", 1)
+        monkeypatch.setattr(reconciler, "LEASE", 1)
         assert job.wait().message.endswith("fell silent.")
         worker.send_signal(signal.SIGCONT)
         worker.send_signal(signal.SIGINT)

@@ -7,12 +7,12 @@ import pytest
 from support import shared_data, write
 
 import farside
-from farside.backends.api import Waiting
 from farside.backends.kubernetes import diagnosis, manifest
 from farside.backends.kubernetes.inventory import GKE, KARPENTER, PRODUCT, Node
 from farside.backends.kubernetes.log_reader import whole_second
 from farside.backends.kubernetes.node_selection import fit
 from farside.backends.kubernetes.quantities import parse_quantity, spell_cpus, spell_size
+from farside.model.presence import Waiting
 from farside.model.spec import parse_options, spec_of
 
 

@@ -12,7 +12,6 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property
 
-from farside.backends.api import Waiting
 from farside.backends.cloud.launch_request import BOOT, LaunchRecord, first_that_can_be, slots
 from farside.backends.cloud.node.boot import FAILED
 from farside.backends.cloud.node.bucket_queue import BucketQueue, Heartbeat, WorkItem
@@ -22,6 +21,7 @@ from farside.backends.cloud.settings import CloudSettings
 from farside.catalog.choice import Fit
 from farside.model import clock, endings
 from farside.model.errors import Shortage, Unreachable
+from farside.model.presence import Waiting
 from farside.model.status import Status
 from farside.model.stored import from_fields, from_values, to_fields
 from farside.model.units import format_duration

@@ -6,22 +6,24 @@ import json
 import os
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import BinaryIO, NamedTuple, NoReturn
 
 from farside.backends.api import (
-    Absent,
+    Backend,
+    Capabilities,
     Garbage,
     HealthReport,
     Machine,
     Offer,
-    Presence,
     Request,
     SetupResources,
+    ignore,
 )
 from farside.backends.cloud.launch_request import first_that_can_be
 from farside.backends.cloud.node.bucket_queue import WorkItem
 from farside.backends.cloud.notes import detached_notes_on, notes_on
-from farside.backends.cloud.observe import DRAFT, WORK_ITEM, CloudReconciler
+from farside.backends.cloud.reconciler import DRAFT, WORK_ITEM, CloudReconciler
 from farside.backends.cloud.settings import CloudSettings
 from farside.backends.cloud.user_data import has_login, public
 from farside.backends.host.agent_backend import GRACE, check_gpu_options
@@ -30,7 +32,9 @@ from farside.backends.rpc.client import zipped_runtime_bundle
 from farside.backends.sync.node.artifacts import ArtifactUploader, artifacts_of, checked, holds_in
 from farside.backends.sync.replica import Replica
 from farside.backends.sync.sources import StoreSource
+from farside.model.backoff import pause_after
 from farside.model.errors import Error, SpecError, TargetError, Unreachable, Unsatisfiable
+from farside.model.presence import Absent, Presence
 from farside.model.record import Destination, Record
 from farside.model.spec import JobSpec
 from farside.node.runner.launch import SubmitContext, outer_environment
@@ -72,8 +76,8 @@ class _Look(NamedTuple):
     next: float  # When another look is due.
 
 
-class CloudBackend:
-    needs_watcher = rents = True
+class CloudBackend(Backend[CloudSettings]):
+    capabilities = Capabilities(needs_watcher=True, rents=True)
 
     def __init__(self, home: Home, url: str, settings: Mapping[str, object]) -> None:
         self._home, self.terms = home, CloudSettings(home, url, settings)
@@ -93,7 +97,7 @@ class CloudBackend:
             job.to_json(), (), {}, public(indexes), job.id if hidden else None, 0o022, {}, grace
         )
 
-    def offers(self, spec: JobSpec) -> list[Offer]:
+    def offers(self, spec: JobSpec) -> list[Offer[CloudSettings]]:
         check_gpu_options(spec)
         for name in (name for name in _REFUSED if getattr(spec, name)):
             raise Unsatisfiable(f"`{name}` cannot be honoured: {_REFUSED[name]}.")
@@ -103,7 +107,7 @@ class CloudBackend:
             )
         if not spec.image:
             refuse_containers_options(spec, "shm")
-        terms = self.terms.with_settings(getattr(spec, self.terms.cloud))
+        terms = self.terms.with_settings(spec.settings_for(self.terms.cloud))
         fit = terms.fits(spec)[0]
         if not (spec.timeout or spec.budget):
             raise SpecError(
@@ -123,17 +127,21 @@ class CloudBackend:
         notes = *terms.catalog.notes, *notes_on(spec, store)
         to = Destination(copied=True, bare=not spec.image, other_python=True, far=True)
         place = f"{fit}, by the prices of {terms.catalog.as_of}"
-        offer = Offer(place, fit.price, notes, terms, to, terms.url, all_at_once=True)
-        return [offer._replace(detached_notes=tuple(detached_notes_on(spec)))]
+        offer = Offer(
+            place,
+            terms,
+            price=fit.price,
+            notes=notes,
+            detached_notes=tuple(detached_notes_on(spec)),
+            destination=to,
+            url=terms.url,
+            all_at_once=True,
+        )
+        return [offer]
 
-    def prepare(
-        self, spec: JobSpec, python: Sequence[str] | None, environment: Mapping[str, str]
-    ) -> None:
-        pass
-
-    def plan(self, jobs: Sequence[Record], offer: Offer) -> Request:
+    def plan(self, jobs: Sequence[Record], offer: Offer[CloudSettings]) -> Request[CloudSettings]:
         """The request for the cheapest machine, in the first zone to be tried."""
-        terms: CloudSettings = offer.detail
+        terms = offer.detail
         work_item = self._work_item(jobs[0], terms, outer_environment())
         launch = first_that_can_be(terms, work_item, len(jobs), lambda launch: launch, str)
         body = terms.provider.request(launch.order)
@@ -141,20 +149,26 @@ class CloudBackend:
             json.dumps(launch.order.script), '"(see --json)"'
         )
         notes = *offer.notes, f"The machine would be rented {launch.bound}."
-        return Request(jobs, offer._replace(notes=notes), body, brief)
+        return Request(jobs, replace(offer, notes=notes), body, brief)
 
     def start(
-        self, request: Request, submit_context: SubmitContext, setup_resources: SetupResources
+        self,
+        request: Request[CloudSettings],
+        submit_context: SubmitContext,
+        setup_resources: SetupResources,
     ) -> None:
         terms = request.offer.detail
         with holds_in(terms.bucket).submitting():
             self._ship(request, submit_context, setup_resources)
-        CloudReconciler(terms, self._look_at, setup_resources.say or str).submit(
+        CloudReconciler(terms, self._look_at, setup_resources.say or ignore).submit(
             [job.id for job in request.jobs]
         )
 
     def _ship(
-        self, request: Request, submit_context: SubmitContext, setup_resources: SetupResources
+        self,
+        request: Request[CloudSettings],
+        submit_context: SubmitContext,
+        setup_resources: SetupResources,
     ) -> None:
         terms, jobs, progress = request.offer.detail, request.jobs, setup_resources.progress or str
         bucket, artifacts = terms.bucket, artifacts_of(self._home, jobs, progress)
@@ -181,25 +195,40 @@ class CloudBackend:
                 hidden = [secrets, indexes, *filter(None, [submit_context.recipients])]
                 terms.provider.put_secret(work_item.secret, json.dumps(hidden))
 
+    def _backend_of(self, job: str) -> CloudBackend:
+        """That of a job which another is to follow, and which may be in another queue."""
+        return CloudBackend(self._home, self._home.job(job).record().url, {})
+
     def _look_at(self, job: str) -> None:
-        """One that another is to follow, and that may be in another queue."""
-        CloudBackend(self._home, self._home.job(job).record().url, {}).observe([job])
+        self._backend_of(job).reconcile([job])
 
     def _replica(self, job: str) -> Replica:
         return Replica(self._home, job, StoreSource(lambda: self.terms.bucket, job))
 
+    def _live(self, jobs: Sequence[str]) -> list[str]:
+        """Those that were sent, and are not known to have ended."""
+        sent = [job for job in jobs if os.path.exists(self._home.job(job) / WORK_ITEM)]
+        return [job for job in sent if not self._replica(job).is_fetched]
+
     def observe(self, jobs: Sequence[str], *, waiting: bool = False) -> list[Presence]:
+        def catch_up(job: str) -> None:
+            self._backend_of(job).observe([job])
+
+        live = self._live(jobs)
+        presences = CloudReconciler(self.terms, catch_up).observe(live) if live else {}
+        return [presences.get(job, Absent()) for job in jobs]
+
+    def reconcile(self, jobs: Sequence[str], *, waiting: bool = False) -> list[Presence]:
         """Each look is paid for, so one that is only awaited is looked at less and less often."""
         now = time.monotonic()
-        sent = [job for job in jobs if os.path.exists(self._home.job(job) / WORK_ITEM)]
-        live = [job for job in sent if not self._replica(job).is_fetched]
+        live = self._live(jobs)
         # A copy, since other threads look at jobs and cancel them meanwhile.
         looks = {job: look for job in live if (look := self._looks.get(job))}
         due = [job for job in live if not waiting or job not in looks or looks[job].next < now]
-        for job, presence in self._round().presences(due).items() if due else ():
+        for job, presence in self._round().reconcile(due).items() if due else ():
             is_same = job in looks and type(looks[job].presence) is type(presence)
             since = looks[job].since if is_same else now
-            pause = min(_LONGEST_PAUSE, (now - since) / 30)
+            pause = pause_after(now - since, shortest=0, longest=_LONGEST_PAUSE, share=1 / 30)
             looks[job] = self._looks[job] = _Look(presence, since, now + pause)
         return [looks[job].presence if job in looks else Absent() for job in jobs]
 
@@ -230,13 +259,13 @@ class CloudBackend:
             if not self._replica(job).is_fetched:
                 append(self._home.job(job) / CANCEL, b"")
             self._looks.pop(job, None)
-        self.observe(jobs)
+        self.reconcile(jobs)
 
     def withdraw(self, job: str) -> bool:
         was_sent = os.path.exists(self._home.job(job) / WORK_ITEM)
         if not (was_sent and self._round().withdraw(job)):
             return False
-        self.observe([job])  # Which ends any machine that was rented for it alone.
+        self.reconcile([job])  # Which ends any machine that was rented for it alone.
         return True
 
     def release(self, job: str) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
-from farside.backends import dependencies
+from farside.backends import reconcile
 from farside.model.spec import JobSpec
 
 _PRIVATE_REGISTRY = r"[\w.-]*(\.dkr[.-]ecr[\w.-]+|docker\.pkg\.dev|gcr\.io)/"
@@ -13,7 +13,7 @@ _PRIVATE_REGISTRY = r"[\w.-]*(\.dkr[.-]ecr[\w.-]+|docker\.pkg\.dev|gcr\.io)/"
 
 def detached_notes_on(spec: JobSpec) -> Iterator[str]:
     if spec.after:
-        yield dependencies.NOTE
+        yield reconcile.NOTE
     if spec.retries:
         yield (
             "A retry that needs a new machine, as when its own is lost or has too little time "

@@ -11,12 +11,13 @@ import time
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, ClassVar
 
-from farside.backends.api import Absent, Active, Presence, SetupResources, Waiting
+from farside.backends.api import Backend, Detail, SetupResources
 from farside.backends.host.job_folders import JobFolders
 from farside.backends.settings import Parsers, parse_settings
 from farside.model import limits
 from farside.model.attachments import is_remote
 from farside.model.errors import SpecError, TargetError, Unsatisfiable
+from farside.model.presence import Absent, Presence, Waiting
 from farside.model.record import Record
 from farside.model.resources import GPU_VARIABLES
 from farside.model.spec import JobSpec
@@ -96,12 +97,11 @@ def check_gpu_options(spec: JobSpec) -> None:
         raise SpecError("gpu_share: say how much of a card the job needs, with `gpu_memory`.")
 
 
-class AgentBackend(JobFolders):
+class AgentBackend(JobFolders, Backend[Detail]):
     SETTINGS: ClassVar[Parsers] = {
         "grace": lambda value: parse_duration(value, zero=True),
         "python": text,
     }
-    queue = "this machine"
     far = False  # Whether it runs from a runtime bundle, for a submitter that is somewhere else.
 
     def __init__(self, home: Home, url: str, settings: Mapping[str, object]) -> None:
@@ -110,6 +110,10 @@ class AgentBackend(JobFolders):
         self._home = home
         self._url = url
         self._settings = parse_settings(f"A {url} target", self.SETTINGS, settings)
+
+    @property
+    def queue(self) -> str:
+        return "this machine"
 
     def _staging(
         self,
@@ -201,19 +205,15 @@ class AgentBackend(JobFolders):
     def observe(self, jobs: Sequence[str], *, waiting: bool = False) -> list[Presence]:
         # A finished job has no queue entry, so looking at old jobs starts no agent.
         live = [job for job in jobs if os.path.exists(self._home.queue_entry(job))]
-        who = {"asker": agent_client.enclosing_job(self._home), "waiting": waiting}
-        said = (
-            dict(zip(live, agent_client.ask(self._home, "observe", jobs=live, **who)))
-            if live
-            else {}
-        )
+        answers = agent_client.observe(self._home, live, waiting=waiting) if live else []
+        presences = dict(zip(live, answers))
         others = self._other_hosts() if len(live) < len(jobs) else []
 
         def presence(job: str) -> Presence:
-            if answer := said.get(job):
-                return Active() if answer is True else Waiting(answer)
-            host = self._host_of(job, others)
-            return Waiting(f"In the queue of the host {host}.") if host else Absent()
+            found = presences.get(job, Absent())
+            if isinstance(found, Absent) and (host := self._host_of(job, others)):
+                return Waiting(f"In the queue of the host {host}.")
+            return found
 
         return [presence(job) for job in jobs]
 

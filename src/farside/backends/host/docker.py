@@ -5,9 +5,10 @@ from __future__ import annotations
 import re
 import shlex
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
-from farside.backends.api import HealthReport, Offer, Request, SetupResources
-from farside.backends.host.local import LocalBackend
+from farside.backends.api import Capabilities, HealthReport, Offer, Request, SetupResources
+from farside.backends.host.local import HostOffer, LocalBackend
 from farside.backends.host.mounts import check_mounts
 from farside.backends.settings import parse_settings
 from farside.model.errors import TargetError
@@ -35,7 +36,9 @@ _OWN_SETTINGS = {"network": text, "arguments": _arguments}
 
 class DockerBackend(LocalBackend):
     SETTINGS = {**LocalBackend.SETTINGS, **_OWN_SETTINGS}
-    shares_settings = "local", ("cpus", "memory", "grace")
+    capabilities = Capabilities(
+        is_this_machine=True, inherits={"local": ("cpus", "memory", "grace")}
+    )
 
     def _engine(self, spec: JobSpec) -> Engine | None:
         settings = {**self._settings, **parse_settings("docker", _OWN_SETTINGS, spec.docker)}
@@ -51,7 +54,7 @@ class DockerBackend(LocalBackend):
             return HealthReport(facts, [str(problem)])
         return HealthReport(facts, [])
 
-    def _offer(self, spec: JobSpec, pool: Pool) -> Offer:
+    def _offer(self, spec: JobSpec, pool: Pool) -> Offer[HostOffer]:
         check_mounts(spec)
         engine, image = self._engine(spec), None
         assert engine is not None
@@ -61,15 +64,17 @@ class DockerBackend(LocalBackend):
             image = docker_cli.image_id(engine, self._environment())
         bare = not spec.image and "python" not in self._settings
         to = Destination(copied=True, bare=bare, other_python=True)
-        return Offer(f"{engine.program}, {engine.image}", 0.0, (), (pool, image), to)
+        return Offer(f"{engine.program}, {engine.image}", HostOffer(pool, image), destination=to)
 
     def prepare(
         self, spec: JobSpec, python: Sequence[str] | None, environment: Mapping[str, str]
     ) -> None:
         super().prepare(spec, None, environment)
 
-    def plan(self, jobs: Sequence[Record], offer: Offer) -> Request:
-        request, spec, (pool, _) = super().plan(jobs, offer), jobs[0].spec, offer.detail
+    def plan(self, jobs: Sequence[Record], offer: Offer[HostOffer]) -> Request[HostOffer]:
+        request = super().plan(jobs, offer)
+        spec = jobs[0].spec
+        pool = offer.detail.pool
         if not (engine := self._engine(spec)):
             return request
         together = self._together(spec)
@@ -77,17 +82,19 @@ class DockerBackend(LocalBackend):
             spec, spec.resources, len(pool.cores), pool.memory // together, together
         )
         words = [engine.program, "run", "--init", *limits, *engine.arguments, engine.image]
-        return request._replace(
-            body={**request.body, "run": words}, text=f"{shlex.join(words[:-1])} … {engine.image}"
+        return replace(
+            request,
+            body={**request.body, "run": words},
+            text=f"{shlex.join(words[:-1])} … {engine.image}",
         )
 
     def _staging_of(
-        self, job: Record, offer: Offer, setup_resources: SetupResources
+        self, job: Record, offer: Offer[HostOffer], setup_resources: SetupResources
     ) -> Staging | None:
         if not (engine := self._engine(job.spec)):
             return self._staging(job, setup_resources)
         # An image that is yet to be pulled or built is looked up afresh by the next submit.
-        image = offer.detail[1] or job.group or job.id
+        image = offer.detail.image_id or job.group or job.id
         return self._staging(
             job, setup_resources, engine, image, docker_cli.daemon_name(engine, self._environment())
         )

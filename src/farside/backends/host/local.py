@@ -6,9 +6,10 @@ import contextlib
 import os
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from farside.backends.api import ExecCommand, Machine, Offer, Request, SetupResources
+from farside.backends.api import Capabilities, ExecCommand, Machine, Offer, Request, SetupResources
 from farside.backends.host.agent_backend import GRACE, AgentBackend, check_options
 from farside.model.errors import TargetError, Unsatisfiable
 from farside.model.record import Destination, Record
@@ -51,7 +52,15 @@ def _check_together(spec: JobSpec) -> None:
         )
 
 
-class LocalBackend(AgentBackend):
+class HostOffer(NamedTuple):
+    """The detail of an offer of one machine."""
+
+    pool: Pool
+    image_id: str | None = None  # If the job has an image, and the machine has that already.
+
+
+class LocalBackend(AgentBackend[HostOffer]):
+    capabilities = Capabilities(is_this_machine=True)
     SETTINGS = {**AgentBackend.SETTINGS, "cpus": parse_cpus, "memory": parse_size}
 
     def _environment(self) -> Mapping[str, str]:
@@ -89,7 +98,7 @@ class LocalBackend(AgentBackend):
         """How many of a job's nodes this machine plays."""
         return 1 if self.far else spec.node_count
 
-    def offers(self, spec: JobSpec) -> list[Offer]:
+    def offers(self, spec: JobSpec) -> list[Offer[HostOffer]]:
         check_options(spec, self._home)
         resources, environment = spec.resources, self._environment()
         pool = self._pool(bool(resources.gpus), environment)
@@ -115,10 +124,10 @@ class LocalBackend(AgentBackend):
         offer = self._offer(spec, pool)
         if spec.gpu_share:
             note = "A shared GPU's memory is counted, not enforced: keep the job within its part."
-            offer = offer._replace(notes=(*offer.notes, note))
+            offer = replace(offer, notes=(*offer.notes, note))
         return [offer]
 
-    def _offer(self, spec: JobSpec, pool: Pool) -> Offer:
+    def _offer(self, spec: JobSpec, pool: Pool) -> Offer[HostOffer]:
         refuse_containers_options(spec, "image", "mounts", "shm", "ports")
         resources = spec.resources
         notes: tuple[str, ...] = ()
@@ -128,7 +137,7 @@ class LocalBackend(AgentBackend):
                 "without pinning the job to cores.",
             )
         to = Destination(other_python="python" in self._settings)
-        return Offer("this machine", 0.0, notes, (pool, None), to)
+        return Offer("this machine", HostOffer(pool), notes=notes, destination=to)
 
     def prepare(
         self, spec: JobSpec, python: Sequence[str] | None, environment: Mapping[str, str]
@@ -142,20 +151,23 @@ class LocalBackend(AgentBackend):
                     forkserver_key(spec, python, environment, len(machine.usable_cores())),
                 )
 
-    def plan(self, jobs: Sequence[Record], offer: Offer) -> Request:
+    def plan(self, jobs: Sequence[Record], offer: Offer[HostOffer]) -> Request[HostOffer]:
         body = {"queue": self._home.queue, "grace": self._settings.get("grace", GRACE)}
         return Request(jobs, offer, body)
 
     def start(
-        self, request: Request, submit_context: SubmitContext, setup_resources: SetupResources
+        self,
+        request: Request[HostOffer],
+        submit_context: SubmitContext,
+        setup_resources: SetupResources,
     ) -> None:
         jobs = (
             (job, self._staging_of(job, request.offer, setup_resources)) for job in request.jobs
         )
-        self._enqueue(jobs, request.offer.detail[0], submit_context, setup_resources)
+        self._enqueue(jobs, request.offer.detail.pool, submit_context, setup_resources)
 
     def _staging_of(
-        self, job: Record, offer: Offer, setup_resources: SetupResources
+        self, job: Record, offer: Offer[HostOffer], setup_resources: SetupResources
     ) -> Staging | None:
         return self._staging(job, setup_resources)
 

@@ -8,18 +8,17 @@ from dataclasses import replace
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, BinaryIO
 
-from farside.backends import dependencies
+from farside.backends import reconcile
 from farside.backends.api import (
-    Absent,
+    Backend,
+    Capabilities,
     ExecCommand,
     Garbage,
     HealthReport,
     Machine,
     Offer,
-    Presence,
     Request,
     SetupResources,
-    Waiting,
 )
 from farside.backends.host.agent_backend import check_gpu_options, check_not_warm
 from farside.backends.kubernetes import inventory, manifest, pvc_store, rbac, volumes
@@ -28,15 +27,12 @@ from farside.backends.kubernetes.diagnosis import is_over, state_of
 from farside.backends.kubernetes.exec_channel import command_for
 from farside.backends.kubernetes.indexed_job import node_of
 from farside.backends.kubernetes.informer import Listener, pods_at, select
+from farside.backends.kubernetes.jobs import delete_jobs
 from farside.backends.kubernetes.log_reader import rpc_in, source_in
-from farside.backends.kubernetes.node.contract import CARRIED, HOME, RPC_HANDLER
+from farside.backends.kubernetes.node.contract import CARRIED, HOME
+from farside.backends.kubernetes.node.rpc_handler import PodRpcHandler
 from farside.backends.kubernetes.node_selection import fit
-from farside.backends.kubernetes.observe import (
-    KubernetesReconciler,
-    SubmitRecord,
-    delete_jobs,
-    hosts_in_use,
-)
+from farside.backends.kubernetes.reconciler import KubernetesReconciler
 from farside.backends.kubernetes.settings import (
     OF_A_JOB,
     Settings,
@@ -46,11 +42,13 @@ from farside.backends.kubernetes.settings import (
     store_of,
 )
 from farside.backends.kubernetes.submit import KubernetesOffer, Submitter, shown
-from farside.backends.rpc.node.server import exec_program
+from farside.backends.kubernetes.submit_record import SubmitRecord, hosts_in_use
+from farside.backends.rpc.node.remote_exec import exec_program
 from farside.backends.settings import parse_settings
 from farside.backends.sync.replica import Replica
 from farside.backends.sync.sources import RpcSource, StoreSource
 from farside.model.errors import TargetError, Unsatisfiable
+from farside.model.presence import Absent, Presence, Waiting
 from farside.model.record import Destination, Record
 from farside.model.spec import JobSpec, names_dockerfile
 from farside.model.units import format_size
@@ -82,9 +80,10 @@ def _helper_image(job: Record | None) -> str | None:
     return None if names_dockerfile(image or "") else image
 
 
-class KubernetesBackend:
-    needs_watcher = True
-    takes_registry = True
+class KubernetesBackend(Backend[KubernetesOffer]):
+    capabilities = Capabilities(
+        needs_watcher=True, takes_registry=True, sweep_driver="sweep.driver-on-kubernetes"
+    )
 
     def __init__(self, home: Home, url: str, settings: Mapping[str, object]) -> None:
         self._home = home
@@ -141,7 +140,7 @@ class KubernetesBackend:
         if names_dockerfile(spec.image or "") and "registry" not in settings:
             raise Unsatisfiable("image: a Dockerfile needs the target's `registry` to push to.")
 
-    def offers(self, spec: JobSpec) -> list[Offer]:
+    def offers(self, spec: JobSpec) -> list[Offer[KubernetesOffer]]:
         own = parse_settings("kubernetes", OF_A_JOB, spec.kubernetes)
         settings = {**self._settings, **own}
         self._check(spec, settings)
@@ -169,12 +168,11 @@ class KubernetesBackend:
             # What its helper pod needs, when a later client starts one.
             way = {name: settings.get(name) for name in _FOR_A_HELPER}
             way["pull_secrets"] = ",".join(settings.get("pull_secrets", ())) or None
-        detached_notes = [dependencies.NOTE] if spec.after else []
+        detached_notes = [reconcile.NOTE] if spec.after else []
         if volume.why_not:
             detached_notes.append(_NO_VOLUME.format(volume.why_not, format_size(CARRIED)))
         offer = Offer(
             place=api.name,
-            price=0.0,
             notes=("`farside forward JOB PORT` reaches the job's ports.",) if spec.ports else (),
             detached_notes=tuple(detached_notes),
             detail=KubernetesOffer(
@@ -189,32 +187,40 @@ class KubernetesBackend:
         )
         return [offer]
 
-    def prepare(
-        self, spec: JobSpec, python: Sequence[str] | None, environment: Mapping[str, str]
-    ) -> None:
-        pass
-
-    def plan(self, jobs: Sequence[Record], offer: Offer) -> Request:
+    def plan(
+        self, jobs: Sequence[Record], offer: Offer[KubernetesOffer]
+    ) -> Request[KubernetesOffer]:
         job = shown(jobs[0], offer.detail)
         job["metadata"]["namespace"] = self._api.namespace
         return Request(jobs, offer, job, document=True)
 
     def start(
-        self, request: Request, submit_context: SubmitContext, setup_resources: SetupResources
+        self,
+        request: Request[KubernetesOffer],
+        submit_context: SubmitContext,
+        setup_resources: SetupResources,
     ) -> None:
         terms, jobs = request.offer.detail, request.jobs
         store = self._store(terms.store, lambda: jobs[0])
         Submitter(self._home, self._api, terms, store, setup_resources).start(jobs, submit_context)
-        self.observe([job.id for job in jobs if job.spec.after or job.parallel])
+        self.reconcile([job.id for job in jobs if job.spec.after or job.parallel])
+
+    def _look(self, jobs: Sequence[str], *, waiting: bool) -> KubernetesReconciler | None:
+        """None if all are known to have ended, so that the cluster need not be reached."""
+        live = [job for job in jobs if not self._is_fetched(job)]
+        if not live:
+            return None
+        return KubernetesReconciler(self._home, self._api, self._replica, live, waiting=waiting)
 
     def observe(self, jobs: Sequence[str], *, waiting: bool = False) -> list[Presence]:
-        live = [job for job in jobs if not self._is_fetched(job)]
-        seen = (
-            KubernetesReconciler(self._home, self._api, self._replica, live, waiting).presences()
-            if live
-            else {}
-        )
-        return [seen.get(job, Absent()) for job in jobs]
+        look = self._look(jobs, waiting=waiting)
+        presences = look.observe() if look else {}
+        return [presences.get(job, Absent()) for job in jobs]
+
+    def reconcile(self, jobs: Sequence[str], *, waiting: bool = False) -> list[Presence]:
+        look = self._look(jobs, waiting=waiting)
+        presences = look.reconcile() if look else {}
+        return [presences.get(job, Absent()) for job in jobs]
 
     def watch(self) -> Listener:
         return Listener(pods_at(self._api))
@@ -257,19 +263,17 @@ class KubernetesBackend:
         if not (pod := self._pod(job)):
             raise TargetError(f"Job {job} is not running.")
         # The pod may have another release's runtime bundle, with other modules. A call sends ours.
-        rpc_in(self._api, pod).call("call", RPC_HANDLER, {}, "free")
+        rpc_in(self._api, pod).handler(PodRpcHandler).is_idle()
         python = manifest.main_container(pod)["command"][0]
         command = [python, *words(f"{HOME}/kits/{runtime_bundle_key()}")]
         return command_for(self._api, pod["metadata"]["name"], command, terminal=terminal)
 
     def exec_command(self, job: str, command: Sequence[str], *, terminal: bool) -> ExecCommand:
         def words(runtime_bundle: str) -> list[str]:
-            return [
-                "-Ic",
-                *exec_program(
-                    {"home": HOME, "kit": runtime_bundle}, RPC_HANDLER, job, command, terminal
-                ),
-            ]
+            program = exec_program(
+                HOME, runtime_bundle, PodRpcHandler, job, command, terminal=terminal
+            )
+            return ["-Ic", *program]
 
         return ExecCommand(
             self._entered(job, words, terminal), os.environ, os.getcwd(), not terminal
@@ -285,7 +289,7 @@ class KubernetesBackend:
         for job in jobs:
             if not self._is_fetched(job):
                 self._home.job(job).cancel()
-        self.observe(jobs)
+        self.reconcile(jobs)
 
     def withdraw(self, job: str) -> bool:
         """A pod that has a node may start at any moment, so it is too late for its job."""

@@ -7,17 +7,17 @@ import re
 from collections.abc import Sequence
 from typing import Union
 
-from farside.backends.api import Waiting
 from farside.backends.kubernetes.api import Json
 from farside.backends.kubernetes.manifest import QUEUE
 from farside.backends.kubernetes.node import contract
 from farside.backends.kubernetes.quantities import parse_quantity
 from farside.model import endings
+from farside.model.presence import Waiting
 from farside.model.resources import Resources
 from farside.model.status import Status
 from farside.model.units import count_of, format_size
 
-Finding = Union[Waiting, Status]
+Diagnosis = Union[Waiting, Status]
 
 SCALE_UP = 30.0  # Seconds in which an autoscaler would have answered for a pod.
 _PULLS = 6  # How often a registry's passing fault may recur, which takes about five minutes.
@@ -93,7 +93,7 @@ def _latest(events: Sequence[Json], *reasons: str) -> str:
 
 def of_pending(
     pod: Json, events: Sequence[Json], age: float, wanted: Resources, autoscaling: bool | None
-) -> Finding | None:
+) -> Diagnosis | None:
     """None if it is simply starting. `age` is for how long it has stood as it does."""
     if unplaced := condition(pod, "PodScheduled", "False"):
         return _unscheduled(
@@ -121,7 +121,7 @@ def of_pending(
     return None
 
 
-def _not_pulled(image: str, reason: str, said: str, events: Sequence[Json]) -> Finding:
+def _not_pulled(image: str, reason: str, said: str, events: Sequence[Json]) -> Diagnosis:
     failures = [event for event in events if "Failed to pull" in event.get("message", "")]
     said = _latest(failures, "Failed") or said
     cause = f"The image {image} could not be pulled: {said.rpartition(': ')[2]}"
@@ -144,7 +144,7 @@ def _not_started(said: str) -> Status:
 
 def _unscheduled(
     said: str, events: Sequence[Json], age: float, wanted: Resources, autoscaling: bool | None
-) -> Finding:
+) -> Diagnosis:
     why, _, preemption = said.partition(" preemption: ")
     why = re.sub(r",? no new claims to deallocate,?", "", why).rstrip(". ")
     needs = [count_of(wanted.cpus or 1, "CPU"), f"{format_size(wanted.memory or 0)} of memory"]
@@ -169,7 +169,7 @@ def _unscheduled(
     return Waiting(f"Waiting for a node with {asked}; the scheduler says {why}.")
 
 
-def of_podless(job: Json, events: Sequence[Json]) -> Finding:
+def of_podless(job: Json, events: Sequence[Json]) -> Diagnosis:
     """For a Job that should have a pod by now."""
     if job["spec"].get("suspend"):
         queue = job["metadata"]["labels"].get(QUEUE)

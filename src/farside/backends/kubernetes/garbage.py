@@ -11,7 +11,7 @@ from farside.backends.kubernetes import volumes
 from farside.backends.kubernetes.api import Api, Json
 from farside.backends.kubernetes.informer import select
 from farside.backends.kubernetes.manifest import JOB, OWNER
-from farside.backends.kubernetes.observe import hosts_in_use
+from farside.backends.kubernetes.submit_record import hosts_in_use
 from farside.state.home import Home
 from farside.state.job_folder import RECORD
 from farside.state.job_index import is_id

@@ -6,12 +6,12 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from farside.backends.api import Waiting
 from farside.backends.kubernetes import diagnosis
 from farside.backends.kubernetes.api import Json
-from farside.backends.kubernetes.diagnosis import Finding, is_over, state_of
+from farside.backends.kubernetes.diagnosis import Diagnosis, is_over, state_of
 from farside.backends.kubernetes.node import contract
 from farside.model import endings
+from farside.model.presence import Waiting
 from farside.model.status import Status
 from farside.state.files import json_lines
 
@@ -43,7 +43,7 @@ def _absent(node: int, ending: Status) -> Status:
     return replace(ending, message=f"Node {node} could not take part. {ending.message}")
 
 
-def _of_node(node: int, found: Finding) -> Finding:
+def _of_node(node: int, found: Diagnosis) -> Diagnosis:
     if isinstance(found, Waiting):
         return Waiting(f"Node {node}: {found.why}")
     return _absent(node, found)
@@ -66,9 +66,9 @@ def of_others(
     nodes: int,
     pods: Sequence[Json],
     job: Callable[[], Json | None],
-    of_pending: Callable[[Json], Finding | None],
+    of_pending: Callable[[Json], Diagnosis | None],
     events: Callable[[Json], Sequence[Json]],
-) -> Finding | None:
+) -> Diagnosis | None:
     """What the first pod waits for. An ending goes before any reason to wait."""
     live, found = {node_of(pod): pod for pod in pods if not (is_over(pod) or pod.get("gone"))}, []
     for node, pod in sorted(live.items()):

@@ -22,7 +22,8 @@ from farside.backends.kubernetes.diagnosis import age_of, is_cut_off, is_over, s
 from farside.backends.kubernetes.exec_channel import ExecTransport
 from farside.backends.kubernetes.informer import pods_at
 from farside.backends.kubernetes.manifest import main_container
-from farside.backends.kubernetes.node.contract import HOME, OFFER, RPC_HANDLER
+from farside.backends.kubernetes.node.contract import HOME, OFFER
+from farside.backends.kubernetes.node.rpc_handler import PodRpcHandler
 from farside.backends.rpc.client import RpcClient, rpc_client_at
 from farside.backends.sync.node.summary import Summary
 from farside.backends.sync.replica import Replica
@@ -46,7 +47,7 @@ def rpc_in(api: Api, pod: Json) -> RpcClient:
 
 def source_in(api: Api, pod: Json, job: str) -> RpcSource:
     """A job's own folder, in a pod that is running."""
-    return RpcSource(partial(rpc_in, api, pod), RPC_HANDLER, job, patient=False)
+    return RpcSource(partial(rpc_in, api, pod), PodRpcHandler, job, patient=False)
 
 
 def whole_second(stamp: bytes) -> str:
@@ -205,7 +206,7 @@ class LogReader:
         """After any failure, the pod offers it again."""
         try:
             self._replica(job).take_offer(summary, _offered(live, summary.attempt), live)
-            rpc_in(self._api, self._pod).call("call", RPC_HANDLER, {}, "say", job, {})
+            rpc_in(self._api, self._pod).handler(PodRpcHandler).confirm_transfer(job, {})
         except TargetError:
             pass
         except OSError as problem:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from farside.backends.kubernetes.api import Json
 from farside.backends.kubernetes.inventory import GKE, GPU_RESOURCES, KARPENTER, PRODUCT, Node
+from farside.model import policy
 from farside.model.errors import SpecError, Unsatisfiable
 from farside.model.resources import GpuRequest
 from farside.model.spec import JobSpec, Options
@@ -226,10 +227,10 @@ def fit(spec: JobSpec, nodes: Sequence[Node], selector: Mapping[str, str], close
     # A node's own daemons take some of it.
     sharing = math.ceil(spec.node_count / len(roomy)) if closed else 1
     most_cpus = round(max(1, math.ceil(cpus) - 1) / sharing, 2)
-    given = resources.cpus or min(max(1, 4 * found.gpus[1]), most_cpus)
+    given = resources.cpus or min(policy.default_cpus(found.gpus[1]), most_cpus)
     usual = {
         "cpus": given,
-        "memory": int(min(max(given, 0.25) * 4 * GIB, memory * 0.8 / sharing) // MIB * MIB),
+        "memory": int(min(policy.default_memory(given), memory * 0.8 / sharing) // MIB * MIB),
     }
     options = {name: figure for name, figure in usual.items() if getattr(spec, name) is None}
     return found._replace(options=options, most_memory=int(memory))

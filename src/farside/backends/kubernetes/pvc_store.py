@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import os
 import time
-from functools import partial
-from typing import Any
 
 from farside.backends.kubernetes import diagnosis, manifest
 from farside.backends.kubernetes.api import Api, Json
 from farside.backends.kubernetes.exec_channel import ExecTransport
 from farside.backends.kubernetes.informer import select
 from farside.backends.kubernetes.node import contract
+from farside.backends.kubernetes.node.rpc_handler import ClaimRpcHandler
 from farside.backends.kubernetes.settings import Settings
 from farside.backends.rpc.client import rpc_client_at
 from farside.backends.sync.node.artifacts import CHUNK
@@ -49,9 +48,7 @@ class Claim:
         rpc = rpc_client_at(
             ExecTransport(f"the claim {self._claim}", api, self._find), contract.HOME
         )
-        self._ask = partial(
-            rpc.call, "call", contract.RPC_HANDLER, {}, "ask_claim", "/".join(folder)
-        )
+        self._store = rpc.handler(ClaimRpcHandler, {"folder": "/".join(folder)})
 
     def _helper(self) -> Json:
         """Beside any pod that has the claim, which may be one that only one node can mount."""
@@ -131,26 +128,24 @@ class Claim:
 
     def put(self, name: str, source: bytes | str) -> None:
         if isinstance(source, bytes):
-            self._ask("put", name, source)
+            self._store.put(name, source)
             return
         with open(source, "rb") as file:
             size, writer = os.path.getsize(source), os.urandom(8).hex()
             for offset in range(0, size or 1, CHUNK):
-                self._ask(
-                    "put_part", name, writer, file.read(CHUNK), offset, offset + CHUNK >= size
-                )
+                self._store.put_part(name, writer, file.read(CHUNK), offset, offset + CHUNK >= size)
 
-    def read(self, name: str, offset: int = 0, size: int = -1) -> Any:
-        return self._ask("read", name, offset, size)
+    def read(self, name: str, offset: int = 0, size: int = -1) -> bytes | None:
+        return self._store.read(name, offset, size)
 
-    def size(self, name: str) -> Any:
-        return self._ask("size", name)
+    def size(self, name: str) -> int:
+        return self._store.size(name)
 
-    def sizes(self, folder: str) -> Any:
-        return self._ask("sizes", folder)
+    def sizes(self, folder: str) -> dict[str, int]:
+        return self._store.sizes(folder)
 
     def remove(self, folder: str) -> None:
-        self._ask("remove", folder)
+        self._store.remove(folder)
 
     def delete(self, name: str) -> None:
-        self._ask("delete", name)
+        self._store.delete(name)

@@ -16,12 +16,14 @@ from farside.backends.kubernetes import manifest, volumes
 from farside.backends.kubernetes.api import Api, Json, Refused
 from farside.backends.kubernetes.diagnosis import state_of
 from farside.backends.kubernetes.informer import select
+from farside.backends.kubernetes.jobs import unsuspend
 from farside.backends.kubernetes.log_reader import rpc_in
 from farside.backends.kubernetes.manifest import JOB, OURS, OWNER, QUEUE, owner
-from farside.backends.kubernetes.node.contract import RPC_HANDLER, Order, job_name
+from farside.backends.kubernetes.node.contract import Order, job_name
+from farside.backends.kubernetes.node.rpc_handler import PodRpcHandler
 from farside.backends.kubernetes.node_selection import Fit
-from farside.backends.kubernetes.observe import SubmitRecord, release
 from farside.backends.kubernetes.settings import Settings, sends_login
+from farside.backends.kubernetes.submit_record import SubmitRecord
 from farside.backends.rpc.client import zipped_runtime_bundle
 from farside.backends.rpc.upload import Upload
 from farside.backends.sync.node.artifacts import (
@@ -216,7 +218,7 @@ class Submitter:
         while pods:
             rpc = rpc_in(self._api, pod := pods.pop())
             try:
-                if not rpc.call("call", RPC_HANDLER, {}, "free"):
+                if not rpc.handler(PodRpcHandler).is_idle():
                     continue
                 sent = Upload(self._home, rpc, self._progress, patient=False).send_files([job])
             except TargetError:  # It has just left, or is not ours to enter.
@@ -230,7 +232,7 @@ class Submitter:
             placed._replace(host=host, volume=volume).write(self._home, job.id)
             given = self._with_volume(order, volume)._replace(record=job.to_json(), sent=sent)
             try:
-                if rpc.call("call", RPC_HANDLER, {}, "take", job.id, to_fields(given)):
+                if rpc.handler(PodRpcHandler).take(job.id, to_fields(given)):
                     return True
             except Unreachable:
                 raise
@@ -312,7 +314,7 @@ class Submitter:
         self._put(shared, [reference for _, _, reference in made])
         for job, placed, _ in made:
             if not (held := bool(job.spec.after or job.parallel)):
-                release(self._api, job_name(job.id), placed.queue)
+                unsuspend(self._api, job_name(job.id), placed.queue)
             placed._replace(held=held).write(self._home, job.id)
 
     def _put(self, secrets: dict[str, dict[str, bytes]], owners: list[Json]) -> None:

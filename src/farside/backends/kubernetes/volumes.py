@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from farside.backends.kubernetes.api import Api, Json, Refused
 from farside.backends.kubernetes.informer import select
@@ -155,13 +155,13 @@ class Volume(Claim):
                 self._is_bound = claim["status"]["phase"] == "Bound"
         return self._is_bound
 
-    def read(self, name: str, offset: int = 0, size: int = -1) -> Any:
+    def read(self, name: str, offset: int = 0, size: int = -1) -> bytes | None:
         return super().read(name, offset, size) if self._has_contents() else None
 
-    def size(self, name: str) -> Any:
+    def size(self, name: str) -> int:
         if not self._has_contents():
             raise FileNotFoundError(name)
         return super().size(name)
 
-    def sizes(self, folder: str) -> Any:
+    def sizes(self, folder: str) -> dict[str, int]:
         return super().sizes(folder) if self._has_contents() else {}

@@ -9,18 +9,25 @@ import os
 import subprocess
 import tempfile
 import threading
-import time
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
-from functools import cache
-from typing import IO, Any, Protocol
+from functools import cache, partial
+from typing import IO, Any, Protocol, TypeVar, cast
 
 from farside.backends.rpc.node import bootstrap, codec
+from farside.backends.rpc.node.codec import Call, DebugLine, HandlerSpec
+from farside.backends.rpc.node.server import About, RpcServer
 from farside.backends.sync.node.artifacts import zipped
+from farside.model import debug_log
+from farside.model.backoff import backoff
+from farside.model.debug_log import debug
 from farside.model.errors import Error, Unreachable
 from farside.pack.runtime_bundle import runtime_bundle_files, runtime_bundle_key
 
-_PAUSES = (0, 0.5, 2)  # Before each try at a connection that had been working.
+T = TypeVar("T")
+
+_TRIES = 3  # At a connection that had been working.
+_PATIENCE = 600.0  # Seconds for which a patient call goes on trying.
 
 
 @cache
@@ -29,7 +36,7 @@ def zipped_runtime_bundle() -> bytes:
 
 
 class Process(Protocol):
-    """As much of a `Popen` with pipes."""
+    """As much of a `Popen` with pipes as a connection needs."""
 
     stdin: Any
     stdout: Any
@@ -51,7 +58,7 @@ class Transport(Protocol):
         """Run `python -c PROGRAM` there."""
 
     def diagnose(self, said: str) -> None:
-        """It failed, having printed this. Returns if another try may work, and else raises."""
+        """Explain a start that failed, from its stderr. Returns only if another try may work."""
 
 
 class Shell(Transport, Protocol):
@@ -61,154 +68,206 @@ class Shell(Transport, Protocol):
         """The command here that runs `python -c PROGRAM WORDS` there."""
 
     def environment(self) -> dict[str, str]:
-        """For that command."""
+        """The variables for that command."""
 
     def tunnel(self, address: str, port: str) -> Sequence[str] | None:
         """The command here that reaches a port as seen from there, if that takes one."""
 
 
 class _Connection:
-    def __init__(self, shell: Transport, home: str) -> None:
-        self.said = tempfile.TemporaryFile()  # noqa: SIM115
-        self._process = shell.start("import sys;exec(sys.stdin.buffer.readline())", self.said)
-        self._to, self._from = self._process.stdin, self._process.stdout
+    """One process of the transport, with the calls that await their replies."""
+
+    def __init__(self, transport: Transport, home: str) -> None:
+        debug(f"connecting to {transport.name}")
+        self.stderr = tempfile.TemporaryFile()  # noqa: SIM115
+        self.known: set[str] = set()  # Files that the far home is known to have.
+        self.is_open = True
+        self._name = transport.name
+        self._process = transport.start("import sys;exec(sys.stdin.buffer.readline())", self.stderr)
+        self._requests = self._process.stdin
+        self._replies = self._process.stdout
         self._lock = threading.Lock()
         self._numbers = itertools.count()
         self._waiting: dict[int, Future[Any]] = {}
-        self.known: set[str] = set()  # Files that the far home is known to have.
-        self.open = True
         try:
             with contextlib.suppress(BrokenPipeError):
-                self._arrive(home)
+                self._bootstrap(home)
         except BaseException:
             self.close()
             raise
-        threading.Thread(target=self._listen, name="farside-desk", daemon=True).start()
+        threading.Thread(target=self._listen, name="farside-rpc", daemon=True).start()
 
-    def _arrive(self, home: str) -> None:
+    def _bootstrap(self, home: str) -> None:
+        """Start the server, and send the runtime bundle if that machine lacks it."""
         mark = os.urandom(8).hex()
-        code = (
-            f"{inspect.getsource(bootstrap)}\narrive({home!r}, {runtime_bundle_key()!r}, {mark!r})"
-        )
-        self._to.write(f"exec({code!a}, {{}})\n".encode())
-        self._to.flush()
-        if b"lacking" in next((line for line in self._from if line.startswith(mark.encode())), b""):
-            self._to.write(b"%d\n%b" % (len(zipped_runtime_bundle()), zipped_runtime_bundle()))
+        key = runtime_bundle_key()
+        code = f"{inspect.getsource(bootstrap)}\narrive({home!r}, {key!r}, {mark!r})"
+        self._requests.write(f"exec({code!a}, {{}})\n".encode())
+        self._requests.flush()
+        greeting = next((line for line in self._replies if line.startswith(mark.encode())), b"")
+        if b"lacking" in greeting:
+            debug(f"sending the runtime bundle to {self._name}")
+            bundle = zipped_runtime_bundle()
+            self._requests.write(b"%d\n%b" % (len(bundle), bundle))
 
     def _listen(self) -> None:
-        with contextlib.suppress(Exception), self._from:
-            while True:
-                number, value, error = codec.receive(self._from)
-                reply = self._waiting.pop(number)
-                reply.set_exception(error) if error else reply.set_result(value)
+        try:
+            with self._replies:
+                while True:
+                    self._take(codec.receive(self._replies))
+        except Exception as problem:
+            debug(f"the connection to {self._name} has ended: {problem!r}")
         self.close()
         while self._waiting:
-            self._waiting.popitem()[1].set_exception(EOFError())
+            _, reply = self._waiting.popitem()
+            reply.set_exception(EOFError())
 
-    def send(self, method: str, *arguments: object) -> Future[Any]:
+    def _take(self, message: codec.Reply | DebugLine) -> None:
+        if isinstance(message, DebugLine):
+            debug(f"{self._name}: {message.text}")
+        elif message.error:
+            self._waiting.pop(message.number).set_exception(message.error)
+        else:
+            self._waiting.pop(message.number).set_result(message.value)
+
+    def send(self, call: Call) -> Future[Any]:
         """The reply raises `EOFError` if the connection is gone."""
-        reply, number = Future[Any](), next(self._numbers)
+        debug(f"asking {self._name}: {call.method}")
+        reply: Future[Any] = Future()
+        number = next(self._numbers)
         self._waiting[number] = reply
         try:
             with self._lock:
-                codec.send(self._to, (number, method, arguments))
+                codec.send(self._requests, codec.Request(number, call, debug_log.is_on()))
         except BaseException as problem:  # Half a message would spoil all that follow.
             self.close()
             if not isinstance(problem, (OSError, ValueError)):
                 raise
-        if not self.open and self._waiting.pop(number, None) is not None:
+        if not self.is_open and self._waiting.pop(number, None) is not None:
             reply.set_exception(EOFError())
         return reply
 
     def close(self) -> None:
-        self.open = False
+        self.is_open = False
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(0.2)  # For its last words.
         self._process.kill()
         self._process.wait()
         with self._lock, contextlib.suppress(OSError):  # Another thread may be closing it too.
-            self._to.close()
+            self._requests.close()
+
+
+class _Stub:
+    """Stands for an object on the far side. Cast to that object's class, mypy checks its calls."""
+
+    def __init__(self, send: Callable[[Call], object], handler: HandlerSpec | None = None) -> None:
+        self._send = send
+        self._handler = handler
+
+    def __getattr__(self, method: str) -> Callable[..., object]:
+        return lambda *args, **kwargs: self._send(Call(self._handler, method, args, kwargs))
 
 
 class RpcClient:
+    """Calls the RPC server, over a new connection if this one breaks.
+
+    A machine that has answered before is tried a few times, or if `patient` for ten minutes.
+    """
+
     def __init__(self, shell: Transport, home: str) -> None:
         self.shell = shell
         self._home = home
         self._lock = threading.Lock()
         self._connection: _Connection | None = None
-        self._about: dict[str, str] = {}
-        self.remembered = cache(self.call)  # For answers that do not change.
+        self._about: About | None = None
+        # These answers do not change.
+        self.has_python = cache(self.server().has_python)
+        self.find_uv = cache(self.server().find_uv)
 
-    def _connect(self) -> _Connection:
-        with self._lock:
-            while not (self._connection and self._connection.open):
-                connection = _Connection(self.shell, self._home)
-                try:
-                    self._about = connection.send("about").result()
-                    self._connection = connection
-                except EOFError:
-                    with connection.said as said:
-                        said.seek(0)
-                        self.shell.diagnose(said.read().decode(errors="replace"))
-            return self._connection
+    def server(self, *, patient: bool = False) -> RpcServer:
+        return cast(RpcServer, _Stub(partial(self._call, patient=patient)))
+
+    def server_if_connected(self) -> RpcServer:
+        """For calls that need no answer, and no new connection."""
+        return cast(RpcServer, _Stub(self._call_if_connected))
+
+    def handler(
+        self, cls: type[T], settings: Mapping[str, object] = {}, *, patient: bool = False
+    ) -> T:
+        """An object that the server makes afresh for each call, such as a backend there."""
+        return cast(T, _Stub(partial(self._call, patient=patient), HandlerSpec.of(cls, settings)))
+
+    @property
+    def about(self) -> About:
+        return self._about or self.server().about()
+
+    @property
+    def known(self) -> set[str]:
+        """The files that the far home is known to have."""
+        return self._connection.known if self._connection else set()
+
+    def collected(self, collection: str) -> None:
+        """Note that the far home has been cleaned, and so may lack what it was known to have."""
+        self.known.clear()
+        self._about = self.about._replace(collection=collection)
 
     def connect_ahead(self) -> None:
         """Begin to connect, for a call that is about to come. That call meets any failure again."""
 
         def connect() -> None:
             with self._lock, contextlib.suppress(Error, EOFError, OSError):
-                if not (self._connection and self._connection.open):
-                    connection = _Connection(self.shell, self._home)
-                    self._about = connection.send("about").result()
-                    self._connection = connection
+                if not self._open_connection():
+                    self._greet(_Connection(self.shell, self._home))
 
-        if not (self._connection and self._connection.open):
+        if not self._open_connection():
             threading.Thread(target=connect, daemon=True).start()
 
-    @property
-    def about(self) -> dict[str, str]:
-        """The far side's `home`, `runtime_bundle`, `platform` and last `collection`."""
-        return self._about or self.call("about")
+    def _open_connection(self) -> _Connection | None:
+        connection = self._connection
+        return connection if connection and connection.is_open else None
 
-    @property
-    def known(self) -> set[str]:
-        return self._connection.known if self._connection else set()
+    def _greet(self, connection: _Connection) -> None:
+        self._about = connection.send(Call(None, "about", (), {})).result()
+        self._connection = connection
 
-    def collected(self, collection: str) -> None:
-        """The far home has been cleaned, so it may lack what it was known to have."""
-        self.known.clear()
-        self._about = {**self._about, "collection": collection}
+    def _connect(self) -> _Connection:
+        with self._lock:
+            while not (connection := self._open_connection()):
+                new = _Connection(self.shell, self._home)
+                try:
+                    self._greet(new)
+                except EOFError:
+                    with new.stderr as stderr:
+                        stderr.seek(0)
+                        self.shell.diagnose(stderr.read().decode(errors="replace"))
+            return connection
 
-    def call(self, method: str, *arguments: object, patient: bool = False) -> Any:
-        """Call a method of the RPC server, over a new connection if this one breaks.
-
-        A machine that has answered before is tried a few times, or if `patient` for ten minutes.
-        """
+    def _call(self, call: Call, *, patient: bool) -> object:
         problem = Unreachable(f"The connection to {self.shell.name} keeps breaking.")
-        for pause in (*_PAUSES, *[2] * 300 * patient):
-            if pause:
-                time.sleep(pause)
+        tries = backoff(first=1, longest=2, deadline=_PATIENCE)
+        if not patient:
+            tries = itertools.islice(tries, _TRIES)
+        for _ in tries:
             try:
-                return self._connect().send(method, *arguments).result()
+                return self._connect().send(call).result()
             except EOFError:
                 continue
             except Unreachable as unreachable:
                 problem = unreachable
-                if not self._about:
+                if not self._about:  # It has never answered.
                     break
         raise problem
 
-    def tell(self, method: str, *arguments: object) -> None:
-        """For what needs no answer, and no new connection."""
-        if self._connection and self._connection.open:
-            self._connection.send(method, *arguments)
+    def _call_if_connected(self, call: Call) -> None:
+        if connection := self._open_connection():
+            connection.send(call)
 
 
 @cache
-def _session(way: Transport, home: str, pid: int) -> RpcClient:
-    return RpcClient(way, home)
+def _client_of_process(transport: Transport, home: str, pid: int) -> RpcClient:
+    return RpcClient(transport, home)
 
 
-def rpc_client_at(way: Transport, home: str) -> RpcClient:
-    """This process's own."""
-    return _session(way, home, os.getpid())
+def rpc_client_at(transport: Transport, home: str) -> RpcClient:
+    """This process's client for a home on another machine."""
+    return _client_of_process(transport, home, os.getpid())

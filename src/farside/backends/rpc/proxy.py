@@ -8,26 +8,32 @@ from __future__ import annotations
 import contextlib
 import io
 import os
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from functools import partial
-from typing import Any, BinaryIO
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import BinaryIO, TypeVar
 
 from farside.backends.api import (
-    Absent,
+    Backend,
+    Detail,
     ExecCommand,
     Garbage,
     Machine,
     Offer,
-    Presence,
     Request,
+    Say,
     SetupResources,
+    ignore,
 )
+from farside.backends.host.agent_backend import AgentBackend
 from farside.backends.rpc.client import RpcClient, Shell, rpc_client_at
-from farside.backends.rpc.node.server import Look, exec_program
+from farside.backends.rpc.node.codec import HandlerSpec
+from farside.backends.rpc.node.remote_exec import exec_program
+from farside.backends.rpc.node.server import Look
 from farside.backends.rpc.upload import Upload
 from farside.backends.sync.node.summary import Summary
 from farside.backends.sync.replica import Replica
 from farside.backends.sync.sources import RpcSource
+from farside.model.presence import Absent, Presence
 from farside.model.record import Record
 from farside.model.spec import JobSpec
 from farside.node.runner.launch import SubmitContext
@@ -37,77 +43,93 @@ from farside.state.files import discard, json_line
 from farside.state.home import Home
 from farside.state.job_folder import AGENT_EVENTS, RUNNER_EVENTS, split_attempt
 
+T = TypeVar("T")
+
 
 class _Watch:
-    def __init__(self, session: RpcClient, kind: str) -> None:
-        self._session, self._kind = session, kind
+    """A watch that the RPC server holds."""
+
+    def __init__(self, rpc: RpcClient, backend: HandlerSpec) -> None:
+        self._rpc = rpc
+        self._backend = backend
         self._number = int.from_bytes(os.urandom(6), "big")
 
     def changes(self, timeout: float) -> Collection[str] | None:
-        changed = self._session.call("changes", self._kind, self._number, timeout)
+        changed = self._rpc.server().changes(self._backend, self._number, timeout)
         return None if changed is None else set(changed)
 
     def close(self) -> None:
-        self._session.tell("unwatch", self._number)
+        self._rpc.server_if_connected().unwatch(self._number)
 
 
-class RemoteBackend:
-    """`kind` names the backend's class on the far side, which gets `settings`."""
+class RemoteBackend(Backend[Detail]):
+    """Passes each call to a backend of the class `cls` there, which gets `settings`."""
 
     def __init__(
-        self, home: Home, shell: Shell, far_home: str, kind: str, settings: Mapping[str, object]
+        self,
+        home: Home,
+        shell: Shell,
+        far_home: str,
+        cls: type[AgentBackend[Detail]],
+        settings: Mapping[str, object],
     ) -> None:
-        self._home, self._shell, self._far_home = home, shell, far_home
-        self._kind, self._settings = kind, dict(settings)
+        self._home = home
+        self._shell = shell
+        self._far_home = far_home
+        self._cls = cls
+        self._settings = dict(settings)
+        self._reader = HandlerSpec.of(cls)  # Following a job takes no settings.
         self._summaries: dict[str, list[Summary]] = {}  # Of unfinished jobs, at the last look.
-        self.queue = f"{shell.name}:{far_home}"
 
     @property
-    def _session(self) -> RpcClient:
+    def queue(self) -> str:
+        return f"{self._shell.name}:{self._far_home}"
+
+    @property
+    def _rpc(self) -> RpcClient:
         return rpc_client_at(self._shell, self._far_home)
 
-    def call(self, method: str, *arguments: object) -> Any:
-        """A method of the backend there."""
-        return self._session.call("call", self._kind, self._settings, method, *arguments)
+    def far(self, cls: type[T], *, patient: bool = False) -> T:
+        """The backend there. The caller names its class, for the sake of its own methods."""
+        return self._rpc.handler(cls, self._settings, patient=patient)
 
-    def offers(self, spec: JobSpec) -> list[Offer]:
-        offers = self.call("offers", spec)
-        return [each._replace(destination=each.destination._replace(far=True)) for each in offers]
+    def offers(self, spec: JobSpec) -> list[Offer[Detail]]:
+        return [
+            replace(offer, destination=offer.destination._replace(far=True))
+            for offer in self.far(self._cls).offers(spec)
+        ]
 
-    def prepare(
-        self, spec: JobSpec, python: Sequence[str] | None, environment: Mapping[str, str]
-    ) -> None:
-        pass
-
-    def plan(self, jobs: Sequence[Record], offer: Offer) -> Request:
-        request: Request = self.call("plan", jobs, offer)
-        return request
+    def plan(self, jobs: Sequence[Record], offer: Offer[Detail]) -> Request[Detail]:
+        return self.far(self._cls).plan(jobs, offer)
 
     def start(
-        self, request: Request, submit_context: SubmitContext, setup_resources: SetupResources
+        self,
+        request: Request[Detail],
+        submit_context: SubmitContext,
+        setup_resources: SetupResources,
     ) -> None:
         for job in request.jobs:
             self._home.mark_remote(job.id)
         hold = os.urandom(8).hex()  # Against `gc` there, until queue entries say what is needed.
-        upload = Upload(self._home, self._session, setup_resources.progress or str, hold=hold)
+        upload = Upload(self._home, self._rpc, setup_resources.progress or ignore, hold=hold)
         secrets = {name: submit_context.environment[name] for name in request.jobs[0].spec.secrets}
+        context = submit_context._replace(environment=secrets)
         try:
-            setup_resources = upload.send(request.jobs, setup_resources, request.offer.destination)
-            given = request, submit_context._replace(environment=secrets), setup_resources
-            self._session.call("call", self._kind, self._settings, "start", *given, patient=True)
+            resources_there = upload.send(request.jobs, setup_resources, request.offer.destination)
+            self.far(self._cls, patient=True).start(request, context, resources_there)
         finally:
-            self._session.tell("let_go", hold)
+            self._rpc.server_if_connected().let_go(hold)
 
     def _source(self, job: str) -> RpcSource:
-        return RpcSource(lambda: self._session, self._kind, job, patient=True)
+        return RpcSource(lambda: self._rpc, self._cls, job, patient=True)
 
     def _replica(self, job: str) -> Replica:
         return Replica(self._home, job, self._source(job))
 
     def observe(self, jobs: Sequence[str], *, waiting: bool = False) -> list[Presence]:
-        asked = [job for job in jobs if not self._replica(job).is_fetched]
-        answers = self._session.call("look", self._kind, asked, waiting) if asked else ()
-        looks = dict(zip(asked, answers))
+        live = [job for job in jobs if not self._replica(job).is_fetched]
+        answers = self._rpc.server().look(self._reader, live, waiting) if live else []
+        looks = dict(zip(live, answers))
         for job in set(jobs) - looks.keys():  # Another client has seen it end.
             self._summaries.pop(job, None)
         for job, look in looks.items():
@@ -119,6 +141,7 @@ class RemoteBackend:
         return [looks[job].presence if job in looks else Absent() for job in jobs]
 
     def _keep(self, job: str, look: Look) -> None:
+        """Store here what the last look at a job has brought."""
         replica = self._replica(job)
         for name, data in look.small_files.items():
             replica.keep(name, data)
@@ -129,7 +152,7 @@ class RemoteBackend:
         replica.mark_fetched()
 
     def watch(self) -> _Watch:
-        return _Watch(self._session, self._kind)
+        return _Watch(self._rpc, self._reader)
 
     def open(self, job: str, name: str, offset: int = 0) -> BinaryIO:
         summaries = self._summaries.get(job)
@@ -142,45 +165,49 @@ class RemoteBackend:
         return self._source(job).open(attempt, file, offset)
 
     def files(self, job: str) -> Manifest:
-        self._session.connect_ahead()  # A fetch usually follows, and the list may be here.
+        self._rpc.connect_ahead()  # A fetch usually follows, and the list may be here.
         return self._replica(job).files()
 
     def fetch(self, job: str, requests: Sequence[FileRequest]) -> Iterator[FilePart]:
         return self._source(job).fetch(0, requests)  # None is copied here unasked.
 
     def exec_command(self, job: str, command: Sequence[str], *, terminal: bool) -> ExecCommand:
-        program = exec_program(self._session.about, self._kind, job, command, terminal)
+        about = self._rpc.about
+        program = exec_program(
+            about.home, about.runtime_bundle, self._cls, job, command, terminal=terminal
+        )
         words = self._shell.python(*program, terminal=terminal)
         return ExecCommand(words, self._shell.environment(), os.getcwd(), after_nul=not terminal)
 
     def tunnel(self, job: str, port: int) -> Sequence[str]:
-        words: Sequence[str] = self.call("tunnel", job, port)
-        return self._shell.tunnel(*words[-2:]) or words
+        words = self.far(self._cls).tunnel(job, port)
+        *_, address, far_port = words
+        return self._shell.tunnel(address, far_port) or words
 
     def stop(self, jobs: Sequence[str]) -> None:
         if jobs:
-            self.call("stop", jobs)
+            self.far(self._cls).stop(jobs)
 
     def withdraw(self, job: str) -> bool:
-        return bool(self.call("withdraw", job))
+        return self.far(self._cls).withdraw(job)
 
     def release(self, job: str) -> None:
         discard(self._home.away(job))
-        self._session.call("remove", self._kind, job)
+        self._rpc.server().remove(self._reader, job)
 
     def size_of(self, job: str) -> int:
-        return int(self._session.call("size_of", job))
+        return self._rpc.server().size_of(job)
 
-    def garbage(self, without: Collection[str], say: Callable[[str], object]) -> Iterator[Garbage]:
+    def garbage(self, without: Collection[str], say: Say) -> Iterator[Garbage]:
         from farside.backends.host.garbage import containers, in_home
 
-        ask = self._session.call
-        (found, left), place = ask("survey", without), self.queue
-        yield from containers(place, left, partial(ask, "remove_container"))
-        yield from in_home(place, found, partial(ask, "collect"), say)
+        server = self._rpc.server()
+        survey, stray_containers = server.survey(without)
+        yield from containers(self.queue, stray_containers, server.remove_container)
+        yield from in_home(self.queue, survey, server.collect, say)
 
     def owned(self) -> list[str]:
         return self._home.jobs_away()
 
     def machines(self) -> list[Machine]:
-        return list(self.call("machines"))
+        return self.far(self._cls).machines()

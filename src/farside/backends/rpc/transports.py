@@ -40,7 +40,7 @@ _OVERRIDDEN = {
 _NEEDS_THE_USER = r"Permission denied \(|Host key verification failed|Too many authentication"
 _OF_THE_MACHINE = (
     r"PATH|LD_\w+|HOME|USER|LOGNAME|SHELL|LANG|LC_\w+|TZ|CONDA_\w+|VIRTUAL_ENV|CUDA_HOME|MODULE\w+|"
-    r"LMOD\w+|LOADEDMODULES|_LMFILES_|XDG_CACHE_HOME|HF_HOME|SLURM_(CONF\w*|JWT|JOB_ID)|SBATCH_\w+|"
+    r"LMOD\w+|LOADEDMODULES|_LMFILES_|XDG_CACHE_HOME|HF_HOME|"
     r"KRB5CCNAME|FARSIDE_SCOPE|(?i:\w+_proxy)|SSL_CERT_\w+|PIP_\w+|APPTAINER_\w+"
 )
 
@@ -164,6 +164,7 @@ class Here:
     """This machine, with only those variables that describe the machine."""
 
     home: str
+    variables: str  # Matches the names of any further ones, such as a scheduler's.
     name: str = "this machine"
 
     def python(self, program: str, *words: str, terminal: bool = False) -> Sequence[str]:
@@ -172,7 +173,8 @@ class Here:
     start = _started
 
     def environment(self) -> dict[str, str]:
-        kept = {n: v for n, v in outer_environment().items() if re.fullmatch(_OF_THE_MACHINE, n)}
+        pattern = f"{_OF_THE_MACHINE}|{self.variables}"
+        kept = {n: v for n, v in outer_environment().items() if re.fullmatch(pattern, n)}
         return {**kept, "FARSIDE_HOME": self.home}
 
     def tunnel(self, address: str, port: str) -> Sequence[str] | None:

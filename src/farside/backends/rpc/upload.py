@@ -34,7 +34,10 @@ class Upload:
         patient: bool = True,
         hold: str | None = None,
     ) -> None:
-        self._home, self._session, self._progress, self._patient = home, session, progress, patient
+        self._home = home
+        self._session = session
+        self._server = session.server(patient=patient)
+        self._progress = progress
         self._hold = hold
         self._shared: dict[str, str] = {}  # Paths here, by their names in the far home.
 
@@ -44,11 +47,11 @@ class Upload:
         """Returns the supplies as the far side has them."""
         session, first = self._session, jobs[0]
         buckets = any(source.startswith(("s3:", "gs:")) for source in first.spec.inputs.values())
-        bare = to.bare and first.call and not session.remembered("has_python", first.code.version)
+        bare = to.bare and first.call and not session.has_python(first.code.version)
         needed = first.code.environment or buckets or bare or first.spec.notify
         uv = self._add_uv(setup_resources) if needed else None
         return SetupResources(
-            session.about["kit"], setup_resources.indexes, uv, self.send_files(jobs)
+            session.about.runtime_bundle, setup_resources.indexes, uv, self.send_files(jobs)
         )
 
     def send_files(self, jobs: Sequence[Record]) -> dict[str, str]:
@@ -60,13 +63,13 @@ class Upload:
     def _send_files(self, jobs: Sequence[Record]) -> dict[str, str] | None:
         """None if it went by what the far home had before a collection."""
         session = self._session
-        assumed = session.about["collection"]
+        assumed = session.about.collection
         artifacts = artifacts_of(self._home, jobs, self._progress, session.known)
         self._shared.update(artifacts.shared)
         shared = {name: path for name, path in self._shared.items() if name not in session.known}
         begun: dict[str, int] = {}
         if len(shared) > 8 or sum(map(os.path.getsize, shared.values())) > 2**16:
-            begun = session.call("lacking", list(shared), patient=self._patient)
+            begun = self._server.lacking(list(shared))
             shared = {name: shared[name] for name in begun}
         own = {name: path for job in jobs for name, path in own_files(self._home, job).items()}
         if (collection := self._transfer({**checked(self._home, shared), **own}, begun)) != assumed:
@@ -83,12 +86,12 @@ class Upload:
         from farside.node.staging.uv import uv_for
 
         about = self._session.about
-        name = f"tools/uv-{_uv_version()}-{about['platform']}"
+        name = f"tools/uv-{_uv_version()}-{about.platform}"
         if name not in self._session.known:
-            if theirs := self._session.remembered("uv", _uv_version()):
+            if theirs := self._session.find_uv(_uv_version()):
                 return str(theirs)
-            self._shared[name] = uv_for(about["platform"], self._home, setup_resources.indexes)
-        return f"{about['home']}/{name}"
+            self._shared[name] = uv_for(about.platform, self._home, setup_resources.indexes)
+        return f"{about.home}/{name}"
 
     def _transfer(self, files: Mapping[str, str], begun: Mapping[str, int]) -> str:
         done, total = (
@@ -100,12 +103,12 @@ class Upload:
             batch.append(part)
             size += len(part.data)
             if size >= _BATCH or len(batch) >= 2000:
-                self._session.call("put", batch, self._hold, patient=self._patient)
+                self._server.put(batch, self._hold)
                 done, batch, size = done + size, [], 0
                 self._progress(
                     f"Sending to {self._session.shell.name}: {format_progress(done, total)}."
                 )
-        return str(self._session.call("put", batch, self._hold, patient=self._patient))
+        return self._server.put(batch, self._hold)
 
 
 def _parts(files: Mapping[str, str], begun: Mapping[str, int]) -> Iterator[Part]:

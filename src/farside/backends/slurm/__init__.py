@@ -1,1 +1,1 @@
-"""Slurm. `backend.py` is the submitter's side, and `node` runs on the cluster."""
+"""Slurm, as a scheduler for `backends/batch`. All of it runs on the cluster."""

@@ -7,85 +7,97 @@ import urllib.parse
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, BinaryIO, NamedTuple, TypeVar
 
-from farside.backends.api import Garbage, Machine, Offer, Presence, Request, SetupResources, Waiting
+from farside.backends.api import (
+    Backend,
+    Capabilities,
+    ExecCommand,
+    Garbage,
+    Machine,
+    Offer,
+    Request,
+    Say,
+    SetupResources,
+    Watch,
+)
+from farside.backends.host.local import HostOffer
 from farside.backends.host.shared_server import ServerBackend
 from farside.backends.rpc.proxy import RemoteBackend
 from farside.backends.rpc.transports import Ssh
 from farside.backends.settings import parse_settings, words
-from farside.backends.ssh import multi_host
-from farside.model.endings import FOR_OTHER_NODES
+from farside.backends.ssh.multi_host import Host, HostGroup, NodeOffer, choose_nodes
+from farside.backends.ssh.url import CONNECTION_SETTINGS, FAR_HOME, job_url, split_url
 from farside.model.errors import Error, SpecError, TargetError, Unreachable, Unsatisfiable
 from farside.model.gpu_split import gpus_each
+from farside.model.presence import Presence, Waiting
 from farside.model.record import Record
 from farside.model.spec import JobSpec
-from farside.model.text import text
 from farside.node.runner.launch import SubmitContext
 from farside.state.home import Home
 
+if TYPE_CHECKING:
+    from farside.node.workdir.manifest import Manifest
+    from farside.node.workdir.stream import FilePart, FileRequest
+
 T = TypeVar("T")
+Nodes = Sequence[NodeOffer]  # An offer's detail: what each of the job's hosts has offered.
 
-FAR_HOME = "~/.local/state/farside"
-# What it takes to reach a job again, and so is kept in its URL.
-WAY_THERE = {"ssh_config": text, "home": text, "python": text}
-_SERVER = f"{ServerBackend.__module__}:{ServerBackend.__name__}"
-_PASSED_OVER = 60.0  # Seconds for which a dead host is not tried again.
-_dead: dict[str, tuple[float, Error]] = {}
+_PASSED_OVER = 60.0  # Seconds for which a host that did not answer is not tried again.
 
 
-def split_url(url: str, settings: Mapping[str, object]) -> tuple[str, str, dict[str, object]]:
-    """The host, the path, and the settings with any that the URL holds."""
-    address, _, query = url.partition("://")[2].partition("?")
-    host, _, path = address.partition("/")
-    return host, path, {**dict(urllib.parse.parse_qsl(query)), **settings}
+class _Outage(NamedTuple):
+    until: float
+    problem: Error
 
 
-def job_url(scheme: str, host: str, settings: Mapping[str, object]) -> str:
-    way = urllib.parse.urlencode({n: settings[n] for n in WAY_THERE if n in settings}, safe="/~")
-    return f"{scheme}://{host}" + f"?{way}" * bool(way)
+_outages: dict[str, _Outage] = {}  # By the host's URL.
 
 
-class SshBackend:
-    """A `RemoteBackend` for each host. What is asked about a stored job goes to the first.
+class SshBackend(Backend[Nodes]):
+    """Chooses among hosts. What is asked about a stored job goes to the first.
 
     Such a job's URL names its own host, and if it is on several has the others as `hosts`.
     """
 
-    splits_gpus = True
+    SETTINGS = {**ServerBackend.SETTINGS, **CONNECTION_SETTINGS, "hosts": words}
+    capabilities = Capabilities(splits_gpus=True, sweep_driver="sweep.driver-on-ssh")
 
     def __init__(self, home: Home, url: str, settings: Mapping[str, object]) -> None:
-        host, path, settings = split_url(url, settings)
-        own = {**WAY_THERE, "hosts": words}
-        found = parse_settings("An ssh target", {**ServerBackend.SETTINGS, **own}, settings)
-        self._names = [*filter(None, [host]), *found.get("hosts", ())]
+        first_name, path, settings = split_url(url, settings)
+        parsed = parse_settings("An ssh target", self.SETTINGS, settings)
         if path:
             raise SpecError(f"{url} has a path; write ssh://HOST, and use `mounts` for data there.")
-        far = {name: value for name, value in settings.items() if name in ServerBackend.SETTINGS}
-        self._hosts: dict[str, RemoteBackend] = {}
-        for name in self._names or ["localhost"]:
-            shell = Ssh(name, found.get("ssh_config"), found.get("python"))
-            remote = RemoteBackend(
-                home, shell, found.get("home", f"{FAR_HOME}/remote"), _SERVER, far
-            )
-            self._hosts[job_url("ssh", name, found)] = remote
-        self._home, self._first = home, next(iter(self._hosts.values()))
+        names = [name for name in (first_name, *parsed.get("hosts", ())) if name]
+        far_home = parsed.get("home", f"{FAR_HOME}/remote")
+        far_settings = {n: value for n, value in settings.items() if n in ServerBackend.SETTINGS}
+        self._home = home
+        self._has_host = bool(names)
+        self._hosts: dict[str, Host] = {}  # By the URL of their jobs.
+        for name in names or ["localhost"]:
+            shell = Ssh(name, parsed.get("ssh_config"), parsed.get("python"))
+            remote = RemoteBackend(home, shell, far_home, ServerBackend, far_settings)
+            self._hosts[job_url("ssh", name, parsed)] = Host(name, remote)
+        self._first = next(iter(self._hosts.values())).backend
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._first, name)
+    @property
+    def queue(self) -> str:
+        return self._first.queue
 
-    def _each(self, ask: Callable[[RemoteBackend], T]) -> dict[str, T | Error]:
-        if not self._names:
+    def _ask_each(self, ask: Callable[[RemoteBackend[HostOffer]], T]) -> dict[str, T | Error]:
+        """Each host's answer or error, by its URL. They are asked side by side."""
+        if not self._has_host:
             raise SpecError("Name a host, as in ssh://gpu1, or list `hosts` in the target.")
 
         def answer(url: str) -> T | Error:
-            if len(self._hosts) > 1 and time.monotonic() < _dead.get(url, (0,))[0]:
-                return _dead[url][1]
+            outage = _outages.get(url)
+            if outage and len(self._hosts) > 1 and time.monotonic() < outage.until:
+                return outage.problem
             try:
-                return ask(self._hosts[url])
+                return ask(self._hosts[url].backend)
             except Error as problem:
                 if isinstance(problem, Unreachable):
-                    _dead[url] = time.monotonic() + _PASSED_OVER, problem
+                    _outages[url] = _Outage(time.monotonic() + _PASSED_OVER, problem)
                 return problem
 
         if len(self._hosts) == 1:
@@ -93,89 +105,142 @@ class SshBackend:
         with ThreadPoolExecutor(len(self._hosts)) as threads:
             return dict(zip(self._hosts, threads.map(answer, self._hosts)))
 
-    def _peers(self, urls: Iterable[str]) -> multi_host.Peers:
-        names = dict(zip(self._hosts, self._names))
-        return multi_host.Peers({names[url]: self._hosts[url] for url in urls})
+    def _host_of(self, node: NodeOffer) -> Host:
+        return self._hosts[str(node.offer.url)]
 
-    def offers(self, spec: JobSpec) -> list[Offer]:
+    def _group(self) -> HostGroup:
+        """The hosts of a stored job."""
+        return HostGroup(list(self._hosts.values()))
+
+    def offers(self, spec: JobSpec) -> list[Offer[Nodes]]:
         if spec.node_count == 1 and not spec.total_gpus:
-            return self._offers(spec)
-        one = replace(spec, gpus=gpus_each(spec, 1)) if spec.total_gpus else spec
-        first, *others = parts = multi_host.choose(one, self._offers(one))
-        options = {"nodes": len(parts), "gpus": first.gpus} if spec.total_gpus else {}
-        if not others:
-            return [first.offer._replace(options=options)]
-        names = [dict(zip(self._hosts, self._names))[str(part.offer.url)] for part in parts]
-        shares = (f" ({part.gpus[0]})" if spec.total_gpus else "" for part in parts)
-        url = f"{first.offer.url}{'&' if '?' in str(first.offer.url) else '?'}"
-        whole = first.offer._replace(
-            place=", ".join(map("".join, zip(names, shares))),
-            detail=parts,
-            url=url + urllib.parse.urlencode({"hosts": ",".join(names[1:])}),
-            options=options,
+            return [_as_whole([NodeOffer(offer, spec.gpus)]) for offer in self._host_offers(spec)]
+        one_node = replace(spec, gpus=gpus_each(spec, 1)) if spec.total_gpus else spec
+        nodes = choose_nodes(one_node, self._host_offers(one_node))
+        offer = _as_whole(nodes)
+        if spec.total_gpus:
+            offer = replace(offer, options={"nodes": len(nodes), "gpus": nodes[0].gpus})
+        if len(nodes) == 1:
+            return [offer]
+        names = [self._host_of(node).name for node in nodes]
+        places = names
+        if spec.total_gpus:
+            places = [f"{name} ({node.gpus[0]})" for name, node in zip(names, nodes)]
+        separator = "&" if "?" in str(offer.url) else "?"
+        others = urllib.parse.urlencode({"hosts": ",".join(names[1:])})
+        offer = replace(
+            offer,
+            place=", ".join(places),
+            url=f"{offer.url}{separator}{others}",
             shares_outputs=False,
             needs_watcher=True,
         )
-        return [whole]
+        return [offer]
 
-    def _offers(self, spec: JobSpec) -> list[Offer]:
-        answers = self._each(lambda host: host.offers(spec)[0])
+    def _host_offers(self, spec: JobSpec) -> list[Offer[HostOffer]]:
+        """Those of the hosts that could run one node of the job, the least busy first."""
+        answers = self._ask_each(lambda host: host.offers(spec)[0])
         problems = [answer for answer in answers.values() if isinstance(answer, Error)]
         if len(problems) == len(answers):
             worst = next((p for p in problems if not isinstance(p, Unsatisfiable)), problems[0])
             raise type(worst)(" ".join(dict.fromkeys(map(str, problems))))
         notes = [f"Passed over a host. {p}" for p in problems if isinstance(p, TargetError)]
-        offers = [
-            offer._replace(
-                place=", ".join(filter(None, [name, offer.place])),
-                notes=(*notes, *offer.notes),
-                url=url,
-            )
-            for name, (url, offer) in zip(self._names, answers.items())
-            if isinstance(offer, Offer)
-        ]
+        offers = []
+        for url, offer in answers.items():
+            if isinstance(offer, Offer):
+                place = ", ".join(filter(None, [self._hosts[url].name, offer.place]))
+                offers.append(replace(offer, place=place, notes=(*notes, *offer.notes), url=url))
         return sorted(offers, key=lambda offer: offer.waiting)
 
-    def plan(self, jobs: Sequence[Record], offer: Offer) -> Request:
-        first = offer if offer.url in self._hosts else offer.detail[0].offer
-        return self._hosts[str(first.url)].plan(jobs, first)._replace(offer=offer)
+    def plan(self, jobs: Sequence[Record], offer: Offer[Nodes]) -> Request[Nodes]:
+        first = offer.detail[0]
+        request = self._host_of(first).backend.plan(jobs, first.offer)
+        return Request(jobs, offer, request.body, request.text)
 
     def start(
-        self, request: Request, submit_context: SubmitContext, setup_resources: SetupResources
+        self,
+        request: Request[Nodes],
+        submit_context: SubmitContext,
+        setup_resources: SetupResources,
     ) -> None:
-        offer = request.offer
-        starter = self._hosts.get(str(offer.url)) or self._peers(p.offer.url for p in offer.detail)
-        starter.start(request, submit_context, setup_resources)
+        hosts = HostGroup([self._host_of(node) for node in request.offer.detail])
+        hosts.start(request, submit_context, setup_resources)
 
     def observe(self, jobs: Sequence[str], *, waiting: bool = False) -> list[Presence]:
+        return self._first.observe(jobs, waiting=waiting)
+
+    def reconcile(self, jobs: Sequence[str], *, waiting: bool = False) -> list[Presence]:
+        """For jobs on several hosts: stop the parts of those that ended, and follow the others."""
         if len(self._hosts) == 1:
-            return self._first.observe(jobs, waiting=waiting)
-        away, others = list(filter(self._home.is_away, jobs)), self._peers(self._hosts)
-        seen = dict(zip(jobs, self._first.observe(jobs, waiting=waiting)))
-        others.stop([job for job in away if not self._home.is_away(job)])
-        seen |= others.explain([job for job in jobs if seen[job] == Waiting(FOR_OTHER_NODES)])
-        return [seen[job] for job in jobs]
+            return self.observe(jobs, waiting=waiting)
+        were_live = [job for job in jobs if self._home.is_away(job)]
+        presences = dict(zip(jobs, self.observe(jobs, waiting=waiting)))
+        self._group().stop_parts([job for job in were_live if not self._home.is_away(job)])
+        incomplete = [
+            job
+            for job, presence in presences.items()
+            if isinstance(presence, Waiting) and presence.code == "other-nodes"
+        ]
+        presences.update(self._group().follow_parts(incomplete))
+        return [presences[job] for job in jobs]
+
+    def watch(self) -> Watch:
+        return self._first.watch()
+
+    def owned(self) -> list[str]:
+        return self._first.owned()
+
+    def open(self, job: str, name: str, offset: int = 0) -> BinaryIO:
+        return self._first.open(job, name, offset)
+
+    def files(self, job: str) -> Manifest:
+        return self._first.files(job)
+
+    def fetch(self, job: str, requests: Sequence[FileRequest]) -> Iterator[FilePart]:
+        return self._first.fetch(job, requests)
+
+    def exec_command(self, job: str, command: Sequence[str], *, terminal: bool) -> ExecCommand:
+        return self._first.exec_command(job, command, terminal=terminal)
+
+    def tunnel(self, job: str, port: int) -> Sequence[str]:
+        return self._first.tunnel(job, port)
 
     def stop(self, jobs: Sequence[str]) -> None:
         self._first.stop(jobs)
-        self._peers(self._hosts).stop(jobs)
+        self._group().stop_parts(jobs)
+
+    def withdraw(self, job: str) -> bool:
+        return self._first.withdraw(job)
 
     def release(self, job: str) -> None:
         self._first.release(job)
-        self._peers(self._hosts).release(job)
+        self._group().release_parts(job)
 
-    def garbage(self, without: Collection[str], say: Callable[[str], object]) -> Iterator[Garbage]:
-        """A host's trouble is raised once the others have been heard."""
-        answers = self._each(lambda host: list(host.garbage(without, say))).values()
-        yield from (each for found in answers if isinstance(found, list) for each in found)
-        if problems := [str(found) for found in answers if isinstance(found, Error)]:
+    def size_of(self, job: str) -> int:
+        return self._first.size_of(job)
+
+    def garbage(self, without: Collection[str], say: Say) -> Iterable[Garbage]:
+        """That of every host. A host's trouble is raised once the others have been heard."""
+        problems = []
+        for answer in self._ask_each(lambda host: list(host.garbage(without, say))).values():
+            if isinstance(answer, Error):
+                problems.append(str(answer))
+            else:
+                yield from answer
+        if problems:
             raise TargetError(" ".join(problems))
 
     def machines(self) -> list[Machine]:
-        answers = self._each(lambda host: host.machines()[0]).values()
-        return [
-            Machine(name, problem=str(found))
-            if isinstance(found, Error)
-            else found._replace(name=name)
-            for name, found in zip(self._names, answers)
-        ]
+        machines = []
+        for url, answer in self._ask_each(lambda host: host.machines()[0]).items():
+            name = self._hosts[url].name
+            if isinstance(answer, Error):
+                machines.append(Machine(name, problem=str(answer)))
+            else:
+                machines.append(answer._replace(name=name))
+        return machines
+
+
+def _as_whole(nodes: Nodes) -> Offer[Nodes]:
+    """The offer for a job on these nodes, in the terms of its first."""
+    return Offer(**{**vars(nodes[0].offer), "detail": nodes})

@@ -20,7 +20,7 @@ from farside.backends.sync.node.summary import GROWING, WHOLE, Event, Summary
 from farside.backends.sync.sources import Source, StoreSource
 from farside.model import endings
 from farside.model.errors import TargetError
-from farside.model.retry import retry_with
+from farside.model.policy import retry_with
 from farside.model.status import Reason, Status
 from farside.node.workdir.archive import Archive
 from farside.node.workdir.manifest import FILE, Manifest
@@ -151,18 +151,35 @@ class Replica:
         return bool(progress.ended) or progress.attempt > attempt
 
     def end(
-        self, ending: Status, attempt: int, most_memory: int, *, again: bool, cost: float = 0
+        self,
+        ending: Status,
+        attempt: int,
+        most_memory: int,
+        *,
+        was_placed: bool,
+        again: bool = True,
+        cost: float = 0,
     ) -> None:
-        """End an attempt for which nothing beside the job could speak, unless it has ended."""
+        """End an attempt for which nothing beside the job could speak, unless it has ended.
+
+        `again` says whether the platform could make another.
+        """
         spec = self.folder.record().spec
         with alone_at(f"{self._home.path}/replicas"):
-            if not self.is_past(attempt):
-                progress = self.folder.progress()
-                status = endings.of_attempt(ending, attempt, replace(progress.usage, cost=cost))
-                retry = retry_with(spec, progress.resources(spec), status, most_memory)
-                self.folder.make(in_attempt(attempt))
-                again = again and not self.folder.cancelled()
-                self.folder.end(AGENT_EVENTS, status, retry if again else None)
+            if self.is_past(attempt):
+                return
+            progress = self.folder.progress()
+            status = endings.of_attempt(ending, attempt, replace(progress.usage, cost=cost))
+            retry = retry_with(
+                spec,
+                progress.resources(spec),
+                status,
+                most_memory,
+                was_placed=was_placed,
+                is_cancelled=self.folder.cancelled(),
+            )
+            self.folder.make(in_attempt(attempt))
+            self.folder.end(AGENT_EVENTS, status, retry if again else None)
 
     # What the client asks.
 

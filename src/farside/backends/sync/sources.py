@@ -5,9 +5,10 @@ from __future__ import annotations
 import io
 import os
 from collections.abc import Callable, Iterator, Sequence
-from functools import cached_property, partial
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, BinaryIO, Protocol
 
+from farside.backends.rpc.node.codec import HandlerSpec
 from farside.backends.sync.node.artifacts import chunks
 from farside.backends.sync.node.stored import Index, StoredJob
 from farside.backends.sync.node.summary import GROWING, Summary
@@ -17,6 +18,7 @@ from farside.state.files import json_line
 from farside.state.job_folder import NOTICES, OUTPUT, in_attempt
 
 if TYPE_CHECKING:
+    from farside.backends.host.job_folders import JobFolders
     from farside.backends.rpc.client import RpcClient
     from farside.state.object_store import Store
 
@@ -60,7 +62,7 @@ def _as_file(pieces: Iterator[bytes]) -> BinaryIO:
 
 
 class RpcSource:
-    """A job's own folder, on a server, a cluster or a running pod. `kind` names its backend.
+    """A job's own folder, on a server, a cluster or a running pod. `kind` reads it there.
 
     If it is `patient`, a transfer waits for a machine that has stopped answering.
     """
@@ -68,7 +70,7 @@ class RpcSource:
     is_metered = False
 
     def __init__(
-        self, session: Callable[[], RpcClient], kind: str, job: str, *, patient: bool
+        self, session: Callable[[], RpcClient], kind: type[JobFolders], job: str, *, patient: bool
     ) -> None:
         self._session = session
         self._patient = patient
@@ -79,8 +81,8 @@ class RpcSource:
         """Any file of the folder. A read that comes back short has found its end."""
         is_followed = os.path.basename(name) in (OUTPUT, NOTICES)  # Its reader will come again.
         session = self._session()
-        arguments = self._kind, self._job, name, offset, size
-        data = session.call("read", *arguments, patient=not is_followed and self._patient)
+        server = session.server(patient=self._patient and not is_followed)
+        data = server.read(HandlerSpec.of(self._kind), self._job, name, offset, size)
         if data is None:
             raise FileNotFoundError(f"{session.shell.name} has no {name}")
         return bytes(data)
@@ -99,13 +101,13 @@ class RpcSource:
         return _as_file(pieces(self.read(name, offset, _FIRST_READ), offset))
 
     def manifest(self, attempt: int) -> Manifest:
-        manifest = self._session().call("call", self._kind, {}, "files", self._job)
+        manifest = self._session().handler(self._kind).files(self._job)
         return {checked_name(name): entry for name, entry in manifest.items()}
 
     def fetch(self, attempt: int, requests: Sequence[FileRequest]) -> Iterator[FilePart]:
         def read(batch: Sequence[FileRequest]) -> list[FilePart]:
-            call = partial(self._session().call, "call", self._kind, {}, patient=self._patient)
-            return list(call("read_parts", self._job, batch))
+            folders = self._session().handler(self._kind, patient=self._patient)
+            return folders.read_parts(self._job, batch)
 
         return stream_parts_ahead(read, requests)
 

@@ -15,7 +15,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import IO, Any
 
 import farside
+from farside.model import debug_log
 from farside.model.errors import TargetError
+from farside.model.presence import Absent, Active, Presence, Waiting
+from farside.model.stored import from_values
 from farside.node.agent import forkserver_key
 from farside.node.runner.launch import ROOT, python_command
 from farside.state.files import discard, json_line, lock_folder, private, read_bytes
@@ -36,6 +39,8 @@ _INHERITED = (
     "XDG_RUNTIME_DIR",
     "DBUS_SESSION_BUS_ADDRESS",
 )
+
+_relayed_until: dict[Home, float] = {}  # The time of the last line of each agent's debug log.
 
 
 def connect(path: str) -> socket.socket | None:
@@ -124,6 +129,7 @@ def start_agent(home: Home, first: forkserver_key.ForkserverKey | None = None) -
 
 
 def _spawn_agent(home: Home, locks: list[int], first: forkserver_key.ForkserverKey | None) -> None:
+    debug_log.debug(f"starting an agent, whose log is {home.log}")
     ours, hint = socket.socketpair()
     with (
         listen(home.agent_socket) as listener,
@@ -184,6 +190,40 @@ def open_request(home: Home, request: dict[str, Any]) -> tuple[socket.socket, An
 
 
 def ask(home: Home, do: str, **arguments: object) -> Any:
+    """The agent's reply to a request."""
+    debug_log.debug(f"asking the agent: {do}")
     connection, reply = open_request(home, {"do": do, **arguments})
     connection.close()
+    if debug_log.is_on():
+        _relay_debug_log(home)
     return reply
+
+
+def _relay_debug_log(home: Home) -> None:
+    """Add to this process's debug log what the agent has logged since the last time."""
+    since = _relayed_until.get(home, farside._IMPORTED_AT)
+    connection, lines = open_request(home, {"do": "debug", "since": since})
+    connection.close()
+    if not isinstance(lines, list):  # An agent of format 1 keeps none.
+        return
+    for moment, text in lines:
+        _relayed_until[home] = moment
+        debug_log.debug(f"agent: {text}")
+
+
+def observe(home: Home, jobs: Sequence[str], *, waiting: bool) -> list[Presence]:
+    asker = enclosing_job(home)
+    answers = ask(home, "observe", jobs=jobs, asker=asker, waiting=waiting, codes=True)
+    return [_presence_from_json(answer) for answer in answers]
+
+
+def presence_to_json(presence: Presence, *, with_code: bool) -> object:
+    if not isinstance(presence, Waiting):
+        return isinstance(presence, Active)
+    return list(presence) if with_code else presence.why
+
+
+def _presence_from_json(answer: Any) -> Presence:
+    if isinstance(answer, bool):
+        return Active() if answer else Absent()
+    return Waiting(answer) if isinstance(answer, str) else from_values(Waiting, answer)

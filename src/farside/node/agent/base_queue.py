@@ -7,16 +7,20 @@ on disk, so any agent can go on.
 from __future__ import annotations
 
 import contextlib
+import math
 import os
 import selectors
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
+from typing import Any
 
-from farside.model import endings, limits
-from farside.model.retry import retry_with
+from farside.model import endings, limits, policy
+from farside.model.debug_log import debug
+from farside.model.presence import Absent, Active, Presence, Waiting
 from farside.model.spec import Options
-from farside.model.status import State, Status
+from farside.model.status import Status
+from farside.node.agent.allocation import Pool
 from farside.node.agent.forkserver_pool import ForkserverPool
 from farside.node.agent.outbox import Outbox
 from farside.node.agent.queue_entry import QueueEntry
@@ -64,8 +68,8 @@ class BaseQueue(ABC):
         """Work out from its folder what comes next for a job."""
 
     @abstractmethod
-    def _presence(self, job: QueuedJob) -> str | bool:
-        """For a job that is ready: why it waits, or True if it has resources."""
+    def _presence(self, job: QueuedJob) -> Waiting | Active:
+        """How a job stands that lacks nothing but resources."""
 
     @abstractmethod
     def _place(self) -> None:
@@ -96,28 +100,38 @@ class BaseQueue(ABC):
                     queue_entry = QueueEntry.read(self._home.queue_entry(id))
                     new.append(job := QueuedJob.of(self._home.job(id), queue_entry))
                     self._jobs[id] = job
-                    if patience := job.record.spec.queue_timeout:
+                    debug(f"job {id}: it joins the queue")
+                    if patience := policy.queue_timeout(job.record.spec, attempt=1):
                         waited = max(0, time.time() - job.arrived / 1e9)
                         self._deadlines[id] = time.monotonic() + patience - waited
         for job in sorted(new, key=lambda job: job.arrived):
             with self._isolated(job.record.id):
                 self._advance(job)
 
-    def observe(self, id: str, asker: str | None = None, waiting: bool = False) -> str | bool:
-        """Why the job waits; else whether it has resources. `asker` is the job that asks."""
+    def observe(self, id: str, asker: str | None = None, waiting: bool = False) -> Presence:
+        """How a job stands. `asker` is the job that asks, and may be `waiting` for it."""
         if not (job := self._jobs.get(id)):
-            return False
+            return Absent()
         if id in self._cramped:
-            return f"Waiting for room on the disk of {self._home.path}; `farside gc` may make some."
+            disk = f"the disk of {self._home.path}"
+            return Waiting(f"Waiting for room on {disk}; `farside gc` may make some.")
         if job.after:
-            return f"Waiting for {', '.join(sorted(job.after))} to succeed."
-        return self._stagers.progress(job) or self._presence(job)
+            return policy.waiting_for_dependencies(job.after)
+        if staging := self._stagers.progress(job):
+            return Waiting(staging, "submitting")
+        return self._presence(job)
 
     def withdraw(self, id: str) -> bool:
-        waits = isinstance(self.observe(id), str)
-        if waits:
-            self._cancel(self._jobs[id])
-        return waits
+        """Cancel a job if it has had no resources yet, and say whether that was so."""
+        presence = self.observe(id)
+        if not isinstance(presence, Waiting) or presence.code == "paused":
+            return False
+        self._cancel(self._jobs[id])
+        return True
+
+    def load(self, pool: Pool, environment: dict[str, str]) -> dict[str, Any]:
+        """How much of a pool is taken, by whom, and how many jobs wait, if the queue knows."""
+        return {}
 
     def _cancel(self, job: QueuedJob, ending: Status | None = None) -> None:
         with self._isolated(job.record.id):
@@ -140,11 +154,17 @@ class BaseQueue(ABC):
         self.outbox.post()
         for id in [id for id, deadline in self._deadlines.items() if deadline < time.monotonic()]:
             del self._deadlines[id]
-            job = self._jobs[id]
-            if job.progress.attempt == 1 and isinstance(why := self.observe(id), str):
-                self._cancel(job, endings.gave_up(job.record.spec.queue_timeout or 0, why))
+            self._give_up_if_waiting(self._jobs[id])
         if self._ended:
             self.schedule()
+
+    def _give_up_if_waiting(self, job: QueuedJob) -> None:
+        """End a job whose `queue_timeout` has passed, unless it has had resources."""
+        presence = self.observe(job.record.id)
+        if not isinstance(presence, Waiting):
+            return
+        if ending := policy.overdue(job.record.spec, job.progress.attempt, presence, math.inf):
+            self._cancel(job, ending)
 
     @contextlib.contextmanager
     def _isolated(self, id: str) -> Iterator[None]:
@@ -179,7 +199,7 @@ class BaseQueue(ABC):
 
     def _check_after(self, job: QueuedJob) -> Status | None:
         """Note which jobs this one still waits for, and give its ending if one cannot succeed."""
-        after = job.record.spec.after if job.progress.attempt == 1 else ()
+        after = policy.dependencies(job.record.spec, job.progress.attempt)
         for other in list(job.after or after):
             if other not in self._jobs:
                 self.accept([other])
@@ -189,8 +209,8 @@ class BaseQueue(ABC):
                 continue
             job.after.discard(other)
             ended = self._home.job(other).progress().ended
-            if not ended or ended.state != State.SUCCEEDED:
-                return endings.after_failure(other, ended)
+            if failure := policy.dependency_failure(other, ended):
+                return failure
         return None
 
     def _staged(self, job: QueuedJob, problem: str | None) -> None:
@@ -206,6 +226,7 @@ class BaseQueue(ABC):
         self._advance(job)
 
     def _forget(self, id: str) -> None:
+        debug(f"job {id}: it has ended, and leaves the queue")
         if id not in self._jobs or self._jobs[id].record.spec.notify:
             self.outbox.post(id)
         with contextlib.suppress(OSError):
@@ -222,9 +243,10 @@ def end_attempt(job: QueuedJob, ending: Status) -> None:
     """End an attempt that no runner will speak for."""
     status = endings.of_attempt(ending, job.progress.attempt, job.progress.usage)
     spec, most = job.record.spec, job.pool.memory // job.nodes_here
-    retry = retry_with(spec, job.progress.resources(spec), status, most)
-    if job.folder.cancelled():
-        retry = None
+    had = job.progress.resources(spec)
+    retry = policy.retry_with(spec, had, status, most, is_cancelled=job.folder.cancelled())
+    sequel = "the last" if retry is None else "to be retried"
+    debug(f"job {job.record.id}: attempt {status.attempt} is {status.headline}, and {sequel}")
     if retry is None and os.path.isdir(job.folder / WORK):
         _close_directory(job)
     _record(job.folder, job.progress, ending, retry)

@@ -11,6 +11,8 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from farside.model import endings
+from farside.model.debug_log import debug
+from farside.model.presence import Active, Presence, Waiting
 from farside.model.stored import from_values
 from farside.node.agent.allocation import Others, Pool, Share
 from farside.node.agent.base_queue import BaseQueue
@@ -49,7 +51,7 @@ class HostQueue(BaseQueue):
     def needed(self) -> bool:
         return bool(self._jobs or self._kept_until)
 
-    def observe(self, id: str, asker: str | None = None, waiting: bool = False) -> str | bool:
+    def observe(self, id: str, asker: str | None = None, waiting: bool = False) -> Presence:
         if (job := self._jobs.get(id)) and asker:
             if asker == job.parent:  # One look is no wait, but to keep looking is.
                 job.first_polled = min(job.first_polled, time.monotonic())
@@ -58,13 +60,15 @@ class HostQueue(BaseQueue):
                 self._lend(asker, job)
         return super().observe(id)
 
-    def _presence(self, job: QueuedJob) -> str | bool:
+    def _presence(self, job: QueuedJob) -> Waiting | Active:
         if job.node is not None and not job.folder.claimed(job.progress.attempt):
             if job.record.id in self._resting:
-                return why_unanswered(job.record.id)
+                return Waiting(why_unanswered(job.record.id))
             if job.runner:
-                return endings.FOR_OTHER_NODES
-        return job.runner is not None or self._admission.explain(job.record.id, self._lenders)
+                return Waiting("Waiting for its other nodes.", "other-nodes")
+        if job.runner:
+            return Active()
+        return Waiting(self._admission.explain(job.record.id, self._lenders))
 
     def load(self, pool: Pool, environment: dict[str, str]) -> dict[str, Any]:
         """How much of a pool is taken, by whom, and how many jobs wait."""
@@ -138,6 +142,8 @@ class HostQueue(BaseQueue):
             while ours and (choice := self._admission.choose(self._lenders)):
                 with self._isolated(choice[0]):
                     job, share = self._jobs[choice[0]], choice[1]
+                    gpus = [gpu.id for gpu in share.gpus]
+                    debug(f"job {choice[0]}: it gets the cores {list(share.cores)}, GPUs {gpus}")
                     claim = self._hold(job, share)
                     self._give_up(self._admission.displaced_by(choice[0]))
                     self._follow(

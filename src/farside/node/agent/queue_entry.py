@@ -27,12 +27,7 @@ class QueueEntry(NamedTuple):
         given = self.submit_context.environment
         if not self.request:
             return dict(given)
-        own = dict(os.environ)
-        if "SLURM_JOB_NAME" in own:
-            # Under any other name, Lightning takes Slurm's one task for all the ranks that there
-            # are to be, and names its folders after Slurm's job.
-            own["SLURM_JOB_NAME"] = "interactive"
-        return {**own, **{name: given[name] for name in self.request["secrets"]}}
+        return {**os.environ, **{name: given[name] for name in self.request["secrets"]}}
 
     def public_environment(self) -> dict[str, str]:
         """For a scheduler, which keeps what it is given."""

@@ -16,6 +16,7 @@ import heapq
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
+from farside.model import policy
 from farside.model.resources import Resources
 from farside.node.agent.allocation import (
     Need,
@@ -157,7 +158,7 @@ class Admission:
         order, need = self._waiting[job]
         held = self._held_against(need, lenders)
         if self._group_is_full(need):
-            cause = f"its turn in a group that runs {need.parallel} at a time"
+            cause = policy.turn_in_group(need.parallel)
         else:
             cause = " and ".join(shortages(need, held))
         ahead = sorted({head.owner for head in self._others.waiting if head.order[1] < order[1]})
@@ -181,8 +182,10 @@ class Admission:
         }
 
     def _group_is_full(self, need: Need) -> bool:
-        peers = (holding for holding in self._running.values() if holding.need.group == need.group)
-        return need.parallel is not None and sum(1 for _ in peers) >= need.parallel
+        if need.parallel is None:
+            return False
+        running = sum(each.need.group == need.group for each in self._running.values())
+        return not policy.free_turns(need.parallel, running)
 
     def _held_against(self, need: Need, lenders: Collection[str]) -> list[Reservation]:
         running, theirs = list(self._running.values()), self._others.holding

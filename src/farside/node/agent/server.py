@@ -8,9 +8,11 @@ import os
 import selectors
 import socket
 import time
+from collections import deque
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
+from farside.model import debug_log
 from farside.model.errors import TargetError
 from farside.model.record import FORMAT
 from farside.model.stored import resolve
@@ -29,7 +31,15 @@ from farside.state.home import Home
 
 _TICK = 0.5
 _LINGER = 1.0
+_DEBUG_LINES = 500
 _MOST_UNSENT = 2**22  # A watcher that falls this far behind is dropped, and starts again.
+
+
+class _DebugLine(NamedTuple):
+    """An agent keeps its latest, for any client whose debug log is on."""
+
+    time: float
+    text: str
 
 
 class _Client:
@@ -49,6 +59,8 @@ class Agent:
     def __init__(self, home: Home, listener: socket.socket, first: Spawned | None) -> None:
         self._home = home
         self._listener = listener
+        self._debug_lines: deque[_DebugLine] = deque(maxlen=_DEBUG_LINES)
+        debug_log.listen(lambda text: self._debug_lines.append(_DebugLine(time.time(), text)))
         self._selector = selectors.DefaultSelector()
         self._forkservers = ForkserverPool(home, first)
         self._queue = _queue_kind(home)(home, self._forkservers, self._selector, self._announce)
@@ -134,10 +146,14 @@ class Agent:
             return {"full": True}
         self._queue.accept(jobs)
         if do == "observe":
-            return [self._queue.observe(job, request["asker"], request["waiting"]) for job in jobs]
+            seen = [self._queue.observe(job, request["asker"], request["waiting"]) for job in jobs]
+            with_codes = request.get("codes", False)  # A client of format 1 may share this agent.
+            return [agent_client.presence_to_json(each, with_code=with_codes) for each in seen]
+        if do == "debug":
+            return [line for line in self._debug_lines if line.time > request["since"]]
         if do == "withdraw":
             return [self._queue.withdraw(job) for job in jobs]
-        if do == "load" and isinstance(self._queue, HostQueue):
+        if do == "load":
             return self._queue.load(Pool.from_json(request["pool"]), request["environment"])
         if do == "about":
             return {"pid": os.getpid(), "memory_limits": memory_enforcement()}

@@ -15,7 +15,7 @@ from functools import partial
 
 from farside.model import endings
 from farside.model.errors import Error
-from farside.model.retry import retry_with
+from farside.model.policy import retry_with
 from farside.model.spec import Options
 from farside.model.status import EXIT_CANCELLED, Reason, State, Status
 from farside.model.units import format_size

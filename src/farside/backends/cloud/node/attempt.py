@@ -5,13 +5,12 @@ from __future__ import annotations
 import contextlib
 import json
 import os
-import signal
 import threading
 import time
 from collections.abc import Callable
 from dataclasses import replace
 
-from farside.backends.api import Absent, SetupResources
+from farside.backends.api import SetupResources
 from farside.backends.cloud.node.bucket_queue import MOST_MEMORY, BucketQueue, WorkItem
 from farside.backends.host.shared_server import ServerBackend
 from farside.backends.sync.node.artifacts import unload
@@ -20,12 +19,13 @@ from farside.backends.sync.node.restore import restore_files, restore_inputs, re
 from farside.backends.sync.node.stored import StoredJob
 from farside.model import endings
 from farside.model.errors import Error, TargetError
+from farside.model.policy import already_scheduled, retry_with
+from farside.model.presence import Absent
 from farside.model.record import Record
-from farside.model.retry import retry_with
 from farside.model.status import Reason, Status
+from farside.node.agent.attempt_loop import terminate_runner
 from farside.node.agent.outbox import PendingNotification, announce, send_now
 from farside.node.runner.launch import SubmitContext
-from farside.node.runner.processes import send
 from farside.state.disk_full import log_exception
 from farside.state.files import append, remove_tree
 from farside.state.home import Home
@@ -93,9 +93,8 @@ class AttemptThread(threading.Thread):
         with contextlib.closing(self._server.watch()) as watch:
             while not isinstance(self._server.observe([job])[0], Absent):
                 self._out_of_money = time.monotonic() > self._until
-                if self.stopping and not told and (started := self._folder.progress().started):
+                if self.stopping and not told and terminate_runner(self._folder):
                     told = True
-                    send([started["runner"]], signal.SIGTERM)
                 elif self._out_of_money or (self.stopping and not told):
                     self._server.stop([job])
                 if time.monotonic() > due:
@@ -131,8 +130,8 @@ class AttemptThread(threading.Thread):
     def run(self) -> None:
         work_item, record = self.work_item, Record.from_json(self.work_item.record)
         # The queue in the bucket sees to these.
-        options = {**record.options, "retries": 0, "after": (), "queue_timeout": None}
-        record = replace(record, options=options, group=None, parallel=None)
+        record = already_scheduled(record)
+        record = replace(record, options={**record.options, "retries": 0})
         store = self._queue.store
         remove_tree(self._folder.path)
         resume_at(self._home, record, work_item.attempt, work_item.overrides)

@@ -5,11 +5,9 @@ from __future__ import annotations
 import contextlib
 import os
 import re
-import select
 import signal
 import threading
 import time
-from collections.abc import Callable
 
 from farside.backends.kubernetes.node import contract
 from farside.backends.kubernetes.node.contract import Order
@@ -20,12 +18,14 @@ from farside.backends.sync.node.mirror import Mirror
 from farside.backends.sync.node.restore import resume_at
 from farside.backends.sync.node.summary import summarize
 from farside.model import endings
+from farside.model.backoff import pause_after
 from farside.model.errors import Error
 from farside.model.progress import Reporter
 from farside.model.record import Record
 from farside.model.spec import Options
 from farside.model.status import Reason, State, Status
 from farside.node.agent.allocation import Pool
+from farside.node.agent.attempt_loop import run_attempt, terminate_runner
 from farside.node.agent.base_queue import end_attempt
 from farside.node.agent.forkserver_pool import ForkserverPool
 from farside.node.agent.launcher import Launcher
@@ -36,7 +36,6 @@ from farside.node.distributed.rendezvous import PATIENCE, all_present
 from farside.node.gpus import Gpu
 from farside.node.machine import usable_cores, usable_memory
 from farside.node.runner.launch import Rendezvous, SubmitContext
-from farside.node.runner.processes import send
 from farside.node.workdir.ending import prune
 from farside.state.disk_full import log_exception
 from farside.state.files import append, discard, read_bytes, stamp, write_json
@@ -113,23 +112,30 @@ class PodAttempt:
         self._annotations: object = None
         self._summary = summarize(folder, attempt, over=False)
         self._over = threading.Event()
+        self._began = self._last_output = time.monotonic()
 
     def _note(self, sentence: str) -> None:
         append(self.folder / in_attempt(self._attempt, OUTPUT), note(sentence))
 
-    def _attend(self, wait: Callable[[float], object], stop: Callable[[], object]) -> None:
-        """Relay the job until `wait` says that it has finished. `stop` is called if it must."""
-        began = active = time.monotonic()
-        while not wait(min(0.1, 0.004 + min(active - began + 1, time.monotonic() - active) / 50)):
-            if (mark := stamp(contract.ANNOTATIONS)) != self._annotations:
-                self._annotations, asked = mark, f"{contract.CANCEL}{self._job.record.id}="
-                if asked.encode() in read_bytes(contract.ANNOTATIONS):
-                    self.folder.cancel()
-            if (self._pod_state.stopping or self.folder.cancelled()) and stop():
-                return
-            if self._log_writer.relay():
-                active = time.monotonic()
-            self._log_writer.tell(summarize(self.folder, self._attempt, over=False))
+    def _relay(self) -> None:
+        """Take any request to cancel, and pass the job's news on to the pod's log."""
+        if (mark := stamp(contract.ANNOTATIONS)) != self._annotations:
+            self._annotations = mark
+            request = f"{contract.CANCEL}{self._job.record.id}="
+            if request.encode() in read_bytes(contract.ANNOTATIONS):
+                self.folder.cancel()
+        if self._log_writer.relay():
+            self._last_output = time.monotonic()
+        self._log_writer.tell(summarize(self.folder, self._attempt, over=False))
+
+    def _pause(self) -> float:
+        """Until the next relay. It is short for a job that is young, or has just printed."""
+        age_at_last_output = self._last_output - self._began + 1
+        silence = time.monotonic() - self._last_output
+        return pause_after(min(age_at_last_output, silence), shortest=0.004, longest=0.1)
+
+    def _must_stop(self) -> bool:
+        return self._pod_state.stopping or self.folder.cancelled()
 
     def _prepare(self) -> Status | None:
         """The attempt's ending, if it is not to run."""
@@ -153,9 +159,15 @@ class PodAttempt:
                 cause = f"{type(problem).__name__}: {problem}"
                 outcome.append(endings.not_set_up(f"Its set-up failed: {cause}."))
 
-        (thread := threading.Thread(target=unpack, daemon=True)).start()
-        self._attend(lambda seconds: thread.join(seconds) or outcome, lambda: True)  # type: ignore[func-returns-value]
-        return outcome[0] if outcome else self._stopped()
+        thread = threading.Thread(target=unpack, daemon=True)
+        thread.start()
+        while True:
+            thread.join(self._pause())
+            if outcome:
+                return outcome[0]
+            self._relay()
+            if self._must_stop():
+                return outcome[0] if outcome else self._stopped()
 
     def _most_kept(self) -> int:
         """A volume must have room for one save beside the last."""
@@ -172,33 +184,33 @@ class PodAttempt:
         job, launcher = self._job, self._pod_state.launcher
         kind = ["isolation.pod"]
         share = {"cores": job.pool.cores, "gpus": _gpus(*self._order.gpus), "enclosure": kind}
-        told = waylaid = False
+        was_terminated = False
+        was_forestalled = False  # Whether the attempt was claimed here, so that no runner could.
 
-        def stop() -> None:
-            nonlocal told, waylaid
-            waylaid = waylaid or self.folder.claim(self._attempt)  # It may wait for other nodes.
-            if not told and (started := self.folder.progress().started):
-                told = True
-                send([started["runner"]], signal.SIGTERM)
+        def tick() -> None:
+            nonlocal was_terminated, was_forestalled
+            self._relay()
+            if self._must_stop():
+                # Its runner may be waiting for other nodes.
+                was_forestalled = was_forestalled or self.folder.claim(self._attempt)
+                was_terminated = was_terminated or terminate_runner(self.folder)
 
-        while not self.folder.claimed(self._attempt):
-            if self._pod_state.stopping or self.folder.cancelled():
-                return self._stopped()
-            if hopeless := launcher.hopeless(job):
-                return hopeless
-            with launcher.start(job, share) as runner:
-                self._attend(lambda seconds: select.select([runner], [], [], seconds)[0], stop)
-            launcher.finish(job)
-        progress = self.folder.progress()
-        if waylaid:
+        self._began = self._last_output = time.monotonic()
+        ending = run_attempt(
+            launcher, job, share, is_called_off=self._must_stop, tick=tick, pause=self._pause
+        )
+        if ending:
+            return ending
+        if was_forestalled or not self.folder.claimed(self._attempt):
             return self._stopped()
+        progress = self.folder.progress()
         if progress.ended or progress.attempt > self._attempt:
             return None
         return endings.lost("Its runner was killed, perhaps because the pod ran out of memory.")
 
     def _keep_copying(self) -> None:
         began = time.monotonic()
-        while not self._over.wait(min(60, 2 + (time.monotonic() - began) / 50)):
+        while not self._over.wait(pause_after(time.monotonic() - began, shortest=2, longest=60)):
             with contextlib.suppress(Error, OSError):  # The last copy is the one that counts.
                 if self._mirror:
                     self._mirror.copy(over=False)

@@ -32,7 +32,6 @@ STOPPED = 143
 
 CANCEL = "farside/cancel-"  # With a job's id, an annotation of its pod.
 CARRIED = MIB  # Of result and files, how much goes through the pod's log.
-RPC_HANDLER = "farside.backends.kubernetes.node.rpc_handler:PodRpcHandler"
 
 
 def job_name(job: str, attempt: int = 1) -> str:

@@ -37,11 +37,18 @@ def check_writable(store: str) -> None:
         )
 
 
+def _note_client() -> None:
+    """Tell the pod's first process, which may be waiting for a client, that one is there."""
+    with contextlib.suppress(OSError), open(FETCHING, "ab"):
+        os.utime(FETCHING)
+
+
 class PodRpcHandler(JobFolders):
+    """The calls to a pod that runs jobs."""
+
     def __init__(self, home: Home, url: str, settings: Mapping[str, object]) -> None:
         self._home = home
-        with contextlib.suppress(OSError), open(FETCHING, "ab"):
-            os.utime(FETCHING)
+        _note_client()
 
     def exec_command(self, job: str, command: Sequence[str], *, terminal: bool) -> ExecCommand:
         grant = self._home.job(job).progress().granted
@@ -52,7 +59,7 @@ class PodRpcHandler(JobFolders):
             *isolation.exec_command(command, terminal=terminal), isolation.launch.workdir
         )
 
-    def free(self) -> bool:
+    def is_idle(self) -> bool:
         return os.path.exists(IDLE)
 
     def take(self, job: str, order: Mapping[str, Any]) -> bool:
@@ -66,10 +73,19 @@ class PodRpcHandler(JobFolders):
                 return False
         return True
 
-    def say(self, job: str, facts: Mapping[str, str]) -> None:
-        write_json(word_on(self._home, job), facts)
+    def confirm_transfer(self, job: str, manifests: Mapping[str, str]) -> None:
+        """Say that a job's files have been brought, with its inputs' manifests, or fetched."""
+        write_json(word_on(self._home, job), manifests)
 
-    def ask_claim(self, path: str, method: str, *arguments: Any) -> Any:
-        if method in ("put", "put_part"):
-            check_writable(f"{CLAIM}/{path}")
-        return getattr(Folder(f"{CLAIM}/{path}"), method)(*arguments)
+
+class ClaimRpcHandler(Folder):
+    """The calls to a pod that has a claim: a store in the `folder` that its settings name."""
+
+    def __init__(self, home: Home, url: str, settings: Mapping[str, object]) -> None:
+        self._store = f"{CLAIM}/{settings['folder']}"
+        super().__init__(self._store)
+        _note_client()
+
+    def put_part(self, name: str, writer: str, data: bytes, offset: int, last: bool) -> None:
+        check_writable(self._store)
+        super().put_part(name, writer, data, offset, last)

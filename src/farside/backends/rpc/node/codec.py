@@ -8,12 +8,48 @@ import io
 import pickle
 import struct
 import zlib
-from typing import IO, Any
+from collections.abc import Mapping, Sequence
+from typing import IO, Any, NamedTuple
 
-from farside.backends.api import Absent, Active
+from farside.model.errors import Error
+from farside.model.presence import Absent, Active
 
-_HEADER = struct.Struct(">I?")
-_WORTH_PACKING = 4096
+_HEADER = struct.Struct(">I?")  # A message's size, and whether it is compressed.
+_SAMPLE = 4096
+
+
+class HandlerSpec(NamedTuple):
+    """An object for the server to make, as `cls(home, url, settings)`."""
+
+    cls: str  # As MODULE:NAME.
+    settings: Mapping[str, object] = {}
+
+    @staticmethod
+    def of(cls: type, settings: Mapping[str, object] = {}) -> HandlerSpec:
+        return HandlerSpec(f"{cls.__module__}:{cls.__qualname__}", settings)
+
+
+class Call(NamedTuple):
+    handler: HandlerSpec | None  # None for the server itself.
+    method: str
+    args: Sequence[object]
+    kwargs: Mapping[str, object]
+
+
+class Request(NamedTuple):
+    number: int
+    call: Call
+    wants_debug_log: bool
+
+
+class Reply(NamedTuple):
+    number: int  # That of its request.
+    value: object = None
+    error: Error | None = None
+
+
+class DebugLine(NamedTuple):
+    text: str
 
 
 class _Unpickler(pickle.Unpickler):
@@ -32,21 +68,35 @@ class _Unpickler(pickle.Unpickler):
         raise pickle.UnpicklingError(f"{module}.{name} is not a value")
 
 
-def send(stream: IO[bytes], message: object) -> None:
+def _is_worth_compressing(data: bytes) -> bool:
+    """Weights and archives are not."""
+    if len(data) <= 2 * _SAMPLE:
+        return False
+    middle = len(data) // 2
+    return len(zlib.compress(data[middle : middle + _SAMPLE], 1)) < 0.7 * _SAMPLE
+
+
+def send(stream: IO[bytes], message: Request | Reply | DebugLine) -> None:
     data = pickle.dumps(message, protocol=4)
-    # Weights and archives are not worth the time.
-    sample = data[len(data) // 2 :][:_WORTH_PACKING]
-    packed = len(data) > 2 * _WORTH_PACKING and len(zlib.compress(sample, 1)) < 0.7 * len(sample)
-    data = zlib.compress(data, 1) if packed else data
-    stream.write(_HEADER.pack(len(data), packed))
+    is_compressed = _is_worth_compressing(data)
+    if is_compressed:
+        data = zlib.compress(data, 1)
+    stream.write(_HEADER.pack(len(data), is_compressed))
     stream.write(data)
     stream.flush()
 
 
+def _read_exactly(stream: IO[bytes], size: int) -> bytes:
+    data = stream.read(size)
+    if len(data) != size:
+        raise EOFError
+    return data
+
+
 def receive(stream: IO[bytes]) -> Any:
-    """Raises `EOFError` when the other side has gone."""
-    if len(header := stream.read(_HEADER.size)) == _HEADER.size:
-        size, packed = _HEADER.unpack(header)
-        if len(data := stream.read(size)) == size:
-            return _Unpickler(io.BytesIO(zlib.decompress(data) if packed else data)).load()
-    raise EOFError
+    """The next message. Raises `EOFError` when the other side has gone."""
+    size, is_compressed = _HEADER.unpack(_read_exactly(stream, _HEADER.size))
+    data = _read_exactly(stream, size)
+    if is_compressed:
+        data = zlib.decompress(data)
+    return _Unpickler(io.BytesIO(data)).load()

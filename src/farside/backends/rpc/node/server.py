@@ -6,7 +6,6 @@ It ends with its connection, and holds nothing that a job needs. Every request i
 from __future__ import annotations
 
 import contextlib
-import json
 import os
 import pkgutil
 import platform
@@ -20,11 +19,13 @@ from collections.abc import Collection, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from farside.backends.api import Absent, Backend, Presence, Watch
+from farside.backends.api import Backend, Watch
 from farside.backends.rpc.node import codec
+from farside.backends.rpc.node.codec import DebugLine, HandlerSpec, Reply, Request
 from farside.backends.sync.node.summary import Summary, read_events, summarize
+from farside.model import debug_log
 from farside.model.errors import Error, TargetError
-from farside.model.status import EXIT_REFUSED
+from farside.model.presence import Absent, Presence
 from farside.node.machine import find_python
 from farside.node.runner.launch import ROOT
 from farside.node.workdir.manifest import Manifest
@@ -64,33 +65,45 @@ class Look(NamedTuple):
     manifest: Manifest | None = None  # If that is short.
 
 
-def backend_of(home: Home, kind: str, settings: Mapping[str, object]) -> Backend:
-    made = pkgutil.resolve_name(kind)
-    backend: Backend = made(home, "server", settings)
-    return backend
+class About(NamedTuple):
+    """Facts of the server's machine."""
+
+    home: str
+    runtime_bundle: str
+    platform: str  # As uv names it.
+    collection: str  # The home's last.
+
+
+def make_handler(home: Home, spec: HandlerSpec) -> Any:
+    return pkgutil.resolve_name(spec.cls)(home, "server", spec.settings)
 
 
 class RpcServer:
+    """The calls that need no backend, and those that save round trips to one."""
+
     def __init__(self, home: Home) -> None:
         self._home = home
         self._watches: dict[int, Watch] = {}
         self._holds: dict[str, contextlib.ExitStack] = {}
 
-    def about(self) -> dict[str, str]:
+    def _backend(self, spec: HandlerSpec) -> Backend[Any]:
+        backend: Backend[Any] = make_handler(self._home, spec)
+        return backend
+
+    def about(self) -> About:
         libc = "gnu" if platform.libc_ver()[0] == "glibc" else "musl"
         system = f"unknown-linux-{libc}" if sys.platform == "linux" else sys.platform
-        machine = f"{platform.machine()}-{system}"
-        return {
-            "home": self._home.path,
-            "kit": ROOT,
-            "platform": machine,
-            "collection": self._home.last_collection(),
-        }
+        return About(
+            home=self._home.path,
+            runtime_bundle=ROOT,
+            platform=f"{platform.machine()}-{system}",
+            collection=self._home.last_collection(),
+        )
 
     def has_python(self, version: str) -> bool:
         return find_python(version) is not None
 
-    def uv(self, version: str) -> str | None:
+    def find_uv(self, version: str) -> str | None:
         """The machine's own uv, if that is of this version or later."""
         with contextlib.suppress(OSError):
             path = shutil.which("uv") or os.path.expanduser("~/.local/bin/uv")
@@ -137,11 +150,8 @@ class RpcServer:
     def let_go(self, hold: str) -> None:
         self._holds.pop(hold, contextlib.ExitStack()).close()
 
-    def call(self, kind: str, settings: Any, method: str, *arguments: Any) -> Any:
-        return getattr(backend_of(self._home, kind, settings), method)(*arguments)
-
-    def look(self, kind: str, jobs: Sequence[str], waiting: bool) -> list[Look]:
-        backend = backend_of(self._home, kind, {})
+    def look(self, kind: HandlerSpec, jobs: Sequence[str], waiting: bool) -> list[Look]:
+        backend = self._backend(kind)
         looks = []
         room = _ROOM_IN_A_LOOK
         for job, presence in zip(jobs, backend.observe(jobs, waiting=waiting)):
@@ -170,32 +180,34 @@ class RpcServer:
         return looks
 
     @staticmethod
-    def _read_or_empty(backend: Backend, job: str, name: str) -> bytes:
+    def _read_or_empty(backend: Backend[Any], job: str, name: str) -> bytes:
         try:
             with backend.open(job, name) as file:
                 return file.read()
         except FileNotFoundError:
             return b""
 
-    def read(self, kind: str, job: str, name: str, offset: int = 0, size: int = -1) -> bytes | None:
+    def read(
+        self, kind: HandlerSpec, job: str, name: str, offset: int = 0, size: int = -1
+    ) -> bytes | None:
         try:
-            with backend_of(self._home, kind, {}).open(job, name, offset) as file:
+            with self._backend(kind).open(job, name, offset) as file:
                 return file.read(size)
         except FileNotFoundError:
             return None
 
-    def changes(self, kind: str, watch: int, timeout: float) -> Collection[str] | None:
+    def changes(self, kind: HandlerSpec, watch: int, timeout: float) -> Collection[str] | None:
         if watch not in self._watches:
-            self._watches[watch] = backend_of(self._home, kind, {}).watch()
+            self._watches[watch] = self._backend(kind).watch()
         return self._watches[watch].changes(timeout)
 
     def unwatch(self, watch: int) -> None:
         if watch in self._watches:
             self._watches.pop(watch).close()
 
-    def remove(self, kind: str, job: str) -> None:
+    def remove(self, kind: HandlerSpec, job: str) -> None:
         if is_part(job):
-            backend_of(self._home, kind, {}).release(job)
+            self._backend(kind).release(job)
         JobStore(self._home).remove(job)
 
     def size_of(self, job: str) -> int:
@@ -226,53 +238,41 @@ def _draft(path: str) -> str:
     return "{}/.{}.part".format(*os.path.split(path))
 
 
+def _reply_to(server: RpcServer, home: Home, request: Request) -> Reply:
+    call = request.call
+    try:
+        target = make_handler(home, call.handler) if call.handler else server
+        return Reply(request.number, getattr(target, call.method)(*call.args, **call.kwargs))
+    except (OSError, Damaged) as problem:
+        error: Error = TargetError(f"On {platform.node()}: {problem}; check its disk and quota.")
+    except Error as problem:
+        error = problem
+    except Exception:
+        error = TargetError(f"farside failed on {platform.node()}: {traceback.format_exc()}")
+    return Reply(request.number, error=error)
+
+
 def serve(path: str) -> None:
-    rpc, lock = RpcServer(Home(path)), threading.Lock()
-    requests, replies = sys.stdin.buffer, open(os.dup(1), "wb")  # noqa: SIM115
+    """Answer each request on stdin in a thread of its own, until the connection ends."""
+    home = Home(path)
+    server = RpcServer(home)
+    lock = threading.Lock()
+    replies = open(os.dup(1), "wb")  # noqa: SIM115
     os.dup2(2, 1)  # Nothing that a child prints may pass for a reply.
 
-    def answer(number: int, method: str, arguments: Sequence[Any]) -> None:
-        value = None
-        error: Error | None = None
-        try:
-            value = getattr(rpc, method)(*arguments)
-        except (OSError, Damaged) as problem:
-            error = TargetError(f"On {platform.node()}: {problem}; check its disk and quota.")
-        except Error as problem:
-            error = problem
-        except Exception:
-            error = TargetError(f"farside failed on {platform.node()}: {traceback.format_exc()}")
+    def send(message: Reply | DebugLine) -> None:
         with lock, contextlib.suppress(OSError):
-            codec.send(replies, (number, value, error))
+            codec.send(replies, message)
 
-    with gc_lock.running_from(Home(path), gc_lock.RPC_SERVER, ROOT), contextlib.suppress(EOFError):
+    def send_debug_line(text: str) -> None:
+        send(DebugLine(text))
+
+    def answer(request: Request) -> None:
+        send(_reply_to(server, home, request))
+
+    with gc_lock.running_from(home, gc_lock.RPC_SERVER, ROOT), contextlib.suppress(EOFError):
         while True:
-            threading.Thread(target=answer, args=codec.receive(requests)).start()
-
-
-def exec_program(
-    about: Mapping[str, str], kind: str, job: str, command: Sequence[str], terminal: bool
-) -> list[str]:
-    """What follows `python -c` to call `main` there."""
-    order = json.dumps([about["home"], kind, job, command, terminal]).encode().hex()
-    program = "import sys;sys.path.insert(0,bytes.fromhex(sys.argv.pop()).decode());"
-    return [f"{program}from {__name__} import main;main()", order, about["kit"].encode().hex()]
-
-
-def main() -> None:
-    """`farside exec`, on the far side. Its one argument is hex, which no shell changes."""
-    path, kind, job, command, terminal = json.loads(bytes.fromhex(sys.argv[1]))
-    try:
-        exec_command = backend_of(Home(path), kind, {}).exec_command(
-            job, command, terminal=terminal
-        )
-        os.write(1, b"\0" * (not terminal))  # What came before is the login's own chatter.
-        os.chdir(exec_command.cwd)
-        os.execvpe(exec_command.words[0], list(exec_command.words), exec_command.environment)
-    except (Error, OSError) as problem:
-        cause = (
-            isinstance(problem, OSError)
-            and f"Could not start {' '.join(command[:1])!r}: {problem.strerror}."
-        )
-        print(f"farside: {cause or problem}", file=sys.stderr)
-        sys.exit(EXIT_REFUSED)
+            request: Request = codec.receive(sys.stdin.buffer)
+            if request.wants_debug_log:
+                debug_log.listen(send_debug_line)
+            threading.Thread(target=answer, args=[request]).start()

@@ -1,1 +1,1 @@
-"""What runs on the cluster: the login node's queue, and each allocation."""
+"""Slurm's commands, partitions, batch scripts and states."""

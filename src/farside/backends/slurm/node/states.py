@@ -4,26 +4,32 @@ from __future__ import annotations
 
 import re
 
+from farside.backends.batch.node.scheduler import Phase
 from farside.model import endings
 from farside.model.status import Status
 
-# A job is REVOKED once a sibling in a federation runs it.
-HOLDING = ("RUNNING", "CONFIGURING", "COMPLETING", "SIGNALING", "STAGE_OUT", "RESIZING", "REVOKED")
 _HELD = ("REQUEUE_HOLD", "SPECIAL_EXIT", "RESV_DEL_HOLD")
-WAITING = ("PENDING", "REQUEUE_FED", "EXPEDITING", *_HELD)
-PAUSED = ("SUSPENDED", "STOPPED")
-OVER = (
-    "COMPLETED",
-    "FAILED",
-    "CANCELLED",
-    "TIMEOUT",
-    "OUT_OF_MEMORY",
-    "NODE_FAIL",
-    "PREEMPTED",
-    "BOOT_FAIL",
-    "DEADLINE",
-)
+_STATES = {
+    Phase.WAITING: ("PENDING", "REQUEUE_FED", "EXPEDITING", *_HELD),
+    # A job is REVOKED once a sibling in a federation runs it.
+    Phase.ALLOCATED: ("CONFIGURING", "COMPLETING", "SIGNALING", "STAGE_OUT", "RESIZING", "REVOKED"),
+    Phase.RUNNING: ("RUNNING",),
+    Phase.PAUSED: ("SUSPENDED", "STOPPED"),
+    Phase.CANCELLED: ("CANCELLED",),
+    Phase.FAILED: ("FAILED",),
+    Phase.ENDED: (
+        "COMPLETED",
+        "TIMEOUT",
+        "OUT_OF_MEMORY",
+        "NODE_FAIL",
+        "PREEMPTED",
+        "BOOT_FAIL",
+        "DEADLINE",
+    ),
+}
+_PHASES = {state: phase for phase, states in _STATES.items() for state in states}
 
+# What a job waits for, by the pattern of Slurm's reason.
 _REASONS = {
     "None|Resources": "{needs} to come free",
     "Priority": "{needs}, behind jobs with a higher priority",
@@ -40,13 +46,8 @@ _REASONS = {
     "DependencyNeverSatisfied": "what will not come: a job that it depends on has failed",
     "(QOS|Assoc).*|Max.*PerAccount": "your other jobs to end, as the cluster's limits demand",
 }
-_TO_GO_ON = "Waiting for Slurm to let it go on"
-NEARLY_OUT_OF_TIME = "farside is stopping the job ahead of its time limit."
-CANCELLED_EARLY = (
-    "Cancelled in Slurm before it began: with scancel, or by a node that could not launch it."
-)
+# The state that each pattern in a batch log stands for.
 _LAST_WORDS = {
-    NEARLY_OUT_OF_TIME: "NEARLY_OUT_OF_TIME",
     "DUE TO TIME LIMIT": "TIMEOUT",
     "DUE TO PREEMPTION|DUE TO JOB REQUEUE": "PREEMPTED",
     "DUE TO NODE FAILURE": "NODE_FAIL",
@@ -55,33 +56,28 @@ _LAST_WORDS = {
 }
 
 
+def phase_of(state: str) -> Phase:
+    return _PHASES.get(state, Phase.UNKNOWN)
+
+
 def why_waiting(id: str, state: str, reason: str, needs: str) -> str:
     reason = reason if state == "PENDING" else state
     cause = next((words for each, words in _REASONS.items() if re.fullmatch(each, reason)), "Slurm")
     return f"Waiting for {cause.format(needs=needs)} (Slurm job {id}: {reason})."
 
 
-def why_paused(id: str, state: str) -> str:
-    return f"{_TO_GO_ON} (Slurm job {id}: {state})."
-
-
-def is_paused(presence: object) -> bool:
-    return isinstance(presence, str) and presence.startswith(_TO_GO_ON)
-
-
-def state_in(log: str) -> str:
+def state_in_log(log: str) -> str:
     """How Slurm says, in a job's own log, that it ended it. This needs no accounting."""
     return next((state for pattern, state in _LAST_WORDS.items() if re.search(pattern, log)), "")
 
 
 def ending(state: str, memory: int) -> Status | None:
-    """None if Slurm had no hand in it."""
+    """The ending that a state stands for, or None if Slurm had no hand in it."""
     time = "Stopped at Slurm's time limit; set `timeout` higher, or choose a partition with more."
     return {
         "TIMEOUT": endings.out_of_time(time),
         "DEADLINE": endings.out_of_time("Slurm could not run it before its deadline."),
         "PREEMPTED": endings.preempted("Slurm gave its place to another job"),
-        "NEARLY_OUT_OF_TIME": endings.preempted("it reached Slurm's time limit"),
         "NODE_FAIL": endings.lost("Its node failed."),
         "BOOT_FAIL": endings.lost("Its node did not start."),
         "OUT_OF_MEMORY": endings.out_of_memory(memory, memory),

@@ -1,4 +1,4 @@
-"""Stages an image for a cluster's container runtime, on the login node."""
+"""Stages an image for Apptainer, on the login node."""
 
 from __future__ import annotations
 
@@ -90,18 +90,3 @@ class ApptainerImage:
         words = exec_words(self._program, self.identity, command.mounts, ["--no-home", "--pwd=/"])
         variables = {f"APPTAINERENV_{name}": value for name, value in command.variables.items()}
         return run_here([*words, *command.words], {**os.environ, **variables}, hear)
-
-
-class PyxisImage:
-    """Only a job can run it, so its Python is taken on trust, and nothing can be added to it."""
-
-    def __init__(self, home: Home, record: Record, staging: Staging, reporter: Reporter) -> None:
-        assert staging.engine is not None
-        self.title = self.identity = staging.engine.image
-        self._python = Python(staging.python or "python3", record.code.version, "", (), ())
-
-    def python(self) -> Python:
-        return self._python
-
-    def staged(self) -> Staged:
-        return Staged(image=self.identity)

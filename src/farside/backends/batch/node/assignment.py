@@ -1,17 +1,19 @@
 """What the login node and the allocations tell each other, in files that are safe on NFS.
 
-A `assignment` in an attempt's folder says which element of which batch has the job. It is created
-exclusively, before Slurm is asked. An idle allocation is taken by renaming its file.
+An assignment in an attempt's folder says which element of which batch has the job. It is created
+exclusively, before the scheduler is asked.
 """
 
 from __future__ import annotations
 
 import contextlib
 import os
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from farside.backends.batch.node.cluster import scheduler_class
 from farside.model.stored import from_fields
-from farside.state.files import create_whole, json_line, read_bytes, read_json
+from farside.state.files import create_whole, json_line, read_bytes, read_json, write_whole
 from farside.state.home import Home
 from farside.state.job_folder import JobFolder, in_attempt
 
@@ -19,6 +21,8 @@ _FILE = "handover.json"
 
 
 class Assignment(NamedTuple):
+    """The allocation that is to run an attempt, and any retries for which it is requeued."""
+
     attempt: int
     batch: str
     element: int
@@ -34,7 +38,9 @@ class Assignment(NamedTuple):
         return create_whole(self.path(folder), json_line(self._asdict()))
 
     def log(self, home: Home) -> str:
-        return f"{batch_folder(home, self.batch)}/{self.element}.log"
+        """The path of its allocation's batch log."""
+        name = scheduler_class(home.cluster).log_name(self.element)
+        return f"{batch_folder(home, self.batch)}/{name}"
 
 
 def latest_assignment(folder: JobFolder, attempt: int) -> Assignment | None:
@@ -49,19 +55,31 @@ def batch_folder(home: Home, batch: str) -> str:
 
 
 def jobs_of(home: Home, batch: str) -> list[str]:
-    """Their ids, by element."""
+    """The ids of a batch's jobs, by element."""
     ids: list[str] = read_json(f"{batch_folder(home, batch)}/jobs")
     return ids
 
 
-def slurm_id(home: Home, assignment: Assignment) -> str | None:
-    """None until sbatch has answered."""
-    id = read_bytes(f"{batch_folder(home, assignment.batch)}/id").decode()
-    return id.format(element=assignment.element) or None
+def write_native_ids(home: Home, batch: str, ids: Sequence[str]) -> None:
+    """Keep the scheduler's id for each element."""
+    write_whole(f"{batch_folder(home, batch)}/id", ["\n".join(ids).encode()])
+
+
+def native_id(home: Home, assignment: Assignment) -> str | None:
+    """The scheduler's id for an allocation. None until the submit has answered."""
+    ids = read_bytes(f"{batch_folder(home, assignment.batch)}/id").decode().splitlines()
+    if len(ids) == 1:  # For an array, format 1 has one line with this field.
+        return ids[0].replace("{element}", str(assignment.element))
+    return ids[assignment.element] if assignment.element < len(ids) else None
+
+
+def cluster_of(log: str) -> str:
+    """The folder of the cluster that has a batch log."""
+    return log.rsplit("/", 3)[0]
 
 
 def listed(folder: str) -> list[str]:
-    """Listing also makes an NFS client forget that a name was absent."""
+    """The names in a folder. Listing also makes an NFS client forget that a name was absent."""
     try:
         return os.listdir(folder)
     except OSError:
@@ -69,6 +87,7 @@ def listed(folder: str) -> list[str]:
 
 
 def refresh(folder: JobFolder) -> None:
+    """Have an NFS client see the files that other machines have made in a job's folder."""
     for name in listed(folder.path):
         if name.startswith("attempt-"):
             listed(folder / name)

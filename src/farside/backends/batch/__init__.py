@@ -1,0 +1,1 @@
+"""Batch schedulers. `backend.py` is the submitter's side, and `node` is the cluster's."""

@@ -1,0 +1,55 @@
+"""A cluster with a batch scheduler, from one of its own machines or through SSH to a login node."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Mapping
+from dataclasses import replace
+
+from farside.backends import registry
+from farside.backends.api import Offer
+from farside.backends.batch.node.cluster import SchedulerCode
+from farside.backends.batch.node.login_backend import BatchOffer, ClusterSettings, LoginBackend
+from farside.backends.batch.node.scheduler import BatchScheduler
+from farside.backends.rpc.client import Shell
+from farside.backends.rpc.proxy import RemoteBackend
+from farside.backends.rpc.transports import Here, Ssh
+from farside.backends.settings import parse_settings
+from farside.backends.ssh.url import CONNECTION_SETTINGS, FAR_HOME, job_url, split_url
+from farside.model.spec import JobSpec
+from farside.state.home import Home
+
+
+class BatchBackend(RemoteBackend[BatchOffer]):
+    """Its scheduler is the one that is registered for its URL's scheme."""
+
+    SETTINGS = {**LoginBackend.SETTINGS, **CONNECTION_SETTINGS}  # Any other is the scheduler's.
+
+    def __init__(self, home: Home, url: str, settings: Mapping[str, object]) -> None:
+        scheme = registry.scheme_of(url)
+        scheduler: type[BatchScheduler] = registry.registered(registry.SCHEDULERS, scheme)
+        host, path, settings = split_url(url, settings)
+        ours = {name: value for name, value in settings.items() if name in self.SETTINGS}
+        theirs = {name: value for name, value in settings.items() if name not in self.SETTINGS}
+        if path:
+            theirs[scheduler.path_setting] = path
+        parsed = parse_settings(f"A {scheme} target", self.SETTINGS, ours)
+        shell: Shell
+        if host:
+            shell = Ssh(host, parsed.get("ssh_config"), parsed.get("python"))
+            far_home = f"{FAR_HOME}/{scheme}"
+        else:
+            shell = Here(home.path, scheduler.variables)
+            far_home = f"{home.path}/{scheme}"
+        far_settings = {name: ours[name] for name in ours if name in LoginBackend.SETTINGS}
+        far_settings["cluster"] = ClusterSettings(
+            scheme=scheme,
+            code=SchedulerCode.of(scheduler),
+            scheduler_settings=scheduler.parse_settings(theirs),
+            submitters_python=None if host else sys.executable,
+        )
+        super().__init__(home, shell, parsed.get("home", far_home), LoginBackend, far_settings)
+        self._url = job_url(scheme, host, parsed)
+
+    def offers(self, spec: JobSpec) -> list[Offer[BatchOffer]]:
+        return [replace(offer, url=self._url) for offer in super().offers(spec)]

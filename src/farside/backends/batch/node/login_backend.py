@@ -1,0 +1,229 @@
+"""A cluster, as seen from its login node."""
+
+from __future__ import annotations
+
+import math
+import os
+import re
+import shlex
+import shutil
+import sys
+from collections.abc import Mapping, Sequence
+from typing import BinaryIO, NamedTuple, cast
+
+from farside.backends.api import ExecCommand, Machine, Offer, Request, SetupResources
+from farside.backends.batch.node import cluster
+from farside.backends.batch.node.assignment import refresh
+from farside.backends.batch.node.scheduler import BatchRequest, BatchScheduler
+from farside.backends.host.agent_backend import GRACE, AgentBackend, check_not_warm, check_options
+from farside.backends.host.login_env import environment_after, from_here
+from farside.backends.host.mounts import check_links, check_mounts
+from farside.backends.settings import shell_lines
+from farside.model.backoff import backoff
+from farside.model.errors import TargetError, Unsatisfiable
+from farside.model.presence import Waiting
+from farside.model.record import Destination, Record
+from farside.model.resources import Resources
+from farside.model.spec import JobSpec, names_dockerfile
+from farside.node.agent.allocation import Pool
+from farside.node.runner.launch import Rendezvous, SubmitContext, python_command
+from farside.node.workdir.manifest import Manifest
+from farside.state.build_once import key_of
+from farside.state.home import Home
+from farside.state.staging_spec import Engine
+
+_ALLOCATION = "farside.backends.batch.node.allocation"
+_ORPHANED = (
+    "A job that waits for another, or is retried, is submitted by an agent that ends with this "
+    "allocation. If that comes first, `farside ls` starts another."
+)
+
+
+class ClusterSettings(NamedTuple):
+    """What the submitter has made of a target's URL and settings."""
+
+    scheme: str = ""
+    code: cluster.SchedulerCode | None = None
+    scheduler_settings: Mapping[str, str] = {}
+    submitters_python: str | None = None  # If the submitter is on the cluster.
+
+
+class BatchOffer(NamedTuple):
+    """The detail of a cluster's offer."""
+
+    request: BatchRequest
+    engine: Engine | None
+
+
+class LoginBackend(AgentBackend[BatchOffer]):
+    """Its agent hands jobs to the scheduler, where another's would run them."""
+
+    SETTINGS = {**AgentBackend.SETTINGS, "setup": shell_lines}
+    far = True
+
+    def __init__(self, home: Home, url: str, settings: Mapping[str, object]) -> None:
+        settings = dict(settings)
+        self._cluster = cast(ClusterSettings, settings.pop("cluster", ClusterSettings()))
+        super().__init__(home, url, settings)
+        cluster.set_up(home, self._cluster.code)
+
+    def _at_login(self) -> BatchScheduler:
+        """The scheduler with all the login's variables, even if that is inside an allocation."""
+        environment = environment_after(self._settings.get("setup", ""))
+        return cluster.scheduler_class(self._home.cluster)(environment)
+
+    def _scheduler(self) -> BatchScheduler:
+        at_login = self._at_login()
+        return type(at_login)(at_login.outside_allocation())
+
+    def _is_in_allocation(self) -> bool:
+        return self._at_login().own_id() is not None
+
+    def _check(self, spec: JobSpec, scheduler: BatchScheduler) -> None:
+        """Refuse what no scheduler can honour."""
+        title = scheduler.title
+        check_options(spec, self._home)
+        if spec.gpu_memory:
+            raise Unsatisfiable(
+                f"`gpu_memory` cannot be honoured: {title} does not tell the memory of its cards; "
+                "name a model in `gpus`."
+            )
+        if spec.shm:
+            raise Unsatisfiable("`shm` cannot be honoured: a job has its node's own /dev/shm.")
+        if spec.node_count > 1 and not scheduler.runs_on_several_nodes:
+            raise Unsatisfiable(f"`nodes` cannot be honoured on {title}; use `processes`.")
+        check_not_warm(spec)
+        if spec.renumbers_ports:
+            raise Unsatisfiable(f"`ports` keep their numbers on {title}; see `farside forward`.")
+        if "\\" in self._home.path:
+            raise TargetError(
+                f"{title} cannot write to {self._home.path}; set the target's `home` to a "
+                "path with no backslash."
+            )
+
+    def _engine(self, spec: JobSpec, scheduler: BatchScheduler) -> Engine | None:
+        if not spec.image:
+            return None
+        if names_dockerfile(spec.image):
+            raise Unsatisfiable("image: a cluster cannot build a Dockerfile; use `farside build`.")
+        if program := shutil.which("apptainer", path=scheduler.environment.get("PATH")):
+            return Engine(program, spec.image, kind="image.apptainer")
+        return scheduler.container_engine(spec)
+
+    def offers(self, spec: JobSpec) -> list[Offer[BatchOffer]]:
+        scheduler = self._scheduler()
+        self._check(spec, scheduler)
+        engine = self._engine(spec, scheduler)
+        if engine:
+            check_mounts(spec)
+        else:
+            check_links(spec)
+        own_settings = scheduler.parse_settings(spec.settings_for(self._cluster.scheme))
+        settings = {**self._cluster.scheduler_settings, **own_settings}
+        cluster.check_name(self._home.cluster, scheduler)
+        request = self._at_login().request(spec, settings, self._settings.get("grace", GRACE))
+        has_packages = engine or self._cluster.submitters_python or "python" in self._settings
+        may_be_orphaned = self._is_in_allocation() and (spec.after or spec.retries)
+        offer = Offer(
+            request.place,
+            BatchOffer(request, engine),
+            destination=Destination(copied=True, bare=not has_packages, other_python=True),
+            options={"cpus": spec.cpus or request.cpus, "memory": spec.memory or request.memory},
+            detached_notes=(_ORPHANED,) if may_be_orphaned else (),
+            all_at_once=True,
+        )
+        return [offer]
+
+    def _allocation_program(self, *arguments: str) -> list[str]:
+        python = [sys.executable, "-I", "-S"]
+        return python_command(python, _ALLOCATION, self._home.path, *arguments)
+
+    def _script(self, request: BatchRequest) -> str:
+        """The batch script. Jobs with equal needs have the same one, which is given their batch."""
+        run = f'exec {shlex.join(self._allocation_program())} "$@"\n'
+        if setup := self._settings.get("setup"):  # In a login shell, for `module`.
+            return "\n".join(["#!/bin/bash -l", *request.directives, "set -e", setup, run])
+        return "\n".join(["#!/bin/sh", *request.directives, run])
+
+    def plan(self, jobs: Sequence[Record], offer: Offer[BatchOffer]) -> Request[BatchOffer]:
+        spec = jobs[0].spec
+        request, engine = offer.detail
+        isolation = "isolation.allocation"
+        if engine and engine.kind:  # Each runtime has a key for its images, and one for this.
+            isolation = engine.kind.replace("image.", "isolation.")
+        script = self._script(request)
+        body = {
+            "script": script,
+            "needs": str(Resources(request.cpus, request.memory, spec.gpus)),
+            "secrets": spec.secrets,
+            "largest_array": request.largest_array,
+            "enclosure": [isolation],
+        }
+        return Request(jobs, offer, body, script)
+
+    def start(
+        self,
+        request: Request[BatchOffer],
+        submit_context: SubmitContext,
+        setup_resources: SetupResources,
+    ) -> None:
+        asked, engine = request.offer.detail
+        spec = request.jobs[0].spec
+        scheduler = self._scheduler()
+        if self._cluster.submitters_python and not engine:
+            self._settings.setdefault("python", self._cluster.submitters_python)
+        facts = [engine.image, engine.kind] if engine else []
+        jobs = ((job, self._staging(job, setup_resources, engine, *facts)) for job in request.jobs)
+        pool = Pool(asked.cpus, asked.most_memory, cores=(), gpus=(), allocated=True)
+        # Jobs may have each other's warm allocation if their scripts and these are equal.
+        lasting_variables = {
+            name: value
+            for name, value in scheduler.environment.items()
+            if not re.fullmatch(rf"KRB\w*|{scheduler.variables}", name)
+        }
+        body = {**request.body, "kind": key_of(request.body["script"], lasting_variables)}
+        context = from_here(submit_context, scheduler.environment)
+        if spec.node_count > 1:
+            context = context._replace(rendezvous=Rendezvous("", os.urandom(16).hex()))
+        self._enqueue(jobs, pool, context, setup_resources, body)
+        if self._is_in_allocation() and not spec.after:
+            self._wait_until_submitted(request.jobs[-1].id)
+
+    def _wait_until_submitted(self, job: str) -> None:
+        """An agent that was started inside an allocation ends with it, and so must be seen to."""
+        for _ in backoff(first=0.05, longest=0.5, deadline=math.inf):  # Set-up has no limit.
+            (presence,) = self.observe([job])
+            if not isinstance(presence, Waiting) or presence.code != "submitting":
+                return
+
+    def open(self, job: str, name: str, offset: int = 0) -> BinaryIO:
+        if not os.path.exists(self._home.job(job) / name):
+            refresh(self._home.job(job))
+        return super().open(job, name, offset)
+
+    def files(self, job: str) -> Manifest:
+        refresh(self._home.job(job))
+        return super().files(job)
+
+    def _started(self, job: str) -> Mapping[str, str]:
+        """The facts that a running job recorded as it started."""
+        self._granted(job)
+        started = self._home.job(job).progress().started
+        if not started:
+            raise TargetError(f"Job {job} has not started yet.")
+        return started
+
+    def exec_command(self, job: str, command: Sequence[str], *, terminal: bool) -> ExecCommand:
+        scheduler = self._scheduler()
+        prefix = scheduler.exec_prefix(self._started(job), terminal=terminal)
+        program = self._allocation_program(job, "terminal" if terminal else "", *command)
+        return ExecCommand([*prefix, *program], scheduler.environment, "/")
+
+    def tunnel(self, job: str, port: int) -> Sequence[str]:
+        started = self._started(job)
+        address, *_ = [*self._scheduler().addresses(started), started["host"]]
+        python = [sys.executable, "-I"]
+        return python_command(python, "farside.node.port_forward", address, str(port))
+
+    def machines(self) -> list[Machine]:
+        return self._scheduler().machines()

@@ -1,0 +1,147 @@
+"""The nodes of an allocation other than its first, and what every node does alike.
+
+Each has a small state folder of its own within the attempt's, so that every file has one writer.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+
+from farside.backends.batch.node import cluster
+from farside.backends.batch.node.assignment import latest_assignment, refresh
+from farside.backends.batch.node.scheduler import BatchScheduler, has_amd_gpus
+from farside.backends.sync.node.restore import resume_at
+from farside.model.errors import TargetError
+from farside.model.stored import from_fields
+from farside.node.agent.attempt_loop import run_attempt, terminate_runner
+from farside.node.agent.forkserver_pool import ForkserverPool
+from farside.node.agent.launcher import Launcher
+from farside.node.agent.queue_entry import QueueEntry
+from farside.node.agent.queued_job import QueuedJob
+from farside.node.gpus import Gpu
+from farside.node.machine import usable_cores
+from farside.node.runner.launch import python_command
+from farside.state.files import discard, link_or_copy, remove_tree, write_json
+from farside.state.home import Home, runtime_folder
+from farside.state.job_folder import ARGUMENTS, FUNCTION, in_attempt
+from farside.state.staging_spec import Staged
+
+_LEAVING = 10  # Seconds that the other nodes have to end, once the first has.
+
+
+def enter_allocation(home: Home) -> BatchScheduler:
+    """The cluster's scheduler. This process takes on the variables that its jobs inherit."""
+    scheduler = cluster.scheduler_class(home.cluster)(os.environ)
+    os.environ.update(scheduler.job_variables())
+    return scheduler
+
+
+def share_of(job: QueuedJob, scheduler: BatchScheduler, log: str) -> Mapping[str, object]:
+    """All of this node's part of the allocation."""
+    assert job.request is not None
+    ids = scheduler.gpu_ids() if job.record.spec.resources.gpus else []
+    vendor = "amd" if has_amd_gpus() else "nvidia"
+    return {
+        "cores": job.pool.cores,
+        "gpus": [Gpu(id, vendor, model="") for id in ids],
+        "enclosure": [*job.request["enclosure"], log, os.path.getsize(log)],
+    }
+
+
+@contextlib.contextmanager
+def other_nodes(
+    home: Home, scheduler: BatchScheduler, job: QueuedJob
+) -> Iterator[subprocess.Popen[bytes] | None]:
+    """Run `main` on each of the job's other nodes, if it has any."""
+    count = job.record.spec.node_count - 1
+    if not count:
+        yield None
+        return
+    hosts = [os.uname().nodename]
+    with contextlib.suppress(TargetError):
+        hosts = [*scheduler.addresses(scheduler.allocation_facts()), *hosts]
+    python = [sys.executable, "-I", "-S"]
+    program = python_command(python, __name__, home.path, job.record.id, *hosts)
+    words = [*scheduler.other_nodes_prefix(count), *program]
+    step = subprocess.Popen(words, start_new_session=True)
+    try:
+        yield step
+    finally:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            step.wait(_LEAVING)
+        step.terminate()
+
+
+def _entry_for(entry: QueueEntry, node: int, hosts: Sequence[str]) -> QueueEntry:
+    """A job's queue entry, as one of its other nodes has it. `hosts` lead to node 0."""
+    rendezvous = entry.submit_context.rendezvous
+    assert rendezvous is not None
+    context = entry.submit_context._replace(rendezvous=rendezvous._replace(node=node, hosts=hosts))
+    return entry._replace(submit_context=context)
+
+
+def _make_own_home(home: Home, job: QueuedJob, entry: QueueEntry, node: int) -> Home:
+    id = job.record.id
+    progress = job.progress
+    own = Home(job.folder / in_attempt(progress.attempt, f"node-{node}"))
+    remove_tree(own.path)  # The job may have been requeued before it began.
+    resume_at(own, job.record, progress.attempt, progress.overrides)
+    own.make(own.host)
+    home.make(f"{home.path}/caches")
+    for name in ("blobs", "caches"):
+        os.symlink(f"{home.path}/{name}", f"{own.path}/{name}")
+    os.symlink(tempfile.mkdtemp(dir=runtime_folder()), own.queue)  # The entry has secrets.
+    if job.record.call:
+        for name in (FUNCTION, ARGUMENTS):
+            link_or_copy(job.folder / name, own.job(id) / name)
+    write_json(own.queue_entry(id), entry.to_json())
+    return own
+
+
+def main() -> None:
+    path, id, *hosts = sys.argv[1:]
+    home = Home(path)
+    scheduler = enter_allocation(home)
+    node = scheduler.own_node()
+    shared_folder = home.job(id)
+    refresh(shared_folder)
+    entry = _entry_for(QueueEntry.read(home.queue_entry(id)), node, hosts)
+    job = QueuedJob.of(shared_folder, entry)
+    job.progress = shared_folder.progress()
+    attempt = job.progress.attempt
+    assignment = latest_assignment(shared_folder, attempt)
+    assert assignment is not None
+    job.staged = from_fields(Staged, assignment.staged)
+    job.pool = job.pool._replace(cores=tuple(usable_cores()))
+    own = _make_own_home(home, job, entry, node)
+    job.folder = own.job(id)
+    is_stopping = False
+
+    def on_sigterm(*_: object) -> None:
+        nonlocal is_stopping
+        is_stopping = True
+        terminate_runner(job.folder)
+
+    def drop_secrets_once_read() -> None:
+        if job.folder.claimed(attempt):
+            discard(own.queue_entry(id))
+
+    signal.signal(signal.SIGTERM, on_sigterm)
+    try:
+        ending = run_attempt(
+            Launcher(own, ForkserverPool(own, None)),
+            job,
+            share_of(job, scheduler, assignment.log(home)),
+            is_called_off=lambda: is_stopping or shared_folder.claimed(attempt),
+            tick=drop_secrets_once_read,
+        )
+    finally:
+        remove_tree(os.path.realpath(own.queue))
+    if ending:
+        sys.exit(f"Node {node}: {ending.message}")

@@ -1,0 +1,71 @@
+"""Kubernetes' Jobs and their pods, and the attempts that those stand for.
+
+A farside job has one Job, or a further one from each attempt that the last Job could not make.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from farside.backends.kubernetes import indexed_job
+from farside.backends.kubernetes.api import Api, Json
+from farside.backends.kubernetes.diagnosis import state_of
+from farside.backends.kubernetes.informer import select
+from farside.backends.kubernetes.manifest import FAILURES, JOB, QUEUE
+
+
+def first_attempt(job_or_pod: Json) -> int:
+    """The first attempt of a Job, or of a pod's Job. The name is farside-ID, or farside-ID-N."""
+    metadata = job_or_pod["metadata"]
+    parts = (metadata["labels"].get("job-name") or metadata["name"]).split("-")
+    return int(parts[2]) if len(parts) > 2 else 1
+
+
+def attempt_of(pod: Json) -> int:
+    failures = pod["metadata"].get("annotations", {}).get(FAILURES, 0)
+    return first_attempt(pod) + int(failures)
+
+
+def has_run(pod: Json) -> bool:
+    return bool(state_of(pod, "job", "running") or state_of(pod, "job", "terminated"))
+
+
+def has_sidecar(pod: Json) -> bool:
+    return len(pod["spec"]["containers"]) > 1
+
+
+def leaders(pods: Sequence[Json]) -> list[Json]:
+    """The pods that run an attempt as node 0."""
+    return [pod for pod in pods if not (indexed_job.node_of(pod) or indexed_job.gave_way(pod))]
+
+
+def latest_jobs(api: Api, ids: Sequence[str]) -> dict[str, Json]:
+    """The latest Job of each farside job that has one."""
+    found = sorted(select(api, "jobs", JOB, ids), key=first_attempt)
+    return {job["metadata"]["labels"][JOB]: job for job in found}
+
+
+def without_identity(job: Json) -> Json:
+    """A Job as it can be created again, with nothing that the cluster gave to this one."""
+    spec = {
+        key: value for key, value in job["spec"].items() if key not in ("selector", "backoffLimit")
+    }
+    labels = spec["template"]["metadata"]["labels"]
+    for label in list(labels):
+        if label.endswith(("controller-uid", "job-name")):
+            del labels[label]
+    metadata = {key: job["metadata"][key] for key in ("labels", "annotations")}
+    return {"apiVersion": "batch/v1", "kind": "Job", "metadata": metadata, "spec": spec}
+
+
+def unsuspend(api: Api, name: str, queue: str | None) -> None:
+    """Let a Job have its pod. Kueue does that itself, for one that is in a queue."""
+    if queue:
+        api.patch(f"jobs/{name}", {"metadata": {"labels": {QUEUE: queue}}})
+    else:
+        api.patch(f"jobs/{name}", {"spec": {"suspend": False}})
+
+
+def delete_jobs(api: Api, id: str) -> None:
+    for job in select(api, "jobs", JOB, [id]):
+        api.delete(f"jobs/{job['metadata']['name']}")

@@ -1,0 +1,393 @@
+"""Kubernetes' part of `backends/reconcile.py`: how an attempt stands, and what is due for it."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import time
+from collections.abc import Callable, Sequence
+from functools import cached_property, partial
+from http import HTTPStatus
+
+from farside.backends.kubernetes import diagnosis, indexed_job, jobs, volumes
+from farside.backends.kubernetes.api import Api, Json, Refused
+from farside.backends.kubernetes.delivery import deliver
+from farside.backends.kubernetes.diagnosis import Diagnosis, age_of, is_over, state_of
+from farside.backends.kubernetes.informer import pods_at, select
+from farside.backends.kubernetes.jobs import attempt_of, first_attempt, has_run, has_sidecar
+from farside.backends.kubernetes.log_reader import LogReader
+from farside.backends.kubernetes.manifest import JOB, for_attempt, owner
+from farside.backends.kubernetes.node import contract
+from farside.backends.kubernetes.snapshot import ClusterSnapshot
+from farside.backends.kubernetes.submit_record import SubmitRecord
+from farside.backends.reconcile import DependencyGate, Finding, JobReconciler
+from farside.backends.sync.replica import Replica
+from farside.model import endings
+from farside.model.errors import TargetError
+from farside.model.presence import Absent, Active, Presence, Waiting
+from farside.model.resources import Resources
+from farside.model.status import Reason, Status
+from farside.state.build_once import once
+from farside.state.files import read_bytes
+from farside.state.gc_lock import is_being_submitted
+from farside.state.home import Home
+from farside.state.job_folder import CANCEL, in_attempt
+
+_FETCHED_TTL = 600  # Seconds for which a Job stays once its ending has been fetched.
+_STORING = 600.0  # Seconds beyond its grace that a cancelled job may take to store its files.
+_UNEVENTFUL = 2.0  # Seconds. Most pods run before anything worth telling has happened to them.
+
+# Files in an attempt's folder here.
+_POD = "pod"  # The uid of the pod in which it was first seen to run.
+_UNREAD = "unread"  # Its store could not be asked for its ending.
+_SUSPENDED = "suspended"  # It ended because its Job was suspended.
+_DELIVERED = "delivered"
+
+
+class KubernetesReconciler:
+    """One look at some jobs of one namespace."""
+
+    def __init__(
+        self,
+        home: Home,
+        api: Api,
+        replica_of: Callable[[str], Replica],
+        ids: Sequence[str],
+        *,
+        waiting: bool = False,
+    ) -> None:
+        self.home = home
+        self.api = api
+        self.replica_of = replica_of
+        self._submitted = {id: record for id in ids if (record := SubmitRecord.read(home, id))}
+        self.cluster = ClusterSnapshot(api, self._submitted.values(), waiting=waiting)
+
+    def _another(self, id: str) -> KubernetesReconciler:
+        return KubernetesReconciler(self.home, self.api, self.replica_of, [id])
+
+    def observe(self) -> dict[str, Presence]:
+        gate = DependencyGate(self.home, lambda id: self._another(id).observe())
+        return {
+            id: _KubernetesJob(self, id, submitted, gate).observe()
+            for id, submitted in self._submitted.items()
+        }
+
+    def reconcile(self) -> dict[str, Presence]:
+        gate = DependencyGate(self.home, lambda id: self._another(id).reconcile())
+        presences = {}
+        for id, submitted in self._submitted.items():
+            job = _KubernetesJob(self, id, submitted, gate)
+            presences[id] = job.reconcile()
+            if isinstance(presences[id], Absent):
+                job.clean_up()
+        return presences
+
+
+class _KubernetesJob(JobReconciler):
+    def __init__(
+        self, look: KubernetesReconciler, id: str, submitted: SubmitRecord, gate: DependencyGate
+    ) -> None:
+        self._replica = look.replica_of(id)
+        super().__init__(self._replica.folder, gate)
+        self._look = look
+        self._home = look.home
+        self._api = look.api
+        self._cluster = look.cluster
+        self._id = id
+        self._submitted = submitted
+        self._nodes = self.record.spec.node_count
+        self._is_guest = submitted.host != id  # It runs in another job's warm pod.
+        self._all_pods = look.cluster.pods[submitted.host]
+        self._leaders = jobs.leaders(self._all_pods)
+        self._pod: Json | None = None  # That of the attempt last inspected.
+        if self._is_guest:
+            pods_at(self._api).guests.setdefault(submitted.host, set()).add(id)
+
+    @cached_property
+    def _job(self) -> Json | None:
+        return self._cluster.job(self._submitted.host)
+
+    def _reader(self, pod: Json) -> LogReader:
+        return LogReader.of(self._home, self._api, pod, self._look.replica_of)
+
+    def _resources(self) -> Resources:
+        return self.folder.progress().resources(self.record.spec)
+
+    def _is_marked(self, attempt: int, mark: str) -> bool:
+        return os.path.exists(self.folder / in_attempt(attempt, mark))
+
+    def _ran_in(self, attempt: int) -> str:
+        """The uid of the pod in which an attempt has run, if any. One that gave way has not."""
+        uid = read_bytes(self.folder / in_attempt(attempt, _POD)).decode()
+        gave_way = [pod["metadata"]["uid"] for pod in self._all_pods if indexed_job.gave_way(pod)]
+        return "" if uid in gave_way else uid
+
+    def _pod_of(self, attempt: int, among: Sequence[Json]) -> Json | None:
+        """An attempt's pod. A Job that is resumed makes a second one, which is not taken."""
+        pods = [pod for pod in among if self._is_guest or attempt_of(pod) == attempt]
+        if uid := self._ran_in(attempt):
+            return next((pod for pod in pods if pod["metadata"]["uid"] == uid), None)
+        if not pods:
+            return None
+        pod = min(pods, key=lambda pod: (not has_run(pod), bool(pod.get("gone"))))
+        if has_run(pod):
+            self._replica.keep(in_attempt(attempt, _POD), pod["metadata"]["uid"].encode())
+            return pod
+        return None if pod["metadata"].get("deletionTimestamp") else pod
+
+    # How an attempt stands.
+
+    def inspect(self, attempt: int) -> Finding | None:
+        pod = self._pod = self._pod_of(attempt, self._leaders)
+        if pod and has_run(pod):
+            is_up_to_date = self._reader(pod).catch_up(self._id, follow=self._cluster.waiting)
+            if not is_up_to_date:
+                return Finding(Active())
+        if self._replica.is_past(attempt):
+            return None
+        finding = self._with_pod(pod) if pod else self._without_pod(attempt)
+        if self._nodes > 1 and not self.folder.progress().started:
+            return finding._replace(state=self._with_other_nodes(finding.state))
+        return finding
+
+    def _with_pod(self, pod: Json) -> Finding:
+        is_cancelled = self.folder.cancelled()
+        if is_over(pod) or pod.get("gone"):
+            return Finding(endings.cancelled() if is_cancelled else self._of_dead(pod))
+        if not state_of(pod, "job", "running"):
+            if is_cancelled:
+                return Finding(endings.cancelled_unstarted(attempt_of(pod)))
+            return Finding(self._of_pending(pod) or Active())
+        if is_cancelled:
+            return self._being_cancelled(pod)
+        needs_earlier_files = attempt_of(pod) > 1 and not self._replica.has_source
+        waits_for_files = self._submitted.delivered or needs_earlier_files
+        if waits_for_files and not self.folder.progress().granted:
+            return Finding(Active(), partial(self._deliver, pod))
+        return Finding(Active())
+
+    def _of_dead(self, pod: Json) -> Status:
+        was_deleted = pod["metadata"].get("deletionTimestamp")
+        if was_deleted and (ending := diagnosis.of_deleter(self._job)):
+            return ending
+        return diagnosis.of_dead(pod, self._resources())
+
+    def _of_pending(self, pod: Json) -> Diagnosis | None:
+        age = age_of(pod, self._api.now())
+        events = self._cluster.events(pod) if age > _UNEVENTFUL else []
+        autoscaling = self._submitted.autoscaling
+        return diagnosis.of_pending(pod, events, age, self._resources(), autoscaling)
+
+    def _being_cancelled(self, pod: Json) -> Finding:
+        """For a pod that runs. It is given time to store the job's files."""
+        is_hopeless = diagnosis.is_cut_off(pod)
+        action = None
+        if contract.CANCEL + self._id in pod["metadata"].get("annotations", {}):
+            waited = time.time() - os.path.getmtime(self.folder / CANCEL)
+            is_hopeless = is_hopeless or waited > self._submitted.grace + _STORING
+        else:
+            action = partial(self._ask_to_stop, pod)
+        return Finding(endings.cancelled() if is_hopeless else Active(), action)
+
+    def _without_pod(self, attempt: int) -> Finding:
+        if self.folder.cancelled():
+            if self._ran_in(attempt):
+                return Finding(endings.cancelled())
+            return Finding(endings.cancelled_unstarted(attempt))
+        if self._submitted.unfinished:
+            return Finding(self._of_unfinished_submit())
+        if self._submitted.held:
+            waiting = Waiting("Waiting for Kubernetes to create its pod.")
+            return Finding(waiting, self._let_go, is_held=True)
+        job = self._job
+        is_to_come = job and self._is_to_come(job, attempt)
+        if job and is_to_come and (finding := self._before_its_pod(job, attempt)):
+            return finding
+        # The Job was looked at later than the pods.
+        self._all_pods = select(self._api, "pods", JOB, [self._submitted.host])
+        leaders = jobs.leaders(self._all_pods)
+        if self._pod_of(attempt, leaders):
+            return Finding(Active())
+        was_resumed = self._ran_in(attempt) and attempt in map(attempt_of, leaders)
+        return Finding(diagnosis.SUSPENDED if was_resumed else diagnosis.of_vanished(job))
+
+    def _of_unfinished_submit(self) -> Diagnosis:
+        # In this order, since the submit may have finished just now.
+        is_under_way = is_being_submitted(self._home, self._id)
+        if is_under_way or SubmitRecord.read(self._home, self._id) != self._submitted:
+            return Waiting("Being submitted.")
+        return endings.not_handed_over()
+
+    def _is_to_come(self, job: Json, attempt: int) -> bool:
+        """Whether an attempt has yet to have its pod."""
+        if self._is_guest or self._ran_in(attempt):
+            return False
+        attempts_seen = [attempt_of(pod) for pod in self._leaders]
+        if self._nodes == 1:
+            counts = job.get("status", {})
+            next_attempt = first_attempt(job) + counts.get("failed", 0) + counts.get("succeeded", 0)
+        else:  # Those counts would include the other nodes' pods.
+            next_attempt = max([first_attempt(job), *attempts_seen])
+            if indexed_job.is_spent(job, 0):
+                next_attempt += 1
+        return attempt >= max([next_attempt, *attempts_seen])
+
+    def _before_its_pod(self, job: Json, attempt: int) -> Finding | None:
+        """None if the Job has ended without one."""
+        has_ended = diagnosis.failure_of(job) or indexed_job.is_spent(job, 0)
+        if attempt > first_attempt(job) and (has_ended or self._has_stalled(attempt)):
+            waiting = Waiting("Waiting for Kubernetes to create another pod.")
+            return Finding(waiting, partial(self._replace_job, job, attempt))
+        if has_ended:
+            return None
+        return Finding(diagnosis.of_podless(job, self._cluster.events(job)), self._end_sidecars)
+
+    def _has_stalled(self, attempt: int) -> bool:
+        """Whether the Job has not counted the attempt before this one, and so makes no next."""
+        if self._is_marked(attempt - 1, _SUSPENDED):
+            return True
+        # The Job would wait for ever for a pod that cannot start.
+        previous = self.folder.progress().previous
+        return bool(previous and previous.reason == Reason.SETUP and not self._ran_in(attempt - 1))
+
+    def _with_other_nodes(self, of_leader: Presence | Status) -> Presence | Status:
+        """How an attempt on several nodes stands, before it has begun."""
+        if self.folder.cancelled():
+            return of_leader
+        if failure := indexed_job.failure_among(self._all_pods):
+            return failure
+        if isinstance(of_leader, Status) or not self._pod:
+            return of_leader
+        of_others = indexed_job.of_others(
+            self._nodes, self._all_pods, lambda: self._job, self._of_pending, self._cluster.events
+        )
+        if isinstance(of_leader, Waiting) and not isinstance(of_others, Status):
+            return of_leader
+        return of_others or of_leader
+
+    # What moves it on.
+
+    def _let_go(self) -> None:
+        name = contract.job_name(self._id)
+        queue = self._submitted.queue
+        if self._job and self._job["spec"]["parallelism"] == 0:
+            # Kueue may have admitted it with no pods, and must now be asked for some.
+            spec = {"parallelism": self._nodes, "suspend": bool(queue)}
+            version = {"resourceVersion": self._job["metadata"]["resourceVersion"]}
+            try:
+                self._api.patch(f"jobs/{name}", {"metadata": version, "spec": spec})
+            except Refused as refusal:
+                if refusal.status != HTTPStatus.CONFLICT:
+                    raise
+                return  # Another client may have just done it.
+        else:
+            jobs.unsuspend(self._api, name, queue)
+        self._submitted._replace(held=False).write(self._home, self._id)
+
+    def _deliver(self, pod: Json) -> None:
+        def send(mark: str) -> None:
+            with_code = self._submitted.delivered
+            deliver(
+                self._home, self._api, pod, self.record, self._replica, mark, with_code=with_code
+            )
+
+        once(self.folder / in_attempt(attempt_of(pod), _DELIVERED), send)
+
+    def _ask_to_stop(self, pod: Json) -> None:
+        annotations = {contract.CANCEL + self._id: ""}
+        self._api.patch(
+            f"pods/{pod['metadata']['name']}", {"metadata": {"annotations": annotations}}
+        )
+        os.utime(self.folder / CANCEL)  # Its time to stop counts from now.
+
+    def _end_sidecars(self) -> None:
+        """A sidecar would keep the last attempt's pod, and its GPUs."""
+        for pod in self._leaders:
+            if is_over(pod) and has_sidecar(pod) and pod["status"]["phase"] == "Running":
+                deadline = {"spec": {"activeDeadlineSeconds": 1}}
+                self._api.patch(f"pods/{pod['metadata']['name']}", deadline)
+
+    def _replace_job(self, old: Json, attempt: int) -> None:
+        """Go on with a new Job. The old one cannot give more memory, or its count is wrong."""
+        overrides = self.folder.progress().overrides
+        manifest = for_attempt(jobs.without_identity(old), self.record, attempt, overrides)
+        new = self._api.create("jobs", manifest)
+        owned = [f"secrets/{secret}" for secret in self._submitted.secrets]
+        if self._nodes > 1:
+            owned.append(f"services/{contract.job_name(self._id)}")
+        for path in owned:
+            self._api.patch(path, {"metadata": {"ownerReferences": [owner(new)]}})
+        self._api.delete(f"jobs/{old['metadata']['name']}")
+
+    # Its end.
+
+    def end(self, ending: Status, attempt: int) -> Waiting | None:
+        """Record the ending, unless the store has a better one or cannot be asked."""
+        pod = self._pod
+        is_pod_over = not pod or is_over(pod) or bool(pod.get("gone"))
+        may_have_run = not self._submitted.held and (not pod or has_run(pod))
+        if is_pod_over and may_have_run and ending.reason != Reason.SETUP:
+            try:
+                self._replica.apply_stored_summaries()
+            except TargetError as problem:
+                self._replica.keep(in_attempt(attempt, _UNREAD), b"")
+                if not self.folder.cancelled():
+                    why = "Its pod has gone, and its ending may be in its store."
+                    return Waiting(f"{why} {problem}")
+        if not self._replica.is_past(attempt):
+            self._record_ending(ending, attempt, is_pod_over=is_pod_over)
+        return None
+
+    def _record_ending(self, ending: Status, attempt: int, *, is_pod_over: bool) -> None:
+        was_suspended = ending is diagnosis.SUSPENDED
+        if was_suspended:
+            self._replica.keep(in_attempt(attempt, _SUSPENDED), b"")
+        was_placed = bool(self._ran_in(attempt))
+        could_not_start = ending.reason == Reason.SETUP and not was_placed
+        # With no Job left to copy, nothing can follow.
+        can_follow = (is_pod_over or could_not_start) and self._job is not None
+        most_memory = self._submitted.most_memory
+        self._replica.end(ending, attempt, most_memory, was_placed=was_placed, again=can_follow)
+        # Any other Job would go on, or make another pod.
+        is_job_over = self._pod and is_pod_over and not (self.record.spec.retries or was_suspended)
+        if self.folder.progress().ended and not self._is_guest and not is_job_over:
+            jobs.delete_jobs(self._api, self._id)
+
+    def clean_up(self) -> None:
+        """Free what a job that has ended no longer needs."""
+        with contextlib.suppress(Refused):  # Its objects go with the Job in any case.
+            if not self._is_guest:
+                self._delete_objects()
+            self._release_volume()
+        self._replica.mark_fetched()
+        pods_at(self._api).guests.get(self._submitted.host, set()).discard(self._id)
+        may_stay_warm = self._is_guest or self.record.spec.keep_warm
+        for pod in self._leaders:
+            if is_over(pod) or not may_stay_warm:
+                self._reader(pod).forget()
+
+    def _delete_objects(self) -> None:
+        """Its secrets go now. Its Job stays a little, for whoever wants to look at it."""
+        names = {pod["metadata"]["labels"]["job-name"] for pod in self._leaders}
+        if not names and self._job:
+            names = {self._job["metadata"]["name"]}
+        self._api.delete(f"secrets/{contract.job_name(self._id)}")
+        if self._nodes > 1 or any(map(has_sidecar, self._leaders)):  # Those pods would stay.
+            jobs.delete_jobs(self._api, self._id)
+        ttl = _FETCHED_TTL if self._submitted.usual_ttl else self._submitted.ttl
+        if ttl is not None:
+            for name in names:
+                self._api.patch(f"jobs/{name}", {"spec": {"ttlSecondsAfterFinished": ttl}})
+
+    def _release_volume(self) -> None:
+        """Give back a volume that has nothing which is not here. Any other stays until `rm`."""
+        volume = self._submitted.volume
+        if not volume:
+            return
+        progress = self.folder.progress()
+        may_have_run = progress.granted or self._ran_in(1) or self._is_marked(1, _UNREAD)
+        never_ran = progress.attempt == 1 and not may_have_run
+        if never_ran or self._replica.has_everything():
+            may_be_warm = self._is_guest or bool(self.record.spec.keep_warm)
+            volumes.release(self._api, volume, self._id, may_be_warm=may_be_warm)
+            self._submitted._replace(volume=None).write(self._home, self._id)

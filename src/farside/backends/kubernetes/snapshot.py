@@ -1,0 +1,62 @@
+"""The pods, Jobs and events of some jobs, as of one look."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Collection
+from functools import cached_property
+from typing import NamedTuple
+
+from farside.backends.kubernetes.api import Api, Json
+from farside.backends.kubernetes.informer import pods_at
+from farside.backends.kubernetes.jobs import latest_jobs
+from farside.backends.kubernetes.submit_record import SubmitRecord
+
+_ROUTINE = "SuccessfulCreate Completed Scheduled FailedScheduling Created Started Suspended Resumed"
+_NOT_ROUTINE = ",".join(f"reason!={reason}" for reason in _ROUTINE.split())
+
+
+class _Events(NamedTuple):
+    by_uid: dict[str, list[Json]]
+    expires: float
+
+
+_last_events: dict[Api, _Events] = {}
+
+
+class ClusterSnapshot:
+    """Asks the server for each kind of thing once at most, and only if it is needed.
+
+    For a caller that is `waiting`, and so will look again, events may be a second or so old.
+    """
+
+    def __init__(self, api: Api, submitted: Collection[SubmitRecord], *, waiting: bool) -> None:
+        self.api = api
+        self.waiting = waiting
+        self.pods = pods_at(api).of({each.host for each in submitted})
+        # Jobs are listed only for these. A pod tells more than its Job.
+        self._podless = {e.host for e in submitted if not e.held and not self.pods[e.host]}
+
+    def events(self, job_or_pod: Json) -> list[Json]:
+        return self._events.get(job_or_pod["metadata"]["uid"], [])
+
+    def job(self, id: str) -> Json | None:
+        """The latest Job of a farside job."""
+        if id in self._podless:
+            return self._podless_jobs.get(id)
+        return latest_jobs(self.api, [id]).get(id)
+
+    @cached_property
+    def _podless_jobs(self) -> dict[str, Json]:
+        return latest_jobs(self.api, list(self._podless))
+
+    @cached_property
+    def _events(self) -> dict[str, list[Json]]:
+        last = _last_events.get(self.api)
+        if self.waiting and last and time.monotonic() <= last.expires:
+            return last.by_uid
+        by_uid: dict[str, list[Json]] = {}
+        for event in self.api.list("events", fieldSelector=_NOT_ROUTINE)[0]:
+            by_uid.setdefault(event["involvedObject"].get("uid"), []).append(event)
+        _last_events[self.api] = _Events(by_uid, time.monotonic() + 1 + len(by_uid) / 200)
+        return by_uid

@@ -1,0 +1,51 @@
+"""What a later client needs to know of how a job was submitted to a cluster."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from farside.model.stored import from_fields, to_fields
+from farside.state.files import Damaged, read_json, write_json
+from farside.state.home import Home
+
+_FILE = "kubernetes.json"
+
+
+class SubmitRecord(NamedTuple):
+    """It is kept in the job's folder on the submitter's machine."""
+
+    host: str  # The job whose pod runs it: itself, unless that pod was warm.
+    most_memory: int
+    grace: float
+    autoscaling: bool | None = None
+    queue: str | None = None
+    delivered: bool = False  # Whether its pod waits for a client to bring its files.
+    secrets: Sequence[str] = ()  # Its own first.
+    usual_ttl: bool = True
+    unfinished: bool = False  # Until all of its objects exist.
+    held: bool = False  # Until `after` and `parallel` let it go.
+    volume: str | None = None  # The claim that has its files, for as long as it needs that.
+    ttl: int | None = None  # Its Job's, to be set once its ending has been fetched.
+
+    def write(self, home: Home, job: str) -> None:
+        write_json(home.job(job) / _FILE, to_fields(self))
+
+    @classmethod
+    def read(cls, home: Home, job: str) -> SubmitRecord | None:
+        with contextlib.suppress(FileNotFoundError):
+            return from_fields(cls, read_json(home.job(job) / _FILE))
+        return None
+
+
+def hosts_in_use(home: Home, besides: str | None = None) -> set[str]:
+    """The jobs whose pods run the unfinished jobs, as far as that can be read."""
+    hosts = set()
+    for job in home.jobs_away():
+        if job == besides:
+            continue
+        with contextlib.suppress(Damaged):
+            if submitted := SubmitRecord.read(home, job):
+                hosts.add(submitted.host)
+    return hosts

@@ -1,0 +1,66 @@
+"""Containers through Pyxis, a plug-in of Slurm's."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+
+from farside.backends.batch.node.isolation import InContainer
+from farside.model.attachments import Mount
+from farside.model.interpreter import Python
+from farside.model.progress import Reporter
+from farside.model.record import Record
+from farside.state.home import Home
+from farside.state.staging_spec import Staged, Staging
+
+
+def _enroot_name(image: str) -> str:
+    """Enroot writes a registry's host before a `#`."""
+    host, slash, rest = image.partition("/")
+    is_host = slash and ("." in host or ":" in host)
+    return f"{host}#{rest}" if is_host else image
+
+
+def _bind(mount: Mount) -> str:
+    source, target, read_only = mount
+    return f"{source}:{target}:ro" if read_only else f"{source}:{target}"
+
+
+class Pyxis(InContainer):
+    def _runtime_command(self, mounts: Sequence[Mount], *, terminal: bool) -> list[str]:
+        launch = self.launch
+        variables = sorted(launch.environment.keys() - {"PATH"})
+        words = ["srun", "--overlap", "--ntasks=1", "--export=ALL"]
+        if terminal:
+            words.append("--pty")
+        return [
+            *words,
+            "--nodes=1",
+            f"--nodelist={os.environ.get('SLURMD_NODENAME')}",
+            f"--cpus-per-task={os.environ.get('SLURM_CPUS_PER_TASK', 1)}",
+            f"--container-image={_enroot_name(str(launch.staged.image))}",
+            f"--container-mounts={','.join(map(_bind, mounts))}",
+            f"--container-workdir={launch.record.cwd}",
+            f"--container-env={','.join(variables)}",
+            "--no-container-entrypoint",
+            "--no-container-mount-home",
+        ]
+
+    def _runtime_environment(self) -> dict[str, str]:
+        outer = self.launch.submit_context.environment
+        return {**outer, **self.launch.environment, "PATH": outer["PATH"]}
+
+
+class PyxisImage:
+    """An image that only a job can run. So its Python is taken on trust, and nothing is added."""
+
+    def __init__(self, home: Home, record: Record, staging: Staging, reporter: Reporter) -> None:
+        assert staging.engine is not None
+        self.title = self.identity = staging.engine.image
+        self._python = Python(staging.python or "python3", record.code.version, "", (), ())
+
+    def python(self) -> Python:
+        return self._python
+
+    def staged(self) -> Staged:
+        return Staged(image=self.identity)

@@ -1,0 +1,110 @@
+"""The rules for `after`, `parallel`, `queue_timeout`, retries and default sizes.
+
+They are pure, and the same on every target. An agent applies them where there is one, and
+`backends/reconcile.py` where there is none.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+from farside.model import endings
+from farside.model.presence import Waiting
+from farside.model.record import Record
+from farside.model.resources import Resources, spell_range
+from farside.model.spec import JobSpec, Options
+from farside.model.status import Reason, State, Status
+from farside.model.units import GIB
+
+_CPUS_PER_GPU = 4
+_MEMORY_PER_CPU = 4 * GIB
+_LEAST_DEFAULT_MEMORY = GIB
+
+
+def dependencies(spec: JobSpec, attempt: int) -> Sequence[str]:
+    """The jobs that must succeed before an attempt starts. A retry waits for none."""
+    return spec.after if attempt == 1 else ()
+
+
+def waiting_for_dependencies(jobs: Iterable[str]) -> Waiting:
+    return Waiting(f"Waiting for {', '.join(sorted(jobs))} to succeed.")
+
+
+def dependency_failure(dependency: str, its_ending: Status | None) -> Status | None:
+    """The ending of a job whose dependency is over, or None if that one succeeded."""
+    if its_ending and its_ending.state == State.SUCCEEDED:
+        return None
+    return endings.after_failure(dependency, its_ending)
+
+
+def free_turns(parallel: int | None, under_way: int) -> float:
+    """How many more jobs of a group may be let go, when so many are under way."""
+    if parallel is None:
+        return math.inf
+    return max(0, parallel - under_way)
+
+
+def turn_in_group(parallel: int | None) -> str:
+    """What a job waits for while its group has no free turn."""
+    return f"its turn in a group that runs {parallel} at a time"
+
+
+def queue_timeout(spec: JobSpec, attempt: int) -> float | None:
+    """For how many seconds an attempt may wait. Only the first has a limit."""
+    return spec.queue_timeout if attempt == 1 else None
+
+
+def overdue(spec: JobSpec, attempt: int, waiting: Waiting, waited: float) -> Status | None:
+    """The ending of an attempt that has waited too long. One that is paused has had its turn."""
+    limit = queue_timeout(spec, attempt)
+    if not limit or waited < limit or waiting.code == "paused":
+        return None
+    return endings.gave_up(limit, waiting.why)
+
+
+def already_scheduled(job: Record) -> Record:
+    """A job for a second queue, which must not hold it back for what the first has seen to."""
+    options = {**job.options, "after": None, "queue_timeout": None}
+    return replace(job, options=options, group=None, parallel=None)
+
+
+def retry_with(
+    spec: JobSpec,
+    had: Resources,
+    ended: Status,
+    most_memory: int,
+    *,
+    was_placed: bool = True,
+    is_cancelled: bool = False,
+) -> Options | None:
+    """The options that the next attempt overrides, or None if this one was the last.
+
+    The timeout of an attempt that was never given resources is the queue's, and ends the job.
+    Out of memory doubles the limit, up to `most_memory`; once there, trying again is pointless.
+    """
+    if is_cancelled or ended.reason not in spec.retry_on or ended.attempt > spec.retries:
+        return None
+    if ended.reason == Reason.TIMEOUT and not was_placed:
+        return None
+    if had.memory is None:
+        return {}
+    request = had.memory
+    limit = had.max_memory
+    if ended.reason == Reason.OUT_OF_MEMORY and had.memory_limit:
+        if had.memory_limit >= most_memory:
+            return None
+        request = min(2 * request, most_memory)
+        limit = min(2 * had.memory_limit, most_memory)
+    return {"memory": spell_range(request, limit)}
+
+
+def default_cpus(gpus: int) -> int:
+    """The CPUs of a job that names none, on a platform that needs a figure."""
+    return max(1, _CPUS_PER_GPU * gpus)
+
+
+def default_memory(cpus: float) -> int:
+    """The memory of a job that names none, on a platform that needs a figure."""
+    return max(_LEAST_DEFAULT_MEMORY, math.ceil(cpus * _MEMORY_PER_CPU))

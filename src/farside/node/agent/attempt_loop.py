@@ -1,0 +1,48 @@
+"""Runs one attempt where there is no agent: in a scheduler's allocation, or in a pod."""
+
+from __future__ import annotations
+
+import select
+import signal
+from collections.abc import Callable, Mapping
+
+from farside.model.status import Status
+from farside.node.agent.launcher import Launcher
+from farside.node.agent.queued_job import QueuedJob
+from farside.node.runner.processes import send
+from farside.state.disk_full import with_room
+from farside.state.job_folder import JobFolder
+
+
+def run_attempt(
+    launcher: Launcher,
+    job: QueuedJob,
+    share: Mapping[str, object],
+    *,
+    is_called_off: Callable[[], bool],
+    tick: Callable[[], object],
+    pause: Callable[[], float] = lambda: 1.0,
+) -> Status | None:
+    """Start a runner and wait for it, and another if it leaves before it has claimed the attempt.
+
+    `tick` is called after each `pause` while a runner lives. Returns an ending only if runners keep
+    failing to start. The caller records that, and explains any other that no runner has recorded.
+    """
+    attempt = job.progress.attempt
+    while not job.folder.claimed(attempt) and not is_called_off():
+        if ending := launcher.hopeless(job):
+            return ending
+        with with_room(lambda: launcher.start(job, share)) as runner:
+            while not select.select([runner], [], [], pause())[0]:
+                tick()
+        launcher.finish(job)
+    return None
+
+
+def terminate_runner(folder: JobFolder) -> bool:
+    """Pass on a SIGTERM that a platform gave to another process. False if no runner has begun."""
+    progress = folder.progress()
+    if not progress.started or progress.ended:
+        return False
+    send([progress.started["runner"]], signal.SIGTERM)
+    return True
