@@ -35,7 +35,9 @@ def test_sizes_round_trip(size):
 
 @given(st.integers(1, 99_999))
 def test_a_fractional_size_is_never_rounded_down(hundredths):
-    assert 0 <= parse_size(f"{hundredths / 100}G") * 100 - hundredths * 2**30 < 100
+    size = parse_size(f"{hundredths / 100}G")
+    excess_in_hundredths_of_a_byte = size * 100 - hundredths * 2**30
+    assert 0 <= excess_in_hundredths_of_a_byte < 100
 
 
 @given(st.integers(256, 2**20 - 1))
@@ -89,15 +91,14 @@ def test_any_value_is_read_or_refused_by_name(option, data):
         (".1", 0.1, 0.1),
     ],
 )
-def test_cpus(given, cpus, limit):
+def test_cpus_are_a_request_and_a_limit(given, cpus, limit):
     resources = farside.Resources(cpus=given)
     assert (resources.cpus, resources.cpu_limit) == (cpus, limit)
 
 
 def test_resources_are_frozen_values():
     need = farside.Resources(gpus="H100:2", memory="16GiB")
-    assert dataclasses.replace(need, memory=need.memory * 2) == farside.Resources(
-        None, 32, "H100:2"
-    )
+    roomier = dataclasses.replace(need, memory=need.memory * 2)
+    assert roomier == farside.Resources(None, 32, "H100:2")
     with pytest.raises(dataclasses.FrozenInstanceError):
         need.memory = 1

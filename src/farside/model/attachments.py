@@ -1,106 +1,173 @@
-"""The options that attach things to a job: `inputs`, `mounts` and `ports`."""
+"""Parses the options that attach things to a job: `inputs`, `mounts` and `ports`."""
 
 from __future__ import annotations
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from farside.model.errors import SpecError
 from farside.model.text import items, text
 
 RESUMED = ".farside-resumed"  # The input that has the files of `resume_from`, from another target.
-JOB = "job:"
-_REMOTE = ("http://", "https://", "git+", "s3://", "gs://")
+JOB = "job:"  # The prefix of a source that is another job's outputs.
+
+_REMOTE_PREFIXES = ("http://", "https://", "git+", "s3://", "gs://")
+_URL_WITH_PASSWORD = r"[\w+]+://[^/@]*:[^/@]*@"
+_MOUNT = (
+    r"(?P<source>(?:\w+://)?[^:]+)"
+    r"(?::(?!r[ow]$)(?P<target>[^:]+))?"
+    r"(?:(?P<read_only>:ro)|:rw)?"
+)
+_HIGHEST_PORT = 65535
 
 
 def is_remote(source: str) -> bool:
-    return source.startswith(_REMOTE)
+    """Whether an input's source is a URL that farside can fetch."""
+    return source.startswith(_REMOTE_PREFIXES)
 
 
 def job_of(source: str) -> tuple[str, str] | None:
     """The job that an input comes from, if it does, and the path within that job's outputs."""
+    if not source.startswith(JOB):
+        return None
     job, _, path = source.removeprefix(JOB).partition("/")
-    return (job, path) if source.startswith(JOB) else None
+    return job, path
 
 
 def input_variable(name: str) -> str:
+    """The environment variable in which a job finds the path of an input."""
     return "FARSIDE_INPUT_" + re.sub(r"[^A-Z0-9]+", "_", name.upper()).strip("_")
 
 
-def _source(value: object) -> str:
-    source = JOB + value.id if hasattr(value, "id") else text(value).removeprefix("file://")
-    if re.match(r"[\w+]+://[^/@]*:[^/@]*@", source):
-        raise SpecError("inputs: a URL is stored with the job; put its password in ~/.netrc.")
-    if "://" in source and not is_remote(source):
-        kinds = f"a path, {JOB}JOB, or a URL that starts with {', '.join(_REMOTE)}"
-        raise SpecError(f"inputs: {source.partition('//')[0]}// cannot be fetched; give {kinds}.")
-    if (job := job_of(source)) and (".." in job[1].split("/") or job[1].startswith("/")):
-        raise SpecError(f"inputs: {source!r} must stay inside that job's outputs.")
-    return source
-
-
-def _named(value: object) -> tuple[str, object]:
-    pair = isinstance(value, str) and re.fullmatch(r"([^=:]+)=(.+)", value, re.DOTALL)
-    if pair and not os.path.exists(pair[0]):  # As `epoch=3.ckpt` may.
-        return pair[1], pair[2]
-    source = _source(value)
-    if is_remote(source):
-        path = re.split(r"[?#]", source)[0]
-        path = re.sub(r"(://[^/]*/[^@]*?)(\.git)?(@.*)?$", r"\1", path) if "git+" in path else path
-        return os.path.basename(path.rstrip("/")), source
-    here = not source.startswith(("/", "~", JOB))
-    return source if here else os.path.basename(source.removeprefix(JOB).rstrip("/")), source
-
-
 def parse_inputs(value: object) -> dict[str, str]:
-    """Sources by name. A name is also a path from the job's working directory."""
-    pairs = value.items() if isinstance(value, Mapping) else map(_named, items(value))
-    inputs, names = {}, []
-    for given, source in pairs:
-        name = os.path.normpath(text(given))
-        if os.path.isabs(name) or os.path.basename(name) in (".", ".."):
-            raise SpecError(f"inputs: {given!r} cannot be a name; write one like data=SOURCE.")
+    """The sources of the `inputs` option, by name.
+
+    A name is also a path from the job's working directory.
+    """
+    if isinstance(value, Mapping):
+        pairs: Iterable[tuple[object, object]] = value.items()
+    else:
+        pairs = map(_name_and_source, items(value))
+
+    inputs = {}
+    names = []  # Unlike the keys of `inputs`, this keeps a name that is given twice.
+    for given_name, source in pairs:
+        name = _parse_input_name(given_name)
         names.append(name)
-        inputs[name] = _source(source)
-    names.sort(key=lambda name: name.split("/"))  # So a folder comes just before what it holds.
-    for first, second in zip(names, names[1:]):
-        if f"{second}/".startswith(f"{first}/"):
-            raise SpecError(f"inputs: the names {first!r} and {second!r} overlap; rename one.")
+        inputs[name] = _parse_source(source)
+    _check_no_overlap(names)
     return inputs
 
 
+def _name_and_source(value: object) -> tuple[str, object]:
+    """Split `NAME=SOURCE`, or find a name for a source that comes without one."""
+    if isinstance(value, str):
+        pair = re.fullmatch(r"(?P<name>[^=:]+)=(?P<source>.+)", value, re.DOTALL)
+        # A file may have a name like `epoch=3.ckpt`.
+        if pair and not os.path.exists(value):
+            return pair["name"], pair["source"]
+    source = _parse_source(value)
+    return _default_name(source), source
+
+
+def _default_name(source: str) -> str:
+    """A relative path is its own name. Any other source is named for its last component."""
+    if is_remote(source):
+        url = re.split(r"[?#]", source)[0]
+        if "git+" in url:  # Leave out `.git` and `@revision`.
+            url = re.sub(r"(://[^/]*/[^@]*?)(\.git)?(@.*)?$", r"\1", url)
+        return os.path.basename(url.rstrip("/"))
+    if source.startswith(("/", "~", JOB)):
+        return os.path.basename(source.removeprefix(JOB).rstrip("/"))
+    return source
+
+
+def _parse_input_name(value: object) -> str:
+    name = os.path.normpath(text(value))
+    if os.path.isabs(name) or os.path.basename(name) in (".", ".."):
+        raise SpecError(f"inputs: {value!r} cannot be a name; write one like data=SOURCE.")
+    return name
+
+
+def _parse_source(value: object) -> str:
+    """An input's source as text, from a path, a URL or a `Job`."""
+    source = JOB + value.id if hasattr(value, "id") else text(value).removeprefix("file://")
+    if re.match(_URL_WITH_PASSWORD, source):
+        raise SpecError("inputs: a URL is stored with the job; put its password in ~/.netrc.")
+    if "://" in source and not is_remote(source):
+        scheme = source.partition("//")[0]
+        kinds = f"a path, {JOB}JOB, or a URL that starts with {', '.join(_REMOTE_PREFIXES)}"
+        raise SpecError(f"inputs: {scheme}// cannot be fetched; give {kinds}.")
+    if reference := job_of(source):
+        _, path = reference
+        if ".." in path.split("/") or path.startswith("/"):
+            raise SpecError(f"inputs: {source!r} must stay inside that job's outputs.")
+    return source
+
+
+def _check_no_overlap(names: Iterable[str]) -> None:
+    """Refuse two inputs that have the same name, or of which one would lie inside the other."""
+    # Sorted by components, a folder comes just before what it holds.
+    in_order = sorted(names, key=lambda name: name.split("/"))
+    for first, second in zip(in_order, in_order[1:]):
+        if f"{second}/".startswith(f"{first}/"):
+            raise SpecError(f"inputs: the names {first!r} and {second!r} overlap; rename one.")
+
+
 class Mount(NamedTuple):
+    """A folder or volume, and the path at which a job sees it."""
+
     source: str
     target: str
     read_only: bool = False
 
     @classmethod
     def of(cls, entry: tuple[str, str]) -> Mount:
-        """From an entry of the parsed `mounts`, on the machine where the job runs."""
+        """Make one from an item of the parsed `mounts`.
+
+        It expands `~`, so call it on the machine where the job runs.
+        """
         target, source = map(os.path.expanduser, entry)
-        return cls(source.removesuffix(":ro"), target, source.endswith(":ro"))
+        return cls(
+            source=source.removesuffix(":ro"),
+            target=target,
+            read_only=source.endswith(":ro"),
+        )
 
 
 def parse_mounts(value: object) -> dict[str, str]:
-    """Each source, with `:ro` after it if read-only, by where the job sees it."""
+    """The sources of the `mounts` option, by where the job sees them.
+
+    A read-only source has `:ro` after it.
+    """
     if isinstance(value, Mapping):
         return {text(target): text(source).removesuffix(":rw") for target, source in value.items()}
+
     mounts = {}
-    for mount in map(text, items(value)):
-        parts = re.fullmatch(r"((?:\w+://)?[^:]+)(?::(?!r[ow]$)([^:]+))?(?:(:ro)|:rw)?", mount)
-        if not parts:
+    for item in items(value):
+        mount = text(item)
+        match = re.fullmatch(_MOUNT, mount)
+        if not match:
             raise SpecError(
                 f"mounts: write {mount!r} as SOURCE, SOURCE:TARGET or SOURCE:TARGET:ro."
             )
-        mounts[parts[2] or parts[1]] = parts[1] + (parts[3] or "")
+        source = match["source"]
+        target = match["target"] or source
+        mounts[target] = f"{source}:ro" if match["read_only"] else source
     return mounts
 
 
 def parse_port(value: object) -> str:
-    """`HERE:THERE`, from that or from one number for both."""
+    """A forwarded port as `HERE:THERE`, from that form or from one number for both."""
     numbers = str(value).strip().split(":")
-    if len(numbers) > 2 or not all(n.isdecimal() and 0 < int(n) < 2**16 for n in numbers):
+    if len(numbers) > 2 or not all(map(_is_port, numbers)):
         raise ValueError("is not a port; write 8888, or 9000:8888 to reach the job's 8888 at 9000")
-    return f"{int(numbers[0])}:{int(numbers[-1])}"
+    here = int(numbers[0])
+    there = int(numbers[-1])
+    return f"{here}:{there}"
+
+
+def _is_port(number: str) -> bool:
+    return number.isdecimal() and 1 <= int(number) <= _HIGHEST_PORT

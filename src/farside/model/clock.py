@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import time
 from collections.abc import Sequence
 from functools import cache
@@ -10,17 +9,26 @@ from typing import Any
 
 
 @cache
-def _boot() -> str | None:
-    with contextlib.suppress(OSError), open("/proc/sys/kernel/random/boot_id") as file:
-        return file.read().strip()
-    return None
+def _boot_id() -> str | None:
+    """Linux's name for this boot of this machine, or None where there is none."""
+    try:
+        with open("/proc/sys/kernel/random/boot_id") as file:
+            return file.read().strip()
+    except OSError:
+        return None
 
 
 def moment() -> Sequence[Any]:
-    return time.time(), time.monotonic(), _boot()
+    """The present, in a form that JSON can store and `since` can read."""
+    return time.time(), time.monotonic(), _boot_id()
 
 
 def since(then: Sequence[Any]) -> float:
-    """In seconds. Across a restart, or from another machine, only the time of day can tell."""
-    of_day, steady, boot = then
-    return float(time.monotonic() - steady if boot and boot == _boot() else time.time() - of_day)
+    """The seconds that have passed since a `moment`.
+
+    Across a restart, or from another machine, only the time of day can tell.
+    """
+    time_of_day, monotonic_time, boot_id = then
+    if boot_id and boot_id == _boot_id():
+        return float(time.monotonic() - monotonic_time)
+    return float(time.time() - time_of_day)

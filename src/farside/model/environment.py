@@ -1,4 +1,4 @@
-"""The packages that a job is to have."""
+"""The packages that a job is to have, and the parts of a requirement."""
 
 from __future__ import annotations
 
@@ -19,7 +19,10 @@ class Source(NamedTuple):
 
 
 class Environment(NamedTuple):
-    """Stored as a blob. Equal ones on the same Python are built once."""
+    """The packages to install for a job, and where they come from.
+
+    It is stored as a blob. Equal ones on the same Python are built once.
+    """
 
     required: Sequence[str] = ()
     optional: Sequence[str] = ()  # Left out, with a note, if they cannot be installed.
@@ -28,23 +31,27 @@ class Environment(NamedTuple):
     wheels: Mapping[str, str] = {}  # Blobs by file name, for what no index has.
     indexes: Index = ()  # From the project's files; the user's own settings are never stored.
     gpu: bool = False
-    origin: str = ""  # The name of the file that declared them.
+    origin: str = ""  # The name of the file that declared the packages.
     sources: Sources = {}
     overrides: Sequence[str] = ()  # They take the place of what other packages ask for.
     hashes: Mapping[str, Sequence[str]] = {}  # By `name==version`, those that its files may have.
 
 
 def canonical(name: str) -> str:
+    """A package's name in the normal form of PEP 503, in which names are compared."""
     return re.sub(r"[-_.]+", "-", name).lower()
 
 
 def name_of(requirement: str) -> str:
-    """The package that a requirement names, or nothing for a bare URL."""
-    named = re.match(r"\s*([A-Za-z0-9][\w.-]*)(?![\w.+-]*://)", requirement)
-    return canonical(named[1]) if named else ""
+    """The canonical name of a requirement's package. It is empty for a bare URL."""
+    # The lookahead keeps the scheme of a URL from passing for a name.
+    match = re.match(r"\s*(?P<name>[A-Za-z0-9][\w.-]*)(?![\w.+-]*://)", requirement)
+    return canonical(match["name"]) if match else ""
 
 
 def pin_of(requirement: str) -> str:
-    """`name==version`, if a requirement is for one version; else nothing."""
-    version = re.match(r"[^;@]*?==\s*([\w.+!-]+)\s*(;|$)", requirement)
-    return f"{name_of(requirement)}=={version[1]}" if version else ""
+    """A requirement as `name==version`. It is empty unless that is for exactly one version."""
+    match = re.match(r"[^;@]*?==\s*(?P<version>[\w.+!-]+)\s*(;|$)", requirement)
+    if not match:
+        return ""
+    return f"{name_of(requirement)}=={match['version']}"

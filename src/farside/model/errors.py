@@ -26,11 +26,14 @@ class TargetError(Error):
 
 
 class Unreachable(TargetError):
-    """It may be reachable again soon."""
+    """The target does not answer, but may again soon."""
 
 
 class Shortage(TargetError):
-    """The launch created nothing. `scope` is what to give up: zone, type, region or all."""
+    """A cloud refused a machine, and the launch created nothing.
+
+    `scope` is what to give up on: `zone`, `type`, `region` or `all`.
+    """
 
     def __init__(self, message: str, scope: str = "zone") -> None:
         super().__init__(message)
@@ -42,6 +45,8 @@ class WaitTimeout(Error, TimeoutError):
 
 
 class _JobEnded(Error):
+    """The parent of the errors for a job that ended without success."""
+
     def __init__(self, message: str, status: Status) -> None:
         super().__init__(message)
         self.status = status
@@ -63,13 +68,25 @@ class JobCancelled(_JobEnded):
     """The job was cancelled; `status` says why."""
 
 
+_PUBLIC_ERRORS = (
+    Error,
+    SpecError,
+    Unsatisfiable,
+    TargetError,
+    WaitTimeout,
+    JobFailed,
+    OutOfMemory,
+    JobCancelled,
+)
 # Tracebacks show the public name, and stored pickles do not depend on this file's place.
-for _error in (Error, *Error.__subclasses__(), JobFailed, OutOfMemory, JobCancelled):
-    if _error is not _JobEnded:
-        _error.__module__ = "farside"
+for _error in _PUBLIC_ERRORS:
+    _error.__module__ = "farside"
+
+_SHORTEST_PREFIX = 3  # The fewest characters that `suggest` completes.
 
 
 def missing_extra(extra: str, purpose: str) -> str:
+    """A sentence that says which extra of farside's to install, and for what."""
     return f"{purpose} needs more packages: pip install 'farside[{extra}]'."
 
 
@@ -79,7 +96,9 @@ def suggest(word: object, choices: Iterable[str]) -> str:
 
     known = sorted(choices)
     typed = str(word).lower().replace("-", "_")
-    near = difflib.get_close_matches(typed, known, n=1) or [
-        choice for choice in known if len(typed) > 2 and choice.startswith(typed)
-    ]
-    return f"Did you mean {near[0]!r}?" if near else f"Choose from: {', '.join(known)}."
+    near = difflib.get_close_matches(typed, known, n=1)
+    if not near and len(typed) >= _SHORTEST_PREFIX:
+        near = [choice for choice in known if choice.startswith(typed)]
+    if near:
+        return f"Did you mean {near[0]!r}?"
+    return f"Choose from: {', '.join(known)}."

@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 
 class Python(NamedTuple):
+    """An installed interpreter, and the packages that it has."""
+
     executable: str
     version: str  # Such as "3.11".
     platform: str  # As uv names it, such as "x86_64-manylinux_2_36".

@@ -20,6 +20,7 @@ class Patterns:
         return bool(self._patterns)
 
     def match(self, path: str) -> bool:
+        """Whether any pattern matches a normalized path, or a folder above it."""
         parts = path.split("/")
         return any(_match(pattern, parts, partly=False) for pattern in self._patterns)
 
@@ -40,23 +41,31 @@ def fixed_folder(pattern: str) -> str:
 
 
 def _split(path: str) -> list[str]:
+    """The components of a path or a pattern. `.` has none."""
     return [part for part in posixpath.normpath(path).split("/") if part != "."]
 
 
 def _match(pattern: Sequence[str], parts: Sequence[str], *, partly: bool) -> bool:
-    """With `partly`, it is enough that `parts` match the start of the pattern."""
+    """Whether a pattern matches a path or a folder above it, both given as components.
+
+    With `partly`, it is enough that `parts` match the start of the pattern.
+    """
     if not pattern:
         return True
     if not parts:
         return partly
-    wanted, part = pattern[0], parts[0]
-    hidden = part.startswith(".")
-    if wanted == "**":
+
+    glob = pattern[0]
+    name = parts[0]
+    is_hidden = name.startswith(".")
+    if glob == "**":
+        # It stands either for no folder at all, or for this one and perhaps more.
         if _match(pattern[1:], parts, partly=partly):
             return True
-        return not hidden and _match(pattern, parts[1:], partly=partly)
-    if hidden and not wanted.startswith("."):
+        return not is_hidden and _match(pattern, parts[1:], partly=partly)
+    if is_hidden and not glob.startswith("."):
         return False
-    if part != wanted and not fnmatchcase(part, wanted):
+    # A name such as `run[1]` is matched by itself, too.
+    if name != glob and not fnmatchcase(name, glob):
         return False
     return _match(pattern[1:], parts[1:], partly=partly)

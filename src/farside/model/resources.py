@@ -6,12 +6,18 @@ import math
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from farside.model.errors import SpecError
 from farside.model.units import count_of, format_size, parse_cpus, parse_size
 
+Number = TypeVar("Number", int, float)
+
 GPU_VARIABLES = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES")
+
+_GPUS_WITH_COUNT = r"(?:(?P<model>[\w .-]+?)\s*:\s*)?(?P<count>[0-9]{1,6}|all)"
+_GPU_MODEL = r"(?=.*[A-Za-z])\w[\w .-]*"
+_TPUS = r"(preemptible-)?v[0-9][a-z]?:[1-9][0-9]{0,3}(x[1-9][0-9]?){0,2}"
 
 
 @dataclass(frozen=True)
@@ -23,21 +29,28 @@ class GpuRequest:
 
     @classmethod
     def parse(cls, value: object) -> GpuRequest:
+        """Read a request such as `2`, `A100`, `A100:2`, `all` or `none`."""
         text = re.sub(r"(?i)^(none|false)$", "0", str(value).strip())
-        if match := re.fullmatch(r"(?:([\w .-]+?)\s*:\s*)?([0-9]{1,6}|all)", text, re.IGNORECASE):
-            return cls(None if match[2].lower() == "all" else int(match[2]), match[1] or "")
-        if isinstance(value, str) and re.fullmatch(r"(?=.*[A-Za-z])\w[\w .-]*", text):
-            return cls(1, text)
-        cure = "; for alternatives, give a list or repeat the flag" * ("," in text)
-        raise ValueError(f"is not a GPU request; write it like 2, A100, A100:2, amd:1 or all{cure}")
+        if match := re.fullmatch(_GPUS_WITH_COUNT, text, re.IGNORECASE):
+            count = None if match["count"].lower() == "all" else int(match["count"])
+            return cls(count=count, model=match["model"] or "")
+        if isinstance(value, str) and re.fullmatch(_GPU_MODEL, text):
+            return cls(count=1, model=text)
+
+        complaint = "is not a GPU request; write it like 2, A100, A100:2, amd:1 or all"
+        if "," in text:
+            complaint += "; for alternatives, give a list or repeat the flag"
+        raise ValueError(complaint)
 
     def matches(self, vendor: str, model: str) -> bool:
         """Whether a card will do. Whole words must agree, so `A10` is not an `A100`."""
-        words = re.findall(r"[a-z0-9]+", f"{vendor} {model}".lower())
-        known = {*words, *map("".join, zip(words, words[1:]))}
-        return known.issuperset(re.findall(r"[a-z0-9]+", self.model.lower()))
+        words = _words(f"{vendor} {model}")
+        # So that `RTX4090` matches `RTX 4090`.
+        joined_pairs = [first + second for first, second in zip(words, words[1:])]
+        return {*words, *joined_pairs}.issuperset(_words(self.model))
 
     def describe(self) -> str:
+        """The request in words, such as `2 A100 GPUs`."""
         noun = f"{self.model} GPU".lstrip()
         return f"all {noun}s" if self.count is None else count_of(self.count, noun)
 
@@ -46,28 +59,34 @@ class GpuRequest:
         return f"{self.model}:{count}" if self.model else count
 
 
+def _words(name: str) -> list[str]:
+    return re.findall(r"[a-z0-9]+", name.lower())
+
+
 def parse_gpus(value: object) -> tuple[GpuRequest, ...]:
-    """The alternatives in a `gpus` option, best first. None are left of a count of zero."""
-    given = value if isinstance(value, (list, tuple)) else [value]
-    requests = tuple(map(GpuRequest.parse, given))
+    """The alternatives in a `gpus` option, best first. A count of zero gives none."""
+    alternatives = value if isinstance(value, (list, tuple)) else [value]
+    requests = tuple(map(GpuRequest.parse, alternatives))
     if len(requests) > 1 and any(request.count == 0 for request in requests):
         raise ValueError("has no GPU as an alternative; every alternative needs at least one")
     return tuple(request for request in requests if request.count != 0)
 
 
 def parse_tpus(value: object) -> str:
-    """A generation, and after the colon a count or a topology."""
-    word = re.sub(r"\s", "", str(value)).lower()
-    if not re.fullmatch(r"(preemptible-)?v[0-9][a-z]?:[1-9][0-9]{0,3}(x[1-9][0-9]?){0,2}", word):
+    """The `tpus` option: a generation, and after the colon a count or a topology."""
+    request = re.sub(r"\s", "", str(value)).lower()
+    if not re.fullmatch(_TPUS, request):
         raise ValueError("is not a TPU request; write it like v5e:4, v4:2x2x1 or v2:8")
-    return word
+    return request
 
 
 def parse_range(value: object, parse: Callable[[object], Any]) -> tuple[Any, Any]:
-    """A request and its ceiling: None for a single figure, infinite for `"1.."`."""
+    """A request and its ceiling, which is None for a single figure and infinite for `"1.."`."""
     low, dots, high = str(value).partition("..")
     request = parse(low)
-    ceiling = None if not dots else parse(high) if high.strip() else math.inf
+    if not dots:
+        return request, None
+    ceiling = parse(high) if high.strip() else math.inf
     if ceiling is not None and ceiling < request:
         raise ValueError("has a limit below its request; a range is request..limit")
     return request, ceiling
@@ -75,19 +94,33 @@ def parse_range(value: object, parse: Callable[[object], Any]) -> tuple[Any, Any
 
 def spell_range(request: float, ceiling: float | None) -> float | str:
     """The plainest spelling that `parse_range` reads back."""
-    if ceiling in (None, request):
+    if ceiling is None or ceiling == request:
         return request
-    return f"{request}..{'' if ceiling == math.inf else ceiling}"
+    if ceiling == math.inf:
+        return f"{request}.."
+    return f"{request}..{ceiling}"
 
 
 def checked(name: str, parse: Callable[[Any], Any], value: object) -> Any:
-    """`parse(value)`, with a complaint turned into a `SpecError` that names the option."""
+    """Return `parse(value)`, turning a `ValueError` into a `SpecError` that names the option."""
     try:
         return parse(value)
     except SpecError:
         raise
     except ValueError as problem:
         raise SpecError(f"{name}: {repr(value)[:80]} {problem}.") from None
+
+
+def _parse_cpu_range(value: object) -> tuple[float, float | None]:
+    return parse_range(value, parse_cpus)
+
+
+def _parse_memory_range(value: object) -> tuple[int, float | None]:
+    return parse_range(value, parse_size)
+
+
+def _multiplied(amount: Number | None, factor: int) -> Number | None:
+    return None if amount is None else amount * factor
 
 
 @dataclass(frozen=True, init=False)
@@ -114,20 +147,23 @@ class Resources:
         max_memory: float | None = None,
     ) -> None:
         if cpus is not None:
-            cpus, ceiling = checked("cpus", lambda v: parse_range(v, parse_cpus), cpus)
+            cpus, ceiling = checked("cpus", _parse_cpu_range, cpus)
             max_cpus = ceiling or max_cpus
         if memory is not None:
-            memory, ceiling = checked("memory", lambda v: parse_range(v, parse_size), memory)
+            memory, ceiling = checked("memory", _parse_memory_range, memory)
             max_memory = ceiling or max_memory
-        cards = () if gpus is None else checked("gpus", parse_gpus, gpus)
+        gpu_requests = () if gpus is None else checked("gpus", parse_gpus, gpus)
+        # A frozen dataclass refuses plain assignment.
         vars(self).update(
-            cpus=cpus, memory=memory, gpus=cards, max_cpus=max_cpus, max_memory=max_memory
+            cpus=cpus, memory=memory, gpus=gpu_requests, max_cpus=max_cpus, max_memory=max_memory
         )
 
     @property
     def cpu_limit(self) -> float | None:
         """The most CPUs that the job may use, or None if it is not confined."""
-        return None if self.max_cpus == math.inf else self.max_cpus or self.cpus
+        if self.max_cpus == math.inf:
+            return None
+        return self.max_cpus or self.cpus
 
     @property
     def memory_limit(self) -> int | None:
@@ -137,24 +173,40 @@ class Resources:
         return int(self.max_memory) if self.max_memory else self.memory
 
     def times(self, count: int) -> Resources:
+        """What `count` such requests come to."""
         if count == 1:
             return self
-        gpus = [GpuRequest(ask.count and ask.count * count, ask.model) for ask in self.gpus]
+        gpus = [
+            GpuRequest(count=_multiplied(request.count, count), model=request.model)
+            for request in self.gpus
+        ]
         return Resources(
-            self.cpus and self.cpus * count,
-            self.memory and self.memory * count,
-            list(map(str, gpus)),
-            max_cpus=self.max_cpus and self.max_cpus * count,
-            max_memory=self.max_memory and self.max_memory * count,
+            cpus=_multiplied(self.cpus, count),
+            memory=_multiplied(self.memory, count),
+            gpus=[str(request) for request in gpus],
+            max_cpus=_multiplied(self.max_cpus, count),
+            max_memory=_multiplied(self.max_memory, count),
         )
 
     def __str__(self) -> str:
-        cpus = count_of(self.cpus or 1, "CPU")
-        if self.cpu_limit != (self.cpus or 1):
-            cpus += f" (up to {self.cpu_limit:g})" if self.cpu_limit else " (not confined)"
-        memory = f"{format_size(self.memory)} of memory" if self.memory else "no memory limit"
-        if self.memory_limit != self.memory:
-            limit = self.memory_limit
-            memory += f" (up to {format_size(limit)})" if limit else " (no limit)"
-        gpus = " or ".join(request.describe() for request in self.gpus)
-        return ", ".join(filter(None, [cpus, memory, gpus]))
+        parts = [self._describe_cpus(), self._describe_memory()]
+        if self.gpus:
+            parts.append(" or ".join(request.describe() for request in self.gpus))
+        return ", ".join(parts)
+
+    def _describe_cpus(self) -> str:
+        cpus = self.cpus or 1
+        request = count_of(cpus, "CPU")
+        if self.cpu_limit == cpus:
+            return request
+        if self.cpu_limit:
+            return f"{request} (up to {self.cpu_limit:g})"
+        return f"{request} (not confined)"
+
+    def _describe_memory(self) -> str:
+        request = f"{format_size(self.memory)} of memory" if self.memory else "no memory limit"
+        if self.memory_limit == self.memory:
+            return request
+        if self.memory_limit:
+            return f"{request} (up to {format_size(self.memory_limit)})"
+        return f"{request} (no limit)"

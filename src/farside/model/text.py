@@ -6,16 +6,22 @@ import os
 import re
 from typing import Any
 
+_CONTROL_CHARACTER = r"[\x00-\x1f\x7f-\x9f]"
+
 
 def text(value: object) -> str:
+    """A string or a path as text. Raises `ValueError` if it is blank or has a control character."""
     if isinstance(value, os.PathLike):
         value = os.fspath(value)
     if not isinstance(value, str) or not value.strip():
         raise ValueError("must be text that is not empty")
-    if re.search(r"[\x00-\x1f\x7f-\x9f]", value):
+    if re.search(_CONTROL_CHARACTER, value):
         raise ValueError("holds a control character; remove it")
     return value
 
 
 def items(value: object) -> list[Any]:
-    return list(value) if isinstance(value, (list, tuple, set, frozenset)) else [value]
+    """The items of an option that takes either one value or several."""
+    if isinstance(value, (list, tuple, set, frozenset)):
+        return list(value)
+    return [value]
