@@ -1,4 +1,4 @@
-"""Files as people save them: the clean file's result, or the line and the cause."""
+"""A file as people save it reads like the clean one, or is refused with the line and the cause."""
 
 import codecs
 import os
@@ -14,24 +14,28 @@ from farside.config.job_file import read_job_file
 from farside.pack.lockfiles import from_option
 
 
-def _config(path):
+def _read_as_config(path):
+    """The defaults of the target `small`, with the file as the home's config.toml."""
     os.replace(path, Path(os.environ["FARSIDE_HOME"], "config.toml"))
     return named_targets()["small"].defaults
 
 
-def _pyproject(path):
-    Path("pyproject.toml").write_bytes(Path(path).read_bytes().replace(b"[t", b"[tool.farside.t"))
+def _read_as_pyproject(path):
+    """The defaults of the target `small`, with the file's tables moved into a pyproject.toml."""
+    data = Path(path).read_bytes()
+    Path("pyproject.toml").write_bytes(data.replace(b"[t", b"[tool.farside.t"))
     return named_targets()["small"].defaults
 
 
 READERS = {
     "job.yaml": read_job_file,
-    "config.toml": _config,
-    "table.toml": _pyproject,
+    "config.toml": _read_as_config,
+    "table.toml": _read_as_pyproject,
     "NEEDS.TXT": lambda path: from_option((path,), ".").requirements,
     ".env": read_env_file,
 }
 TOML = '[targets.small]\nurl\t= "local"  # here\ndefaults = { on = "local", max_price = 1e-5 }\n'
+# For each reader, a text and what it should make of that.
 SAMPLES = {
     "job.yaml": (
         "env: &e {A: 1e-5} # c\nlabels: {<<: *e, on: 1:30}\nspot: Yes\nec2: {types: [a]}\n---\n",
@@ -60,14 +64,15 @@ SAMPLES = {
 
 @pytest.mark.parametrize("name", READERS)
 def test_line_ends_and_a_byte_order_mark_change_nothing(home, name):
-    text, meant = SAMPLES[name]
-    for data in (text.encode(), codecs.BOM_UTF8 + text.rstrip().replace("\n", "\r\n").encode()):
+    text, expected = SAMPLES[name]
+    from_windows = codecs.BOM_UTF8 + text.rstrip().replace("\n", "\r\n").encode()
+    for data in (text.encode(), from_windows):
         Path(name).write_bytes(data)
-        assert READERS[name](name) == meant
+        assert READERS[name](name) == expected
 
 
 @pytest.mark.parametrize(
-    ("name", "data", "said"),
+    ("name", "data", "message"),
     [
         ("job.yaml", "cpus: 1\non:\xa0local\nname: a", "line 2: .* U.00A0 .no-break space"),
         ("job.yaml", "```yaml\ncpus: 1\n```", "line 1: .* Remove the ```"),
@@ -106,9 +111,9 @@ def test_line_ends_and_a_byte_order_mark_change_nothing(home, name):
         (".env", "CUDA_VISIBLE_DEVICES=0", "line 1: .* ask with `gpus`"),
     ],
 )
-def test_a_fault_is_named_with_its_line(home, name, data, said):
+def test_a_fault_is_named_with_its_line(home, name, data, message):
     Path(name).write_bytes(data.encode() if isinstance(data, str) else data)
-    with pytest.raises(farside.SpecError, match=f"{name}.*{said}") as refusal:
+    with pytest.raises(farside.SpecError, match=f"{name}.*{message}") as refusal:
         READERS[name](name)
     assert "hunter2" not in str(refusal.value)
 
@@ -128,7 +133,8 @@ def test_a_job_file_keeps_text_but_in_a_patch_of_the_pod(home):
           pod: {spec: {hostIPC: True, priority: 010, hostname: "5", affinity: null}}
     """
     patch = {"hostIPC": True, "priority": 8, "hostname": "5", "affinity": None}
-    assert read_job_file(str(write("job.yaml", text)))[1] == {
+    _, options = read_job_file(str(write("job.yaml", text)))
+    assert options == {
         "gpus": (),
         "env": {"A": "one two"},
         "packages": ("torch >=2",),
@@ -144,17 +150,31 @@ def test_an_env_file_reaches_the_job_and_is_not_stored(home, user, monkeypatch):
     done = user.farside("run", "--env-file", ".env", "--env", "B=flag", "sh", "-c", script)
     assert done.stdout == "HUNTER2 FLAG SHELL\n"
     assert not any(b"hunter2" in path.read_bytes() for path in home.rglob("*") if path.is_file())
+
+    # A rerun reads the file again.
     write(".env", "A=new\nC=too")
     assert user.farside("rerun", "echo").stdout == "NEW FLAG TOO\n"
+
+
+def test_a_missing_env_file_is_refused(home):
     with pytest.raises(farside.SpecError, match="env_file: there is no file"):
         farside.task(print, env_file="missing").plan()
 
 
-def test_requirements_that_are_reached_in_many_ways_are_read_once(home):
+def write_chain_of_requirements():
+    """Write 0.txt to 70.txt. Each includes the next three times, and the last asks for numpy."""
     for n in range(70):
         write(f"{n}.txt", f"-r {n + 1}.txt\n-r {n + 1}.txt\n-c {n + 1}.txt")
     write("70.txt", "numpy")
+
+
+def test_requirements_that_are_reached_in_many_ways_are_read_once(home):
+    write_chain_of_requirements()
     declared = from_option(("20.txt",), ".")
     assert (declared.requirements, declared.constraints) == (["numpy"], ["numpy"])
+
+
+def test_requirements_that_include_each_other_too_deeply_are_refused(home):
+    write_chain_of_requirements()
     with pytest.raises(farside.SpecError, match=r"63\.txt, line 1: .* over 64 deep"):
         from_option(("0.txt",), ".")

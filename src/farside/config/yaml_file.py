@@ -19,9 +19,12 @@ from farside.model import limits
 from farside.model.errors import SpecError
 from farside.model.units import format_size
 
-_TAG = "tag:yaml.org,2002:"
-_TOO_DEEP = f"It is nested too deeply; the limit is {limits.DEPTH} levels."
-_TEMPLATES = "Fill in its {{ templates }} first, or put them in quotes."
+_STANDARD_TAG = "tag:yaml.org,2002:"
+_NULL_TAG = f"{_STANDARD_TAG}null"
+_STRING_TAG = f"{_STANDARD_TAG}str"
+_MERGE_TAG = f"{_STANDARD_TAG}merge"  # That of the key `<<`.
+
+_CURE_FOR_TEMPLATES = "Fill in its {{ templates }} first, or put them in quotes."
 
 
 class Bare(str):
@@ -31,7 +34,7 @@ class Bare(str):
 class Joined(str):
     """Several lines with no dashes or quotes, of which YAML makes one."""
 
-    lines: int
+    lines: int  # How many there were.
 
 
 class Table(dict[str, Any]):
@@ -41,104 +44,204 @@ class Table(dict[str, Any]):
         self.lines: dict[str, int] = {}
 
 
-class _Wrong(Exception):
-    """A mark, and a sentence."""
+class _YamlFault(Exception):
+    """A fault in a file: ruamel.yaml's mark of its place, and a sentence for the user."""
 
-
-class _Reader:
-    """Writes out aliases, and counts what that comes to."""
-
-    def __init__(self, nulls: bool) -> None:
-        self._nulls, self._values, self._characters = nulls, 0, 0
-
-    def value(self, node: Node, depth: int = 0) -> Any:
-        self._values += 1
-        self._characters += len(node.value) if isinstance(node, ScalarNode) else 0
-        if depth > limits.DEPTH:
-            raise _Wrong(node.start_mark, f"Its aliases have no end within {limits.DEPTH} levels.")
-        if self._values > limits.VALUES or self._characters > limits.CHARACTERS:
-            most = f"{limits.VALUES:,} values or {format_size(limits.CHARACTERS)}"
-            raise _Wrong(node.start_mark, f"With its aliases written out, the file is over {most}.")
-        only_an_anchor = node.anchor and node.tag == f"{_TAG}null" and not node.value
-        if only_an_anchor or not str(node.tag).startswith(_TAG):
-            raise _Wrong(node.start_mark, "Text that begins with ! or & must be put in quotes.")
-        if isinstance(node, MappingNode):
-            return self._table(node, depth + 1)
-        if not isinstance(node, ScalarNode):
-            return [self.value(each, depth + 1) for each in node.value]
-        if node.tag == f"{_TAG}str":  # JSON writes some characters as two halves.
-            return node.value.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
-        return None if self._nulls and node.tag == f"{_TAG}null" else Bare(node.value)
-
-    def _table(self, node: MappingNode, depth: int) -> Table:
-        table, merged = Table(), list[Any]()
-        for key, inner in node.value:
-            if not isinstance(key, ScalarNode):  # As in `{{ x }}`.
-                raise _Wrong(key.start_mark, f"A name must be plain text. {_TEMPLATES}")
-            name, value = str(self.value(key, depth) or key.value), self.value(inner, depth)
-            if isinstance(inner, ScalarNode) and not inner.style:
-                if node.flow_style and ":" in name and not (key.style or inner.value):
-                    raise _Wrong(key.start_mark, f"Put a space after the colon in {name[:80]}.")
-                if type(value) is str and (more := inner.end_mark.line - inner.start_mark.line):
-                    value = Joined(value)
-                    value.lines = 1 + more
-            if key.tag == f"{_TAG}merge":
-                merged += (sources := value if isinstance(value, list) else [value])
-                if not all(isinstance(each, Table) for each in sources):
-                    raise _Wrong(key.start_mark, "<< must be followed by a mapping's alias.")
-            elif name in table:
-                repeated = f"{name} is already given on line {table.lines[name]}; keep one."
-                raise _Wrong(key.start_mark, repeated)
-            else:
-                table[name], table.lines[name] = value, key.start_mark.line + 1
-        for source in merged:
-            for name in (name for name in source if name not in table):
-                table[name], table.lines[name] = source[name], source.lines[name]
-        return table
-
-
-def _fault(problem: MarkedYAMLError, data: bytes) -> tuple[Any, str]:
-    mark, cause = problem.problem_mark, problem.problem
-    if isinstance(problem, MaxDepthExceededError):
-        return mark, _TOO_DEEP
-    if "expected ':'" in cause or "end of stream" in cause:  # It is noticed only further down.
-        mark = problem.context_mark or mark
-    lines = data.decode(json.detect_encoding(data), "replace").split("\n")
-    cure = "Check indentation and quotes."
-    if "\\t" in cause:
-        cure = "Use spaces, not tabs."
-    elif "alias" in cause:
-        cure = "Text that begins with * must be put in quotes."
-    elif "escape" in f"{cause}{problem.context}":
-        cure = "Put text with backslashes in single quotes."
-    elif "{{" in "".join(lines[mark.line : mark.line + 1]):
-        cure = _TEMPLATES
-    return mark, f"{cause}. {cure_for(lines[max(0, mark.line - 1) : mark.line + 1]) or cure}"
+    def __init__(self, mark: Any, complaint: str) -> None:
+        super().__init__(complaint)
+        self.line: int = mark.line + 1
+        self.complaint = complaint
 
 
 def read_documents(source: str | int, name: str, *, nulls: bool = True) -> list[Any]:
-    """Those of a path or a descriptor that are not empty. Without `nulls`, a null is `Bare`."""
+    """The documents in a file, less the empty ones.
+
+    `source` is a path or a descriptor, and `name` is what errors call it. A null is None, or
+    without `nulls` it is `Bare`.
+    """
+    data = _read_bytes(source, name)
     try:
-        with open(source, "rb") as file:
-            data = file.read(limits.TYPED_FILE + 1)
-        if len(data) > limits.TYPED_FILE:
-            most = format_size(limits.TYPED_FILE)
-            raise SpecError(f"{name} is larger than {most}, the limit; keep only the job in it.")
-        yaml = YAML(typ="safe", pure=True)
-        yaml.max_depth = limits.DEPTH
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            return list(filter(None, map(_Reader(nulls).value, yaml.compose_all(data))))
-    except OSError as problem:
-        raise SpecError(f"{name} cannot be read: {problem.strerror}.") from None
-    except _Wrong as problem:
-        mark, complaint = problem.args
+        return _parse(data, nulls)
+    except _YamlFault as problem:
+        fault = problem
     except MarkedYAMLError as problem:
-        mark, complaint = _fault(problem, data)
-    except AssertionError:  # As ruamel.yaml refuses a version.
+        fault = _explain(problem, data)
+    except AssertionError:  # This is how ruamel.yaml refuses a version.
         raise SpecError(f"{name} names a version of YAML after 1.2; drop its %YAML line.") from None
     except YAMLError:
         raise SpecError(
             f"{name} is not UTF-8 text, or has a control character; save it as UTF-8."
         ) from None
-    raise SpecError(f"{name}, line {mark.line + 1}: {complaint}")
+    raise SpecError(f"{name}, line {fault.line}: {fault.complaint}")
+
+
+def _read_bytes(source: str | int, name: str) -> bytes:
+    try:
+        with open(source, "rb") as file:
+            data = file.read(limits.TYPED_FILE + 1)
+    except OSError as problem:
+        raise SpecError(f"{name} cannot be read: {problem.strerror}.") from None
+    if len(data) > limits.TYPED_FILE:
+        limit = format_size(limits.TYPED_FILE)
+        raise SpecError(f"{name} is larger than {limit}, the limit; keep only the job in it.")
+    return data
+
+
+def _parse(data: bytes, nulls: bool) -> list[Any]:
+    yaml = YAML(typ="safe", pure=True)
+    yaml.max_depth = limits.DEPTH
+    reader = _NodeReader(nulls)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        documents = [reader.read(node) for node in yaml.compose_all(data)]
+    return [document for document in documents if document]
+
+
+class _NodeReader:
+    """Turns the nodes of one file into values.
+
+    It writes out aliases, and counts what that comes to, since a small file can stand for a huge
+    value.
+    """
+
+    def __init__(self, nulls: bool) -> None:
+        self._nulls = nulls
+        self._value_count = 0
+        self._character_count = 0
+
+    def read(self, node: Node, depth: int = 0) -> Any:
+        """The value of a node: a `Table`, a list, text or None."""
+        self._check_limits(node, depth)
+        _check_tag(node)
+        if isinstance(node, MappingNode):
+            return self._read_mapping(node, depth + 1)
+        if isinstance(node, ScalarNode):
+            return self._read_scalar(node)
+        return [self.read(item, depth + 1) for item in node.value]
+
+    def _check_limits(self, node: Node, depth: int) -> None:
+        """Count a node, and refuse the file if it has become too deep or too large."""
+        self._value_count += 1
+        if isinstance(node, ScalarNode):
+            self._character_count += len(node.value)
+
+        if depth > limits.DEPTH:
+            complaint = f"Its aliases have no end within {limits.DEPTH} levels."
+            raise _YamlFault(node.start_mark, complaint)
+        if self._value_count > limits.YAML_VALUES or self._character_count > limits.YAML_CHARACTERS:
+            limit = f"{limits.YAML_VALUES:,} values or {format_size(limits.YAML_CHARACTERS)}"
+            complaint = f"With its aliases written out, the file is over {limit}."
+            raise _YamlFault(node.start_mark, complaint)
+
+    def _read_scalar(self, node: ScalarNode) -> str | None:
+        if node.tag == _STRING_TAG:
+            # JSON writes some characters as two surrogates, which this joins.
+            text: str = node.value
+            return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+        if self._nulls and node.tag == _NULL_TAG:
+            return None
+        return Bare(node.value)
+
+    def _read_mapping(self, node: MappingNode, depth: int) -> Table:
+        table = Table()
+        to_merge: list[Table] = []
+        for key_node, value_node in node.value:
+            name = self._read_key(key_node, depth)
+            value = self.read(value_node, depth)
+            if _is_unquoted(value_node):
+                if node.flow_style:
+                    _check_space_after_colon(name, key_node, value_node)
+                value = _mark_if_joined(value, value_node)
+
+            if key_node.tag == _MERGE_TAG:
+                to_merge += _tables_to_merge(key_node, value)
+            elif name in table:
+                complaint = f"{name} is already given on line {table.lines[name]}; keep one."
+                raise _YamlFault(key_node.start_mark, complaint)
+            else:
+                table[name] = value
+                table.lines[name] = key_node.start_mark.line + 1
+
+        for other in to_merge:
+            _add_missing_keys(table, other)
+        return table
+
+    def _read_key(self, node: Node, depth: int) -> str:
+        if not isinstance(node, ScalarNode):  # To YAML, `{{ x }}` has a mapping for a key.
+            raise _YamlFault(node.start_mark, f"A name must be plain text. {_CURE_FOR_TEMPLATES}")
+        # A key such as `null` reads as None, and is kept as it was typed.
+        return str(self.read(node, depth) or node.value)
+
+
+def _check_tag(node: Node) -> None:
+    """Refuse text that YAML has taken for a tag or an anchor, such as `!x9` or `&x9`."""
+    is_only_an_anchor = node.anchor and node.tag == _NULL_TAG and not node.value
+    if is_only_an_anchor or not str(node.tag).startswith(_STANDARD_TAG):
+        raise _YamlFault(node.start_mark, "Text that begins with ! or & must be put in quotes.")
+
+
+def _is_unquoted(node: Node) -> bool:
+    """Whether a node is a scalar with neither quotes nor the `|` or `>` of a block."""
+    return isinstance(node, ScalarNode) and not node.style
+
+
+def _check_space_after_colon(name: str, key_node: ScalarNode, value_node: ScalarNode) -> None:
+    """Refuse `{A:1}`, which to YAML is the key `A:1` with no value."""
+    if ":" in name and _is_unquoted(key_node) and not value_node.value:
+        raise _YamlFault(key_node.start_mark, f"Put a space after the colon in {name[:80]}.")
+
+
+def _mark_if_joined(value: Any, node: ScalarNode) -> Any:
+    """The value of an unquoted scalar, as `Joined` if it is text of several lines."""
+    line_count = node.end_mark.line - node.start_mark.line + 1
+    if type(value) is not str or line_count == 1:
+        return value
+    joined = Joined(value)
+    joined.lines = line_count
+    return joined
+
+
+def _tables_to_merge(key_node: ScalarNode, value: Any) -> list[Table]:
+    """The mappings after a `<<`, which takes one or a list of them."""
+    tables = value if isinstance(value, list) else [value]
+    if not all(isinstance(table, Table) for table in tables):
+        raise _YamlFault(key_node.start_mark, "<< must be followed by a mapping's alias.")
+    return tables
+
+
+def _add_missing_keys(table: Table, other: Table) -> None:
+    for name, value in other.items():
+        if name not in table:
+            table[name] = value
+            table.lines[name] = other.lines[name]
+
+
+def _explain(error: MarkedYAMLError, data: bytes) -> _YamlFault:
+    """Find the line of a syntax error, and add advice to ruamel.yaml's words for it."""
+    mark = error.problem_mark
+    if isinstance(error, MaxDepthExceededError):
+        return _YamlFault(mark, f"It is nested too deeply; the limit is {limits.DEPTH} levels.")
+
+    cause = error.problem
+    is_noticed_further_down = "expected ':'" in cause or "end of stream" in cause
+    if is_noticed_further_down:
+        mark = error.context_mark or mark
+
+    lines = data.decode(json.detect_encoding(data), "replace").split("\n")
+    line = lines[mark.line] if mark.line < len(lines) else ""
+    with_line_before = lines[max(0, mark.line - 1) : mark.line + 1]
+    cure = cure_for(with_line_before) or _cure_for_syntax(error, line)
+    return _YamlFault(mark, f"{cause}. {cure}")
+
+
+def _cure_for_syntax(error: MarkedYAMLError, line: str) -> str:
+    """Advice on a syntax error, whose kind ruamel.yaml gives only in words."""
+    if "\\t" in error.problem:
+        return "Use spaces, not tabs."
+    if "alias" in error.problem:
+        return "Text that begins with * must be put in quotes."
+    if "escape" in f"{error.problem}{error.context}":
+        return "Put text with backslashes in single quotes."
+    if "{{" in line:
+        return _CURE_FOR_TEMPLATES
+    return "Check indentation and quotes."
