@@ -5,6 +5,7 @@ import json
 import re
 import textwrap
 from pathlib import Path
+from typing import NamedTuple
 
 import pytest
 from hypothesis import HealthCheck, example, given, settings
@@ -61,19 +62,33 @@ spec:
 """
 
 
-def convert(file, document=None):
+class Converted(NamedTuple):
     """The command and options as `run -f` reads them, and the notes as the file shows them."""
+
+    command: list
+    options: dict
+    notes: list
+
+
+def convert(file, document=None):
+    """Convert a file with this text or these bytes into job.yaml, and read that back."""
     data = file if isinstance(file, bytes) else textwrap.dedent(file).encode()
     Path("foreign").write_bytes(data)
-    Path("job.yaml").write_bytes((text := converted("foreign", document).text()).encode())
-    return *read_job_file("job.yaml"), re.findall(r"^# - (.*)", text.replace("\n#  ", ""), re.M)
+    text = converted("foreign", document).text()
+    Path("job.yaml").write_bytes(text.encode())
+
+    command, options = read_job_file("job.yaml")
+    unwrapped = text.replace("\n#  ", "")
+    notes = re.findall(r"^# - (.*)", unwrapped, re.MULTILINE)
+    return Converted(command, options, notes)
 
 
-def about(notes):
+def subjects(notes):
+    """What the notes are about: the part of each before its colon."""
     return {note.partition(": ")[0] for note in notes}
 
 
-def test_a_cluster_config():
+def test_a_cluster_config_becomes_a_job_with_parameter_servers():
     command, options, notes = convert("""
         kubernetes: {namespace: vision, name: birds, num_gpus: 9, tf_image: tf:2, ps_port: 2222,
                      init_worker_port: 3333, tensorboard_port: 6006}
@@ -93,7 +108,7 @@ def test_a_cluster_config():
         }
     )
     ports = {f"kubernetes.{name}_port" for name in ("ps", "init_worker", "tensorboard")}
-    assert about(notes) > {*ports, "tensorflow.to", "The training harness"}
+    assert subjects(notes) > {*ports, "tensorflow.to", "The training harness"}
     assert any("CLUSTER_SPEC" in note and "TF_CONFIG" in note for note in notes)
 
 
@@ -109,7 +124,8 @@ def test_a_cluster_config():
 def test_studio_has_binary_units_and_its_defaults(block, expected):
     command, options, notes = convert(f"resources_needed: {block}")
     assert options == parse_options({"cpus": 2, "memory": 3 * GIB, "disk": 60 * GIB, **expected})
-    assert command is None and any("no command" in note for note in notes)
+    assert command is None
+    assert any("no command" in note for note in notes)
 
 
 def test_what_is_left_out_is_named_but_not_shown():
@@ -117,8 +133,9 @@ def test_what_is_left_out_is_named_but_not_shown():
         resources_needed: {cpu: 8, gpuMem: 8g, "a\\ncpus: 9": 1}
         database: {apiKey: hunter2}
     """)
-    assert about(notes) > {"resources_needed.cpu", "resources_needed.gpuMem", "database"}
-    assert "Did you mean 'cpus'" in str(notes) and "hunter2" not in Path("job.yaml").read_text()
+    assert subjects(notes) > {"resources_needed.cpu", "resources_needed.gpuMem", "database"}
+    assert "Did you mean 'cpus'" in str(notes)
+    assert "hunter2" not in Path("job.yaml").read_text()
 
 
 @pytest.mark.parametrize(
@@ -135,11 +152,8 @@ def test_what_is_left_out_is_named_but_not_shown():
     ],
 )
 def test_quantities_keep_the_meaning_that_kubernetes_gives_them(resources, expected):
-    assert convert(f"command: [ls]\nresources: {{{resources}}}") == (
-        ["ls"],
-        parse_options(expected),
-        [],
-    )
+    result = convert(f"command: [ls]\nresources: {{{resources}}}")
+    assert result == Converted(command=["ls"], options=parse_options(expected), notes=[])
 
 
 def test_a_job_manifest_comes_back_as_the_same_pod():
@@ -147,8 +161,11 @@ def test_a_job_manifest_comes_back_as_the_same_pod():
     spec = spec_of(options)
     assert command == ["python", "train.py", "--lr", "1e-5"]
     assert (spec.on, spec.name, spec.retries) == (("k8s:///vision",), "fit", 2)
-    assert "exit" in spec.retry_on and spec.labels == {"team": "birds"} and spec.shm == GIB
+    assert "exit" in spec.retry_on
+    assert spec.labels == {"team": "birds"}
+    assert spec.shm == GIB
     assert spec.mounts == {"/data": "pvc://sets/birds:ro"}
+
     settings = parse_settings("", OF_A_JOB, spec.kubernetes)
     assert (settings["queue"], settings["node_selector"]) == ("q", {"pool": "gpu", "zone": "a"})
     pod = pod_of(spec, settings, Fit(), "kit")
@@ -156,6 +173,7 @@ def test_a_job_manifest_comes_back_as_the_same_pod():
     assert pod["spec"]["tolerations"] == [
         {"key": "spot", "operator": "Equal", "value": "1", "tolerationSeconds": 30}
     ]
+
     container = main_container(pod)
     assert container["envFrom"] == [{"configMapRef": {"name": "usual"}}]
     assert container["env"][0]["valueFrom"] == {"secretKeyRef": {"name": "hub", "key": "token"}}
@@ -163,7 +181,8 @@ def test_a_job_manifest_comes_back_as_the_same_pod():
         "requests": {"cpu": "500m", "memory": "2Gi"},
         "limits": {"cpu": "2", "memory": "4Gi"},
     }
-    assert {place.removeprefix("spec.template.spec.") for place in about(notes)} == {
+
+    assert {place.removeprefix("spec.template.spec.") for place in subjects(notes)} == {
         "hostNetwork",
         "containers[0].env[1]",
         "containers[0].volumeMounts[2]",
@@ -172,17 +191,25 @@ def test_a_job_manifest_comes_back_as_the_same_pod():
     }
 
 
+FOUR_AT_ONCE = "  completions: 4\n  parallelism: 4\n"
+
+
 def test_an_indexed_job_has_nodes():
-    many = "  completions: 4\n  parallelism: 4\n"
-    indexed = JOB.replace("  backoffLimit: 2\n", f"{many}  completionMode: Indexed\n")
+    indexed = JOB.replace("  backoffLimit: 2\n", f"{FOUR_AT_ONCE}  completionMode: Indexed\n")
     master = "{name: MASTER_ADDR, value: a-0.a}\n            - {name: TOKEN"
     _, options, notes = convert(indexed.replace("{name: TOKEN", master))
-    assert options["nodes"] == 4 and "MASTER_ADDR" in about(notes) - options.get("env", {}).keys()
-    _, options, notes = convert(JOB.replace("  backoffLimit: 2\n", many))
-    assert "nodes" not in options and about(notes) > {"spec.completions", "spec.parallelism"}
+    assert options["nodes"] == 4
+    assert "MASTER_ADDR" in subjects(notes)
+    assert "MASTER_ADDR" not in options.get("env", {})
 
 
-def test_a_polyaxon_operation():
+def test_a_parallel_job_that_is_not_indexed_has_no_nodes():
+    _, options, notes = convert(JOB.replace("  backoffLimit: 2\n", FOUR_AT_ONCE))
+    assert "nodes" not in options
+    assert subjects(notes) > {"spec.completions", "spec.parallelism"}
+
+
+def test_a_polyaxon_operation_fills_in_and_overrides_its_component():
     command, options, notes = convert("""
         version: 1.1
         kind: operation
@@ -210,7 +237,7 @@ def test_a_polyaxon_operation():
     spec = spec_of(options)
     assert (spec.name, spec.timeout, spec.retries, spec.memory) == ("fit", 600, 1, 200 * 10**6)
     assert (spec.connections, spec.kubernetes) == (("sets",), {"node_selector": "pool=gpu"})
-    assert about(notes) == {
+    assert subjects(notes) == {
         "matrix",
         "params.unused",
         "component.run.connections",
@@ -230,7 +257,8 @@ def test_a_converted_container_runs(user):
     """
     with write("foreign", container).open() as file:
         done = user.farside("convert", "-", stdin=file)
-    assert "1 note" in done.stderr and "container.stdin: left out" in done.stdout
+    assert "1 note" in done.stderr
+    assert "container.stdin: left out" in done.stdout
     write("job.yaml", done.stdout)
     assert user.farside("run", "-f", "job.yaml").stdout == "010 $(A) é|010|no||null|"
 
@@ -245,30 +273,39 @@ def test_text_stays_text(word):
 
 
 POD = {"kind": "Pod", "spec": {"containers": [{"image": "a", "command": ["echo", "é😀"]}]}}
-SAVED = "kind: Pod\nspec:\n  containers:\n  - image: a\n    command: [echo, é😀]\n"
+POD_YAML = "kind: Pod\nspec:\n  containers:\n  - image: a\n    command: [echo, é😀]\n"
 
 
 @pytest.mark.parametrize(
     "data",
     [
-        codecs.BOM_UTF8 + SAVED.replace("\n", "\r\n").encode(),
-        SAVED.encode("utf-16"),
-        f"---\n# nothing\n---\n{SAVED}---\n".encode(),
+        codecs.BOM_UTF8 + POD_YAML.replace("\n", "\r\n").encode(),
+        POD_YAML.encode("utf-16"),
+        f"---\n# nothing\n---\n{POD_YAML}---\n".encode(),
         json.dumps(POD, indent="\t").encode(),
         json.dumps({"kind": "List", "items": [POD]}, separators=(",", ":")).encode(),
         "<<: {image: a}\ncommand: [echo, é😀]".encode(),
     ],
 )
 def test_files_as_people_save_them(data):
-    assert convert(data) == (["echo", "é😀"], {"image": "a"}, [])
+    assert convert(data) == Converted(command=["echo", "é😀"], options={"image": "a"}, notes=[])
 
 
-def test_several_documents():
-    secret = "kind: Secret\nstringData: {key: hunter2}\n---\n"
-    assert convert(secret + SAVED)[2] == ["document 1 (Secret): left out."]
+SECRET = "kind: Secret\nstringData: {key: hunter2}\n---\n"
+TWO_JOBS = f"{SECRET}{POD_YAML}---\n{JOB}"
+
+
+def test_a_document_that_is_no_job_is_left_out_with_a_note():
+    assert convert(SECRET + POD_YAML).notes == ["document 1 (Secret): left out."]
+
+
+def test_a_file_with_several_jobs_needs_a_choice():
     with pytest.raises(SpecError, match=r"document 2 \(Pod\), document 3 \(Job\). .* --document 2"):
-        convert(both := f"{secret}{SAVED}---\n{JOB}")
-    assert convert(both, 3)[1]["name"] == "fit"
+        convert(TWO_JOBS)
+
+
+def test_the_chosen_document_is_converted():
+    assert convert(TWO_JOBS, document=3).options["name"] == "fit"
 
 
 @pytest.mark.parametrize(

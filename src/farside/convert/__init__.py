@@ -1,1 +1,1 @@
-"""The job files of other tools, and what each becomes as one of ours."""
+"""Converts the job files of other tools into farside's own."""

@@ -1,67 +1,116 @@
-"""Tells which form a file has, and converts it."""
+"""Tells which tool a file is for, and converts it."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection
+from typing import Any
 
 from farside.config.yaml_file import read_documents
 from farside.convert import kubernetes, polyaxon, ps_cluster, studio
-from farside.convert.document import Part
+from farside.convert.document import Field
 from farside.convert.job_file import Draft
 from farside.model.errors import SpecError
 from farside.model.spec import OPTIONS
 
-_SHARED = {"command", "env", "image", "kubernetes", "name", "ports"}
-_KNOWN = (
+Converter = Callable[[Field], Draft]
+
+# Each of these modules has `recognizes` and `convert`. The first that recognizes a document has it.
+_FORMATS = (studio, ps_cluster, polyaxon, kubernetes)
+_FORMATS_IN_WORDS = (
     "a Kubernetes Job, Pod or container, a Polyaxon file with `run`, Studio.ML's "
     "`resources_needed`, or a cluster config with `kubernetes` and `tensorflow`"
 )
-
-
-def _converter(document: Part) -> Callable[[Part], Draft] | None:
-    forms = (studio, ps_cluster, polyaxon, kubernetes)
-    return next((form.convert for form in forms if form.fits(document)), None)
-
-
-def _is_ours(document: Part) -> bool:
-    """Its keys are all ours, and not just those that another form has too."""
-    keys = set(document.value) if isinstance(document.value, dict) else set()
-    return keys <= {"command", *OPTIONS} and bool(keys - _SHARED)
-
-
-def _documents(path: str, name: str) -> Iterator[Part]:
-    """Each item of a Kubernetes `List` counts as one."""
-    for each in read_documents(0 if path == "-" else path, name):
-        items = each.get("items") if isinstance(each, dict) and each.get("kind") == "List" else each
-        yield from map(Part, filter(None, items if isinstance(items, list) else [each]))
-
-
-def _title(number: int, document: Part) -> str:
-    kind = document["kind"].value if "kind" in document else None
-    return f"document {number}" + f" ({kind})" * isinstance(kind, str)
+# The keys of farside's job files that other formats have too.
+_SHARED_KEYS = {"command", "env", "image", "kubernetes", "name", "ports"}
+_STDIN_DESCRIPTOR = 0
 
 
 def converted(path: str, choice: int | None = None) -> Draft:
-    """`choice` counts documents from 1, and is needed if several are jobs."""
+    """Convert the job in a file, or in stdin if `path` is `-`.
+
+    `choice` counts the file's documents from 1, and is needed if several are jobs.
+    """
     name = "stdin" if path == "-" else path
-    found = dict(enumerate(_documents(path, name), 1))
-    if any(map(_is_ours, found.values())):
+    documents = _numbered_documents(path, name)
+    if any(map(_is_job_file, documents.values())):
         raise SpecError(f"{name} is a job file already; `farside run -f` reads it.")
-    jobs = {number: form for number, each in found.items() if (form := _converter(each))}
-    if not jobs:
-        raise SpecError(f"{name} holds no job that can be converted. Give {_KNOWN}.")
-    if (chosen := choice or (min(jobs) if len(jobs) == 1 else 0)) not in jobs:
-        titles = ", ".join(_title(number, found[number]) for number in jobs)
-        raise SpecError(f"{name} has a job in {titles}. Choose one, as in --document {min(jobs)}.")
-    document = found.pop(chosen)
+
+    converters = {}
+    for number, document in documents.items():
+        if converter := _converter_for(document):
+            converters[number] = converter
+    chosen = _choose(name, documents, job_numbers=converters.keys(), choice=choice)
+
+    document = documents.pop(chosen)
     try:
-        draft = jobs[chosen](document)
+        draft = converters[chosen](document)
     except SpecError as problem:
         raise SpecError(f"{name}: {problem}") from None
+
     if not draft.command:
         draft.note("There is no command. Add `command:`, or give one after `farside run -f FILE`.")
-    for part in document.unread():  # By name alone, since a value may be a secret.
-        draft.leave(part, "left out.")
-    for number, other in found.items():
+    for field in document.unread():  # By name alone, since a value may be a secret.
+        draft.note_on(field, "left out.")
+    for number, other in documents.items():
         draft.note(f"{_title(number, other)}: left out.")
     return draft
+
+
+def _numbered_documents(path: str, name: str) -> dict[int, Field]:
+    """The documents of a file that are not empty, numbered from 1."""
+    source = _STDIN_DESCRIPTOR if path == "-" else path
+    values = []
+    for document in read_documents(source, name):
+        values.extend(_unpack_list(document))
+    documents = [Field(value) for value in values if value]
+    return dict(enumerate(documents, start=1))
+
+
+def _unpack_list(document: Any) -> list[Any]:
+    """The items of a list or of a Kubernetes `List`, each of which counts as a document."""
+    if isinstance(document, list):
+        return document
+    if isinstance(document, dict) and document.get("kind") == "List":
+        items = document.get("items")
+        if isinstance(items, list):
+            return items
+    return [document]
+
+
+def _is_job_file(document: Field) -> bool:
+    """Whether a document's keys are all farside's, and not just those that another format has."""
+    if not isinstance(document.value, dict):
+        return False
+    keys = set(document.value)
+    return keys <= {"command", *OPTIONS} and not keys <= _SHARED_KEYS
+
+
+def _converter_for(document: Field) -> Converter | None:
+    for module in _FORMATS:
+        if module.recognizes(document):
+            converter: Converter = module.convert
+            return converter
+    return None
+
+
+def _choose(
+    name: str, documents: dict[int, Field], job_numbers: Collection[int], choice: int | None
+) -> int:
+    """The number of the document to convert: the user's choice, or else that of the only job."""
+    if not job_numbers:
+        raise SpecError(f"{name} holds no job that can be converted. Give {_FORMATS_IN_WORDS}.")
+    first = min(job_numbers)
+    if choice and choice in job_numbers:
+        return choice
+    if not choice and len(job_numbers) == 1:
+        return first
+    titles = ", ".join(_title(number, documents[number]) for number in job_numbers)
+    raise SpecError(f"{name} has a job in {titles}. Choose one, as in --document {first}.")
+
+
+def _title(number: int, document: Field) -> str:
+    """How messages name a document, such as `document 2 (Pod)`."""
+    kind = document["kind"].value if "kind" in document else None
+    if isinstance(kind, str):
+        return f"document {number} ({kind})"
+    return f"document {number}"

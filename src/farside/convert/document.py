@@ -1,4 +1,4 @@
-"""A foreign document that remembers what was read of it, so that the rest can be listed."""
+"""Another tool's document, which remembers what was read of it so that the rest can be listed."""
 
 from __future__ import annotations
 
@@ -12,13 +12,18 @@ from farside.model.errors import SpecError
 T = TypeVar("T")
 
 
-class Part:
-    """A value and its place. One that is absent or empty is false, and has only such parts."""
+class Field:
+    """A value in a document, or the whole of one, with its path and whether it has been read.
+
+    A field that is absent or empty is false, and so is every field below it. So `a["b"]["c"]`
+    needs no check that `b` is there.
+    """
 
     def __init__(self, value: Any, path: str = "") -> None:
-        self.value, self.path = value, path
-        self._read = False
-        self._parts: dict[str | int, Part] = {}
+        self.value = value
+        self.path = path  # Such as `spec.containers[0].image`. It is empty for the document.
+        self._is_read = False
+        self._children: dict[str | int, Field] = {}
 
     def __bool__(self) -> bool:
         return self.value not in (None, "", [], {})
@@ -26,69 +31,89 @@ class Part:
     def __contains__(self, key: str) -> bool:
         return isinstance(self.value, dict) and key in self.value
 
-    def __getitem__(self, key: str) -> Part:
-        if key not in self._parts:
-            step = f".{key}" if re.fullmatch(r"[\w./-]+", key) else f"[{json.dumps(key)}]"
-            path = self.path + step if self.path else step.removeprefix(".")
-            self._parts[key] = Part(self._as(dict, "a mapping").get(key), path)
-        return self._parts[key]
-
-    def inside(self, key: str) -> Part:
-        """What a wrapper holds, or this itself if the wrapper was left off."""
-        return self[key] if key in self else self  # noqa: SIM401
-
-    def _as(self, kind: type[T], noun: str) -> T:
-        if self and not isinstance(self.value, kind):
-            raise self.wrong(f"must be {noun}")
-        return self.value if self else kind()
-
-    def wrong(self, complaint: str) -> SpecError:
-        return SpecError(f"{self.path} {complaint}.")
-
-    def entries(self) -> dict[str, Part]:
-        return {key: self[key] for key in self._as(dict, "a mapping")}
-
-    def items(self) -> list[Part]:
-        return [
-            self._parts.setdefault(number, Part(value, f"{self.path}[{number}]"))
-            for number, value in enumerate(self._as(list, "a list"))
-        ]
+    def __getitem__(self, key: str) -> Field:
+        if key not in self._children:
+            value = self._value_as(dict, "a mapping").get(key)
+            self._children[key] = Field(value, self._path_to(key))
+        return self._children[key]
 
     @property
-    def is_plain(self) -> bool:
+    def is_scalar(self) -> bool:
+        """Whether it is neither a mapping nor a list. An absent field is a scalar."""
         return not isinstance(self.value, (dict, list))
 
-    def skip(self) -> None:
-        """Take all of it for read."""
-        self._read = True
+    def unwrap(self, key: str) -> Field:
+        """The field under `key`, or this one if the document leaves that wrapper off."""
+        if key in self:
+            return self[key]
+        return self
+
+    def entries(self) -> dict[str, Field]:
+        """The fields of a mapping, by their keys."""
+        return {key: self[key] for key in self._value_as(dict, "a mapping")}
+
+    def items(self) -> list[Field]:
+        """The fields of a list."""
+        return [
+            self._children.setdefault(index, Field(value, f"{self.path}[{index}]"))
+            for index, value in enumerate(self._value_as(list, "a list"))
+        ]
+
+    def mark_read(self) -> None:
+        """Count this field, and all below it, as read."""
+        self._is_read = True
 
     def text(self) -> str:
-        """As it was typed, and empty if it is absent."""
-        self.skip()
-        return str(self._as(str, "plain text; put it in quotes"))
+        """Read the value as it was typed. It is empty if the field is absent."""
+        self.mark_read()
+        return str(self._value_as(str, "plain text; put it in quotes"))
 
     def parsed(self, parse: Callable[[str], T]) -> T:
+        """Read the value with `parse`, whose `ValueError` becomes an error that names the field."""
         text = self.text()
         try:
             return parse(text)
         except ValueError as problem:
             raise SpecError(f"{self.path}: {text[:80]!r} {problem}.") from None
 
-    def says(self, *words: str) -> bool:
-        """Whether it is one of these, in any case. Only then does it count as read."""
-        if found := isinstance(self.value, str) and self.value.lower() in map(str.lower, words):
-            self.skip()
-        return found
+    def equals(self, word: str) -> bool:
+        """Whether the value is `word`, in any case. Only then does the field count as read."""
+        is_equal = isinstance(self.value, str) and self.value.lower() == word.lower()
+        if is_equal:
+            self.mark_read()
+        return is_equal
 
-    def _touched(self) -> bool:
-        return self._read or any(part._touched() for part in self._parts.values())
+    def ignore_if(self, word: str) -> None:
+        """Count the field as read if it is `word`, which asks for what farside does anyway."""
+        self.equals(word)
 
-    def unread(self) -> Iterator[Part]:
-        """The largest parts of which nothing was read."""
-        if self and not self._read:
-            if self.path and not self._touched():
-                yield self
-            else:
-                within = self.items() if isinstance(self.value, list) else self.entries().values()
-                for part in within:
-                    yield from part.unread()
+    def error(self, complaint: str) -> SpecError:
+        """An error to raise, whose sentence has this field as its subject."""
+        return SpecError(f"{self.path} {complaint}.")
+
+    def unread(self) -> Iterator[Field]:
+        """The largest fields of which nothing was read, other than the whole document."""
+        if not self or self._is_read:
+            return
+        if self.path and not self._is_partly_read():
+            yield self
+            return
+        children = self.items() if isinstance(self.value, list) else self.entries().values()
+        for child in children:
+            yield from child.unread()
+
+    def _is_partly_read(self) -> bool:
+        return self._is_read or any(child._is_partly_read() for child in self._children.values())
+
+    def _path_to(self, key: str) -> str:
+        if not re.fullmatch(r"[\w./-]+", key):
+            return f"{self.path}[{json.dumps(key)}]"
+        return f"{self.path}.{key}" if self.path else key
+
+    def _value_as(self, kind: type[T], description: str) -> T:
+        """The value, which must be of this type. For an absent field, an empty one of the type."""
+        if not self:
+            return kind()
+        if not isinstance(self.value, kind):
+            raise self.error(f"must be {description}")
+        return self.value

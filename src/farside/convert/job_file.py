@@ -12,93 +12,162 @@ from ruamel.yaml import YAML
 from ruamel.yaml.scalarstring import DoubleQuotedScalarString, LiteralScalarString
 
 from farside.backends.kubernetes.settings import OF_A_JOB
-from farside.convert.document import Part
+from farside.convert.document import Field
 from farside.model.errors import SpecError
 from farside.model.resources import checked
 from farside.model.spec import OPTIONS, merge_options, parse_options
 from farside.model.units import GIB, MIB
 
-
-def exact_size(size: Fraction) -> str:
-    """In the largest unit that loses nothing. Raises `ValueError` if no job could mean it."""
-    if (whole := math.ceil(size)) < MIB:
-        raise ValueError(f"means {float(size):g} bytes here, which is too few; check the unit")
-    unit, name = next(u for u in ((GIB, "GiB"), (MIB, "MiB"), (1, "B")) if not whole % u[0])
-    return f"{whole // unit}{name}"
-
-
-def _number_if_one(value: Any) -> Any:
-    is_one = isinstance(value, str) and value.replace(".", "", 1).isdecimal() and len(value) < 9
-    return (float if "." in value else int)(value) if is_one else value
-
-
-def _styled(value: Any) -> Any:
-    """A script keeps its lines. Left to itself, the writer garbles the rarer line breaks."""
-    if isinstance(value, dict):
-        return {_styled(key): _styled(each) for key, each in value.items()}
-    if isinstance(value, list):
-        return list(map(_styled, value))
-    if not isinstance(value, str) or value.isprintable():
-        return value
-    tidy = value.replace("\n", "").isprintable() and value.removesuffix("\n") == value.strip() != ""
-    return LiteralScalarString(value) if tidy else DoubleQuotedScalarString(value)
+_NUMERIC_FORMS = ("N", "TIME", "GPUS...")  # The forms of the options that may be a plain number.
+_LONGEST_NUMBER = 8  # In characters. A longer one stays text.
+_UNWRAPPED_WIDTH = 2**20  # So wide that the YAML writer never wraps a line.
+_NOTE_WIDTH = 100
 
 
 class Draft:
-    def __init__(self, form: str) -> None:
-        self.form = form
+    """The command and options that a converter has found so far, and its notes for the user."""
+
+    def __init__(self, origin: str) -> None:
+        self.origin = origin  # What is being converted, such as "a Polyaxon job".
         self.command: list[str] = []
         self.options: dict[str, Any] = {}
         self.notes: list[str] = []
 
-    def set(self, option: str, value: Any, source: Part) -> None:
-        """Mappings and lists add up. What our own parser refuses becomes a note on `source`."""
+    def set(self, option: str, value: Any, source: Field) -> None:
+        """Set an option. A mapping or a list is added to what the option has already.
+
+        A value that farside's own parser refuses becomes a note on `source` instead.
+        """
         try:
-            parse_options({option: value})
-            for name, each in value.items() if option == "kubernetes" else ():
-                checked(name, OF_A_JOB[name], each)
+            _check_option(option, value)
         except SpecError as problem:
-            self.leave(source, f"left out; {problem}")
+            self.note_on(source, f"left out; {problem}")
             return
         if isinstance(value, list):
             value = [*self.options.get(option, ()), *value]
-        elif OPTIONS[option]["form"] in ("N", "TIME", "GPUS..."):
-            value = _number_if_one(value)
+        elif OPTIONS[option]["form"] in _NUMERIC_FORMS:
+            value = _as_number_if_possible(value)
         self.options = merge_options(self.options, {option: value})
 
-    def take(self, option: str, source: Part) -> None:
-        """Of a value that means the same here, if it is given."""
+    def take(self, option: str, source: Field) -> None:
+        """Set an option from a field whose text means the same here, if that is given."""
         if source:
             self.set(option, source.text(), source)
 
-    def setting(self, name: str, value: str, source: Part) -> None:
-        """One of Kubernetes', if it is not empty."""
+    def set_kubernetes(self, name: str, value: str, source: Field) -> None:
+        """Set one of the settings in the `kubernetes` option, unless the value is empty."""
         if value:
             self.set("kubernetes", {name: value}, source)
 
-    def leave(self, source: Part, why: str) -> None:
-        """Account for a part, if it is given."""
-        source.skip()
+    def take_kubernetes(self, name: str, source: Field) -> None:
+        """Set one of the settings in the `kubernetes` option from a field, if that is given."""
+        self.set_kubernetes(name, source.text(), source)
+
+    def note_on(self, source: Field, remark: str) -> None:
+        """Add a note on a field, if that is given. It then counts as read."""
+        source.mark_read()
         if source:
-            self.note(f"{source.path}: {why}")
+            self.note(f"{source.path}: {remark}")
 
     def note(self, sentence: str) -> None:
-        shown = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in sentence)
+        """Add a note, unless it is there already."""
+        # A line break would end the comment, and put the rest among the options.
+        shown = "".join(map(_escape_if_unprintable, sentence))
         if shown not in self.notes:
             self.notes.append(shown)
 
     def text(self) -> str:
-        job = {"command": self.command} if self.command else {}
+        """The job file, with the notes as comments at its end."""
+        job: dict[str, Any] = {}
+        if self.command:
+            job["command"] = self.command
         job |= {name: self.options[name] for name in OPTIONS if name in self.options}
-        yaml, text = YAML(), io.StringIO()
-        yaml.width = 2**20
-        yaml.indent(sequence=4, offset=2)
-        print(f"# From {self.form}.", file=text)
-        yaml.dump(_styled(job), text)
+
+        text = f"# From {self.origin}.\n" + _to_yaml(job)
         if self.notes:
-            print("\n# What did not carry over as it was:", file=text)
-        for note in self.notes:
-            way: Any = {"break_long_words": False, "break_on_hyphens": False}
-            lines = textwrap.wrap(note, 100, initial_indent="# - ", subsequent_indent="#   ", **way)
-            print(*lines, sep="\n", file=text)
-        return text.getvalue()
+            text += "\n# What did not carry over as it was:\n"
+            text += "".join(map(_as_comment, self.notes))
+        return text
+
+
+def exact_size(size: Fraction) -> str:
+    """Spell a size in the largest unit that loses nothing.
+
+    Raises `ValueError` if it is so small that no job could mean it.
+    """
+    whole_bytes = math.ceil(size)
+    if whole_bytes < MIB:
+        raise ValueError(f"means {float(size):g} bytes here, which is too few; check the unit")
+    if whole_bytes % GIB == 0:
+        return f"{whole_bytes // GIB}GiB"
+    if whole_bytes % MIB == 0:
+        return f"{whole_bytes // MIB}MiB"
+    return f"{whole_bytes}B"
+
+
+def _check_option(option: str, value: Any) -> None:
+    """Raise the `SpecError` that a job with this option would meet."""
+    parse_options({option: value})
+    if option == "kubernetes":
+        for name, setting in value.items():
+            checked(name, OF_A_JOB[name], setting)
+
+
+def _as_number_if_possible(value: Any) -> Any:
+    """Turn the text of a short number into a number, which is then written without quotes."""
+    if not isinstance(value, str) or len(value) > _LONGEST_NUMBER:
+        return value
+    if not value.replace(".", "", 1).isdecimal():
+        return value
+    return float(value) if "." in value else int(value)
+
+
+def _escape_if_unprintable(character: str) -> str:
+    if character.isprintable():
+        return character
+    return ascii(character)[1:-1]  # Less the quotes around it.
+
+
+def _as_comment(note: str) -> str:
+    lines = textwrap.wrap(
+        note,
+        _NOTE_WIDTH,
+        initial_indent="# - ",
+        subsequent_indent="#   ",
+        break_long_words=False,
+        break_on_hyphens=False,
+    )
+    return "\n".join(lines) + "\n"
+
+
+def _to_yaml(job: dict[str, Any]) -> str:
+    yaml = YAML()
+    yaml.width = _UNWRAPPED_WIDTH
+    yaml.indent(sequence=4, offset=2)
+    output = io.StringIO()
+    yaml.dump(_with_string_styles(job), output)
+    return output.getvalue()
+
+
+def _with_string_styles(value: Any) -> Any:
+    """A copy of a value in which each text with unprintable characters has a YAML style chosen.
+
+    A script keeps its lines. Left to itself, the writer garbles the rarer line breaks.
+    """
+    if isinstance(value, dict):
+        return {_with_string_styles(key): _with_string_styles(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_with_string_styles(item) for item in value]
+    if not isinstance(value, str) or value.isprintable():
+        return value
+    if _fits_a_literal_block(value):
+        return LiteralScalarString(value)
+    return DoubleQuotedScalarString(value)
+
+
+def _fits_a_literal_block(text: str) -> bool:
+    """Whether a text is printable lines, with no space around them but a last line break."""
+    content = text.strip()
+    if not content or content != text.removesuffix("\n"):
+        return False
+    return text.replace("\n", "").isprintable()

@@ -1,81 +1,132 @@
-"""A Kubernetes container's `resources`, in whose grammar `G` is 10**9 and `m` a thousandth."""
+"""Converts a Kubernetes container's `resources`, in which `G` is 10**9 and `m` a thousandth."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable
 from fractions import Fraction
+from typing import NamedTuple
 
 from farside.backends.kubernetes.node_selection import TPUS
 from farside.backends.kubernetes.quantities import parse_quantity
-from farside.convert.document import Part
+from farside.convert.document import Field
 from farside.convert.job_file import Draft, exact_size
 
-_GPUS = {"nvidia.com/gpu": "", "amd.com/gpu": "amd:"}
-_OLD_TPU, _GKE_TPU = "cloud-tpus.google.com/", "cloud.google.com/gke-tpu-"
+# Writes an amount as an option takes it. It raises `ValueError` for one that makes no sense.
+Speller = Callable[[Fraction], str]
+
+_GPU_PREFIXES = {"nvidia.com/gpu": "", "amd.com/gpu": "amd:"}
+_LEGACY_TPU_PREFIX = "cloud-tpus.google.com/"  # The generation follows it.
+_TPU_RESOURCE = "google.com/tpu"  # The generation is in the node selector, under the label below.
+_TPU_LABEL = "cloud.google.com/gke-tpu-accelerator"
+_LARGEST_AMOUNT = 2**53  # Every whole number below this is exact as a float.
 
 
-def _amount(text: str) -> Fraction:
-    if not 0 <= (amount := parse_quantity(text or 0)) < 2**53:
-        raise ValueError("is negative" if amount < 0 else "is too large")
-    return amount
+class _FixedResource(NamedTuple):
+    """How to convert a resource whose option takes one figure, and no range."""
+
+    option: str
+    spell: Speller
+    prefix: str = ""  # What precedes the figure, such as `amd:`.
 
 
-def _cpus(amount: Fraction) -> str:
-    return f"{math.ceil(amount * 1000) / 1000:.3f}".rstrip("0").rstrip(".")
+def take_resources(draft: Draft, resources: Field, selector: Field) -> None:
+    """Convert requests and limits. `selector` is the pod's, which says what kind a TPU is."""
+    requests = resources["requests"]
+    limits = resources["limits"]
+    _take_range(draft, "cpus", requests["cpu"], limits["cpu"], _spell_cpus)
+    _take_range(draft, "memory", requests["memory"], limits["memory"], exact_size)
+
+    names = limits.entries() | requests.entries()
+    for name in names:
+        resource = _fixed_resource(name, selector)
+        if resource and resource.option not in draft.options:
+            _take_fixed(draft, resource, requests[name], limits[name])
 
 
-def _count(amount: Fraction) -> str:
-    if amount.denominator > 1:
-        raise ValueError("must be a whole number")
-    return str(amount)
+def take_size(draft: Draft, option: str, quantity: Field) -> None:
+    """Set an option from a size in Kubernetes' grammar, unless that is absent or zero."""
+    if size := _spelled(quantity, exact_size):
+        draft.set(option, size, quantity)
 
 
-def _spelt(part: Part, spell: Callable[[Fraction], str]) -> str:
-    """Empty for none, which zero means too."""
-    return part.parsed(lambda text: spell(amount) if (amount := _amount(text)) else "")
+def _take_range(draft: Draft, option: str, request: Field, limit: Field, spell: Speller) -> None:
+    """Convert a request and a limit into one option.
+
+    A request alone has no limit, and a limit alone is the request too.
+    """
+    low = _spelled(request, spell)
+    high = _spelled(limit, spell)
+    if not low and not high:
+        return
+    if high and request.parsed(_parse_amount) > limit.parsed(_parse_amount):
+        raise request.error("is above its limit; lower it, or raise the limit")
+    if not low:
+        draft.note_on(request, "a request cannot be zero, so the limit stands for it.")
+        low = high
+    value = high if low == high else f"{low}..{high}"
+    draft.set(option, value, request or limit)
 
 
-def _range(
-    draft: Draft, option: str, request: Part, limit: Part, spell: Callable[[Fraction], str]
-) -> None:
-    """A request alone has no limit, and a limit alone is the request too."""
-    low, high = _spelt(request, spell), _spelt(limit, spell)
-    if high and request.parsed(_amount) > limit.parsed(_amount):
-        raise request.wrong("is above its limit; lower it, or raise the limit")
-    if high and not low:
-        draft.leave(request, "a request cannot be zero, so the limit stands for it.")
-    if low or high:
-        draft.set(option, high if low in ("", high) else f"{low}..{high}", request or limit)
+def _take_fixed(draft: Draft, resource: _FixedResource, request: Field, limit: Field) -> None:
+    """Convert the limit of a resource, or its request if it has no limit."""
+    source = limit or request
+    amount = _spelled(source, resource.spell)
+    if amount:
+        draft.set(resource.option, resource.prefix + amount, source)
+    if _spelled(request, resource.spell) != amount:
+        draft.note_on(request, f"left out; {resource.option} has one figure, the limit.")
 
 
-def _device(name: str, selector: Part) -> tuple[str, str] | None:
-    """The option for an extended resource, and what precedes the count."""
-    if name in _GPUS:
-        return "gpus", _GPUS[name]
-    if name.startswith(_OLD_TPU):
-        return "tpus", f"{name.removeprefix(_OLD_TPU)}:"
-    for kind, (label, _) in TPUS.items() if name == "google.com/tpu" else ():
-        if selector[f"{_GKE_TPU}accelerator"].value == label:
-            return "tpus", f"{kind}:"
+def _fixed_resource(name: str, selector: Field) -> _FixedResource | None:
+    """How to convert the disk or a device. None for any other resource."""
+    if name == "ephemeral-storage":
+        return _FixedResource(option="disk", spell=exact_size)
+    if name in _GPU_PREFIXES:
+        return _FixedResource(option="gpus", spell=_spell_count, prefix=_GPU_PREFIXES[name])
+    generation = _tpu_generation(name, selector)
+    if generation is not None:
+        return _FixedResource(option="tpus", spell=_spell_count, prefix=f"{generation}:")
     return None
 
 
-def take_resources(draft: Draft, resources: Part, selector: Part) -> None:
-    """`selector` is the pod's, which says what kind a TPU is."""
-    requests, limits = resources["requests"], resources["limits"]
-    _range(draft, "cpus", requests["cpu"], limits["cpu"], _cpus)
-    _range(draft, "memory", requests["memory"], limits["memory"], exact_size)
-    for name in {**limits.entries(), **requests.entries()}:
-        way = ("disk", "") if name == "ephemeral-storage" else _device(name, selector)
-        if way and way[0] not in draft.options:
-            part, spell = limits[name] or requests[name], exact_size if way[0] == "disk" else _count
-            if amount := _spelt(part, spell):
-                draft.set(way[0], way[1] + amount, part)
-            if _spelt(requests[name], spell) != amount:
-                draft.leave(requests[name], f"left out; {way[0]} has one figure, the limit.")
+def _tpu_generation(name: str, selector: Field) -> str | None:
+    """The generation of TPU that a resource asks for, such as `v5e`, if it is a known TPU."""
+    if name.startswith(_LEGACY_TPU_PREFIX):
+        return name.removeprefix(_LEGACY_TPU_PREFIX)
+    if name == _TPU_RESOURCE:
+        for generation, (accelerator, _topologies) in TPUS.items():
+            if selector[_TPU_LABEL].value == accelerator:
+                return generation
+    return None
 
 
-def take_size(draft: Draft, option: str, part: Part) -> None:
-    if size := _spelt(part, exact_size):
-        draft.set(option, size, part)
+def _spelled(quantity: Field, spell: Speller) -> str:
+    """Read a quantity, and write it as an option takes it. It is empty if absent or zero."""
+
+    def respell(text: str) -> str:
+        amount = _parse_amount(text)
+        return spell(amount) if amount else ""
+
+    return quantity.parsed(respell)
+
+
+def _parse_amount(text: str) -> Fraction:
+    amount = parse_quantity(text or 0)
+    if amount < 0:
+        raise ValueError("is negative")
+    if amount >= _LARGEST_AMOUNT:
+        raise ValueError("is too large")
+    return amount
+
+
+def _spell_cpus(amount: Fraction) -> str:
+    """Write a number of CPUs, rounded up to a thousandth and with no trailing zeros."""
+    thousandths = math.ceil(amount * 1000)
+    return f"{thousandths / 1000:.3f}".rstrip("0").rstrip(".")
+
+
+def _spell_count(amount: Fraction) -> str:
+    if amount.denominator > 1:
+        raise ValueError("must be a whole number")
+    return str(amount)
