@@ -41,7 +41,8 @@ def events(*losses):
     from tensorboard.compat.proto.event_pb2 import Event
     from tensorboard.summary.writer.record_writer import RecordWriter
 
-    writer = RecordWriter(file := io.BytesIO())
+    file = io.BytesIO()
+    writer = RecordWriter(file)
     for step, loss in enumerate(losses):
         summary = {"value": [{"tag": "loss", "simple_value": loss}]}
         writer.write(Event(wall_time=1, step=step, summary=summary).SerializeToString())
@@ -49,14 +50,18 @@ def events(*losses):
 
 
 def training(folder="$FARSIDE_OUTPUT_DIR/train", **options):
-    """It writes a loss of 4 and half of a 2; then the other half; then a 1, and ends."""
-    data, size = events(4, 2, 1), len(events(4))
-    pieces = data[: size + 20], data[size + 20 : -size - 2], data[-size - 2 :]
+    """Submit a job that writes a loss of 4 and half of a 2; then the other half; then a 1."""
+    data = events(4, 2, 1)
+    event_size = len(events(4))
+    first_cut = event_size + 20
+    second_cut = -event_size - 2
+    pieces = [data[:first_cut], data[first_cut:second_cut], data[second_cut:]]
     command = ["python3", write("writer.py", WRITER), folder, *(piece.hex() for piece in pieces)]
     return farside.command(command, **{"name": "fit", **options}).submit()
 
 
-def ask(address, route, **query):
+def query_board(address, route, **query):
+    """The answer of a route of TensorBoard's HTTP API."""
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     try:
         with direct.open(f"{address}data/{route}?{urllib.parse.urlencode(query)}") as answer:
@@ -65,32 +70,49 @@ def ask(address, route, **query):
         return []
 
 
-def shows(address, run, losses):
-    scalars = "plugin/scalars/scalars"
-    wait_for(lambda: [row[2] for row in ask(address, scalars, run=run, tag="loss")] == losses, 90)
+def wait_for_losses(address, run, losses):
+    def shown():
+        rows = query_board(address, "plugin/scalars/scalars", run=run, tag="loss")
+        return [value for _wall_time, _step, value in rows]
+
+    wait_for(lambda: shown() == losses, 90)
 
 
 def process_of(board):
-    return psutil.Process(json.loads(Path(board.facts).read_text())["pid"])
+    info = json.loads(Path(board.info_file).read_text())
+    return psutil.Process(info["pid"])
+
+
+def listening_addresses(processes):
+    return {
+        connection.laddr.ip
+        for process in processes
+        for connection in process.net_connections()
+        if connection.status == "LISTEN"
+    }
 
 
 @pytest.fixture
 def board(home):
-    yield (board := Board(current_home()))
+    board = Board(current_home())
+    yield board
     board.stop()
 
 
 @pytest.fixture
 def follows(board, user):
+    """A check that the board shows each loss of a `training` job as soon as that is written."""
+
     def follows(job, folder="train"):
         address = user.farside("board", "--port", "0", job.id).stdout.strip()
-        shows(address, run := f"fit-{job.id}/{folder}", [4])
+        run = f"fit-{job.id}/{folder}"
+        wait_for_losses(address, run, [4])
         reaches(job, "running")
         user.farside("exec", job.id, "touch", "go-1")
-        shows(address, run, [4, 2])
+        wait_for_losses(address, run, [4, 2])
         assert job.status().state == "running"
         user.farside("exec", job.id, "touch", "go-2", status=None)  # It may end with the job.
-        shows(address, run, [4, 2, 1])
+        wait_for_losses(address, run, [4, 2, 1])
 
     return follows
 
@@ -125,53 +147,70 @@ def test_a_sweep_stands_for_its_trials(board, user):
 
 @pytest.mark.slow
 def test_jobs_come_and_go_on_one_board(board, user):
-    first, second = training(), training("$FARSIDE_CHECKPOINT_DIR", name="../a b")
+    # Two commands at once start one board.
+    first = training()
+    second = training("$FARSIDE_CHECKPOINT_DIR", name="../a b")
+    second_run = f"_a_b-{second.id}/checkpoint"
     with user.start("-m", "farside", "board", "--port", "0", first.id) as other:
         address = user.farside("board", "--port", "0", second.id).stdout.strip()
         assert other.communicate()[0] == f"{address}\n"
-    shows(address, f"fit-{first.id}/train", [4])
-    shows(address, kept := f"_a_b-{second.id}/checkpoint", [4])
+    wait_for_losses(address, f"fit-{first.id}/train", [4])
+    wait_for_losses(address, second_run, [4])
+
+    # Later commands find that one.
     assert user.farside("board").stdout == f"{address}\n"
-    (silent := farside.command(["true"]).submit()).cancel()
+    silent = farside.command(["true"]).submit()
+    silent.cancel()
     assert "has no event files\n" in user.farside("board", silent.id).stderr
     assert "already at" in user.farside("board", "--port", "1", "fit", status=125).stderr
 
-    family = [process := process_of(board), *process.children(recursive=True)]
-    listening = [c for each in family for c in each.net_connections() if c.status == "LISTEN"]
-    assert {connection.laddr.ip for connection in listening} <= {"127.0.0.1", "::1"}
+    # It listens on this machine only.
+    process = process_of(board)
+    family = [process, *process.children(recursive=True)]
+    assert listening_addresses(family) <= {"127.0.0.1", "::1"}
 
+    # One job is taken off, and then the board ends without ending the other.
     assert "goes on" in user.farside("board", "--stop", "fit").stderr
-    wait_for(lambda: ask(address, "runs") == [kept])
+    wait_for(lambda: query_board(address, "runs") == [second_run])
     assert "has ended" in user.farside("board", "--stop").stderr
-    wait_for(lambda: not any(alive(each.pid) for each in family))
-    assert not os.path.exists(board.folder) and second.status().state == "running"
+    wait_for(lambda: not any(alive(member.pid) for member in family))
+    assert not os.path.exists(board.folder)
+    assert second.status().state == "running"
 
 
 @pytest.mark.slow
-def test_a_port_that_is_taken(board, user):
-    (job := farside.command(["true"]).submit()).wait()
+def test_a_port_that_is_taken_is_refused(board, user):
+    job = farside.command(["true"]).submit()
+    job.wait()
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = str(taken.getsockname()[1])
-        said = user.farside("board", "--port", port, job.id, status=125).stderr
-    assert "already in use; choose another with --port" in said
+        stderr = user.farside("board", "--port", port, job.id, status=125).stderr
+    assert "already in use; choose another with --port" in stderr
     assert not os.path.exists(board.folder)
 
 
 def test_only_new_bytes_are_copied(home):
-    job, copy = training(), Path("../run/train/events.out.tfevents.1.host").absolute()
+    job = training()
+    copy = Path("../run/train/events.out.tfevents.1.host").absolute()
     logged(job, "wrote 0")
     write(home / "jobs" / job.id / "outputs/weights.pt", "large")
     catch_up(job._handle, os.path.abspath("../run"))
-    copy.write_bytes(mine := b"x" * copy.stat().st_size)
-    write("go-1", ""), write("go-2", ""), job.wait()
+
+    # If the first bytes were copied again, they would replace these.
+    marker = b"x" * copy.stat().st_size
+    copy.write_bytes(marker)
+    write("go-1", "")
+    write("go-2", "")
+    job.wait()
     catch_up(job._handle, os.path.abspath("../run"))
-    assert copy.read_bytes() == mine + events(4, 2, 1)[len(mine) :]
+
+    assert copy.read_bytes() == marker + events(4, 2, 1)[len(marker) :]
     assert os.listdir("../run") == ["train"]
 
 
 def test_stop_spares_a_process_that_has_taken_the_recorded_id(board, user):
     with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as stranger:
-        write(board.facts, json.dumps({"pid": stranger.pid, "address": "old"}))
+        write(board.info_file, json.dumps({"pid": stranger.pid, "address": "old"}))
         assert "not running" in user.farside("board", status=125).stderr
         assert "was not running" in user.farside("board", "--stop").stderr
     assert stranger.returncode == 0
