@@ -221,7 +221,7 @@ def test_a_promoted_trial_finds_its_checkpoint(home):
 
 def dying_driver(*arguments):
     """Each attempt is killed one step further into submitting or concluding a trial."""
-    from farside.backends.host.local import Local
+    from farside.backends.host.local import LocalBackend
     from farside.state import job_index
     from farside.tuning import driver, study, trial_factory
 
@@ -231,7 +231,7 @@ def dying_driver(*arguments):
     steps = [
         (trial_factory.TrialFactory, "start"),
         (job_index, "write_json"),
-        (Local, "start"),
+        (LocalBackend, "start"),
         (driver.Driver, "_follow"),
         (driver.Driver, "_conclude"),
         (study.Study, "tell"),
@@ -260,7 +260,7 @@ def test_a_killed_driver_loses_and_repeats_no_trial_and_keeps_its_code(home, mon
 
 def cut_off_driver(*arguments):
     """Its target is unreachable once at each step, and both trials are seen to end at once."""
-    from farside.backends.host.local import Local
+    from farside.backends.host.local import LocalBackend
     from farside.client.waiting import Tracker
     from farside.model.errors import Unreachable
     from farside.tuning import driver, driver_site
@@ -285,7 +285,7 @@ def cut_off_driver(*arguments):
 
     driver._RETRY, driver.Tracker = 0, Late
     fail_once(driver_site.DriverSite, "note")
-    fail_once(Local, "start", after=True)
+    fail_once(LocalBackend, "start", after=True)
     fail_once(driver.Driver, "_read_curve")
     driver.drive(*arguments)
 
