@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import math
 import signal
 import sys
 import time
@@ -16,272 +15,330 @@ from farside.client.placement import Placement
 from farside.client.targets import Target
 from farside.client.waiting import Tracker, stop_all
 from farside.model.errors import Error, Shortage, TargetError, Unreachable, Unsatisfiable
-from farside.model.record import Record
+from farside.model.spec import JobSpec
 from farside.model.status import State, Status
-from farside.model.units import count_of, format_cost
-from farside.node.distributed.rank_env import is_torchrun
 from farside.node.function.context import context
-from farside.state.files import json_lines
-from farside.state.job_folder import METRICS, in_attempt
 from farside.state.job_index import new_id
+from farside.tuning.driver_log import summary_line, trial_line
 from farside.tuning.driver_site import DriverSite
-from farside.tuning.ledger import Run, ranked, runs_of, spelt
-from farside.tuning.scoring import number
+from farside.tuning.ledger import Run, best_run, runs_of
+from farside.tuning.live_trial import LiveTrial
 from farside.tuning.searches import Proposal, Search
 from farside.tuning.trial_factory import TrialFactory
 from farside.tuning.trial_template import TrialTemplate
 
-_TICK = 0.1
-_RETRY = 10.0  # Seconds between submits to a target that has no answer, or no machine.
+# All of these are in seconds.
+_POLL_INTERVAL = 0.1
+_PAUSE_AFTER_ERROR = 1.0
+_RESUBMIT_INTERVAL = 10.0  # Between submits to a target that has no answer, or no machine.
+_BUDGET_INTERVAL = 1.0  # Between checks of whether an ended trial has left some of the budget.
+_SHORTEST_PRUNING_INTERVAL = 0.25
+_PRUNING_INTERVAL_PER_TRIAL = 0.05
+_TIMEOUT_TOLERANCE = 1  # A driver that is stopped this close to its timeout has run out of time.
+
 _PRUNED = "Pruned: it was worse than the median of the earlier trials."
 
 
-def _say(line: str) -> None:
+def _log(line: str) -> None:
     print(printable(line), flush=True)
 
 
-def _has_ranks(record: Record) -> bool:
-    return record.spec.distributed or is_torchrun(record.command or ())
-
-
 class Driver:
-    def __init__(self, search: Search, pattern: TrialTemplate, post: DriverSite) -> None:
+    """Submits a search's trials, follows them, and writes each step in the ledger.
+
+    A trial is first *pending*: it has been drawn, and may or may not have reached the ledger and
+    its target. It is then *live*, until its ending is in the ledger.
+    """
+
+    def __init__(self, search: Search, template: TrialTemplate, site: DriverSite) -> None:
         from farside.tuning.study import Study
 
-        self._search, self._post, self._factory = search, post, TrialFactory(pattern, post)
-        self._runs = runs_of(post.recall())
-        self._study = Study(search, post.id, str(context().output_dir), self._runs)
+        self._search = search
+        self._site = site
+        self._factory = TrialFactory(template, site)
+        self._runs = runs_of(site.recall())
+        self._study = Study(search, site.id, str(context().output_dir), self._runs)
         self._tracker = Tracker()
-        self._live: dict[str, tuple[Run, Handle]] = {}
-        self._read_to: dict[str, tuple[int, int]] = {}  # Of each one's metrics: attempt and offset.
-        self._names: dict[str, set[str]] = {}  # Of all that each one has reported.
-        self._unsent = [run for run in self._runs if not run.status]
-        self._next_submit = self._next_pruning = 0.0
-        self._spent = False
-        self._over: str | None = None  # Why it ends early.
-        self._failing = False
-        self._stopped: set[Handle] = set()
+        self._pending = [run for run in self._runs if not run.status]
+        self._live: dict[str, LiveTrial] = {}  # By job id.
+        self._told_to_stop: set[Handle] = set()
+        self._next_submit_at = 0.0
+        self._next_pruning_at = 0.0
+        self._budget_is_spent = False
+        self._stop_reason: str | None = None  # Why the sweep ends early.
+        self._too_many_failed = False
 
     def run(self) -> bool:
-        """False if it was told to stop before the end."""
-        inside, said = context(), ""
-        while not inside.stopping:
+        """Run the sweep to its end. Returns False if this job was told to stop before that."""
+        job = context()
+        last_warning = ""
+        while not job.stopping:
             try:
                 if not self._step():
                     return True
             except TargetError as problem:
-                # A refusal may pass too, as a quota does when trials end.
-                if not (self._live or isinstance(problem, (Unreachable, Shortage))):
+                if not self._may_pass(problem):
                     raise
-                if said != (said := f"{problem} Trying again."):
-                    _say(said)
-                self._next_submit = time.monotonic() + _RETRY
-                time.sleep(1)
+                warning = f"{problem} Trying again."
+                if warning != last_warning:
+                    last_warning = warning
+                    _log(warning)
+                self._next_submit_at = time.monotonic() + _RESUBMIT_INTERVAL
+                time.sleep(_PAUSE_AFTER_ERROR)
         return False
 
+    def _may_pass(self, problem: TargetError) -> bool:
+        """Whether a target's error is worth waiting out."""
+        if isinstance(problem, (Unreachable, Shortage)):
+            return True
+        return bool(self._live)  # A refusal may pass too, as a quota does when trials end.
+
     def _step(self) -> bool:
-        """Submit a trial or else wait a moment, and say whether the sweep goes on."""
-        held_up, submitted = time.monotonic() < self._next_submit, False
-        if self._is_over():
-            if not held_up:  # So that each has an ending.
-                self._submit_unsent()
+        """Submit a trial or else wait a moment, and return whether the sweep goes on."""
+        backing_off = time.monotonic() < self._next_submit_at
+        submitted = False
+        if self._should_stop_early():
+            if not backing_off:
+                self._submit_pending()  # So that each has an ending.
             self.stop_trials()
-        elif not held_up:
-            submitted = self._submit_unsent() or self._submit_next()
+        elif not backing_off:
+            submitted = self._submit_pending() or self._submit_next()
+
         if not self._live:
-            time.sleep(_TICK * held_up)
-            return held_up
-        self._look(0 if submitted else _TICK)
-        if self._search.prune and time.monotonic() > self._next_pruning:
+            if not backing_off:
+                return False  # Nothing runs, and there was nothing to submit.
+            time.sleep(_POLL_INTERVAL)
+            return True
+
+        self._collect_endings(timeout=0 if submitted else _POLL_INTERVAL)
+        if self._search.prune and time.monotonic() > self._next_pruning_at:
             self._prune()
         return True
 
-    def _look(self, timeout: float) -> None:
-        """The tracker tells of an ending only once, and concluding it may have to be repeated."""
-        self._tracker.poll(timeout)
-        for run, handle in list(self._live.values()):
-            if handle.final:
-                self._conclude(run, handle, handle.final)
+    def _should_stop_early(self) -> bool:
+        """Whether the goal is reached, or too many trials have failed. The first reason stays."""
+        if self._stop_reason:
+            return True
+        if self._search.reached_goal(self._runs):
+            self._stop_reason = "the goal was reached"
+            return True
+        if failures := self._search.excess_failures(self._runs):
+            self._stop_reason = f"{failures.failed} of {failures.out_of} trials failed"
+            self._too_many_failed = True
+            return True
+        return False
 
-    def _note(self, run: Run, **fields: Any) -> None:
-        self._post.note({"trial": run.trial, **fields})
+    def _record(self, run: Run, **fields: Any) -> None:
+        """Set some of a trial's fields, first in the ledger and then in memory."""
+        self._site.note({"trial": run.trial, **fields})
         vars(run).update(fields)
 
     def _submit_next(self) -> bool:
-        search = self._search
-        if len(self._live) >= search.parallel or not (proposal := search.propose(self._runs)):
+        """Draw and submit a trial, if `parallel`, the search and the budget allow one now."""
+        if len(self._live) >= self._search.parallel:
             return False
-        at = self._place(self._earlier(proposal))
-        self._spent = at is None
-        if not at:
-            self._next_submit = time.monotonic() + bool(self._live)
+        proposal = self._search.propose(self._runs)
+        if proposal is None:
             return False
-        job = new_id()
-        params = repr(self._study.ask(proposal, job))
-        run = Run(len(self._runs), job, params, proposal.key, proposal.after, at.spec.budget)
+
+        placement = self._place_within_budget(self._predecessor(proposal))
+        self._budget_is_spent = placement is None
+        if placement is None:
+            if self._live:  # They may end without spending all that they were given.
+                self._next_submit_at = time.monotonic() + _BUDGET_INTERVAL
+            return False
+
+        job_id = new_id()
+        params = self._study.ask(proposal, job_id)
+        run = Run(
+            trial=len(self._runs),
+            job=job_id,
+            params=repr(params),
+            key=proposal.key,
+            after=proposal.after,
+            budget=placement.spec.budget,
+        )
         self._runs.append(run)
-        self._unsent.append(run)
-        self._submit(run, at)
+        self._pending.append(run)
+        self._submit(run, placement)
         return True
 
-    def _submit(self, run: Run, at: Placement) -> None:
-        self._note(run, **vars(run))
-        self._follow(run, self._factory.start(run, at))
-
-    def _place(self, earlier: Run | None) -> Placement | None:
-        """None if the budget does not allow another trial now."""
+    def _place_within_budget(self, predecessor: Run | None) -> Placement | None:
+        """Place the next trial with its part of the budget. None if that allows no trial now."""
         if not self._search.budget:
-            return self._factory.place(None, earlier)
-        for budget in self._search.all_rlimits(self._runs):
+            return self._factory.place(budget=None, predecessor=predecessor)
+        for budget in self._search.budgets_to_try(self._runs):
             with contextlib.suppress(Unsatisfiable):  # It is too little to start a machine.
-                return self._factory.place(budget, earlier)
+                return self._factory.place(budget, predecessor)
         return None
 
-    def _submit_unsent(self) -> bool:
-        """Those that were drawn, and may or may not have reached the ledger and their target."""
-        for run in (unsent := list(self._unsent)):
-            if run.submitted and (handle := self._factory.find(run)):
+    def _predecessor(self, trial: Proposal | Run) -> Run | None:
+        """The trial that this one continues, if hyperband has promoted one."""
+        return None if trial.after is None else self._runs[trial.after]
+
+    def _submit_pending(self) -> bool:
+        """Finish the submits that a kill or an error cut off. Returns whether there were any."""
+        pending = list(self._pending)
+        for run in pending:
+            handle = self._factory.find(run) if run.submitted else None
+            if handle:
                 self._follow(run, handle)
             else:
-                self._submit(run, self._factory.place(run.budget, self._earlier(run)))
-        return bool(unsent)
+                placement = self._factory.place(run.budget, self._predecessor(run))
+                self._submit(run, placement)
+        return bool(pending)
 
-    def _earlier(self, later: Proposal | Run) -> Run | None:
-        return None if later.after is None else self._runs[later.after]
+    def _submit(self, run: Run, placement: Placement) -> None:
+        """Start a trial, but write it down first: a later driver then repeats the same submit."""
+        self._record(run, **vars(run))
+        handle = self._factory.start(run, placement)
+        self._follow(run, handle)
 
     def _follow(self, run: Run, handle: Handle) -> None:
+        """Make a pending trial live, once its target is known to have it."""
         if not run.submitted:
-            self._note(run, submitted=time.time(), placed=self._post.placed(run.job))
-        self._unsent.remove(run)
-        self._live[run.job] = run, handle
+            self._record(run, submitted=time.time(), placed=self._site.placed(run.job))
+        self._pending.remove(run)
+        self._live[run.job] = LiveTrial(run, handle, self._search.metric)
         self._tracker.add(handle)
 
-    def _read_curve(self, run: Run, handle: Handle, attempt: int) -> None:
-        """Add the metric's new values. One with no `step` of its own follows the last."""
-        known, offset = self._read_to.get(run.job, (1, 0))
-        ranks = _has_ranks(handle.record)  # Else a `rank` is the user's own figure.
-        for each in range(known, attempt + 1):
-            offset = offset if each == known else 0
-            data = handle.read(in_attempt(each, METRICS), offset)
-            data = data if handle.final else data[: data.rfind(b"\n") + 1]
-            self._read_to[run.job] = each, offset + len(data)
-            for row in (row for row in json_lines(data) if not (ranks and row.get("rank"))):
-                self._names.setdefault(run.job, set()).update(row)
-                if self._search.metric in row:
-                    step, value = row.get("step"), number(row[self._search.metric])
-                    if not isinstance(step, int) or step < 0:
-                        step = run.curve[-1][0] + 1 if run.curve else 0
-                    run.curve.append((step, math.nan if value is None else value))
+    def _collect_endings(self, timeout: float) -> None:
+        """Wait up to `timeout` for trials to end, and conclude all that have."""
+        self._tracker.poll(timeout)
+        # The tracker tells of an ending only once, and concluding it may have to be repeated.
+        for trial in list(self._live.values()):
+            if trial.handle.final:
+                self._conclude(trial, trial.handle.final)
+
+    def _conclude(self, trial: LiveTrial, ending: Status) -> None:
+        """Write a trial's ending and value in the ledger, the study and the log."""
+        run = trial.run
+        trial.read_metrics(ending.attempt)
+        value = trial.value() if ending.state == State.SUCCEEDED else None
+        ending = replace(ending, message=self._explain(trial, ending))
+        curve = run.curve if self._search.prune else []  # Only pruning needs it later.
+        self._record(run, status=ending.to_json(), value=value, curve=curve)
+        del self._live[run.job]
+        self._study.tell(run)
+        _log(trial_line(run, self._search.metric))
+        self._site.tidy(run)
+
+    def _explain(self, trial: LiveTrial, ending: Status) -> str:
+        """The message for a trial's ending: its job's own, unless the sweep knows more."""
+        if ending.state == State.CANCELLED:
+            if trial.run.pruned:
+                return _PRUNED
+            if self._stop_reason:
+                return f"The sweep stopped it, since {self._stop_reason}."
+        if ending.state == State.SUCCEEDED and trial.value() is None:
+            return f"It has no value: {trial.why_no_value()}."
+        return ending.message
 
     def _prune(self) -> None:
-        self._next_pruning = time.monotonic() + max(0.25, len(self._live) / 20)
-        for run, handle in self._live.values():
-            if not run.pruned and (status := handle.status()).state == State.RUNNING:
-                self._read_curve(run, handle, status.attempt)
-                if self._study.lags(run):
-                    self._note(run, pruned=True)
-            if run.pruned:
-                self._stop({handle})
+        """Stop the running trials that lag behind the finished ones."""
+        interval = max(_SHORTEST_PRUNING_INTERVAL, len(self._live) * _PRUNING_INTERVAL_PER_TRIAL)
+        self._next_pruning_at = time.monotonic() + interval
+        for trial in self._live.values():
+            if not trial.run.pruned and self._is_lagging(trial):
+                self._record(trial.run, pruned=True)
+            if trial.run.pruned:  # An earlier driver may have decided so, and then been killed.
+                self._stop({trial.handle})
 
-    def _conclude(self, run: Run, handle: Handle, status: Status) -> None:
-        self._read_curve(run, handle, status.attempt)
-        metric, last = self._search.metric, (run.curve[-1][1] if run.curve else None)
-        value = last if status.state == State.SUCCEEDED and math.isfinite(last or 0) else None
-        if run.pruned and status.state == State.CANCELLED:
-            status = replace(status, message=_PRUNED)
-        elif self._over and status.state == State.CANCELLED:
-            status = replace(status, message=f"The sweep stopped it, since {self._over}.")
-        elif status.state == State.SUCCEEDED and value is None:
-            others = ", ".join(sorted(self._names.get(run.job, ()))[:10])
-            lack = f"it neither reported nor returned {metric}" + f", only {others}" * bool(others)
-            lack = lack if last is None else f"its last {metric} is not one finite number"
-            status = replace(status, message=f"It has no value: {lack}.")
-        curve = run.curve if self._search.prune else []
-        self._note(run, status=status.to_json(), value=value, curve=curve)
-        del self._live[run.job]
-        self._names.pop(run.job, None)
-        self._study.tell(run)
-        plain = status.message.lower() == f"{status.state}."
-        outcome = status.headline + f". {status.message}" * (not plain)
-        _say(self._line(run, outcome))
-        self._post.tidy(run)
-
-    def _line(self, run: Run, otherwise: str = "") -> str:
-        outcome = otherwise if run.value is None else f"{self._search.metric} {run.value:.6g}"
-        return f"trial {run.trial} ({run.job}) {spelt(run.arguments)}: {outcome}"
-
-    def _is_over(self) -> bool:
-        if not self._over and self._search.reached_goal(self._runs):
-            self._over = "the goal was reached"
-        if not self._over and (failures := self._search.fails_too_often(self._runs)):
-            self._over, self._failing = f"{failures} trials failed", True
-        return bool(self._over)
+    def _is_lagging(self, trial: LiveTrial) -> bool:
+        status = trial.handle.status()
+        if status.state != State.RUNNING:
+            return False
+        trial.read_metrics(status.attempt)
+        return self._study.should_prune(trial.run)
 
     def _stop(self, handles: set[Handle]) -> None:
-        stop_all([*handles - self._stopped])
-        self._stopped |= handles
+        """Tell jobs to stop, each of them once."""
+        stop_all(list(handles - self._told_to_stop))
+        self._told_to_stop |= handles
 
     def stop_trials(self) -> None:
-        begun = filter(None, map(self._factory.find, self._unsent))
-        self._stop({*begun, *(handle for _, handle in self._live.values())})
+        """Tell the live trials to stop, and the pending ones that have a job."""
+        handles = {trial.handle for trial in self._live.values()}
+        for run in self._pending:
+            if handle := self._factory.find(run):
+                handles.add(handle)
+        self._stop(handles)
 
     def give_up(self) -> None:
         """Stop the trials, and record their endings for as long as this job is given."""
         self.stop_trials()
         while self._live:
-            self._look(_TICK)
+            self._collect_endings(_POLL_INTERVAL)
 
     def close(self) -> str | None:
-        """Sum up, and say why the sweep has failed if it has."""
-        runs, best = self._runs, ranked(self._runs, self._search.minimize)[:1]
-        cost = sum(ending.usage.cost for run in runs if (ending := run.ending))
-        why = self._over or "the budget is spent" * self._spent
-        _say(
-            f"{count_of(len(runs), 'trial')}, {sum(run.failed for run in runs)} failed"
-            + f", for {format_cost(cost)}" * bool(cost)
-            + f"; stopped early, since {why}" * bool(why)
-        )
-        for run in best:
-            if not self._post.keeps_outputs:
-                self._keep_outputs(run)
-            _say(f"best: {self._line(run)}")
-        if self._failing:
-            return f"The sweep was stopped, since {why}."
-        cure = f"`farside logs {self._post.id}` says why of each"
-        return None if best else f"No trial gave a value of {self._search.metric}; {cure}."
+        """Sum up in the log, and return why the sweep has failed if it has."""
+        metric = self._search.metric
+        stop_reason = self._stop_reason
+        if not stop_reason and self._budget_is_spent:
+            stop_reason = "the budget is spent"
+        _log(summary_line(self._runs, stop_reason))
+
+        best = best_run(self._runs, self._search.minimize)
+        if best:
+            if not self._site.keeps_outputs:
+                self._keep_outputs(best)
+            _log(f"best: {trial_line(best, metric)}")
+
+        if self._too_many_failed:
+            return f"The sweep was stopped, since {stop_reason}."
+        if not best:
+            advice = f"`farside logs {self._site.id}` says why of each"
+            return f"No trial gave a value of {metric}; {advice}."
+        return None
 
     def _keep_outputs(self, run: Run) -> None:
-        """They would go with the trial's Job, and large ones have been handed to this pod alone."""
+        """Copy a trial's outputs to `best/` among the driver's.
+
+        They would go with the trial's Job, and large ones have been handed to this pod alone.
+        """
         from farside.client.job import Job
 
         try:
             if handle := self._factory.find(run):
                 Job[Any](handle).download(context().output_dir / "best")
         except Error as problem:
-            _say(f"The outputs of trial {run.trial} could not be kept: {problem}")
+            _log(f"The outputs of trial {run.trial} could not be kept: {problem}")
 
 
-def drive(search: Search, pattern: TrialTemplate, target: Target, kind: type[DriverSite]) -> None:
-    """The driver's function. Stored pickles name it."""
-    post = kind(target)
-    Relay.quiet = kind is not DriverSite  # Its notes speak of the submitter's computer.
-    driver, spec = Driver(search, pattern, post), post.folder.record().spec
+def drive(
+    search: Search, template: TrialTemplate, target: Target, site_class: type[DriverSite]
+) -> None:
+    """The function of a driver's job. Stored pickles name it, and pass it these in order."""
+    site = site_class(target)
+    Relay.quiet = site_class is not DriverSite  # Its notes speak of the submitter's computer.
+    driver = Driver(search, template, site)
+    spec = site.folder.record().spec
     try:
         finished = driver.run()
     except Exception:
         with contextlib.suppress(Error):
             driver.stop_trials()
         raise
+
     if finished:
         if failure := driver.close():
             sys.tracebacklimit = 0  # It is a verdict, and no crash.
             raise Error(failure)
         return
-    started = (post.folder.progress().started or {}).get("time", 0)
-    overdue = spec.timeout and time.time() - started > spec.timeout - 1
+
     # If it has only been preempted, its next attempt is to find the trials running.
-    if post.folder.cancelled() or overdue or context().attempt > spec.retries:
+    if _is_last_attempt(site, spec):
         driver.give_up()
         driver.close()
+    # End by the signal that told it to stop, so that the job is not taken to have succeeded.
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     signal.raise_signal(signal.SIGTERM)
+
+
+def _is_last_attempt(site: DriverSite, spec: JobSpec) -> bool:
+    """Whether a driver that has been told to stop will not be started again."""
+    start_event = site.folder.progress().started or {}
+    running_for = time.time() - start_event.get("time", 0)
+    if spec.timeout and running_for > spec.timeout - _TIMEOUT_TOLERANCE:
+        return True
+    return site.folder.cancelled() or context().attempt > spec.retries

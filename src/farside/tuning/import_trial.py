@@ -15,20 +15,26 @@ from farside.tuning.driver_site import far_post
 from farside.tuning.ledger import Run
 from farside.tuning.trial_template import draft_of
 
-_MARKS = "adopted"
+_MARKS = "adopted"  # In the driver's folder. It has an empty file for each adopted trial.
 
 
-def is_adoptable(run: Run, driver: JobFolder) -> bool:
-    """Only once, so that a trial that was removed stays so."""
-    return bool(run.submitted) and not os.path.exists(driver / f"{_MARKS}/{run.job}")
+def _mark_path(run: Run, driver_folder: JobFolder) -> str:
+    return driver_folder / f"{_MARKS}/{run.job}"
 
 
-def adopt(home: Home, run: Run, pattern: Record, driver: JobFolder) -> None:
-    """It becomes a job like any other at the pattern's `url`. Safe to repeat."""
+def is_adoptable(run: Run, driver_folder: JobFolder) -> bool:
+    """Whether a trial has been submitted and never adopted. One that was removed thus stays so."""
+    return bool(run.submitted) and not os.path.exists(_mark_path(run, driver_folder))
+
+
+def adopt(home: Home, run: Run, template: Record, driver_folder: JobFolder) -> None:
+    """Make a trial a job like any other in `home`, at the template's `url`. Safe to repeat."""
     with contextlib.suppress(FileExistsError):
-        JobStore(home).add(*draft_of(run, replace(pattern, submitted=run.submitted), driver))
-    if post := far_post(pattern.url):
-        post.adopt(home, run)
+        as_submitted = replace(template, submitted=run.submitted)
+        record, files, links = draft_of(run, as_submitted, driver_folder)
+        JobStore(home).add(record, files, links)
+    if site_class := far_post(template.url):
+        site_class.adopt(home, run)
     home.mark_remote(run.job)
-    home.make(driver / _MARKS)
-    append(driver / f"{_MARKS}/{run.job}", b"")
+    home.make(driver_folder / _MARKS)
+    append(_mark_path(run, driver_folder), b"")

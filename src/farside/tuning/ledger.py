@@ -13,8 +13,11 @@ from typing import Any
 from farside.model.status import Status
 from farside.model.stored import from_fields
 
-DRIVER = {"farside.sweep": "driver"}  # Labels.
-MINIMIZE, MAXIMIZE = "farside.minimize", "farside.maximize"
+# The labels of a driver's job. It has one of MINIMIZE and MAXIMIZE, whose value is the metric.
+DRIVER = {"farside.sweep": "driver"}
+MINIMIZE = "farside.minimize"
+MAXIMIZE = "farside.maximize"
+# The label of a trial's job, whose value is the id of its driver.
 OF_SWEEP = "sweep"
 
 Row = Mapping[str, Any]
@@ -24,21 +27,22 @@ Row = Mapping[str, Any]
 class Run:
     """What is known of one trial. Its first row is written before its job is made."""
 
-    trial: int
+    trial: int  # Its number, from 0 on.
     job: str
     params: str  # As Python writes them, which unlike JSON keeps a tuple.
     key: str  # Its place in the search.
     after: int | None = None  # The trial that it continues.
-    budget: float | None = None
+    budget: float | None = None  # The most that it may spend.
     submitted: float = 0  # When its target was known to have it.
     placed: dict[str, Any] | None = None  # What else a client needs to follow it.
     pruned: bool = False
-    status: dict[str, Any] | None = None
+    status: dict[str, Any] | None = None  # Its ending as JSON, once it has one.
     value: float | None = None
-    curve: list[tuple[int, float]] = field(default_factory=list)
+    curve: list[tuple[int, float]] = field(default_factory=list)  # Steps, and the metric at each.
 
     @property
     def arguments(self) -> dict[str, Any]:
+        """Its parameters, parsed."""
         return dict(ast.literal_eval(self.params))
 
     @property
@@ -47,27 +51,46 @@ class Run:
 
     @property
     def failed(self) -> bool:
-        return (
-            self.value is None and self.status is not None and self.status["state"] != "cancelled"
-        )
+        """Whether it has ended with no value, other than by being cancelled."""
+        if self.status is None or self.value is not None:
+            return False
+        return bool(self.status["state"] != "cancelled")
 
 
 def runs_of(rows: Iterable[Row]) -> list[Run]:
-    merged: dict[int, dict[str, Any]] = {}
+    """Merge a ledger's rows into runs, by number. A trial whose first row is lost is left out."""
+    fields_by_trial: dict[int, dict[str, Any]] = {}
     for row in rows:
-        merged.setdefault(row["trial"], {}).update(row)
-    return [
-        from_fields(Run, merged[number]) for number in sorted(merged) if "job" in merged[number]
-    ]
+        fields_by_trial.setdefault(row["trial"], {}).update(row)
+    in_order = [fields_by_trial[number] for number in sorted(fields_by_trial)]
+    return [from_fields(Run, fields) for fields in in_order if "job" in fields]
 
 
 def ranked(runs: Iterable[Run], minimize: bool) -> list[Run]:
-    """Those that have a value, from the best on. Of equals, the earlier comes first."""
-    valued = (run for run in runs if run.value is not None)
-    return sorted(valued, key=lambda run: ((run.value or 0) * (1 if minimize else -1), run.trial))
+    """The runs that have a value, from the best on. Of equals, the earlier comes first."""
+    sign = 1 if minimize else -1
+    with_value = [run for run in runs if run.value is not None]
+    return sorted(with_value, key=lambda run: (sign * (run.value or 0), run.trial))
+
+
+def best_run(runs: Iterable[Run], minimize: bool) -> Run | None:
+    """The run with the best value, if any has a value."""
+    best_first = ranked(runs, minimize)
+    return best_first[0] if best_first else None
+
+
+def costs_of(runs: Iterable[Run]) -> list[float]:
+    """What each of the runs that have ended has cost."""
+    endings = [run.ending for run in runs]
+    return [ending.usage.cost for ending in endings if ending]
 
 
 def spelt(params: dict[str, Any]) -> str:
-    return " ".join(
-        f"{n}={v:.4g}" if isinstance(v, float) else f"{n}={v}" for n, v in params.items()
-    )
+    """A trial's parameters for people to read, such as `lr=0.001234 depth=2`."""
+    words = []
+    for name, value in params.items():
+        if isinstance(value, float):
+            words.append(f"{name}={value:.4g}")
+        else:
+            words.append(f"{name}={value}")
+    return " ".join(words)

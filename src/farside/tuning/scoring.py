@@ -12,8 +12,8 @@ from farside.node.function.context import context, report
 from farside.state.files import json_lines, read_bytes
 
 
-def number(value: Any) -> float | None:
-    """None for what is not one number, be it Python's, NumPy's or a tensor."""
+def as_number(value: Any) -> float | None:
+    """The value as a float, if it is one number, be it Python's, NumPy's or a tensor."""
     try:
         return float(value) if hasattr(value, "__float__") else None
     except (TypeError, ValueError, RuntimeError, OverflowError):
@@ -24,7 +24,8 @@ class Scored:
     """A trial's function, which also reports what it returns. Stored pickles name this class."""
 
     def __init__(self, function: Callable[..., Any], metric: str) -> None:
-        self.__wrapped__, self._metric = function, metric
+        self.__wrapped__ = function
+        self._metric = metric
 
     def __call__(self, /, **params: Any) -> Any:
         result = self.__wrapped__(**params)
@@ -32,16 +33,30 @@ class Scored:
             import asyncio
 
             result = asyncio.run(result)
-        if context().rank:
+        if context().rank:  # Only rank 0 gives the value.
             return result
-        named = isinstance(result, Mapping)
-        value = number(result.get(self._metric) if named else result)
-        # A bare number may be something else than the metric that was reported by name.
-        if value is not None and (named or not math.isfinite(value) or not self._was_reported()):
+        value = self._value_to_report(result)
+        if value is not None:
             report(**{self._metric: value})
         return result
 
+    def _value_to_report(self, result: Any) -> float | None:
+        """The metric's value according to the function's result, if that is to count."""
+        if isinstance(result, Mapping):
+            return as_number(result.get(self._metric))
+        value = as_number(result)
+        # A bare number may be something else than the metric that was reported by name.
+        # NaN and infinity count in any case, so that such a trial has no value.
+        if value is not None and math.isfinite(value) and self._was_reported():
+            return None
+        return value
+
     def _was_reported(self) -> bool:
-        rows = json_lines(read_bytes(os.environ["FARSIDE_METRICS_FILE"]))
-        ranks = context().coordinator_address  # Else a `rank` is the user's own figure.
-        return any(self._metric in row and not (ranks and row.get("rank")) for row in rows)
+        """Whether rank 0 of this attempt has reported the metric by name."""
+        reports = json_lines(read_bytes(os.environ["FARSIDE_METRICS_FILE"]))
+        has_ranks = context().coordinator_address  # Else a `rank` is the user's own figure.
+        for each in reports:
+            is_of_other_rank = has_ranks and each.get("rank")
+            if self._metric in each and not is_of_other_rank:
+                return True
+        return False

@@ -17,15 +17,19 @@ from farside.state.job_folder import PATTERN
 from farside.state.job_index import JobStore
 from farside.tuning.driver_site import far_post
 from farside.tuning.import_trial import adopt, is_adoptable
-from farside.tuning.ledger import DRIVER, MAXIMIZE, MINIMIZE, Run, ranked, runs_of
+from farside.tuning.ledger import DRIVER, MAXIMIZE, MINIMIZE, Run, best_run, runs_of
 
+# The status of a trial that has neither an ending in the ledger nor a job here.
 _UNDER_WAY = Status(State.RUNNING, "Submitted; its driver has not yet seen it end.")
-_LEFT = Status(State.CANCELLED, "The sweep ended before this trial was seen to.")
+_ABANDONED = Status(State.CANCELLED, "The sweep ended before this trial was seen to.")
 
 
 @dataclass(frozen=True)
 class Trial:
-    """`value` is None unless it succeeded with a finite one; `job`, if it was removed."""
+    """One choice of a sweep's parameters, and how it has fared.
+
+    `value` is None unless the trial succeeded with a finite one. `job` is None if it was removed.
+    """
 
     number: int
     params: dict[str, Any]
@@ -48,13 +52,17 @@ class Sweep:
 
     @property
     def trials(self) -> list[Trial]:
-        """All that have been submitted so far, by number."""
-        return self._trials(self._runs())
+        """All the trials that have been submitted so far, by number."""
+        return self._as_trials(self._read_ledger())
 
     @property
     def best(self) -> Trial | None:
-        """The one with the best value so far, if any has a value."""
-        return next(iter(self._trials(ranked(self._runs(), self.minimize)[:1])), None)
+        """The trial with the best value so far, if any has a value."""
+        run = best_run(self._read_ledger(), self.minimize)
+        if run is None:
+            return None
+        (trial,) = self._as_trials([run])
+        return trial
 
     def wait(self, timeout: float | None = None) -> Status:
         """Wait for the driver to end, and return its status. Raises `WaitTimeout`."""
@@ -63,36 +71,51 @@ class Sweep:
     def cancel(self) -> None:
         """End the driver, and its trials even if it is not running to see to that."""
         self.job.cancel()
-        handles = (self._handle(run) for run in self._runs() if not run.status)
-        waiting.cancel_all([handle for handle in handles if handle])
+        unended = [run for run in self._read_ledger() if not run.status]
+        waiting.cancel_all(list(self._find_jobs(unended).values()))
 
-    def _runs(self) -> list[Run]:
+    def _read_ledger(self) -> list[Run]:
         return runs_of(self.job.metrics())
 
-    def _handle(self, run: Run) -> Handle | None:
+    def _find_job(self, run: Run) -> Handle | None:
+        """A trial's job, if it has one here. That of a driver on a target is adopted first."""
         driver = self.job._handle
-        home, folder, url = driver.home, driver.home.job(self.id), driver.record.url
-        if far_post(url) and is_adoptable(run, folder):
-            adopt(
-                home, run, replace(Record.from_json(read_json(folder / PATTERN)), url=url), folder
-            )
-        return find_handle(home, run.job) if JobStore(home).exists(run.job) else None
+        home = driver.home
+        driver_folder = home.job(self.id)
+        url = driver.record.url
+        if far_post(url) and is_adoptable(run, driver_folder):
+            template = Record.from_json(read_json(driver_folder / PATTERN))
+            adopt(home, run, replace(template, url=url), driver_folder)
+        if not JobStore(home).exists(run.job):
+            return None
+        return find_handle(home, run.job)
 
-    def _trials(self, runs: list[Run]) -> list[Trial]:
-        handles = {run.trial: handle for run in runs if (handle := self._handle(run))}
+    def _find_jobs(self, runs: list[Run]) -> dict[int, Handle]:
+        """The jobs of those trials that have one here, by the trial's number."""
+        handles = {}
+        for run in runs:
+            if handle := self._find_job(run):
+                handles[run.trial] = handle
+        return handles
+
+    def _as_trials(self, runs: list[Run]) -> list[Trial]:
+        """Add each run's job and status. A target is asked only if the ledger has no ending."""
+        handles = self._find_jobs(runs)
         live = [run.trial for run in runs if not run.status and run.trial in handles]
-        seen = dict(zip(live, statuses([handles[number] for number in live])))
-        unseen = _LEFT if self.job._handle.final else _UNDER_WAY
-        return [
-            Trial(
-                run.trial,
-                run.arguments,
-                run.value,
-                run.ending or seen.get(run.trial, unseen),
-                Job(handles[run.trial]) if run.trial in handles else None,
+        live_statuses = dict(zip(live, statuses([handles[number] for number in live])))
+        without_job = _ABANDONED if self.job._handle.final else _UNDER_WAY
+        trials = []
+        for run in runs:
+            handle = handles.get(run.trial)
+            trial = Trial(
+                number=run.trial,
+                params=run.arguments,
+                value=run.value,
+                status=run.ending or live_statuses.get(run.trial, without_job),
+                job=Job(handle) if handle else None,
             )
-            for run in runs
-        ]
+            trials.append(trial)
+        return trials
 
     def __reduce__(self) -> tuple[object, ...]:
         return Sweep, (self.id,)
@@ -102,14 +125,16 @@ class Sweep:
 
 
 def from_the_best(trials: Iterable[Trial], minimize: bool) -> list[Trial]:
-    """Those with no value come last."""
+    """The trials, sorted from the best on. Those with no value come last."""
     sign = 1 if minimize else -1
-    return sorted(trials, key=lambda trial: (trial.value is None, (trial.value or 0) * sign))
+    return sorted(trials, key=lambda trial: (trial.value is None, sign * (trial.value or 0)))
 
 
 def _is_driver(job: Job[Any]) -> bool:
     labels = job._handle.record.spec.labels
-    return DRIVER.items() <= labels.items() and (MINIMIZE in labels or MAXIMIZE in labels)
+    is_labelled_driver = DRIVER.items() <= labels.items()
+    has_metric = MINIMIZE in labels or MAXIMIZE in labels
+    return is_labelled_driver and has_metric
 
 
 def sweep_of(job: Job[Any]) -> Sweep | None:

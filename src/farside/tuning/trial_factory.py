@@ -27,70 +27,97 @@ from farside.tuning.ledger import Run
 from farside.tuning.trial_template import TrialTemplate, draft_of
 
 
-class _FromDriver(Submission):
+class _TrialSubmission(Submission):
+    """A submit by a driver, which follows the job itself and repeats a submit that is cut off."""
+
     def __init__(self, placement: Placement, setup_resources: SetupResources | None) -> None:
         super().__init__(placement)
-        self._given = setup_resources
+        self._resources_of_driver = setup_resources
 
     def _watch(self, jobs: Sequence[Record]) -> None:
-        """The driver looks after them. A watcher that it started would end with it."""
+        """Start no watcher: the driver looks after its trials, and a watcher would end with it."""
 
     def _setup_resources(self, job: Record, relay: Relay) -> SetupResources:
-        return self._given or super()._setup_resources(job, relay)
+        return self._resources_of_driver or super()._setup_resources(job, relay)
 
     def _withdraw(self, handles: list[Handle], sent: int, remove: Callable[[str], None]) -> None:
-        """A submit that was cut off is repeated, so it must not be cancelled meanwhile."""
-        if not isinstance(sys.exc_info()[1], Unreachable):
+        """Take back a failed submit, unless it was cut off.
+
+        Such a one is repeated, so it must not be cancelled meanwhile.
+        """
+        problem = sys.exc_info()[1]
+        if not isinstance(problem, Unreachable):
             super()._withdraw(handles, sent, remove)
 
 
 class TrialFactory:
-    def __init__(self, pattern: TrialTemplate, post: DriverSite) -> None:
-        self._record, self._post, self._store = pattern.record, post, JobStore(post.home)
-        self._blobs = pattern.blobs
-        if pattern.function:
-            write_whole(post.folder / PATTERN_FUNCTION, [pattern.function])
+    """Places, starts and finds the jobs of one sweep's trials."""
+
+    def __init__(self, template: TrialTemplate, site: DriverSite) -> None:
+        self._template = template.record
+        self._unstored_blobs = template.blobs
+        self._site = site
+        self._store = JobStore(site.home)
+        if template.function:
+            write_whole(site.folder / PATTERN_FUNCTION, [template.function])
 
     def find(self, run: Run) -> Handle | None:
-        home, store = self._post.home, self._store
-        if run.placed and not store.exists(run.job):  # An earlier pod submitted it.
-            adopt(home, run, self._pattern_at(self.place(None, None)), self._post.folder)
-        return Handle(home, store.record(run.job)) if store.exists(run.job) else None
+        """A trial's job, if it has one."""
+        home = self._site.home
+        if run.placed and not self._store.exists(run.job):  # An earlier pod submitted it.
+            placement = self.place(budget=None, predecessor=None)
+            adopt(home, run, self._template_at(placement), self._site.folder)
+        if not self._store.exists(run.job):
+            return None
+        return Handle(home, self._store.record(run.job))
 
-    def _pattern_at(self, at: Placement) -> Record:
-        return replace(self._record, url=at.url_of(at.offer), options=at.options)
+    def _template_at(self, placement: Placement) -> Record:
+        url = placement.url_of(placement.offer)
+        return replace(self._template, url=url, options=placement.options)
 
-    def place(self, budget: float | None, earlier: Run | None) -> Placement:
-        """With the files of an `earlier` trial, if it left any."""
-        record = self._record
+    def place(self, budget: float | None, predecessor: Run | None) -> Placement:
+        """Choose where a trial runs. It starts with the files of its predecessor, if that left any.
+
+        Raises `Unsatisfiable` if the budget starts no machine.
+        """
         options: Options = {
-            **as_asked(record),
-            "after": record.spec.after or None,
+            **as_asked(self._template),
+            "after": self._template.spec.after or None,
             "budget": budget,
         }
-        old = earlier and self.find(earlier)
-        if old and old.status().state.final and view_of(old, everything=False).everything():
-            options = {**options, "resume_from": old.id}
-        at = self._post.place(options)
-        if budget:  # Raises `Unsatisfiable` if that starts no machine.
-            at.backend.plan([replace(record, options=at.options)], at.offer)
-        return at
+        earlier_job = self.find(predecessor) if predecessor else None
+        if earlier_job and _has_left_files(earlier_job):
+            options = {**options, "resume_from": earlier_job.id}
+        placement = self._site.place(options)
+        if budget:  # Only the request shows whether that is enough.
+            trial = replace(self._template, options=placement.options)
+            placement.backend.plan([trial], placement.offer)
+        return placement
 
-    def start(self, run: Run, at: Placement) -> Handle:
-        """Safe to repeat, as a backend's `start` is."""
-        record, files, links = draft_of(run, self._pattern_at(at), self._post.folder)
-        if begun := self.find(run):
-            record = begun.record
-            same = [offer for offer in at.offers if at.url_of(offer) == record.url]
-            if not same:  # Its machine does not answer; waiting for the job will tell.
-                return begun
-        elif os.path.exists(self._post.home.job(run.job).path):
-            self._store.remove(run.job)
-        with submitting(self._post.home):
-            for data in self._blobs:  # No sooner, since `gc` keeps only those that a job has.
-                blobs.put(self._post.home, data)
-            (handle,) = _FromDriver(at, self._post.setup_resources()).start(
-                [(record, files, links)]
-            )
-        self._blobs = ()
+    def start(self, run: Run, placement: Placement) -> Handle:
+        """Store and queue a trial's job. Safe to repeat, as a backend's `start` is."""
+        home = self._site.home
+        record, files, links = draft_of(run, self._template_at(placement), self._site.folder)
+        if existing := self.find(run):
+            record = existing.record
+            offered_urls = [placement.url_of(offer) for offer in placement.offers]
+            if record.url not in offered_urls:
+                return existing  # Its machine does not answer; waiting for the job will tell.
+        elif os.path.exists(home.job(run.job).path):
+            self._store.remove(run.job)  # A folder with no record: storing it was cut off.
+
+        with submitting(home):
+            # No sooner, since `gc` keeps only the blobs that a job has.
+            for data in self._unstored_blobs:
+                blobs.put(home, data)
+            submission = _TrialSubmission(placement, self._site.setup_resources())
+            (handle,) = submission.start([(record, files, links)])
+        self._unstored_blobs = ()
         return handle
+
+
+def _has_left_files(job: Handle) -> bool:
+    """Whether a job has ended, with files that another could start from."""
+    if not job.status().state.final:
+        return False
+    return bool(view_of(job, everything=False).everything())

@@ -1,4 +1,4 @@
-"""The trial that is packed when a sweep is submitted, and the jobs that are cut from it."""
+"""The trial that is packed when a sweep is submitted, and the jobs that are made from it."""
 
 from __future__ import annotations
 
@@ -20,21 +20,26 @@ class TrialTemplate(NamedTuple):
     """A trial with no parameters yet."""
 
     record: Record
-    function: bytes | None
+    function: bytes | None  # Its pickle. A command has none.
     blobs: Sequence[bytes] = ()  # Those of its environment, for a driver on another machine.
 
 
-def draft_of(run: Run, pattern: Record, driver: JobFolder) -> Draft:
-    own, name = driver.record(), f"{pattern.name}-{run.trial}"
-    labels = {OF_SWEEP: own.id, "trial": str(run.trial)}
-    options = merge_options(pattern.options, {"labels": labels, "name": name})
-    record = replace(pattern, id=run.job, name=name, options=options)
-    if not (pattern.call and own.call):
-        return replace(record, command=with_params(pattern.command or (), run.arguments)), {}, {}
+def draft_of(run: Run, template: Record, driver_folder: JobFolder) -> Draft:
+    """A trial's job as it is to be stored: its record, the files to write and those to link."""
+    driver = driver_folder.record()
+    name = f"{template.name}-{run.trial}"
+    labels = {OF_SWEEP: driver.id, "trial": str(run.trial)}
+    options = merge_options(template.options, {"labels": labels, "name": name})
+    record = replace(template, id=run.job, name=name, options=options)
+
+    if not (template.call and driver.call):  # The trial is a command.
+        command = with_params(template.command or (), run.arguments)
+        return replace(record, command=command), {}, {}
+
     from farside.node.function.pickling import dump_for_job
 
-    return (
-        replace(record, call=pattern.call._replace(argv=own.call.argv)),
-        {ARGUMENTS: dump_for_job([((), run.arguments)]).pickle_file.chunks()},
-        {FUNCTION: driver / PATTERN_FUNCTION},
-    )
+    call = template.call._replace(argv=driver.call.argv)
+    arguments = dump_for_job([((), run.arguments)])  # One call, with keywords only.
+    files = {ARGUMENTS: arguments.pickle_file.chunks()}
+    links = {FUNCTION: driver_folder / PATTERN_FUNCTION}
+    return replace(record, call=call), files, links
