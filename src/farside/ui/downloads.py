@@ -12,29 +12,31 @@ from farside.node.workdir.view import FileView, Selection
 from farside.state.files import within
 
 
-def _offered(handle: Handle, view: FileView) -> Selection:
+def _downloadable(handle: Handle, view: FileView) -> Selection:
     """The outputs, less any that a local job has linked to a file outside its folder."""
-    top = os.path.realpath(handle.home.job(handle.id).path)
+    job_folder = os.path.realpath(handle.home.job(handle.id).path)
     return {
         path: name
         for path, name in sorted(view.outputs().items())
-        if within(os.path.realpath(f"{top}/{name}"), top)
+        if within(os.path.realpath(f"{job_folder}/{name}"), job_folder)
     }
 
 
 def outputs(handle: Handle) -> dict[str, int]:
-    """Sizes by path."""
+    """The size of each output that can be downloaded, by its path."""
     view = view_of(handle, everything=False)
-    return {path: view.manifest[name].size for path, name in _offered(handle, view).items()}
+    return {path: view.manifest[name].size for path, name in _downloadable(handle, view).items()}
 
 
 def output(handle: Handle, path: str) -> Iterator[bytes]:
-    name = _offered(handle, view_of(handle, everything=False)).get(path)
+    """One output's bytes. Raises `FileNotFoundError` if it is none, or changes while it is read."""
+    view = view_of(handle, everything=False)
+    name = _downloadable(handle, view).get(path)
     if name is None:
         raise FileNotFoundError(f"Job {handle.id} has no output {path!r}.")
-    sent = 0
+    bytes_sent = 0
     for part in handle.backend.fetch(handle.id, [FileRequest(name)]):
-        if part.data is None or part.offset != sent:
+        if part.data is None or part.offset != bytes_sent:
             raise FileNotFoundError(f"Job {handle.id} changed {path!r} while it was being read.")
-        sent += len(part.data)
+        bytes_sent += len(part.data)
         yield part.data

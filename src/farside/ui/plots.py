@@ -5,144 +5,247 @@ from __future__ import annotations
 import math
 import threading
 import time
-from typing import Any
+from collections.abc import Mapping
+from operator import itemgetter
+from typing import Any, NamedTuple
 
 from farside.client.handle import Handle
 from farside.model.status import Status
 from farside.state.files import json_lines
 from farside.state.job_folder import METRICS, RUNNER_EVENTS, in_attempt
 
-Plot = dict[str, Any]
-Point = tuple[int, float, float]  # Its place in the line, x and y.
+Plot = dict[str, Any]  # As JSON, for the page.
+# Its place in the line, x and y. A plain tuple, since one is made for each value that is reported.
+Point = tuple[int, float, float]
+_y_of = itemgetter(2)
 
-_AXES = ("step", "epoch", "iteration")
-_BUCKETS = 400
+_X_AXES = ("step", "epoch", "iteration")  # The first of these in a report is its x.
+_MOST_BUCKETS = 400  # Of one line.
 _MOST_PLOTS = 48
-_MOST_LINES = 16
-_CHUNK = 2**20
-_TURN = 0.5
+_MOST_LINES = 16  # In one plot.
+_LARGEST_DRAWABLE = 1e300
+_CHUNK_SIZE = 2**20
+_READ_TIME_LIMIT = 0.5  # Seconds that one request may spend on catching up.
+# Seconds. The clock of CPU time ticks coarsely, so a briefer stretch would show a false spike.
+_SHORTEST_CPU_INTERVAL = 0.5
 
 
-def number(value: object) -> float | None:
-    """The value, if it can be drawn."""
-    drawable = isinstance(value, (int, float)) and abs(value) < 1e300  # Not NaN, either.
-    return float(value) if drawable else None  # type: ignore[arg-type]
+def drawable(value: object) -> float | None:
+    """The value as a float, if it can be drawn. NaN and infinity cannot."""
+    if isinstance(value, (int, float)) and abs(value) < _LARGEST_DRAWABLE:
+        return float(value)
+    return None
 
 
 def _extremes(points: list[Point]) -> list[Point]:
-    return [pick(points, key=lambda point: point[2]) for pick in (min, max)]
+    return [min(points, key=_y_of), max(points, key=_y_of)]
 
 
 class Line:
-    """Keeps the lowest and highest point of each stretch, so that no spike is lost."""
+    """One line of a plot, thinned to a bounded number of points.
+
+    Points that follow each other share a bucket, which keeps the lowest and the highest of them so
+    that no spike is lost. The line's first and last points are kept too.
+    """
 
     def __init__(self) -> None:
-        self.count = 0
-        self._width = 1
+        self.count = 0  # Of all the points that were added.
+        self._bucket_width = 1
         self._buckets: list[list[Point]] = []
-        self._ends: list[Point] = []
+        self._first_and_last: list[Point] = []
 
     def add(self, x: float, y: float) -> None:
-        point = self.count, x, y
-        if self.count % self._width:
-            self._buckets[-1] = _extremes([*self._buckets[-1], point])
-        else:
-            if len(old := self._buckets) == _BUCKETS:
-                self._buckets = [_extremes(a + b) for a, b in zip(old[::2], old[1::2])]
-                self._width *= 2
+        point = (self.count, x, y)
+        starts_bucket = self.count % self._bucket_width == 0
+        if starts_bucket:
+            if len(self._buckets) == _MOST_BUCKETS:
+                self._merge_buckets_in_pairs()
             self._buckets.append([point])
-        self._ends = [*self._ends[:1], point]
+        else:
+            self._buckets[-1] = _extremes([*self._buckets[-1], point])
+        first = self._first_and_last[0] if self._first_and_last else point
+        self._first_and_last = [first, point]
         self.count += 1
 
-    def points(self) -> list[tuple[float, ...]]:
-        return [point[1:] for point in sorted(set(self._ends).union(*self._buckets))]
+    def _merge_buckets_in_pairs(self) -> None:
+        pairs = zip(self._buckets[::2], self._buckets[1::2])
+        self._buckets = [_extremes(left + right) for left, right in pairs]
+        self._bucket_width *= 2
+
+    def points(self) -> list[tuple[float, float]]:
+        """The x and y of the points that are kept, in the order in which they were added."""
+        kept = set(self._first_and_last).union(*self._buckets)
+        return [(x, y) for _, x, y in sorted(kept)]
+
+
+class _UsageSample(NamedTuple):
+    """What an attempt had used by one moment."""
+
+    cpu_seconds: float
+    memory: int | None
 
 
 class Plots:
-    """Reads each report once, however often it is asked."""
+    """The plots of one job. It reads each report once, however often it is asked."""
 
     def __init__(self, handle: Handle) -> None:
         self._handle = handle
         self._lock = threading.Lock()
-        self._attempt, self._offset, self._rest = 1, 0, b""
+        # How far the metrics have been read.
+        self._attempt = 1
+        self._offset = 0
+        self._partial_line = b""
         self._lines: dict[tuple[str, str], dict[str, Line]] = {}  # By metric and axis, and label.
-        self._latest: dict[str, str] = {}
+        self._latest: dict[str, str] = {}  # Each metric's last value, as text.
         # By attempt and time. Another machine tells only of its last samples, so they add up here.
-        self._samples: dict[int, dict[float, tuple[float, int | None]]] = {}
+        self._samples: dict[int, dict[float, _UsageSample]] = {}
 
     def draw(self, status: Status) -> dict[str, Any]:
+        """The page's answer, with the plots of `metrics` and of `usage`.
+
+        It is `behind` if more could be read at once, and `over` if no more will come.
+        """
         with self._lock:
-            behind = self._read(status)
-            metrics = [
-                {
-                    "title": name,
-                    "x": axis,
-                    "latest": self._latest[name],
-                    "lines": [{"label": n, "points": line.points()} for n, line in lines.items()],
-                }
-                for (name, axis), lines in self._lines.items()
-            ]
-            usage, over = self._usage(status), status.state.final and not behind
-            return {"metrics": metrics, "usage": usage, "behind": behind, "over": over}
+            behind = not self._catch_up(status)
+            return {
+                "metrics": [self._metric_plot(metric, axis) for metric, axis in self._lines],
+                "usage": self._usage_plots(status),
+                "behind": behind,
+                "over": status.state.final and not behind,
+            }
 
-    def _read(self, status: Status) -> bool:
-        """True if more is left than one turn could take in."""
-        deadline = time.monotonic() + _TURN
+    def _metric_plot(self, metric: str, axis: str) -> Plot:
+        lines = self._lines[metric, axis]
+        return {
+            "title": metric,
+            "x": axis,
+            "latest": self._latest[metric],
+            "lines": [{"label": label, "points": line.points()} for label, line in lines.items()],
+        }
+
+    def _catch_up(self, status: Status) -> bool:
+        """Read new reports for as long as one request may take. Returns whether that was all."""
+        deadline = time.monotonic() + _READ_TIME_LIMIT
         while time.monotonic() < deadline:
-            data = self._handle.read(in_attempt(self._attempt, METRICS), self._offset, _CHUNK)
+            data = self._handle.read(in_attempt(self._attempt, METRICS), self._offset, _CHUNK_SIZE)
             self._offset += len(data)
-            whole, _, self._rest = (self._rest + data).rpartition(b"\n")
-            for report in json_lines(whole):
-                self._add(report)
-            if len(data) < _CHUNK:
+            whole_lines, _, self._partial_line = (self._partial_line + data).rpartition(b"\n")
+            for report in json_lines(whole_lines):
+                self._add_report(report)
+            at_end_of_file = len(data) < _CHUNK_SIZE
+            if at_end_of_file:
                 if self._attempt >= status.attempt:
-                    return False
-                self._attempt, self._offset, self._rest = self._attempt + 1, 0, b""
-        return True
+                    return True
+                self._attempt += 1
+                self._offset = 0
+                self._partial_line = b""
+        return False
 
-    def _add(self, report: dict[str, Any]) -> None:
-        axis = next((name for name in _AXES if number(report.get(name)) is not None), None)
-        x = report.pop(axis) if axis else None
-        labels = [f"rank {report.pop('rank')}"] if "rank" in report else []
-        label = ", ".join(labels + [f"attempt {self._attempt}"] * (self._attempt > 1))
-        for name, value in report.items():
-            key = name, axis or "report"
-            room = key in self._lines or len(self._lines) < _MOST_PLOTS
-            if room and isinstance(value, (int, float)):
-                lines, y = self._lines.setdefault(key, {}), number(value)
-                self._latest[name] = f"{value:.5g}" if isinstance(value, float) else str(value)
-                if y is not None and (label in lines or len(lines) < _MOST_LINES):
-                    line = lines.setdefault(label, Line())
-                    line.add(line.count + 1 if x is None else x, y)
+    def _add_report(self, report: dict[str, Any]) -> None:
+        """Add a point for each number in a report, as far as there is room for plots and lines."""
+        axis, x = _pop_x(report)
+        label = _pop_label(report, self._attempt)
+        for metric, value in report.items():
+            if not isinstance(value, (int, float)):
+                continue
+            plot_key = (metric, axis)
+            if plot_key not in self._lines and len(self._lines) >= _MOST_PLOTS:
+                continue
+            lines = self._lines.setdefault(plot_key, {})
+            self._latest[metric] = f"{value:.5g}" if isinstance(value, float) else str(value)
 
-    def _usage(self, status: Status) -> list[Plot]:
-        samples, total = self._samples.setdefault(status.attempt, {}), status.usage
-        for event in json_lines(self._handle.read(in_attempt(status.attempt, RUNNER_EVENTS))):
+            y = drawable(value)
+            if y is None:
+                continue
+            if label not in lines:
+                if len(lines) >= _MOST_LINES:
+                    continue
+                lines[label] = Line()
+            line = lines[label]
+            line.add(line.count + 1 if x is None else x, y)
+
+    def _read_samples(self, attempt: int) -> dict[float, _UsageSample]:
+        """All the samples of an attempt's usage that have been seen, by seconds since its start."""
+        samples = self._samples.setdefault(attempt, {})
+        for event in json_lines(self._handle.read(in_attempt(attempt, RUNNER_EVENTS))):
             if usage := event.get("usage"):
-                samples[usage["wall_seconds"]] = usage["cpu_seconds"], event.get("memory")
+                sample = _UsageSample(cpu_seconds=usage["cpu_seconds"], memory=event.get("memory"))
+                samples[usage["wall_seconds"]] = sample
+        return samples
+
+    def _usage_plots(self, status: Status) -> list[Plot]:
+        """The memory and the CPUs that the latest attempt has used over time."""
+        samples = self._read_samples(status.attempt)
+        total = status.usage
         if not total.peak_memory:  # It has not run, or was never seen.
             return []
-        memory, cpus, before = Line(), Line(), (0.0, 0.0)
-        ending = {total.wall_seconds: (total.cpu_seconds, None)}
-        for at, (spent, held) in sorted({**ending, **samples}.items()):
-            if held is not None:
-                memory.add(at, held)
-            # The clock of CPU time ticks coarsely, so a brief stretch would show a false spike.
-            if at - before[0] > (0.5 if cpus.count else 0):
-                cpus.add(at, max(0, spent - before[1]) / (at - before[0]))
-                before = at, spent
-        asked = self._handle.resources
-        peak = [{"label": "peak", "value": total.peak_memory}]
+        last_sample = _UsageSample(cpu_seconds=total.cpu_seconds, memory=None)
+        samples = dict(sorted({total.wall_seconds: last_sample, **samples}.items()))
+
+        resources = self._handle.resources
+        memory_marks = [
+            {"label": "peak", "value": total.peak_memory},
+            *_bound_marks(request=resources.memory, limit=resources.memory_limit),
+        ]
+        cpu_marks = _bound_marks(request=resources.cpus, limit=resources.cpu_limit)
         return [
-            _against("memory", "bytes", memory, asked.memory, asked.memory_limit, peak),
-            _against("CPUs", "", cpus, asked.cpus, asked.cpu_limit, []),
+            _usage_plot("memory", _memory_line(samples), memory_marks, unit="bytes"),
+            _usage_plot("CPUs", _cpu_line(samples), cpu_marks, unit=""),
         ]
 
 
-def _against(
-    title: str, unit: str, line: Line, asked: float | None, limit: float | None, marks: list[Any]
-) -> Plot:
-    bounds = {"asked for": asked, "limit": None if limit in (asked, math.inf) else limit}
-    marks = marks + [{"label": n, "value": v, "bound": True} for n, v in bounds.items() if v]
+def _pop_x(report: dict[str, Any]) -> tuple[str, float | None]:
+    """Take a report's x out of it, and return the axis and the value. With none, reports count."""
+    for axis in _X_AXES:
+        if drawable(report.get(axis)) is not None:
+            return axis, report.pop(axis)
+    return "report", None
+
+
+def _pop_label(report: dict[str, Any], attempt: int) -> str:
+    """Take a report's rank out of it, and return the label of its lines: `rank 1, attempt 2`."""
+    parts = []
+    if "rank" in report:
+        parts.append(f"rank {report.pop('rank')}")
+    if attempt > 1:
+        parts.append(f"attempt {attempt}")
+    return ", ".join(parts)
+
+
+def _memory_line(samples: Mapping[float, _UsageSample]) -> Line:
+    line = Line()
+    for seconds, sample in samples.items():
+        if sample.memory is not None:
+            line.add(seconds, sample.memory)
+    return line
+
+
+def _cpu_line(samples: Mapping[float, _UsageSample]) -> Line:
+    """How many CPUs were busy, on average, between each point and the one before."""
+    line = Line()
+    last_seconds = 0.0
+    last_cpu_seconds = 0.0
+    for seconds, sample in samples.items():
+        interval = seconds - last_seconds
+        shortest = _SHORTEST_CPU_INTERVAL if line.count else 0  # Even a brief job gets one point.
+        if interval > shortest:
+            used = max(0, sample.cpu_seconds - last_cpu_seconds)
+            line.add(seconds, used / interval)
+            last_seconds = seconds
+            last_cpu_seconds = sample.cpu_seconds
+    return line
+
+
+def _bound_marks(*, request: float | None, limit: float | None) -> list[dict[str, Any]]:
+    """Level marks for what a job asked for, and for its limit if it has a different one."""
+    marks = []
+    if request:
+        marks.append({"label": "asked for", "value": request, "bound": True})
+    if limit and limit not in (request, math.inf):
+        marks.append({"label": "limit", "value": limit, "bound": True})
+    return marks
+
+
+def _usage_plot(title: str, line: Line, marks: list[dict[str, Any]], *, unit: str) -> Plot:
     lines = [{"label": "", "points": line.points()}]
     return {"title": title, "x": "seconds", "unit": unit, "lines": lines, "marks": marks}

@@ -6,7 +6,7 @@ import itertools
 import os
 import threading
 import time
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -20,13 +20,17 @@ from farside.state.home import Home
 from farside.state.job_folder import FETCHED
 from farside.state.job_index import DAMAGED, JobStore
 
-_PATIENCE = 0.5  # Seconds. A later answer is kept for the next look.
-_BATCH = 64
-_REMEMBERED = 20_000
+_ANSWER_TIMEOUT = 0.5  # Seconds. A target's later answer is kept for the next redraw.
+_LOCK_TIMEOUT = 5.0  # Seconds to wait for an earlier request to the same target.
+_BATCH_SIZE = 64  # Jobs whose records are read, and whose targets are asked, at a time.
+_CACHED_HANDLES = 20_000
 
 
 class Row(NamedTuple):
-    """A job with a damaged record has no handle, and one not yet heard of has no status."""
+    """What is known of one job.
+
+    A job with a damaged record has no handle, and one whose target has not answered has no status.
+    """
 
     id: str
     handle: Handle | None
@@ -35,98 +39,130 @@ class Row(NamedTuple):
 
 
 class Survey:
-    """Any thread may use it. Each target is asked from a thread of its own, one at a time."""
+    """A cache of jobs' statuses, which each use refreshes as far as the targets answer in time.
+
+    Any thread may use it. Each target is asked from a thread of its own, one request at a time.
+    """
 
     def __init__(self, home: Home) -> None:
-        self._home, self._store = home, JobStore(home)
-        self.handle = lru_cache(_REMEMBERED)(lambda id: Handle(home, self._store.record(id)))
-        self._heard: dict[str, Row] = {}  # Of jobs that are not known to have ended.
-        self._turns: dict[Backend, threading.Lock] = {}
-        self._slow: set[Backend] = set()
+        self._home = home
+        self._store = JobStore(home)
+        self.handle = lru_cache(_CACHED_HANDLES)(self._load_handle)
+        self._last_seen: dict[str, Row] = {}  # Of jobs that are not known to have ended.
+        self._request_locks: dict[Backend, threading.Lock] = {}
+        self._slow_backends: set[Backend] = set()  # Not waited for, until one answers in time.
+
+    def _load_handle(self, id: str) -> Handle:
+        return Handle(self._home, self._store.record(id))
 
     def rows(
         self, states: Collection[State], wanted: Callable[[Record], bool] | None
     ) -> Iterator[Row]:
-        """Newest first, found as they are asked for. With no `states`, those in any.
+        """The wanted jobs in these states, newest first, found as they are asked for.
 
-        A job whose state is unknown may be in any, so it is never left out for that.
+        With no `states`, it gives those in any. A job whose state is unknown may be in any, so it
+        is never left out for that.
         """
-        ids = self._store.newest()
-        if states and not any(state.final for state in states):
-            live = sorted(stored(self._home, live=True), key=lambda each: -each.record.submitted)
-            ids = (handle.id for handle in live)
-        found = (
-            row
-            for row in map(self._row, ids)
-            if not wanted or (row.handle and wanted(row.handle.record))
-        )
-        while batch := list(itertools.islice(found, _BATCH)):
-            for row in self._look(batch):
+        candidates = self._stored_rows(self._candidate_ids(states), wanted)
+        while batch := list(itertools.islice(candidates, _BATCH_SIZE)):
+            for row in self._with_statuses(batch):
                 if not states or not row.status or row.status.state in states:
                     yield row
 
     def row(self, id: str) -> Row:
-        return self._look([self._row(id)])[0]
+        (row,) = self._with_statuses([self._stored_row(id)])
+        return row
 
-    def _row(self, id: str) -> Row:
+    def _candidate_ids(self, states: Collection[State]) -> Iterable[str]:
+        """The ids of the jobs that may be in one of these states, newest first."""
+        includes_ended = not states or any(state.final for state in states)
+        if includes_ended:
+            return self._store.newest()
+        live = sorted(stored(self._home, live=True), key=lambda handle: -handle.record.submitted)
+        return [handle.id for handle in live]
+
+    def _stored_rows(
+        self, ids: Iterable[str], wanted: Callable[[Record], bool] | None
+    ) -> Iterator[Row]:
+        for id in ids:
+            row = self._stored_row(id)
+            if not wanted or (row.handle and wanted(row.handle.record)):
+                yield row
+
+    def _stored_row(self, id: str) -> Row:
+        """A job's row from its record alone, and so with no status."""
         try:
             return Row(id, self.handle(id))
         except Error as problem:
-            return Row(id, None, problem=str(problem))
+            return Row(id, handle=None, problem=str(problem))
 
-    def _known(self, row: Row) -> Row:
-        if row.handle and row.handle.final:
-            self._heard.pop(row.id, None)
-            return row._replace(status=row.handle.final)
-        return self._heard.get(row.id, row)
-
-    def _look(self, rows: Sequence[Row]) -> list[Row]:
-        batches: dict[Backend, list[Handle]] = {}
-        for handle in (row.handle for row in rows if row.handle and not row.handle.final):
+    def _with_statuses(self, rows: Sequence[Row]) -> list[Row]:
+        """Ask after the jobs that have not ended, and give each row the best status there is."""
+        by_backend: dict[Backend, list[Handle]] = {}
+        for row in rows:
+            handle = row.handle
+            if not handle or handle.final:
+                continue
             if os.path.exists(self._home.job(handle.id) / FETCHED):  # It needs no target.
-                self._ask([handle])
+                self._refresh([handle])
             else:
-                batches.setdefault(handle.backend, []).append(handle)
+                by_backend.setdefault(handle.backend, []).append(handle)
+        self._refresh_in_threads(by_backend)
+        return [self._with_cached_status(row) for row in rows]
+
+    def _with_cached_status(self, row: Row) -> Row:
+        if row.handle and row.handle.final:
+            self._last_seen.pop(row.id, None)
+            return row._replace(status=row.handle.final)
+        return self._last_seen.get(row.id, row)
+
+    def _refresh_in_threads(self, by_backend: dict[Backend, list[Handle]]) -> None:
+        """Ask all the targets at once, and wait a moment for those not known to be slow."""
         threads = {
-            backend: threading.Thread(target=self._ask_in_turn, args=(backend, batch), daemon=True)
-            for backend, batch in batches.items()
+            backend: threading.Thread(
+                target=self._refresh_in_turn, args=(backend, jobs), daemon=True
+            )
+            for backend, jobs in by_backend.items()
         }
-        awaited, deadline = threads.keys() - self._slow, time.monotonic() + _PATIENCE
+        awaited = threads.keys() - self._slow_backends
+        deadline = time.monotonic() + _ANSWER_TIMEOUT
         for thread in threads.values():
             thread.start()
         for backend in awaited:
             threads[backend].join(max(0, deadline - time.monotonic()))
             if threads[backend].is_alive():
-                self._slow.add(backend)
-        return [self._known(row) for row in rows]
+                self._slow_backends.add(backend)
 
-    def _ask_in_turn(self, backend: Backend, batch: list[Handle]) -> None:
-        turn = self._turns.setdefault(backend, threading.Lock())
-        if not turn.acquire(timeout=10 * _PATIENCE):
-            self._doubt(batch, f"{batch[0].record.target} is slow to answer.")
+    def _refresh_in_turn(self, backend: Backend, jobs: list[Handle]) -> None:
+        """Refresh one target's jobs, once any earlier request to it has been answered."""
+        lock = self._request_locks.setdefault(backend, threading.Lock())
+        if not lock.acquire(timeout=_LOCK_TIMEOUT):
+            self._mark_stale(jobs, f"{jobs[0].record.target} is slow to answer.")
             return
         try:
-            began = time.monotonic()
-            self._ask(batch)
-            if time.monotonic() - began < _PATIENCE:
-                self._slow.discard(backend)
+            started = time.monotonic()
+            self._refresh(jobs)
+            if time.monotonic() - started < _ANSWER_TIMEOUT:
+                self._slow_backends.discard(backend)
         finally:
-            turn.release()
+            lock.release()
 
-    def _ask(self, batch: list[Handle]) -> None:
+    def _refresh(self, jobs: list[Handle]) -> None:
+        """Cache the jobs' statuses, or why they could not be had."""
         try:
-            for handle, status in zip(batch, statuses(batch)):
-                self._heard[handle.id] = Row(handle.id, handle, status)
+            for handle, status in zip(jobs, statuses(jobs)):
+                self._last_seen[handle.id] = Row(handle.id, handle, status)
         except TargetError as problem:
-            self._doubt(batch, str(problem))
+            self._mark_stale(jobs, str(problem))
         except (Error, *DAMAGED) as problem:
-            if len(batch) == 1:
-                self._doubt(batch, f"Job {batch[0].id} cannot be read ({problem!r}).")
+            if len(jobs) == 1:
+                self._mark_stale(jobs, f"Job {jobs[0].id} cannot be read ({problem!r}).")
             else:
-                for handle in batch:
-                    self._ask([handle])
+                for handle in jobs:  # One by one, so that a damaged job hides no other.
+                    self._refresh([handle])
 
-    def _doubt(self, batch: list[Handle], problem: str) -> None:
-        for handle in batch:
-            last = self._heard.get(handle.id, Row(handle.id, handle))
-            self._heard[handle.id] = last._replace(problem=problem)
+    def _mark_stale(self, jobs: list[Handle], problem: str) -> None:
+        """Note why the jobs could not be refreshed. Each keeps the last status that it had."""
+        for handle in jobs:
+            row = self._last_seen.get(handle.id, Row(handle.id, handle))
+            self._last_seen[handle.id] = row._replace(problem=problem)

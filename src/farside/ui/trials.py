@@ -6,22 +6,26 @@ from typing import Any
 
 from farside.model.units import format_cost, format_duration, format_size
 from farside.tuning.sweep import Trial
-from farside.ui.plots import Plot, number
+from farside.ui.plots import Plot, drawable
 
-_WIDE = 100  # A parameter whose values span this factor gets a logarithmic axis.
+_LOGARITHMIC_RATIO = 100  # A parameter whose values span this factor gets a logarithmic axis.
+_ORDER_AXIS = "trial"
 
 
-def _cell(value: object) -> object:
-    """A number stays one, so that the page can sort by it."""
-    return str(value) if isinstance(value, bool) or number(value) is None else value
+def _as_cell(value: object) -> object:
+    """A parameter's value for the page: text, unless it is a number, by which the page can sort."""
+    if isinstance(value, bool) or drawable(value) is None:
+        return str(value)
+    return value
 
 
 def table_row(trial: Trial) -> dict[str, Any]:
+    """A trial for the page's table. Each figure of usage is a number to sort by, and its text."""
     usage = trial.status.usage
     return {
         "number": trial.number,
-        "job": trial.job and trial.job.id,
-        "params": {name: _cell(value) for name, value in trial.params.items()},
+        "job": trial.job.id if trial.job else None,
+        "params": {name: _as_cell(value) for name, value in trial.params.items()},
         "value": trial.value,
         "state": trial.status.state,
         "reason": trial.status.reason,
@@ -32,25 +36,36 @@ def table_row(trial: Trial) -> dict[str, Any]:
     }
 
 
-def _scatter(metric: str, name: str, valued: list[tuple[Any, Trial]]) -> Plot:
-    xs = [_cell(x) for x, _ in valued]
-    plot: Plot = {"title": f"{metric} by {name}", "x": name, "dots": True}
-    if None in (places := [number(x) for x in xs]):
-        plot["categories"] = sorted({str(x) for x in xs})
-        places = [plot["categories"].index(str(x)) for x in xs]
-    else:
-        low, high = min(filter(None, places), default=0), max(filter(None, places), default=0)
-        plot["logX"] = name != "trial" and 0 not in places and 0 < low * _WIDE <= high
-    points = [(x, trial.value, f"trial {trial.number}") for x, (_, trial) in zip(places, valued)]
-    return {**plot, "lines": [{"label": "", "points": points}]}
-
-
 def scatters(metric: str, trials: list[Trial]) -> list[Plot]:
-    """The value against each parameter that varies, and against the order of the trials."""
-    valued, plots = [trial for trial in trials if trial.value is not None], []
-    for name in dict.fromkeys(name for trial in valued for name in trial.params):
-        pairs = [(trial.params[name], trial) for trial in valued if name in trial.params]
-        if len({repr(x) for x, _ in pairs}) > 1:
-            plots.append(_scatter(metric, name, pairs))
-    order = [(trial.number, trial) for trial in valued]
-    return [*plots, _scatter(metric, "trial", order)] if order else []
+    """Plots of the value against each parameter that varies, and against the trials' order."""
+    with_value = [trial for trial in trials if trial.value is not None]
+    if not with_value:
+        return []
+    plots = []
+    names = dict.fromkeys(name for trial in with_value for name in trial.params)  # In order.
+    for name in names:
+        with_parameter = [trial for trial in with_value if name in trial.params]
+        xs = [trial.params[name] for trial in with_parameter]
+        varies = len({repr(x) for x in xs}) > 1
+        if varies:
+            plots.append(_scatter(metric, name, xs, with_parameter))
+    numbers = [trial.number for trial in with_value]
+    plots.append(_scatter(metric, _ORDER_AXIS, numbers, with_value))
+    return plots
+
+
+def _scatter(metric: str, axis: str, xs: list[Any], trials: list[Trial]) -> Plot:
+    """A plot of each trial's value against its x. The xs are categories unless all are numbers."""
+    plot: Plot = {"title": f"{metric} by {axis}", "x": axis, "dots": True}
+    cells = [_as_cell(x) for x in xs]
+    positions = [number for number in map(drawable, cells) if number is not None]
+    if len(positions) == len(cells):
+        is_wide = 0 < min(positions) * _LOGARITHMIC_RATIO <= max(positions)
+        plot["logX"] = is_wide and axis != _ORDER_AXIS
+    else:
+        categories = sorted({str(cell) for cell in cells})
+        plot["categories"] = categories
+        positions = [categories.index(str(cell)) for cell in cells]
+    points = [(x, trial.value, f"trial {trial.number}") for x, trial in zip(positions, trials)]
+    plot["lines"] = [{"label": "", "points": points}]
+    return plot
