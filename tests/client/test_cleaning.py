@@ -15,7 +15,9 @@ from support import MIB, containers, kill_watcher, logged, wait_for, wheel, writ
 
 import farside
 from farside.backends.host.garbage import in_store
+from farside.backends.host.shared_server import ServerBackend
 from farside.backends.rpc.client import RpcClient
+from farside.backends.rpc.node.codec import HandlerSpec
 from farside.backends.rpc.node.server import RpcServer
 from farside.backends.sync.node.artifacts import ArtifactUploader, holds_in
 from farside.cli import main
@@ -152,9 +154,7 @@ def test_neither_is_led_outside(home, tmp_path):
     for odd in ("..", ".", "../../outside", f"{sound.id}/..", sound.id[:-1]):
         cli("rm", "--force", odd, status=125)
         with pytest.raises(farside.Error, match="not a job's id"):
-            RpcServer(Home(str(home))).remove(
-                "farside.backends.host.shared_server:ServerBackend", odd
-            )
+            RpcServer(Home(str(home))).remove(HandlerSpec.of(ServerBackend), odd)
     cli("rm", linking.id, linked.id, lying.id, "0000000a")
     assert {"blobs", "drafts"} <= gc()
     assert (tree(outside), os.listdir(home / "jobs")) == (before, [sound.id])

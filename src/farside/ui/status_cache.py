@@ -8,7 +8,7 @@ import threading
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from farside.backends.api import Backend
 from farside.client.handle import Handle, statuses
@@ -49,8 +49,8 @@ class Survey:
         self._store = JobStore(home)
         self.handle = lru_cache(_CACHED_HANDLES)(self._load_handle)
         self._last_seen: dict[str, Row] = {}  # Of jobs that are not known to have ended.
-        self._request_locks: dict[Backend, threading.Lock] = {}
-        self._slow_backends: set[Backend] = set()  # Not waited for, until one answers in time.
+        self._request_locks: dict[Backend[Any], threading.Lock] = {}
+        self._slow_backends: set[Backend[Any]] = set()  # Not waited for, until one answers in time.
 
     def _load_handle(self, id: str) -> Handle:
         return Handle(self._home, self._store.record(id))
@@ -98,7 +98,7 @@ class Survey:
 
     def _with_statuses(self, rows: Sequence[Row]) -> list[Row]:
         """Ask after the jobs that have not ended, and give each row the best status there is."""
-        by_backend: dict[Backend, list[Handle]] = {}
+        by_backend: dict[Backend[Any], list[Handle]] = {}
         for row in rows:
             handle = row.handle
             if not handle or handle.final:
@@ -116,7 +116,7 @@ class Survey:
             return row._replace(status=row.handle.final)
         return self._last_seen.get(row.id, row)
 
-    def _refresh_in_threads(self, by_backend: dict[Backend, list[Handle]]) -> None:
+    def _refresh_in_threads(self, by_backend: dict[Backend[Any], list[Handle]]) -> None:
         """Ask all the targets at once, and wait a moment for those not known to be slow."""
         threads = {
             backend: threading.Thread(
@@ -133,7 +133,7 @@ class Survey:
             if threads[backend].is_alive():
                 self._slow_backends.add(backend)
 
-    def _refresh_in_turn(self, backend: Backend, jobs: list[Handle]) -> None:
+    def _refresh_in_turn(self, backend: Backend[Any], jobs: list[Handle]) -> None:
         """Refresh one target's jobs, once any earlier request to it has been answered."""
         lock = self._request_locks.setdefault(backend, threading.Lock())
         if not lock.acquire(timeout=_LOCK_TIMEOUT):
