@@ -15,10 +15,11 @@ from cryptography.hazmat.primitives.asymmetric import rsa
 from support import write
 
 from farside import Error, TargetError
-from farside.images.cloud_registries import repository
+from farside.images.cloud_registries import ensure_repository
 from farside.images.registry import Registry
 
-ECR, GAR = "123456789012.dkr.ecr.eu-west-1.amazonaws.com", "us-docker.pkg.dev"
+ECR = "123456789012.dkr.ecr.eu-west-1.amazonaws.com"
+GAR = "us-docker.pkg.dev"
 KEY = rsa.generate_private_key(65537, 2048).private_bytes(
     pem.Encoding.PEM, pem.PrivateFormat.PKCS8, pem.NoEncryption()
 )
@@ -26,20 +27,26 @@ DENIED = 403, {"error": {"message": "Denied."}, "__type": "AccessDeniedException
 
 
 class Handler(http.server.BaseHTTPRequestHandler):
-    def answer(self):
-        server, shown = self.server, self.headers["Authorization"]
+    """Google's token server, a registry, and a cloud's API that gives the server's `replies`."""
+
+    def choose_reply(self):
+        server = self.server
+        authorization = self.headers["Authorization"]
         body = self.rfile.read(int(self.headers.get("Content-Length", 0))).decode()
         if self.path == "/token":
-            status, reply = 200, {"access_token": "ya29", "expires_in": 3600}
-        elif self.path.startswith(("/v2/", "/realm")):
-            known = shown in (f"Basic {server.login}", "Bearer pass")
-            status, reply = (200, {"token": "pass"}) if known else (403 if shown else 401, {})
-        else:
-            server.calls.append(f"{shown} {self.command} {self.path} {body}".strip())
-            status, reply = server.replies.pop(0)
+            return 200, {"access_token": "ya29", "expires_in": 3600}
+        if self.path.startswith(("/v2/", "/realm")):
+            if authorization in (f"Basic {server.login}", "Bearer pass"):
+                return 200, {"token": "pass"}
+            return (403 if authorization else 401), {}
+        server.calls.append(f"{authorization} {self.command} {self.path} {body}".strip())
+        return server.replies.pop(0)
+
+    def answer(self):
+        status, reply = self.choose_reply()
         self.send_response(status)
         if status == 401:
-            self.send_header("WWW-Authenticate", server.challenge)
+            self.send_header("WWW-Authenticate", self.server.challenge)
         self.end_headers()
         self.wfile.write(json.dumps(reply).encode())
 
@@ -49,14 +56,18 @@ class Handler(http.server.BaseHTTPRequestHandler):
 @pytest.fixture(autouse=True)
 def server(tmp_path, monkeypatch):
     def loopback(host, *rest, resolve=socket.getaddrinfo, **options):
-        return resolve(host, *rest, **options) if host == "127.0.0.1" else pytest.fail(host)
+        if host != "127.0.0.1":
+            pytest.fail(host)
+        return resolve(host, *rest, **options)
 
     monkeypatch.setattr(socket, "getaddrinfo", loopback)
     for name in list(os.environ):
         if name.startswith(("AWS_", "GOOGLE_", "GCLOUD_", "CLOUDSDK_", "REGISTRY_")):
             monkeypatch.delenv(name)
     with http.server.HTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.url, server.calls, server.replies = f"http://127.0.0.1:{server.server_port}", [], []
+        server.url = f"http://127.0.0.1:{server.server_port}"
+        server.calls = []
+        server.replies = []
         account = {"type": "service_account", "project_id": "lab", "client_email": "a@lab.test"}
         account |= {"private_key": KEY.decode(), "token_uri": f"{server.url}/token"}
         settings = {
@@ -87,12 +98,12 @@ def moto():
 @pytest.mark.slow
 def test_ecr_repositories_are_created(moto, monkeypatch):
     monkeypatch.setenv("AWS_ENDPOINT_URL_ECR", moto)
-    assert str(repository(f"{ECR}/full")) == f"{ECR}/full"
+    assert str(ensure_repository(f"{ECR}/full")) == f"{ECR}/full"
     with pytest.raises(TargetError, match="set AWS_REGION"):
-        repository("ecr")
+        ensure_repository("ecr")
     monkeypatch.setenv("AWS_REGION", "eu-west-1")
-    assert str(repository("ecr")) == str(repository("ecr")) == f"{ECR}/farside"
-    assert str(repository("ecr:team/train:v1")) == f"{ECR}/team/train:v1"
+    assert str(ensure_repository("ecr")) == str(ensure_repository("ecr")) == f"{ECR}/farside"
+    assert str(ensure_repository("ecr:team/train:v1")) == f"{ECR}/team/train:v1"
     ecr = boto3.Session().client("ecr", "eu-west-1")
     names = {made["repositoryName"] for made in ecr.describe_repositories()["repositories"]}
     assert names == {"full", "farside", "team/train"}
@@ -100,8 +111,8 @@ def test_ecr_repositories_are_created(moto, monkeypatch):
 
 def test_artifact_registry_is_waited_for(server):
     server.replies += [(404, {}), (200, {"name": "operations/1"}), (200, {"done": True}), (200, {})]
-    assert str(repository("gar")) == f"{GAR}/lab/farside/farside"
-    assert repository("gar:asia").host == "asia-docker.pkg.dev"
+    assert str(ensure_repository("gar")) == f"{GAR}/lab/farside/farside"
+    assert ensure_repository("gar:asia").host == "asia-docker.pkg.dev"
     place = "/v1/projects/lab/locations/us/repositories"
     assert server.calls[:3] == [
         f"Bearer ya29 GET {place}/farside",
@@ -113,17 +124,23 @@ def test_artifact_registry_is_waited_for(server):
 @pytest.mark.parametrize("name", [f"{ECR}/train", f"{GAR}/example.org/lab/team/train"])
 def test_a_denied_create_is_fatal_only_if_the_repository_is_missing(server, name):
     server.replies += [DENIED, DENIED, (404, {"__type": "RepositoryNotFoundException"}), DENIED]
-    assert str(repository(name)) == name
+    assert str(ensure_repository(name)) == name
     with pytest.raises(TargetError, match=r"could not be created.*Denied"):
-        repository(name)
+        ensure_repository(name)
 
 
-def test_other_settings(server):
-    for name in ("ecr:5000/train", f"{ECR}.example.org/train"):
-        assert (str(repository(name)), server.calls) == (name, [])
-    for name, cure in {"a.b": "a.b/train", "gar:a/b": "gar:us", f"{GAR}/a/b": "PROJECT"}.items():
-        with pytest.raises(Error, match=cure):
-            repository(name)
+@pytest.mark.parametrize("name", ["ecr:5000/train", f"{ECR}.example.org/train"])
+def test_a_host_that_only_resembles_a_clouds_is_left_alone(server, name):
+    assert str(ensure_repository(name)) == name
+    assert server.calls == []
+
+
+@pytest.mark.parametrize(
+    ("name", "advice"), [("a.b", "a.b/train"), ("gar:a/b", "gar:us"), (f"{GAR}/a/b", "PROJECT")]
+)
+def test_a_malformed_setting_is_refused_with_advice(name, advice):
+    with pytest.raises(Error, match=advice):
+        ensure_repository(name)
 
 
 @pytest.mark.parametrize(
@@ -136,10 +153,11 @@ def test_other_settings(server):
 def test_the_registry_is_shown_the_token(server, moto, tmp_path, monkeypatch, host, login, sdk):
     def pull(**config):
         write(tmp_path / "config.json", json.dumps(config))
-        return Registry(repository(f"{host}/lab/team/train")).manifest("latest")
+        return Registry(ensure_repository(f"{host}/lab/team/train")).manifest("latest")
 
     monkeypatch.setenv("AWS_ENDPOINT_URL_ECR", moto)
-    server.login, server.replies = base64.b64encode(login).decode(), [(200, {})] * 3
+    server.login = base64.b64encode(login).decode()
+    server.replies = [(200, {})] * 3
     server.challenge = "Basic" if host == ECR else f'Bearer realm="{server.url}/realm"'
     own = {host: {"auth": base64.b64encode(b"ann:sesame").decode()}}
     assert pull() == pull(auths=own) == pull(credHelpers={host: "not-installed"})

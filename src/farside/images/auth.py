@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import base64
 import contextlib
-import ipaddress
 import os
 import re
 import warnings
@@ -15,27 +14,38 @@ from urllib.parse import urlsplit
 import docker.auth
 import docker.errors
 
+from farside.images.plain_http import INSECURE, may_send_credentials
 from farside.model.errors import TargetError, missing_extra
 
-INSECURE = "FARSIDE_INSECURE_REGISTRIES"
-ECR = re.compile(r"([0-9]{12})\.dkr\.ecr(?:-fips)?\.([a-z0-9-]+)\.amazonaws\.com(?:\.cn)?")
-GAR = re.compile(r"([a-z0-9-]+)-docker\.pkg\.dev")
-_FIELD = r'(\w+)=(?:"([^"]*)"|([^,\s]*))'
+# The hosts of Amazon's Elastic Container Registry and of Google's Artifact Registry.
+ECR_HOST = re.compile(
+    r"(?P<account>[0-9]{12})\.dkr\.ecr(?:-fips)?\.(?P<region>[a-z0-9-]+)\.amazonaws\.com(?:\.cn)?"
+)
+GAR_HOST = re.compile(r"(?P<location>[a-z0-9-]+)-docker\.pkg\.dev")
+
+_CHALLENGE_FIELD = r'(\w+)=(?:"([^"]*)"|([^,\s]*))'  # A name, and a quoted or a bare value.
+
+# In Docker's format, in lower case: `username` and `password`, or `identitytoken`, or nothing.
+Credentials = dict[str, str]
 
 
-class Refused(TargetError):
-    """Another login might be let in."""
+class AccessDenied(TargetError):
+    """A registry's refusal of a login. Another login might be let in."""
 
 
 class Login:
     """Who we are to one registry: what Docker has stored, or nobody, until that is refused."""
 
-    def __init__(self, host: str, scopes: list[str], ask: Callable[..., dict[str, Any]]) -> None:
-        """`ask` sends a request to a token server, and returns the answer or raises `Refused`."""
-        self.authorization: str | None = None
-        self._host, self._scopes, self._ask = host, scopes, ask
-        self._hosted = bool(ECR.fullmatch(host) or GAR.fullmatch(host))
-        self._sources = [_stored]
+    def __init__(
+        self, host: str, scopes: list[str], request_token: Callable[..., dict[str, Any]]
+    ) -> None:
+        """`request_token` asks a token server, and returns its answer or raises `AccessDenied`."""
+        self.authorization: str | None = None  # The value of the header.
+        self._host = host
+        self._scopes = scopes
+        self._request_token = request_token
+        self._is_cloud_registry = bool(ECR_HOST.fullmatch(host) or GAR_HOST.fullmatch(host))
+        self._sources = [_stored_credentials]
         self._challenge = ""
         self._hints: dict[object, str] = {}  # Why a login was not had or not shown.
 
@@ -44,60 +54,90 @@ class Login:
         self._challenge = challenge or self._challenge
         try:
             self.authorization = self._authorize(origin)
-        except Refused:
-            if not self.turn_to_cloud():
+        except AccessDenied:
+            if not self.switch_to_cloud():
                 raise
             self.authorization = self._authorize(origin)
 
-    def turn_to_cloud(self) -> bool:
-        """Answer with the credentials of the host's cloud from now on. Whether that is a change."""
-        if change := self._hosted and _issued not in self._sources:
-            self._sources.insert(0, _issued)
-        return change
+    def switch_to_cloud(self) -> bool:
+        """Prefer the credentials of the host's cloud. Returns whether that is a change."""
+        if not self._is_cloud_registry or _cloud_credentials in self._sources:
+            return False
+        self._sources.insert(0, _cloud_credentials)
+        return True
 
-    def cure(self) -> str:
-        """The end of a refusal's message."""
-        rights = " and your rights, or" if self._hosted else ", and"
-        advice = f"check the name{rights} run `docker login {self._host}`."
+    def advice(self) -> str:
+        """What to do about a refusal, as the end of its message."""
+        if self._is_cloud_registry:
+            advice = f"check the name and your rights, or run `docker login {self._host}`."
+        else:
+            advice = f"check the name, and run `docker login {self._host}`."
         return " ".join([advice, *self._hints.values()])
 
     def _authorize(self, origin: str) -> str | None:
-        # Several challenges may come in one header, each with a realm of its own.
-        _, *bearer = re.split(r"(?i)(?:^|, *)bearer +", self._challenge, maxsplit=1)
-        fields = {k.lower(): a or b for k, a, b in reversed(re.findall(_FIELD, "".join(bearer)))}
+        """The `Authorization` header that answers the last challenge."""
+        fields = _bearer_fields(self._challenge)
         realm = fields.get("realm")
-        login = {}
-        if exposed := [urlsplit(u).netloc for u in (origin, realm) if u and not confidential(u)]:
-            self._hints[INSECURE] = f"To log in over plain HTTP, list {exposed[0]} in {INSECURE}."
-        else:
-            login = self._credentials()
-        pair = f"{login.get('username')}:{login.get('password')}".encode()
-        basic = f"Basic {base64.b64encode(pair).decode()}" if "password" in login else None
+        credentials = self._credentials_for([origin, realm] if realm else [origin])
         if not realm:
-            return basic
-        query = {"service": fields.get("service"), "scope": self._scopes}
-        if token := login.get("identitytoken"):
-            grant = {"grant_type": "refresh_token", "refresh_token": token, "client_id": "farside"}
-            answer = self._ask(
-                "POST", realm, data=query | grant | {"scope": " ".join(self._scopes)}
-            )
-        else:
-            answer = self._ask("GET", realm, basic, params=query)
-        return f"Bearer {answer.get('token') or answer.get('access_token')}"
+            return _basic_header(credentials)
+        token = self._bearer_token(realm, fields.get("service"), credentials)
+        return f"Bearer {token}"
 
-    def _credentials(self) -> dict[str, str]:
+    def _bearer_token(self, realm: str, service: str | None, credentials: Credentials) -> object:
+        """Exchange credentials for a token, at the server `realm`."""
+        if refresh_token := credentials.get("identitytoken"):
+            form = {
+                "service": service,
+                "scope": " ".join(self._scopes),
+                "grant_type": "refresh_token",
+                "refresh_token": refresh_token,
+                "client_id": "farside",
+            }
+            answer = self._request_token("POST", realm, data=form)
+        else:
+            query = {"service": service, "scope": self._scopes}
+            answer = self._request_token("GET", realm, _basic_header(credentials), params=query)
+        return answer.get("token") or answer.get("access_token")
+
+    def _credentials_for(self, urls: list[str]) -> Credentials:
+        """The first that can be had, or none if one of the URLs would expose them."""
+        exposed = [urlsplit(url).netloc for url in urls if not may_send_credentials(url)]
+        if exposed:
+            self._hints[INSECURE] = f"To log in over plain HTTP, list {exposed[0]} in {INSECURE}."
+            return {}
         for source in self._sources:
             try:
                 return source(self._host)
             except TargetError as error:
-                if not self._hosted:
+                if not self._is_cloud_registry:
                     raise
                 self._hints[source] = str(error)
         return {}
 
 
+def _bearer_fields(challenge: str) -> dict[str, str]:
+    """The fields of the Bearer challenge in a `WWW-Authenticate` header, if it has one."""
+    # Several challenges may come in one header, each with a realm of its own. So the fields are
+    # read from the word Bearer on, and the first of each name counts.
+    bearer = re.search(r"(?i)(?:^|, *)bearer +", challenge)
+    if not bearer:
+        return {}
+    fields: dict[str, str] = {}
+    for name, quoted, bare in re.findall(_CHALLENGE_FIELD, challenge[bearer.end() :]):
+        fields.setdefault(name.lower(), quoted or bare)
+    return fields
+
+
+def _basic_header(credentials: Credentials) -> str | None:
+    if "password" not in credentials:
+        return None
+    pair = f"{credentials.get('username')}:{credentials['password']}".encode()
+    return f"Basic {base64.b64encode(pair).decode()}"
+
+
 @contextlib.contextmanager
-def amazon(region: str | None = None) -> Iterator[Any]:
+def ecr_client(region: str | None = None) -> Iterator[Any]:
     """A client of ECR, from the AWS chain. Whatever goes wrong with it becomes a `TargetError`."""
     try:
         import boto3
@@ -113,14 +153,17 @@ def amazon(region: str | None = None) -> Iterator[Any]:
         raise TargetError("ECR needs a region; set AWS_REGION, or run `aws configure`.") from error
     except (botocore.exceptions.BotoCoreError, botocore.exceptions.ClientError) as error:
         raise TargetError(
-            f"Cannot use ECR ({_why(error)}); "
+            f"Cannot use ECR ({_one_line(error)}); "
             "check the credentials and their rights (`aws sts get-caller-identity`)."
         ) from error
 
 
 @contextlib.contextmanager
-def google() -> Iterator[tuple[Any, str | None]]:
-    """A session with Google's default credentials, and their project. It fails as `amazon` does."""
+def google_session() -> Iterator[tuple[Any, str | None]]:
+    """A session with Google's default credentials, and their project.
+
+    Whatever goes wrong with it becomes a `TargetError`.
+    """
     try:
         from google.auth import default, exceptions
         from google.auth.transport.requests import AuthorizedSession
@@ -132,51 +175,32 @@ def google() -> Iterator[tuple[Any, str | None]]:
             yield session, project
     except exceptions.GoogleAuthError as error:
         raise TargetError(
-            f"Cannot log in to Google ({_why(error)}); run `gcloud auth application-default "
+            f"Cannot log in to Google ({_one_line(error)}); run `gcloud auth application-default "
             "login`, or set GOOGLE_APPLICATION_CREDENTIALS."
         ) from error
     except OSError as error:
-        raise TargetError(f"Cannot reach Google ({_why(error)}); check the network.") from error
+        raise TargetError(
+            f"Cannot reach Google ({_one_line(error)}); check the network."
+        ) from error
 
 
-def local(url: str) -> bool:
-    host = urlsplit(url).hostname or ""
-    with contextlib.suppress(ValueError):
-        return ipaddress.ip_address(host).is_loopback
-    return host == "localhost"
-
-
-def confidential(url: str) -> bool:
-    """Whether credentials may go there."""
-    parts = urlsplit(url)
-    listed = os.getenv(INSECURE, "").lower().replace(",", " ").split()
-    named = parts.netloc.lower() in listed or parts.hostname in listed
-    return parts.scheme == "https" or local(url) or named
-
-
-def _issued(host: str) -> dict[str, str]:
+def _cloud_credentials(host: str) -> Credentials:
     """A new username and password for a host of ECR or of Artifact Registry."""
-    if ecr := ECR.fullmatch(host):
-        with amazon(ecr[2]) as client:
+    if ecr := ECR_HOST.fullmatch(host):
+        with ecr_client(ecr["region"]) as client:
             token = client.get_authorization_token()["authorizationData"][0]["authorizationToken"]
         username, _, password = base64.b64decode(token).decode().partition(":")
         return {"username": username, "password": password}
-    with google() as (session, _):
+    with google_session() as (session, _):
         from google.auth.transport.requests import Request
 
         session.credentials.refresh(Request())
         return {"username": "oauth2accesstoken", "password": session.credentials.token}
 
 
-def _stored(host: str) -> dict[str, str]:
-    """A username and password, an identitytoken, or nothing, from Docker's or Podman's login."""
-    settings = os.getenv("XDG_CONFIG_HOME") or os.path.expanduser("~/.config")
-    for path in (
-        os.getenv("REGISTRY_AUTH_FILE", ""),
-        f"{os.getenv('DOCKER_CONFIG') or os.path.expanduser('~/.docker')}/config.json",
-        f"{os.getenv('XDG_RUNTIME_DIR') or settings}/containers/auth.json",
-        f"{settings}/containers/auth.json",
-    ):
+def _stored_credentials(host: str) -> Credentials:
+    """What `docker login` or `podman login` has stored for a host, if anything."""
+    for path in _login_files():
         if not os.path.isfile(path):
             continue
         try:
@@ -185,7 +209,7 @@ def _stored(host: str) -> dict[str, str]:
                 found = docker.auth.load_config(path).resolve_authconfig(host)
         except (docker.errors.DockerException, ValueError, KeyError, AttributeError) as error:
             raise TargetError(
-                f"Cannot get the login for {host} ({_why(error.__cause__ or error)}); "
+                f"Cannot get the login for {host} ({_one_line(error.__cause__ or error)}); "
                 f"mend {path} or the credential helper that it names."
             ) from error
         if found:
@@ -193,5 +217,19 @@ def _stored(host: str) -> dict[str, str]:
     return {}
 
 
-def _why(error: BaseException) -> str:
+def _login_files() -> list[str]:
+    """The files in which Docker and Podman may keep logins, in the order to try them."""
+    docker_folder = os.getenv("DOCKER_CONFIG") or os.path.expanduser("~/.docker")
+    config_folder = os.getenv("XDG_CONFIG_HOME") or os.path.expanduser("~/.config")
+    runtime_folder = os.getenv("XDG_RUNTIME_DIR") or config_folder
+    return [
+        os.getenv("REGISTRY_AUTH_FILE", ""),
+        f"{docker_folder}/config.json",
+        f"{runtime_folder}/containers/auth.json",
+        f"{config_folder}/containers/auth.json",
+    ]
+
+
+def _one_line(error: BaseException) -> str:
+    """An error's message, fit to stand inside a sentence."""
     return " ".join(str(error).split()).rstrip(".")

@@ -1,4 +1,4 @@
-"""From a job's `image` to one in a registry, with or without the job's environment on top."""
+"""Turns a job's `image` into one in a registry, with or without the job's environment on top."""
 
 from __future__ import annotations
 
@@ -9,48 +9,64 @@ from farside.model.spec import names_dockerfile
 from farside.node.isolation import docker_cli
 from farside.node.staging import image_pull
 from farside.state.home import Home
+from farside.state.staging_spec import Engine
 
 try:
-    from farside.images.base import Base, find_base
-    from farside.images.cloud_registries import repository
+    from farside.images.base import BaseImage, find_base
+    from farside.images.cloud_registries import ensure_repository
     from farside.images.job_image import ENVIRONMENT, Assembly
     from farside.images.push import check_push
-    from farside.images.reference import Reference
+    from farside.images.reference import Reference, short_id
 except ModuleNotFoundError:
     raise SpecError(missing_extra("images", "Building an image")) from None
 
 
 def destination(registry: str) -> Reference:
-    """Raises now what a push would."""
-    check_push(to := repository(registry))
-    return to
+    """The repository that a `registry` setting names. Raises at once what a push would."""
+    repository = ensure_repository(registry)
+    check_push(repository)
+    return repository
 
 
 def base_of(
     home: Home, job: Record, to: Reference, platform: str, reporter: Reporter, url: str = "docker"
-) -> Base:
-    """A Dockerfile is built and pushed, by the engine that `url` names."""
-    if names_dockerfile(image := job.spec.image or DEFAULT_IMAGE):
+) -> BaseImage:
+    """The image to put a job's layers on.
+
+    A Dockerfile is first built and pushed to `to`, by the engine that `url` names.
+    """
+    image = job.spec.image or DEFAULT_IMAGE
+    if names_dockerfile(image):
         engine = docker_cli.choose(url, image)
         docker_cli.ask(engine, "version")
-        built = image_pull.build(
+        image_id = image_pull.build(
             engine, home, job.code, job.cwd, reporter, f"--platform={platform}"
         )
-        image = str(to._replace(tag=f"base-{built.removeprefix('sha256:')[:12]}"))
+        image = str(to._replace(tag=f"base-{short_id(image_id)}"))
         reporter.progress(f"pushing {image}")
-        for words in (["tag", built, image], ["push", image]):
-            if (reply := docker_cli.ask(engine, *words, timeout=None)).returncode:
-                cause = docker_cli.complaint(engine, reply.stdout + reply.stderr)
-                raise TargetError(f"{image} could not be pushed: {cause}.")
+        _tag_and_push(engine, image_id, image)
     return find_base(Reference.parse(image), platform)
+
+
+def _tag_and_push(engine: Engine, image_id: str, name: str) -> None:
+    for arguments in (["tag", image_id, name], ["push", name]):
+        reply = docker_cli.ask(engine, *arguments, timeout=None)
+        if reply.returncode:
+            cause = docker_cli.complaint(engine, reply.stdout + reply.stderr)
+            raise TargetError(f"{name} could not be pushed: {cause}.")
 
 
 def bake(
     home: Home, job: Record, registry: str, platform: str, python: str | None, reporter: Reporter
 ) -> tuple[str, str | None]:
-    """An image with the job's packages but not its code, and the folder of those in it."""
-    base = base_of(home, job, to := destination(registry), platform, reporter)
+    """Push an image with the job's packages but not its code.
+
+    Returns its name, and the folder of the packages in it if the job has any.
+    """
+    repository = destination(registry)
+    base = base_of(home, job, repository, platform, reporter)
     if not job.code.environment:
         return str(base.reference), None
     assembly = Assembly(home, base, python, reporter)
-    return str(assembly.push_environment(job.code.environment, to._replace(tag=None))), ENVIRONMENT
+    image = assembly.push_environment(job.code.environment, repository._replace(tag=None))
+    return str(image), ENVIRONMENT

@@ -6,10 +6,10 @@ import os
 import re
 import subprocess
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from farside.images.base import Base
+from farside.images.base import BaseImage
 from farside.images.layers import Layer, make_layer
 from farside.images.push import push
 from farside.images.reference import Reference
@@ -29,117 +29,177 @@ from farside.state.files import discard, read_json, remove_tree
 from farside.state.home import Home
 from farside.state.staging_spec import DEFAULT_PATH, LEFT_OUT
 
-_RUNTIME_BUNDLE, ENVIRONMENT, _CODE = "/farside/kit", "/farside/environment", "/farside/code"
-_OF_THIS_BUILD = ("uv_cache.json", "direct_url.json", "uv_build.json")
+# The folders of the three layers, in the image.
+_RUNTIME_BUNDLE = "/farside/kit"
+ENVIRONMENT = "/farside/environment"
+_CODE = "/farside/code"
+
+_DEFAULT_VARIABLES = {"HOME": "/tmp", "USER": "farside"}  # Unless the base sets them.
+# The files in a .dist-info that tell of one build, and so would differ in the next.
+_BUILD_TRACES = ("uv_cache.json", "direct_url.json", "uv_build.json")
 
 
 class Assembly:
-    def __init__(self, home: Home, base: Base, python: str | None, reporter: Reporter) -> None:
-        self._home, self._base, self._named, self._reporter = home, base, python, reporter
+    """Makes a job's layers, and pushes them on top of a base image."""
+
+    def __init__(self, home: Home, base: BaseImage, python: str | None, reporter: Reporter) -> None:
+        """`python` is the base's interpreter to use, if not the first on its PATH."""
+        self._home = home
+        self._base = base
+        self._executable = python
+        self._reporter = reporter
         self._cache = f"{home.path}/layers"
 
     def push(self, record: Record, to: Reference) -> Reference:
-        """The image runs the record's command, if it has one, in the copy of its directory."""
-        code, inherited = record.code, self._base.environment
-        if _RUNTIME_BUNDLE in inherited.get("PYTHONPATH", ""):
+        """Push an image that runs the record's command, if any, in the copy of its directory."""
+        code = record.code
+        if _RUNTIME_BUNDLE in self._base.environment.get("PYTHONPATH", ""):
             raise SpecError(
                 f"{self._base.reference} was built by farside; build on its base instead."
             )
         copy = Copy(code, self._home.blobs, "", 0)
         # The path on this machine is no part of the image, so that any clone gives the same one.
-        anchor = os.path.commonpath(copy.tops)
+        top = os.path.commonpath(copy.tops)
+        workdir = _path_in_image(record.cwd, top)
 
-        def moved(path: str) -> str:
-            return os.path.normpath(f"{_CODE}/{os.path.relpath(path, anchor)}")
-
-        layers = [
-            self._layer(
-                "farside",
-                [runtime_bundle_key()],
-                lambda root: write_runtime_bundle(root + _RUNTIME_BUNDLE),
-            )
-        ]
-        usable = {
-            n: value for n, value in (("HOME", "/tmp"), ("USER", "farside")) if n not in inherited
-        }
-        variables = {**usable, **record.spec.env}
-        searched = variables.get("PATH") or inherited.get("PATH", DEFAULT_PATH)
+        layers = [self._runtime_layer()]
         if code.environment:
-            layers.append(self._environment(code.environment))
-            variables["PATH"] = f"{ENVIRONMENT}/bin:{searched}"
-        workdir = moved(record.cwd)
-        fill = lambda root: self._write_code(root, code, anchor, workdir)  # noqa: E731
-        layers.append(self._layer("code", [code.snapshot, workdir], fill))
-        outer = variables.get("PYTHONPATH") or inherited.get("PYTHONPATH")
-        variables["PYTHONPATH"] = ":".join(
-            filter(None, [_RUNTIME_BUNDLE, *map(moved, code.path), outer])
-        )
-        changes: dict[str, object] = {"Env": variables, "WorkingDir": workdir, "Entrypoint": None}
+            layers.append(self._environment_layer(code.environment))
+        layers.append(self._code_layer(code, top, workdir))
+
+        changes: dict[str, object] = {
+            "Env": self._variables(record, top),
+            "WorkingDir": workdir,
+            "Entrypoint": None,
+        }
         if record.command:
-            program, *words = (moved(word) if copy.has(word) else word for word in record.command)
-            if program == code.python:
-                program = (
-                    f"{ENVIRONMENT}/bin/python" if code.environment else self._python().executable
-                )
-            changes["Cmd"] = [program, *words]
-        return push(self._base, layers, changes, to, self._reporter.note, self._reporter.progress)
+            changes["Cmd"] = self._command(record.command, code, copy, top)
+        return self._push_layers(layers, changes, to)
 
     def push_environment(self, blob: str, to: Reference) -> Reference:
-        say, progress = self._reporter.note, self._reporter.progress
-        return push(self._base, [self._environment(blob)], {}, to, say, progress)
+        """Push an image that adds only the environment stored in `blob`."""
+        return self._push_layers([self._environment_layer(blob)], {}, to)
 
-    def _layer(self, title: str, facts: list[object], fill: Callable[[str], None]) -> Layer:
-        self._reporter.progress(f"packing {title}")
-        return make_layer(self._cache, key_of(title, facts), title, fill)
+    def _push_layers(
+        self, layers: list[Layer], changes: dict[str, object], to: Reference
+    ) -> Reference:
+        return push(self._base, layers, changes, to, self._reporter.note, self._reporter.progress)
 
-    def _write_code(self, root: str, code: Code, anchor: str, workdir: str) -> None:
-        Copy(code, self._home.blobs, f"{root}/copy", 0).unpack()
-        os.makedirs(os.path.dirname(root + _CODE))
-        os.rename(f"{root}/copy{anchor}".rstrip("/"), root + _CODE)
-        remove_tree(f"{root}/copy")
-        os.makedirs(root + workdir, exist_ok=True)
-        for folder, _, _ in os.walk(root + _CODE):  # The image may be run as any user.
-            os.chmod(folder, 0o777)
+    def _variables(self, record: Record, top: str) -> dict[str, str]:
+        """The environment variables that the image sets over those of its base."""
+        inherited = self._base.environment
+        defaults = {
+            name: value for name, value in _DEFAULT_VARIABLES.items() if name not in inherited
+        }
+        variables = {**defaults, **record.spec.env}
 
-    def _python(self) -> Python:
-        if not (python := self._base.python(self._cache, self._reporter.progress, self._named)):
+        if record.code.environment:
+            path = variables.get("PATH") or inherited.get("PATH", DEFAULT_PATH)
+            variables["PATH"] = f"{ENVIRONMENT}/bin:{path}"
+
+        python_path = [_RUNTIME_BUNDLE]
+        python_path += [_path_in_image(folder, top) for folder in record.code.path]
+        given_python_path = variables.get("PYTHONPATH") or inherited.get("PYTHONPATH")
+        if given_python_path:
+            python_path.append(given_python_path)
+        variables["PYTHONPATH"] = ":".join(python_path)
+        return variables
+
+    def _command(self, command: Sequence[str], code: Code, copy: Copy, top: str) -> list[str]:
+        """A command with the image's files and Python in the place of this machine's."""
+        words = [_path_in_image(word, top) if copy.has(word) else word for word in command]
+        if words[0] == code.python:
+            if code.environment:
+                words[0] = f"{ENVIRONMENT}/bin/python"
+            else:
+                words[0] = self._base_python().executable
+        return words
+
+    def _base_python(self) -> Python:
+        python = self._base.python(self._cache, self._reporter.progress, self._executable)
+        if not python:
             raise SpecError(
                 f"{self._base.reference} has no Python; choose another image, or set the target's "
                 "`python`."
             )
         return python
 
-    def _environment(self, blob: str) -> Layer:
-        python = self._python()
+    def _cached_layer(self, title: str, inputs: list[object], fill: Callable[[str], None]) -> Layer:
+        """The layer that `fill` makes. `inputs` are all that decides its contents."""
+        self._reporter.progress(f"packing {title}")
+        return make_layer(self._cache, key_of(title, inputs), title, fill)
+
+    def _runtime_layer(self) -> Layer:
+        def fill(root: str) -> None:
+            write_runtime_bundle(root + _RUNTIME_BUNDLE)
+
+        return self._cached_layer("farside", [runtime_bundle_key()], fill)
+
+    def _environment_layer(self, blob: str) -> Layer:
+        python = self._base_python()
 
         def fill(root: str) -> None:
-            here, indexes = Host(sys.executable), user_indexes(os.environ)
-            wanted = from_fields(Environment, read_json(f"{self._home.blobs}/{blob}"))
-            builder = Builder(self._home, wanted, here, indexes, self._reporter)
-            os.makedirs(os.path.dirname(root + ENVIRONMENT))
-            builder.build(root + ENVIRONMENT, python, across=True)
-            for line in Path(root + ENVIRONMENT, LEFT_OUT).read_text("utf-8").splitlines():
+            folder = root + ENVIRONMENT
+            this_machine = Host(sys.executable)
+            indexes = user_indexes(os.environ)
+            environment = from_fields(Environment, read_json(f"{self._home.blobs}/{blob}"))
+            builder = Builder(self._home, environment, this_machine, indexes, self._reporter)
+            os.makedirs(os.path.dirname(folder))
+            builder.build(folder, python, across=True)
+            for line in Path(folder, LEFT_OUT).read_text("utf-8").splitlines():
                 self._reporter.note(line)
-            _transplant(Path(root + ENVIRONMENT), python)
+            _fit_to_image(Path(folder), python)
 
-        return self._layer("environment", [blob, python], fill)
+        return self._cached_layer("environment", [blob, python], fill)
+
+    def _code_layer(self, code: Code, top: str, workdir: str) -> Layer:
+        def fill(root: str) -> None:
+            scratch = f"{root}/copy"
+            Copy(code, self._home.blobs, scratch, 0).unpack()
+            os.makedirs(os.path.dirname(root + _CODE))
+            os.rename(f"{scratch}{top}".rstrip("/"), root + _CODE)
+            remove_tree(scratch)
+            os.makedirs(root + workdir, exist_ok=True)
+            for folder, _, _ in os.walk(root + _CODE):  # The image may be run as any user.
+                os.chmod(folder, 0o777)
+
+        return self._cached_layer("code", [code.snapshot, workdir], fill)
 
 
-def _transplant(folder: Path, python: Python) -> None:
+def _path_in_image(path: str, top: str) -> str:
+    """Where the image has a path of this machine. `top` is the folder that holds all the code."""
+    return os.path.normpath(f"{_CODE}/{os.path.relpath(path, top)}")
+
+
+def _fit_to_image(venv: Path, python: Python) -> None:
     """Make an environment that was built here belong to the image's Python, and to no one build."""
-    own = "python{}.{}".format(*sys.version_info)
-    for path in (*folder.glob("bin/python*"), *folder.glob("bin/*activate*"), folder / ".lock"):
-        if path.is_symlink() or not path.name.startswith("python"):
+    for path in [*venv.glob("bin/python*"), *venv.glob("bin/*activate*"), venv / ".lock"]:
+        is_packages_command = path.name.startswith("python") and not path.is_symlink()
+        if not is_packages_command:
             discard(str(path))
-    adopt(folder, python)
-    lib = (folder / "lib" / own).rename(folder / "lib" / f"python{python.version}")
+    adopt(venv, python)
+
+    built_lib = venv / "lib" / f"python{sys.version_info.major}.{sys.version_info.minor}"
+    lib = built_lib.rename(venv / "lib" / f"python{python.version}")
     for record in lib.glob("site-packages/*.dist-info/RECORD"):
-        lines = record.read_text("utf-8").splitlines(keepends=True)
-        kept = (line for line in lines if not re.search("|".join(_OF_THIS_BUILD), line))
-        for name in ("RECORD", *_OF_THIS_BUILD):  # Not written over: it may be linked to a cache.
-            discard(str(record.with_name(name)))
-        record.write_text("".join(kept), "utf-8")
-    if lib.name == own:  # Or else every container would compile all that it imports.
-        words = ["-m", "compileall", "-qqf", "--invalidation-mode=unchecked-hash"]
-        words += ["-s", str(folder), "-p", ENVIRONMENT, str(lib)]
-        subprocess.run([sys.executable, "-S", *words], env={"PYTHONHASHSEED": "0"}, cwd="/")
+        _remove_build_traces(record)
+    if lib == built_lib:  # This Python can write bytecode only for its own version.
+        _compile(venv, lib)
+
+
+def _remove_build_traces(record: Path) -> None:
+    """Take `_BUILD_TRACES` out of a package's .dist-info, and out of its RECORD file."""
+    lines = record.read_text("utf-8").splitlines(keepends=True)
+    kept = [line for line in lines if not re.search("|".join(_BUILD_TRACES), line)]
+    for name in _BUILD_TRACES:
+        discard(str(record.with_name(name)))
+    discard(str(record))  # Not written over: it may be linked to a cache.
+    record.write_text("".join(kept), "utf-8")
+
+
+def _compile(venv: Path, lib: Path) -> None:
+    """Write bytecode, or else every container would compile all that it imports."""
+    command = [sys.executable, "-S", "-m", "compileall", "-qqf"]
+    command += ["--invalidation-mode=unchecked-hash"]
+    command += ["-s", str(venv), "-p", ENVIRONMENT]  # So it names the image's paths, not ours.
+    subprocess.run([*command, str(lib)], env={"PYTHONHASHSEED": "0"}, cwd="/")
