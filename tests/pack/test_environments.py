@@ -14,7 +14,7 @@ from support import User, fake_nvidia, git, wheel, write
 import farside
 from farside.client.targets import current_home
 from farside.node.staging.indexes import Indexes
-from farside.pack.environment import Chooser
+from farside.pack.environment import PackageChooser
 from farside.pack.indexes import user_indexes
 from farside.pack.lockfiles import from_option
 from farside.state.home import Home
@@ -24,7 +24,7 @@ VERSIONS = "import sys; print(*(__import__(name).VERSION for name in sys.argv[1:
 
 @pytest.fixture
 def wheels(home):
-    """alpha needs beta; each has two versions."""
+    """A folder with alpha, beta and gamma, each in two versions. Alpha needs beta."""
     for version in ("1.0", "2.0"):
         wheel("../wheels", "alpha", version, ["beta", "maconly; sys_platform == 'darwin'"])
         wheel("../wheels", "beta", version)
@@ -55,8 +55,9 @@ def in_docker(user, *words, **options):
 
 
 def chosen(*packages, gpu=False):
-    chooser = Chooser(current_home(), from_option(packages, os.getcwd()), os.getcwd())
-    return chooser.choose(gpu=gpu, linux=True, like_here=False)._asdict()
+    """The environment that a Linux job would get for the option `packages`."""
+    chooser = PackageChooser(current_home(), from_option(packages, os.getcwd()), os.getcwd())
+    return chooser.choose(gpu=gpu, linux=True, like_here=False)
 
 
 def test_packages_are_added_to_this_python(wheels, home):
@@ -114,20 +115,21 @@ def test_a_laptops_requirements_suit_linux(home):
         farside>=0.1
     """
     Path("requirements.txt").write_bytes(text.replace("\n", "\r\n").encode("utf-8-sig"))
-    plain, cuda = chosen("requirements.txt"), chosen("requirements.txt", gpu=True)
-    assert plain["required"] == ["jax", "tensorflow==2.15.0", "torch==2.9.0", "tqdm>=4"]
-    assert plain["optional"] == [f"numpy=={__import__('numpy').__version__}"]
-    assert cuda["required"][:3] == [
+    plain = chosen("requirements.txt")
+    cuda = chosen("requirements.txt", gpu=True)
+    assert plain.required == ["jax", "tensorflow==2.15.0", "torch==2.9.0", "tqdm>=4"]
+    assert plain.optional == [f"numpy=={__import__('numpy').__version__}"]
+    assert cuda.required[:3] == [
         "jax[cuda12]",
         "tensorflow[and-cuda]==2.15.0",
         "torch!=2.9.0+cpu,==2.9.0",
     ]
-    assert "UV_INDEX" in Indexes(plain["indexes"], gpu=False).variables()
-    assert "UV_INDEX" not in Indexes(cuda["indexes"], gpu=True).variables()
+    assert "UV_INDEX" in Indexes(plain.indexes, gpu=False).variables()
+    assert "UV_INDEX" not in Indexes(cuda.indexes, gpu=True).variables()
 
 
 @pytest.mark.parametrize(
-    ("text", "said"),
+    ("text", "message"),
     [
         ("numpy\nnumpy=1.2", "line 2: 'numpy=1.2' is not a requirement"),
         ("-r r.txt", "line 1: r.txt is missing, or includes this file again"),
@@ -135,9 +137,9 @@ def test_a_laptops_requirements_suit_linux(home):
         ("./nowhere", "line 1: there is no file or folder"),
     ],
 )
-def test_a_wrong_requirements_file_is_refused_by_line(home, text, said):
+def test_a_wrong_requirements_file_is_refused_by_line(home, text, message):
     write("r.txt", text)
-    with pytest.raises(farside.SpecError, match=said):
+    with pytest.raises(farside.SpecError, match=message):
         farside.command(["true"], packages="r.txt").submit()
 
 
@@ -188,11 +190,14 @@ def test_imports_come_at_the_callers_versions(caller):
     done = in_docker(caller, write("main.py", program))
     assert done.stdout == "1.0 1.0 3.0\nNone\n"
     assert "Left out lonely==1.0" in done.stderr
+
     failed = in_docker(caller, write("main.py", "import lonely"), status=125)
     assert "failed (setup)" in failed.stderr
     assert "lonely==1.0" in failed.stderr.splitlines()[-1]
+
     failed = in_docker(caller, write("main.py", "__import__('gam' + 'ma')"), status=1)
     assert "environment has no gamma; import it in your own code" in failed.stderr
+
     overridden = in_docker(caller, "--packages", "gamma==2.0", "python", "-c", VERSIONS, "gamma")
     assert overridden.stdout == "2.0\n"
 
@@ -262,14 +267,14 @@ def test_an_image_keeps_its_packages_and_gains_only_those_named(caller, wheels):
 
 
 def test_another_python_version_is_caught_before_unpickling(home, request):
-    if not (other := request.config.getoption("--python39")):
+    other = request.config.getoption("--python39")
+    if not other:
         pytest.skip("needs --python39")
     write(home / "config.toml", f"[targets.local]\npython = {other!r}")
     status = farside.task(lambda: 1).submit().wait()
     assert status.reason == "setup"
-    assert (
-        "from Python {}.{}, and the job has Python 3.9".format(*sys.version_info) in status.message
-    )
+    ours = f"{sys.version_info.major}.{sys.version_info.minor}"
+    assert f"from Python {ours}, and the job has Python 3.9" in status.message
     assert "Use an image or a `python` of the same version" in status.message
     assert farside.task(os.path.basename).run("a/b") == "b"
 
@@ -302,12 +307,17 @@ def test_a_dependency_from_git_or_a_path_is_never_the_indexs(home):
     """
     write("poetry.lock", lock)
     found = chosen("poetry.lock")
-    assert [line.replace(" ", "") for line in found["required"]] == [
-        *("a<2,>=1.2.3", "b<0.3,>=0.2", "c[x]<1.3,>=1.2.3", "d==1.16.0"),
-        *("e@git+https://example.org/e@abc", "forked"),
+    assert [line.replace(" ", "") for line in found.required] == [
+        "a<2,>=1.2.3",
+        "b<0.3,>=0.2",
+        "c[x]<1.3,>=1.2.3",
+        "d==1.16.0",
+        "e@git+https://example.org/e@abc",
+        "forked",
         "mine[fast]@git+ssh://git@example.org/team/mine@v1",
     ]
-    assert (found["constraints"], list(found["wheels"])) == (["a==1.5"], os.listdir("vendor"))
+    assert found.constraints == ["a==1.5"]
+    assert list(found.wheels) == os.listdir("vendor")
 
 
 @pytest.mark.slow
@@ -327,7 +337,8 @@ def test_an_outage_of_the_index_leaves_no_environment_behind(home, monkeypatch):
         monkeypatch.setenv("PIP_INDEX_URL", f"http://127.0.0.1:{server.server_port}/")
         status = farside.command("true", packages="r.txt").submit().wait()
         server.shutdown()
-    assert (status.reason, "503" in status.message) == ("setup", True)
+    assert status.reason == "setup"
+    assert "503" in status.message
 
 
 def test_imports_are_followed_through_scripts_paths_and_aliases(caller):
@@ -359,4 +370,5 @@ def test_a_set_up_says_why_it_failed_although_the_agents_log_is_full(home):
     log.symlink_to("/dev/full")
     write(home / "environments", "not a folder")
     status = farside.command(["true"], packages=["tqdm"]).submit().wait()
-    assert status.reason == "setup" and f"{home}/environments" in status.message
+    assert status.reason == "setup"
+    assert f"{home}/environments" in status.message

@@ -20,15 +20,22 @@ from farside.pack.import_graph import mentions
 from farside.pack.project_bundle import ProjectBundle
 
 
+def bundle_of(command, options, bare=False):
+    """The bundle of a command for another machine, which with `bare` has no packages."""
+    cwd = os.getcwd()
+    no_arguments = [[((), {})]]
+    references = command_payload(command, no_arguments, cwd, os.environ).references
+    spec = spec_of(parse_options(options))
+    destination = Destination(copied=True, other_python=True, bare=bare)
+    return ProjectBundle(current_home(), cwd, references, spec, destination)
+
+
 def packed(*words, **options):
-    references = command_payload(
-        words or ["true"], [[((), {})]], os.getcwd(), os.environ
-    ).references
-    spec, to = spec_of(parse_options(options)), Destination(copied=True, other_python=True)
-    return ProjectBundle(current_home(), os.getcwd(), references, spec, to).code()
+    return bundle_of(words or ["true"], options).code()
 
 
 def travelling(*words, **options):
+    """The entries of the files that travel with a command, by relative path."""
     files = snapshot_files(packed(*words, **options), current_home().blobs)
     return {os.path.relpath(path): entry for path, entry in files.items()}
 
@@ -55,7 +62,7 @@ def test_what_git_would_add_travels(project):
     assert travelling().keys() == {*kept, *rules, "pyproject.toml"}
 
 
-def test_run_bits_links_and_odd_files(project):
+def test_run_bits_and_links_travel_and_pipes_do_not(project):
     write("run.sh", "#!/bin/sh").chmod(0o755)
     os.utime(write("old.txt", "1970"), (0, 0))
     Path("loop").symlink_to(".")
@@ -67,7 +74,7 @@ def test_run_bits_links_and_odd_files(project):
     assert (files["loop"], files["dangling"]) == ({"link": "."}, {"link": "/no/such/place"})
 
 
-def test_tracked_deleted_and_nested(home):
+def test_gits_index_and_nested_repositories_decide_with_the_disk(home):
     git("init", "-q")
     for name in ("forced.log", "deleted.txt", "moved/a.txt", "inner/b.txt", "inner/c.tmp"):
         write(name, name)
@@ -85,12 +92,19 @@ def test_tracked_deleted_and_nested(home):
 def test_one_edit_stores_one_file(project, home):
     for number in range(20):
         write(f"f{number}.txt", str(number))
-    first, before = packed(), set(os.listdir(home / "blobs"))
+    first = packed()
+    before = set(os.listdir(home / "blobs"))
     assert packed() == first
     write("f7.txt", "x")  # The same size, and very likely within the clock's same tick.
     second = packed()
     new = set(os.listdir(home / "blobs")) - before - {second.snapshot}
     assert [(home / "blobs" / name).read_text() for name in new] == ["x"]
+
+
+def test_a_new_ignore_file_holds_for_files_that_were_stored_before(project):
+    for number in range(20):
+        write(f"f{number}.txt", str(number))
+    packed()
     write(".farsideignore", "f1*")
     assert len(travelling()) == 11
 
@@ -122,8 +136,12 @@ def test_with_no_project_only_what_is_imported_travels(home):
     for name in ("secrets.py", "taxes.pdf", "space/inner/three.py"):
         write(name, "")
     assert travelling("python", "train.py").keys() == {
-        *("train.py", "helper.py", "pkg/__init__.py", "pkg/table.csv"),
-        *("space/inner/one.py", "space/inner/two.py"),
+        "train.py",
+        "helper.py",
+        "pkg/__init__.py",
+        "pkg/table.csv",
+        "space/inner/one.py",
+        "space/inner/two.py",
     }
 
 
@@ -167,14 +185,9 @@ def test_a_scripts_own_block_names_its_packages(project, home, options, newline)
     write("requirements.txt", "rich\n")
     block = ["# /// script", "# dependencies = [", '#   "tqdm>=4",', "# ]", "# ///", "print(1)"]
     Path("main.py").write_bytes(newline.join(block).encode("utf-8-sig"))
-    references = command_payload(["main.py"], [[((), {})]], os.getcwd(), os.environ).references
-    to = Destination(copied=True, other_python=True, bare=True)
-    bundle = ProjectBundle(
-        current_home(), os.getcwd(), references, spec_of(parse_options(options)), to
-    )
-    assert json.loads((home / "blobs" / bundle.environment()).read_text())["required"] == [
-        "tqdm>=4"
-    ]
+    blob = bundle_of(["main.py"], options, bare=True).environment()
+    environment = json.loads((home / "blobs" / blob).read_text())
+    assert environment["required"] == ["tqdm>=4"]
 
 
 @pytest.mark.parametrize("name", ["environment.yml", "setup.py", "s.py"])
@@ -198,9 +211,7 @@ def test_an_exclamation_mark_takes_back_what_git_ignores(project):
 
 def preview(code):
     write("main.py", code)
-    references = command_payload(["main.py"], [[((), {})]], os.getcwd(), os.environ).references
-    to = Destination(copied=True, other_python=True, bare=True)
-    return ProjectBundle(current_home(), os.getcwd(), references, spec_of({}), to).preview()
+    return bundle_of(["main.py"], {}, bare=True).preview()
 
 
 @pytest.mark.parametrize(

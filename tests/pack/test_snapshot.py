@@ -116,7 +116,7 @@ def test_each_submit_sees_the_latest_edit(project, user):
     assert user.script(script).stdout == "[1, 2, 3, 4, 5]\n"
 
 
-def test_what_is_frozen(project, home):
+def test_the_projects_code_and_what_is_imported_are_frozen(project, home):
     write(".gitignore", "dataset/*\nlocal_*.py\n")
     write("run.py", "import local_settings, pkg.utils.dataset")
     for name in (
@@ -133,10 +133,12 @@ def test_what_is_frozen(project, home):
     job = farside.command(["run.py"]).submit()
     assert job.result() == 0
     needed = {"run.py", "local_settings.py", "pkg/utils/dataset/__init__.py"}
-    rest = {"dataset/x.py"} if project == "no project" else {"unused.py", "dataset/x.py"}
-    needed |= {"pyproject.toml"} if project == "pyproject" else set()
-    assert needed <= frozen_files(home, job) <= needed | rest
-    assert ("unused.py" in frozen_files(home, job)) == (project != "no project")
+    if project == "pyproject":
+        needed.add("pyproject.toml")
+    if project != "no project":
+        needed.add("unused.py")
+    harmless = {"dataset/x.py"}
+    assert needed <= frozen_files(home, job) <= needed | harmless
 
 
 def test_a_nested_repository_is_frozen_too(home):
@@ -173,9 +175,14 @@ def test_the_users_own_sitecustomize_still_runs(home, monkeypatch):
     assert list(job.logs(follow=True)) == ["customized", "1"]
 
 
-def test_a_jobs_children_run_its_frozen_code(project, gate, monkeypatch):
+def test_a_jobs_children_run_its_frozen_code(project, gate):
     write("trial.py", "print('old')")
-    driver = farside.task(lambda: gate() or farside.command(["trial.py"]).run()).submit()
+
+    def drive():
+        gate()
+        return farside.command(["trial.py"]).run()
+
+    driver = farside.task(drive).submit()
     write("trial.py", "print('new')")
     gate.open()
     assert "old" in list(driver.logs(follow=True))

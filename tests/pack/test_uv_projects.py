@@ -28,9 +28,10 @@ explicit = true
 @pytest.fixture(autouse=True)
 def indexes(home, monkeypatch):
     """A public and a private index, which both have alpha and beta. Alpha needs beta."""
-    for place, version in {"public": "2.0", "private": "1.0"}.items():
-        publish(place, "alpha", version, ["beta"])
-        publish(place, "beta", "3.0" if place == "private" else version)
+    publish("public", "alpha", "2.0", ["beta"])
+    publish("public", "beta", "2.0")
+    publish("private", "alpha", "1.0", ["beta"])
+    publish("private", "beta", "3.0")
     monkeypatch.delenv("PIP_NO_INDEX")
     monkeypatch.setenv("UV_DEFAULT_INDEX", Path("../public").resolve().as_uri())
     monkeypatch.setenv("UV_CACHE_DIR", str(Path("../uv-cache").resolve()))
@@ -38,11 +39,18 @@ def indexes(home, monkeypatch):
 
 
 def publish(place, name, version, requires=(), code=""):
+    """Make a wheel the only one that an index lists for its package, and return its hash."""
     folder = Path(os.environ["FARSIDE_HOME"]).parent / place / name
     made = wheel(folder, name, version, requires, code)
     digest = hashlib.sha256(made.read_bytes()).hexdigest()
     write(folder / "index.html", f'<a href="{made.name}#sha256={digest}">{made.name}</a>')
     return digest
+
+
+def list_every_wheel(folder):
+    """Have a package's page in an index list all its versions."""
+    links = [f'<a href="{path.name}">x</a>' for path in Path(folder).glob("*.whl")]
+    write(f"{folder}/index.html", "".join(links))
 
 
 def lock(*words, cwd="."):
@@ -52,7 +60,7 @@ def lock(*words, cwd="."):
 
 
 def versions(*names, **options):
-    """Those of some packages in a job; None for one that it lacks."""
+    """The versions that a job has of some packages; None for one that it lacks."""
 
     def look():
         import importlib.util
@@ -98,9 +106,7 @@ def test_a_member_of_a_workspace(is_locked, monkeypatch):
     if is_locked:
         lock()
         publish("public", "beta", "2.5")
-        Path("../public/beta/index.html").unlink()
-        links = (f'<a href="{path.name}">x</a>' for path in Path("../public/beta").iterdir())
-        write("../public/beta/index.html", "".join(links))
+        list_every_wheel("../public/beta")
     monkeypatch.chdir("parts/app")
     assert versions("alpha", "beta", packages="pyproject.toml") == ["1.0", "2.0"]
 
@@ -189,7 +195,8 @@ def test_a_lock_that_lacks_a_new_dependency_is_refused():
 
 def test_a_lock_is_read_whatever_version_of_uv_the_project_requires():
     groups = "[dependency-groups]\nmore = ['alpha']\n[tool.uv]\ndefault-groups = ['more']\n"
-    write("pyproject.toml", text := PROJECT.format("mine", ["beta"]) + groups)
+    text = PROJECT.format("mine", ["beta"]) + groups
+    write("pyproject.toml", text)
     lock()
     write("pyproject.toml", text + "required-version = '==0.1'")
     assert versions("alpha", "beta", packages="uv.lock") == ["2.0", "2.0"]
@@ -206,13 +213,13 @@ def test_each_of_two_conflicting_extras_has_its_own_source():
     index = OUR_INDEX.replace('{ index = "ours" }', '[{ index = "ours", extra = "cpu" }]')
     write("pyproject.toml", PROJECT.format("mine", []) + settings + index)
     lock()
-    assert [versions("alpha", packages=f".[{e}]") for e in ("cpu", "gpu")] == [["1.0"], ["2.0"]]
+    assert versions("alpha", packages=".[cpu]") == ["1.0"]
+    assert versions("alpha", packages=".[gpu]") == ["2.0"]
 
 
 def test_uvs_way_of_resolving_holds_with_no_lock():
     wheel("../public/beta", "beta", "0.5")
-    links = (f'<a href="{path.name}">x</a>' for path in Path("../public/beta").glob("*.whl"))
-    write("../public/beta/index.html", "".join(links))
+    list_every_wheel("../public/beta")
     write("pyproject.toml", PROJECT.format("mine", ["beta"]) + "[tool.uv]\nresolution = 'lowest'")
     assert versions("beta", packages="pyproject.toml") == ["0.5"]
 

@@ -11,11 +11,13 @@ from farside.state.files import read_bytes
 
 
 def is_credential_file(path: str, size: int) -> bool:
+    """Whether a file looks like a credential, by its name or, if it is small, by its contents."""
     if has_credential_name(path):
         return True
     if size > LARGEST_FILE or not os.access(path, os.R_OK):
         return False
-    return has_credential_contents(path, read_bytes(path).decode("utf-8-sig", errors="replace"))
+    text = read_bytes(path).decode("utf-8-sig", errors="replace")
+    return has_credential_contents(path, text)
 
 
 def untracked(root: str, names: Collection[str]) -> list[str]:
@@ -27,4 +29,5 @@ def untracked(root: str, names: Collection[str]) -> list[str]:
         listed = subprocess.run(command, cwd=root, capture_output=True).stdout
     except OSError:  # There is no git.
         listed = b""
-    return sorted(set(names).difference(os.fsdecode(listed).split("\0")))
+    tracked = os.fsdecode(listed).split("\0")
+    return sorted(set(names).difference(tracked))

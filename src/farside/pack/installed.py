@@ -9,6 +9,7 @@ import urllib.parse
 from collections.abc import Iterable
 from functools import cached_property
 from importlib import metadata
+from typing import Any
 
 from packaging.requirements import InvalidRequirement, Requirement
 
@@ -16,10 +17,18 @@ from farside.model.environment import canonical
 from farside.pack.import_graph import is_installed
 from farside.state.stat_cache import Memo
 
+_NO_EXTRA = ""  # What a marker's `extra` is for a package's own requirements.
+
 
 class Package:
+    """An installed package, whose metadata is read only when it is asked for."""
+
     def __init__(self, distribution: metadata.Distribution) -> None:
         self.distribution = distribution
+
+    def _text(self, name: str) -> str:
+        """One of its metadata files. Empty if it has no such file."""
+        return self.distribution.read_text(name) or ""
 
     @cached_property
     def version(self) -> str:
@@ -27,6 +36,7 @@ class Package:
 
     @cached_property
     def requires(self) -> list[Requirement]:
+        """Its requirements, with those of its extras. Empty if one cannot be read."""
         try:
             return [Requirement(line) for line in self.distribution.requires or ()]
         except InvalidRequirement:
@@ -34,92 +44,128 @@ class Package:
 
     @cached_property
     def files(self) -> list[str]:
+        """The paths of its files, relative to the folder that it is installed in."""
         # Not `Distribution.files`, which looks for each on the disk.
-        record = (self.distribution.read_text("RECORD") or "").splitlines()
-        return [line.rsplit(",", 2)[0].strip('"') for line in record]
+        lines = self._text("RECORD").splitlines()  # Each is PATH,HASH,SIZE.
+        return [line.rsplit(",", 2)[0].strip('"') for line in lines]
 
     @cached_property
     def modules(self) -> set[str]:
-        declared = (self.distribution.read_text("top_level.txt") or "").split()
-        return {*declared, *(file.partition("/")[0].partition(".")[0] for file in self.files)}
+        """The top-level names that it may give. Not all are those of modules."""
+        declared = self._text("top_level.txt").split()
+        top_entries = (file.partition("/")[0] for file in self.files)
+        return {*declared, *(entry.partition(".")[0] for entry in top_entries)}
 
     @cached_property
-    def _origin(self) -> dict[str, dict[str, str]]:
-        # conda's record names a folder of the machine that built the package.
-        conda = (self.distribution.read_text("INSTALLER") or "").strip() == "conda"
-        return {} if conda else json.loads(self.distribution.read_text("direct_url.json") or "{}")
+    def _direct_url(self) -> dict[str, Any]:
+        """The record of where it came from, which is empty for an index's package."""
+        if self._text("INSTALLER").strip() == "conda":
+            return {}  # conda's record names a folder of the machine that built the package.
+        record: dict[str, Any] = json.loads(self._text("direct_url.json") or "{}")
+        return record
+
+    @property
+    def _folder(self) -> str:
+        """The folder on the import path that holds its metadata."""
+        return str(self.distribution.locate_file(""))
 
     @cached_property
     def source(self) -> str | None:
         """The file or folder of this machine that it was installed from."""
-        if not is_installed(place := str(self.distribution.locate_file(""))):
-            return os.path.realpath(place)  # By `setup.py develop`.
-        url = urllib.parse.urlsplit(str(self._origin.get("url", "")))
-        return os.path.realpath(urllib.parse.unquote(url.path)) if url.scheme == "file" else None
+        if not is_installed(self._folder):
+            return os.path.realpath(self._folder)  # By `setup.py develop`.
+        url = urllib.parse.urlsplit(str(self._direct_url.get("url", "")))
+        if url.scheme != "file":
+            return None
+        return os.path.realpath(urllib.parse.unquote(url.path))
 
     @property
     def editable(self) -> bool:
-        in_place = not is_installed(str(self.distribution.locate_file("")))
-        return in_place or bool(self._origin.get("dir_info", {}).get("editable"))
+        """Whether it is imported from its source folder."""
+        if not is_installed(self._folder):
+            return True
+        return bool(self._direct_url.get("dir_info", {}).get("editable"))
 
     @property
     def url(self) -> str | None:
         """What to install it from again, if that is neither an index nor this machine."""
-        if self.source or not self._origin:
+        if self.source or not self._direct_url:
             return None
-        url, vcs = str(self._origin["url"]), self._origin.get("vcs_info")
-        url = f"{vcs['vcs']}+{url}@{vcs['commit_id']}" if vcs else url
-        folder = self._origin.get("subdirectory")
-        return f"{url}#subdirectory={folder}" if folder else url
+        url = str(self._direct_url["url"])
+        if vcs := self._direct_url.get("vcs_info"):
+            url = f"{vcs['vcs']}+{url}@{vcs['commit_id']}"
+        if subdirectory := self._direct_url.get("subdirectory"):
+            url += f"#subdirectory={subdirectory}"
+        return url
+
+    def has_module(self, parts: list[str]) -> bool:
+        """Whether it has files of the module or package with the name `".".join(parts)`."""
+        path = "/".join(parts)
+        prefixes = (f"{path}/", f"{path}.")
+        return any(file.startswith(prefixes) for file in self.files)
+
+    def has_program(self, program: str) -> bool:
+        return any(file.endswith(f"/bin/{program}") for file in self.files)
 
 
 class Packages:
+    """The packages on an import path. Of two with one name, the first counts."""
+
     def __init__(self, path: list[str]) -> None:
         self.by_name: dict[str, Package] = {}
-        for found in metadata.distributions(path=path):
+        for distribution in metadata.distributions(path=path):
             # The folder's name spares reading the metadata of hundreds that are never needed.
-            name = os.path.basename(str(getattr(found, "_path", ""))).partition("-")[0]
-            self.by_name.setdefault(canonical(name.removesuffix(".egg")), Package(found))
+            folder_name = os.path.basename(str(getattr(distribution, "_path", "")))
+            name = folder_name.partition("-")[0].removesuffix(".egg")
+            self.by_name.setdefault(canonical(name), Package(distribution))
 
     def providing(self, module: str) -> list[str]:
-        """Where several share a namespace, those that have the longest part of the name."""
+        """The names of the packages that give a module.
+
+        Where several share a namespace, they are those that have the longest part of the name.
+        """
         parts = module.split(".")
-        names = [name for name, package in self.by_name.items() if parts[0] in package.modules]
-        for length in range(len(parts), 1, -1) if len(names) > 1 else ():
-            starts = tuple("/".join(parts[:length]) + end for end in "/.")
-            if some := [
-                n for n in names if any(f.startswith(starts) for f in self.by_name[n].files)
-            ]:
-                return some
-        regular = [name for name in names if f"{parts[0]}/__init__.py" in self.by_name[name].files]
-        return names if len(names) == 1 else regular
+        top = parts[0]
+        names = [name for name, package in self.by_name.items() if top in package.modules]
+        if len(names) <= 1:
+            return names
+        for length in range(len(parts), 1, -1):
+            closest = [name for name in names if self.by_name[name].has_module(parts[:length])]
+            if closest:
+                return closest
+        return [name for name in names if f"{top}/__init__.py" in self.by_name[name].files]
 
     def with_program(self, program: str) -> list[str]:
-        return [
-            n
-            for n, p in self.by_name.items()
-            if any(f.endswith(f"/bin/{program}") for f in p.files)
-        ]
+        """The names of the packages that install a command."""
+        return [name for name, package in self.by_name.items() if package.has_program(program)]
 
     def closure(self, requirements: Iterable[tuple[str, Iterable[str]]]) -> dict[str, Package]:
         """The installed ones among some names with their extras, and all that those need here."""
-        todo = [(name, extra) for name, extras in requirements for extra in ("", *extras)]
+        todo = [(name, extra) for name, extras in requirements for extra in (_NO_EXTRA, *extras)]
         seen = set()
-        for name, extra in todo:
-            if (name, extra) not in seen and name in self.by_name and name != "farside":
-                seen.add((name, extra))
-                for need in self.by_name[name].requires:
-                    if not need.marker or need.marker.evaluate({"extra": extra}):
-                        todo += [(canonical(need.name), each) for each in ("", *need.extras)]
+        for name, extra in todo:  # The list grows meanwhile.
+            if (name, extra) in seen or name not in self.by_name or name == "farside":
+                continue
+            seen.add((name, extra))
+            for need in self.by_name[name].requires:
+                if not need.marker or need.marker.evaluate({"extra": extra}):
+                    todo += [(canonical(need.name), each) for each in (_NO_EXTRA, *need.extras)]
         return {name: self.by_name[name] for name, _ in sorted(seen)}
 
 
-_packages: Memo[str, Packages] = Memo(lambda path: (Packages(path.split("\0")), path.split("\0")))
+def _read_packages(path: tuple[str, ...]) -> tuple[Packages, Iterable[str]]:
+    return Packages(list(path)), path
+
+
+_packages_on = Memo(_read_packages)
 
 
 def installed_packages() -> Packages:
-    def has_any(folder: str) -> bool:
-        own = os.listdir(folder) if os.path.isdir(folder) and not is_installed(folder) else []
-        return is_installed(folder) or any(name.endswith("-info") for name in own)
+    """The packages of this Python. They are read again only when their folders change."""
+    return _packages_on(tuple(entry for entry in sys.path if entry and _may_hold_packages(entry)))
 
-    return _packages("\0".join(filter(has_any, filter(None, sys.path))))
+
+def _may_hold_packages(folder: str) -> bool:
+    if is_installed(folder):
+        return True
+    return os.path.isdir(folder) and any(name.endswith("-info") for name in os.listdir(folder))

@@ -22,25 +22,50 @@ _ON_LINUX = {
 _WITH_A_GPU = {"tensorflow-cpu": "tensorflow", "onnxruntime": "onnxruntime-gpu"}
 _CUDA_EXTRAS = {"jax": "cuda12", "tensorflow": "and-cuda"}
 
+_CPU_WHEEL_URL = r"/whl/cpu/.*?-(?P<version>[\d.]+)"
+_CPU_PIN = r"==(?P<version>[^,+]+)(?P<label>\+cpu[^,]*)"
+_OTHER_LABEL = r"\+(?!cpu)[^,]*"  # Such as +cu126.
 
-def portable(line: str, gpu: bool, own_index: bool) -> str | None:
-    """None if Linux has no use for it. Only a project's `own_index` has labels such as +cu126."""
+
+def for_linux(line: str, gpu: bool, has_own_index: bool) -> str | None:
+    """A requirement as a Linux job needs it. None if Linux has no use for it.
+
+    A label such as +cu126 is dropped unless the project has its own index, as no other has those.
+    """
     if not name_of(line):
         return line
-    need = Requirement(line)
-    name = canonical(need.name)
+    requirement = Requirement(line)
+    name = canonical(requirement.name)
     if re.fullmatch(_NOT_FOR_LINUX, name):
         return None
-    if gpu and (built := re.search(r"/whl/cpu/.*?-([\d.]+)", need.url or "")):
-        need.url, need.specifier = None, SpecifierSet(f"=={built[1]}+cpu")
-    if not own_index:
-        need.specifier = SpecifierSet(re.sub(r"\+(?!cpu)[^,]*", "", str(need.specifier)))
-    if not need.url:
-        name = _ON_LINUX.get(name, name)
-        need.name = name = _WITH_A_GPU.get(name, name) if gpu else name
-    if gpu and name in _CUDA_EXTRAS and not any("cuda" in extra for extra in need.extras):
-        need.extras.add(_CUDA_EXTRAS[name])
-    # `==2.9` also accepts `2.9+cpu`, where an index has it.
-    if cpu := re.search(r"==([^,+]+)(\+cpu[^,]*)", str(need.specifier)):
-        need.specifier = SpecifierSet(f"=={cpu[1]}" + f",!={cpu[1]}{cpu[2]}" * gpu)
-    return str(need)
+
+    cpu_wheel = re.search(_CPU_WHEEL_URL, requirement.url or "")
+    if gpu and cpu_wheel:  # It becomes a pin, which is turned away from that build below.
+        requirement.url = None
+        requirement.specifier = SpecifierSet(f"=={cpu_wheel['version']}+cpu")
+    if not has_own_index:
+        requirement.specifier = SpecifierSet(re.sub(_OTHER_LABEL, "", str(requirement.specifier)))
+    if not requirement.url:
+        name = _suitable_build(name, gpu)
+        requirement.name = name
+    has_cuda_extra = any("cuda" in extra for extra in requirement.extras)
+    if gpu and name in _CUDA_EXTRAS and not has_cuda_extra:
+        requirement.extras.add(_CUDA_EXTRAS[name])
+    requirement.specifier = _without_cpu_label(requirement.specifier, gpu)
+    return str(requirement)
+
+
+def _suitable_build(name: str, gpu: bool) -> str:
+    name = _ON_LINUX.get(name, name)
+    return _WITH_A_GPU.get(name, name) if gpu else name
+
+
+def _without_cpu_label(specifier: SpecifierSet, gpu: bool) -> SpecifierSet:
+    """Turn `==2.9+cpu` into `==2.9`."""
+    pin = re.search(_CPU_PIN, str(specifier))
+    if not pin:
+        return specifier
+    version = pin["version"]
+    if gpu:  # `==2.9` also accepts `2.9+cpu`, where an index has it.
+        return SpecifierSet(f"=={version},!={version}{pin['label']}")
+    return SpecifierSet(f"=={version}")

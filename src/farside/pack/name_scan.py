@@ -5,116 +5,185 @@ a file that is needed. That errs on the side of too many, and so catches imports
 `importlib.import_module("name")` and `sh -c "python name.py"`.
 
 It serves a job that runs in place, where a file too many costs nothing. One that travels needs the
-stricter `imports.py`, since there a name too many is a folder sent or a package installed.
+stricter `import_graph.py`, since there a name too many is a folder sent or a package installed.
 """
 
 from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from farside.node.function.fork_safety import SETTINGS
 from farside.state.stat_cache import Memo
 
 _SETS_A_VARIABLE = r"environ\[[^\]]*\]\s*=[^=]|environ\.(?:setdefault|update)|putenv"
-_INSTALLED = ("pyvenv.cfg", "conda-meta", "site-packages")
-_NEVER = ("__pycache__", "farside")  # A job has the farside of its runner.
+_SIGNS_OF_ENVIRONMENT = ("pyvenv.cfg", "conda-meta", "site-packages")
+_SKIPPED_FOLDERS = ("__pycache__", "farside")  # A job has the farside of its runner.
 
 
 class Needs(NamedTuple):
+    """The files that a job may import, and what is in them."""
+
     files: set[str]
     configures_libraries: bool
     words: set[str]  # Of the job's own code or command, and of those files.
 
 
+class _FileSummary(NamedTuple):
+    words: set[str]
+    configures_libraries: bool
+
+
+class _Importables(NamedTuple):
+    """The names in a folder that an import could mean."""
+
+    modules: set[str]
+    folders: set[str]
+
+
 def words_of(text: str) -> set[str]:
-    """`my-script.py` gives `my-script`, `my`, `script` and `py`."""
+    """The words in a text: `my-script.py` gives `my-script`, `my`, `script` and `py`."""
     whole = set(re.findall(r"[\w-]+", text))
     return whole.union(*(word.split("-") for word in whole if "-" in word))
 
 
-def _read(path: str) -> tuple[tuple[set[str], bool], list[str]]:
+def _summarize(path: str) -> tuple[_FileSummary, list[str]]:
     try:
         with open(path, encoding="utf-8", errors="replace") as file:
             text = file.read()
     except OSError:
         text = ""
-    configures = "environ" in text and all(re.search(p, text) for p in (SETTINGS, _SETS_A_VARIABLE))
-    return (words_of(text), configures), [path]
+    return _FileSummary(words_of(text), _sets_library_variable(text)), [path]
 
 
-def _list(folder: str) -> tuple[tuple[set[str], set[str]], list[str]]:
-    modules, folders, installed = set(), set(), False
+def _sets_library_variable(text: str) -> bool:
+    if "environ" not in text:  # Quicker to tell than the patterns.
+        return False
+    return bool(re.search(SETTINGS, text) and re.search(_SETS_A_VARIABLE, text))
+
+
+def _list_importables(folder: str) -> tuple[_Importables, list[str]]:
+    modules = set()
+    folders = set()
+    is_environment = False
     try:
         for entry in os.scandir(folder):
-            installed |= entry.name in _INSTALLED
+            if entry.name in _SIGNS_OF_ENVIRONMENT:
+                is_environment = True
             if entry.name.endswith(".py") and entry.is_file():
-                modules.add(entry.name[:-3])
-            elif "." not in entry.name and entry.name not in _NEVER and entry.is_dir():
+                modules.add(entry.name.removesuffix(".py"))
+            elif "." not in entry.name and entry.name not in _SKIPPED_FOLDERS and entry.is_dir():
                 folders.add(entry.name)
     except OSError:
         pass
-    return (set(), set()) if installed else (modules, folders), [folder]
+    if is_environment:
+        return _Importables(set(), set()), [folder]
+    return _Importables(modules, folders), [folder]
 
 
-_texts, _listings = Memo(_read), Memo(_list)
+_summary_of = Memo(_summarize)
+_importables_in = Memo(_list_importables)
 
 
 def configures_libraries(path: str) -> bool:
-    return _texts(path)[1]
+    """Whether a file seems to set a variable that a library reads as it is imported."""
+    return _summary_of(path).configures_libraries
 
 
 def modules_in(roots: Iterable[str]) -> set[str]:
     """The names that can be imported from these folders, as modules or as regular packages."""
     found = set()
     for root in roots:
-        modules, folders = _listings(root)
-        found |= modules | {n for n in folders if os.path.exists(f"{root}/{n}/__init__.py")}
+        modules, folders = _importables_in(root)
+        found |= modules
+        found |= {name for name in folders if os.path.exists(f"{root}/{name}/__init__.py")}
     return found
+
+
+class _Query(NamedTuple):
+    """The arguments of `find_needs`, as a key."""
+
+    roots: tuple[str, ...]
+    words: frozenset[str]
+    scripts: tuple[str, ...]
 
 
 def find_needs(roots: Iterable[str], words: Iterable[str], scripts: Iterable[str]) -> Needs:
     """Search the import `roots`, starting from some `words` and the `scripts` that will run."""
-    return _searches((tuple(roots), frozenset(words), tuple(scripts)))
+    return _needs_for(_Query(tuple(roots), frozenset(words), tuple(scripts)))
 
 
-def _search(key: tuple[Sequence[str], frozenset[str], Sequence[str]]) -> tuple[Needs, list[str]]:
-    """Also returns the paths that decide the outcome."""
-    roots, words, scripts = key
-    known, files, configures = {*words, "__init__", "__main__"}, set(), False
-    listings = {root: _listings(root) for root in roots}
-    packages: set[str] = set()
-    entered: set[str] = set()
-    looked_at: set[str] = set()
-    new = set(scripts)
-    while True:
-        for path in new:
-            found, sets = _texts(path)
-            known |= found
-            configures |= sets
-        files |= new
-        new, size = set(), len(listings)
-        for folder, (modules, folders) in list(listings.items()):
-            whole = folder in packages  # Packages often import their parts by listing them.
-            new |= {
-                f"{folder}/{name}.py" for name in (modules if whole else modules & known)
-            } - files
-            for name in folders if whole else folders & known:
-                if (path := f"{folder}/{name}") in entered:
-                    continue
-                looked_at.add(path)
-                is_package = os.path.exists(f"{path}/__init__.py")
-                real = os.path.realpath(path) if os.path.islink(path) else path
-                if is_package or name in known:
-                    entered.add(path)
-                    listings.setdefault(real, _listings(real))
-                if is_package:
-                    packages.add(real)
-                    size = -1
-        if not new and len(listings) == size:
-            return Needs(files, configures, known), [*files, *listings, *looked_at]
+class _NameScan:
+    """One search. Files give words, and words give files, until neither gives more."""
+
+    def __init__(self, roots: Iterable[str], words: Iterable[str]) -> None:
+        self._words = {*words, "__init__", "__main__"}
+        self._files: set[str] = set()
+        self._configures_libraries = False
+        self._listings = {root: _importables_in(root) for root in roots}  # By folder.
+        self._packages: set[str] = set()  # The folders with an `__init__.py`, by real path.
+        self._entered: set[str] = set()
+        self._looked_at: set[str] = set()
+
+    def run(self, scripts: Iterable[str]) -> Needs:
+        new_files = set(scripts)
+        while True:
+            self._read(new_files)
+            new_files = set()
+            has_more_to_search = False
+            for folder in list(self._listings):
+                named = self._named_in(folder)
+                new_files |= {f"{folder}/{name}.py" for name in named.modules} - self._files
+                for name in named.folders:
+                    if self._enter(folder, name):
+                        has_more_to_search = True
+            if not new_files and not has_more_to_search:
+                return Needs(self._files, self._configures_libraries, self._words)
+
+    def deciding_paths(self) -> list[str]:
+        """The files and folders whose change could change the outcome."""
+        return [*self._files, *self._listings, *self._looked_at]
+
+    def _read(self, files: set[str]) -> None:
+        for path in files:
+            summary = _summary_of(path)
+            self._words |= summary.words
+            if summary.configures_libraries:
+                self._configures_libraries = True
+        self._files |= files
+
+    def _named_in(self, folder: str) -> _Importables:
+        """What the words so far may import from a folder."""
+        listing = self._listings[folder]
+        if folder in self._packages:  # Packages often import their parts by listing them.
+            return listing
+        return _Importables(listing.modules & self._words, listing.folders & self._words)
+
+    def _enter(self, parent: str, name: str) -> bool:
+        """Search a subfolder too, if it is a package or is named. Whether that may find more."""
+        path = f"{parent}/{name}"
+        if path in self._entered:
+            return False
+        self._looked_at.add(path)
+        is_package = os.path.exists(f"{path}/__init__.py")
+        if not is_package and name not in self._words:
+            return False
+        self._entered.add(path)
+        real = os.path.realpath(path) if os.path.islink(path) else path
+        is_new = real not in self._listings
+        if is_new:
+            self._listings[real] = _importables_in(real)
+        if is_package:
+            self._packages.add(real)
+        return is_new or is_package
 
 
-_searches = Memo(_search, most=16)
+def _scan(query: _Query) -> tuple[Needs, list[str]]:
+    scan = _NameScan(query.roots, query.words)
+    needs = scan.run(query.scripts)
+    return needs, scan.deciding_paths()
+
+
+_needs_for = Memo(_scan, most=16)

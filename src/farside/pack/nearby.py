@@ -6,6 +6,7 @@ import contextlib
 import itertools
 import os
 from collections.abc import Collection
+from typing import NamedTuple
 
 from farside.pack.project import configs_among
 from farside.state.stat_cache import Memo
@@ -15,18 +16,26 @@ _DEPTH = 3
 _MOST_ENTRIES = 2000  # Of one folder.
 
 
-def _list(folder: str) -> tuple[tuple[list[str], list[str]], list[str]]:
-    files, folders = [], []
-    with contextlib.suppress(OSError), os.scandir(folder) as listing:
-        for entry in itertools.islice(listing, _MOST_ENTRIES):
+class _ConfigListing(NamedTuple):
+    """The names of a folder's configs and scripts, and of its subfolders."""
+
+    configs: list[str]
+    folders: list[str]
+
+
+def _list_configs(folder: str) -> tuple[_ConfigListing, list[str]]:
+    files = []
+    folders = []
+    with contextlib.suppress(OSError), os.scandir(folder) as entries:
+        for entry in itertools.islice(entries, _MOST_ENTRIES):
             if entry.is_dir(follow_symlinks=False):
                 folders.append(entry.name)
             else:
                 files.append(entry.name)
-    return (configs_among(folder, files), folders), [folder]
+    return _ConfigListing(configs_among(folder, files), folders), [folder]
 
 
-_listings = Memo(_list)
+_listing_of = Memo(_list_configs)
 
 
 def nearby_configs(folder: str, words: Collection[str], depth: int = _DEPTH) -> list[str]:
@@ -34,9 +43,11 @@ def nearby_configs(folder: str, words: Collection[str], depth: int = _DEPTH) -> 
 
     `words` are those of that code. All that lies in a folder such as `conf` counts as named.
     """
-    configs, folders = _listings(folder)
-    found = [f"{folder}/{name}" for name in configs if _is_named(name, words)]
-    for name in folders if depth else ():
+    listing = _listing_of(folder)
+    found = [f"{folder}/{name}" for name in listing.configs if _is_named(name, words)]
+    if depth == 0:
+        return found
+    for name in listing.folders:
         if name in _USUAL_FOLDERS:
             found += _all_configs(f"{folder}/{name}", depth - 1)
         elif name in words:
@@ -44,13 +55,15 @@ def nearby_configs(folder: str, words: Collection[str], depth: int = _DEPTH) -> 
     return found
 
 
-def _is_named(name: str, words: Collection[str]) -> bool:
-    return all(word in words for word in name.split("."))
+def _is_named(file_name: str, words: Collection[str]) -> bool:
+    return all(part in words for part in file_name.split("."))
 
 
 def _all_configs(folder: str, depth: int) -> list[str]:
-    configs, folders = _listings(folder)
-    found = [f"{folder}/{name}" for name in configs]
-    for name in folders if depth else ():
+    listing = _listing_of(folder)
+    found = [f"{folder}/{name}" for name in listing.configs]
+    if depth == 0:
+        return found
+    for name in listing.folders:
         found += _all_configs(f"{folder}/{name}", depth - 1)
     return found

@@ -13,9 +13,22 @@ from farside.model.frozen import MOST_CONFIGS, is_config_or_script
 from farside.state.files import read_bytes
 from farside.state.stat_cache import Memo
 
+# Best first.
+_DECLARATION_FILES = (
+    "uv.lock",
+    "pylock.toml",
+    "poetry.lock",
+    "pdm.lock",
+    "Pipfile.lock",
+    "pyproject.toml",
+    "requirements.txt",
+)
 _MOST_JSON = 100  # In one folder. More are a data set.
-_ENVIRONMENT_MARKS = ("pyvenv.cfg", "conda-meta")
+_SIGNS_OF_ENVIRONMENT = ("pyvenv.cfg", "conda-meta")
 _IN_AN_ENVIRONMENT = ("bin/", "etc/jupyter/", "include/", "lib/", "lib64", "share/", "pyvenv.cfg")
+# In a listing whose every name has a NUL of its own on each side.
+_ENVIRONMENT_FOLDER = r"\0([^\0]*/)(?:pyvenv\.cfg\0|conda-meta/)"
+_GENERATED_FOLDER = r"\0([^\0]*?/(?:site-packages|__pycache__)/)"
 
 
 def nearest(folder: str, name: str) -> str | None:
@@ -33,39 +46,50 @@ def find_project(folder: str) -> str | None:
     A home folder is no project, even if its dotfiles are kept in git.
     """
     home = os.path.realpath(os.path.expanduser("~"))
-    roots = (nearest(folder, mark) for mark in (".git", "pyproject.toml"))
-    return next((root for root in roots if root not in (None, home, "/")), None)
+    for name in (".git", "pyproject.toml"):
+        root = nearest(folder, name)
+        if root not in (None, home, "/"):
+            return root
+    return None
 
 
 def find_declarations(folder: str, root: str) -> list[str]:
     """The files that may name a project's packages, from `folder` up to `root`, best first."""
-    locks = "uv.lock", "pylock.toml", "poetry.lock", "pdm.lock", "Pipfile.lock"
-    paths = (f"{folder}/{name}" for name in (*locks, "pyproject.toml", "requirements.txt"))
-    above = find_declarations(os.path.dirname(folder), root) if folder != root else []
-    return [*filter(os.path.isfile, paths), *above]
+    paths = [f"{folder}/{name}" for name in _DECLARATION_FILES]
+    found = [path for path in paths if os.path.isfile(path)]
+    if folder != root:
+        found += find_declarations(os.path.dirname(folder), root)
+    return found
 
 
-class Rules:
-    """The ignore files that bear on one folder, nearest first, each with the folder it is in."""
+class IgnoreRules:
+    """The ignore files that bear on one folder. Paths are relative to the project's root."""
 
     def __init__(self, *files: tuple[str, Any]) -> None:
+        """Each file is its folder's path and its patterns. The nearest comes first."""
         self._files = files
 
-    def with_file(self, prefix: str, path: str) -> Rules:
+    def with_file(self, prefix: str, path: str) -> IgnoreRules:
+        """These rules and those of the file at `path`, whose folder is `prefix` in the project."""
         from pathspec import GitIgnoreSpec
 
         with open(path, encoding="utf-8-sig", errors="replace") as file:
-            return Rules((prefix, GitIgnoreSpec.from_lines(file)), *self._files)
+            return IgnoreRules((prefix, GitIgnoreSpec.from_lines(file)), *self._files)
 
-    def ignore(self, path: str) -> bool:
-        """A folder's path ends in a slash."""
-        verdicts = (spec.check_file(path[len(base) :]).include for base, spec in self._files)
-        return next((verdict for verdict in verdicts if verdict is not None), False)
+    def ignores(self, path: str) -> bool:
+        """Whether the nearest file that matches a path excludes it. A folder's ends in a slash."""
+        for prefix, patterns in self._files:
+            is_ignored: bool | None = patterns.check_file(path[len(prefix) :]).include
+            if is_ignored is not None:
+                return is_ignored
+        return False
 
 
-def _ask_git(root: str) -> str | None:
+def _git_listing(root: str) -> str | None:
     command = ["git", "ls-files", "-z", "--cached", "--others", "--exclude-standard"]
-    environment = {n: v for n, v in os.environ.items() if n not in ("GIT_DIR", "GIT_INDEX_FILE")}
+    environment = dict(os.environ)
+    environment.pop("GIT_DIR", None)
+    environment.pop("GIT_INDEX_FILE", None)
     try:
         reply = subprocess.run(command, cwd=root, env=environment, capture_output=True, check=True)
     except (OSError, subprocess.CalledProcessError):  # No git, or a tree that it does not trust.
@@ -73,85 +97,110 @@ def _ask_git(root: str) -> str | None:
     return os.fsdecode(reply.stdout)
 
 
-def _walk(folder: str, prefix: str, rules: Rules) -> Iterator[str]:
+def _walk(folder: str, prefix: str, rules: IgnoreRules) -> Iterator[str]:
     """The files that git would add and the folders that it looks in, by .gitignore files alone."""
     try:
         entries = {entry.name: entry for entry in os.scandir(folder)}
     except OSError:
         return
-    if prefix and not entries.keys().isdisjoint(_ENVIRONMENT_MARKS):
+    is_environment = any(name in entries for name in _SIGNS_OF_ENVIRONMENT)
+    if prefix and is_environment:
         return
     if ".gitignore" in entries:
         rules = rules.with_file(prefix, entries[".gitignore"].path)
     yield prefix
     for name, entry in entries.items():
-        path = prefix + name + ("/" if entry.is_dir(follow_symlinks=False) else "")
-        if name != ".git" and not rules.ignore(path):
-            yield from _walk(entry.path, path, rules) if path.endswith("/") else [path]
+        is_folder = entry.is_dir(follow_symlinks=False)
+        path = f"{prefix}{name}/" if is_folder else prefix + name
+        if name == ".git" or rules.ignores(path):
+            continue
+        if is_folder:
+            yield from _walk(entry.path, path, rules)
+        else:
+            yield path
+
+
+def _is_folder(path: str) -> bool:
+    """Whether a path that `_walk` yields is a folder's. The top folder's is empty."""
+    return not path or path.endswith("/")
 
 
 def unignored_folders(root: str) -> list[str]:
     """A folder and those below it that no .gitignore excludes, less environments."""
-    folders = (path for path in _walk(root, "", Rules()) if _is_folder(path))
-    return [os.path.normpath(f"{root}/{path}") for path in folders]
+    paths = _walk(root, "", IgnoreRules())
+    return [os.path.normpath(f"{root}/{path}") for path in paths if _is_folder(path)]
 
 
-def _is_folder(path: str) -> bool:
-    """Of a path that `_walk` yields. The top folder's is empty."""
-    return not path or path.endswith("/")
-
-
-def listing(root: str) -> str:
+def file_listing(root: str) -> str:
     """The files that git would add, each followed by NUL. Nested repositories are looked into."""
-    names = _ask_git(root) if nearest(root, ".git") else None
-    if not names:
-        files = (path for path in _walk(root, "", Rules()) if not _is_folder(path))
-        return "".join(f"{name}\0" for name in files)
+    listing = _git_listing(root) if nearest(root, ".git") else None
+    if not listing:
+        return to_listing(path for path in _walk(root, "", IgnoreRules()) if not _is_folder(path))
+    for folder in _nested_repositories(root, listing):
+        names = _names_in(file_listing(f"{root}/{folder}"))
+        listing += to_listing(f"{folder}/{name}" for name in names)
+    return listing
+
+
+def to_listing(names: Iterable[str]) -> str:
+    """Some names, each followed by NUL."""
+    return "".join(f"{name}\0" for name in names)
+
+
+def _names_in(listing: str) -> list[str]:
+    return listing.split("\0")[:-1]
+
+
+def _nested_repositories(root: str, listing: str) -> list[str]:
     # git lists a nested repository as one entry that ends in a slash, and a submodule as a file.
-    for name in names.split("\0") if "/\0" in names or ".gitmodules\0" in names else ():
-        inner = name.rstrip("/")
-        if (
-            name
-            and os.path.exists(f"{root}/{inner}/.git")
-            and not os.path.islink(f"{root}/{inner}")
-        ):
-            names += "".join(
-                f"{inner}/{each}\0" for each in listing(f"{root}/{inner}").split("\0")[:-1]
-            )
-    return names
+    if "/\0" not in listing and ".gitmodules\0" not in listing:
+        return []
+    folders = []
+    for name in _names_in(listing):
+        folder = name.rstrip("/")
+        if os.path.exists(f"{root}/{folder}/.git") and not os.path.islink(f"{root}/{folder}"):
+            folders.append(folder)
+    return folders
 
 
-def own_files(root: str, listed: str) -> list[str]:
+def own_files(root: str, listing: str) -> list[str]:
     """The names in a listing, less virtual environments and bytecode."""
-    names = list(dict.fromkeys(listed.split("\0")[:-1]))  # A file in conflict is listed thrice.
-    marks = r"\0([^\0]*/)(?:pyvenv\.cfg\0|conda-meta/)|\0([^\0]*?/(?:site-packages|__pycache__)/)"
-    suspect = any(word in listed for word in (*_ENVIRONMENT_MARKS, "site-packages", "__pycache__"))
-    found = re.findall(marks, "\0" + listed.replace("\0", "\0\0")) if suspect else ()
-    foreign = {environment or folder for environment, folder in found}
+    names = dict.fromkeys(_names_in(listing))  # A file in conflict is listed thrice.
+    foreign = {"__pycache__/", *_foreign_folders(listing)}
     if os.path.exists(f"{root}/pyvenv.cfg"):  # It was made right in the project's folder.
         foreign.update(_IN_AN_ENVIRONMENT)
-    prefixes = (*foreign, "__pycache__/")
+    prefixes = tuple(foreign)
     return [name for name in names if not name.startswith(prefixes)]
+
+
+def _foreign_folders(listing: str) -> set[str]:
+    """The folders in a listing that hold an environment, installed packages or bytecode."""
+    signs = (*_SIGNS_OF_ENVIRONMENT, "site-packages", "__pycache__")
+    if not any(sign in listing for sign in signs):  # Quicker to tell than the patterns.
+        return set()
+    delimited = "\0" + listing.replace("\0", "\0\0")
+    found = re.findall(f"{_ENVIRONMENT_FOLDER}|{_GENERATED_FOLDER}", delimited)
+    return {environment or generated for environment, generated in found}
 
 
 def configs_among(root: str, names: Iterable[str]) -> list[str]:
     """The names of configs and scripts, less those that seem to be data. The shallowest win."""
-    found = [
-        name
-        for name in names
-        if "/." not in f"/{name}" and (is_config_or_script(name) or _is_script(f"{root}/{name}"))
-    ]
-    counts = Counter(os.path.dirname(name) for name in found if name.endswith(".json"))
-    found = [
-        name
-        for name in found
-        if not name.endswith(".json") or counts[os.path.dirname(name)] <= _MOST_JSON
-    ]
-    found.sort(key=lambda name: (name.count("/"), name.endswith(".json"), name))
-    return found[:MOST_CONFIGS]
+    found = []
+    for name in names:
+        is_hidden = "/." in f"/{name}"
+        if not is_hidden and (is_config_or_script(name) or _has_shebang(f"{root}/{name}")):
+            found.append(name)
+    json_counts = Counter(os.path.dirname(name) for name in found if name.endswith(".json"))
+
+    def is_data(name: str) -> bool:
+        return name.endswith(".json") and json_counts[os.path.dirname(name)] > _MOST_JSON
+
+    configs = [name for name in found if not is_data(name)]
+    configs.sort(key=lambda name: (name.count("/"), name.endswith(".json"), name))
+    return configs[:MOST_CONFIGS]
 
 
-def _is_script(path: str) -> bool:
+def _has_shebang(path: str) -> bool:
     """Whether a file with no suffix is a program in some language, by its #! line."""
     if "." in os.path.basename(path) or not os.access(path, os.X_OK) or not os.path.isfile(path):
         return False
@@ -165,18 +214,20 @@ def _deciding_paths(root: str, names: list[str]) -> list[str]:
         while folder not in folders:
             folders.add(folder)
             folder = os.path.dirname(folder)
-    ignores = [name for name in names if name.endswith(".gitignore")]
-    return [f"{root}/{name}" for name in (*folders, *ignores)]
+    ignore_files = [name for name in names if name.endswith(".gitignore")]
+    return [f"{root}/{name}" for name in (*folders, *ignore_files)]
 
 
-def _frozen_files(root: str) -> tuple[list[str], list[str]]:
-    names = own_files(root, listing(root))
-    frozen = [*(name for name in names if name.endswith(".py")), *configs_among(root, names)]
+def _find_frozen_files(root: str) -> tuple[list[str], list[str]]:
+    names = own_files(root, file_listing(root))
+    frozen = [name for name in names if name.endswith(".py")]
+    frozen += configs_among(root, names)
     return [f"{root}/{name}" for name in frozen], _deciding_paths(root, names)
 
 
-frozen_files = Memo(_frozen_files)  # A project's code, configs and scripts.
+frozen_files = Memo(_find_frozen_files)  # The paths of a project's code, configs and scripts.
 
 
 def python_files(root: str) -> list[str]:
+    """The paths of a project's own Python files."""
     return [path for path in frozen_files(root) if path.endswith(".py")]

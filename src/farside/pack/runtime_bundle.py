@@ -17,24 +17,27 @@ _PACKAGES = ("farside", "cloudpickle", "pathspec", "platformdirs")
 
 @cache
 def runtime_bundle_files() -> dict[str, str]:
-    """Paths here, by their names in the runtime bundle."""
+    """The paths here of the bundle's files, by their names in it."""
     files = {}
     for package in _PACKAGES:
         top = os.path.dirname(str(getattr(find_spec(package), "origin", "")))
         for folder, _, names in os.walk(top):
-            for name in (name for name in names if name.endswith(".py")):
-                files[f"{package}{folder[len(top) :]}/{name}"] = f"{folder}/{name}"
+            folder_in_bundle = package + folder.removeprefix(top)
+            for name in names:
+                if name.endswith(".py"):
+                    files[f"{folder_in_bundle}/{name}"] = f"{folder}/{name}"
     return files
 
 
 @cache
 def runtime_bundle_key() -> str:
-    return key_of(
-        sys.implementation.cache_tag, {n: stamp(p) for n, p in runtime_bundle_files().items()}
-    )
+    """A name for the bundle, which changes with any of its files and with Python's version."""
+    stamps = {name: stamp(path) for name, path in runtime_bundle_files().items()}
+    return key_of(sys.implementation.cache_tag, stamps)
 
 
 def write_runtime_bundle(folder: str) -> None:
+    """Copy the bundle's files into a folder."""
     import shutil
 
     for name, path in runtime_bundle_files().items():
@@ -43,6 +46,8 @@ def write_runtime_bundle(folder: str) -> None:
 
 
 def runtime_bundle(home: Home) -> str:
+    """The folder of the bundle in a state folder, made now unless it is there."""
+
     def make(folder: str) -> None:
         import compileall
 

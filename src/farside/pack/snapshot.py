@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import json
 import os
+import stat
 import sys
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
@@ -24,10 +25,12 @@ from farside.state.home import Home
 from farside.state.job_folder import HAS_GUESTS, WORK
 from farside.state.stat_cache import Memo
 
-OURS = os.path.dirname(os.path.realpath(farside.__file__)) + "/"
+FARSIDE_FOLDER = os.path.dirname(os.path.realpath(farside.__file__)) + "/"
 
 
 class Frozen(NamedTuple):
+    """A job's stored code, and what was learned of it on the way."""
+
     code: Code
     folders: Sequence[str] = ()  # The folders of `path` that hold the user's code.
     modules: frozenset[str] = frozenset()  # The top-level modules that those give the job.
@@ -51,17 +54,127 @@ class CodeReferences(NamedTuple):
     @property
     def sources(self) -> list[str]:
         """The user's own files among `quoted`."""
-        return [
-            os.path.join(os.path.realpath(folder), name)
-            for folder, name in map(os.path.split, self.quoted)
-            if name.endswith(".py") and not is_installed(folder)
-        ]
+        files = []
+        for path in self.quoted:
+            folder, name = os.path.split(path)
+            if name.endswith(".py") and not is_installed(folder):
+                files.append(os.path.join(os.path.realpath(folder), name))
+        return files
+
+
+def freeze(home: Home, cwd: str, references: CodeReferences) -> Frozen:
+    """Snapshot the project's code, configs and scripts, and any others that the job may need."""
+    _mark_as_guest(home, cwd)
+    project = find_project(cwd)
+    folders = _users_folders(references.path, cwd)
+    exported = [folder for entry, folder in folders.items() if entry in references.exported]
+    if project:
+        folders = _without_other_projects(folders, references.path, project)
+
+    needs = find_needs(folders.values(), references.words, references.scripts)
+    files = set(needs.files)
+    if project:
+        files.update(frozen_files(project))
+    files.update(references.sources)
+    files.update(nearby_configs(cwd, needs.words)[:MOST_CONFIGS])
+    not_the_users = (FARSIDE_FOLDER, f"{home.path}/")
+    files = {file for file in files if not file.startswith(not_the_users)}
+
+    root = project or cwd
+    snapshot = _store_snapshot(home, root, files)
+    return Frozen(
+        code=Code(root, snapshot, path=exported, python=sys.executable),
+        folders=list(folders),
+        modules=frozenset(modules_in(folders.values())),
+        configures_libraries=needs.configures_libraries,
+    )
+
+
+def _mark_as_guest(home: Home, cwd: str) -> None:
+    """Tell the enclosing job if a child is to run in its directory, which must then stay as is."""
+    parent = enclosing_job(home)
+    if parent and within(cwd, os.path.realpath(home.job(parent) / WORK)):
+        append(home.job(parent) / HAS_GUESTS, b"")
+
+
+def _users_folders(import_path: list[str], cwd: str) -> dict[str, str]:
+    """The real path of each entry of an import path that is not Python's own."""
+    folders = {}
+    for entry in import_path:
+        folder = os.path.join(cwd, entry)
+        if not is_installed(folder):
+            folders[entry] = os.path.realpath(folder)
+    return folders
+
+
+def _without_other_projects(
+    folders: dict[str, str], import_path: list[str], project: str
+) -> dict[str, str]:
+    """Drop other projects' editable installs, which follow Python's own folders on the path."""
+    leading = set(itertools.takewhile(lambda entry: entry in folders, import_path))
+    return {
+        entry: folder
+        for entry, folder in folders.items()
+        if entry in leading or within(folder, project)
+    }
+
+
+def _store_snapshot(home: Home, root: str, files: set[str]) -> str:
+    """Store some files and their manifest, and return the manifest's blob."""
+    store = _file_storer(home, home.last_collection())
+    entries = {}
+    for path in files:
+        if entry := store(path):
+            entries[path] = entry
+    # Outside a collection, blobs go only together, as when the home is emptied under this process.
+    # So one tells of all.
+    sample = next(iter(entries.values()), None)
+    if sample and not blobs.has(home, str(sample["sha256"])):
+        _file_storer.cache_clear()
+        return _store_snapshot(home, root, files)
+    return store_manifest(home, root, {**entries, **_inherited_entries(home)})
+
+
+@lru_cache(maxsize=4)
+def _file_storer(home: Home, collection: str) -> Memo[str, dict[str, object] | None]:
+    """A function that stores a file unless it has before, and gives its entry for a manifest.
+
+    Each `collection` of the home's garbage has its own, since that may have removed blobs.
+    """
+
+    def store(path: str) -> tuple[dict[str, object] | None, list[str]]:
+        try:
+            with open(path, "rb") as file:
+                status = os.fstat(file.fileno())
+                if path.endswith(CONFIG_SUFFIXES) and status.st_size > LARGEST_CONFIG:
+                    return None, [path]
+                data = file.read()
+        except OSError:  # Deleted but still tracked, or a broken link.
+            return None, [path]
+        is_executable = bool(status.st_mode & stat.S_IXUSR)
+        return {"sha256": blobs.put(home, data), "executable": is_executable}, [path]
+
+    return Memo(store)
+
+
+def _inherited_entries(home: Home) -> dict[str, object]:
+    """The frozen files of the job that this process is in: its children run the same code."""
+    if not enclosing_job(home):
+        return {}
+    root = os.environ["FARSIDE_CODE_ROOT"]
+    manifest = read_json(os.environ["FARSIDE_CODE"])
+    entries = {}
+    for folder, files in manifest["folders"].items():
+        for name, entry in files.items():
+            if name.endswith(".py"):  # Not its configs: it may write one for each child.
+                entries[os.path.normpath(f"{root}/{folder}/{name}")] = entry
+    return entries
 
 
 def store_manifest(
     home: Home, root: str, entries: Mapping[str, object], empty_folders: Sequence[str] = ()
 ) -> str:
-    """`entries` and `empty_folders` are by full path."""
+    """Store a manifest, and return its blob. `entries` and `empty_folders` are by full path."""
     by_folder: dict[str, dict[str, object]] = {folder: {} for folder in empty_folders}
     for path, entry in entries.items():
         folder, _, name = path.rpartition("/")
@@ -73,73 +186,3 @@ def store_manifest(
             folders.setdefault(folder, {})
     manifest = {"format": FORMAT, "folders": folders}
     return blobs.put(home, json.dumps(manifest, sort_keys=True).encode())
-
-
-def _inherited(home: Home) -> dict[str, object]:
-    """The frozen files of the job that this process is in: its children run the same code."""
-    if not enclosing_job(home):
-        return {}
-    root = os.environ["FARSIDE_CODE_ROOT"]
-    return {
-        os.path.normpath(f"{root}/{folder}/{name}"): entry
-        for folder, files in read_json(os.environ["FARSIDE_CODE"])["folders"].items()
-        for name, entry in files.items()
-        if name.endswith(".py")  # It may write a config for each of them.
-    }
-
-
-@lru_cache(maxsize=4)
-def _storer(home: Home, collection: str) -> Memo[str, dict[str, object] | None]:
-    def store(path: str) -> tuple[dict[str, object] | None, list[str]]:
-        try:
-            with open(path, "rb") as file:
-                found = os.fstat(file.fileno())
-                if path.endswith(CONFIG_SUFFIXES) and found.st_size > LARGEST_CONFIG:
-                    return None, [path]
-                data, runs = file.read(), bool(found.st_mode & 0o100)
-        except OSError:  # Deleted but still tracked, or a broken link.
-            return None, [path]
-        digest = blobs.put(home, data)
-        return {"sha256": digest, "executable": runs}, [path]
-
-    return Memo(store)
-
-
-def _store(home: Home, root: str, files: set[str]) -> str:
-    storer = _storer(home, home.last_collection())
-    own = {path: entry for path in files if (entry := storer(path))}
-    # Else blobs go together, as when the home is emptied under this process, so one tells of all.
-    if not all(
-        blobs.has(home, str(entry["sha256"])) for entry in itertools.islice(own.values(), 1)
-    ):
-        _storer.cache_clear()
-        return _store(home, root, files)
-    return store_manifest(home, root, {**own, **_inherited(home)})
-
-
-def _mark_as_guest(home: Home, cwd: str) -> None:
-    """A job that is to run in its parent's own directory needs that to stay as it is."""
-    if (parent := enclosing_job(home)) and within(cwd, os.path.realpath(home.job(parent) / WORK)):
-        append(home.job(parent) / HAS_GUESTS, b"")
-
-
-def freeze(home: Home, cwd: str, references: CodeReferences) -> Frozen:
-    """Snapshot the project's code, configs and scripts, and any others that the job may need."""
-    _mark_as_guest(home, cwd)
-    project = find_project(cwd)
-    entries = {entry: os.path.join(cwd, entry) for entry in references.path}
-    mine = {entry: os.path.realpath(at) for entry, at in entries.items() if not is_installed(at)}
-    path = [at for entry, at in mine.items() if entry in references.exported]
-    if project:
-        # Those that follow Python's own folders are other projects' editable installs.
-        ahead = set(itertools.takewhile(mine.__contains__, references.path))
-        mine = {entry: at for entry, at in mine.items() if entry in ahead or within(at, project)}
-    needs = find_needs(mine.values(), references.words, references.scripts)
-    files = {*needs.files, *(frozen_files(project) if project else ()), *references.sources}
-    files.update(nearby_configs(cwd, needs.words)[:MOST_CONFIGS])
-    files = {file for file in files if not file.startswith((OURS, f"{home.path}/"))}
-    root = project or cwd
-    code = Code(root, _store(home, root, files), path=path, python=sys.executable)
-    return Frozen(
-        code, list(mine), frozenset(modules_in(mine.values())), needs.configures_libraries
-    )

@@ -2,46 +2,70 @@
 
 from __future__ import annotations
 
-import contextlib
-import glob
 import marshal
 import os
 import re
 import stat
 import time
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from functools import cache
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, TypedDict
 
 from farside.model.errors import SpecError
 from farside.model.units import format_size
 from farside.pack.credentials import is_credential_file, untracked
-from farside.pack.project import Rules, listing, own_files, unignored_folders
+from farside.pack.ignore_file import (
+    IGNORE_FILE,
+    ignore_files_in,
+    reincluded_names,
+    travelling_names,
+)
+from farside.pack.project import file_listing, own_files, to_listing
 from farside.state import blobs
 from farside.state.files import read_bytes, settled, stamp, within, write_whole
 from farside.state.home import Home
 
-IGNORE_FILE = ".farsideignore"
-_SECRETS = re.compile(r"\.envrc|\.env(\.(?!example$|sample$|template$).+)?")
-_NEVER_STORED: dict[str, Any] = {
-    "listed": None,
-    "names": [],
-    "marks": [],
-    "entries": marshal.dumps([]),
-}
+ManifestEntry = dict[str, Any]
 
-Entry = dict[str, Any]  # Of a manifest.
-_Mark = tuple[int, int, int, int]  # A stamp, then the mode.
+# A file's stamp (its time of change, inode and size), then its mode. It is a plain tuple, since
+# `marshal` takes no other and a project may have very many.
+_FileStat = tuple[int, ...]
+_SIZE = 2
+_MODE = 3
+_UNSETTLED: _FileStat = ()  # Stored for a file that had only just changed. It equals no real one.
+
+_MOST_PATHS_NAMED = 5  # In the refusal of a project that is too large.
+_NEARLY_ALL = 0.9
 
 
-def entry_of(home: Home, path: str) -> Entry:
+class _TreeCache(TypedDict, total=False):
+    """What the last submit stored about a folder. The keys are the stored format."""
+
+    listed: object  # All that decided `names`, or None if that had only just changed.
+    names: list[str]
+    marks: list[_FileStat | None]  # For each name.
+    entries: bytes  # For each name. Marshalled apart, and read only when something has changed.
+    credentials: list[str]
+    occasion: object  # What else was in the snapshot.
+    snapshot: str
+
+
+def _load_cache(path: str) -> _TreeCache:
+    try:
+        cache: _TreeCache = marshal.loads(read_bytes(path))
+    except (EOFError, ValueError, TypeError):
+        return {"listed": None, "names": [], "marks": [], "entries": marshal.dumps([])}
+    return cache
+
+
+def store_file(home: Home, path: str) -> ManifestEntry:
+    """Store a file as a blob, and return its entry. A link is all in its entry."""
     if os.path.islink(path):
         return {"link": os.readlink(path)}
     try:
         with open(path, "rb") as file:
-            runs = bool(os.fstat(file.fileno()).st_mode & 0o100)
-            return {"sha256": blobs.put_file(home, file), "executable": runs}
+            is_executable = bool(os.fstat(file.fileno()).st_mode & stat.S_IXUSR)
+            return {"sha256": blobs.put_file(home, file), "executable": is_executable}
     except PermissionError as problem:
         if problem.filename != path:
             raise
@@ -50,190 +74,169 @@ def entry_of(home: Home, path: str) -> Entry:
         ) from None
 
 
-def _travelling(root: str, names: list[str], apart: list[str]) -> list[str]:
-    @cache
-    def rules(folder: str) -> Rules | None:
-        """None if nothing in the folder travels."""
-        above = rules(os.path.dirname(folder)) if folder else Rules()
-        path, prefix = os.path.join(root, folder), folder and f"{folder}/"
-        # git still lists what it tracked in a folder that has become a link.
-        if not above or (
-            folder and (above.ignore(prefix) or os.path.islink(path) or path in apart)
-        ):
-            return None
-        file = os.path.join(path, IGNORE_FILE)
-        return above.with_file(prefix, file) if os.path.isfile(file) else above
-
-    def travels(name: str) -> bool:
-        folder, _, base = name.rpartition("/")
-        here = rules(folder)
-        barred = _SECRETS.fullmatch(base) or (apart and f"{root}/{name}" in apart)
-        return here is not None and not barred and not here.ignore(name)
-
-    return list(filter(travels, names))
-
-
-def _taken_back(root: str, ignore_file: str) -> Iterator[str]:
-    """The files that an ignore file names after a `!`, which travel even if git ignores them.
-
-    A pattern with a folder in it is looked for there. Any other is looked for in the folders that
-    git does not ignore, so that no data set is searched.
-    """
-    text = read_bytes(f"{root}/{ignore_file}").decode("utf-8-sig", errors="replace")
-    base = os.path.dirname(f"{root}/{ignore_file}")
-    for pattern in re.findall(r"(?m)^!(.*\S)", text):
-        if not pattern.strip("*/"):  # It only undoes a `*` of the same file.
-            continue
-        folders = [base]
-        if "/" not in pattern.rstrip("/"):
-            folders = sorted(each for each in unignored_folders(root) if within(each, base))
-        for folder in folders:
-            paths = glob.glob(f"{glob.escape(folder)}/{pattern.strip('/')}", recursive=True)
-            for path in sorted(paths):
-                yield from (os.path.relpath(file, root) for file in _files_at(path))
-
-
-def _files_at(path: str) -> list[str]:
-    if os.path.islink(path) or not os.path.isdir(path):
-        return [path]
-    return sorted(f"{folder}/{name}" for folder, _, names in os.walk(path) for name in names)
-
-
-def not_excluded(root: str, paths: list[str], apart: list[str]) -> list[str]:
-    """Those of some paths below `root` that no `.farsideignore` keeps here."""
-    names = _travelling(root, [os.path.relpath(path, root) for path in paths], apart)
-    return [f"{root}/{name}" for name in names]
-
-
-def _marks(root: str, names: list[str]) -> list[_Mark | None]:
-    marks: list[_Mark | None] = []
+def _stat_all(root: str, names: list[str]) -> list[_FileStat | None]:
+    stats: list[_FileStat | None] = []
     folder = os.open(root, os.O_RDONLY)
     for name in names:
         try:
             found = os.lstat(name, dir_fd=folder)
-            marks.append((found.st_ctime_ns, found.st_ino, found.st_size, found.st_mode))
+            stats.append((found.st_ctime_ns, found.st_ino, found.st_size, found.st_mode))
         except OSError:  # Deleted, but still tracked.
-            marks.append(None)
+            stats.append(None)
     os.close(folder)
-    return marks
+    return stats
 
 
 class Tree:
     """A folder's files that git would add, less `.farsideignore`, environments and credentials."""
 
-    def __init__(self, home: Home, root: str, apart: Sequence[str]) -> None:
-        """Paths that are `apart` reach the job another way, or not at all."""
-        apart = [path for path in apart if within(path, root)]
-        self._home, self.root, self._began = home, root, time.time_ns()
+    def __init__(self, home: Home, root: str, excluded: Sequence[str]) -> None:
+        """List the folder. The `excluded` paths reach the job another way, or not at all."""
+        excluded = [path for path in excluded if within(path, root)]
+        self._home = home
+        self.root = root
+        self._began_ns = time.time_ns()
         # Among the blobs, so that it cannot outlive them.
-        self._path = f"{home.blobs}/tree-{blobs.digest_of(os.fsencode(root))}"
-        self._last: dict[str, Any] = _NEVER_STORED
-        with contextlib.suppress(EOFError, ValueError, TypeError):
-            self._last = marshal.loads(read_bytes(self._path))
-        listed = listing(root)
-        ignores = re.finditer(re.escape(IGNORE_FILE) + "\0", listed)
-        files = [listed[listed.rfind("\0", 0, m.start()) + 1 : m.end() - 1] for m in ignores]
-        for name in dict.fromkeys([IGNORE_FILE, *files]):
-            listed += "".join(f"{each}\0" for each in _taken_back(root, name))
-        self._stamps = [stamp(f"{root}/{name}") for name in (IGNORE_FILE, *files)]
-        self._listed = [blobs.digest_of(os.fsencode(listed)), self._stamps, apart]
-        self.names: list[str] = self._last["names"]
-        if self._listed != self._last["listed"]:
-            self.names = _travelling(root, own_files(root, listed), apart)
-        self._marks = _marks(root, self.names)
+        self._cache_path = f"{home.blobs}/tree-{blobs.digest_of(os.fsencode(root))}"
+        self._cache = _load_cache(self._cache_path)
+
+        listing = file_listing(root)
+        ignore_files = [IGNORE_FILE, *ignore_files_in(listing)]
+        for name in dict.fromkeys(ignore_files):
+            listing += to_listing(reincluded_names(root, name))
+        self._ignore_stamps = [stamp(f"{root}/{name}") for name in ignore_files]
+        self._names_key = [blobs.digest_of(os.fsencode(listing)), self._ignore_stamps, excluded]
+        if self._names_key == self._cache["listed"]:
+            self.names = self._cache["names"]
+        else:
+            self.names = travelling_names(root, own_files(root, listing), excluded)
+
+        self._stats = _stat_all(root, self.names)  # None for a file that does not travel.
         self._credentials = self._find_credentials()
         self.left_out = untracked(root, self._credentials)
         for name in self.left_out:
-            self._marks[self.names.index(name)] = None
-        self.size = sum(mark[2] for mark in self._marks if mark)
+            self._stats[self.names.index(name)] = None
+        self.size = sum(found[_SIZE] for found in self._stats if found)
+
+    def _is_unchanged(self) -> bool:
+        return self._cache["marks"] == self._stats and self._cache["names"] == self.names
 
     def _find_credentials(self) -> list[str]:
-        """Only the files that have changed since the last submit are read."""
-        last = self._last
-        if "credentials" in last and (last["names"], last["marks"]) == (self.names, self._marks):
-            return list(last["credentials"])
-        known = dict(zip(last["names"], last["marks"])) if "credentials" in last else {}
-        found = []
-        for name, mark in zip(self.names, self._marks):
-            if not mark or not stat.S_ISREG(mark[3]):
+        """The names of the files that look like credentials. Only changed files are read."""
+        cache = self._cache
+        old_stats = {}
+        if "credentials" in cache:
+            if self._is_unchanged():
+                return list(cache["credentials"])
+            old_stats = dict(zip(cache["names"], cache["marks"]))
+        credentials = []
+        for name, found in zip(self.names, self._stats):
+            if not found or not stat.S_ISREG(found[_MODE]):
                 continue
-            if known.get(name) == mark:
-                is_credential = name in last["credentials"]
+            if old_stats.get(name) == found:
+                is_credential = name in cache["credentials"]
             else:
-                is_credential = is_credential_file(f"{self.root}/{name}", mark[2])
+                is_credential = is_credential_file(f"{self.root}/{name}", found[_SIZE])
             if is_credential:
-                found.append(name)
-        return found
+                credentials.append(name)
+        return credentials
 
     def sizes(self) -> dict[str, int]:
-        pairs = zip(self.names, self._marks)
-        return {f"{self.root}/{name}": mark[2] for name, mark in pairs if mark}
+        """The sizes of its files, by path."""
+        files = zip(self.names, self._stats)
+        return {f"{self.root}/{name}": found[_SIZE] for name, found in files if found}
 
     def links(self) -> list[str]:
-        pairs = zip(self.names, self._marks)
-        return [f"{self.root}/{name}" for name, mark in pairs if mark and stat.S_ISLNK(mark[3])]
+        """The paths of its symbolic links."""
+        return [
+            f"{self.root}/{name}"
+            for name, found in zip(self.names, self._stats)
+            if found and stat.S_ISLNK(found[_MODE])
+        ]
 
-    def unchanged_since(self, occasion: object) -> str | None:
-        """The snapshot that `remember` was given with this occasion, if no file has changed."""
-        same = self._last["marks"] == self._marks and self._last["names"] == self.names
-        return self._last["snapshot"] if same and self._last.get("occasion") == occasion else None
+    def unchanged_snapshot(self, other_contents: object) -> str | None:
+        """The snapshot that `remember` was given, if neither a file nor the rest has changed."""
+        if self._is_unchanged() and self._cache.get("occasion") == other_contents:
+            return self._cache["snapshot"]
+        return None
 
-    def store(self) -> dict[str, Entry]:
-        """The entries of its files, by path."""
-        last = self._last
-        known = dict(zip(last["names"], zip(last["marks"], marshal.loads(last["entries"]))))
-        self._entries: list[Entry | None] = []
-        for name, mark in zip(self.names, self._marks):
-            old_mark, entry = known.get(name, (None, None))
-            if mark != old_mark:
-                entry = None
-                with contextlib.suppress(FileNotFoundError):
-                    if mark and (stat.S_ISREG(mark[3]) or stat.S_ISLNK(mark[3])):
-                        entry = entry_of(self._home, f"{self.root}/{name}")
+    def store(self) -> dict[str, ManifestEntry]:
+        """Store the files that have changed, and return the entries of all, by path."""
+        cache = self._cache
+        stats_and_entries = zip(cache["marks"], marshal.loads(cache["entries"]))
+        old_by_name = dict(zip(cache["names"], stats_and_entries))
+        self._entries: list[ManifestEntry | None] = []
+        for name, found in zip(self.names, self._stats):
+            old_stat, entry = old_by_name.get(name, (None, None))
+            if found != old_stat:
+                entry = self._store_changed(name, found)
             self._entries.append(entry)
-        return {f"{self.root}/{name}": e for name, e in zip(self.names, self._entries) if e}
+        files = zip(self.names, self._entries)
+        return {f"{self.root}/{name}": entry for name, entry in files if entry}
 
-    def remember(self, occasion: object, snapshot: str) -> None:
-        """Call after `store`."""
-        sure = all(settled(mark, self._began) for mark in self._stamps)
-        state = {
-            "listed": self._listed if sure else None,
+    def _store_changed(self, name: str, found: _FileStat | None) -> ManifestEntry | None:
+        """Store one file. None if it is gone, or is neither a regular file nor a link."""
+        if not found or not (stat.S_ISREG(found[_MODE]) or stat.S_ISLNK(found[_MODE])):
+            return None
+        try:
+            return store_file(self._home, f"{self.root}/{name}")
+        except FileNotFoundError:
+            return None
+
+    def remember(self, other_contents: object, snapshot: str) -> None:
+        """Write the cache for the next submit. Call it after `store`.
+
+        `other_contents` stands for whatever else the snapshot holds.
+        """
+        began = self._began_ns
+        are_names_settled = all(settled(each, began) for each in self._ignore_stamps)
+        cache: _TreeCache = {
+            "listed": self._names_key if are_names_settled else None,
             "names": self.names,
-            "marks": [mark if settled(mark, self._began) else () for mark in self._marks],
-            "entries": marshal.dumps(self._entries),  # Read only when something has changed.
+            "marks": [found if settled(found, began) else _UNSETTLED for found in self._stats],
+            "entries": marshal.dumps(self._entries),
             "credentials": self._credentials,
-            "occasion": occasion,
+            "occasion": other_contents,
             "snapshot": snapshot,
         }
-        write_whole(self._path, [marshal.dumps(state)])
+        write_whole(self._cache_path, [marshal.dumps(dict(cache))])
 
     def largest(self) -> list[tuple[str, int]]:
-        """The top-level paths, each followed down for as long as one part holds nearly all."""
-        sizes = Counter[str]()
-        for name, mark in zip(self.names, self._marks):
-            for end in (*(m.end() for m in re.finditer("/", name)), len(name)):
-                sizes[name[:end]] += mark[2] if mark else 0
-        tops = [path for path, _ in sizes.most_common() if "/" not in path.rstrip("/")][:5]
-        paths = (
-            max((p for p in sizes if p.startswith(top) and sizes[p] >= 0.9 * sizes[top]), key=len)
-            if top.endswith("/")
-            else top
-            for top in tops
-        )
+        """The largest top-level paths with their sizes, each narrowed to what holds nearly all."""
+        sizes = Counter[str]()  # Of files, and of folders, whose paths end in a slash.
+        for name, found in zip(self.names, self._stats):
+            folders = [name[: slash.end()] for slash in re.finditer("/", name)]
+            for path in (*folders, name):
+                sizes[path] += found[_SIZE] if found else 0
+        top_level = [path for path, _ in sizes.most_common() if "/" not in path.rstrip("/")]
+        paths = [_narrowed(top, sizes) for top in top_level[:_MOST_PATHS_NAMED]]
         return [(os.path.join(self.root, path), sizes[path]) for path in paths]
 
 
+def _narrowed(top: str, sizes: Counter[str]) -> str:
+    """Follow a path down for as long as one part holds nearly all of its size."""
+    if not top.endswith("/"):
+        return top
+    least = _NEARLY_ALL * sizes[top]
+    return max((path for path in sizes if path.startswith(top) and sizes[path] >= least), key=len)
+
+
 def check_size(trees: list[Tree], root: str, limit: int) -> None:
-    if (size := sum(tree.size for tree in trees)) > limit:
-        paths = sorted((pair for tree in trees for pair in tree.largest()), key=lambda p: -p[1])
-        listed = ", ".join(
-            f"{path.removeprefix(root + '/')} ({format_size(part)})"
-            for path, part in paths[:5]
-            if part > size / 100
-        )
-        raise SpecError(
-            f"The project at {root} holds {format_size(size)}, and at most {format_size(limit)} "
-            f"is sent with a job. Its largest paths: {listed or 'none stands out'}. List what the "
-            f"job does not need in {IGNORE_FILE}, pass data as `inputs`, or raise "
-            "`max_project_size`."
-        )
+    """Refuse trees that hold more than `limit` bytes together, and name their largest paths."""
+    total = sum(tree.size for tree in trees)
+    if total <= limit:
+        return
+    largest = [path_and_size for tree in trees for path_and_size in tree.largest()]
+    largest.sort(key=lambda path_and_size: path_and_size[1], reverse=True)
+    one_percent = total / 100
+    listed = ", ".join(
+        f"{path.removeprefix(root + '/')} ({format_size(size)})"
+        for path, size in largest[:_MOST_PATHS_NAMED]
+        if size > one_percent
+    )
+    raise SpecError(
+        f"The project at {root} holds {format_size(total)}, and at most {format_size(limit)} "
+        f"is sent with a job. Its largest paths: {listed or 'none stands out'}. List what the "
+        f"job does not need in {IGNORE_FILE}, pass data as `inputs`, or raise "
+        "`max_project_size`."
+    )

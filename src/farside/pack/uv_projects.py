@@ -6,7 +6,7 @@ import glob
 import os
 import re
 import subprocess
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from packaging.markers import Marker
@@ -16,24 +16,35 @@ from farside.config.documents import read_toml
 from farside.model.environment import Source, canonical
 from farside.model.errors import SpecError
 from farside.node.staging.uv import own_uv
-from farside.pack.indexes import from_uv_table, url_of
+from farside.pack.indexes import IndexOption, from_uv_table, url_of
 from farside.pack.installed import installed_packages
 from farside.state.stat_cache import Memo
 
 LOCK = "uv.lock"
-_LINUX = {"sys_platform": "linux", "platform_system": "Linux"}
-Table = Mapping[str, Any]
+_LINUX = {"sys_platform": "linux", "platform_system": "Linux"}  # For markers.
+
+Table = Mapping[str, Any]  # Of a TOML file.
+
+
+class LocatedTable(NamedTuple):
+    """A table with the folder of its file, to which the paths in it are relative."""
+
+    table: Table
+    folder: str
 
 
 def uv_table(pyproject: Table) -> Table:
+    """A pyproject's `[tool.uv]`, which may be empty."""
     table: Table = pyproject.get("tool", {}).get("uv", {})
     return table
 
 
-def uv_settings(pyproject: Table, folder: str) -> Table:
+def settings_table(pyproject: Table, folder: str) -> Table:
     """`[tool.uv]`, with the settings of any uv.toml beside it. A pyproject's indexes stay."""
-    table, beside = uv_table(pyproject), read_toml(f"{folder}/uv.toml")
-    return {**table, **beside, "index": [*beside.get("index", ()), *table.get("index", ())]}
+    in_pyproject = uv_table(pyproject)
+    in_uv_toml = read_toml(f"{folder}/uv.toml")
+    indexes = [*in_uv_toml.get("index", ()), *in_pyproject.get("index", ())]
+    return {**in_pyproject, **in_uv_toml, "index": indexes}
 
 
 def _members(root: str) -> Iterator[str]:
@@ -41,13 +52,18 @@ def _members(root: str) -> Iterator[str]:
     workspace = uv_table(read_toml(f"{root}/pyproject.toml")).get("workspace")
     if workspace is None:
         return
-
-    def matches(key: str) -> set[str]:
-        patterns = (os.path.join(glob.escape(root), each) for each in workspace.get(key, ()))
-        return {os.path.normpath(path) for each in patterns for path in glob.glob(each)}
-
     yield root
-    yield from sorted(matches("members") - matches("exclude"))
+    included = _matching_paths(root, workspace.get("members", ()))
+    excluded = _matching_paths(root, workspace.get("exclude", ()))
+    yield from sorted(included - excluded)
+
+
+def _matching_paths(root: str, patterns: Iterable[str]) -> set[str]:
+    paths = set()
+    for pattern in patterns:
+        for path in glob.glob(os.path.join(glob.escape(root), pattern)):
+            paths.add(os.path.normpath(path))
+    return paths
 
 
 def workspace_root(folder: str) -> str:
@@ -61,6 +77,7 @@ def workspace_root(folder: str) -> str:
 
 
 def member_folder(root: str, name: str) -> str:
+    """The folder of the workspace's member that has some name. Raises if there is none."""
     for folder in _members(root):
         project = read_toml(f"{folder}/pyproject.toml").get("project", {})
         if canonical(project.get("name", "")) == canonical(name):
@@ -68,23 +85,38 @@ def member_folder(root: str, name: str) -> str:
     raise SpecError(f"{name} is no member of the workspace at {root}; mend `tool.uv.sources`.")
 
 
-def _export(key: tuple[str, str, tuple[str, ...]]) -> tuple[str, list[str]]:
-    lock, folder, flags = key
+class _Export(NamedTuple):
+    """One run of `uv export`."""
+
+    lock: str
+    folder: str  # To run it in.
+    flags: tuple[str, ...]
+
+
+def _run_export(export: _Export) -> tuple[str, list[str]]:
     command = [own_uv(), "export", "--frozen", "--no-header", "--no-annotate", "--quiet"]
-    command += ["--no-config", *flags]  # A `required-version` is about the user's own uv.
-    reply = subprocess.run(command, cwd=folder, capture_output=True, errors="replace")
+    command += ["--no-config"]  # A `required-version` is about the user's own uv.
+    command += export.flags
+    reply = subprocess.run(command, cwd=export.folder, capture_output=True, errors="replace")
     if reply.returncode:
         cause = " ".join(reply.stderr.split())
-        raise SpecError(f"{lock} cannot be read ({cause}); run `uv lock`, or set `packages`.")
-    return reply.stdout, [lock, f"{folder}/pyproject.toml"]
+        raise SpecError(
+            f"{export.lock} cannot be read ({cause}); run `uv lock`, or set `packages`."
+        )
+    return reply.stdout, [export.lock, f"{export.folder}/pyproject.toml"]
 
 
-_exported = Memo(_export)
+def _read_lock(lock: str) -> tuple[Sequence[Table], list[str]]:
+    return read_toml(lock).get("package", ()), [lock]
+
+
+_output_of = Memo(_run_export)
+_locked_packages = Memo(_read_lock)
 
 
 def export_script(script: str) -> str:
     """The requirements of a script that has a lock file of its own."""
-    return _exported((f"{script}.lock", os.path.dirname(script), ("--script", script)))
+    return _output_of(_Export(f"{script}.lock", os.path.dirname(script), ("--script", script)))
 
 
 def export_project(lock: str, folder: str, extras: Sequence[str] | None) -> str:
@@ -94,50 +126,35 @@ def export_project(lock: str, folder: str, extras: Sequence[str] | None) -> str:
     """
     pyproject = read_toml(f"{folder}/pyproject.toml")
     _check_current(lock, pyproject)
-    if extras is not None:
-        return _exported((lock, folder, tuple(f"--extra={extra}" for extra in extras)))
-    options = [
-        f"--extra={n}" for n in pyproject.get("project", {}).get("optional-dependencies", ())
-    ]
-    options += [f"--group={name}" for name in pyproject.get("dependency-groups", ())]
-    chosen: tuple[str, ...] = ()
-    text = _exported((lock, folder, chosen))
-    for option in options:
+    if extras is None:
+        return _export_as_installed(lock, folder, pyproject)
+    flags = tuple(f"--extra={extra}" for extra in extras)
+    return _output_of(_Export(lock, folder, flags))
+
+
+def _export_as_installed(lock: str, folder: str, pyproject: Table) -> str:
+    """Export with each extra and group whose every further package is installed here."""
+    extras = pyproject.get("project", {}).get("optional-dependencies", ())
+    candidates = [f"--extra={extra}" for extra in extras]
+    candidates += [f"--group={group}" for group in pyproject.get("dependency-groups", ())]
+    flags: tuple[str, ...] = ()
+    exported = _output_of(_Export(lock, folder, flags))
+    for flag in candidates:
         try:
-            more = _exported((lock, folder, (*chosen, option)))
+            with_flag = _output_of(_Export(lock, folder, (*flags, flag)))
         except SpecError:  # It conflicts with one that is chosen, or is newer than the lock.
             continue
-        added = _pins(more) - _pins(text)
-        if added and all(map(_is_installed, added)):
-            chosen, text = (*chosen, option), more
-    return text
-
-
-def _check_current(lock: str, pyproject: Table) -> None:
-    """Refuse a lock that was made before a dependency was added or changed."""
-    project = pyproject.get("project", {})
-    name = canonical(project.get("name", ""))
-    own = next((each for each in _locks(lock) if each["name"] == name), {})
-    names = {need["name"] for need in own.get("metadata", {}).get("requires-dist", ())}
-    has_overrides = bool(uv_table(pyproject).get("override-dependencies"))
-    for need in map(Requirement, project.get("dependencies", ())):
-        if canonical(need.name) not in names or not (has_overrides or _is_met(need, _locks(lock))):
-            raise SpecError(f"{lock} is older than the dependency {need}; run `uv lock`.")
-
-
-def _is_met(need: Requirement, packages: Sequence[Table]) -> bool:
-    named = (each for each in packages if each["name"] == canonical(need.name))
-    versions = [each["version"] for each in named if "version" in each]
-    return not versions or any(need.specifier.filter(versions, prereleases=True))
-
-
-_locks: Memo[str, Sequence[Table]] = Memo(lambda lock: (read_toml(lock).get("package", ()), [lock]))
+        added = _pins(with_flag) - _pins(exported)
+        if added and all(_is_installed(pin) for pin in added):
+            flags = (*flags, flag)
+            exported = with_flag
+    return exported
 
 
 def _pins(exported: str) -> set[Requirement]:
     """The exact versions that an export asks for on this machine."""
-    needs = map(Requirement, re.findall(r"(?m)^([\w.-]+==.*?) *\\?$", exported))
-    return {need for need in needs if not need.marker or need.marker.evaluate()}
+    pins = [Requirement(line) for line in re.findall(r"(?m)^([\w.-]+==.*?) *\\?$", exported)]
+    return {pin for pin in pins if not pin.marker or pin.marker.evaluate()}
 
 
 def _is_installed(pin: Requirement) -> bool:
@@ -145,85 +162,135 @@ def _is_installed(pin: Requirement) -> bool:
     return package is not None and pin.specifier.contains(package.version, prereleases=True)
 
 
-def _source_at(index: Table, folder: str, marker: str = "") -> Source:
-    """`index` is a table of `[[tool.uv.index]]`, in a file of `folder`."""
-    return Source(url_of(index, folder), index.get("format", "simple"), marker)
+def _check_current(lock: str, pyproject: Table) -> None:
+    """Refuse a lock that was made before a dependency was added or changed."""
+    project = pyproject.get("project", {})
+    project_name = canonical(project.get("name", ""))
+    packages = _locked_packages(lock)
+    locked_names = _locked_dependencies(packages, project_name)
+    has_overrides = bool(uv_table(pyproject).get("override-dependencies"))
+    for line in project.get("dependencies", ()):
+        need = Requirement(line)
+        is_locked = canonical(need.name) in locked_names
+        is_current = is_locked and (has_overrides or _is_met(need, packages))
+        if not is_current:
+            raise SpecError(f"{lock} is older than the dependency {need}; run `uv lock`.")
 
 
-def locked_sources(
-    lock: str, indexes: Sequence[tuple[Table, str]]
-) -> dict[tuple[str, str], Source]:
-    """By name and version, each locked package that is from one of the project's own indexes.
+def _locked_dependencies(packages: Sequence[Table], project_name: str) -> set[str]:
+    """The names of what a project required when it was locked."""
+    for package in packages:
+        if package["name"] == project_name:
+            return {need["name"] for need in package.get("metadata", {}).get("requires-dist", ())}
+    return set()
 
-    `indexes` has each table with the folder of its file.
-    """
 
-    def place(url: str, folder: str) -> str:
-        if "://" not in url:
-            return os.path.normpath(os.path.join(folder, url))
-        without_login = re.sub(r"//[^/]*@", "//", url)
-        return without_login.removeprefix("file://").rstrip("/")
+def _is_met(need: Requirement, packages: Sequence[Table]) -> bool:
+    """Whether a locked version suits a requirement. True if the lock names no version."""
+    name = canonical(need.name)
+    versions = [each["version"] for each in packages if each["name"] == name and "version" in each]
+    return not versions or any(need.specifier.filter(versions, prereleases=True))
 
-    known = {place(index["url"], folder): _source_at(index, folder) for index, folder in indexes}
-    found = {}
-    for package in _locks(lock):
+
+def _source_for(index: LocatedTable, marker: str = "") -> Source:
+    """The source that stands for a table of `[[tool.uv.index]]`."""
+    url = url_of(index.table, index.folder)
+    return Source(url=url, format=index.table.get("format", "simple"), marker=marker)
+
+
+def locked_sources(lock: str, indexes: Sequence[LocatedTable]) -> dict[tuple[str, str], Source]:
+    """The source of each locked package that is from one of `indexes`, by name and version."""
+    by_address = {}
+    for index in indexes:
+        by_address[_plain_address(index.table["url"], index.folder)] = _source_for(index)
+    sources = {}
+    for package in _locked_packages(lock):
         registry = package.get("source", {}).get("registry")
-        if registry and (source := known.get(place(registry, os.path.dirname(lock)))):
-            found[canonical(package["name"]), package["version"]] = source
-    return found
+        if not registry:
+            continue
+        if source := by_address.get(_plain_address(registry, os.path.dirname(lock))):
+            sources[canonical(package["name"]), package["version"]] = source
+    return sources
 
 
-class Settings(NamedTuple):
+def _plain_address(url: str, folder: str) -> str:
+    """An index's URL or path in a form that can be compared."""
+    if "://" not in url:
+        return os.path.normpath(os.path.join(folder, url))
+    without_login = re.sub(r"//[^/]*@", "//", url)
+    return without_login.removeprefix("file://").rstrip("/")
+
+
+class UvSettings(NamedTuple):
     """What `[tool.uv]` says of a project that has no lock file."""
 
-    indexes: list[tuple[str, str]]
+    indexes: list[IndexOption]
     constraints: list[str]
     overrides: list[str]
     index_sources: dict[str, list[Source]]  # By package.
     other_sources: dict[str, Table]  # By package: a path, a URL, a repository or a member.
 
 
-def settings_of(pyproject: Table, path: str, extras: Sequence[str]) -> Settings:
-    """A workspace's settings hold for its members, whose own win."""
-    folder = os.path.dirname(path)
-    tables = [(uv_settings(pyproject, folder), folder)]
-    if path.endswith(".toml") and (root := workspace_root(folder)) != folder:
-        tables.insert(0, (uv_settings(read_toml(f"{root}/pyproject.toml"), root), root))
-    settings = Settings([], [], [], {}, {})
-    indexes: dict[str, tuple[Table, str]] = {}
-    sources: dict[str, list[Table]] = {}
-    for table, place in tables:
-        settings.indexes.extend(from_uv_table(table, place))
+def read_settings(pyproject: Table, path: str, extras: Sequence[str]) -> UvSettings:
+    """The settings for the file at `path`. A workspace's hold for its members, whose own win."""
+    settings = UvSettings(
+        indexes=[], constraints=[], overrides=[], index_sources={}, other_sources={}
+    )
+    indexes: dict[str, LocatedTable] = {}  # By name.
+    sources: dict[str, list[Table]] = {}  # By package.
+    for table, folder in _settings_tables(pyproject, path):
+        settings.indexes.extend(from_uv_table(table, folder))
         settings.constraints.extend(table.get("constraint-dependencies", ()))
         settings.overrides.extend(table.get("override-dependencies", ()))
-        indexes.update({index.get("name"): (index, place) for index in table.get("index", ())})
+        for index in table.get("index", ()):
+            indexes[index.get("name")] = LocatedTable(index, folder)
         for name, given in table.get("sources", {}).items():
-            sources[canonical(name)] = list(_sources_for(given, place, extras))
-    pairs = [(name, source) for name, given in sources.items() for source in given]
-    for name, source in pairs:
-        marker = source.get("marker", "")
-        if "index" not in source:
-            if not marker or Marker(marker).evaluate(_LINUX):
-                settings.other_sources[name] = source
-        elif source["index"] in indexes:
-            index, place = indexes[source["index"]]
-            settings.index_sources.setdefault(name, []).append(_source_at(index, place, marker))
-        else:
-            raise SpecError(
-                f"{path}: {name} is to come from the index {source['index']!r}, which no "
-                "[[tool.uv.index]] defines; add one."
-            )
+            sources[canonical(name)] = _applicable_sources(given, folder, extras)
+
+    for name, alternatives in sources.items():
+        for source in alternatives:
+            marker = source.get("marker", "")
+            if "index" not in source:
+                if not marker or Marker(marker).evaluate(_LINUX):
+                    settings.other_sources[name] = source
+            elif source["index"] in indexes:
+                index_source = _source_for(indexes[source["index"]], marker)
+                settings.index_sources.setdefault(name, []).append(index_source)
+            else:
+                raise SpecError(
+                    f"{path}: {name} is to come from the index {source['index']!r}, which no "
+                    "[[tool.uv.index]] defines; add one."
+                )
     return settings
 
 
-def _sources_for(given: Table | list[Table], folder: str, extras: Sequence[str]) -> Iterator[Table]:
+def _settings_tables(pyproject: Table, path: str) -> list[LocatedTable]:
+    """The settings of a project's workspace, if it is in one, and then its own."""
+    folder = os.path.dirname(path)
+    own = LocatedTable(settings_table(pyproject, folder), folder)
+    if not path.endswith(".toml"):  # A script is no member.
+        return [own]
+    root = workspace_root(folder)
+    if root == folder:
+        return [own]
+    root_pyproject = read_toml(f"{root}/pyproject.toml")
+    return [LocatedTable(settings_table(root_pyproject, root), root), own]
+
+
+def _applicable_sources(
+    given: Table | list[Table], folder: str, extras: Sequence[str]
+) -> list[Table]:
     """Those of a package's sources that hold with these extras, with their paths in full."""
-    for source in given if isinstance(given, list) else [given]:
-        if "extra" in source and canonical(source["extra"]) not in map(canonical, extras):
+    alternatives = given if isinstance(given, list) else [given]
+    chosen_extras = {canonical(extra) for extra in extras}
+    sources = []
+    for source in alternatives:
+        if "extra" in source and canonical(source["extra"]) not in chosen_extras:
             continue
-        yield (
-            {**source, "path": os.path.join(folder, source["path"])} if "path" in source else source
-        )
+        if "path" in source:
+            source = {**source, "path": os.path.join(folder, source["path"])}
+        sources.append(source)
+    return sources
 
 
 def default_groups(pyproject: Table) -> Iterator[str]:
@@ -231,11 +298,12 @@ def default_groups(pyproject: Table) -> Iterator[str]:
     uv = uv_table(pyproject)
     groups: Mapping[str, list[Any]] = pyproject.get("dependency-groups", {})
     default = uv.get("default-groups", ["dev"])
-    todo = list(groups if default == "all" else default)
-    yield from uv.get("dev-dependencies", ()) if "dev" in todo else ()
-    for name in todo:
+    wanted = list(groups if default == "all" else default)
+    if "dev" in wanted:
+        yield from uv.get("dev-dependencies", ())
+    for name in wanted:  # The list grows meanwhile.
         for item in groups.get(name, ()):
             if isinstance(item, str):
                 yield item
-            elif item["include-group"] not in todo:
-                todo.append(item["include-group"])
+            elif item["include-group"] not in wanted:
+                wanted.append(item["include-group"])

@@ -7,63 +7,101 @@ import re
 import zipfile
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from farside.model.environment import canonical
 from farside.pack.installed import Package
 from farside.state import blobs
 from farside.state.home import Home
 
+_ANY_PLATFORM = "py3-none-any"
+_MADE_BY_INSTALLER = r"^\.\./|\.dist-info/|\.pyc$"  # Commands, metadata and bytecode.
 
-def store_wheel(home: Home, name: str, package: Package, *, requires: bool) -> tuple[str, str]:
-    """Its file name and blob. An editable package's holds no code, which travels as source."""
-    read, stem = package.distribution.read_text, f"{name.replace('-', '_')}-{package.version}"
-    own = [] if package.editable else package.files
+
+class StoredWheel(NamedTuple):
+    file_name: str
+    blob: str
+
+
+class _WheelContents(NamedTuple):
+    name: str
+    version: str
+    tag: str
+    metadata: list[str]  # The lines of METADATA after the name and the version.
+    entry_points: str
+    files: dict[str, bytes]
+
+
+def store_wheel(home: Home, name: str, package: Package, *, with_requirements: bool) -> StoredWheel:
+    """Store an installed package's wheel. An editable one's has no code, which goes as source."""
+    distribution = package.distribution
+    installed_files = [] if package.editable else package.files
     files = {
-        file: Path(str(package.distribution.locate_file(file))).read_bytes()
-        for file in own
-        if not re.search(r"^\.\./|\.dist-info/|\.pyc$", file)
+        file: Path(str(distribution.locate_file(file))).read_bytes()
+        for file in installed_files
+        if not re.search(_MADE_BY_INSTALLER, file)
     }
-    tags = re.findall(r"^Tag: (\S+)", read("WHEEL") or "", re.MULTILINE) if own else []
-    tag = tags[-1] if tags else "py3-none-any"
-    head = package.distribution.metadata
-    fields = [("Name", name), ("Version", package.version)]
-    fields += [("Provides-Extra", extra) for extra in head.get_all("Provides-Extra") or ()]
-    fields += [("Requires-Dist", str(need)) for need in package.requires if requires]
-    return _store(home, stem, tag, fields, read("entry_points.txt") or "", files)
-
-
-def store_project_wheel(home: Home, project: Mapping[str, Any]) -> tuple[str, str]:
-    """The same for the `[project]` of one that is not installed: its version and its commands."""
-    name, version = canonical(project["name"]), str(project["version"]).replace("-", "")
-    groups = {"console_scripts": project.get("scripts", {}), **project.get("entry-points", {})}
-    entry_points = "".join(
-        f"[{group}]\n" + "".join(f"{key} = {place}\n" for key, place in entries.items())
-        for group, entries in groups.items()
+    extras = distribution.metadata.get_all("Provides-Extra") or ()
+    metadata = [f"Provides-Extra: {extra}" for extra in extras]
+    if with_requirements:
+        metadata += [f"Requires-Dist: {need}" for need in package.requires]
+    contents = _WheelContents(
+        name=name,
+        version=package.version,
+        tag=_tag_of(package) if installed_files else _ANY_PLATFORM,
+        metadata=metadata,
+        entry_points=distribution.read_text("entry_points.txt") or "",
+        files=files,
     )
-    fields = [("Name", name), ("Version", version)]
-    stem = f"{name.replace('-', '_')}-{version}"
-    return _store(home, stem, "py3-none-any", fields, entry_points, {})
+    return _store(home, contents)
 
 
-def _store(
-    home: Home,
-    stem: str,
-    tag: str,
-    fields: list[tuple[str, str]],
-    entry_points: str,
-    files: dict[str, bytes],
-) -> tuple[str, str]:
-    about = {
-        "METADATA": "Metadata-Version: 2.1\n" + "".join(f"{k}: {v}\n" for k, v in fields),
-        "WHEEL": f"Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: {tag}\n",
-        "entry_points.txt": entry_points,
+def _tag_of(package: Package) -> str:
+    """The compatibility tag of the wheel that a package was installed from."""
+    text = package.distribution.read_text("WHEEL") or ""
+    tags = re.findall(r"^Tag: (\S+)", text, re.MULTILINE)
+    return tags[-1] if tags else _ANY_PLATFORM
+
+
+def store_project_wheel(home: Home, project: Mapping[str, Any]) -> StoredWheel:
+    """Store a wheel of only the version and commands in an uninstalled project's `[project]`."""
+    groups = {"console_scripts": project.get("scripts", {}), **project.get("entry-points", {})}
+    lines = []
+    for group, entry_points in groups.items():
+        lines.append(f"[{group}]")
+        lines += [f"{name} = {target}" for name, target in entry_points.items()]
+    contents = _WheelContents(
+        name=canonical(project["name"]),
+        version=str(project["version"]).replace("-", ""),
+        tag=_ANY_PLATFORM,
+        metadata=[],
+        entry_points=_text_of(lines),
+        files={},
+    )
+    return _store(home, contents)
+
+
+def _store(home: Home, wheel: _WheelContents) -> StoredWheel:
+    stem = f"{wheel.name.replace('-', '_')}-{wheel.version}"
+    info = f"{stem}.dist-info"
+    metadata = ["Metadata-Version: 2.1", f"Name: {wheel.name}", f"Version: {wheel.version}"]
+    metadata += wheel.metadata
+    about_wheel = ["Wheel-Version: 1.0", "Root-Is-Purelib: true", f"Tag: {wheel.tag}"]
+    files = {
+        **wheel.files,
+        f"{info}/METADATA": _text_of(metadata).encode(),
+        f"{info}/WHEEL": _text_of(about_wheel).encode(),
+        f"{info}/entry_points.txt": wheel.entry_points.encode(),
     }
-    files.update({f"{stem}.dist-info/{file}": text.encode() for file, text in about.items()})
-    record = f"{stem}.dist-info/RECORD"
-    files[record] = "".join(f'"{file}",,\n' for file in (*files, record)).encode()
+    record = f"{info}/RECORD"
+    files[record] = _text_of([f'"{file}",,' for file in (*files, record)]).encode()
+
     data = io.BytesIO()
-    with zipfile.ZipFile(data, "w") as wheel:
+    with zipfile.ZipFile(data, "w") as archive:
         for file, contents in files.items():
-            wheel.writestr(zipfile.ZipInfo(file), contents)
-    return f"{stem}-{tag}.whl", blobs.put(home, data.getvalue())
+            archive.writestr(zipfile.ZipInfo(file), contents)  # A bare ZipInfo has a fixed date.
+    return StoredWheel(f"{stem}-{wheel.tag}.whl", blobs.put(home, data.getvalue()))
+
+
+def _text_of(lines: list[str]) -> str:
+    return "".join(f"{line}\n" for line in lines)
