@@ -7,7 +7,7 @@ import os
 from collections.abc import Iterator
 from typing import BinaryIO
 
-from farside.state.files import stamp, write_whole
+from farside.state.files import size_of, stamp, write_whole
 from farside.state.home import Home
 
 _CHUNK = 2**20
@@ -22,27 +22,35 @@ def has(home: Home, digest: str) -> bool:
 
 
 def put_file(home: Home, file: BinaryIO) -> str:
-    """In constant memory. The digest is of what was read, even if the file changes meanwhile."""
+    """Store a file's contents, in constant memory, and return their digest.
+
+    The digest is of what was read, even if the file changes meanwhile.
+    """
     first = file.read(_CHUNK)
     if len(first) < _CHUNK:
         return put(home, first)
-    digest, draft = hashlib.sha256(), f"{home.blobs}/.{os.urandom(8).hex()}"
+    digest = hashlib.sha256()
 
-    def chunks(chunk: bytes) -> Iterator[bytes]:
+    def hashed_chunks() -> Iterator[bytes]:
+        chunk = first
         while chunk:
             digest.update(chunk)
             yield chunk
             chunk = file.read(_CHUNK)
 
+    draft = f"{home.blobs}/.{os.urandom(8).hex()}"
     home.make(home.blobs)
-    write_whole(draft, chunks(first))
+    write_whole(draft, hashed_chunks())
     os.replace(draft, f"{home.blobs}/{digest.hexdigest()}")
     return digest.hexdigest()
 
 
 def put(home: Home, data: bytes) -> str:
+    """Store some bytes, and return their digest."""
     digest = digest_of(data)
-    if (stamp(f"{home.blobs}/{digest}") or (0, 0, -1))[2] != len(data):  # Or it is damaged.
+    path = f"{home.blobs}/{digest}"
+    stored = stamp(path)
+    if stored is None or size_of(stored) != len(data):  # One of another size is damaged.
         home.make(home.blobs)
-        write_whole(f"{home.blobs}/{digest}", [data])
+        write_whole(path, [data])
     return digest

@@ -14,10 +14,15 @@ from typing import Any
 
 from farside.model.errors import TargetError, Unreachable, missing_extra
 
-_CONNECTION = {"allow_http": True, "timeout": "5m"}
-_PASSING = r"(?i)connect|timed? ?out|sending request|body error|\b(429|5\d\d) [A-Z]"
+_CLIENT_OPTIONS = {"allow_http": True, "timeout": "5m"}
+# The libraries' words for a failure that may pass.
+_TRANSIENT = r"(?i)connect|timed? ?out|sending request|body error|\b(429|5\d\d) [A-Z]"
+_LONGEST_CAUSE = 400  # Characters.
+_SMALLEST_PART = 5 * 2**20  # Of an upload in parts.
+_MOST_PARTS = 9000  # An object has at most 10,000.
+_CREDENTIALS_TTL = datetime.timedelta(minutes=9)  # boto3 renews what has less than ten left.
 # The pauses add up to over a second, since Google takes one write of an object in that time.
-_PATIENCE = {
+_RETRIES = {
     "max_retries": 4,
     "retry_timeout": datetime.timedelta(seconds=30),
     "backoff": {"init_backoff": datetime.timedelta(seconds=0.3)},
@@ -25,7 +30,8 @@ _PATIENCE = {
 
 
 @contextlib.contextmanager
-def explained(url: str) -> Iterator[None]:
+def _explained(url: str) -> Iterator[None]:
+    """Turn the libraries' errors into farside's, except for `FileNotFoundError`."""
     try:
         yield
     except ImportError:
@@ -33,68 +39,77 @@ def explained(url: str) -> Iterator[None]:
     except FileNotFoundError:
         raise
     except Exception as error:  # The libraries' errors have no other parent in common.
-        said = " ".join(str(error).partition("\n\n")[0].split())[:400]
-        if re.search(_PASSING, said):
-            raise Unreachable(f"The store {url} cannot be reached ({said}).") from error
-        cure = "check its name, and the credentials for it"
-        raise TargetError(f"The store {url} cannot be used ({said}); {cure}.") from error
+        first_paragraph = str(error).partition("\n\n")[0]
+        cause = " ".join(first_paragraph.split())[:_LONGEST_CAUSE]
+        if re.search(_TRANSIENT, cause):
+            raise Unreachable(f"The store {url} cannot be reached ({cause}).") from error
+        advice = "check its name, and the credentials for it"
+        raise TargetError(f"The store {url} cannot be used ({cause}); {advice}.") from error
 
 
 def located(url: str) -> str:
     """The URL with the region and endpoint that this user's settings give it, once it answers."""
-    return _located(url, *map(os.getenv, ("AWS_PROFILE", "AWS_ENDPOINT_URL")))
+    return _located(url, os.getenv("AWS_PROFILE"), os.getenv("AWS_ENDPOINT_URL"))
 
 
 @cache
-def _located(url: str, *settings: str | None) -> str:
-    plain, _, query = url.partition("?")
-    if not plain.startswith("s3:"):
+def _located(url: str, profile: str | None, endpoint: str | None) -> str:
+    """Ask S3 where a bucket is. boto3 reads the two settings itself; here they key the cache."""
+    bare_url, _, query = url.partition("?")
+    if not bare_url.startswith("s3:"):
         return url
-    with explained(plain):
+    with _explained(bare_url):
         import boto3
 
         given = dict(urllib.parse.parse_qsl(query))
         s3 = boto3.client("s3", given.get("region"), endpoint_url=given.get("endpoint"))
-        said = s3.head_bucket(Bucket=plain.split("/")[2])["ResponseMetadata"]["HTTPHeaders"]
-    found = {"region": said.get("x-amz-bucket-region") or s3.meta.region_name or "us-east-1"}
+        bucket = bare_url.split("/")[2]
+        headers = s3.head_bucket(Bucket=bucket)["ResponseMetadata"]["HTTPHeaders"]
+    found = {"region": headers.get("x-amz-bucket-region") or s3.meta.region_name or "us-east-1"}
     if not s3.meta.endpoint_url.endswith(".amazonaws.com"):
         found["endpoint"] = s3.meta.endpoint_url
-    return f"{plain}?{urllib.parse.urlencode({**found, **given}, safe=':/')}"
+    full_query = urllib.parse.urlencode({**found, **given}, safe=":/")
+    return f"{bare_url}?{full_query}"
 
 
 def own_login() -> dict[str, str]:
     """This user's AWS credentials as they are now, by the names of their variables."""
     import boto3
 
-    if not (found := boto3.Session().get_credentials()):
+    credentials = boto3.Session().get_credentials()
+    if not credentials:
         return {}
-    names = "AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN"
-    return {name: value for name, value in zip(names, found.get_frozen_credentials()) if value}
+    names = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
+    values = credentials.get_frozen_credentials()
+    return {name: value for name, value in zip(names, values) if value}
 
 
 class Bucket:
-    """With no `login`, it has the submitter's credentials; with an empty one, the machine's."""
+    """A `Store` under a prefix of a bucket.
+
+    With no `login`, it has the submitter's credentials; with an empty one, the machine's.
+    """
 
     def __init__(self, url: str, login: Mapping[str, str] | None = None) -> None:
         self.url, _, query = url.partition("?")
         settings: dict[str, Any] = dict(urllib.parse.parse_qsl(query))
-        with explained(self.url):
+        with _explained(self.url):
             from obstore.store import from_url
 
             if login is None and url.startswith("s3:"):
                 from obstore.auth.boto3 import Boto3CredentialProvider
 
-                soon = datetime.timedelta(minutes=9)  # boto3 renews what has less than ten left.
-                settings["credential_provider"] = Boto3CredentialProvider(ttl=soon)
-            settings.update({name.lower(): value for name, value in (login or {}).items()})
-            settings.update(client_options=_CONNECTION, retry_config=_PATIENCE)
+                settings["credential_provider"] = Boto3CredentialProvider(ttl=_CREDENTIALS_TTL)
+            if login:
+                settings.update({name.lower(): value for name, value in login.items()})
+            settings.update(client_options=_CLIENT_OPTIONS, retry_config=_RETRIES)
             self._store: Any = from_url(self.url, **settings)
 
     @contextlib.contextmanager
     def _writing(self, source: bytes | str) -> Iterator[None]:
-        """All that a write can fail to find is its source, or the bucket."""
+        """Explain a write's errors. All that one can fail to find is its source, or the bucket."""
         try:
-            with explained(self.url):
+            with _explained(self.url):
                 yield
         except FileNotFoundError as error:
             if isinstance(source, str) and not os.path.exists(source):
@@ -108,12 +123,13 @@ class Bucket:
         with self._writing(source):
             if isinstance(source, bytes):
                 self._store.put(_key(name), source)
-            else:  # An object has at most 10,000 parts.
-                part = max(5 * 2**20, Path(source).stat().st_size // 9000)
-                self._store.put(_key(name), Path(source), chunk_size=part, max_concurrency=3)
+            else:
+                path = Path(source)
+                part_size = max(_SMALLEST_PART, path.stat().st_size // _MOST_PARTS)
+                self._store.put(_key(name), path, chunk_size=part_size, max_concurrency=3)
 
     def create(self, name: str, data: bytes) -> bool:
-        """A conditional write. False if the name is taken."""
+        """Store some bytes by a conditional write. False if the name is taken."""
         from obstore.exceptions import AlreadyExistsError, PreconditionError
 
         with self._writing(data), contextlib.suppress(AlreadyExistsError, PreconditionError):
@@ -122,44 +138,50 @@ class Bucket:
         return False
 
     def delete(self, name: str) -> None:
-        with contextlib.suppress(FileNotFoundError), explained(self.url):
+        with contextlib.suppress(FileNotFoundError), _explained(self.url):
             self._store.delete(_key(name))
 
     def read(self, name: str, offset: int = 0, size: int = -1) -> bytes | None:
-        wanted = {"range": (offset, offset + size)} if size > 0 else {"range": {"offset": offset}}
-        with contextlib.suppress(FileNotFoundError), explained(self.url):
-            found = self._store.get(_key(name), options=wanted if offset or size > 0 else None)
-            return bytes(found.bytes())
+        options: dict[str, object] | None = None
+        if size > 0:
+            options = {"range": (offset, offset + size)}
+        elif offset:
+            options = {"range": {"offset": offset}}
+        with contextlib.suppress(FileNotFoundError), _explained(self.url):
+            reply = self._store.get(_key(name), options=options)
+            return bytes(reply.bytes())
         return None
 
     def size(self, name: str) -> int:
-        with explained(self.url):
+        with _explained(self.url):
             return int(self._store.head(_key(name))["size"])
 
-    def _keys(self, folder: str) -> dict[str, int]:
-        with explained(self.url):
+    def _sizes_by_key(self, folder: str) -> dict[str, int]:
+        with _explained(self.url):
             pages = self._store.list(_key(folder), chunk_size=1000)
             return {found["path"]: found["size"] for page in pages for found in page}
 
     def sizes(self, folder: str) -> dict[str, int]:
-        return {key[len(_key(folder)) + 1 :]: size for key, size in self._keys(folder).items()}
+        prefix_length = len(f"{_key(folder)}/")
+        return {key[prefix_length:]: size for key, size in self._sizes_by_key(folder).items()}
 
     def remove(self, folder: str) -> None:
-        keys = list(self._keys(folder))
-        with contextlib.suppress(FileNotFoundError), explained(self.url):
+        keys = list(self._sizes_by_key(folder))
+        with contextlib.suppress(FileNotFoundError), _explained(self.url):
             self._store.delete(keys)
 
 
 @cache
 def _bucket(url: str, pid: int) -> Bucket:
+    """A cached bucket. `pid` is in the key, so that a fork makes one of its own."""
     return Bucket(url)
 
 
 def bucket_at(url: str) -> Bucket:
-    """This process's own, with the submitter's credentials."""
+    """This process's one `Bucket` for a URL, with the submitter's credentials."""
     return _bucket(url, os.getpid())
 
 
 def _key(name: str) -> str:
-    """Libraries and servers differ on what other characters mean."""
+    """A name with its unusual characters escaped, since libraries and servers differ on those."""
     return re.sub(r"[^A-Za-z0-9_./=,@-]", lambda found: f"!{ord(found[0]):x}!", name)

@@ -1,4 +1,4 @@
-"""Reading a blob. One that a power cut left short would otherwise spoil every later job."""
+"""Checks a blob's contents. One that a power cut left short would spoil every later job."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import os
 
 from farside.model.errors import TargetError
 from farside.state.files import discard, write_whole
-from farside.state.job_folder import COLLECTION
+from farside.state.job_folder import COLLECTED
 
 
 def digest_of_file(path: str) -> str:
@@ -27,7 +27,9 @@ def sound(path: str) -> str:
     folder, name = os.path.split(path)
     if os.path.exists(path) and digest_of_file(path) == name:
         return path
-    for each in (path, *glob.glob(f"{glob.escape(folder)}/tree-*")):
-        discard(each)
-    write_whole(f"{os.path.dirname(folder)}/{COLLECTION}", [])
+    tree_caches = glob.glob(f"{glob.escape(folder)}/tree-*")
+    discard(path)
+    for cache in tree_caches:
+        discard(cache)
+    write_whole(f"{os.path.dirname(folder)}/{COLLECTED}", [])
     raise TargetError(f"A stored file of its project was damaged ({path}); submit it again.")

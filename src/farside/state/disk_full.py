@@ -1,4 +1,4 @@
-"""A full disk is often so only for a while, and what a job has to keep is worth the wait."""
+"""Waits out a full disk. That often passes, and what a job has to keep is worth the wait."""
 
 from __future__ import annotations
 
@@ -11,7 +11,12 @@ from typing import TypeVar
 T = TypeVar("T")
 
 
+_SHORTEST_PAUSE = 0.1  # Seconds.
+_LONGEST_PAUSE = 10
+
+
 def is_full(problem: BaseException) -> bool:
+    """Whether an error says that a disk or a quota is full."""
     return isinstance(problem, OSError) and problem.errno in (errno.ENOSPC, errno.EDQUOT)
 
 
@@ -22,13 +27,14 @@ def with_room(write: Callable[[], T], patience: float = 3600) -> T:
         try:
             return write()
         except OSError as problem:
-            if not is_full(problem) or (waited := time.monotonic() - began) > patience:
+            waited = time.monotonic() - began
+            if not is_full(problem) or waited > patience:
                 raise
-        time.sleep(min(0.1 + waited / 10, 10))
+        time.sleep(min(_SHORTEST_PAUSE + waited / 10, _LONGEST_PAUSE))
 
 
 def log_exception() -> None:
-    """A log on a full disk must not keep an error from being handled."""
+    """Print the current traceback. A log on a full disk must not keep the error unhandled."""
     import traceback
 
     with contextlib.suppress(OSError):

@@ -13,9 +13,16 @@ from typing import IO, Any
 from farside.model.errors import Error
 from farside.state.disk_full import is_full
 
+# A file's time of last change in nanoseconds, its inode and its size. It is a plain tuple, since
+# `marshal` stores no other kind.
 Stamp = tuple[int, int, int]
 
-_FICLONE = 0x40049409
+_FICLONE = 0x40049409  # Linux's request for a copy that shares its blocks.
+
+# The ticks of file systems' clocks, in nanoseconds. A time in whole seconds shows a coarse one.
+_SECOND = 1_000_000_000
+_COARSE_TICK = 2 * _SECOND
+_FINE_TICK = 20_000_000
 
 
 class Damaged(Error, ValueError):
@@ -23,7 +30,7 @@ class Damaged(Error, ValueError):
 
 
 def stamp(path: str) -> Stamp | None:
-    """What differs after any change to a file. The first part is the time of the last one."""
+    """The facts about a file that differ after any change to it. None if it is not there."""
     try:
         found = os.stat(path)
     except OSError:
@@ -31,18 +38,35 @@ def stamp(path: str) -> Stamp | None:
     return found.st_ctime_ns, found.st_ino, found.st_size
 
 
-def settled(mark: tuple[int, ...] | None, read_at: int) -> bool:
-    """A file that changed within its clock's last tick could change again and look the same."""
-    tick = 2_000_000_000 if mark and mark[0] % 1_000_000_000 == 0 else 20_000_000
-    return mark is None or mark[0] < read_at - tick
+def ctime_ns_of(file_stamp: Stamp) -> int:
+    """The time of the file's last change."""
+    return file_stamp[0]
+
+
+def size_of(file_stamp: Stamp) -> int:
+    return file_stamp[2]
+
+
+def settled(file_stamp: tuple[int, ...] | None, read_at: int) -> bool:
+    """Whether any change to a file after the time `read_at`, in nanoseconds, changes its stamp.
+
+    A file that changed within its clock's last tick could change again and look the same.
+    """
+    if file_stamp is None:
+        return True
+    changed_at = file_stamp[0]
+    tick = _COARSE_TICK if changed_at % _SECOND == 0 else _FINE_TICK
+    return changed_at < read_at - tick
 
 
 def length_of(path: str) -> int:
-    """A file that is not there yet has none."""
-    return (stamp(path) or (0, 0, 0))[2]
+    """A file's size in bytes, or 0 if it is not there yet."""
+    found = stamp(path)
+    return size_of(found) if found else 0
 
 
 def within(path: str, folder: str) -> bool:
+    """Whether a path is a folder or lies below it, judged by their text alone."""
     return f"{path}/".startswith(f"{folder.rstrip('/')}/")
 
 
@@ -52,7 +76,7 @@ def private(path: str, flags: int) -> int:
 
 
 def write_whole(path: str, chunks: Iterable[bytes | memoryview]) -> None:
-    """Readers find all of the new file or none of it."""
+    """Create or replace a file, so that readers find all of the new one or none of it."""
     draft = draft_beside(path)
     try:
         with open(draft, "xb", opener=private) as file:
@@ -65,7 +89,8 @@ def write_whole(path: str, chunks: Iterable[bytes | memoryview]) -> None:
 
 def create_whole(path: str, data: bytes) -> bool:
     """Like `write_whole`, but False if there is such a file already."""
-    write_whole(draft := f"{path}.{os.urandom(4).hex()}", [data])
+    draft = f"{path}.{os.urandom(4).hex()}"
+    write_whole(draft, [data])
     try:
         os.link(draft, path)
     except FileExistsError:
@@ -73,12 +98,19 @@ def create_whole(path: str, data: bytes) -> bool:
     except OSError as problem:  # A file system that has no links.
         if is_full(problem):
             raise
-        with contextlib.suppress(FileExistsError), open(path, "xb", opener=private) as file:
-            file.write(data)
-            return True
-        return False
+        return _create_in_place(path, data)
     finally:
         os.unlink(draft)
+    return True
+
+
+def _create_in_place(path: str, data: bytes) -> bool:
+    """Create a file, which readers may see half written. False if there is one already."""
+    try:
+        with open(path, "xb", opener=private) as file:
+            file.write(data)
+    except FileExistsError:
+        return False
     return True
 
 
@@ -131,9 +163,14 @@ def inner_link(path: str, top: str) -> str | None:
     """A relative text for the link at `path`, if it is one and both its ends are below `top`."""
     if not os.path.islink(path) or not os.path.exists(path):
         return None
-    top, folder, target = map(os.path.realpath, (top, os.path.dirname(path), path))
-    is_inner = within(folder, top) and within(target, top) and not within(folder, target)
-    return os.path.relpath(target, folder) if is_inner else None
+    top = os.path.realpath(top)
+    folder = os.path.realpath(os.path.dirname(path))
+    target = os.path.realpath(path)
+    is_inner = within(folder, top) and within(target, top)
+    is_circular = within(folder, target)
+    if is_inner and not is_circular:
+        return os.path.relpath(target, folder)
+    return None
 
 
 def files_under(path: str, *, follow: bool = False) -> Iterator[str]:
@@ -145,15 +182,20 @@ def files_under(path: str, *, follow: bool = False) -> Iterator[str]:
 
     def walk(folder: str, above: list[str]) -> Iterator[str]:
         real = os.path.realpath(folder)
-        if real not in above and (follow or within(real, top)):
-            with contextlib.suppress(OSError):
-                for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
-                    if entry.is_dir():
-                        yield from walk(entry.path, [*above, real])
-                    elif entry.is_file():
-                        yield entry.path
+        if real in above:  # A link in a circle.
+            return
+        if not follow and not within(real, top):
+            return
+        with contextlib.suppress(OSError):
+            for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
+                if entry.is_dir():
+                    yield from walk(entry.path, [*above, real])
+                elif entry.is_file():
+                    yield entry.path
 
-    return iter([path]) if os.path.isfile(path) else walk(path, [])
+    if os.path.isfile(path):
+        return iter([path])
+    return walk(path, [])
 
 
 def json_line(value: object) -> bytes:
@@ -165,6 +207,7 @@ def write_json(path: str, value: object) -> None:
 
 
 def read_json(path: str) -> Any:
+    """The value in a file of JSON. Raises `Damaged` if it holds none."""
     with open(path, "rb", buffering=0) as file:
         try:
             return json.loads(file.read())
@@ -179,10 +222,13 @@ def append(path: str, data: bytes) -> None:
 
 
 def append_lines(path: str, lines: bytes) -> None:
-    """Begin on a new line, even if a crash or a full disk has left half of one."""
+    """Add lines to a file. They begin on a new one, even after a crash or a full disk cut one."""
     with open(path, "a+b", opener=private) as file:
-        torn = file.tell() and os.pread(file.fileno(), 1, file.tell() - 1) != b"\n"
-        file.write(b"\n" * bool(torn and lines) + lines)
+        size = file.tell()
+        ends_mid_line = size > 0 and os.pread(file.fileno(), 1, size - 1) != b"\n"
+        if lines and ends_mid_line:
+            lines = b"\n" + lines
+        file.write(lines)
 
 
 def sync(path: str) -> None:
@@ -212,11 +258,16 @@ def json_lines(data: bytes) -> list[dict[str, Any]]:
 
 
 def recall(path: str) -> dict[str, Any] | None:
-    """An object that can be had again, so that a damaged one is as good as none."""
-    return next(iter(json_lines(read_bytes(path))), None)
+    """The JSON object in a file, or None if the file is missing or damaged.
+
+    Use it for what can be had again, so that a damaged file is as good as none.
+    """
+    objects = json_lines(read_bytes(path))
+    return objects[0] if objects else None
 
 
 def discard(path: str) -> None:
+    """Delete a file, if it is there."""
     with contextlib.suppress(FileNotFoundError):
         os.unlink(path)
 
@@ -251,7 +302,7 @@ def lock_folder(path: str, how: int) -> int:
 
 @contextlib.contextmanager
 def vacancy(path: str) -> Iterator[IO[bytes] | None]:
-    """A locked file to hand to a new process, unless another process has it."""
+    """Lock a file, and yield it to hand to a new process. Yields None if another has the lock."""
     with open(path, "ab", opener=private) as lock:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)

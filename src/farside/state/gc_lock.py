@@ -12,6 +12,7 @@ import re
 import time
 import zlib
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import NamedTuple
 
 from farside.model.errors import TargetError
@@ -19,26 +20,54 @@ from farside.state.files import append, discard, read_bytes
 from farside.state.home import HOST, Home
 from farside.state.job_folder import RECORD
 
-SUBMIT, COLLECTION, AGENT, RPC_SERVER = "submit", "gc", "agent", "desk"
+# The kinds of mark.
+SUBMIT = "submit"
+COLLECTION = "gc"
+AGENT = "agent"
+RPC_SERVER = "desk"
+_BLOCKING_KINDS = (SUBMIT, COLLECTION)  # The others only keep a runtime bundle from deletion.
+
+_DAY = 86400
 # Seconds for which a mark counts, where its process cannot be looked for.
-LASTS = {SUBMIT: 86400, COLLECTION: 600, AGENT: 7 * 86400, RPC_SERVER: 7 * 86400}
+_LIFETIMES = {SUBMIT: _DAY, COLLECTION: 600, AGENT: 7 * _DAY, RPC_SERVER: 7 * _DAY}
+_MARK_NAME = rf"({'|'.join(_LIFETIMES)})\.(\d+)\.(\w+)\.([1-9]\d*)\.(\w+)"
+
 PATIENCE = 10.0  # Seconds for which a collection looks for a moment with no submit.
-_ON_ITS_WAY = 5  # Seconds in which the last request of a submitter that died may still arrive.
-_HERE = f"{zlib.crc32(os.fsencode(HOST)):08x}"
+_SHORTEST_PAUSE = 0.02  # Seconds between two looks at the marks.
+_LONGEST_PAUSE = 1
+_PAUSE_GROWTH = 1.2
+
+_IN_FLIGHT = 5  # Seconds in which the last request of a submitter that died may still arrive.
+_TOUCH_LIMIT = 60  # Seconds within which a live submitter on another host touches its record.
+
+_THIS_HOST = f"{zlib.crc32(os.fsencode(HOST)):08x}"
+# The fields of /proc/PID/stat, counted from the one after the command's name.
+_STATE_FIELD = 0
+_START_TIME_FIELD = 19
 
 
-def _started(pid: int | str) -> str | None:
-    """What tells a process from a later one of its number, on Linux. None if it is a zombie."""
-    stat = read_bytes(f"/proc/{pid}/stat").rpartition(b")")[2].decode().split()
-    return None if stat[:1] == ["Z"] else "".join(stat[19:20])
+def _start_time(pid: int | str) -> str | None:
+    """A process's start time, which tells it from a later process of the same number.
+
+    It is None for a zombie, and empty where /proc does not give it, as on any system but Linux.
+    """
+    _, _, after_name = read_bytes(f"/proc/{pid}/stat").rpartition(b")")
+    fields = after_name.decode().split()
+    if fields and fields[_STATE_FIELD] == "Z":
+        return None
+    if len(fields) <= _START_TIME_FIELD:
+        return ""
+    return fields[_START_TIME_FIELD]
 
 
 class Mark(NamedTuple):
+    """An empty file that says that a process is at work. Its name is these fields."""
+
     kind: str
-    made: str
+    made: str  # In seconds since the epoch.
     host: str
     pid: str
-    about: str
+    about: str  # A runtime bundle's name, or else RANDOM_START with the process's start time.
 
     @property
     def name(self) -> str:
@@ -46,29 +75,40 @@ class Mark(NamedTuple):
 
     @property
     def here(self) -> bool:
-        return self.host == _HERE
+        """Whether it was made on this host."""
+        return self.host == _THIS_HOST
 
     @property
     def live(self) -> bool:
-        recent = time.time() < int(self.made) + LASTS[self.kind]
+        """Whether it still counts."""
+        is_recent = time.time() < int(self.made) + _LIFETIMES[self.kind]
+        if not self.here:
+            return is_recent
         # Those that hold others up lapse here too, since a process's number may be given again.
-        if not self.here or (self.kind in (SUBMIT, COLLECTION) and not recent):
-            return recent
+        if self.kind in _BLOCKING_KINDS and not is_recent:
+            return False
         return self.process_lives
 
     @property
     def process_lives(self) -> bool:
-        """For one that was made here."""
+        """Whether the process that made it still runs. Ask only of a mark that was made here."""
         try:
             os.kill(int(self.pid), 0)
         except (OSError, OverflowError):  # One that is another user's has only got its number.
             return False
-        _, told, started = self.about.partition("_")
-        return _started(self.pid) == started if told else _started(self.pid) is not None
+        _, separator, recorded_start = self.about.partition("_")
+        start = _start_time(self.pid)
+        if separator:
+            return start == recorded_start
+        return start is not None
 
 
 class GcLock:
-    """The marks in one place. `host` is ours only where that name cannot be another machine's."""
+    """The marks in one state folder or store, which `place` names in messages.
+
+    `names`, `add` and `drop` list, create and delete the marks' files. `host` is this host's only
+    where that name cannot be another machine's.
+    """
 
     def __init__(
         self,
@@ -78,16 +118,25 @@ class GcLock:
         drop: Callable[[str], object],
         host: str = "any",
     ) -> None:
-        self._place, self._names, self._add, self.drop, self._host = place, names, add, drop, host
+        self._place = place
+        self._names = names
+        self._add = add
+        self.drop = drop
+        self._host = host
 
     def marks(self) -> list[Mark]:
-        form = rf"({'|'.join(LASTS)})\.(\d+)\.(\w+)\.([1-9]\d*)\.(\w+)"
-        return [Mark(*m.groups()) for name in self._names() if (m := re.fullmatch(form, name))]
+        """All the marks, live or not."""
+        matches = (re.fullmatch(_MARK_NAME, name) for name in self._names())
+        return [Mark._make(match.groups()) for match in matches if match]
 
     @contextlib.contextmanager
     def marked(self, kind: str, about: str = "") -> Iterator[Mark]:
-        about = about or f"{os.urandom(6).hex()}_{_started(os.getpid())}"
-        mark = Mark(kind, str(int(time.time())), self._host, str(os.getpid()), about)
+        """Leave a mark of this process for as long as the block runs."""
+        pid = os.getpid()
+        if not about:
+            about = f"{os.urandom(6).hex()}_{_start_time(pid)}"
+        now = int(time.time())
+        mark = Mark(kind=kind, made=str(now), host=self._host, pid=str(pid), about=about)
         self._add(mark.name)
         try:
             yield mark
@@ -97,34 +146,44 @@ class GcLock:
 
     @contextlib.contextmanager
     def submitting(self) -> Iterator[None]:
-        """Nothing is collected meanwhile, so what is found or written here stays."""
+        """Wait for any collection, and keep others off, so that what is found or written stays."""
         with self.marked(SUBMIT):
-            pause = 0.02
+            pause = _SHORTEST_PAUSE
             while any(mark.kind == COLLECTION and mark.live for mark in self.marks()):
-                time.sleep(pause := min(1, pause * 1.2))
+                pause = min(_LONGEST_PAUSE, pause * _PAUSE_GROWTH)
+                time.sleep(pause)
             yield
 
     @contextlib.contextmanager
     def collecting(self) -> Iterator[Callable[[], None]]:
-        """No submit is under way meanwhile. What it gives is to be called before each deletion."""
-        deadline, kinds = time.monotonic() + PATIENCE, (SUBMIT, COLLECTION)
+        """Find a moment with no submit or other collection, and keep those off during the block.
 
-        def check() -> None:
-            if time.time() > int(own.made) + LASTS[COLLECTION] / 2:
-                raise TargetError(f"Cleaning {self._place} took too long; run it again.")
-
+        Yields a check to call before each deletion. It raises well before the mark lapses.
+        """
+        deadline = time.monotonic() + PATIENCE
         while time.monotonic() < deadline:
             with self.marked(COLLECTION) as own:
-                if not any(m.kind in kinds and m != own and m.live for m in self.marks()):
-                    yield check
+                if not self._is_blocked(own):
+                    yield partial(self._check_in_time, own)
                     return
-            time.sleep(0.02 + os.urandom(1)[0] / 5000)
+            jitter = os.urandom(1)[0] / 5000  # Up to 0.05 s, so that two collections part.
+            time.sleep(_SHORTEST_PAUSE + jitter)
         raise TargetError(
             f"A submit is using {self._place}, so what jobs share was left there; try again later."
         )
 
+    def _is_blocked(self, own: Mark) -> bool:
+        """Whether a submit, or a collection other than the one that made `own`, is under way."""
+        others = (mark for mark in self.marks() if mark != own)
+        return any(mark.kind in _BLOCKING_KINDS and mark.live for mark in others)
+
+    def _check_in_time(self, own: Mark) -> None:
+        if time.time() > int(own.made) + _LIFETIMES[COLLECTION] / 2:
+            raise TargetError(f"Cleaning {self._place} took too long; run it again.")
+
 
 def holds_of(home: Home) -> GcLock:
+    """The lock of a state folder, whose marks are in `holds/`."""
     folder = f"{home.path}/holds"
 
     def names() -> list[str]:
@@ -133,16 +192,20 @@ def holds_of(home: Home) -> GcLock:
     def add(name: str) -> None:
         try:
             if name.startswith(AGENT) and not os.path.isdir(home.path):
-                return  # It leaves when its home is gone, so it must not make that again.
+                return  # An agent leaves when its home is gone, so it must not make that again.
             home.make(folder)
             append(f"{folder}/{name}", b"")
         except OSError:  # Others say better that nothing can be stored. A full disk needs its gc.
             pass
 
-    return GcLock(home.path, names, add, lambda name: discard(f"{folder}/{name}"), _HERE)
+    def drop(name: str) -> None:
+        discard(f"{folder}/{name}")
+
+    return GcLock(home.path, names, add, drop, host=_THIS_HOST)
 
 
 def submitting(home: Home) -> contextlib.AbstractContextManager[None]:
+    """Keep `gc` from a state folder for as long as the block runs."""
     return holds_of(home).submitting()
 
 
@@ -151,16 +214,23 @@ def is_being_submitted(home: Home, job: str) -> bool:
 
     On another host, its submitter shows that it lives by touching the record.
     """
-    marks = [mark for mark in holds_of(home).marks() if mark.kind == SUBMIT]
-    if any(mark.here and mark.process_lives for mark in marks):
+    submits = [mark for mark in holds_of(home).marks() if mark.kind == SUBMIT]
+    if any(mark.here and mark.process_lives for mark in submits):
         return True
-    with contextlib.suppress(OSError):
-        untouched = abs(time.time() - os.path.getmtime(home.job(job) / RECORD))
-        return untouched < (_ON_ITS_WAY if all(mark.here for mark in marks) else 60)
-    return False
+    try:
+        since_touched = abs(time.time() - os.path.getmtime(home.job(job) / RECORD))
+    except OSError:
+        return False
+    if all(mark.here for mark in submits):  # So its submitter is dead.
+        return since_touched < _IN_FLIGHT
+    return since_touched < _TOUCH_LIMIT
 
 
 def running_from(home: Home, kind: str, root: str) -> contextlib.AbstractContextManager[object]:
-    """Keep `gc` from the runtime bundle of a process that may outlast all jobs."""
+    """Keep `gc` from the runtime bundle of a process that may outlast all jobs.
+
+    `root` is the folder from which the process imported farside, which may be no bundle.
+    """
     folder, name = os.path.split(root)
-    return holds_of(home).marked(kind, name if folder == f"{home.path}/kits" else "")
+    bundle = name if folder == f"{home.path}/kits" else ""
+    return holds_of(home).marked(kind, about=bundle)

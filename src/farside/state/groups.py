@@ -14,6 +14,8 @@ from farside.state.job_index import is_id
 
 
 class GroupRecord(NamedTuple):
+    """The jobs of one `map`, in order."""
+
     id: str
     jobs: list[str]
     calls: list[int]  # How many calls each job makes.
@@ -29,12 +31,14 @@ def has_group(home: Home, id: str) -> bool:
 
 
 def write_group(home: Home, group: GroupRecord) -> None:
-    home.make(os.path.dirname(_path(home, group.id)))
-    write_json(_path(home, group.id), {"format": FORMAT, **group._asdict()})
+    path = _path(home, group.id)
+    home.make(os.path.dirname(path))
+    write_json(path, {"format": FORMAT, **group._asdict()})
 
 
 def read_group(home: Home, id: str) -> GroupRecord:
-    if not (data := recall(_path(home, id))):
+    data = recall(_path(home, id))
+    if not data:
         raise Error(f"The list of group {id} is damaged; `farside ls --group {id}` finds its jobs.")
     return from_fields(GroupRecord, check_format(data, f"Group {id}"))
 

@@ -11,38 +11,51 @@ from functools import cached_property
 
 from farside.model.errors import TargetError
 from farside.state.files import append, read_bytes, stamp, write_whole
-from farside.state.job_folder import COLLECTION, JobFolder
+from farside.state.job_folder import COLLECTED, JobFolder
 
 # A Linux home may be shared by many hosts. A Mac's is not, and its name changes with the network.
 HOST = os.uname().nodename if sys.platform == "linux" else "localhost"
-CLAIMS_FOLDER = "/tmp/farside-claims"  # See claims.py.
+CLAIMS_FOLDER = "/tmp/farside-claims"  # See node/agent/host_claims.py.
 
 
 def _scope() -> str:
-    """The jobs that a job in a copy submits have an agent of their own, which ends with it."""
+    """The name of what one agent serves, which is usually the host.
+
+    The jobs that a job in a copy submits have an agent of their own, which ends with it.
+    """
     return HOST + os.environ.get("FARSIDE_SCOPE", "")
 
 
 def runtime_folder() -> str:
-    """For sockets and locks. Not in the home, which may be on NFS or too long a path for a socket.
-    Not under TMPDIR or XDG_RUNTIME_DIR, which differ between logins: one home has one agent."""
+    """This user's private folder for sockets and locks, which is made if need be.
+
+    It is not in the home, which may be on NFS or too long a path for a socket. Nor is it under
+    TMPDIR or XDG_RUNTIME_DIR, which differ between logins: one home has one agent.
+    """
     folder = f"/tmp/farside-{os.getuid()}"
     os.makedirs(folder, 0o700, exist_ok=True)
     found = os.lstat(folder)
-    if found.st_uid != os.getuid() or found.st_mode & 0o077 or not stat.S_ISDIR(found.st_mode):
+    is_own_folder = found.st_uid == os.getuid() and stat.S_ISDIR(found.st_mode)
+    is_open_to_others = found.st_mode & (stat.S_IRWXG | stat.S_IRWXO)
+    if not is_own_folder or is_open_to_others:
         raise TargetError(f"{folder} is not a private folder of yours; have it removed.")
     return folder
 
 
 @dataclass(frozen=True)
 class Home:
+    """A state folder, and the paths within it. See docs/storage.md."""
+
     path: str
 
     def job(self, job: str) -> JobFolder:
         return JobFolder(f"{self.path}/jobs/{job}")
 
     def away(self, job: str = "") -> str:
-        """An empty file for each job on another machine that was not yet seen to have ended."""
+        """The path of a job's empty file in `away/`, or with no job that of the folder.
+
+        A job on another machine has such a file until it is seen to have ended.
+        """
         return f"{self.path}/away/{job}"
 
     def jobs_away(self) -> list[str]:
@@ -56,19 +69,21 @@ class Home:
         append(self.away(job), b"")
 
     def last_collection(self) -> str:
-        """Differs after `farside gc`: what was remembered to be here before may have gone."""
-        return str(stamp(f"{self.path}/{COLLECTION}"))
+        """A key that differs after each `farside gc`, when what was here before may have gone."""
+        return str(stamp(f"{self.path}/{COLLECTED}"))
 
     def note_collection(self) -> None:
-        """An empty file needs no block of a disk that may be full."""
-        write_whole(f"{self.path}/{COLLECTION}", [])
+        """Change `last_collection`, by an empty file: that needs no block of a full disk."""
+        write_whole(f"{self.path}/{COLLECTED}", [])
 
     def identity(self) -> str:
         """Like `name`, but not the same on two laptops whose hosts and paths are."""
-        if not os.path.exists(path := f"{self.path}/identity"):
+        path = f"{self.path}/identity"
+        if not os.path.exists(path):
             self.make(self.path)
             append(path, os.urandom(8).hex().encode())
-        return self.name + read_bytes(path, 0, 16).decode()
+        # Two processes may both have appended, so only the first one's digits count.
+        return self.name + read_bytes(path, size=16).decode()
 
     @property
     def blobs(self) -> str:
@@ -81,7 +96,9 @@ class Home:
     @cached_property
     def host(self) -> str:
         """The folder of this machine's queue. A cluster has one for all its machines."""
-        return self.cluster if os.path.isdir(self.cluster) else f"{self.path}/hosts/{_scope()}"
+        if os.path.isdir(self.cluster):
+            return self.cluster
+        return f"{self.path}/hosts/{_scope()}"
 
     @property
     def cluster(self) -> str:
@@ -105,28 +122,30 @@ class Home:
 
     def make(self, folder: str) -> None:
         """Create a folder of the home, and those above it, for this user alone."""
-        if not os.path.isdir(folder):
-            if folder != self.path:
-                self.make(os.path.dirname(folder))
-            os.makedirs(folder, 0o700, exist_ok=True)
+        if os.path.isdir(folder):
+            return
+        if folder != self.path:
+            self.make(os.path.dirname(folder))
+        os.makedirs(folder, 0o700, exist_ok=True)
 
     @property
     def name(self) -> str:
-        """Short, and the same for this home on this host alone."""
+        """A short name that only this home, on this host, has."""
         name = os.fsencode(f"{_scope()}:{self.path}")
         return f"{zlib.crc32(name):08x}{zlib.crc32(name[::-1]):08x}"
 
     @property
-    def _runtime(self) -> str:
+    def _runtime_prefix(self) -> str:
         return f"{runtime_folder()}/{self.name}"
 
     @property
     def lock(self) -> str:
-        return f"{self._runtime}.lock"
+        """The path of the lock that this home's agent holds."""
+        return f"{self._runtime_prefix}.lock"
 
     @property
     def agent_socket(self) -> str:
-        return f"{self._runtime}.agent"
+        return f"{self._runtime_prefix}.agent"
 
     @property
     def is_cluster(self) -> bool:
@@ -134,4 +153,4 @@ class Home:
         return self.host == self.cluster
 
     def runner_socket(self, job: str, attempt: int) -> str:
-        return f"{self._runtime}.{job}-{attempt}"
+        return f"{self._runtime_prefix}.{job}-{attempt}"

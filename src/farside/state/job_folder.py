@@ -21,10 +21,11 @@ from farside.state.files import (
     private,
     read_bytes,
     read_json,
+    recall,
 )
 
 # In the state folder.
-COLLECTION = "collected"  # Replaced whenever something that was stored there has gone.
+COLLECTED = "collected"  # Replaced whenever something that was stored there has gone.
 
 # In the job's folder.
 RECORD = "job.json"
@@ -87,8 +88,8 @@ class Progress(NamedTuple):
 
     attempt: int = 1
     overrides: Options = {}  # What a retry changed in the options.
-    previous: Status | None = None
-    granted: dict[str, Any] | None = None
+    previous: Status | None = None  # How the attempt before it ended.
+    granted: dict[str, Any] | None = None  # This and the next are the events of those names.
     started: dict[str, Any] | None = None
     usage: Usage = Usage()
     ended: Status | None = None  # Set only when no attempt follows.
@@ -96,37 +97,54 @@ class Progress(NamedTuple):
     losses: str = ""  # What its log or metrics lack so far, in sentences.
 
     def resources(self, spec: JobSpec) -> Resources:
+        """What this attempt asks for. A retry may have more memory than the job's options say."""
         if not self.overrides:
             return spec.resources
         return Resources(spec.cpus, self.overrides["memory"], spec.resources.gpus)
 
 
 def brief_events(data: bytes) -> bytes:
-    """The first and the last two. Between these lie only those that later ones outdate."""
+    """The first and the last two lines of a file of events. Later ones outdate those between."""
     lines = data.splitlines(keepends=True)
-    return b"".join(lines[:1] + lines[1:][-2:])
+    if len(lines) <= 3:
+        return data
+    return lines[0] + lines[-2] + lines[-1]
+
+
+def _latest_events(read: Callable[[str], bytes], attempt: int) -> dict[Any, dict[str, Any]]:
+    """An attempt's latest event of each kind, by the kind's name."""
+    # The runner's word comes last, so that it stands if the agent also gave one.
+    lines = read(in_attempt(attempt, AGENT_EVENTS)).splitlines()
+    lines += brief_events(read(in_attempt(attempt, RUNNER_EVENTS))).splitlines()
+    return {event.get("event"): event for event in json_lines(b"\n".join(lines))}
 
 
 def read_progress(read: Callable[[str], bytes]) -> Progress:
     """Follow the attempts to the latest. `read` gives a file of the job's folder, or nothing."""
-    attempt, previous = 1, None
+    attempt = 1
     overrides: Options = {}
+    previous = None
     while True:
-        # The runner's word comes last, so that it stands if the agent also gave one.
-        lines = read(in_attempt(attempt, AGENT_EVENTS)).splitlines()
-        lines += brief_events(read(in_attempt(attempt, RUNNER_EVENTS))).splitlines()
-        events = {event.get("event"): event for event in json_lines(b"\n".join(lines))}
-        end = events.get("ended")
-        ended = Status.from_json(end["status"]) if end else None
-        if not end or end["retry"] is None:
-            usage = from_fields(Usage, events["usage"]["usage"]) if "usage" in events else Usage()
-            granted, started = events.get("granted"), events.get("started")
-            missing = end.get("missing", ()) if end else ()
-            losses = events.get("usage", {}).get("losses", "")
-            return Progress(
-                attempt, overrides, previous, granted, started, usage, ended, missing, losses
-            )
-        attempt, overrides, previous = attempt + 1, end["retry"], ended
+        events = _latest_events(read, attempt)
+        end_event = events.get("ended", {})
+        ended = Status.from_json(end_event["status"]) if end_event else None
+        if not end_event or end_event["retry"] is None:
+            break
+        attempt += 1
+        overrides = end_event["retry"]
+        previous = ended
+    usage_event = events.get("usage", {})
+    return Progress(
+        attempt=attempt,
+        overrides=overrides,
+        previous=previous,
+        granted=events.get("granted"),
+        started=events.get("started"),
+        usage=from_fields(Usage, usage_event["usage"]) if usage_event else Usage(),
+        ended=ended,
+        missing=end_event.get("missing", ()),
+        losses=usage_event.get("losses", ""),
+    )
 
 
 class JobFolder:
@@ -142,7 +160,8 @@ class JobFolder:
         return Record.from_json(read_json(self / RECORD))
 
     def patterns(self) -> list[Record]:
-        return list(map(Record.from_json, json_lines(read_bytes(self / PATTERN))))
+        """The templates of the jobs that this one will make, as a sweep's driver does."""
+        return [Record.from_json(data) for data in json_lines(read_bytes(self / PATTERN))]
 
     def progress(self) -> Progress:
         return read_progress(lambda name: read_bytes(self / name))
@@ -151,13 +170,16 @@ class JobFolder:
         return os.access(self / CANCEL, os.F_OK)
 
     def cancel(self, ending: Status | None = None) -> None:
-        """Ask for the job to end; if it has not started, in this way."""
+        """Ask for the job to end. `ending` is to be its status if it has not started."""
         append(self / CANCEL, json_line(ending.to_json()) if ending else b"")
 
     def verdict(self) -> Status | None:
-        return next(map(Status.from_json, json_lines(read_bytes(self / CANCEL))), None)
+        """The first `ending` that `cancel` was given, if any."""
+        ending = recall(self / CANCEL)
+        return None if ending is None else Status.from_json(ending)
 
     def make(self, name: str) -> None:
+        """Create a folder within this one, unless it is there."""
         with contextlib.suppress(FileExistsError):
             os.mkdir(self / name, 0o700)
 
@@ -174,17 +196,21 @@ class JobFolder:
         return os.access(self / in_attempt(attempt, RUNNER_EVENTS), os.F_OK)
 
     def note(self, attempt: int, file: str, event: str, /, **facts: object) -> None:
+        """Add an event to one of an attempt's files of events."""
         line = json_line({"event": event, "time": time.time(), **facts})
         append_lines(self / in_attempt(attempt, file), line)
 
     def end(self, file: str, status: Status, retry: Options | None, **facts: object) -> None:
+        """Record how an attempt ended. `retry` has the next one's overrides, if one follows."""
         self.note(status.attempt, file, "ended", status=status.to_json(), retry=retry, **facts)
 
     def amend(self, attempt: int, change: Callable[[Status], Status]) -> None:
         """Record another ending for an attempt that has one. Whether it is retried stays."""
         for file in (RUNNER_EVENTS, AGENT_EVENTS):
             events = json_lines(read_bytes(self / in_attempt(attempt, file)))
-            if ends := [event for event in events if event.get("event") == "ended"]:
-                status = change(Status.from_json(ends[-1]["status"]))
-                self.end(file, status, ends[-1]["retry"], missing=ends[-1].get("missing", ()))
+            end_events = [event for event in events if event.get("event") == "ended"]
+            if end_events:
+                latest = end_events[-1]
+                status = change(Status.from_json(latest["status"]))
+                self.end(file, status, latest["retry"], missing=latest.get("missing", ()))
                 return

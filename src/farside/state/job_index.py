@@ -27,17 +27,21 @@ from farside.state.home import Home
 from farside.state.job_folder import RECORD
 
 _ALPHABET = "0123456789abcdefghjkmnpqrstvwxyz"
-_BLOCK = 2**16
+_FIRST_CHARACTERS = _ALPHABET[:10]
+_LAST_CHARACTERS = _ALPHABET[16:]  # None of them is a hexadecimal digit.
+_BLOCK = 2**16  # Bytes of the index that are read at once.
+# The start of an entry, `["ID", "NAME"]`, on a line that ends as an entry does.
 _ENTRY = re.compile(rb'\["(\w{8})", "(?=.*\]$)', re.MULTILINE)
 
-Chunks = list[Union[bytes, memoryview]]
-DAMAGED = (OSError, ValueError, KeyError, TypeError)
+Chunks = list[Union[bytes, memoryview]]  # A file's contents.
+DAMAGED = (OSError, ValueError, KeyError, TypeError)  # What reading a damaged record may raise.
 
 
 def new_id() -> str:
     """Eight characters that start with a digit and end with a letter: not a word, not a number."""
-    first, *middle, last = os.urandom(8)
-    return "".join(_ALPHABET[n] for n in (first % 10, *(n % 32 for n in middle), 16 + last % 16))
+    choices = [_FIRST_CHARACTERS, *[_ALPHABET] * 6, _LAST_CHARACTERS]
+    draws = os.urandom(len(choices))
+    return "".join(choice[draw % len(choice)] for choice, draw in zip(choices, draws))
 
 
 def is_id(text: str) -> bool:
@@ -53,13 +57,30 @@ def _ids_in(index: bytes) -> list[str]:
     return [id.decode() for id in _ENTRY.findall(index)]
 
 
+def _lines_backwards(path: str) -> Iterator[bytes]:
+    """A file's lines from the last to the first, read one block at a time."""
+    with open(path, "rb", buffering=0) as file:  # Opened once, since `gc` may replace it.
+        end = file.seek(0, os.SEEK_END)
+        cut_line = b""  # The end of a line that begins in the block before.
+        while end:
+            start = max(0, end - _BLOCK)
+            block = os.pread(file.fileno(), end - start, start)
+            lines = (block + cut_line).split(b"\n")
+            if start:
+                cut_line = lines.pop(0)
+            yield from reversed(lines)
+            end = start
+
+
 class JobStore:
+    """The jobs of one state folder. The index has a line with the id and name of each, in order."""
+
     def __init__(self, home: Home) -> None:
         self.home = home
         self._folder = f"{home.path}/jobs"
         self._index = f"{home.path}/index.jsonl"
-        # A hole as long as the index, which takes no room.
-        self._length = f"{home.path}/index.length"
+        # A hole as long as the index should be, which takes no room.
+        self._length_file = f"{home.path}/index.length"
 
     def add(self, record: Record, files: dict[str, Chunks], like: dict[str, str]) -> None:
         """Store a job. `like` names files that another job already has, to link where possible."""
@@ -77,8 +98,10 @@ class JobStore:
         return is_id(id) and os.path.exists(self.home.job(id) / RECORD)
 
     def record(self, id: str) -> Record:
+        """Read a job's record. Raises `Error` if it has been removed or is damaged."""
         try:
-            if (record := self.home.job(id).record()).id != id:  # Paths are made from it.
+            record = self.home.job(id).record()
+            if record.id != id:  # Paths are made from it.
                 raise ValueError("it has another id")
             return record
         except FileNotFoundError:
@@ -89,10 +112,11 @@ class JobStore:
             ) from None
 
     def is_link(self, id: str) -> bool:
+        """Whether a symbolic link stands in the place of a job's folder."""
         return os.path.islink(self.home.job(id).path)
 
     def remove(self, id: str) -> None:
-        """Nothing outside its folder is touched, whatever links that has or is."""
+        """Delete a job's folder. Nothing outside it is touched, whatever links it has or is."""
         if not is_part(id):
             raise Error(f"{id!r} is not a job's id, so nothing was removed.")
         folder = self.home.job(id)
@@ -106,11 +130,16 @@ class JobStore:
         return _ids_in(read_bytes(self._index))
 
     def pruned_index(self) -> list[bytes]:
-        lines = read_bytes(self._index).splitlines(keepends=True)
-        found = ((line, list(_ENTRY.finditer(line))[-1:]) for line in lines)
-        return [
-            line[m.start() :] for line, last in found for m in last if self.exists(m[1].decode())
-        ]
+        """The index's lines, without removed jobs and the half entries that crashes have left."""
+        kept = []
+        for line in read_bytes(self._index).splitlines(keepends=True):
+            entries = list(_ENTRY.finditer(line))
+            if not entries:
+                continue
+            whole_entry = entries[-1]
+            if self.exists(whole_entry[1].decode()):
+                kept.append(line[whole_entry.start() :])
+        return kept
 
     def newest(self, name: str | None = None) -> Iterator[str]:
         """Job ids from the newest back. The cost is that of the entries taken, not of the past."""
@@ -119,47 +148,51 @@ class JobStore:
         self._ensure_index()
         ending = b"" if name is None else json.dumps(name).encode() + b"]"
         seen = set()  # A job that was stored again after a crash has two entries.
-        with open(self._index, "rb", buffering=0) as index:  # Once, since `gc` may replace it.
-            end, rest = index.seek(0, os.SEEK_END), b""
-            while end:
-                start = max(0, end - _BLOCK)
-                lines = (os.pread(index.fileno(), end - start, start) + rest).split(b"\n")
-                end, rest = start, lines.pop(0) if start else b""
-                for line in reversed(lines):
-                    # A crash may have left half an entry before a whole one.
-                    found = _ENTRY.findall(line) if line.endswith(ending) else None
-                    if found and (id := found[-1].decode()) not in seen and self.exists(id):
-                        seen.add(id)
-                        yield id
+        for line in _lines_backwards(self._index):
+            if not line.endswith(ending):
+                continue
+            ids = _ENTRY.findall(line)
+            if not ids:
+                continue
+            id = ids[-1].decode()  # A crash may have left half an entry before a whole one.
+            if id not in seen and self.exists(id):
+                seen.add(id)
+                yield id
 
     def _add_to_index(self, lines: bytes) -> None:
-        due = length_of(self._length) + len(lines)  # A loss since the last look stays in sight.
+        # Counted from the recorded length, so that a loss since the last look stays in sight.
+        expected = length_of(self._length_file) + len(lines)
         append_lines(self._index, lines)
-        self._expect(max(due, length_of(self._index)))
+        self._record_length(max(expected, length_of(self._index)))
 
-    def _expect(self, size: int) -> None:
-        with open(self._length, "ab", opener=private) as length:
-            length.truncate(size)
+    def _record_length(self, length: int) -> None:
+        with open(self._length_file, "ab", opener=private) as file:
+            file.truncate(length)
 
     def _restore_index(self) -> None:
-        left = read_bytes(self._index)
-        lines = b"".join(self._entries({*os.listdir(self._folder)} - {*_ids_in(left)}))
-        self._expect(len(left) + len(lines))  # First, so that a restore that fails is done again.
+        """Add to the index the jobs that it lacks."""
+        index = read_bytes(self._index)
+        missing = set(os.listdir(self._folder)) - set(_ids_in(index))
+        lines = self._index_lines(missing)
+        # First, so that a restore that fails is done again.
+        self._record_length(len(index) + len(lines))
         append_lines(self._index, lines)
 
-    def _entries(self, ids: Iterable[str]) -> list[bytes]:
-        found = []
+    def _index_lines(self, ids: Iterable[str]) -> bytes:
+        """Entries for those of some jobs whose records can be read, oldest first."""
+        jobs = []
         for id in ids:
             with contextlib.suppress(Error, *DAMAGED):
                 record = self.home.job(id).record()
-                found.append((record.submitted, id, record.name))
-        return [json_line(entry[1:]) for entry in sorted(found)]
+                jobs.append((record.submitted, id, record.name))
+        return b"".join(json_line([id, name]) for _, id, name in sorted(jobs))
 
     def _ensure_index(self) -> None:
+        """Create the index if it is missing, and complete it if it is shorter than it should be."""
         if os.path.exists(self._index) and os.path.isdir(self._folder):
-            if length_of(self._length) > length_of(self._index):  # Pruned, or cut short.
+            if length_of(self._length_file) > length_of(self._index):  # Pruned, or cut short.
                 self._restore_index()
             return
         self.home.make(self._folder)
         # Not over one to which another process may already be adding.
-        create_whole(self._index, b"".join(self._entries(os.listdir(self._folder))))
+        create_whole(self._index, self._index_lines(os.listdir(self._folder)))

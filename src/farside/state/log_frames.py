@@ -19,9 +19,10 @@ LOST = b" of the log was lost here before it was fetched; a `store` keeps all.\n
 # How the notes begin that tell what became of the user's own files.
 ABOUT_OWN_FILES = ("Replaced ", "Moved away ", "Kept your ", "Its files could not ")
 
-_FRAME = 2**19
+_LARGEST_FRAME = 2**19
 _LONGEST_LINE = 2**22
-_HEADER = struct.Struct(">BI")
+_HEADER = struct.Struct(">BI")  # The stream, and the size of the data that follows.
+_LARGEST_SIZE = 2**32 - 1  # That a header can give.
 
 
 def frame(stream: int, data: bytes) -> bytes:
@@ -29,29 +30,37 @@ def frame(stream: int, data: bytes) -> bytes:
 
 
 def frames(stream: int, data: bytes) -> Iterator[bytes]:
-    """None of them is too large for those who pass on whole frames."""
-    return (frame(stream, data[at : at + _FRAME]) for at in range(0, len(data), _FRAME))
+    """Split data into frames, none of which is too large for those who pass on whole frames."""
+    for start in range(0, len(data), _LARGEST_FRAME):
+        yield frame(stream, data[start : start + _LARGEST_FRAME])
 
 
 def note(sentence: str) -> bytes:
+    """A frame with a line of farside's own."""
     return frame(NOTE, f"farside: {sentence}\n".encode(errors="replace"))
 
 
 def whole_frames(data: bytes) -> Iterator[tuple[int, bytes]]:
-    """Of bytes that begin with a frame."""
-    at = 0
-    while at + _HEADER.size <= len(data):
-        stream, size = _HEADER.unpack_from(data, at)
-        if (at := at + _HEADER.size + size) <= len(data):
-            yield stream, data[at - size : at]
+    """The stream and the data of each whole frame, in bytes that begin with a frame."""
+    offset = 0
+    while offset + _HEADER.size <= len(data):
+        stream, size = _HEADER.unpack_from(data, offset)
+        start = offset + _HEADER.size
+        offset = start + size
+        if offset <= len(data):
+            yield stream, data[start:offset]
 
 
 def whole_lines(data: bytes, *, last: bool) -> tuple[bytes, bytes]:
-    """The lines, and the rest. A rest that is the `last`, or very long, is given an end."""
+    """Split data into its whole lines and the rest.
+
+    A rest that is the `last`, or very long, is given an end and counts as a line.
+    """
     end = max(data.rfind(b"\n"), data.rfind(b"\r")) + 1
-    if data[end:] and (last or len(data) - end > _LONGEST_LINE):
+    rest = data[end:]
+    if rest and (last or len(rest) > _LONGEST_LINE):
         return data + b"\n", b""
-    return data[:end], data[end:]
+    return data[:end], rest
 
 
 def _mark(rank: int) -> bytes:
@@ -59,6 +68,7 @@ def _mark(rank: int) -> bytes:
 
 
 def marked(lines: bytes, rank: int) -> bytes:
+    """Put a rank's mark, such as `[3] `, before each line."""
     return re.sub(rb"[^\r\n]*(\r\n|\r|\n)", _mark(rank) + rb"\g<0>", lines)
 
 
@@ -66,51 +76,65 @@ class RankFilter:
     """Keeps the lines of one rank, without their marks."""
 
     def __init__(self, rank: int) -> None:
-        self._line = re.compile(rb"(?<![^\r\n])%b([^\r\n]*(?:\r\n|\r|\n))" % re.escape(_mark(rank)))
-        self._unfinished: dict[int, bytes] = {}
-        self._returned: set[int] = set()  # Streams in which its last CR may be half of a CRLF.
+        mark = re.escape(_mark(rank))
+        self._own_line = re.compile(rb"(?<![^\r\n])%b([^\r\n]*(?:\r\n|\r|\n))" % mark)
+        self._unfinished: dict[int, bytes] = {}  # By stream, the start of a line.
+        self._after_own_cr: set[int] = set()  # Streams in which its last CR may be half of a CRLF.
 
     def of(self, pieces: Iterable[tuple[int, bytes]]) -> Iterator[tuple[int, bytes]]:
+        """Filter the next pieces of the log, each a stream and its data."""
         for stream, data in pieces:
             data = self._unfinished.get(stream, b"") + data
             lines, self._unfinished[stream] = whole_lines(data, last=False)
-            own = b"\n" * (lines[:1] == b"\n" and stream in self._returned)
-            own += b"".join(self._line.findall(lines))
-            if lines:
-                self._returned.discard(stream)
-                if lines.endswith(b"\r") and self._line.match(lines.splitlines(True)[-1]):
-                    self._returned.add(stream)
+            if not lines:
+                continue
+            own = b"".join(self._own_line.findall(lines))
+            if stream in self._after_own_cr and lines.startswith(b"\n"):
+                own = b"\n" + own
+            if self._ends_with_own_cr(lines):
+                self._after_own_cr.add(stream)
+            else:
+                self._after_own_cr.discard(stream)
             if own:
                 yield stream, own
 
+    def _ends_with_own_cr(self, lines: bytes) -> bool:
+        if not lines.endswith(b"\r"):
+            return False
+        last_line = lines.splitlines(keepends=True)[-1]
+        return self._own_line.match(last_line) is not None
+
 
 def gap(size: int) -> bytes:
-    """The start of a frame that takes up `size` bytes in all."""
-    return _HEADER.pack(_GAP, min(size - _HEADER.size, 2**32 - 1))
+    """The header of a frame that stands for lost bytes, and takes up `size` bytes in all."""
+    return _HEADER.pack(_GAP, min(size - _HEADER.size, _LARGEST_SIZE))
 
 
 class FrameReader:
     """Turns the file's bytes, cut anywhere, back into pieces of each stream."""
 
     def __init__(self) -> None:
-        self._header = b""
+        self._cut_header = b""  # The start of a header whose rest is yet to come.
         self._stream = 0
-        self._left = 0
+        self._left = 0  # Bytes of the present frame that are yet to come.
 
     def feed(self, data: bytes) -> Iterator[tuple[int, bytes]]:
-        data, self._header, at = self._header + data, b"", 0
-        while at < len(data):
+        """Take the file's next bytes, and yield each piece in them with its stream."""
+        data = self._cut_header + data
+        self._cut_header = b""
+        offset = 0
+        while offset < len(data):
             if self._left:
-                piece = data[at : at + self._left]
-                at += len(piece)
+                piece = data[offset : offset + self._left]
+                offset += len(piece)
                 self._left -= len(piece)
                 if self._stream != _GAP:
                     yield self._stream, piece
-            elif len(data) - at >= _HEADER.size:
-                self._stream, self._left = _HEADER.unpack_from(data, at)
-                at += _HEADER.size
+            elif len(data) - offset >= _HEADER.size:
+                self._stream, self._left = _HEADER.unpack_from(data, offset)
+                offset += _HEADER.size
                 if self._stream == _GAP:
                     yield NOTE, f"farside: About {format_size(self._left)}".encode() + LOST
             else:
-                self._header = data[at:]
+                self._cut_header = data[offset:]
                 return

@@ -19,10 +19,16 @@ from farside.model.record import check_format
 from farside.state.files import json_line
 
 PYTHON = "{}.{}".format(*sys.version_info)
-_LARGE = 2**16
-_HUGE = 2**25  # Mapped, not read.
-_ALIGN = 4096
-_mapped: weakref.WeakSet[mmap.mmap] = weakref.WeakSet()  # Few, since each holds a descriptor.
+_LARGE = 2**16  # A buffer of this size is kept beside the pickle.
+_HUGE = 2**25  # A file whose buffers add up to this is mapped, not read.
+_ALIGNMENT = 4096
+_MOST_MAPPINGS = 16  # Few, since each holds a descriptor.
+_mappings: weakref.WeakSet[mmap.mmap] = weakref.WeakSet()
+
+
+def _padding_at(offset: int) -> int:
+    """The number of bytes from an offset to where a buffer may begin."""
+    return -offset % _ALIGNMENT
 
 
 class PickleFile:
@@ -31,7 +37,8 @@ class PickleFile:
     def __init__(self) -> None:
         self._pickle: list[bytes | memoryview] = []
         self._buffers: list[memoryview] = []
-        # Until it holds a key, an earlier farside that shares the agent can load it too.
+        # For the header. The format is 1 until the pickle holds a key of `model/stored.py`, so
+        # that an earlier farside that shares the agent can load it too.
         self.facts: dict[str, object] = {"format": 1}
 
     def write(self, data: bytes) -> None:
@@ -40,18 +47,21 @@ class PickleFile:
     def set_aside(self, buffer: pickle.PickleBuffer) -> bool:
         """A pickler's `buffer_callback`: True leaves a small buffer inside the pickle."""
         raw = buffer.raw()
-        if raw.nbytes >= _LARGE:
-            self._buffers.append(raw)
-        return raw.nbytes < _LARGE
+        if raw.nbytes < _LARGE:
+            return True
+        self._buffers.append(raw)
+        return False
 
     def chunks(self) -> list[bytes | memoryview]:
+        """The file's contents, with no buffer copied."""
         sizes = [buffer.nbytes for buffer in self._buffers]
         header = json_line({**self.facts, "python": PYTHON, "buffers": sizes})
         chunks: list[bytes | memoryview] = [header]
         offset = len(header)
         for buffer in self._buffers:
-            chunks += [bytes(-offset % _ALIGN), buffer]
-            offset += -offset % _ALIGN + buffer.nbytes
+            padding = _padding_at(offset)
+            chunks += [bytes(padding), buffer]
+            offset += padding + buffer.nbytes
         return [*chunks, *self._pickle]
 
 
@@ -67,21 +77,25 @@ def read_buffers(file: BinaryIO) -> list[bytearray | memoryview]:
         raise pickle.UnpicklingError(
             f"it holds code from Python {header['python']}, and this is Python {PYTHON}"
         )
-    mapped = None
-    if (
-        sum(header["buffers"]) >= _HUGE
-        and isinstance(file, io.BufferedReader)
-        and len(_mapped) < 16
-    ):
-        mapped = memoryview(mapping := mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY))
-        _mapped.add(mapping)
+    sizes = header["buffers"]
+    mapped = _map(file) if sum(sizes) >= _HUGE else None
     buffers: list[bytearray | memoryview] = []
-    for size in header["buffers"]:
-        start = file.seek(-file.tell() % _ALIGN, os.SEEK_CUR)
+    for size in sizes:
+        start = file.seek(_padding_at(file.tell()), os.SEEK_CUR)
         if mapped:
             buffers.append(mapped[start : start + size])
             file.seek(start + size)
         else:
-            buffers.append(bytearray(size))
-            file.readinto(buffers[-1])  # type: ignore[attr-defined]
+            buffer = bytearray(size)
+            file.readinto(buffer)  # type: ignore[attr-defined]
+            buffers.append(buffer)
     return buffers  # Were the file cut short, the pickle after them would be missing.
+
+
+def _map(file: BinaryIO) -> memoryview | None:
+    """Map a file, copy-on-write. None if it is not on a disk, or too many are mapped already."""
+    if not isinstance(file, io.BufferedReader) or len(_mappings) >= _MOST_MAPPINGS:
+        return None
+    mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+    _mappings.add(mapping)
+    return memoryview(mapping)

@@ -28,28 +28,27 @@ class Engine(NamedTuple):
 
 
 class Staging(NamedTuple):
-    """The order, from a job's queue entry. Jobs with the same `key` share the outcome."""
+    """What to set up, as a job's queue entry has it. Jobs with the same `key` share the outcome."""
 
     key: str
     helper: str  # A Python with farside's own dependencies, to do the work.
     engine: Engine | None = None
     python: str | None = None  # To run the job, or to build on. None is the image's.
     version: str | None = None  # Or else the version of a Python to find or fetch.
-    runtime_bundle: str | None = (
-        None  # Folder of farside and cloudpickle, for any Python but the submitter's.
-    )
+    # The folder of farside and cloudpickle, for any Python but the submitter's.
+    runtime_bundle: str | None = None
     indexes: Index = ()
     uv: str | None = None  # Set where the helper has none.
     sent: Mapping[str, str] = {}  # Blobs that list the files of inputs, by name.
 
     def to_json(self) -> dict[str, Any]:
-        return {**to_fields(self), "engine": self.engine and self.engine._asdict()}
+        engine = self.engine._asdict() if self.engine else None
+        return {**to_fields(self), "engine": engine}
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Staging:
-        return from_fields(
-            cls, {**data, "engine": data["engine"] and from_fields(Engine, data["engine"])}
-        )
+        engine = from_fields(Engine, data["engine"]) if data["engine"] else None
+        return from_fields(cls, {**data, "engine": engine})
 
 
 class Daemon(NamedTuple):
@@ -57,12 +56,12 @@ class Daemon(NamedTuple):
 
     cores: int
     rootless: bool
-    memlock: bool
+    memlock: bool  # Whether the limit on locked memory can be lifted.
     controllers: Sequence[str] = ("cpu", "memory")  # Of cgroups. A rootless one may have none.
 
 
 class Staged(NamedTuple):
-    """The outcome, which is stored with each attempt's grant."""
+    """What was set up for a job. It is stored with each attempt's grant."""
 
     inputs: Mapping[str, str] = {}  # Paths by name.
     linked: Sequence[str] = ()  # What links in those lead to, outside them.
@@ -75,6 +74,10 @@ class Staged(NamedTuple):
 
 def left_out_of(environment: str | None) -> list[str]:
     """The names of the optional packages that could not be installed in an environment."""
-    text = read_bytes(f"{environment}/{LEFT_OUT}").decode() if environment else ""
-    lists = re.findall(r"(?m)^Left out (.*?): ", text)
-    return sorted(name_of(each) for listed in lists for each in listed.split(", "))
+    if not environment:
+        return []
+    text = read_bytes(f"{environment}/{LEFT_OUT}").decode()
+    names: list[str] = []
+    for requirements in re.findall(r"(?m)^Left out (.*?): ", text):
+        names.extend(name_of(requirement) for requirement in requirements.split(", "))
+    return sorted(names)

@@ -14,7 +14,10 @@ T = TypeVar("T")
 
 
 class Memo(Generic[K, T]):
-    """`compute` returns a value for a key, with the paths whose change would outdate it."""
+    """A function of one key, whose values are cached until a file that they depend on changes.
+
+    `compute` returns a value for a key, with the paths whose change would outdate it.
+    """
 
     def __init__(
         self, compute: Callable[[K], tuple[T, Iterable[str]]], most: float = math.inf
@@ -25,13 +28,15 @@ class Memo(Generic[K, T]):
 
     def __call__(self, key: K) -> T:
         known = self._known.get(key)
-        if known and all(stamp(path) == mark for path, mark in known[1]):
-            return known[0]
+        if known:
+            value, stamps = known
+            if all(stamp(path) == earlier for path, earlier in stamps):
+                return value
         began = time.time_ns()
         value, paths = self._compute(key)
-        marks = [(path, stamp(path)) for path in paths]
-        if all(settled(mark, began) for _, mark in marks):
+        stamps = [(path, stamp(path)) for path in paths]
+        if all(settled(file_stamp, began) for _, file_stamp in stamps):
             if len(self._known) >= self._most:
                 self._known.clear()
-            self._known[key] = value, marks
+            self._known[key] = (value, stamps)
         return value

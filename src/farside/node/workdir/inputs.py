@@ -19,12 +19,21 @@ from farside.node.isolation.mounts import input_mounts
 from farside.node.runner.launch import Launch
 from farside.node.workdir.baseline import Baseline, walk
 from farside.state.files import clone, inner_link, reflink, remove_tree, within, write_whole
-from farside.state.job_folder import COLLECTION
+from farside.state.job_folder import COLLECTED
 
-_COPIED = 32 * MIB  # Of each input, smallest files first.
+_COPY_BUDGET = 32 * MIB  # For each input, smallest files first.
 _LEAST_COST = 2**16  # What the smallest file counts for.
 _MOST_ENTRIES = 50_000  # Beyond these, a folder is shared as a whole.
 _WRITABLE = stat.S_IWUSR | stat.S_IWGRP | stat.S_IWOTH
+# The folders of the state folder whose files a job may share. Each comes before any that holds it.
+_CACHES = (
+    "inputs/buckets/objects",
+    "inputs/buckets",
+    "inputs/git",
+    "inputs/web",
+    "inputs",
+    "blobs",
+)
 
 
 class InputLayout:
@@ -47,7 +56,7 @@ class InputLayout:
 
     def build(self) -> None:
         sizes = self._make_folders()
-        budget = _COPIED
+        budget = _COPY_BUDGET
         if self._needs_copies:
             budget = shutil.disk_usage(os.path.dirname(self._destination)).free // 2
         for path in sorted(sizes, key=sizes.__getitem__):
@@ -63,23 +72,26 @@ class InputLayout:
                 self._share_file(source, destination)
 
     def _make_folders(self) -> dict[str, int]:
-        """Return the sizes of the files that belong in them, by their paths within the input."""
+        """Make the input's folders and inner links.
+
+        Returns the sizes of the files that belong in them, by their paths within the input.
+        """
         if not os.path.isdir(self._source):
             return {"": os.path.getsize(self._source)}
         sizes = {}
-        count = 0
+        entries_left = _MOST_ENTRIES
+        # Each folder, with the real paths of those above it.
         pending: deque[tuple[str, tuple[str, ...]]] = deque([("", ())])
         while pending:
             folder, above = pending.popleft()
             real = os.path.realpath(self._source + folder)
             if real in above or real == self._launch.home:  # A link in a circle, or our own state.
                 continue
-            is_needed = self._needs_copies or self._outputs.match(self._name + folder)
-            names = None if count > _MOST_ENTRIES and not is_needed else _names_in(real)
-            if names is None or (count + len(names) > _MOST_ENTRIES and not is_needed):
+            names = self._names_to_lay_out(folder, real, entries_left)
+            if names is None:
                 self._share_folder(real, self._destination + folder)
                 continue
-            count += len(names)
+            entries_left -= len(names)
             os.mkdir(self._destination + folder)
             for name in names:
                 if text := inner_link(f"{real}/{name}", self._source):
@@ -93,6 +105,18 @@ class InputLayout:
                         sizes[f"{folder}/{name}"] = found.st_size
         return sizes
 
+    def _names_to_lay_out(self, folder: str, real: str, entries_left: int) -> list[str] | None:
+        """The names in a folder of the input, or None if it is to be shared as a whole."""
+        must_be_real = self._needs_copies or self._outputs.match(self._name + folder)
+        if must_be_real:
+            return _names_in(real)
+        if entries_left < 0:
+            return None
+        names = _names_in(real)
+        if names is None or len(names) > entries_left:
+            return None
+        return names
+
     def _as_mounted(self, path: str) -> str | None:
         """Where the job's container sees a path of this machine, read-only."""
         for mount in self._mounts:
@@ -101,6 +125,7 @@ class InputLayout:
         return None
 
     def _share_file(self, source: str, destination: str) -> None:
+        """Give the job a file with no full copy, in the best way that there is here."""
         self._can_reflink = self._can_reflink and reflink(source, destination)
         if self._can_reflink:
             _make_writable(destination)
@@ -122,8 +147,9 @@ class InputLayout:
         is_cached = not (self._launch.contained or self._is_users_own)
         if is_cached and os.stat(source).st_mode & _WRITABLE:
             for folder, _, names in os.walk(source, topdown=False):
-                for path in (*(f"{folder}/{name}" for name in names), folder):
-                    _make_read_only(path)
+                for name in names:
+                    _make_read_only(f"{folder}/{name}")
+                _make_read_only(folder)
         os.symlink(self._as_mounted(source) or source, destination)
 
 
@@ -164,14 +190,13 @@ def evict_damaged(home: str, work: str) -> None:
                     damaged.add(found.st_ino)
     if not damaged:
         return
-    for cache in ("inputs/buckets/objects", "inputs/buckets", "inputs/git", "inputs/web"):
+    for cache in _CACHES:
         _evict(f"{home}/{cache}", damaged)
-    for cache in ("inputs", "blobs"):
-        _evict(f"{home}/{cache}", damaged)
-    write_whole(f"{home}/{COLLECTION}", [])
+    write_whole(f"{home}/{COLLECTED}", [])
 
 
 def _evict(cache: str, inodes: set[int]) -> None:
+    """Delete each top-level entry of a cache that is, or holds, one of some files."""
     entries = {path.split("/")[1] for path, found in walk(cache) if found.st_ino in inodes}
     for entry in entries:
         remove_tree(f"{cache}/{entry}")
