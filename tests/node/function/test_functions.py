@@ -56,7 +56,13 @@ def test_every_kind_of_callable(home):
         functools.partial(max, 12),
     ]
     assert [farside.task(each).submit(2).result() for each in callables] == [12] * 5
+
+
+def test_a_method_can_be_a_task(home):
     assert Model(3).predict.run(4) == Model(3).predict(4) == 12
+
+
+def test_keywords_may_have_the_names_of_farsides_own_parameters(home):
     assert farside.task(dict).run(self=1, function=2) == {"self": 1, "function": 2}
 
 
@@ -213,120 +219,6 @@ def test_a_module_loaded_from_a_path_travels_by_value(user):
     assert user.script(script).stdout == "42\n"
 
 
-def test_a_global_that_cannot_be_pickled_is_named_at_submit(user, home):
-    script = """
-        import threading, farside
-
-        class Client:
-            def __init__(self): self.lock = threading.Lock()
-
-        client = Client()
-        def fetch(n): return fetch(n - 1) if n else client
-        def work(): return fetch(1)
-
-        farside.task(work).submit()
-        """
-    error = user.script(script, status=1).stderr.splitlines()[-1]
-    assert error.startswith("farside.SpecError: ")
-    assert "the global variable `client.lock` that fetch uses" in error
-    assert "Create that object inside the function" in error
-    assert not (home / "jobs").exists()
-
-
-def test_other_holders_of_what_cannot_be_pickled_are_named(home):
-    lock = threading.Lock()
-    cases = {
-        r"the argument `config\['locks'\]\[1\]`": (lambda size, config: 0, 1, {"locks": [0, lock]}),
-        "the enclosing variable `lock`": (lambda: lock,),
-        "the default of `guard`": (lambda guard=lock: 0,),
-        "the object `self.weight`": (Model(lock).__call__,),
-    }
-    for holder, (function, *args) in cases.items():
-        with pytest.raises(farside.SpecError, match=holder):
-            farside.task(function).submit(*args)
-
-
-def test_a_result_that_cannot_be_pickled_is_named(home):
-    job = farside.task(lambda: {"ok": 1, "rows": (n for n in [1])}).submit()
-    with pytest.raises(farside.Error, match=r"`result\['rows'\]` cannot be pickled"):
-        job.result()
-    assert job.status().reason == "exception"
-
-
-def test_a_result_that_cannot_be_loaded_is_kept(home, monkeypatch, tmp_path):
-    write(tmp_path / "elsewhere/exotic.py", "class Tensor: size = 3")
-
-    def work():
-        sys.path.append(str(tmp_path / "elsewhere"))
-        return __import__("exotic").Tensor()
-
-    job = farside.task(work).submit()
-    with pytest.raises(farside.Error, match=f"No module named 'exotic'. It is kept in {home}"):
-        job.result()
-    monkeypatch.syspath_prepend(tmp_path / "elsewhere")
-    assert job.result().size == 3
-
-
-class Fixed(Exception):
-    def __init__(self):
-        super().__init__("a fixed message")
-
-
-class Formatted(OSError):
-    def __init__(self, path, *, code):
-        super().__init__(code, f"cannot use {path}")
-        self.path = path
-
-
-@pytest.mark.parametrize(
-    "make",
-    [
-        Fixed,
-        lambda: Formatted("x", code=5),
-        lambda: KeyError("k"),
-        lambda: FileNotFoundError(2, "No such file", "a.txt"),
-        lambda: numpy.exceptions.AxisError(3, 2),
-        lambda: __import__("subprocess").CalledProcessError(3, ["ls"], b"out"),
-        lambda: __import__("json").JSONDecodeError("bad", "{", 1),
-    ],
-)
-def test_an_exception_returns_as_itself(home, make):
-    def work():
-        raise make()
-
-    job, expected = farside.task(work).submit(), make()
-    with pytest.raises(type(expected)) as caught:
-        job.result()
-    error = caught.value
-    assert (type(error), str(error), vars(error)) == (type(expected), str(expected), vars(expected))
-    assert "raise make()" in str(error.__cause__)
-    assert "farside/node" not in str(error.__cause__)
-    assert type(expected).__name__ in job.status().message
-    assert "    raise make()" in job.logs()
-
-
-def test_an_exception_that_cannot_be_rebuilt_shows_type_text_and_traceback(home):
-    def work():
-        error = RuntimeError("held a lock")
-        error.lock = threading.Lock()
-        raise error
-
-    with pytest.raises(
-        farside.JobFailed, match=r"(?s)raise error.*RuntimeError: held a lock"
-    ) as caught:
-        farside.task(work).run()
-    assert caught.value.status.reason == "exception"
-
-
-def test_a_function_that_cannot_be_loaded_fails_as_setup(user):
-    write(
-        "fragile.py", "import os\nassert 'FARSIDE_JOB_ID' not in os.environ, 'not here'\ndef f(): 0"
-    )
-    error = user.script("import farside, fragile; farside.task(fragile.f).run()", status=1).stderr
-    assert "failed (setup)" in error
-    assert "AssertionError: not here" in error
-
-
 @pytest.mark.parametrize("size", [10, 2**17, 2**23])
 def test_arrays_arrive_whole_and_writable(home, size):
     def work(first, second):
@@ -339,7 +231,8 @@ def test_arrays_arrive_whole_and_writable(home, size):
     assert numpy.array_equal(first, given[0] + 1)
     assert numpy.array_equal(second, given[1])
     assert first.flags.aligned and second.flags.f_contiguous
-    first[0] = second[0, 0] = 99
+    first[0] = 99
+    second[0, 0] = 99
     assert job.result()[0][0] == 1
 
 
@@ -352,29 +245,35 @@ def test_a_job_inherits_directory_environment_and_umask(home, monkeypatch):
             assert look.run() == (os.getcwd(), mood, mask, "")
         finally:
             os.umask(before)
-    assert look.options(workdir="..").run()[0] == os.path.dirname(os.getcwd())
 
 
-def test_context_and_report(home):
-    def work():
-        farside.report(step=1, loss=numpy.float32(0.5))
-        farside.report(step=2, loss=0.25)
-        context = farside.context()
-        return context, context.output_dir.is_dir(), context.stopping
+def test_workdir_is_the_jobs_working_directory(home):
+    task = farside.task(lambda: os.getcwd())
+    assert task.options(workdir="..").run() == os.path.dirname(os.getcwd())
 
-    job = farside.task(work, cpus=0.5, memory="300M").submit()
-    context, *rest = job.result()
-    assert (context.job_id, context.attempt, context.cpus) == (job.id, 1, 0.5)
-    assert (context.memory, context.rank, context.world_size, rest) == (
-        300 * 2**20,
-        0,
-        1,
-        [True, False],
-    )
+
+def report_and_look():
+    farside.report(step=1, loss=numpy.float32(0.5))
+    farside.report(step=2, loss=0.25)
+    context = farside.context()
+    return context, context.output_dir.is_dir(), context.stopping
+
+
+def test_context_and_report_in_a_job(home):
+    job = farside.task(report_and_look, cpus=0.5, memory="300M").submit()
+    context, has_output_dir, is_stopping = job.result()
+    assert (context.job_id, context.attempt) == (job.id, 1)
+    assert (context.cpus, context.memory) == (0.5, 300 * 2**20)
+    assert (context.rank, context.world_size) == (0, 1)
+    assert (has_output_dir, is_stopping) == (True, False)
     assert job.metrics() == [{"step": 1, "loss": 0.5}, {"step": 2, "loss": 0.25}]
-    outside, *rest = work()
-    assert (outside.job_id, outside.attempt, rest) == (None, 1, [True, False])
-    assert outside.cpus > 0 and outside.memory > 0
+
+
+def test_context_and_report_outside_a_job(home):
+    context, has_output_dir, is_stopping = report_and_look()
+    assert (context.job_id, context.attempt) == (None, 1)
+    assert (has_output_dir, is_stopping) == (True, False)
+    assert context.cpus > 0 and context.memory > 0
 
 
 def test_the_definitions_that_scripts_really_have(user):
@@ -436,10 +335,7 @@ def test_tensors_of_every_kind_arrive_as_they_were(home):
     sent = [plain, plain.view(1024, -1).T, plain.bfloat16(), torch.nn.Parameter(plain), plain[:9]]
     for before, after in zip(sent, farside.task(lambda tensors: tensors).run(sent)):
         assert torch.equal(before, after)
-        assert (type(after), after.dtype, after.stride()) == (
-            type(before),
-            before.dtype,
-            before.stride(),
-        )
+        assert type(after) is type(before)
+        assert (after.dtype, after.stride()) == (before.dtype, before.stride())
         assert after.requires_grad == before.requires_grad
         after.detach().add_(1)

@@ -194,7 +194,7 @@ def test_a_path_comes_back_as_the_callers(servers):
     assert found == sizes(path)
 
 
-def test_a_study_in_memory_is_refused_with_a_form_that_works(home):
+def test_a_trial_of_a_study_in_memory_is_refused_with_a_form_that_works(home):
     import optuna
 
     objective = farside.task(lambda trial: trial.suggest_float("lr", 0, 1), name="objective")
@@ -204,6 +204,12 @@ def test_a_study_in_memory_is_refused_with_a_form_that_works(home):
     double = farside.task(lambda lr: 2 * lr)
     study.optimize(lambda trial: double.run(trial.suggest_float("lr", 1e-5, 1e-1)), n_trials=1)
     assert study.best_value == 2 * study.best_params["lr"]
+
+
+def test_a_trial_of_a_stored_study_can_be_an_argument(home):
+    import optuna
+
+    objective = farside.task(lambda trial: trial.suggest_float("lr", 0, 1), name="objective")
     stored = optuna.create_study(storage=f"sqlite:///{os.path.abspath('../study.db')}")
     stored.optimize(objective.run, n_trials=1)
     assert stored.best_params == {"lr": stored.best_value}

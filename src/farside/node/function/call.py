@@ -31,12 +31,18 @@ from farside.state.files import json_lines, write_json, write_whole
 from farside.state.job_folder import ARGUMENTS, FAILURE, FUNCTION, IMPORTED, RESULT, JobFolder
 from farside.state.pickle_file import PYTHON, is_foreign
 
+# An entry of the result. It is a plain tuple, so that its pickle names no class.
 Outcome = tuple[Any, ...]
 
+_LONGEST_SUMMARY = 300  # Characters of an exception's text.
 
-def _folders() -> tuple[JobFolder, str]:
-    attempt = os.environ["FARSIDE_ATTEMPT_DIR"]
-    return JobFolder(os.path.dirname(attempt)), attempt
+
+def _attempt_folder() -> str:
+    return os.environ["FARSIDE_ATTEMPT_DIR"]
+
+
+def _job_folder() -> JobFolder:
+    return JobFolder(os.path.dirname(_attempt_folder()))
 
 
 def _load(path: str, main: dict[str, Any]) -> Any:
@@ -49,9 +55,9 @@ def _version_clash(folder: JobFolder) -> str | None:
     for name in (FUNCTION, ARGUMENTS):
         with open(folder / name, "rb") as file:
             headers = json_lines(file.readline())
-        for header in filter(is_foreign, headers):
+        if headers and is_foreign(headers[0]):
             return (
-                f"The function comes from Python {header['python']}, and the job has Python "
+                f"The function comes from Python {headers[0]['python']}, and the job has Python "
                 f"{PYTHON}, which cannot load it. Use an image or a `python` of the same version, "
                 "or move the function into a module and import it."
             )
@@ -60,17 +66,17 @@ def _version_clash(folder: JobFolder) -> str | None:
 
 def define_again(main: dict[str, Any]) -> None:
     """Give a child that `multiprocessing` spawned what the job's `__main__` has."""
-    folder, _ = _folders()
+    folder = _job_folder()
     for name in (FUNCTION, ARGUMENTS):
         with open(folder / name, "rb") as file:
-            defines = json.loads(file.readline())["main"]
-        if defines:
+            has_definitions = json.loads(file.readline())["main"]
+        if has_definitions:
             _load(folder / name, main)
 
 
 def call_again(main: dict[str, Any]) -> None:
     """Make the job's calls as one more rank. The job's own process stores the result."""
-    folder, _ = _folders()
+    folder = _job_folder()
     call = folder.record().call
     assert call is not None
     sys.argv[:1] = call.argv[:1]
@@ -81,6 +87,7 @@ def call_again(main: dict[str, Any]) -> None:
 
 
 def _call(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """Call a function, and run it to its end if it is a coroutine function."""
     value = function(*args, **kwargs)
     if isinstance(value, types.CoroutineType):
         import asyncio
@@ -89,22 +96,39 @@ def _call(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     return value
 
 
-def _raised(error: BaseException) -> Outcome:
+def _traceback_of(error: BaseException) -> str:
+    """An exception's traceback as the user should see it, without this module's frames."""
     frames = error.__traceback__
     while frames and frames.tb_frame.f_globals is globals():
         frames = frames.tb_next
-    text = with_real_paths("".join(traceback.format_exception(type(error), error, frames)))
+    lines = traceback.format_exception(type(error), error, frames)
+    return with_real_paths("".join(lines))
+
+
+def _summary_of(error: BaseException) -> str:
+    """An exception's class, and the first line of its text."""
     try:
-        said = str(error).strip().partition("\n")[0][:300]
+        first_line = str(error).strip().partition("\n")[0][:_LONGEST_SUMMARY]
     except Exception:
-        said = ""
-    summary = f"{type(error).__name__}: {said}" if said else type(error).__name__
+        first_line = ""
+    class_name = type(error).__name__
+    return f"{class_name}: {first_line}" if first_line else class_name
+
+
+def _pickle_of(error: BaseException) -> bytes | None:
+    """An exception as a pickle file, or None if it cannot be pickled."""
     pickled = io.BytesIO()
     try:
         pickled.writelines(pickling.dump(error).chunks())
     except Exception:
-        return "raised", summary, text, None
-    return "raised", summary, text, pickled.getvalue()
+        return None
+    return pickled.getvalue()
+
+
+def _raised(error: BaseException) -> Outcome:
+    """The outcome of a call that raised an exception."""
+    trace = _traceback_of(error)
+    return "raised", _summary_of(error), trace, _pickle_of(error)
 
 
 class _Terminated(Exception):
@@ -112,15 +136,18 @@ class _Terminated(Exception):
 
 
 def _is_from_sigterm(request: SystemExit) -> bool:
-    """Whether the signal's handler raised it; or, as in Lightning, its class is named for that."""
+    """Whether SIGTERM's handler raised an exit; or, as in Lightning, its class is so named."""
     handler = signal.getsignal(signal.SIGTERM)
     handler = getattr(handler, "func", handler)  # A partial.
-    code = getattr(handler, "__code__", None) or getattr(type(handler).__call__, "__code__", None)
+    code = getattr(handler, "__code__", None)
+    if not code:  # An object that can be called.
+        code = getattr(type(handler).__call__, "__code__", None)
     in_handler = any(frame.f_code is code for frame, _ in traceback.walk_tb(request.__traceback__))
     return in_handler or "SIGTERM" in type(request).__name__.upper()
 
 
 def _outcome(function: Callable[..., Any], args: Any, kwargs: Any) -> Outcome:
+    """Make one call. An exit with a status other than 0 ends the process, as in a plain run."""
     pid = os.getpid()
     try:
         value = _call(function, args, kwargs)
@@ -140,12 +167,16 @@ def _outcome(function: Callable[..., Any], args: Any, kwargs: Any) -> Outcome:
 
 
 def _with_pictures(outcome: Outcome) -> Outcome:
+    """Add to an outcome the figures that the call drew for a notebook, if any."""
     figures = sys.modules.get("farside.node.function.figures")
-    pictures = figures and figures.take()
+    if not figures:
+        return outcome
+    pictures = figures.take()
     return (*outcome, pictures) if pictures else outcome
 
 
 def _picklable(outcome: Outcome) -> Outcome:
+    """The same outcome if it can be pickled, and else an error that says what cannot."""
     try:
         pickling.dump(outcome)
     except Exception as problem:
@@ -161,9 +192,12 @@ def _picklable(outcome: Outcome) -> Outcome:
 
 
 def own_folder(record: Record) -> str:
-    """For this process's result. In a distributed job, it returns only in each rank's process."""
+    """The folder for this process's result.
+
+    In a distributed job, this forks the ranks, and returns only in each rank's process.
+    """
     if not record.spec.distributed:
-        return _folders()[1]
+        return _attempt_folder()
     from farside.node.distributed import rank_launcher
 
     return rank_launcher.split()
@@ -171,9 +205,12 @@ def own_folder(record: Record) -> str:
 
 def _set_up(call: Call) -> None:
     """Take on the submitter's import path and logging."""
-    path = path_rewrite.relocated_import_path(list(call.path))
-    own = os.environ.get("FARSIDE_PATH")  # Set for any Python but the submitter's.
-    sys.path[:] = dict.fromkeys([*own.split(os.pathsep), *sys.path]) if own else path
+    submitters_path = path_rewrite.relocated_import_path(list(call.path))
+    jobs_path = os.environ.get("FARSIDE_PATH")  # Set for any Python but the submitter's.
+    if jobs_path:
+        sys.path[:] = dict.fromkeys([*jobs_path.split(os.pathsep), *sys.path])
+    else:
+        sys.path[:] = submitters_path
     if level := os.environ.get("FARSIDE_LOG_LEVEL"):
         import logging
 
@@ -184,60 +221,91 @@ def _set_up(call: Call) -> None:
         configure(call.logging)
 
 
-def run(call: Call, into: str) -> int:
-    """Make the job's calls, and return the status that its process should exit with."""
-    folder, attempt = _folders()
-    sys.argv = list(call.argv)
-    _set_up(call)
-    main = sys.modules["__main__"] = types.ModuleType("__main__")
+def _replace_main() -> types.ModuleType:
+    """Give this process an empty `__main__`, for the definitions of the submitting script."""
+    main = types.ModuleType("__main__")
+    sys.modules["__main__"] = main
     # `multiprocessing` runs this module in a spawned child, in place of the submitting script.
     main.__spec__ = ModuleSpec("farside.node.function.spawned", None)
     if "__mp_main__" in sys.modules:
         sys.modules["__mp_main__"] = main
-    before, finished = set(fork_safe(sys.modules)), time.time()
+    return main
 
-    def fail(reason: Reason, message: str, trace: str) -> None:
-        from farside.node.runner.masking import Masker
 
-        masker = Masker(folder.record().spec.secrets, os.environ)
-        message, trace = (masker.mask_text(text) for text in (message, trace))
-        told = {"reason": reason, "message": message, "traceback": trace, "time": finished}
-        with_room(lambda: write_json(f"{into}/{FAILURE}", told))
-
-    try:
-        function, calls = (
-            _load(folder / FUNCTION, vars(main)),
-            _load(folder / ARGUMENTS, vars(main)),
-        )
-    except Exception as error:
-        _, summary, trace, _ = _raised(error)
-        message = f"The function or its arguments could not be loaded: {summary}"
-        fail(Reason.SETUP, _version_clash(folder) or message, trace)
-        return EXIT_REFUSED
-    try:
-        outcomes = [_with_pictures(_outcome(function, args, kwargs)) for args, kwargs in calls]
-    except _Terminated:
-        finished = time.time()
-        fail(Reason.PREEMPTED, "SIGTERM made it exit before its function had returned.", "")
-        return 128 + signal.SIGTERM
-    finished = time.time()
+def _store_result(into: str, outcomes: list[Outcome]) -> list[Outcome]:
+    """Write the result, and return its outcomes: any that cannot be pickled becomes an error."""
     try:
         pickle_file = pickling.dump(outcomes)
     except Exception:
         outcomes = [_picklable(outcome) for outcome in outcomes]
         pickle_file = pickling.dump(outcomes)
     with_room(lambda: write_whole(f"{into}/{RESULT}", pickle_file.chunks()))
-    if (used := set(fork_safe(sys.modules))) - before:
+    return outcomes
+
+
+def _note_imports(attempt_folder: str, preloaded: set[str]) -> None:
+    """Record the fork-safe libraries in use, if the next warm start could have more of them."""
+    imported = set(fork_safe(sys.modules))
+    if imported - preloaded:
         with contextlib.suppress(OSError):
-            write_json(f"{attempt}/{IMPORTED}", sorted(used))
-    for _, summary, trace, *_ in (outcome for outcome in outcomes if outcome[0] == "raised"):
-        fail(Reason.EXCEPTION, f"Raised {summary}", trace)
-        return 1
+            write_json(f"{attempt_folder}/{IMPORTED}", sorted(imported))
+
+
+def run(call: Call, into: str) -> int:
+    """Make the job's calls, and return the status that its process should exit with.
+
+    The result, and any failure, are written in the folder `into`.
+    """
+    # Read first, since the function may change its environment.
+    folder = _job_folder()
+    attempt_folder = _attempt_folder()
+    sys.argv = list(call.argv)
+    _set_up(call)
+    main = _replace_main()
+    preloaded = set(fork_safe(sys.modules))
+    began = time.time()
+
+    def fail(reason: Reason, message: str, trace: str, at: float) -> None:
+        from farside.node.runner.masking import Masker
+
+        masker = Masker(folder.record().spec.secrets, os.environ)
+        failure = {
+            "reason": reason,
+            "message": masker.mask_text(message),
+            "traceback": masker.mask_text(trace),
+            "time": at,
+        }
+        with_room(lambda: write_json(f"{into}/{FAILURE}", failure))
+
+    try:
+        function = _load(folder / FUNCTION, vars(main))
+        calls = _load(folder / ARGUMENTS, vars(main))
+    except Exception as error:
+        trace = _traceback_of(error)
+        message = f"The function or its arguments could not be loaded: {_summary_of(error)}"
+        fail(Reason.SETUP, _version_clash(folder) or message, trace, at=began)
+        return EXIT_REFUSED
+
+    try:
+        outcomes = [_with_pictures(_outcome(function, args, kwargs)) for args, kwargs in calls]
+    except _Terminated:
+        message = "SIGTERM made it exit before its function had returned."
+        fail(Reason.PREEMPTED, message, trace="", at=time.time())
+        return 128 + signal.SIGTERM
+    finished = time.time()
+
+    outcomes = _store_result(into, outcomes)
+    _note_imports(attempt_folder, preloaded)
+    for kind, *details in outcomes:
+        if kind == "raised":
+            summary, trace = details[:2]
+            fail(Reason.EXCEPTION, f"Raised {summary}", trace, at=finished)
+            return 1
     return 0
 
 
 def main() -> None:
-    """A cold start."""
-    record = _folders()[0].record()
+    """Run the job's function in a new interpreter, which is a cold start."""
+    record = _job_folder().record()
     assert record.call is not None
     sys.exit(run(record.call, own_folder(record)))

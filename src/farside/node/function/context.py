@@ -14,7 +14,7 @@ from typing import Any
 from farside.model.limits import LOG
 from farside.model.units import tidy
 from farside.node.machine import usable_cpus, usable_memory
-from farside.state.files import append, stamp
+from farside.state.files import append, length_of
 from farside.state.job_folder import STOPPING
 
 _terminated = False
@@ -26,6 +26,7 @@ def _on_sigterm(*_: object) -> None:
 
 
 def _folder(variable: str, outside: str) -> Path:
+    """The folder that a variable names, or `outside` if it is unset. It is made if need be."""
     path = Path(os.environ.get(variable) or outside).absolute()
     path.mkdir(parents=True, exist_ok=True)
     return path
@@ -75,7 +76,7 @@ class Context:
 
 
 def _forget_handler() -> None:
-    # A pool ends its forked workers with SIGTERM, and would wait for ever on deaf ones.
+    """Let SIGTERM end a forked child. A pool ends its workers so, and would else wait for ever."""
     if signal.getsignal(signal.SIGTERM) is _on_sigterm:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
@@ -87,25 +88,27 @@ def context() -> Context:
     """Facts about the current job: its id, attempt, resources and folders."""
     get = os.environ.get
     gpus = get("FARSIDE_GPUS", get("CUDA_VISIBLE_DEVICES", ""))
-    launcher = "" if get("TORCHELASTIC_RUN_ID") else "FARSIDE_"  # torchrun numbers its own.
+    rank_prefix = "" if get("TORCHELASTIC_RUN_ID") else "FARSIDE_"  # torchrun numbers its own.
+    inputs = json.loads(get("FARSIDE_INPUTS", "{}"))
     return Context(
         job_id=get("FARSIDE_JOB_ID"),
         attempt=int(get("FARSIDE_ATTEMPT", 1)),
         cpus=tidy(float(get("FARSIDE_CPUS") or usable_cpus())),
         memory=int(get("FARSIDE_MEMORY") or usable_memory()),
         gpus=gpus.split(",") if gpus else [],
-        rank=int(get(f"{launcher}RANK", 0)),
-        world_size=int(get(f"{launcher}WORLD_SIZE", 1)),
-        local_rank=int(get(f"{launcher}LOCAL_RANK", 0)),
+        rank=int(get(f"{rank_prefix}RANK", 0)),
+        world_size=int(get(f"{rank_prefix}WORLD_SIZE", 1)),
+        local_rank=int(get(f"{rank_prefix}LOCAL_RANK", 0)),
         node_rank=int(get("FARSIDE_NODE_RANK", 0)),
         nodes=int(get("FARSIDE_NODES", 1)),
         role=get("FARSIDE_ROLE", "worker"),
         coordinator_address=get("FARSIDE_COORDINATOR") or None,
-        inputs={name: Path(at) for name, at in json.loads(get("FARSIDE_INPUTS", "{}")).items()},
+        inputs={name: Path(path) for name, path in inputs.items()},
     )
 
 
 def _plain(value: Any) -> object:
+    """Convert a metric that JSON has no form for."""
     if hasattr(value, "tolist"):  # The scalars and arrays of NumPy, PyTorch and JAX.
         return value.tolist()
     raise TypeError(f"report() takes numbers, text and lists of them, not {type(value).__name__}.")
@@ -117,6 +120,6 @@ def report(**metrics: object) -> None:
         metrics.setdefault("rank", context().rank)
     line = json.dumps(metrics, default=_plain).encode() + b"\n"
     if path := os.environ.get("FARSIDE_METRICS_FILE"):
-        size = (stamp(path) or (0, 0, 0))[2]
-        if size < int(os.environ.get("FARSIDE_MAX_LOG_SIZE", LOG)):  # The runner says when not.
+        limit = int(os.environ.get("FARSIDE_MAX_LOG_SIZE", LOG))
+        if length_of(path) < limit:  # Past that, the runner says that metrics are lost.
             append(path, line)

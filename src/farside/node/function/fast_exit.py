@@ -19,20 +19,28 @@ _c_exit = ctypes.PyDLL(None).exit  # Unlike os._exit, it runs C's own exit handl
 
 
 def _is_native(name: str) -> bool:
-    return str(getattr(sys.modules[name], "__dict__", {}).get("__file__")).endswith(".so")
+    """Whether a loaded module is a compiled extension."""
+    attributes = getattr(sys.modules[name], "__dict__", {})
+    return str(attributes.get("__file__")).endswith(".so")
 
 
 def _nothing_is_left(inherited: Set[str]) -> bool:
-    own = [name for name in sys.modules if name not in inherited]
-    if len(sys._current_frames()) > 1 or any(map(_is_native, own)):
+    """Whether the job has no other thread, compiled module of its own or object to finalize."""
+    own_modules = [name for name in sys.modules if name not in inherited]
+    has_other_threads = len(sys._current_frames()) > 1
+    if has_other_threads or any(map(_is_native, own_modules)):
         return False
     gc.collect()
     # The inherited objects are frozen, so these are the job's own.
-    return not any(hasattr(kind, "__del__") for kind in set(map(type, gc.get_objects())))
+    own_types = set(map(type, gc.get_objects()))
+    return not any(hasattr(own_type, "__del__") for own_type in own_types)
 
 
 def leave(status: int, inherited: Set[str], *, thorough: bool) -> NoReturn:
-    """`inherited` names the modules that were loaded, and frozen, before the job began."""
+    """End the process, by the short way if that is safe. With `thorough`, never by that way.
+
+    `inherited` names the modules that were loaded, and frozen, before the job began.
+    """
     threading._shutdown()  # type: ignore[attr-defined]
     atexit._run_exitfuncs()
     try:

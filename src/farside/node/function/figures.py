@@ -25,5 +25,6 @@ def take() -> list[bytes]:
     """The pictures that were shown since the last call, and those of the figures still open."""
     with contextlib.suppress(Exception):  # One that cannot be drawn must not cost the result.
         show()
-    pictures, _shown[:] = list(_shown), []
+    pictures = list(_shown)
+    _shown.clear()
     return pictures

@@ -18,12 +18,19 @@ _PARTS = {
     "multioutput naive_bayes neighbors neural_network pipeline preprocessing svm tree",
     "torch": "_dynamo",
 }
-FORK_SAFE = [
-    name
-    for library, parts in _PARTS.items()
-    for name in (library, *(f"{library}.{part}" for part in parts.split()))
-]
-# The variables that they read once, as they are imported.
+
+
+def _module_names() -> list[str]:
+    """Each library, followed by its parts."""
+    names = []
+    for library, parts in _PARTS.items():
+        names.append(library)
+        names.extend(f"{library}.{part}" for part in parts.split())
+    return names
+
+
+FORK_SAFE = _module_names()
+# Matches the variables that these libraries read once, as they are imported.
 SETTINGS = (
     r"\b(?:OMP|GOMP|KMP|MKL|OPENBLAS|NUMEXPR|NPY|NUMPY|SCIPY|SKLEARN|JOBLIB|LOKY|PANDAS"
     r"|ATEN|TORCH[A-Z]*|PYTORCH)_[A-Z]|_NUM_THREADS"
@@ -31,6 +38,7 @@ SETTINGS = (
 
 
 def fork_safe(modules: Container[str]) -> list[str]:
+    """The fork-safe ones among the names of some modules."""
     return [name for name in FORK_SAFE if name in modules]
 
 

@@ -26,17 +26,26 @@ class Step(NamedTuple):
 
 
 class Setting(NamedTuple):
+    """Some state of a library that a job is to be given."""
+
     library: str
     users: tuple[str, ...]  # The packages whose import shows that a job needs it.
-    read: Callable[[], Step | None]
+    read: Callable[[], Step | None]  # Gives None if the state is the default.
     is_early: bool  # Whether it must hold before the user's modules are imported.
 
 
-_CUDNN_FLAGS = {"benchmark": False, "deterministic": False, "enabled": True, "allow_tf32": True}
+_CUDNN_DEFAULTS = {"benchmark": False, "deterministic": False, "enabled": True, "allow_tf32": True}
 
 
 def _read_torch() -> Step | None:
     torch = sys.modules["torch"]
+    calls = _torch_calls(torch)
+    flags = _changed_cudnn_flags(torch)
+    return Step(_set_torch, (calls, flags)) if calls or flags else None
+
+
+def _torch_calls(torch: Any) -> dict[str, dict[str, Any]]:
+    """The calls that bring a new PyTorch to this one's state: keyword arguments, by function."""
     calls: dict[str, dict[str, Any]] = {}
     if torch.get_default_dtype() != torch.float32:
         calls["set_default_dtype"] = {"d": str(torch.get_default_dtype()).removeprefix("torch.")}
@@ -47,7 +56,8 @@ def _read_torch() -> Step | None:
         calls["set_grad_enabled"] = {"mode": False}
     if torch.is_anomaly_enabled():
         calls["set_anomaly_enabled"] = {}
-    if (device := str(getattr(torch, "get_default_device", lambda: "cpu")())) != "cpu":
+    device = str(torch.get_default_device()) if hasattr(torch, "get_default_device") else "cpu"
+    if device != "cpu":
         calls["set_default_device"] = {"device": device}
     try:
         precision = torch.get_float32_matmul_precision()
@@ -55,12 +65,16 @@ def _read_torch() -> Step | None:
         precision = "highest"
     if precision != "highest":
         calls["set_float32_matmul_precision"] = {"precision": precision}
+    return calls
+
+
+def _changed_cudnn_flags(torch: Any) -> dict[str, bool]:
     flags = {}
-    for name, default in _CUDNN_FLAGS.items():
-        with contextlib.suppress(RuntimeError):  # Likewise.
+    for name, default in _CUDNN_DEFAULTS.items():
+        with contextlib.suppress(RuntimeError):  # The script has used the newer flags.
             if getattr(torch.backends.cudnn, name) != default:
                 flags[name] = not default
-    return Step(_set_torch, (calls, flags)) if calls or flags else None
+    return flags
 
 
 def _set_torch(calls: dict[str, dict[str, Any]], flags: dict[str, bool]) -> None:
@@ -98,7 +112,9 @@ def _read_jax() -> Step | None:
 
 
 def _set_jax(changed: dict[str, Any]) -> None:
-    for name, value in changed.items() if find_spec("jax") else ():
+    if not find_spec("jax"):
+        return
+    for name, value in changed.items():
         __import__("jax").config.update(name, value)
 
 
@@ -107,7 +123,7 @@ def _pytree_registry() -> dict[type, Any]:
 
 
 def _read_pytrees() -> Step | None:
-    """The classes of the script that it has registered. A module registers its own on import."""
+    """Read the script's classes that it has registered. A module registers its own on import."""
     classes = [
         (cls, entry.to_iter, entry.from_iter)
         for cls, entry in _pytree_registry().items()
@@ -124,12 +140,13 @@ def _register_pytrees(classes: list[tuple[type, Any, Any]]) -> None:
 
 
 def _read_hydra() -> Step | None:
-    """Its version base, structured configs and current run, as Hydra's own launchers send them."""
+    """Read Hydra's version base, structured configs and current run, as its launchers send them."""
     singleton = sys.modules["hydra.core.singleton"].Singleton
     return Step(singleton.set_state, (singleton.get_state(),))
 
 
 def _read_resolvers() -> Step | None:
+    """Read OmegaConf's resolvers, other than its built-in ones."""
     resolvers = sys.modules["omegaconf.basecontainer"].BaseContainer._resolvers
     own = {name: each for name, each in resolvers.items() if not name.startswith("oc.")}
     return Step(_add_resolvers, (own,)) if own else None
@@ -137,12 +154,25 @@ def _read_resolvers() -> Step | None:
 
 def _add_resolvers(resolvers: dict[str, Any]) -> None:
     known = __import__("omegaconf").basecontainer.BaseContainer._resolvers
-    known.update({**resolvers, **known})
+    for name, resolver in resolvers.items():
+        known.setdefault(name, resolver)
+
+
+# The attributes of a handler of loguru's that serve its queue.
+_LOGURU_QUEUE_ATTRIBUTES = (
+    "_queue",
+    "_queue_lock",
+    "_thread",
+    "_multiprocessing_context",
+    "_confirmation_event",
+    "_confirmation_lock",
+)
 
 
 def _read_loguru() -> Step | None:
     core = sys.modules["loguru"].logger._core
-    if list(core.handlers) == [0] and not (core.extra or core.activation_list):
+    has_only_default_handler = list(core.handlers) == [0]
+    if has_only_default_handler and not core.extra and not core.activation_list:
         return None
     state = core.__getstate__()
     state["handlers"] = {id: _portable_handler(each) for id, each in core.handlers.items()}
@@ -151,13 +181,17 @@ def _read_loguru() -> Step | None:
 
 def _portable_handler(handler: Any) -> Any:
     """A copy of a handler of loguru's that has no queue, and opens its file anew to append."""
-    portable, sink = object.__new__(type(handler)), copy.copy(handler._sink)
+    sink = copy.copy(handler._sink)
     if type(sink).__name__ == "FileSink":
-        sink._path = (sink._file_path if "{" in sink._path else None) or sink._path
-        sink._file, sink._kwargs = None, {**sink._kwargs, "mode": "a"}
-    queue = dict.fromkeys(("_queue", "_queue_lock", "_thread", "_multiprocessing_context"))
-    queue |= dict.fromkeys(("_confirmation_event", "_confirmation_lock"))
-    vars(portable).update(vars(handler), **queue, _enqueue=False, _sink=sink)
+        if "{" in sink._path and sink._file_path:  # A name such as "{time}.log", once filled in.
+            sink._path = sink._file_path
+        sink._file = None
+        sink._kwargs = {**sink._kwargs, "mode": "a"}
+    portable = object.__new__(type(handler))
+    attributes = vars(portable)
+    attributes.update(vars(handler))
+    attributes.update(dict.fromkeys(_LOGURU_QUEUE_ATTRIBUTES))
+    attributes.update(_enqueue=False, _sink=sink)
     return portable
 
 
@@ -172,7 +206,7 @@ def loguru_logger(options: tuple[Any, ...]) -> object:
 
 
 def _read_matplotlib() -> Step | None:
-    """Its style. The backend is each machine's own."""
+    """Read matplotlib's style. The backend is each machine's own."""
     matplotlib = sys.modules["matplotlib"]
     changed = {
         name: value
@@ -196,6 +230,7 @@ def keep_figures() -> None:
             matplotlib.use(os.environ["MPLBACKEND"])
 
 
+# The packages that are built on each library.
 _ON_TORCH = ("torch", "torchvision", "lightning", "pytorch_lightning", "transformers", "accelerate")
 _ON_JAX = ("jax", "flax", "optax", "equinox")
 SETTINGS = (

@@ -13,22 +13,26 @@ _DEFAULT_HANDLER = {"stream": "stderr", "level": 0, "format": _BASIC_ARGUMENTS}
 
 
 def describe() -> dict[str, Any] | None:
-    """This process's set-up as plain data. None if the root logger is as it began."""
+    """This process's logging set-up, as plain data. None if the root logger is as it began."""
     root = logging.getLogger()
     handlers = [_describe_handler(each) for each in root.handlers if _stream_of(each)]
     if not handlers and root.handlers and root.level < logging.WARNING:
         # A file or a widget of the submitter's is not the job's, so these go to its log.
         handlers = [_DEFAULT_HANDLER]
     # A first `logging.warning()` sets this up, and must not undo a `basicConfig` in the function.
-    if not handlers or (handlers == [_DEFAULT_HANDLER] and root.level == logging.WARNING):
+    is_implicit = handlers == [_DEFAULT_HANDLER] and root.level == logging.WARNING
+    if not handlers or is_implicit:
         return None
-    named = root.manager.loggerDict.items()
-    levels = {name: each.level for name, each in named if isinstance(each, logging.Logger)}
-    levels = {name: level for name, level in levels.items() if level}
+    levels = {
+        name: logger.level
+        for name, logger in root.manager.loggerDict.items()
+        if isinstance(logger, logging.Logger) and logger.level
+    }
     return {"levels": {**levels, "": root.level}, "handlers": handlers}
 
 
 def _stream_of(handler: logging.Handler) -> str | None:
+    """The name of the job's stream for a plain `StreamHandler`. None for any other handler."""
     if type(handler) is not logging.StreamHandler:
         return None
     return "stdout" if handler.stream is sys.stdout else "stderr"
@@ -57,6 +61,7 @@ def _format_arguments(formatter: logging.Formatter) -> list[Any]:
 
 
 def configure(described: Mapping[str, Any]) -> None:
+    """Set up this process's logging as `describe` found it in another."""
     for name, level in described["levels"].items():
         logging.getLogger(name).setLevel(level)
     for each in described["handlers"]:

@@ -6,28 +6,41 @@ import contextlib
 import functools
 import importlib
 import os
-from typing import Any
+from typing import Any, NamedTuple
 
-# For the jobs that this one submits: a module, the names of attributes, and whether in place.
-made: list[tuple[str, tuple[str, ...], bool]] = []
+
+class AppliedChange(NamedTuple):
+    """A call of `change_attribute`, without its value."""
+
+    module: str
+    names: tuple[str, ...]
+    in_place: bool
+
+
+made: list[AppliedChange] = []  # Kept for the jobs that this one submits.
 
 
 def change_attribute(module: str, names: list[str], value: Any, in_place: bool) -> None:
     """Give `module.names[0].names[1]…` a value. `in_place` keeps an object that others share."""
-    owner = functools.reduce(getattr, names[:-1], importlib.import_module(module))
-    if not (in_place and _fill(getattr(owner, names[-1], None), value)):
-        setattr(owner, names[-1], value)
-    made.append((module, tuple(names), in_place))
+    *owner_names, attribute = names
+    owner = functools.reduce(getattr, owner_names, importlib.import_module(module))
+    was_filled = in_place and _fill(getattr(owner, attribute, None), value)
+    if not was_filled:
+        setattr(owner, attribute, value)
+    made.append(AppliedChange(module, tuple(names), in_place))
 
 
 def change_to_variable(module: str, names: list[str], variable: str) -> None:
-    """The same for a credential, which is not stored: the job has it in a variable, or lacks it."""
+    """Give an attribute the value of an environment variable, if the job has that.
+
+    This is for a credential, which is not stored.
+    """
     if variable in os.environ:
         change_attribute(module, names, os.environ[variable], in_place=False)
 
 
 def _fill(old: Any, new: Any) -> bool:
-    """Make an object hold what another holds, if its kind allows that."""
+    """Make an object hold what another holds. False if its kind does not allow that."""
     if type(old) is not type(new) or old is new:
         return False
     if isinstance(old, list):

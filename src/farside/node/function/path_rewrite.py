@@ -6,18 +6,28 @@ import json
 import linecache
 import os
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from farside.state.files import within
 
-_originals: dict[str, str] = {}  # Of the paths among the function's arguments and globals.
+# The submitter's text for each path among the function's arguments and globals, by the job's.
+_originals: dict[str, str] = {}
+
+
+class _CopyLocation(NamedTuple):
+    """Where the job's copy of its project lies."""
+
+    prefix: str  # What to put before a path. Empty if there is no need.
+    tops: list[str]  # The folders for which that holds.
 
 
 @cache
-def _copy() -> tuple[str, list[str]]:
-    """What to put before a path of a copied project, and the folders for which that holds."""
-    prefix, *tops = json.loads(os.environ.get("FARSIDE_COPY") or '[""]')
-    return prefix, tops
+def _copy_location() -> _CopyLocation:
+    text = os.environ.get("FARSIDE_COPY")
+    if not text:
+        return _CopyLocation(prefix="", tops=[])
+    prefix, *tops = json.loads(text)
+    return _CopyLocation(prefix, tops)
 
 
 def _local_work() -> str:
@@ -26,7 +36,8 @@ def _local_work() -> str:
 
 
 def is_moved() -> bool:
-    return bool(_copy()[0] or _local_work())
+    """Whether the job finds its project's files at other paths than the submitter does."""
+    return bool(_copy_location().prefix or _local_work())
 
 
 def relocated(path: str, *, folders: bool = True) -> str:
@@ -37,14 +48,17 @@ def relocated(path: str, *, folders: bool = True) -> str:
     """
     if work := _local_work():
         return work + path if _is_local_jobs_own(work, path, folders) else path
-    prefix, tops = _copy()
-    inside = any(within(path, top) for top in tops) and not within(path, prefix)
+    prefix, tops = _copy_location()
+    is_in_project = any(within(path, top) for top in tops)
+    if not is_in_project or within(path, prefix):
+        return path
     # The folder may hold more than the project, as a home does, and that may be here too.
-    ours = inside and (os.path.lexists(prefix + path) or not os.path.exists(path))
-    return prefix + path if ours else path
+    is_only_outside_copy = not os.path.lexists(prefix + path) and os.path.exists(path)
+    return path if is_only_outside_copy else prefix + path
 
 
 def _is_local_jobs_own(work: str, path: str, folders: bool) -> bool:
+    """Whether a local job is to use what its directory `work` has for a path, not the user's."""
     from farside.model.patterns import Patterns
     from farside.state.job_folder import JobFolder
 
@@ -60,9 +74,10 @@ def _is_local_jobs_own(work: str, path: str, folders: bool) -> bool:
 
 
 def relocated_path(*parts: str) -> os.PathLike[str]:
+    """Stands in for `PosixPath` as a job's pickle is loaded."""
     from pathlib import Path
 
-    original = os.path.join(*parts or ["."])
+    original = os.path.join(*parts) if parts else "."
     path = relocated(original, folders=False)
     _originals[path] = original
     return Path(path)
@@ -70,20 +85,31 @@ def relocated_path(*parts: str) -> os.PathLike[str]:
 
 def callers_path(path: str) -> str:
     """What a path that the job returns is called where the job was submitted."""
-    prefix, _ = _copy()
+    prefix = _copy_location().prefix
     if prefix and within(path, prefix):
         return path.removeprefix(prefix) or "/"
     return _originals.get(path, path)
 
 
 def relocated_import_path(entries: list[str]) -> list[str]:
-    return [relocated(entry) for entry in entries] if _local_work() else entries
+    """The submitter's `sys.path`, moved into a local job's own directory if it has one."""
+    if not _local_work():
+        return entries
+    return [relocated(entry) for entry in entries]
+
+
+def cache_source(filename: str, lines: list[str]) -> None:
+    """Have tracebacks show these lines for a file, whatever is on the disk."""
+    size = 0
+    mtime = None  # With none, `linecache` never checks the entry against the file.
+    linecache.cache[filename] = (size, mtime, lines, filename)
 
 
 def relocate_globals(main: dict[str, Any]) -> None:
-    """`__file__`, and what a script worked out from it. Tracebacks still find the script's text."""
-    if isinstance(script := main.get("__file__"), str) and relocated(script) != script:
-        linecache.cache[script] = (0, None, linecache.getlines(relocated(script)), script)
+    """Relocate `__file__`, and what a script worked out from it. Tracebacks still find its text."""
+    script = main.get("__file__")
+    if isinstance(script, str) and relocated(script) != script:
+        cache_source(script, linecache.getlines(relocated(script)))
     for name, value in list(main.items()):
         if type(value) is str:
             main[name] = relocated(value)

@@ -34,7 +34,9 @@ _DEFINITIONS = (
     functools.cached_property,
     functools.singledispatchmethod,
 )
+# The modules of the objects that `_reduce_special` looks at.
 _SPECIAL_MODULES = ("pathlib", "pathlib._local", "loguru._logger", "optuna.trial._trial")
+_FULL_REDUCTION = 6  # The length of a reduction with a state and a function that sets it.
 
 
 def _find(module: str, qualname: str) -> Any:
@@ -42,6 +44,7 @@ def _find(module: str, qualname: str) -> Any:
 
 
 def _unwrapped(module: str, qualname: str) -> Any:
+    """The function beneath the decorator of the one that has this name."""
     __import__(module)
     return _find(module, qualname).__wrapped__
 
@@ -75,29 +78,38 @@ def _name_of_module(module: types.ModuleType) -> str | None:
 
 @functools.lru_cache(maxsize=1024)
 def _send_by_value_unless_importable(module: types.ModuleType) -> None:
-    """A module that was loaded from a path, or from a folder no longer on `sys.path`."""
+    """Have a module pickled by value if an import would not find it.
+
+    That is so for one that was loaded from a path, or from a folder no longer on `sys.path`.
+    """
     path = getattr(module, "__file__", None) or ""
-    if path.endswith(".py") and not path.startswith((sys.prefix, sys.base_prefix)):
-        top = module.__name__.partition(".")[0]
-        finders = (finder for finder in sys.meta_path if hasattr(finder, "find_spec"))
-        if top not in ("farside", "__main__") and not any(
-            finder.find_spec(top, None) for finder in finders
-        ):
-            with contextlib.suppress(ValueError):
-                cloudpickle.register_pickle_by_value(module)
+    is_installed = path.startswith((sys.prefix, sys.base_prefix))
+    if not path.endswith(".py") or is_installed:
+        return
+    package = module.__name__.partition(".")[0]
+    if package in ("farside", "__main__") or _can_be_found(package):
+        return
+    with contextlib.suppress(ValueError):
+        cloudpickle.register_pickle_by_value(module)
+
+
+def _can_be_found(package: str) -> bool:
+    """Whether an import would find a top-level package, were it not loaded already."""
+    finders = (finder for finder in sys.meta_path if hasattr(finder, "find_spec"))
+    return any(finder.find_spec(package, None) for finder in finders)
 
 
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     """Pickles one value into `pickle_file`, and notes the code and the modules that it meets."""
 
     def __init__(self, *, is_result: bool = False) -> None:
-        self._is_result = is_result and path_rewrite.is_moved()
+        self._restores_paths = is_result and path_rewrite.is_moved()  # To the caller's.
         self.trials: list[Any] = []  # Optuna's.
         self.pickle_file = PickleFile()
         super().__init__(self.pickle_file, protocol=5, buffer_callback=self.pickle_file.set_aside)
         self.code: list[types.CodeType] = []
         self.modules: set[str] = set()  # Those that loading it will import.
-        self.from_main: dict[str, object] = {}
+        self.from_main: dict[str, object] = {}  # The definitions of `__main__`, by name.
 
     def reducer_override(self, thing: Any) -> Any:
         if isinstance(thing, types.CodeType):
@@ -105,29 +117,37 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             self.pickle_file.facts["code"] = True
             return marshal.loads, (marshal.dumps(thing),)  # cloudpickle drops the file's name.
         if isinstance(thing, types.ModuleType):
-            _send_by_value_unless_importable(thing)
-            self.modules.add(thing.__name__)
-            if type(thing) is not types.ModuleType and (name := _name_of_module(thing)):
-                return importlib.import_module, (name,)  # Such as `torch.backends.cudnn`.
-        elif isinstance(thing, BaseException):
+            return self._reduce_module(thing)
+        if isinstance(thing, BaseException):
             return reducers.reduce_exception(thing)
-        elif type(thing) is getattr(sys.modules.get("torch"), "Tensor", None):
+        if type(thing) is getattr(sys.modules.get("torch"), "Tensor", None):
             self.modules.add("torch")
             return reducers.reduce_tensor(thing)
-        elif type(thing).__module__ in _SPECIAL_MODULES:
+        if type(thing).__module__ in _SPECIAL_MODULES:
             return self._reduce_special(thing)
-        elif thing is dataclasses.MISSING:
+        if thing is dataclasses.MISSING:
             return getattr, (dataclasses, "MISSING")
-        elif isinstance(thing, _DEFINITIONS) or hasattr(type(thing), "_by_value"):
+        if isinstance(thing, _DEFINITIONS) or hasattr(type(thing), "_by_value"):
             return self._reduce_definition(thing)
-        elif callable(thing) and isinstance(module := getattr(thing, "__module__", None), str):
-            self.modules.add(module)  # Compiled functions, which go by name.
+        if callable(thing):  # Compiled functions, which go by name.
+            module = getattr(thing, "__module__", None)
+            if isinstance(module, str):
+                self.modules.add(module)
+        return NotImplemented
+
+    def _reduce_module(self, module: types.ModuleType) -> Any:
+        _send_by_value_unless_importable(module)
+        self.modules.add(module.__name__)
+        if type(module) is not types.ModuleType:  # Such as `torch.backends.cudnn`.
+            name = _name_of_module(module)
+            if name:
+                return importlib.import_module, (name,)
         return NotImplemented
 
     def _reduce_special(self, thing: Any) -> Any:
-        """Paths, and the objects of libraries that lean on the state of their process."""
+        """Reduce a path, or an object of a library that leans on the state of its process."""
         kind = type(thing).__name__
-        if kind == "PosixPath" and self._is_result:
+        if kind == "PosixPath" and self._restores_paths:
             return type(thing), (path_rewrite.callers_path(str(thing)),)
         if kind == "Logger" and thing._core is sys.modules["loguru"].logger._core:
             from farside.node.function.library_state import loguru_logger
@@ -139,54 +159,83 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return NotImplemented
 
     def _reduce_definition(self, thing: Any) -> Any:
+        """Reduce a function, a class or a task: by its key, by its name or by value."""
         module = str(getattr(thing, "__module__", None))
         if module.startswith("farside.") and isinstance(thing, (type, types.FunctionType)):
-            with contextlib.suppress(KeyError):
+            with contextlib.suppress(KeyError):  # It has no key.
                 key = stored.key_for(thing)
                 self.pickle_file.facts["format"] = FORMAT
                 return farside._stored, (key,)
+
         named = found_by_name(thing)
-        if module != "__main__" and isinstance(home := sys.modules.get(module), types.ModuleType):
-            _send_by_value_unless_importable(home)
-        decorated = named is not thing and getattr(named, "__wrapped__", None) is thing
-        by_value = module == "__main__" or module in cloudpickle.list_registry_pickle_by_value()
-        if module == "__main__" and (named is thing or decorated) and "." not in thing.__qualname__:
-            # In a tuple, it takes its name only if the job has no use for the decorated one.
-            self.from_main.setdefault(thing.__qualname__, (thing,) if decorated else thing)
-        if (decorated or named is thing) and not by_value:
-            self.modules.add(module)
-        if decorated and not by_value:
+        has_its_name = named is thing
+        # Whether its name belongs to what a decorator made of it.
+        is_decorated = not has_its_name and getattr(named, "__wrapped__", None) is thing
+        module_goes_by_value = _goes_by_value(module)
+
+        if has_its_name or is_decorated:
+            if module == "__main__":
+                self._note_in_main(thing, is_decorated)
+            if not module_goes_by_value:
+                self.modules.add(module)
+        if is_decorated and not module_goes_by_value:
             return _unwrapped, (module, thing.__qualname__)
-        if by_value or named is not thing:
+        if module_goes_by_value or not has_its_name:
             if hasattr(type(thing), "_by_value"):
                 return thing._by_value()
-            if (reduced := reducers.reduce_decorated(thing)) is not NotImplemented:
+            reduced = reducers.reduce_decorated(thing)
+            if reduced is not NotImplemented:
                 return reduced
-        reduced = super().reducer_override(thing)
-        if isinstance(thing, types.FunctionType) and reduced is not NotImplemented:
+        return self._amend(thing, module, super().reducer_override(thing))
+
+    def _note_in_main(self, thing: Any, is_decorated: bool) -> None:
+        """Have a definition at the top of `__main__` take its name in the job's."""
+        if "." not in thing.__qualname__:
+            # In a tuple, it takes its name only if the job has no use for the decorated one.
+            self.from_main.setdefault(thing.__qualname__, (thing,) if is_decorated else thing)
+
+    def _amend(self, thing: Any, module: str, reduced: Any) -> Any:
+        """Amend cloudpickle's reduction of a function or class of a module, if it has one."""
+        if reduced is NotImplemented:
+            return reduced
+        if isinstance(thing, types.FunctionType):
             library = reducers.wrapping_library(thing)
             if library:
                 self.modules.add(library)
                 return reducers.with_globals_of(library, reduced)
-        if isinstance(thing, type) and reduced is not NotImplemented and len(reduced) == 6:
+        if isinstance(thing, type) and len(reduced) == _FULL_REDUCTION:
             if module == "__main__":
                 self._note_annotations(thing)
             return reducers.reduce_class(thing, reduced)
         return reduced
 
     def _note_annotations(self, cls: type) -> None:
-        """Annotations that are text are looked up later, by `get_type_hints` and its like."""
+        """Send along the types and modules of `__main__` that a class's annotations name.
+
+        Annotations that are text are looked up later, by `get_type_hints` and its like.
+        """
         main = vars(sys.modules["__main__"])
-        texts = (
-            text for text in vars(cls).get("__annotations__", {}).values() if type(text) is str
-        )
-        for name in main.keys() & re.findall(r"\w+", " ".join(texts)):
+        annotations = vars(cls).get("__annotations__", {}).values()
+        text = " ".join(annotation for annotation in annotations if type(annotation) is str)
+        for name in main.keys() & re.findall(r"\w+", text):
             thing = main[name]
             if isinstance(thing, (type, types.ModuleType)) or type(thing).__module__ == "typing":
                 self.from_main.setdefault(name, thing)
 
 
+def _goes_by_value(name: str) -> bool:
+    """Whether a module's definitions are pickled by value. One that must be is registered here."""
+    if name == "__main__":
+        return True
+    module = sys.modules.get(name)
+    if isinstance(module, types.ModuleType):
+        _send_by_value_unless_importable(module)
+    return name in cloudpickle.list_registry_pickle_by_value()
+
+
 class _MainGlobals(dict):  # type: ignore[type-arg]
+    """The globals of the script's functions, which load as the job's own `__main__`."""
+
     def __reduce__(self) -> tuple[Any, ...]:
         return _main_namespace, (dict(self),)
 
@@ -203,25 +252,36 @@ def dump_for_job(value: object) -> Pickler:
 
     There, functions share their globals, and the standard pickle finds them by name, as
     `multiprocessing` and `torch.save` need.
+
+    Several pickles follow each other: the value; dictionaries of definitions, of which the last is
+    empty; and the text of any code that has no file.
     """
-    pickler, main = Pickler(), vars(sys.modules["__main__"])
+    pickler = Pickler()
+    main = vars(sys.modules["__main__"])
     kept = {name: main[name] for name in ("__name__", "__package__", "__file__") if name in main}
     pickler.globals_ref[id(main)] = _MainGlobals(kept)
     pickler.dump(value)
-    sent: dict[str, object] = {}
-    while more := {name: thing for name, thing in pickler.from_main.items() if name not in sent}:
-        sent.update(more)
-        pickler.dump(more)
-    pickler.dump({})
-    pickler.pickle_file.facts["main"] = bool(sent)
+    _dump_definitions(pickler)
     # A notebook's cells have no files, and tracebacks need their text.
     names = {code.co_filename for code in pickler.code} & linecache.cache.keys()
     pickler.dump({name: linecache.getlines(name) for name in names if not os.path.exists(name)})
     return pickler
 
 
+def _dump_definitions(pickler: Pickler) -> None:
+    """Pickle the definitions of `__main__` that were met, and then those that they lead to."""
+    sent: dict[str, object] = {}
+    while True:
+        unsent = {name: thing for name, thing in pickler.from_main.items() if name not in sent}
+        pickler.dump(unsent)
+        if not unsent:
+            break
+        sent.update(unsent)
+    pickler.pickle_file.facts["main"] = bool(sent)
+
+
 class _Unpickler(pickle.Unpickler):
-    """With `main`, it loads what `dump_for_job` made, into that namespace of `__main__`."""
+    """Loads a pickle file. For one of `dump_for_job`, `main` is the namespace of `__main__`."""
 
     def __init__(self, file: BinaryIO, main: dict[str, Any] | None = None) -> None:
         super().__init__(file, buffers=read_buffers(file))
@@ -248,9 +308,9 @@ def _import(name: str) -> types.ModuleType:
     try:
         return importlib.import_module(name)
     except ModuleNotFoundError as missing:
-        if not (name.startswith("farside.") and str(missing.name).startswith("farside.")):
-            raise
-        return farside
+        if name.startswith("farside.") and str(missing.name).startswith("farside."):
+            return farside
+        raise
 
 
 def _resolve(main: dict[str, Any] | None, key: str) -> Any:
@@ -267,6 +327,7 @@ def _resolve(main: dict[str, Any] | None, key: str) -> Any:
 
 
 def load(file: BinaryIO) -> Any:
+    """Load the first pickle of a file, such as a result."""
     return _Unpickler(file).load()
 
 
@@ -276,12 +337,17 @@ def load_in_job(file: BinaryIO, main: dict[str, Any]) -> Any:
     value = unpickler.load()
     while definitions := unpickler.load():
         for name, thing in definitions.items():
-            if type(thing) is tuple:
-                main.setdefault(name, thing[0])
-            elif getattr(main.get(name), "__wrapped__", None) is not thing:
-                main[name] = thing
-    for name, lines in unpickler.load().items():
-        linecache.cache[name] = (0, None, lines, name)
+            _define(main, name, thing)
+    for filename, lines in unpickler.load().items():
+        path_rewrite.cache_source(filename, lines)
     if path_rewrite.is_moved():
         path_rewrite.relocate_globals(main)
     return value
+
+
+def _define(main: dict[str, Any], name: str, thing: Any) -> None:
+    """Give a definition its name in `__main__`, unless its decorated form has that."""
+    if type(thing) is tuple:  # See `Pickler._note_in_main`.
+        main.setdefault(name, thing[0])
+    elif getattr(main.get(name), "__wrapped__", None) is not thing:
+        main[name] = thing

@@ -1,4 +1,9 @@
-"""How to pickle things that cloudpickle refuses, or rebuilds as something else."""
+"""How to pickle things that cloudpickle refuses, or rebuilds as something else.
+
+A reduction is what `__reduce__` returns: a function, its arguments, a state, two iterators that are
+None here, and a function that sets the state. Stored pickles call the functions that these name,
+so their arguments are plain tuples and keep their order.
+"""
 
 from __future__ import annotations
 
@@ -13,7 +18,9 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-Cached = type(functools.cache(print))
+Cached = type(functools.cache(print))  # The class of what `lru_cache` returns.
+
+_LARGE_TENSOR = 2**20  # Bytes.
 
 # By-value classes that are whole in this process, by cloudpickle's id for each. It finds them again
 # when they come back, but only after building a copy, and then overwrites their attributes.
@@ -21,11 +28,16 @@ _classes: weakref.WeakValueDictionary[str, type] = weakref.WeakValueDictionary()
 
 
 def _skeleton(id: str, make: Callable[..., type], args: tuple[Any, ...], bases: Any) -> type:
+    """Make a by-value class without its attributes, unless this process has the class already."""
     if id in _classes:
         return _classes[id]
     # A by-value parent's hook has already run for this class, and what it did travels with them.
-    parents = {parent for base in bases for parent in base.__mro__} & set(_classes.values())
-    hooks = {p: vars(p)["__init_subclass__"] for p in parents if "__init_subclass__" in vars(p)}
+    ancestors = {ancestor for base in bases for ancestor in base.__mro__}
+    hooks = {
+        parent: vars(parent)["__init_subclass__"]
+        for parent in ancestors & set(_classes.values())
+        if "__init_subclass__" in vars(parent)
+    }
     try:
         for parent in hooks:
             type.__delattr__(parent, "__init_subclass__")
@@ -36,6 +48,7 @@ def _skeleton(id: str, make: Callable[..., type], args: tuple[Any, ...], bases: 
 
 
 def _settle(cls: Any, how: tuple[str, Callable[[type, Any], object], Any, dict[str, Any]]) -> None:
+    """Give a class from `_skeleton` its attributes, and an enum's members theirs."""
     id, set_state, state, members = how
     if id in _classes:
         return
@@ -50,23 +63,50 @@ def _settle(cls: Any, how: tuple[str, Callable[[type, Any], object], Any, dict[s
 
 
 def reduce_class(cls: Any, reduced: tuple[Any, ...]) -> tuple[Any, ...]:
-    """Amend cloudpickle's recipe for a class that travels by value."""
+    """Amend cloudpickle's reduction of a class that travels by value."""
     make, args, state, _, _, set_state = reduced
-    id, members = args[-2], {}
+    id = args[-2]  # cloudpickle's, by which it knows the class again.
     _classes[id] = cls
+    members = {}
     if issubclass(cls, enum.Enum):
-        for name, member in cls.__members__.items():
-            own = {k: v for k, v in vars(member).items() if not (k[0] == k[-1] == "_")}
-            members[name] = member.name, own
-    else:  # For the hook of an imported parent, which may register the class by a name.
-        plain = {k: v for k, v in state[0].items() if type(v) is str and not k.startswith("_")}
-        # Without its slots, its instances would keep their state where the original has no place.
-        # Named tuples and other metaclasses make their own.
-        is_plain = type(cls) in (type, abc.ABCMeta) and not issubclass(cls, tuple)
-        slots = {"__slots__": cls.__slots__} if is_plain and "__slots__" in vars(cls) else {}
-        args = (*args[:3], {**args[3], **plain, **slots}, *args[4:])
-    how = id, set_state, state, members
+        members = _enum_members(cls)
+    else:
+        metaclass, name, bases, namespace, *rest = args
+        attributes = state[0]
+        namespace = {**namespace, **_needed_at_creation(cls, attributes)}
+        args = (metaclass, name, bases, namespace, *rest)
+    how = (id, set_state, state, members)
     return _skeleton, (id, make, args, cls.__bases__), how, None, None, _settle
+
+
+def _enum_members(cls: type[enum.Enum]) -> dict[str, tuple[str, dict[str, Any]]]:
+    """By each name of an enum, aliases included: its member's own name, and its attributes."""
+    members = {}
+    for name, member in cls.__members__.items():
+        attributes = {key: value for key, value in vars(member).items() if not _is_reserved(key)}
+        members[name] = (member.name, attributes)
+    return members
+
+
+def _is_reserved(attribute: str) -> bool:
+    """Whether `enum` itself sets an attribute of a member, as it does `_value_`."""
+    return attribute.startswith("_") and attribute.endswith("_")
+
+
+def _needed_at_creation(cls: Any, attributes: dict[str, Any]) -> dict[str, Any]:
+    """The attributes that a class must have as it is created, before the rest are set."""
+    # For the hook of an imported parent, which may register the class by a name.
+    needed = {
+        name: value
+        for name, value in attributes.items()
+        if type(value) is str and not name.startswith("_")
+    }
+    # Without its slots, its instances would keep their state where the original has no place.
+    # Named tuples and other metaclasses make their own.
+    is_plain = type(cls) in (type, abc.ABCMeta) and not issubclass(cls, tuple)
+    if is_plain and "__slots__" in vars(cls):
+        needed["__slots__"] = cls.__slots__
+    return needed
 
 
 def _exception(cls: type[BaseException], base: Any, args: Any) -> BaseException:
@@ -82,19 +122,33 @@ def _restore(thing: object, state: dict[str, Any]) -> None:
 
 
 def reduce_exception(error: BaseException) -> Any:
+    """Reduce an exception whose class is not built in, and has no way of its own to be pickled."""
     cls = type(error)
-    builtin = (c for c in cls.__mro__ if c.__module__ == "builtins")
-    base: Any = next(c for c in builtin if issubclass(c, BaseException))
-    own_way = cls.__reduce__ is not base.__reduce__ or cls.__reduce_ex__ is not base.__reduce_ex__
-    if cls is base or own_way or cls in copyreg.dispatch_table:
+    base = _builtin_base(cls)
+    has_own_way = (
+        cls.__reduce__ is not base.__reduce__
+        or cls.__reduce_ex__ is not base.__reduce_ex__
+        or cls in copyreg.dispatch_table
+    )
+    if cls is base or has_own_way:
         return NotImplemented
     _, args, *rest = base.__reduce__(error)
-    slots = copyreg._slotnames(cls)  # type: ignore[attr-defined]
-    state = {
-        **((rest and rest[0]) or {}),
-        **{n: getattr(error, n) for n in slots if hasattr(error, n)},
-    }
+    state = {}
+    if rest and rest[0]:
+        state.update(rest[0])
+    for slot in copyreg._slotnames(cls):  # type: ignore[attr-defined]
+        if hasattr(error, slot):
+            state[slot] = getattr(error, slot)
     return _exception, (cls, base, args), state, None, None, _restore
+
+
+def _builtin_base(cls: type[BaseException]) -> Any:
+    """The nearest built-in exception that a class is, or inherits from."""
+    return next(
+        base
+        for base in cls.__mro__
+        if base.__module__ == "builtins" and issubclass(base, BaseException)
+    )
 
 
 def _tensor(array: Any) -> Any:
@@ -102,12 +156,9 @@ def _tensor(array: Any) -> Any:
 
 
 def reduce_tensor(tensor: Any) -> Any:
-    """A large tensor as a NumPy array, whose memory is sent as it is; PyTorch copies it twice."""
-    if (
-        tensor.layout == sys.modules["torch"].strided
-        and tensor.nbytes >= 2**20
-        and not vars(tensor)
-    ):
+    """Reduce a large tensor to a NumPy array, which is sent as it is; PyTorch copies it twice."""
+    is_dense = tensor.layout == sys.modules["torch"].strided
+    if is_dense and tensor.nbytes >= _LARGE_TENSOR and not vars(tensor):
         with contextlib.suppress(TypeError, RuntimeError):  # On a GPU, in autograd, or bfloat16.
             return _tensor, (tensor.numpy(),)
     return NotImplemented
@@ -136,6 +187,8 @@ def _module_globals(name: str) -> dict[str, Any]:
 
 
 class _GlobalsOf:
+    """Loads as the globals of a module."""
+
     def __init__(self, module: str) -> None:
         self._module = module
 
@@ -151,14 +204,20 @@ def wrapping_library(function: Any) -> str | None:
 
 
 def with_globals_of(library: str, reduced: tuple[Any, ...]) -> tuple[Any, ...]:
-    """Amend cloudpickle's recipe for a function, to use a library's globals and not copies."""
-    make, (code, _, *arguments), (attributes, slots), *rest = reduced
-    slots = {**slots, "__globals__": {}}
-    return make, (code, _GlobalsOf(library), *arguments), (attributes, slots), *rest
+    """Amend cloudpickle's reduction of a function, to use a library's globals and not copies."""
+    make, args, state, *rest = reduced
+    code, _copied_globals, *other_args = args
+    attributes, slots = state
+    args = (code, _GlobalsOf(library), *other_args)
+    state = (attributes, {**slots, "__globals__": {}})
+    return make, args, state, *rest
 
 
 def reduce_decorated(thing: Any) -> Any:
-    """The decorators of `functools` and `torch.compile`, which hold locks and weak references."""
+    """Reduce what a decorator of `functools`, or `torch.compile`, has made.
+
+    Those hold locks and weak references, so the decorator is applied again on loading.
+    """
     if compiler := _torch_compiler(thing):
         return compiler, (thing._torchdynamo_orig_callable,)
     if isinstance(thing, Cached):
@@ -167,7 +226,8 @@ def reduce_decorated(thing: Any) -> Any:
         return type(thing), (thing.func,), {"attrname": thing.attrname}
     if type(thing) is functools.singledispatchmethod:
         return type(thing), (thing.func,), dict(thing.dispatcher.registry), None, None, _register
-    if getattr(thing, "__globals__", None) is vars(functools) and hasattr(thing, "registry"):
+    is_from_functools = getattr(thing, "__globals__", None) is vars(functools)
+    if is_from_functools and hasattr(thing, "registry"):
         registry = dict(thing.registry)
         return functools.singledispatch, (thing.__wrapped__,), registry, None, None, _register
     return NotImplemented

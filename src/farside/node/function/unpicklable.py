@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import inspect
-import itertools
 import time
 import types
 from collections.abc import Iterable, Iterator
@@ -13,6 +12,11 @@ from typing import Any
 from farside.node.function.pickling import code_within, dump
 
 _PATIENCE = 3.0  # Seconds to search before naming the nearest holder found so far.
+_DEEPEST = 20  # Levels of holders within holders.
+_LONGEST_KEY = 40  # Characters of a key in a label.
+
+# An object, after the words for it in a message. Those have backticks around its expression.
+Labelled = tuple[str, object]
 
 
 def _pickles(thing: object) -> bool:
@@ -23,19 +27,31 @@ def _pickles(thing: object) -> bool:
     return True
 
 
-def _parts(label: str, thing: Any) -> Iterator[tuple[str, object]]:
-    """What pickling `thing` would pickle next. A label has backticks around its expression."""
+def _extended(label: str, accessor: str) -> str:
+    """A label with something like `.name` or `[0]` added to its expression."""
     opening, _, closing = label.rpartition("`")
+    return f"{opening}{accessor}`{closing}"
+
+
+def _variables_of(function: types.FunctionType) -> Iterator[Labelled]:
+    """The globals, enclosing variables and defaults that a function uses."""
+    used_by = f"that {function.__qualname__} uses"
+    for code in code_within(function.__code__):
+        for name in code.co_names:
+            if name in function.__globals__:
+                yield f"the global variable `{name}` {used_by}", function.__globals__[name]
+    empty_cell = types.CellType()
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or ()):
+        if cell != empty_cell:
+            yield f"the enclosing variable `{name}` {used_by}", cell.cell_contents
+    for name, parameter in inspect.signature(function, follow_wrapped=False).parameters.items():
+        yield f"the default of `{name}` in {function.__qualname__}", parameter.default
+
+
+def _parts(label: str, thing: Any) -> Iterator[Labelled]:
+    """What pickling `thing` would pickle next."""
     if isinstance(thing, types.FunctionType):
-        user = f"that {thing.__qualname__} uses"
-        for name in (name for code in code_within(thing.__code__) for name in code.co_names):
-            if name in thing.__globals__:
-                yield f"the global variable `{name}` {user}", thing.__globals__[name]
-        for name, cell in zip(thing.__code__.co_freevars, thing.__closure__ or ()):
-            if cell != types.CellType():
-                yield f"the enclosing variable `{name}` {user}", cell.cell_contents
-        for name, parameter in inspect.signature(thing, follow_wrapped=False).parameters.items():
-            yield f"the default of `{name}` in {thing.__qualname__}", parameter.default
+        yield from _variables_of(thing)
     elif isinstance(thing, types.MethodType):
         yield f"the object `self` of {thing.__func__.__qualname__}", thing.__self__
         yield label, thing.__func__
@@ -45,38 +61,47 @@ def _parts(label: str, thing: Any) -> Iterator[tuple[str, object]]:
     elif isinstance(thing, (staticmethod, classmethod)):
         yield label, thing.__func__
     elif isinstance(thing, (dict, list, tuple)):
-        for key, item in thing.items() if isinstance(thing, dict) else enumerate(thing):
-            yield f"{opening}[{repr(key)[:40]}]`{closing}", item
+        items = thing.items() if isinstance(thing, dict) else enumerate(thing)
+        for key, item in items:
+            yield _extended(label, f"[{repr(key)[:_LONGEST_KEY]}]"), item
     for name, value in getattr(thing, "__dict__", {}).items():
         if not isinstance(value, (types.GetSetDescriptorType, types.MemberDescriptorType)):
-            yield f"{opening}.{name}`{closing}", value
+            yield _extended(label, f".{name}"), value
     yield f"the class `{type(thing).__name__}`", type(thing)
 
 
-def arguments(function: Any, args: Iterable[object], kwargs: Any) -> Iterator[tuple[str, object]]:
+def arguments(function: Any, args: Iterable[object], kwargs: Any) -> Iterator[Labelled]:
     """A call's arguments, labelled with the names of their parameters where those are known."""
     try:
         parameters = list(inspect.signature(function).parameters.values())
     except (TypeError, ValueError):
         parameters = []
-    names = [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
-    numbered = (f"args[{n}]" for n in itertools.count(len(names)))
-    for name, value in [*zip(itertools.chain(names, numbered), args), *kwargs.items()]:
+    positional_kinds = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
+    names = [parameter.name for parameter in parameters if parameter.kind in positional_kinds]
+    for position, value in enumerate(args):
+        name = names[position] if position < len(names) else f"args[{position}]"
+        yield f"the argument `{name}`", value
+    for name, value in kwargs.items():
         yield f"the argument `{name}`", value
 
 
-def culprit(candidates: Iterable[tuple[str, object]]) -> str | None:
+def culprit(candidates: Iterable[Labelled]) -> str | None:
     """The label of the innermost thing that fails to pickle, among or within the candidates."""
-    deadline, seen = time.monotonic() + _PATIENCE, set()
+    deadline = time.monotonic() + _PATIENCE
+    seen = set()
 
-    def search(parts: Iterable[tuple[str, object]], depth: int) -> str | None:
+    def search(parts: Iterable[Labelled], depth: int) -> str | None:
         for label, thing in parts:
-            if id(thing) not in seen and time.monotonic() < deadline and not _pickles(thing):
-                seen.add(id(thing))
-                inner = search(_parts(label, thing), depth + 1) if depth < 20 else None
-                # A function fails only through what it uses: here, a cycle back to a holder.
-                if inner or not isinstance(thing, (types.FunctionType, type)):
-                    return inner or label
+            if id(thing) in seen or time.monotonic() >= deadline or _pickles(thing):
+                continue
+            seen.add(id(thing))
+            if depth < _DEEPEST:
+                inner_label = search(_parts(label, thing), depth + 1)
+                if inner_label:
+                    return inner_label
+            # A function fails only through what it uses: here, a cycle back to a holder.
+            if not isinstance(thing, (types.FunctionType, type)):
+                return label
         return None
 
     return search(candidates, 0)
