@@ -35,14 +35,24 @@ def fetch(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
     monkeypatch.setattr(http, "PAUSES", (0, 0, 0))
-    return lambda source, progress=str: Path(inputs.fetch(source, f"{tmp_path}/cache", progress))
+
+    def fetch_into_cache(source, progress=ignore):
+        return Path(inputs.fetch(source, f"{tmp_path}/cache", progress))
+
+    return fetch_into_cache
+
+
+def ignore(progress_text):
+    pass
 
 
 def contents(folder):
-    return {str(p.relative_to(folder)): p.read_text() for p in folder.rglob("*") if p.is_file()}
+    files = (path for path in folder.rglob("*") if path.is_file())
+    return {str(path.relative_to(folder)): path.read_text() for path in files}
 
 
 def reply(body=b"one", status=200, stall=False, **headers):
+    """One answer of a scripted server. With `stall`, the server then keeps the connection open."""
     headers = {name.replace("_", "-"): value for name, value in headers.items()}
     return status, {"Content-Length": len(body), **headers}, body, stall
 
@@ -52,10 +62,12 @@ class Handler(BaseHTTPRequestHandler):
 
     def do_GET(self):
         replies = self.server.replies
-        status, headers, body, stall = replies.pop(0) if replies[1:] else replies[0]
-        for given, asked in (("ETag", "If-None-Match"), ("Last-Modified", "If-Modified-Since")):
-            if given in headers and headers[given] == self.headers[asked]:
-                status, body = 304, b""
+        status, headers, body, stall = replies.pop(0) if len(replies) > 1 else replies[0]
+        conditions = {"ETag": "If-None-Match", "Last-Modified": "If-Modified-Since"}
+        for validator, condition in conditions.items():
+            if validator in headers and headers[validator] == self.headers[condition]:
+                status = 304
+                body = b""
         self.server.statuses.append(status)
         self.server.logins.append(self.headers["Authorization"])
         self.send_response_only(status)
@@ -73,7 +85,9 @@ def serve():
 
     def start(*replies):
         server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
-        server.replies, server.statuses, server.logins = list(replies), [], []
+        server.replies = list(replies)
+        server.statuses = []
+        server.logins = []
         server.url = f"http://127.0.0.1:{server.server_port}"
         threading.Thread(target=server.serve_forever, args=[0.01]).start()
         servers.append(server)
@@ -97,15 +111,16 @@ def serve():
     ],
 )
 def test_a_download_keeps_its_name(fetch, serve, path, name):
-    said = []
-    got = fetch(serve(reply()).url + path, said.append)
+    progress = []
+    got = fetch(serve(reply()).url + path, progress.append)
     assert (got.name, got.read_text(), got.stat().st_mode & 0o777) == (name, "one", 0o444)
-    assert said[-1] == "3 B of 3 B"
+    assert progress[-1] == "3 B of 3 B"
 
 
 @pytest.mark.parametrize(("header", "again"), [("ETag", 304), ("Last_Modified", 304), ("X", 200)])
 def test_a_new_version_has_a_new_path(fetch, serve, header, again):
-    old, new = reply(**{header: DATES[0]}), reply(b"two", **{header: DATES[1]})
+    old = reply(**{header: DATES[0]})
+    new = reply(b"two", **{header: DATES[1]})
     server = serve(old, old, new)
     first, same, second = (fetch(server.url) for _ in range(3))
     assert (first, first.read_text(), second.read_text()) == (same, "one", "two")
@@ -141,17 +156,20 @@ def test_fetches_at_one_moment_download_once(fetch, serve, pin):
         (reply(), "#sha256=12", "64 hex digits", 0),
     ],
 )
-def test_a_failed_download(fetch, serve, answer, pin, words, requests):
+def test_a_failed_download_is_explained_and_spoils_no_later_one(
+    fetch, serve, answer, pin, words, requests
+):
     server = serve(answer)
     source = server.url.replace("//", "//me:secret@") + "/f?key=secret"
     with pytest.raises(TargetError, match=words) as caught:
         fetch(source + pin)
-    assert ("secret" not in str(caught.value), len(server.statuses)) == (True, requests)
+    assert "secret" not in str(caught.value)
+    assert len(server.statuses) == requests
     server.replies = [reply(status=500), reply(Content_Length=9), reply()]
     assert fetch(source + PIN).read_text() == "one"
 
 
-def test_a_stalled_server(fetch, serve, monkeypatch):
+def test_a_stalled_server_times_out(fetch, serve, monkeypatch):
     monkeypatch.setattr(http, "TIMEOUT", 0.05)
     with pytest.raises(TargetError, match="timed out"):
         fetch(serve(reply(Content_Length=9, stall=True)).url)
@@ -188,14 +206,17 @@ def test_a_login_stays_with_its_server(fetch, serve, tmp_path, entry):
     assert (first.logins, other.logins) == ([login, login], [None])
 
 
-def test_a_proxy(fetch, serve, monkeypatch):
+def test_a_download_goes_through_the_users_proxy(fetch, serve, monkeypatch):
     monkeypatch.setenv("http_proxy", serve(reply(b"proxied")).url)
     assert fetch(serve(reply()).url).read_text() == "proxied"
 
 
 def git(folder, *arguments):
     settings = ["user.name=a", "user.email=a@example.org", "protocol.file.allow=always"]
-    argv = ["git", "-C", folder, *(f for s in settings for f in ("-c", s)), *arguments]
+    argv = ["git", "-C", folder]
+    for setting in settings:
+        argv += ["-c", setting]
+    argv += arguments
     return subprocess.check_output(argv, text=True, stderr=subprocess.PIPE).strip()
 
 
@@ -219,10 +240,20 @@ def repo(fetch, tmp_path):
     return folder
 
 
-@pytest.mark.parametrize("revision", ["", "@main", "@topic/x", "@v1", "@{}", "@{:.7}"])
-def test_revisions(fetch, repo, revision):
+@pytest.mark.parametrize(
+    ("revision", "version"),
+    [
+        ("", "new"),
+        ("@main", "new"),
+        ("@topic/x", "old"),
+        ("@v1", "old"),
+        ("@{}", "old"),  # The first commit, whole and then short.
+        ("@{:.7}", "old"),
+    ],
+)
+def test_a_revision_gives_its_tree_read_only(fetch, repo, revision, version):
     got = fetch(f"git+file://{repo}" + revision.format(git(repo, "rev-parse", "HEAD~")))
-    assert (got / "data/version").read_text() == ("new" if revision in "@main" else "old")
+    assert (got / "data/version").read_text() == version
     assert sorted(os.listdir(got)) == ["data", "outside", "run"]
     assert [(got / n).stat().st_mode & 0o777 for n in ("run", "data/version")] == [0o555, 0o444]
 
@@ -263,7 +294,7 @@ def test_submodules_and_ssh_from_a_hook(fetch, repo, tmp_path, monkeypatch):
         *((f"#subdirectory={path}", "Check #subd") for path in ("absent", "..", "/", "outside")),
     ],
 )
-def test_a_failed_clone(fetch, repo, end, words):
+def test_a_failed_clone_is_explained(fetch, repo, end, words):
     with pytest.raises(TargetError, match=words):
         fetch(f"git+file://{repo}{end}")
 
@@ -280,7 +311,7 @@ def test_git_never_asks(fetch, serve, tmp_path, monkeypatch):
     ("source", "words"),
     [("ftp://x/y", "must start with"), ("http://[", "spelling"), ("s3://b/k", r"\[buckets\]")],
 )
-def test_a_source_that_cannot_be_used(fetch, monkeypatch, source, words):
+def test_a_source_that_cannot_be_used_is_explained(fetch, monkeypatch, source, words):
     monkeypatch.setitem(sys.modules, "boto3", None)
     monkeypatch.delitem(sys.modules, "farside.node.staging.inputs.buckets", raising=False)
     monkeypatch.delattr("farside.node.staging.inputs.buckets", raising=False)
@@ -312,25 +343,28 @@ def test_objects_and_prefixes(fetch, bucket, monkeypatch, library):
 
     if library == "obstore":  # Google's reader, on the one kind of server that is at hand.
         reader = object.__new__(buckets.Google)
-        reader.store, reader.place = S3Store(bucket.name, client_options={"allow_http": True}), ""
+        reader.store = S3Store(bucket.name, client_options={"allow_http": True})
+        reader.place = ""
         monkeypatch.setattr(buckets, "S3", lambda name: reader)
     files = {"a": "1", "deep/b #?é": "2" * 9 * MIB, "empty": ""}
     put(bucket, {"data/": "", "data/hollow/": "", "data2/c": "3"})
     put(bucket, {f"data/{name}": text for name, text in files.items()})
     root = f"s3://{bucket.name}"
-    before, single = fetch(f"{root}/data"), fetch(f"{root}/data/a")
+    before = fetch(f"{root}/data")
+    single = fetch(f"{root}/data/a")
     assert (contents(before), fetch(f"{root}/data/")) == (files, before)
     assert (single.name, single.read_text(), single.stat().st_mode & 0o777) == ("a", "1", 0o444)
     assert len(contents(fetch(root))) == 4
     put(bucket, {"data/a": "9"})
-    said = []
-    after = fetch(f"{root}/data", said.append)
-    assert (contents(before), contents(after), said) == (files, {**files, "a": "9"}, ["1 B of 1 B"])
+    progress = []
+    after = fetch(f"{root}/data", progress.append)
+    assert (contents(before), contents(after)) == (files, {**files, "a": "9"})
+    assert progress == ["1 B of 1 B"]
     with pytest.raises(TargetError, match="no object at or below"):
         fetch(f"{root}/dat")
 
 
-def test_wrong_credentials(fetch, bucket, monkeypatch):
+def test_wrong_credentials_are_explained(fetch, bucket, monkeypatch):
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "wrong")
     with pytest.raises(TargetError, match=r"SignatureDoesNotMatch.*credentials"):
         fetch(f"s3://{bucket.name}/data")
@@ -348,9 +382,8 @@ def public(fetch, serve, monkeypatch):
 
 def page(*keys, more=False):
     rows = [f"<Contents><Key>{k}</Key><Size>3</Size><ETag>1</ETag></Contents>" for k in keys]
-    rows += [
-        "<IsTruncated>true</IsTruncated><NextContinuationToken>2</NextContinuationToken>"
-    ] * more
+    if more:
+        rows += ["<IsTruncated>true</IsTruncated><NextContinuationToken>2</NextContinuationToken>"]
     return reply(f"<ListBucketResult>{''.join(rows)}</ListBucketResult>".encode())
 
 

@@ -46,7 +46,7 @@ def test_an_input_is_named_after_its_source(given, expected):
 
 
 @pytest.mark.parametrize(
-    ("given", "said"),
+    ("given", "message"),
     [
         ("ftp://h/x", "ftp:// cannot be fetched"),
         ("https://me:hunter2@h/x", "put its password in ~/.netrc"),
@@ -57,8 +57,8 @@ def test_an_input_is_named_after_its_source(given, expected):
         ("absent", "there is no file or folder"),
     ],
 )
-def test_a_wrong_input_is_refused(home, given, said):
-    with pytest.raises(farside.SpecError, match=said) as refusal:
+def test_a_wrong_input_is_refused(home, given, message):
+    with pytest.raises(farside.SpecError, match=message) as refusal:
         farside.command("true", inputs=given).submit()
     assert "hunter2" not in str(refusal.value)
 

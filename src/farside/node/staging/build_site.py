@@ -39,11 +39,15 @@ print(json.dumps([sys.executable, version, platform.machine() + system, sites, i
 """
 
 
-def probed(printed: str) -> Python:
-    return Python(*json.loads(printed.strip().rpartition("\n")[2]))
+def probed(output: str) -> Python:
+    """The Python that `PROBE` describes, in the last line of some output."""
+    last_line = output.strip().rpartition("\n")[2]
+    return Python._make(json.loads(last_line))
 
 
 class Command(NamedTuple):
+    """A program to run at a build site."""
+
     words: Sequence[str]
     variables: Mapping[str, str]
     writes: Sequence[str] = ()  # Paths of this machine that it must be able to reach.
@@ -51,13 +55,16 @@ class Command(NamedTuple):
 
     @property
     def mounts(self) -> list[Mount]:
-        """For a container to reach those."""
-        read_only = [Mount(path, path, True) for path in dict.fromkeys(self.reads)]
-        return [*(Mount(path, path) for path in self.writes), *read_only]
+        """The mounts by which a container reaches those paths."""
+        writable = [Mount(path, path) for path in self.writes]
+        read_only = [Mount(path, path, read_only=True) for path in dict.fromkeys(self.reads)]
+        return writable + read_only
 
 
-class Place(Protocol):
-    title: str
+class BuildSite(Protocol):
+    """This machine or an image, with the Python on which an environment is built."""
+
+    title: str  # Its name in messages.
     identity: str  # Differs wherever an environment built here could not be used.
 
     def python(self) -> Python | None: ...
@@ -68,8 +75,8 @@ class Place(Protocol):
     def uv(self) -> str:
         """A uv on this machine that can run there."""
 
-    def run(self, command: Command, hear: Callable[[str], None]) -> int:
-        """Returns its exit status, having given `hear` each line that it printed."""
+    def run(self, command: Command, on_line: Callable[[str], None]) -> int:
+        """Run a command there, give `on_line` each line of its output, and return its status."""
 
 
 @contextlib.contextmanager
@@ -84,17 +91,18 @@ def started(words: Sequence[str], **options: object) -> Iterator[subprocess.Pope
 
 
 def run_here(
-    words: Sequence[str], variables: Mapping[str, str], hear: Callable[[str], None]
+    words: Sequence[str], variables: Mapping[str, str], on_line: Callable[[str], None]
 ) -> int:
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
-    with started(words, env=variables, **pipes) as process:
-        for line in process.stdout or ():
-            hear(line.decode(errors="replace").rstrip())
+    """Run a program here, give `on_line` each line of its output, and return its exit status."""
+    with started(words, env=variables, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as process:
+        assert process.stdout is not None
+        for line in process.stdout:
+            on_line(line.decode(errors="replace").rstrip())
     return process.returncode
 
 
 def python_of_version(version: str, home: Home, uv: str | None) -> str | None:
-    """One of this machine's; else, if given a uv, one that it fetches."""
+    """The path of a Python of this machine's; else, if given a uv, of one that it fetches."""
     if found := find_python(version):
         return found
     if not uv:
@@ -102,8 +110,10 @@ def python_of_version(version: str, home: Home, uv: str | None) -> str | None:
 
     def fetch(folder: str) -> None:
         words = [uv, "python", "install", "--no-bin", f"--install-dir={folder}", version]
-        if (reply := subprocess.run(words, capture_output=True, errors="replace")).returncode:
-            cause = reply.stderr.strip().rpartition("\n")[2].rpartition(": ")[2]
+        reply = subprocess.run(words, capture_output=True, errors="replace")
+        if reply.returncode:
+            last_line = reply.stderr.strip().rpartition("\n")[2]
+            cause = last_line.rpartition(": ")[2]
             raise TargetError(
                 f"{HOST} has no Python {version}, and could not download one ({cause}); put one on "
                 "its PATH with the target's `setup`, or name another in its `python`."
@@ -114,10 +124,11 @@ def python_of_version(version: str, home: Home, uv: str | None) -> str | None:
 
 
 class Host:
-    """A Python of this machine. A `bare` one is taken to have no packages."""
+    """A Python of this machine, as a `BuildSite`. A `bare` one is taken to have no packages."""
 
     def __init__(self, executable: str, uv: str | None = None, *, bare: bool = False) -> None:
-        self.title = self.identity = executable
+        self.title = executable
+        self.identity = executable
         self.python = cache(self._probe)
         self.bare = bare
         self._uv = uv
@@ -139,6 +150,8 @@ class Host:
     def uv(self) -> str:
         return self._uv or own_uv()
 
-    def run(self, command: Command, hear: Callable[[str], None]) -> int:
-        inherited = {n: value for n, value in os.environ.items() if not n.startswith("UV_")}
-        return run_here(command.words, {**inherited, **command.variables}, hear)
+    def run(self, command: Command, on_line: Callable[[str], None]) -> int:
+        inherited = {
+            name: value for name, value in os.environ.items() if not name.startswith("UV_")
+        }
+        return run_here(command.words, {**inherited, **command.variables}, on_line)

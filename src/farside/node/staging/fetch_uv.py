@@ -1,6 +1,6 @@
 """Gets uv, and through it libraries, on a machine that has a Python and nothing else.
 
-It imports nothing of farside's, so that a boot script can carry it.
+A boot script of at most 16 KiB carries it, so it is terse and imports no farside.
 """
 
 from __future__ import annotations
@@ -21,36 +21,38 @@ def _pages(index: Sequence[Sequence[str]]) -> list[str]:
     def given(option: str) -> list[str]:
         return [value for name, value in index if name == option]
 
-    default = given("index-url")[-1:] or given("usual-index")
-    indexes = [*default, *given("uv-index"), *given("extra-index-url")]
-    pages = [f"{url.rstrip('/')}/uv/" for url in indexes if not given("no-index")]
-    return [url for url in (*given("find-links"), *pages) if url.startswith("http")]
+    pages = given("find-links")
+    if not given("no-index"):
+        default = given("index-url")[-1:] or given("usual-index")
+        for url in default + given("uv-index") + given("extra-index-url"):
+            pages.append(f"{url.rstrip('/')}/uv/")
+    return [url for url in pages if url.startswith("http")]
 
 
 def _wheels(page: str, opener: urllib.request.OpenerDirector) -> Iterator[tuple[list[int], str]]:
     libc = "manylinux" if platform.libc_ver()[0] == "glibc" else "musllinux"
     name = rf"(?:^|/)uv-([\d.]+)-py3-none-[^/]*{libc}[\d_]*_{platform.machine()}[^/]*\.whl"
     with opener.open(page, timeout=30) as reply:
-        for link in re.findall(
-            r"<a (?![^>]*data-yanked)[^>]*href=\"(.*?)\"", reply.read().decode()
-        ):
-            if found := re.search(name, link):
-                url = urllib.parse.urljoin(reply.url, html.unescape(link))
-                yield list(map(int, found[1].split("."))), url
+        text = reply.read().decode()
+    for link in re.findall(r'<a (?![^>]*data-yanked)[^>]*href="(.*?)"', text):
+        if found := re.search(name, link):
+            version = list(map(int, found[1].split(".")))
+            yield version, urllib.parse.urljoin(reply.url, html.unescape(link))
 
 
 def fetch_uv(index: Sequence[Sequence[str]], path: str) -> None:
     """Put the newest uv of the first source that has one at `path`. Raises `OSError`."""
     problem = "no index is set"
     for page in _pages(index):
-        parts, logins = urllib.parse.urlsplit(page), urllib.request.HTTPPasswordMgrWithPriorAuth()
-        parts, login = parts._replace(netloc=parts.netloc.rpartition("@")[2]), parts
-        if login.username:
-            user, password = map(urllib.parse.unquote, (login.username, login.password or ""))
-            logins.add_password(None, parts.netloc, user, password, is_authenticated=True)
+        full = urllib.parse.urlsplit(page)
+        bare = full._replace(netloc=full.netloc.rpartition("@")[2])
+        logins = urllib.request.HTTPPasswordMgrWithPriorAuth()
+        if full.username:
+            user, password = map(urllib.parse.unquote, (full.username, full.password or ""))
+            logins.add_password(None, bare.netloc, user, password, is_authenticated=True)
         opener = urllib.request.build_opener(urllib.request.HTTPBasicAuthHandler(logins))
         try:
-            _, url = max(_wheels(parts.geturl(), opener))
+            _, url = max(_wheels(bare.geturl(), opener))
             with opener.open(url, timeout=30) as reply, tempfile.TemporaryFile() as wheel:
                 shutil.copyfileobj(reply, wheel)
                 archive = zipfile.ZipFile(wheel)
@@ -59,5 +61,5 @@ def fetch_uv(index: Sequence[Sequence[str]], path: str) -> None:
                     shutil.copyfileobj(archive.open(program), file)
             return os.chmod(path, 0o755)
         except (OSError, ValueError) as error:
-            problem = f"{parts.netloc}: {error if isinstance(error, OSError) else 'it has no uv'}"
+            problem = f"{bare.netloc}: {error if isinstance(error, OSError) else 'it has no uv'}"
     raise OSError(problem)

@@ -21,33 +21,44 @@ from farside.state.files import read_json, write_json
 from farside.state.home import Home
 from farside.state.staging_spec import DEFAULT_PATH, Staged, Staging
 
-_SEARCHED = {"PATH": DEFAULT_PATH, "PYTHONPATH": ""}
+# The variables of an image that a job needs to know, with their values where it sets none.
+_SEARCH_PATHS = {"PATH": DEFAULT_PATH, "PYTHONPATH": ""}
 
 
 class Image:
-    """Making one gets the image into the daemon."""
+    """An image of Docker's or Podman's, as a `BuildSite`. Making one gets it into the daemon."""
 
     def __init__(self, home: Home, record: Record, staging: Staging, reporter: Reporter) -> None:
         assert staging.engine is not None
-        self._home, self._staging, self._engine = home, staging, staging.engine
+        self._home = home
+        self._staging = staging
+        self._engine = staging.engine
         self.title = f"The image {self._engine.image}"
-        name = self._engine.image
-        if names_dockerfile(name):
-            name = image_pull.build(self._engine, home, record.code, record.cwd, reporter)
-        elif not docker_cli.image_id(self._engine):
-            image_pull.pull(self._engine, reporter)
-        found = json.loads(self._ask("image", "inspect", name))[0]
-        self.identity: str = found["Id"]
-        self._variables = dict(pair.split("=", 1) for pair in found["Config"].get("Env") or ())
-        key = key_of(
-            self.identity, staging.python, docker_cli.daemon_name(self._engine, os.environ)
-        )
+
+        name = self._build_or_pull(record, reporter)
+        details = json.loads(self._ask("image", "inspect", name))[0]
+        self.identity: str = details["Id"]
+        assignments = details["Config"].get("Env") or ()
+        self._variables = dict(assignment.split("=", 1) for assignment in assignments)
+
+        daemon_name = docker_cli.daemon_name(self._engine, os.environ)
         self._daemon = docker_cli.daemon_of(self._ask("info", "--format={{json .}}"))
+        key = key_of(self.identity, staging.python, daemon_name)
         facts = read_json(once(f"{home.path}/images/{key}", self._probe))
         self._daemon = self._daemon._replace(memlock=facts["memlock"])
-        self._python = facts["python"] and Python(*facts["python"])
+        self._python = Python(*facts["python"]) if facts["python"] else None
+
+    def _build_or_pull(self, record: Record, reporter: Reporter) -> str:
+        """Get the image into the daemon, and return the name or id that it has there."""
+        engine = self._engine
+        if names_dockerfile(engine.image):
+            return image_pull.build(engine, self._home, record.code, record.cwd, reporter)
+        if not docker_cli.image_id(engine):
+            image_pull.pull(engine, reporter)
+        return engine.image
 
     def _ask(self, *words: str) -> str:
+        """Run a command of the engine's, and return its standard output."""
         reply = docker_cli.ask(self._engine, *words)
         if reply.returncode:
             cause = docker_cli.complaint(self._engine, reply.stderr)
@@ -55,42 +66,57 @@ class Image:
         return reply.stdout
 
     def _probe(self, path: str) -> None:
-        """Find out what the daemon allows, and which Python the image has."""
-        python, named = None, self._staging.python
-        names = [named] if named else ["python3", "python"]
-        while names and not python:
-            said: list[str] = []
-            status = self.run(Command([names[0], "-I", "-c", PROBE], {}), said.append)
-            if self._daemon.memlock and status and re.search("(?i)rlimit", " ".join(said)):
-                self._daemon = self._daemon._replace(memlock=False)
-            elif status and (named or not re.search(docker_cli.NOT_EXECUTED, "\n".join(said))):
-                cause = docker_cli.complaint(self._engine, "\n".join(said or [f"status {status}"]))
-                raise TargetError(f"{self.title} could not run {names[0]}: {cause}.")
-            else:
-                python, names = None if status else probed("\n".join(said)), names[1:]
+        """Find out what the daemon allows and which Python the image has; write that at `path`."""
+        python = self._find_python()
         write_json(path, {"memlock": self._daemon.memlock, "python": python})
 
+    def _find_python(self) -> Python | None:
+        """The Python that the target names, else the image's own if it has one."""
+        named = self._staging.python
+        candidates = [named] if named else ["python3", "python"]
+        for executable in candidates:
+            status, lines = self._run_probe(executable)
+            if self._daemon.memlock and status and re.search("(?i)rlimit", " ".join(lines)):
+                self._daemon = self._daemon._replace(memlock=False)
+                status, lines = self._run_probe(executable)
+            output = "\n".join(lines)
+            if not status:
+                return probed(output)
+            is_absent = re.search(docker_cli.NOT_EXECUTED, output)
+            if named or not is_absent:
+                cause = docker_cli.complaint(self._engine, output if lines else f"status {status}")
+                raise TargetError(f"{self.title} could not run {executable}: {cause}.")
+        return None
+
+    def _run_probe(self, executable: str) -> tuple[int, list[str]]:
+        """Run `PROBE` in the image, and return its exit status and its lines."""
+        lines: list[str] = []
+        status = self.run(Command([executable, "-I", "-c", PROBE], variables={}), lines.append)
+        return status, lines
+
     def staged(self) -> Staged:
-        kept = {name: self._variables[name] for name in self._variables.keys() & _SEARCHED}
-        return Staged(
-            image=self.identity, variables={**_SEARCHED, **kept}, daemon=self._daemon._asdict()
-        )
+        variables = {
+            name: self._variables.get(name, default) for name, default in _SEARCH_PATHS.items()
+        }
+        return Staged(image=self.identity, variables=variables, daemon=self._daemon._asdict())
 
     def python(self) -> Python | None:
         return self._python
 
     def uv(self) -> str:
+        assert self._python is not None
         return uv_for(self._python.platform, self._home, self._staging.indexes, self._staging.uv)
 
-    def run(self, command: Command, hear: Callable[[str], None]) -> int:
+    def run(self, command: Command, on_line: Callable[[str], None]) -> int:
         name = f"farside-setup-{os.urandom(4).hex()}"
-        words = docker_cli.run_words(self._engine, name, self._daemon, command.mounts)
+        words = [self._engine.program]
+        words += docker_cli.run_words(self._engine, name, self._daemon, command.mounts)
         # With the host's network, an index or proxy is wherever it is for the user.
         words += ["--rm", "--network=host", "--env=HOME=/tmp", "--env=NVIDIA_VISIBLE_DEVICES=void"]
         words += [f"--env={variable}" for variable in command.variables]
-        words = [self._engine.program, *words, self.identity, *command.words]
+        words += [self.identity, *command.words]
         try:
-            return run_here(words, {**os.environ, **command.variables}, hear)
+            return run_here(words, {**os.environ, **command.variables}, on_line)
         except BaseException:
             docker_cli.remove(self._engine, name)
             raise

@@ -11,6 +11,7 @@ import tempfile
 import termios
 import time
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from farside.model.errors import TargetError
 from farside.model.progress import Reporter
@@ -23,89 +24,137 @@ from farside.state.build_once import key_of
 from farside.state.home import Home
 from farside.state.staging_spec import Engine
 
-_BYTES = r"([\d.]+) ?([kKMG]?)i?[bB]"
+_LAYER_ID = r"^(?:Copying blob )?(?:sha256:)?([0-9a-f]{12})"
+_SIZE = r"([\d.]+) ?([kKMG]?)i?[bB]"  # A number, and its unit's prefix.
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9}
+_DOWNLOADED = "Extract|complete|done"
+_LAYER_COMPLETE = "Pull complete|Already exists|done|skipped"
 _ABSENT = r"(?i)not found|manifest unknown|does not exist|denied|unauthorized"
+_BUILD_STEP = r"(?i)step \d|#\d+ \["
+_LINE_BREAK = r"[\r\n]|\x1b\[[0-9;?]*[A-Za-z]"  # Or an escape, which may move the cursor.
+
+_TERMINAL_SIZE = struct.pack("4H", 200, 200, 0, 0)  # Rows, columns, and no size in pixels.
+_KEPT_OF_PULL = 4000  # The last characters of its output, in which to find why it failed.
+_SHOWN_OF_BUILD = 30  # The last lines of one that failed.
+_LONGEST_STEP = 100  # Characters of a build's step that its progress shows.
+
+
+class _LayerBytes(NamedTuple):
+    done: int = 0
+    total: int = 0
+
+
+def _bytes(number: str, prefix: str) -> int:
+    return int(float(number) * _UNITS[prefix.lower()])
 
 
 class PullProgress:
     """Adds up the engine's own progress lines, which tell of one layer each."""
 
     def __init__(self) -> None:
-        self._layers: dict[str, tuple[int, int]] = {}
+        self._layers: dict[str, _LayerBytes] = {}
         self._complete: set[str] = set()
 
     def read(self, line: str) -> str | None:
-        if not (layer := re.search(r"^(?:Copying blob )?(?:sha256:)?([0-9a-f]{12})", line)):
+        """Take in a line, and describe the whole pull so far. None if it tells of no layer."""
+        found = re.search(_LAYER_ID, line)
+        if not found:
             return None
-        done, total = self._layers.get(layer[1], (0, 0))
-        if sizes := re.search(f"{_BYTES} ?/ ?{_BYTES}", line):
-            done, total = (int(float(sizes[n]) * _UNITS[sizes[n + 1].lower()]) for n in (1, 3))
-        self._layers[layer[1]] = (
-            total if re.search("Extract|complete|done", line) else done,
-            total,
-        )
-        if re.search("Pull complete|Already exists|done|skipped", line):
-            self._complete.add(layer[1])
-        done, total = map(sum, zip(*self._layers.values()))
+        layer = found[1]
+        done, total = self._layers.get(layer, _LayerBytes())
+        if sizes := re.search(f"{_SIZE} ?/ ?{_SIZE}", line):
+            done = _bytes(sizes[1], sizes[2])
+            total = _bytes(sizes[3], sizes[4])
+        if re.search(_DOWNLOADED, line):
+            done = total
+        self._layers[layer] = _LayerBytes(done, total)
+        if re.search(_LAYER_COMPLETE, line):
+            self._complete.add(layer)
+        return self._describe()
+
+    def _describe(self) -> str:
+        done = sum(layer.done for layer in self._layers.values())
+        total = sum(layer.total for layer in self._layers.values())
         layers = f"{len(self._complete)} of {len(self._layers)} layers"
         return f"{layers}, {format_progress(done, total)}" if total else layers
 
 
 def _lines(terminal: int) -> Iterator[str]:
+    """The lines that a program writes to a terminal, until it closes that."""
     rest = ""
     with contextlib.suppress(OSError):  # A terminal reports its end as an error.
         while data := os.read(terminal, 2**16):
             text = rest + data.decode(errors="replace")
-            *lines, rest = re.split(r"[\r\n]|\x1b\[[0-9;?]*[A-Za-z]", text)
-            yield from filter(None, map(str.strip, lines))
+            *lines, rest = re.split(_LINE_BREAK, text)
+            yield from (line.strip() for line in lines if line.strip())
     yield rest
 
 
 def pull(engine: Engine, reporter: Reporter) -> None:
-    began, progress, said = time.monotonic(), PullProgress(), ""
-    name = engine.image.partition("@")[0].rpartition("/")[2]
-    reporter.progress(f"Pulling {name}.")
+    """Pull the engine's image, and report the progress. Raises `TargetError`."""
+    began = time.monotonic()
+    progress = PullProgress()
+    output = ""
+    without_digest = engine.image.partition("@")[0]
+    short_name = without_digest.rpartition("/")[2]
+    reporter.progress(f"Pulling {short_name}.")
     ours, theirs = os.openpty()  # Only a terminal is told of bytes.
-    fcntl.ioctl(theirs, termios.TIOCSWINSZ, struct.pack("4H", 200, 200, 0, 0))
+    fcntl.ioctl(theirs, termios.TIOCSWINSZ, _TERMINAL_SIZE)
     words = [engine.program, "pull", engine.image]
     with started(words, stdout=theirs, stderr=theirs) as process:
         os.close(theirs)
         for line in _lines(ours):
-            said = f"{said[-4000:]}\n{line}"
+            output = f"{output[-_KEPT_OF_PULL:]}\n{line}"
             if so_far := progress.read(line):
-                reporter.progress(f"Pulling {name}: {so_far}.")
+                reporter.progress(f"Pulling {short_name}: {so_far}.")
     os.close(ours)
     if process.returncode:
-        cause, cure = complaint(engine, said), "check the network, or choose another `image`"
-        if re.search(_ABSENT, cause):
-            cure = f"check its name and tag, or run `{engine.program} login` if it is private"
-        raise TargetError(f"The image {engine.image} could not be pulled ({cause}); {cure}.")
+        raise _pull_error(engine, output)
     reporter.note(f"Pulled {engine.image} in {format_duration(time.monotonic() - began)}.")
+
+
+def _pull_error(engine: Engine, output: str) -> TargetError:
+    cause = complaint(engine, output)
+    if re.search(_ABSENT, cause):
+        advice = f"check its name and tag, or run `{engine.program} login` if it is private"
+    else:
+        advice = "check the network, or choose another `image`"
+    return TargetError(f"The image {engine.image} could not be pulled ({cause}); {advice}.")
 
 
 def build(engine: Engine, home: Home, code: Code, cwd: str, reporter: Reporter, *flags: str) -> str:
     """Build the engine's Dockerfile, with the files as they were at submit. Returns its id."""
-    said, name = list[str](), os.path.basename(engine.image)
+    name = os.path.basename(engine.image)
+    lines: list[str] = []
 
-    def hear(line: str) -> None:
-        said.append(line)
-        if re.match(r"(?i)step \d|#\d+ \[", line):
-            reporter.progress(f"Building {name}, {line[:100].replace(': ', '', 1)}")
+    def on_line(line: str) -> None:
+        lines.append(line)
+        if re.match(_BUILD_STEP, line):
+            step = line[:_LONGEST_STEP].replace(": ", "", 1)
+            reporter.progress(f"Building {name}, {step}")
 
     with tempfile.TemporaryDirectory(dir=home.path) as folder:
-        Copy(code, home.blobs, f"{folder}/copy", mtime=0).unpack()
-        file, tag = f"{folder}/copy{engine.image}", f"farside-build:{key_of(engine.image)}"
-        words = ["build", "--force-rm", f"--file={file}", f"--tag={tag}", f"--iidfile={folder}/id"]
-        if run_here(
-            [engine.program, *words, *flags, f"{folder}/copy{build_context(engine.image, cwd)}"],
-            os.environ,
-            hear,
-        ):
-            for line in said[-30:]:
+        copy = f"{folder}/copy"
+        id_file = f"{folder}/id"
+        Copy(code, home.blobs, copy, mtime=0).unpack()
+        words = [
+            engine.program,
+            "build",
+            "--force-rm",
+            f"--file={copy}{engine.image}",
+            f"--tag=farside-build:{key_of(engine.image)}",
+            f"--iidfile={id_file}",
+            *flags,
+            f"{copy}{build_context(engine.image, cwd)}",
+        ]
+        status = run_here(words, os.environ, on_line)
+        if status:
+            for line in lines[-_SHOWN_OF_BUILD:]:
                 reporter.note(line)
-            cause = complaint(engine, "\n".join(said))
-            hint = " Only files that travel can be copied." * ("COPY" in cause.upper())
-            raise TargetError(f"{name} could not be built: {cause}.{hint}")
-        with open(f"{folder}/id") as built:
-            return built.read().strip()
+            cause = complaint(engine, "\n".join(lines))
+            message = f"{name} could not be built: {cause}."
+            if "COPY" in cause.upper():
+                message += " Only files that travel can be copied."
+            raise TargetError(message)
+        with open(id_file) as file:
+            return file.read().strip()

@@ -18,6 +18,7 @@ from farside.state.home import Home
 
 
 def own_uv() -> str:
+    """The path of the uv that was installed with farside."""
     from uv import find_uv_bin
 
     return os.path.realpath(find_uv_bin())
@@ -28,16 +29,21 @@ def usual_index() -> Index:
     """uv's own default, for a machine that must find uv itself before it can ask that."""
     if not find_spec("uv"):  # Within a job, which has only farside's runtime bundle.
         return []
-    said = subprocess.check_output([own_uv(), "help", "pip", "install", "--no-pager"], text=True)
-    return [("usual-index", url) for url in re.findall(r"https://[\w.]+/simple\b", said)[:1]]
+    manual = subprocess.check_output([own_uv(), "help", "pip", "install", "--no-pager"], text=True)
+    url = re.search(r"https://[\w.]+/simple\b", manual)
+    return [("usual-index", url[0])] if url else []
 
 
 def uv_for(system: str, home: Home, index: Index, ours: str | None = None) -> str:
-    """Ours if a system such as `x86_64-unknown-linux-gnu` can run it, and else the static build."""
+    """The path of a uv that a system such as `x86_64-unknown-linux-gnu` can run.
+
+    That is `ours` where possible, and else the static build of the same version.
+    """
     ours = ours or own_uv()
     if sys.platform == "linux" and system == f"{platform.machine()}-unknown-linux-gnu":
         return ours
-    machine, indexes = system.partition("-")[0], Indexes(index, gpu=False)
+    machine = system.partition("-")[0]
+    indexes = Indexes(index, gpu=False)
     if "linux" not in system:
         raise TargetError(
             f"Packages can be installed only on Linux, not {system}; install uv there."

@@ -17,47 +17,58 @@ from farside.model.units import MIB, format_progress
 from farside.state.build_once import key_of, once
 from farside.state.files import link_or_copy
 
-WORKERS = 8
-TRIES = 3
+_WORKERS = 8
+_TRIES = 3
+_GOOGLE_RANGE = 8 * MIB  # Read in one request, since the time limit is for a whole request.
 
 
-class Object(NamedTuple):
+class BucketObject(NamedTuple):
+    """One version of an object in a bucket."""
+
     key: str
     size: int
     etag: str
 
 
 class S3:
-    """Through boto3: obstore neither finds a bucket's region nor tells keys as they are."""
+    """Reads a bucket of S3.
+
+    It uses boto3, since obstore neither finds a bucket's region nor tells keys as they are.
+    """
 
     def __init__(self, bucket: str, signed: bool = True) -> None:
-        session, botocore = boto3.Session(), boto3.session.botocore
-        signing = None if signed and session.get_credentials() else botocore.UNSIGNED
-        self.client = session.client("s3", config=botocore.config.Config(signature_version=signing))
-        self.bucket, self.place = bucket, f"{self.client.meta.endpoint_url}/{bucket}"
+        session = boto3.Session()
+        botocore = boto3.session.botocore
+        can_sign = signed and session.get_credentials()
+        config = botocore.config.Config(signature_version=None if can_sign else botocore.UNSIGNED)
+        self.client = session.client("s3", config=config)
+        self.bucket = bucket
+        self.place = f"{self.client.meta.endpoint_url}/{bucket}"  # Tells it from all others.
 
-    def head(self, key: str) -> Object | None:
+    def head(self, key: str) -> BucketObject | None:
         try:
             found = self.client.head_object(Bucket=self.bucket, Key=key)
         except self.client.exceptions.ClientError as error:
             if error.response["Error"]["Code"] in ("403", "404"):  # The listing will say which.
                 return None
             raise
-        return Object(key, found["ContentLength"], found["ETag"])
+        return BucketObject(key, found["ContentLength"], found["ETag"])
 
-    def below(self, prefix: str) -> Iterator[Object]:
+    def below(self, prefix: str) -> Iterator[BucketObject]:
         pages = self.client.get_paginator("list_objects_v2")
         for page in pages.paginate(Bucket=self.bucket, Prefix=prefix):
             for found in page.get("Contents", ()):
-                yield Object(found["Key"], found["Size"], found["ETag"])
+                yield BucketObject(found["Key"], found["Size"], found["ETag"])
 
-    def read(self, item: Object) -> Iterator[bytes]:
+    def read(self, item: BucketObject) -> Iterator[bytes]:
         body = self.client.get_object(Bucket=self.bucket, Key=item.key, IfMatch=item.etag)["Body"]
         with contextlib.closing(body):
             yield from body.iter_chunks(MIB)
 
 
 class Google:
+    """Reads a bucket of Google Cloud Storage."""
+
     def __init__(self, bucket: str, signed: bool = True) -> None:
         from obstore.store import GCSStore
 
@@ -66,53 +77,61 @@ class Google:
         )
         self.place = f"gs://{bucket}"
 
-    def head(self, key: str) -> Object | None:
+    def head(self, key: str) -> BucketObject | None:
         try:
             found = self.store.head(key)
         except FileNotFoundError:
             return None
-        return Object(key, found["size"], found["e_tag"])
+        return BucketObject(key, found["size"], found["e_tag"])
 
-    def below(self, prefix: str) -> Iterator[Object]:
+    def below(self, prefix: str) -> Iterator[BucketObject]:
         for page in self.store.list(prefix or None):
             for found in page:
                 # obstore drops the slash of a folder marker, which then looks like an empty file.
                 if found["size"] or self.head(found["path"]):
-                    yield Object(found["path"], found["size"], found["e_tag"])
+                    yield BucketObject(found["path"], found["size"], found["e_tag"])
 
-    def read(self, item: Object) -> Iterator[bytes]:
-        for start in range(0, item.size, 8 * MIB):  # The time limit is for a whole request.
-            options = {"range": (start, start + 8 * MIB), "if_match": item.etag}
+    def read(self, item: BucketObject) -> Iterator[bytes]:
+        for start in range(0, item.size, _GOOGLE_RANGE):
+            options = {"range": (start, start + _GOOGLE_RANGE), "if_match": item.etag}
             yield self.store.get(item.key, options=options).bytes()
 
 
-def _look(bucket: S3 | Google, key: str) -> tuple[S3 | Google, Object | None, str, list[Object]]:
-    """The object at the key if there is one, the prefix, and the objects to fetch."""
-    single = bucket.head(key) if key and not key.endswith("/") else None
-    prefix = key[: key.rfind("/") + 1] if single else key and key.removesuffix("/") + "/"
-    return bucket, single, prefix, [single] if single else sorted(bucket.below(prefix))
+class _Listing(NamedTuple):
+    """The objects that a URL stands for."""
+
+    bucket: S3 | Google
+    prefix: str  # The part of their keys that is no part of their paths in the input.
+    objects: list[BucketObject]
+    is_single: bool  # Whether the URL names one object, and not a prefix.
 
 
-def fetch(source: str, cache: str, progress: Callable[[str], None]) -> str:
-    name, _, key = source.partition("://")[2].partition("/")
-    kind = S3 if source.lower().startswith("s3") else Google
-    with _explained(source):
+def _list(bucket: S3 | Google, key: str) -> _Listing:
+    """List the object at a key if there is one, and else those below it."""
+    if key and not key.endswith("/"):
+        single = bucket.head(key)
+        if single:
+            folder, slash, _ = key.rpartition("/")
+            return _Listing(bucket, folder + slash, [single], is_single=True)
+        key += "/"
+    return _Listing(bucket, key, sorted(bucket.below(key)), is_single=False)
+
+
+def _list_signed_or_not(reader: type[S3 | Google], name: str, key: str) -> _Listing:
+    """List with this user's credentials, and if that is refused then with none."""
+    try:
+        return _list(reader(name), key)
+    except Exception as refusal:  # A narrow role may be denied what is open to anyone.
+        if not re.search(r"AccessDenied|403 Forbidden", str(refusal)):
+            raise
         try:
-            bucket, single, prefix, items = _look(kind(name), key)
-        except Exception as refusal:  # A narrow role may be denied what is open to anyone.
-            if not re.search(r"AccessDenied|403 Forbidden", str(refusal)):
-                raise
-            try:
-                bucket, single, prefix, items = _look(kind(name, signed=False), key)
-            except Exception:
-                raise refusal from None
-    files = {
-        item.key[len(prefix) :]: item
-        for item in items
-        if item.key.startswith(prefix) and not item.key.endswith("/")
-    }
-    if not files:
-        raise TargetError(f"There is no object at or below {source}. Check its spelling.")
+            return _list(reader(name, signed=False), key)
+        except Exception:
+            raise refusal from None
+
+
+def _check_paths(files: dict[str, BucketObject]) -> None:
+    """Refuse a key that is no plain path, or that needs another key's file to be a folder."""
     for path, item in files.items():
         steps = path.split("/")
         parents = ("/".join(steps[:depth]) for depth in range(1, len(steps)))
@@ -122,63 +141,105 @@ def fetch(source: str, cache: str, progress: Callable[[str], None]) -> str:
                 "Rename the object, or choose a prefix without it."
             )
 
+
+def fetch(source: str, cache: str, progress: Callable[[str], None]) -> str:
+    """The file or folder in `cache` with what an `s3://` or `gs://` URL stands for now."""
+    _, _, location = source.partition("://")
+    name, _, key = location.partition("/")
+    reader = S3 if source.lower().startswith("s3") else Google
+    with _explained(source):
+        listing = _list_signed_or_not(reader, name, key)
+    files = {
+        item.key.removeprefix(listing.prefix): item
+        for item in listing.objects
+        if item.key.startswith(listing.prefix) and not item.key.endswith("/")
+    }
+    if not files:
+        raise TargetError(f"There is no object at or below {source}. Check its spelling.")
+    _check_paths(files)
+
     def link(draft: str) -> None:
-        copies = _download(bucket, list(files.values()), f"{cache}/objects", progress)
-        for path, copy in zip(files, copies):
+        downloader = _Downloader(listing.bucket, f"{cache}/objects", progress)
+        downloader.download(list(files.values()))
+        for path, item in files.items():
             os.makedirs(os.path.dirname(f"{draft}/{path}"), exist_ok=True)
-            link_or_copy(copy, f"{draft}/{path}")
+            link_or_copy(downloader.path_of(item), f"{draft}/{path}")
 
-    folder = once(f"{cache}/{key_of(bucket.place, files)}", link)
-    return f"{folder}/{key[len(prefix) :]}" if single else folder
+    folder = once(f"{cache}/{key_of(listing.bucket.place, files)}", link)
+    if listing.is_single:
+        return f"{folder}/{key.removeprefix(listing.prefix)}"
+    return folder
 
 
-def _download(
-    bucket: S3 | Google, items: list[Object], cache: str, progress: Callable[[str], None]
-) -> list[str]:
-    paths = {item: f"{cache}/{key_of(bucket.place, item)}" for item in items}
-    missing = [item for item in items if not os.path.exists(paths[item])]
-    done, total = 0, sum(item.size for item in missing)
-    turn, stopped = threading.Lock(), threading.Event()
+class _Downloader:
+    """Downloads one set of objects into a cache, several at a time."""
 
-    def chunks(item: Object) -> Iterator[bytes]:
-        with _explained(f"The object {item.key!r}"):
-            yield from bucket.read(item)
+    def __init__(self, bucket: S3 | Google, cache: str, progress: Callable[[str], None]) -> None:
+        self._bucket = bucket
+        self._cache = cache
+        self._progress = progress
+        self._done = 0  # Bytes, those of failed tries included.
+        self._total = 0
+        self._progress_lock = threading.Lock()
+        self._stopped = threading.Event()
 
-    def save(item: Object, draft: str, tries: int = TRIES) -> None:
-        nonlocal done
-        try:
-            with open(draft, "wb") as file:
-                for chunk in chunks(item):
-                    if stopped.is_set():
-                        raise SystemExit
-                    with turn:
-                        done += len(chunk)
-                        progress(format_progress(min(done, total), total))
-                    file.write(chunk)
-        except TargetError:  # The libraries repeat a request, but not a body that broke off.
-            if tries == 1 or stopped.is_set():
-                raise
-            save(item, draft, tries - 1)
+    def path_of(self, item: BucketObject) -> str:
+        return f"{self._cache}/{key_of(self._bucket.place, item)}"
+
+    def download(self, items: list[BucketObject]) -> None:
+        """Fetch those that the cache lacks. If one fails, the others are stopped."""
+        missing = [item for item in items if not os.path.exists(self.path_of(item))]
+        self._total = sum(item.size for item in missing)
+        with ThreadPoolExecutor(_WORKERS) as pool:
+            try:
+                list(pool.map(self._fetch, missing))
+            finally:
+                self._stopped.set()
+                pool.shutdown(cancel_futures=True)
+
+    def _fetch(self, item: BucketObject) -> None:
+        once(self.path_of(item), lambda draft: self._save_with_retries(item, draft))
+
+    def _save_with_retries(self, item: BucketObject, draft: str) -> None:
+        for tries in range(1, _TRIES + 1):
+            try:
+                self._save(item, draft)
+                return
+            except TargetError:  # The libraries repeat a request, but not a body that broke off.
+                if tries == _TRIES or self._stopped.is_set():
+                    raise
+
+    def _save(self, item: BucketObject, draft: str) -> None:
+        with open(draft, "wb") as file:
+            for chunk in self._chunks(item):
+                if self._stopped.is_set():
+                    raise SystemExit
+                self._count(len(chunk))
+                file.write(chunk)
         os.chmod(draft, 0o444)
 
-    with ThreadPoolExecutor(WORKERS) as pool:
-        try:
-            list(pool.map(lambda item: once(paths[item], lambda to: save(item, to)), missing))
-        finally:
-            stopped.set()
-            pool.shutdown(cancel_futures=True)
-    return list(paths.values())
+    def _chunks(self, item: BucketObject) -> Iterator[bytes]:
+        """An object's contents. Only the errors of reading it, not of writing, are explained."""
+        with _explained(f"The object {item.key!r}"):
+            yield from self._bucket.read(item)
+
+    def _count(self, size: int) -> None:
+        with self._progress_lock:
+            self._done += size
+            self._progress(format_progress(min(self._done, self._total), self._total))
 
 
 @contextlib.contextmanager
 def _explained(subject: str) -> Iterator[None]:
+    """Turn the libraries' errors into a `TargetError` that says what could not be read."""
     try:
         yield
     except ImportError:
         raise
     except Exception as error:  # The libraries' errors have no other parent in common.
-        said = " ".join(str(error).partition("\n\n")[0].split())
+        first_paragraph = str(error).partition("\n\n")[0]
+        cause = " ".join(first_paragraph.split())
         raise TargetError(
-            f"{subject} could not be read ({said}). "
+            f"{subject} could not be read ({cause}). "
             "Check the name and the credentials, or try again if it was being written."
         ) from error

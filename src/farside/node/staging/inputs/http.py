@@ -13,88 +13,128 @@ import ssl
 import string
 import time
 from collections.abc import Callable
-from typing import Any
+from http import HTTPStatus
+from typing import NamedTuple
 from urllib.error import HTTPError, URLError
 from urllib.parse import SplitResult, quote, unquote, urlsplit
 from urllib.request import BaseHandler, Request, build_opener
 
 from farside.model.errors import TargetError
+from farside.model.stored import from_fields
 from farside.model.units import MIB, format_progress
 from farside.state.build_once import alone_at, key_of, once
 from farside.state.files import read_json, write_json
 
 TIMEOUT = 60
 PAUSES = (0, 1, 3, 9)  # Before each try.
+_LONGEST_NAME = 255  # Bytes.
+# The headers of a reply that name its version, and those by which a request asks for another.
 _VALIDATORS = {"ETag": "If-None-Match", "Last-Modified": "If-Modified-Since"}
 _BROKEN = (URLError, http.client.HTTPException, ConnectionError, socket.timeout, ssl.SSLError)
 
 
+class _Download(NamedTuple):
+    """The note of what a URL gave. Its fields are the keys of a JSON file in the cache."""
+
+    sha256: str
+    place: str  # Where its redirects led, without the query.
+    ask: dict[str, str]  # The headers that ask for the file only if it has changed.
+
+
 def fetch(source: str, cache: str, progress: Callable[[str], None]) -> str:
+    """The file in `cache` with what a URL gives now. `#sha256=` pins its contents."""
     url = urlsplit(quote(source, string.punctuation))
     if not re.fullmatch(r"(sha256=[0-9a-fA-F]{64})?", url.fragment):
         raise TargetError("Only sha256= and 64 hex digits may follow #. In a name, write %23.")
-    pin = url.fragment[-64:].lower()
-    name = re.sub(r"[\0-\x1f/\\]", "_", unquote(url.path.rpartition("/")[2]))
-    name = name.encode()[-255:].decode(errors="ignore") if name.strip(".") else "download"
+    pin = url.fragment.removeprefix("sha256=").lower()
+    name = _file_name(url)
 
-    def kept(digest: str) -> str:
+    def path_for(digest: str) -> str:
         return f"{cache}/{key_of(digest, name)}/{name}"
 
     base = f"{cache}/{key_of(pin or source)}"
+    note = f"{base}.json"
     # Where the file belongs is known only when it is here, so `once` alone would fetch it twice.
     with alone_at(base) as part:
-        if pin and os.path.exists(kept(pin)):
-            return kept(pin)
-        note = read_json(f"{base}.json") if os.path.exists(f"{base}.json") else {}
-        if pin or (note and not os.path.exists(kept(note["sha256"]))):
-            note = {}
-        note = _download(url, note, part, progress)
-        if pin and note["sha256"] != pin:
+        if pin and os.path.exists(path_for(pin)):
+            return path_for(pin)
+        earlier = from_fields(_Download, read_json(note)) if os.path.exists(note) else None
+        if pin or (earlier and not os.path.exists(path_for(earlier.sha256))):
+            earlier = None
+        latest = _download(url, earlier, part, progress)
+        if pin and latest.sha256 != pin:
             raise TargetError(
-                f"The download's SHA-256 is {note['sha256']}, not {pin}. "
+                f"The download's SHA-256 is {latest.sha256}, not {pin}. "
                 "Check the URL, or change #sha256= if the file was meant to change."
             )
-        once(os.path.dirname(kept(note["sha256"])), lambda to: _keep(part, to, name))
-        write_json(f"{base}.json", note)
-    return kept(note["sha256"])
+        path = path_for(latest.sha256)
+        once(os.path.dirname(path), lambda draft: _keep(part, draft, name))
+        write_json(note, latest._asdict())
+    return path
+
+
+def _file_name(url: SplitResult) -> str:
+    """The last part of a URL's path, made safe as the name of a file."""
+    last_part = unquote(url.path.rpartition("/")[2])
+    name = re.sub(r"[\0-\x1f/\\]", "_", last_part)
+    if not name.strip("."):
+        return "download"
+    return name.encode()[-_LONGEST_NAME:].decode(errors="ignore")
 
 
 def _keep(part: str, folder: str, name: str) -> None:
+    """Move a finished download into a new folder."""
     os.mkdir(folder)
     os.chmod(part, 0o444)
     os.rename(part, f"{folder}/{name}")
 
 
 def _download(
-    url: SplitResult, note: dict[str, Any], part: str, progress: Callable[[str], None]
-) -> dict[str, Any]:
-    """Write `part` and return its note, or return `note` if that is still true."""
+    url: SplitResult, earlier: _Download | None, part: str, progress: Callable[[str], None]
+) -> _Download:
+    """Write `part` and return its note, or return `earlier` if that is still true."""
     bare = url._replace(netloc=url.netloc.rpartition("@")[2], fragment="")
-    opener = build_opener(_Headers(bare, _login(url), note))
-    cure = "Check the URL and the network."
+    opener = build_opener(_Headers(bare, _login(url), earlier))
+    advice = "Check the URL and the network."
     for pause in PAUSES:
         time.sleep(pause)
         try:
             with opener.open(bare.geturl(), timeout=TIMEOUT) as reply:
                 digest = _save(reply, part, progress)
-            ask = {ask: reply.headers[h] for h, ask in _VALIDATORS.items() if h in reply.headers}
-            return {"sha256": digest, "place": _place(reply.url), "ask": ask}
+            return _Download(sha256=digest, place=_without_query(reply.url), ask=_conditions(reply))
         except HTTPError as error:
             error.close()
-            if error.code == 304 and note:
-                return note
+            if error.code == HTTPStatus.NOT_MODIFIED and earlier:
+                return earlier
             cause = f"HTTP {error.code} {http.client.responses.get(error.code, '')}".strip()
-            if error.code in (401, 403):
-                cure = "Put a login in ~/.netrc, or renew the link if it has expired."
-            if error.code < 500 and error.code not in (408, 429):
+            if error.code in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
+                advice = "Put a login in ~/.netrc, or renew the link if it has expired."
+            if not _is_transient(error.code):
                 break
         except _BROKEN as error:
             cause = str(getattr(error, "reason", error))
-    raise TargetError(f"{_place(bare.geturl())} could not be fetched ({cause}). {cure}")
+    raise TargetError(f"{_without_query(bare.geturl())} could not be fetched ({cause}). {advice}")
+
+
+def _is_transient(status: int) -> bool:
+    if status in (HTTPStatus.REQUEST_TIMEOUT, HTTPStatus.TOO_MANY_REQUESTS):
+        return True
+    return status >= HTTPStatus.INTERNAL_SERVER_ERROR
+
+
+def _conditions(reply: http.client.HTTPResponse) -> dict[str, str]:
+    """The headers that ask for a file only if it differs from this reply's."""
+    return {
+        condition: reply.headers[validator]
+        for validator, condition in _VALIDATORS.items()
+        if validator in reply.headers
+    }
 
 
 def _save(reply: http.client.HTTPResponse, part: str, progress: Callable[[str], None]) -> str:
-    digest, total = hashlib.sha256(), getattr(reply, "length", None)
+    """Write a reply's body to the file `part`, and return its digest."""
+    digest = hashlib.sha256()
+    total = getattr(reply, "length", None)
     with open(part, "wb") as file:
         while chunk := reply.read1(MIB):
             file.write(chunk)
@@ -105,11 +145,12 @@ def _save(reply: http.client.HTTPResponse, part: str, progress: Callable[[str], 
     return digest.hexdigest()
 
 
-def _place(url: str) -> str:
+def _without_query(url: str) -> str:
     return url.partition("?")[0]
 
 
 def _login(url: SplitResult) -> str | None:
+    """`USER:PASSWORD` for a URL, from the URL itself or else from the netrc file."""
     if url.username:
         return unquote(f"{url.username}:{url.password or ''}")
     path = os.path.expanduser(os.environ.get("NETRC", "~/.netrc"))
@@ -119,22 +160,31 @@ def _login(url: SplitResult) -> str | None:
         return None
     except (netrc.NetrcParseError, UnicodeError):  # Their text can quote a password.
         raise TargetError(f"{path} is not a valid netrc file. Mend or remove it.") from None
-    return f"{found[0]}:{found[2]}" if found else None
+    if not found:
+        return None
+    user, _account, password = found
+    return f"{user}:{password}"
 
 
 class _Headers(BaseHandler):
     """At each redirect, gives the login only to its server and validators only to their file."""
 
-    def __init__(self, url: SplitResult, login: str | None, note: dict[str, Any]) -> None:
-        self.origins = {url[:2], ("https", url.netloc)}
-        self.login, self.note = login, note
+    def __init__(self, url: SplitResult, login: str | None, earlier: _Download | None) -> None:
+        self._origins = {(url.scheme, url.netloc), ("https", url.netloc)}
+        self._login = login
+        self._earlier = earlier
+
+    def _is_own_server(self, url: str) -> bool:
+        parts = urlsplit(url)
+        return (parts.scheme, parts.netloc) in self._origins
 
     def http_request(self, request: Request) -> Request:
         headers = {"User-Agent": "farside"}  # Many servers refuse urllib's.
-        if _place(request.full_url) == self.note.get("place"):
-            headers.update(self.note["ask"])
-        if self.login and urlsplit(request.full_url)[:2] in self.origins:
-            headers["Authorization"] = f"Basic {base64.b64encode(self.login.encode()).decode()}"
+        if self._earlier and self._earlier.place == _without_query(request.full_url):
+            headers.update(self._earlier.ask)
+        if self._login and self._is_own_server(request.full_url):
+            encoded = base64.b64encode(self._login.encode()).decode()
+            headers["Authorization"] = f"Basic {encoded}"
         for name, value in headers.items():
             request.add_unredirected_header(name, value)
         return request

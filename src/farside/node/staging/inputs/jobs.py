@@ -7,7 +7,7 @@ import os
 from farside.model.errors import TargetError
 from farside.node.workdir.in_place import written_in_place
 from farside.node.workdir.scan import list_files, path_of
-from farside.node.workdir.view import FileView
+from farside.node.workdir.view import FileView, Selection
 from farside.state.build_once import key_of, once
 from farside.state.files import clone, link_or_copy, within
 from farside.state.home import Home
@@ -26,21 +26,32 @@ def cached_input(home: Home, job: str, path: str, *, may_link: bool) -> str:
     folder = home.job(job)
 
     def fill(draft: str) -> None:
-        record = folder.record()
-        manifest = list_files(folder)
-        selection = FileView.of(record, manifest).as_input(path)
-        if path and not selection:
-            selection = FileView.of(record, written_in_place(home.path, record)).as_input(path)
-        if path and not selection:
-            raise TargetError(f"Job {job} has no output {path!r}.")
+        selection = _select(home, job, path)
         os.mkdir(draft)
-        for each, name in selection.items():
+        for relative_path, name in selection.items():
             source = os.path.realpath(path_of(folder, name))
-            os.makedirs(os.path.dirname(f"{draft}/{each}"), exist_ok=True)
-            is_stored = within(source, os.path.realpath(folder.path))
-            (link_or_copy if may_link and is_stored else clone)(source, f"{draft}/{each}")
+            destination = f"{draft}/{relative_path}"
+            os.makedirs(os.path.dirname(destination), exist_ok=True)
+            is_in_jobs_folder = within(source, os.path.realpath(folder.path))
+            if may_link and is_in_jobs_folder:
+                link_or_copy(source, destination)
+            else:
+                clone(source, destination)
 
     top = cache_entry(home, job, path)  # A machine with a store has fetched it by now.
     if not os.path.exists(top):
         top = once(cache_entry(home, job, path, is_linked=may_link), fill)
     return os.path.normpath(f"{top}/{path}")
+
+
+def _select(home: Home, job: str, path: str) -> Selection:
+    """A job's files at a path: in its folder, or else among those that it wrote in place."""
+    folder = home.job(job)
+    record = folder.record()
+    selection = FileView.of(record, list_files(folder)).as_input(path)
+    if selection or not path:
+        return selection
+    selection = FileView.of(record, written_in_place(home.path, record)).as_input(path)
+    if not selection:
+        raise TargetError(f"Job {job} has no output {path!r}.")
+    return selection
