@@ -77,9 +77,9 @@ def test_outputs_that_a_job_deleted_are_moved_away(on, home, user):
     for number in range(3):
         write(f"shards/{number}", "old\n")
     line = "rm -r shards; mkdir shards; echo new > shards/0"
-    said = user.farside("run", "-q", f"--on={on}", "--outputs=shards", "sh", "-c", line).stderr
+    stderr = user.farside("run", "-q", f"--on={on}", "--outputs=shards", "sh", "-c", line).stderr
     assert os.listdir("shards") == ["0"]
-    assert "which the job deleted" in said
+    assert "which the job deleted" in stderr
     assert [path.read_text() for path in home.glob("jobs/*/replaced/**/shards/*")] == ["old\n"] * 3
 
 

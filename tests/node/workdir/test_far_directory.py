@@ -39,9 +39,9 @@ def test_a_file_beside_the_script_that_git_ignores_is_named(on):
 def test_a_link_to_a_folder_that_the_target_lacks_becomes_a_folder(on, user, outputs):
     Path("../disk").mkdir()
     os.symlink(os.path.realpath("../disk"), "results")
-    said = user.farside("run", f"--on={on}", *outputs, "sh", "-c", "echo 1 > results/f").stderr
-    assert "The link results leads out of the project" in said
-    assert "an empty folder there" in said
+    stderr = user.farside("run", f"--on={on}", *outputs, "sh", "-c", "echo 1 > results/f").stderr
+    assert "The link results leads out of the project" in stderr
+    assert "an empty folder there" in stderr
     assert farside.jobs()[0].files() == {"results/f": 2}
     assert os.listdir("../disk") == (["f"] if outputs else [])
 
@@ -57,8 +57,8 @@ def test_two_runs_that_append_to_one_file_lose_no_row(on, user, servers):
     ):
         assert (first.stdout.readline(), second.stdout.readline()) == ("up\n", "up\n")
         go.touch()
-        said = first.communicate()[1] + second.communicate()[1]
-    assert "Kept your results.csv, since it changed here since the submit" in said
+        stderr = first.communicate()[1] + second.communicate()[1]
+    assert "Kept your results.csv, since it changed here since the submit" in stderr
     assert Path("results.csv").read_text() in ("header\na\n", "header\nb\n")
     versions = {job.download(f"../{job.id}")[0].read_text() for job in farside.jobs()}
     assert versions == {"header\na\n", "header\nb\n"}
@@ -75,10 +75,14 @@ def test_many_files_come_in_one_round_trip(on, monkeypatch):
     script = "mkdir out; for n in $(seq 2000); do echo $n > out/$n; done"
     job = farside.command(script, on=on, outputs="out").submit()
     job.wait()
-    calls, call = [], RpcClient.call
-    monkeypatch.setattr(
-        RpcClient, "call", lambda *given, **how: calls.append(1) or call(*given, **how)
-    )
+    calls = []
+    call = RpcClient.call
+
+    def counting(*args, **kwargs):
+        calls.append(args)
+        return call(*args, **kwargs)
+
+    monkeypatch.setattr(RpcClient, "call", counting)
     assert len(job.download("../got")) == 2000
     assert Path("../got/out/2000").read_text() == "2000\n"
     assert len(calls) == 2  # The list, and the files.
@@ -103,7 +107,8 @@ def test_a_resume_takes_along_what_a_local_job_wrote_in_place(on):
 
 def test_outputs_come_back_after_the_runner_is_killed(cluster):
     task = farside.command("echo 1 > model; echo up; exec sleep 600", on="slurm", outputs="model")
-    logged(job := task.submit(), "up")
+    job = task.submit()
+    logged(job, "up")
 
     def sleeper():
         for process in psutil.process_iter(["cmdline", "environ"]):

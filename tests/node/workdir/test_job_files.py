@@ -61,8 +61,8 @@ def test_get_copies_what_its_flags_choose(user, flags, expected):
 
 def test_a_pattern_that_matches_nothing_is_an_error(user):
     job = finished(WRITES, outputs="model.pt")
-    said = user.farside("get", job.id, "--path=*.ckpt", status=125).stderr
-    assert f"no file that matches '*.ckpt'; `farside files {job.id}`" in said
+    stderr = user.farside("get", job.id, "--path=*.ckpt", status=125).stderr
+    assert f"no file that matches '*.ckpt'; `farside files {job.id}`" in stderr
 
 
 def test_files_above_the_working_directory_stay_inside_the_download(home):

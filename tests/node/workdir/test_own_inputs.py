@@ -31,9 +31,8 @@ def test_a_job_cannot_change_the_stored_output_of_another(on):
     harm = "echo bad > $FARSIDE_INPUT_IN/small; echo x > in/cache && echo cached; "
     harm += "exec 2> /dev/null; chmod u+w in/large; echo bad >> in/large"
     assert lines(harm, **given) == ["cached"]
-    assert lines("ls in; cat in/small; wc -c < in/large", **given) == [
-        *("large", "small", "good", str(LARGE))
-    ]
+    seen = lines("ls in; cat in/small; wc -c < in/large", **given)
+    assert seen == ["large", "small", "good", str(LARGE)]
     assert prepare.files() == {"d/large": LARGE, "d/small": 5}
     assert prepare.download("../got", "d/small")[0].read_text() == "good\n"
 

@@ -35,7 +35,8 @@ class CountingStore(Folder):
     def put(self, name, source):
         self.meanwhile()
         self.requests += 1
-        self.sent += len(source) if "/data/" in name and "index" not in name else 0
+        if "/data/" in name and "index" not in name:
+            self.sent += len(source)
         super().put(name, source)
 
 
@@ -45,12 +46,13 @@ class Attempt:
     def __init__(self, top, limit=100 * MIB):
         options = {"outputs": ["named"]}
         self.record = Record("0aaaaaaz", "job", "", "", 0, options, "/p", Code("/p", "", True))
-        resume_at(Home(str(top / "home")), self.record, 1, {})
-        self.folder = Home(str(top / "home")).job(self.record.id)
+        home = Home(str(top / "home"))
+        resume_at(home, self.record, 1, {})
+        self.folder = home.job(self.record.id)
         self.attempt = self.folder / "attempt-1"
         self.cwd = Path(self.folder / "work/p")
         self.cwd.mkdir(parents=True)
-        Baseline({}, {}, {"/p"}).write(self.folder / "work")
+        Baseline(files={}, links={}, folders={"/p"}).write(self.folder / "work")
         self.store = CountingStore(str(top / "store"))
         self.mirror = Mirror(self.store, self.folder, 1, limit)
 
@@ -115,8 +117,8 @@ def test_a_file_that_may_not_be_read_holds_up_no_other(job, monkeypatch):
     write(job.cwd / "ckpt/secret", "")
     job.end(None)
     assert job.save(over=True) == {**FIRST, "ckpt/a": "second a"}
-    said = "Permissions kept 1 file from being saved, such as ckpt/secret."
-    assert job.folder.progress().ended.message.endswith(said)
+    sentence = "Permissions kept 1 file from being saved, such as ckpt/secret."
+    assert job.folder.progress().ended.message.endswith(sentence)
 
 
 def test_logs_hold_up_nothing(job):
@@ -199,11 +201,13 @@ def test_passing_the_limit_is_said_at_once_and_spares_the_newest_and_the_named(t
     for age, name in enumerate(["new", "old", "named"]):
         os.utime(write(job.cwd / name, "x" * 8), (1000 - age,) * 2)
     assert job.save().keys() == {"new", "named"}
-    said = "leaves out 1 file (8 B), such as old. Name them in `outputs`, or raise `max_kept_size`."
-    assert said.encode() in Path(job.attempt, "output").read_bytes()
+    sentence = (
+        "leaves out 1 file (8 B), such as old. Name them in `outputs`, or raise `max_kept_size`."
+    )
+    assert sentence.encode() in Path(job.attempt, "output").read_bytes()
     job.end(None)
     job.save(over=True)
-    assert job.folder.progress().ended.message.endswith(said)
+    assert job.folder.progress().ended.message.endswith(sentence)
 
 
 def test_a_store_of_format_1_gives_a_retry_its_files(tmp_path):

@@ -39,6 +39,7 @@ def carry_over(folder: JobFolder, path: str, start: int) -> bool:
 
 
 def _begin_alike(first: str, second: str, size: int) -> bool:
+    """Whether two files have the same first `size` bytes."""
     for offset in range(0, size, MIB):
         length = min(MIB, size - offset)
         data = read_bytes(first, offset, length)

@@ -20,7 +20,10 @@ LISTING = "manifest.json"
 
 
 class Archive(NamedTuple):
-    """Each file lies under its name. The manifest is written last, and alone has the links."""
+    """A folder with each of a job's files under its name.
+
+    The manifest is written last, and alone has the links.
+    """
 
     path: str
     manifest: Manifest
@@ -29,9 +32,11 @@ class Archive(NamedTuple):
 
     @classmethod
     def read(cls, path: str) -> Archive | None:
-        if not os.path.isdir(path) or not (data := recall(f"{path}/{LISTING}")):
+        """The archive at a path, or None if there is no whole one."""
+        if not os.path.isdir(path):
             return None
-        return cls.from_json(path, data)
+        data = recall(f"{path}/{LISTING}")
+        return cls.from_json(path, data) if data else None
 
     @classmethod
     def from_json(cls, path: str, data: Mapping[str, Any]) -> Archive:
@@ -46,7 +51,7 @@ class Archive(NamedTuple):
         write_json(f"{self.path}/{LISTING}", self.to_json())
 
     def names(self) -> list[str]:
-        """Those of its entries that have contents."""
+        """The names of its files, which are the entries that have contents."""
         return [name for name, entry in self.manifest.items() if entry.kind == FILE]
 
     def has(self, name: str) -> bool:

@@ -15,6 +15,8 @@ BASELINE = ".baseline.json"  # At the top of `work/`, so that the two appear tog
 
 
 class _Original(NamedTuple):
+    """A file as farside put it in the working directory."""
+
     size: int
     mtime_ns: int
     inode: int
@@ -33,7 +35,7 @@ def walk(
     while pending:
         folder = pending.pop()
         try:
-            with os.scandir(top + folder or "/") as listing:
+            with os.scandir((top + folder) or "/") as listing:
                 entries = list(listing)
             if folder and not entries:
                 yield folder, os.lstat(top + folder)
@@ -62,8 +64,13 @@ class Baseline:
         self.folders = folders
 
     @classmethod
+    def empty(cls) -> Baseline:
+        return cls(files={}, links={}, folders=set())
+
+    @classmethod
     def take(cls, work: str, digests: Mapping[str, str]) -> Baseline:
-        baseline = cls({}, {}, set())
+        """Record what `work` holds now. `digests` has those that are known, by path."""
+        baseline = cls.empty()
         for path, found in walk(work):
             if stat.S_ISLNK(found.st_mode):
                 baseline.links[path] = os.readlink(work + path)
@@ -81,11 +88,11 @@ class Baseline:
 
     @classmethod
     def read(cls, work: str) -> Baseline:
-        """An empty one if there is none: all that is left after a job's end is the job's own."""
+        """The stored baseline, or an empty one: all that is left after a job's end is its own."""
         try:
             data = read_json(f"{work}/{BASELINE}")
         except (FileNotFoundError, NotADirectoryError):
-            return cls({}, {}, set())
+            return cls.empty()
         files = {path: from_values(_Original, facts) for path, facts in data["files"].items()}
         return cls(files, data["links"], set(data["folders"]))
 
@@ -111,4 +118,5 @@ class Baseline:
 
 
 def is_laid_out(work: str) -> bool:
+    """Whether a job's `work/` has been made, and not yet pruned."""
     return os.path.exists(f"{work}/{BASELINE}")

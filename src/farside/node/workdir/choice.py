@@ -30,6 +30,7 @@ def _needs_own_directory(launch: Launch) -> bool:
         from farside.node.workdir.seeding import find_seed
 
         with contextlib.suppress(OSError):
-            if (seed := find_seed(launch)) and seed.has_work:
+            seed = find_seed(launch)
+            if seed and seed.has_work:
                 return True
     return bool(changes_since_submit(launch).edited)

@@ -8,19 +8,17 @@ import stat
 from collections.abc import Iterator
 
 from farside.model.errors import Error
-from farside.model.patterns import Patterns
 from farside.model.record import Record
 from farside.model.units import count_of
 from farside.node.workdir.baseline import BASELINE, Baseline, is_laid_out, walk
 from farside.node.workdir.inputs import evict_damaged
 from farside.node.workdir.local_ending import LocalEnding
 from farside.node.workdir.scan import list_files
-from farside.node.workdir.view import FileView
-from farside.state.files import (
-    remove_tree,
-    write_json,
-)
+from farside.node.workdir.view import FileView, unmatched_patterns
+from farside.state.files import remove_tree, write_json
 from farside.state.job_folder import DELETED, HAS_GUESTS, PASSING, WORK, JobFolder
+
+_MOST_SHOWN = 3  # Paths in one sentence.
 
 
 def close_directory(home: str, folder: JobFolder, *, succeeded: bool) -> Iterator[str]:
@@ -38,9 +36,8 @@ def close_directory(home: str, folder: JobFolder, *, succeeded: bool) -> Iterato
         if not record.code.copied:
             yield from LocalEnding(home, folder, record, succeeded).run()
         view = FileView.of(record, list_files(folder))
-        if record.code.copied and (deleted := view.removed_outputs()):
-            names = [f"{WORK}{record.cwd}/{path}" for path in deleted]
-            write_json(folder / DELETED, {"names": names})
+        if record.code.copied:
+            _record_deletions(folder, record, view)
         yield from _remarks(record, view)
     except (Error, OSError) as problem:
         yield (
@@ -52,18 +49,26 @@ def close_directory(home: str, folder: JobFolder, *, succeeded: bool) -> Iterato
         prune(work)
 
 
+def _record_deletions(folder: JobFolder, record: Record, view: FileView) -> None:
+    """Store the names of the outputs that the job deleted, which only the baseline tells."""
+    names = [f"{WORK}{record.cwd}/{path}" for path in view.removed_outputs()]
+    if names:
+        write_json(folder / DELETED, {"names": names})
+
+
 def _remarks(record: Record, view: FileView) -> Iterator[str]:
-    outputs = view.outputs()
-    for pattern in record.spec.outputs:
-        if not any(map(Patterns([pattern]).match, outputs)):
-            yield f"The outputs pattern {pattern!r} matched no file that the job wrote."
+    """Sentences on how the job's files differ from what its `outputs` led the user to expect."""
+    for pattern in unmatched_patterns(record.spec.outputs, view.outputs()):
+        yield f"The outputs pattern {pattern!r} matched no file that the job wrote."
     named = view.named()
     for path in sorted(named.keys() & view.output_dir.keys()):
         if named[path] != view.output_dir[path]:
             yield f"The output folder has a {path!r} too, and that one is the output."
     others = [path for path in view.work if path not in named]
     if others and record.code.copied:
-        shown = ", ".join(others[:3] if len(others) <= 3 else [*others[:3], "…"])
+        shown = ", ".join(others[:_MOST_SHOWN])
+        if len(others) > _MOST_SHOWN:
+            shown += ", …"
         yield (
             f"The job wrote {count_of(len(others), 'file')} that `outputs` does not name "
             f"({shown}); `farside get {record.id} --all` fetches them."
@@ -77,11 +82,15 @@ def prune(work: str) -> None:
     with contextlib.suppress(Error, OSError):  # What cannot be deleted stays in the baseline.
         baseline = Baseline.read(work)
         for path, found in walk(work):
-            if path != f"/{BASELINE}" and baseline.is_untouched(work, path, found):
-                (os.rmdir if stat.S_ISDIR(found.st_mode) else os.unlink)(work + path)
+            if path == f"/{BASELINE}" or not baseline.is_untouched(work, path, found):
+                continue
+            if stat.S_ISDIR(found.st_mode):
+                os.rmdir(work + path)
+            else:
+                os.unlink(work + path)
         for folder, subfolders, _ in os.walk(work, topdown=False):
             if "__pycache__" in subfolders:
                 remove_tree(f"{folder}/__pycache__")
-            with contextlib.suppress(OSError):
+            with contextlib.suppress(OSError):  # It is not empty.
                 os.rmdir(folder)
         os.unlink(f"{work}/{BASELINE}")

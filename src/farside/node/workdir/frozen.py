@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from farside.model.errors import Error
 from farside.node.runner.launch import Launch
-from farside.state.files import Stamp, read_bytes, read_json, settled, stamp, within
+from farside.state.files import Stamp, read_bytes, read_json, settled, size_of, stamp, within
 from farside.state.job_folder import JobFolder
 
 # By path, the stamp at which a file was seen to have a digest. A runner serves many jobs.
@@ -45,31 +45,32 @@ def frozen_digests(launch: Launch) -> dict[str, str]:
 
 
 def _is_as_frozen(path: str, digest: str, blobs: str) -> bool:
+    """Whether a file has the contents of the blob with this digest."""
     began = time.time_ns()
     found = stamp(path)
     if _verified.get(path) == (found, digest):
         return True
     blob = stamp(f"{blobs}/{digest}")
-    if not found or not blob or found[2] != blob[2]:
+    if not found or not blob or size_of(found) != size_of(blob):
         return False
     try:
         is_same = read_bytes(path) == read_bytes(f"{blobs}/{digest}")
     except OSError:
         return False
     if is_same and settled(found, began):
-        _verified[path] = found, digest
+        _verified[path] = (found, digest)
     return is_same
 
 
 def changes_since_submit(launch: Launch) -> Changes:
     digests = frozen_digests(launch)
     changed = [path for path in digests if not _is_as_frozen(path, digests[path], launch.blobs)]
+    changes = Changes(edited=set(), upstream=set())
     if not changed:
-        return Changes(set(), set())
+        return changes
     from farside.node.workdir.provenance import Provenance
     from farside.state.digests import digest_of_file
 
-    changes = Changes(set(), set())
     provenance = Provenance(launch.home)
     for path in changed:
         with contextlib.suppress(OSError):
@@ -90,13 +91,21 @@ def _is_upstream(launch: Launch, writer: str, path: str) -> bool:
         return True
     if writer == launch.parent:  # It may write a config for each job that it submits.
         return False
+    if _resumes_from(launch, writer):
+        return True
     with contextlib.suppress(Error, OSError):
-        resumed = record.spec.resume_from
-        while resumed and resumed != writer:
+        writer_submitted = JobFolder(f"{launch.home}/jobs/{writer}").record().submitted
+        written = os.stat(path).st_ctime
+        return writer_submitted <= record.submitted <= written
+    return False
+
+
+def _resumes_from(launch: Launch, job: str) -> bool:
+    """Whether the job resumes from another, directly or through jobs between them."""
+    resumed = launch.record.spec.resume_from
+    with contextlib.suppress(Error, OSError):
+        while resumed:
+            if resumed == job:
+                return True
             resumed = JobFolder(f"{launch.home}/jobs/{resumed}").record().spec.resume_from
-        if resumed:
-            return True
-    with contextlib.suppress(Error, OSError):
-        submitted = JobFolder(f"{launch.home}/jobs/{writer}").record().submitted
-        return submitted <= record.submitted <= os.stat(path).st_ctime
     return False

@@ -34,14 +34,19 @@ def written_in_place(home: str, record: Record) -> Manifest:
     if record.code.copied:
         return {}
     outputs = Patterns(record.spec.outputs)
-    found = changed_in_place(home, record, Patterns(["."]), top=record.code.root)
-    return {name: e for name, e in found.items() if not outputs.match(path_from(record.cwd, name))}
+    changed = changed_in_place(home, record, Patterns(["."]), top=record.code.root)
+    return {
+        name: entry
+        for name, entry in changed.items()
+        if not outputs.match(path_from(record.cwd, name))
+    }
 
 
 def changed_in_place(home: str, record: Record, wanted: Patterns, top: str) -> Manifest:
     """Of the files below `top` that match, those that the job is taken to have written."""
     folder = JobFolder(f"{home}/jobs/{record.id}")
-    if not (spans := spans_of(folder)):
+    spans = spans_of(folder)
+    if not spans:
         return {}
 
     def skip(entry: os.DirEntry[str]) -> bool:
@@ -68,8 +73,10 @@ def changed_in_place(home: str, record: Record, wanted: Patterns, top: str) -> M
         writer = provenance.writer_of(path)
         if writer:
             is_own = writer == record.id
-        else:
-            is_own = path in own or not (path in others or path.endswith(".py"))
+        elif path in own:
+            is_own = True
+        else:  # A change to code is more likely the user's edit.
+            is_own = path not in others and not path.endswith(".py")
         if is_own:
             manifest[WORK + path] = file_entry(found)
     return manifest
@@ -85,6 +92,6 @@ def _written_by_others(home: str, job: str, spans: list[Span]) -> set[str]:
             continue
         with contextlib.suppress(Error, OSError, KeyError):  # It is being removed.
             for theirs in spans_of(other):
-                if any(theirs.began <= own.ended and own.began <= theirs.ended for own in spans):
+                if any(theirs.overlaps(own) for own in spans):
                     paths |= logged_writes(other)
     return paths

@@ -29,18 +29,20 @@ def lay_out(launch: Launch) -> None:
     if launch.has_own_directory:
         _make_directory(launch, seed)
     elif seed:
-        plant(launch, seed, "", lambda folder: None)
+        plant(launch, seed, draft="", make_folder=lambda folder: None)
     if seed:
         remove_tree(launch.folder / RESTORED)
         append(launch.folder / SEEDED, b"")
 
 
 def _make_directory(launch: Launch, seed: Seed | None) -> None:
+    """Make `work/` under another name, and then rename it, so that it appears whole."""
     draft = launch.file(f"{WORK}-{os.urandom(4).hex()}")
     os.makedirs(draft)
     try:
         if launch.record.code.copied:
-            copy = Copy(launch.record.code, launch.blobs, draft, int(launch.record.submitted) - 1)
+            before_submit = int(launch.record.submitted) - 1
+            copy = Copy(launch.record.code, launch.blobs, draft, mtime=before_submit)
             make_folder: Callable[[str], None] = copy.make_folder
             digests = _unpack(launch, copy)
         else:
@@ -48,9 +50,10 @@ def _make_directory(launch: Launch, seed: Seed | None) -> None:
             make_folder = tree.make_folder
             digests = tree.build()
         for name in launch.staged.inputs.keys() - {RESUMED}:
-            make_folder(os.path.dirname(launch.place(name)))
-            remove_tree(draft + launch.place(name))
-            InputLayout(launch, name, draft + launch.place(name)).build()
+            path = launch.place(name)
+            make_folder(os.path.dirname(path))
+            remove_tree(draft + path)
+            InputLayout(launch, name, draft + path).build()
         if launch.record.code.copied:
             _attach_mounts(launch, copy)
         Baseline.take(draft, digests).write(draft)
@@ -80,7 +83,8 @@ def _unpack(launch: Launch, copy: Copy) -> dict[str, str]:
     for pattern in launch.record.spec.outputs:
         folder = launch.place(fixed_folder(pattern))
         real = os.path.realpath(copy.path + folder)
-        if not (os.path.isdir(real) and within(real, os.path.realpath(copy.path))):
+        is_in_copy = os.path.isdir(real) and within(real, os.path.realpath(copy.path))
+        if not is_in_copy:
             copy.make_folder(folder)
     return copy.digests()
 
@@ -93,6 +97,7 @@ def _is_reachable(launch: Launch, folder: str) -> bool:
 
 
 def _attach_mounts(launch: Launch, copy: Copy) -> None:
+    """Give a container's mounts their mount points in the copy; with no container, link them."""
     if launch.contained:  # The daemon would make mount points that are root's.
         for source, target, _ in mounts_of(launch):
             if target not in copy.tops and any(within(target, top) for top in copy.tops):

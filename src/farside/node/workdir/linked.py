@@ -36,6 +36,7 @@ _LINK_KEEPERS = re.compile(
 _COPIED_FOR_TOOLS = 4 * GIB
 _COPIED_FOR_GIT = 100 * MIB
 _MOST_TRACKED = 5000
+_DATABASE_SUFFIXES = (".db", ".sqlite", ".sqlite3")
 
 Listings = dict[str, list[os.DirEntry[str]]]  # By folder, each before those below it.
 
@@ -60,13 +61,10 @@ class LinkedTree:
             self._link_above(start)
             if start not in self._subfolders:
                 self._replace_by_links(start, _entries(start))
-        for pattern in self._launch.record.spec.outputs:
-            folder = os.path.normpath(f"{self._cwd}/{fixed_folder(pattern)}")
-            self.make_folder(folder)
-            if os.path.isdir(named := os.path.normpath(f"{self._cwd}/{pattern}")):
-                self.make_folder(named)
+        self._make_output_folders()
         tracked = self._tracked_by_git()
-        for folder in set(map(os.path.dirname, [*frozen_digests(self._launch), *tracked])):
+        own_files = [*frozen_digests(self._launch), *tracked]
+        for folder in {os.path.dirname(path) for path in own_files}:
             self.make_folder(folder)
         self._expand_top_folders()
         self._copy_outputs()
@@ -84,7 +82,16 @@ class LinkedTree:
         if os.path.islink(own) or not os.path.isdir(own):
             self._replace_by_links(folder, _entries(folder))
 
+    def _make_output_folders(self) -> None:
+        """Make real the folders that `outputs` names, and those in which it looks."""
+        for pattern in self._launch.record.spec.outputs:
+            self.make_folder(os.path.normpath(f"{self._cwd}/{fixed_folder(pattern)}"))
+            named = os.path.normpath(f"{self._cwd}/{pattern}")
+            if os.path.isdir(named):
+                self.make_folder(named)
+
     def _link_above(self, start: str) -> None:
+        """Make the folders above one, from the top down. The nearest get links to their entries."""
         above = []
         while start != "/":
             start = os.path.dirname(start)
@@ -96,6 +103,7 @@ class LinkedTree:
                 self._replace_by_links(folder, entries)
 
     def _replace_by_links(self, folder: str, entries: list[os.DirEntry[str]]) -> None:
+        """Make a folder a real one, with a link for each of these entries."""
         own = self._draft + folder
         if folder != "/":
             remove_tree(own)
@@ -116,8 +124,8 @@ class LinkedTree:
                     self._files.add(entry.path)
 
     def _expand_top_folders(self) -> None:
-        """Make each real throughout or not at all, since `os.walk` enters no link on its way."""
-        left = {
+        """Make each top folder real throughout or not at all, since `os.walk` enters no link."""
+        links_left = {
             "real": _LINKS_FOR_REAL_FOLDERS,
             "outputs": _LINKS_FOR_OUTPUTS,
             "other": _LINKS_FOR_THE_REST,
@@ -127,16 +135,20 @@ class LinkedTree:
                 kind = "real"
             elif not self._may_be_real(top):
                 continue
+            elif self._may_hold_outputs(top):
+                kind = "outputs"
             else:
-                kind = "outputs" if self._may_hold_outputs(top) else "other"
-            listings = self._list_tree(top, left[kind])
-            left[kind] -= sum(map(len, listings.values()))
+                kind = "other"
+            listings = self._list_tree(top, links_left[kind])
+            links_left[kind] -= sum(len(entries) for entries in listings.values())
             self._make_real(listings)
 
     def _top_folders(self) -> Iterator[str]:
         """The subfolders of the project, of the working directory and of those between them."""
         way = {self._root, self._cwd}
-        way.update(f for f in self._subfolders if within(f, self._root) and within(self._cwd, f))
+        for folder in self._subfolders:
+            if within(folder, self._root) and within(self._cwd, folder):
+                way.add(folder)
         for folder in way:
             yield from set(self._subfolders[folder]) - way
 
@@ -154,7 +166,9 @@ class LinkedTree:
                 if links < 0:
                     return {}
                 below = [entry.path for entry in listings[folder] if self._is_subfolder(entry)]
-            pending.extend(f for f in below if f in self._subfolders or self._may_be_real(f))
+            for subfolder in below:
+                if subfolder in self._subfolders or self._may_be_real(subfolder):
+                    pending.append(subfolder)
         return listings
 
     def _make_real(self, listings: Listings) -> None:
@@ -162,6 +176,7 @@ class LinkedTree:
             self._replace_by_links(folder, entries)
 
     def _is_own_link(self, entry: os.DirEntry[str]) -> bool:
+        """Whether an entry is a link of the user's that leads into the project."""
         return entry.is_symlink() and within(os.path.realpath(entry.path), self._root)
 
     def _is_subfolder(self, entry: os.DirEntry[str]) -> bool:
@@ -170,6 +185,7 @@ class LinkedTree:
         return False
 
     def _may_be_real(self, folder: str) -> bool:
+        """Whether a folder may be a real one here, and not a link to the user's."""
         if folder == self._launch.home or is_tool_folder(folder):
             return False
         # A link of the user's may lead to a larger disk, where the job should go on writing.
@@ -188,8 +204,10 @@ class LinkedTree:
         if not self._outputs:
             return
         paths = {path for path in self._files if self._is_output(path)}
-        for link in filter(self._is_output, list(self._own_links)):
-            if os.path.isfile(target := os.path.realpath(link)):
+        output_links = [link for link in self._own_links if self._is_output(link)]
+        for link in output_links:
+            target = os.path.realpath(link)
+            if os.path.isfile(target):
                 self.make_folder(os.path.dirname(target))
                 paths.add(target)
         found = _statuses(paths)
@@ -218,13 +236,16 @@ class LinkedTree:
                     self._replace_by_copy(path)
 
     def _given_to_tools(self) -> Iterator[str]:
+        """The project's paths that the command names after a tool that keeps links."""
         for statement in statements_of(self._launch):
-            if given := _LINK_KEEPERS.search(statement):
-                for word in re.findall(r"[\w./-]+", given[1]):
-                    path = os.path.normpath(os.path.join(self._cwd, word))
-                    is_laid_out = os.path.dirname(path) in self._subfolders
-                    if is_laid_out and within(path, self._root) and self._may_be_real(path):
-                        yield path
+            call = _LINK_KEEPERS.search(statement)
+            if not call:
+                continue
+            for word in re.findall(r"[\w./-]+", call[1]):
+                path = os.path.normpath(os.path.join(self._cwd, word))
+                is_laid_out = os.path.dirname(path) in self._subfolders
+                if is_laid_out and within(path, self._root) and self._may_be_real(path):
+                    yield path
 
     def _tracked_by_git(self) -> set[str]:
         """The files that git would see as changed if they were links, unless they are too many."""
@@ -233,7 +254,7 @@ class LinkedTree:
         listed = subprocess.run(["git", "ls-files", "-z"], cwd=self._root, capture_output=True)
         paths = {f"{self._root}/{name}" for name in os.fsdecode(listed.stdout).split("\0") if name}
         # Jobs that run side by side may share a database, as Optuna's do.
-        paths = {path for path in paths if not path.endswith((".db", ".sqlite", ".sqlite3"))}
+        paths = {path for path in paths if not path.endswith(_DATABASE_SUFFIXES)}
         paths -= frozen_digests(self._launch).keys()
         if len(paths) > _MOST_TRACKED:
             return set()
@@ -242,8 +263,9 @@ class LinkedTree:
         return set(found) if size <= _COPIED_FOR_GIT else set()
 
     def _replace_by_copy(self, path: str) -> None:
-        """A database is copied with its log."""
-        for each in (path, *self._files.intersection(path + end for end in SQLITE_SUFFIXES)):
+        """Put a copy of a file in the place of its link. A database is copied with its log."""
+        companions = self._files.intersection(path + suffix for suffix in SQLITE_SUFFIXES)
+        for each in (path, *companions):
             if os.access(each, os.R_OK):
                 remove_tree(self._draft + each)
                 self._files.discard(each)
@@ -251,6 +273,7 @@ class LinkedTree:
                     clone(each, self._draft + each)
 
     def _copy_frozen(self) -> dict[str, str]:
+        """Write the frozen files as they were at the submit, and return their digests."""
         changes = changes_since_submit(self._launch)
         digests = dict(frozen_digests(self._launch))
         for path in changes.upstream:
@@ -264,11 +287,13 @@ class LinkedTree:
             except OSError:
                 os.chmod(own, 0o755)
             if path in changes.edited:
-                os.utime(own, (self._launch.record.submitted - 1,) * 2)
+                before_submit = self._launch.record.submitted - 1
+                os.utime(own, (before_submit, before_submit))
         return digests
 
 
 def _statuses(paths: set[str]) -> dict[str, os.stat_result]:
+    """The `stat` of each path that has one."""
     found = {}
     for path in paths:
         with contextlib.suppress(OSError):

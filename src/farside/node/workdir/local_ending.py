@@ -27,10 +27,11 @@ from farside.node.workdir.manifest import (
 from farside.node.workdir.placing import Placer, listed
 from farside.node.workdir.provenance import Provenance
 from farside.node.workdir.scan import list_files
-from farside.node.workdir.view import FileView
+from farside.node.workdir.view import FileView, unmatched_patterns
 from farside.node.workdir.write_log import only_appended_to
 from farside.state.files import (
     clone,
+    ctime_ns_of,
     discard,
     draft_beside,
     link_or_copy,
@@ -52,13 +53,14 @@ class LocalEnding:
         self._work = folder / WORK
         self._baseline = Baseline.read(self._work)
         self._outputs = Patterns(record.spec.outputs)
-        self._room = record.spec.max_kept_size
+        self._room = record.spec.max_kept_size  # For copies of the files that are no outputs.
         self._past_limit: list[str] = []  # Files that the job keeps no copy of.
         self._renamed: set[str] = set()  # The user's files whose links the job renamed.
         self._not_removed: list[str] = []  # Those whose links it deleted or moved elsewhere.
         self._problems: list[OSError] = []
 
     def run(self) -> Iterator[str]:
+        """Yield sentences for the job's log. Raises at the end if a file could not be placed."""
         self._copy_renamed_links()
         self._adopt_outputs()
         # The job began with other jobs' files as they were then, so it may replace those.
@@ -89,7 +91,7 @@ class LocalEnding:
             raise self._problems[0]
 
     def _copy_renamed_links(self) -> None:
-        """A link of ours that the job renamed must keep the contents that it stood for."""
+        """Give each link of ours that the job renamed the contents that it stood for."""
         for name, entry in list_files(self._folder).items():
             is_ours = entry.kind == LINK and self._baseline.links.get(entry.link) == entry.link
             if not is_ours or area_of(name) != WORK:
@@ -117,8 +119,7 @@ class LocalEnding:
         if not self._outputs:
             return
         own = FileView.of(record, list_files(self._folder)).named()
-        patterns = record.spec.outputs
-        unmatched = Patterns(p for p in patterns if not any(map(Patterns([p]).match, own)))
+        unmatched = Patterns(unmatched_patterns(record.spec.outputs, own))
         for name in changed_in_place(self._home, record, self._outputs, top=record.cwd):
             path = name[len(WORK) :]
             relative = path_from(record.cwd, name)
@@ -129,6 +130,7 @@ class LocalEnding:
                 self._copy_in(path, name)
 
     def _make_real_folder(self, folder: str) -> None:
+        """Have a folder of the job's directory, and those above it, be no links."""
         if folder != self._record.cwd:
             self._make_real_folder(os.path.dirname(folder))
         if os.path.islink(self._work + folder):
@@ -136,14 +138,17 @@ class LocalEnding:
         os.makedirs(self._work + folder, exist_ok=True)
 
     def _copy_in(self, path: str, name: str) -> None:
+        """Copy a file of the user's, if it is there, to a name in the job's folder."""
         draft = draft_beside(self._folder / name)
         with contextlib.suppress(FileNotFoundError):
             clone(path, draft)
             os.replace(draft, self._folder / name)
 
     def _drafts(self, manifest: Manifest) -> Iterator[tuple[str, str]]:
+        """Yield a draft and its destination for each file to place, the newest first."""
         record = self._record
-        for name, entry in sorted(manifest.items(), key=lambda item: -item[1].mtime_ns):
+        for name in sorted(manifest, key=lambda name: -manifest[name].mtime_ns):
+            entry = manifest[name]
             path = name[len(WORK) :]
             if area_of(name) != WORK or entry.kind not in (FILE, LINK, FOLDER):
                 continue
@@ -162,7 +167,7 @@ class LocalEnding:
                 self._problems.append(problem)
 
     def _is_input(self, path: str) -> bool:
-        """What a job does to an input is its own affair."""
+        """Whether a path lies in an input. What a job does to one is its own affair."""
         names = self._record.spec.inputs.keys() - {RESUMED}
         return any(within(path, os.path.normpath(f"{self._record.cwd}/{name}")) for name in names)
 
@@ -170,7 +175,10 @@ class LocalEnding:
         return self._outputs.match(path_from(self._record.cwd, name))
 
     def _carry_over_appends(self, manifest: Manifest) -> Manifest:
-        """Return the rest of the manifest. An output, or a resumed file, is placed as a whole."""
+        """Add to the user's logs what the job appended, and return the rest of the manifest.
+
+        An output, or a resumed file, is placed as a whole.
+        """
         rest = dict(manifest)
         paths = only_appended_to(self._folder)
         if not paths or self._record.spec.resume_from:
@@ -178,42 +186,55 @@ class LocalEnding:
         discard(self._folder / OPENS)  # So that nothing is added twice.
         with Provenance(self._home).updating():
             for path in paths:
-                entry = manifest.get(WORK + path)
+                if not self._is_shared_log(path, manifest):
+                    continue
                 original = self._baseline.files.get(path)
                 start = original.size if original else 0
-                # An append goes through a link, so a file in the place of one was begun afresh.
-                if not entry or entry.kind != FILE or path in self._baseline.links:
-                    continue
-                is_shared = not (self._is_output(WORK + path) or self._is_input(path))
-                if is_shared and is_log(path):
-                    with contextlib.suppress(OSError):  # It is then placed as any other file.
-                        self._make_folder(os.path.dirname(path))
-                        if carry_over(self._folder, path, start):
-                            del rest[WORK + path]
+                with contextlib.suppress(OSError):  # It is then placed as any other file.
+                    self._make_folder(os.path.dirname(path))
+                    if carry_over(self._folder, path, start):
+                        del rest[WORK + path]
         return rest
 
+    def _is_shared_log(self, path: str, manifest: Manifest) -> bool:
+        """Whether a file that the job appended to stands for one that other jobs may add to."""
+        entry = manifest.get(WORK + path)
+        if not entry or entry.kind != FILE:
+            return False
+        # An append goes through a link, so a file in the place of one was begun afresh.
+        if path in self._baseline.links:
+            return False
+        return is_log(path) and not self._is_output(WORK + path) and not self._is_input(path)
+
     def _remove_deleted(self, manifest: Manifest, placer: Placer) -> None:
+        """Move away the user's files that the job deleted, and remove the folders that it did."""
         deleted = []
         for name, entry in manifest.items():
             path = name[len(WORK) :]
-            is_users = self._is_output(name) or not self._is_input(path)
-            if entry.kind != REMOVED or not is_users or not within(path, self._record.code.root):
+            if entry.kind != REMOVED or not within(path, self._record.code.root):
+                continue
+            if self._is_input(path) and not self._is_output(name):
                 continue
             # The job may have moved a link out of its directory, where that still needs its file.
-            if self._baseline.links.get(path) != path or path in self._renamed:
+            was_link = self._baseline.links.get(path) == path
+            if not was_link or path in self._renamed:
                 deleted.append(path)
             elif self._succeeded and os.path.lexists(path):
                 self._not_removed.append(path)
         if deleted:
             placer.remove(deleted)
         for folder in sorted(set(map(os.path.dirname, placer.removed)), reverse=True):
-            with contextlib.suppress(OSError):
-                while not os.path.lexists(self._work + folder):
-                    os.rmdir(folder)
-                    folder = os.path.dirname(folder)
+            self._remove_emptied(folder)
+
+    def _remove_emptied(self, folder: str) -> None:
+        """Remove an empty folder of the user's, and those above it, if the job deleted its own."""
+        with contextlib.suppress(OSError):  # It is not empty.
+            while not os.path.lexists(self._work + folder):
+                os.rmdir(folder)
+                folder = os.path.dirname(folder)
 
     def _make_folder(self, path: str) -> None:
-        """Make one of the user's, with the permissions that the job gave its own."""
+        """Make a folder of the user's, with the permissions that the job gave its own."""
         if os.path.isdir(path):
             return
         self._make_folder(os.path.dirname(path))
@@ -221,18 +242,24 @@ class LocalEnding:
         shutil.copymode(self._work + path, path)
 
     def _is_as_seeded(self, name: str) -> bool:
+        """Whether a file has not changed since the job was seeded."""
         seeded = stamp(self._folder / SEEDED)
-        return seeded is not None and os.lstat(self._folder / name).st_ctime_ns <= seeded[0]
+        if seeded is None:
+            return False
+        return os.lstat(self._folder / name).st_ctime_ns <= ctime_ns_of(seeded)
 
     def _draft_of(self, name: str, entry: FileEntry, is_output: bool) -> str:
+        """Make a draft of a file or link beside its place in the user's folder."""
         path = name[len(WORK) :]
         self._make_folder(os.path.dirname(path))
         draft = draft_beside(path)
         try:
             if entry.kind == LINK:
                 os.symlink(entry.link or self._real_path(entry.target), draft)
-            elif is_output or entry.size <= self._room:
-                self._room -= 0 if is_output else entry.size
+            elif is_output:
+                clone(self._folder / name, draft)
+            elif entry.size <= self._room:
+                self._room -= entry.size
                 clone(self._folder / name, draft)
             else:  # The user's folder alone keeps it.
                 link_or_copy(self._folder / name, draft)
@@ -243,4 +270,5 @@ class LocalEnding:
         return draft
 
     def _real_path(self, name: str) -> str:
+        """Where a named file is once the job's files have been placed."""
         return name[len(WORK) :] if area_of(name) == WORK else self._folder / name

@@ -43,7 +43,10 @@ class FileEntry(NamedTuple):
     @property
     def mode(self) -> int:
         """The permissions of a copy, before any umask."""
-        return (0o777 if self.executable else 0o666) & (0o700 if self.private else 0o777)
+        mode = 0o777 if self.executable else 0o666
+        if self.private:
+            mode &= 0o700
+        return mode
 
     def to_json(self) -> dict[str, Any]:
         defaults = self._field_defaults
@@ -51,7 +54,7 @@ class FileEntry(NamedTuple):
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> FileEntry:
-        return cls._make(map(data.get, cls._fields, cls._field_defaults.values()))
+        return cls._make([data.get(name, default) for name, default in cls._field_defaults.items()])
 
 
 Manifest = dict[str, FileEntry]  # By name.
@@ -74,6 +77,7 @@ def checked_name(name: str) -> str:
 
 
 def area_of(name: str) -> str:
+    """Which of `AREAS` a name lies in."""
     return name.partition("/")[0]
 
 
@@ -90,7 +94,8 @@ def shown_name(cwd: str, name: str) -> str:
     area, _, path = name.partition("/")
     if area == WORK:
         return path_from(cwd, name)
-    return f"{path} in its {'output' if area == OUTPUTS else 'checkpoint'} folder"
+    folder = "output" if area == OUTPUTS else "checkpoint"
+    return f"{path} in its {folder} folder"
 
 
 def is_log(name: str) -> bool:

@@ -33,11 +33,19 @@ def open_for_writing(folder: JobFolder) -> dict[str, bool]:
             continue
         for descriptor in descriptors:
             name = _name_of(f"/proc/{pid}/fd/{descriptor}", top)
-            said = name and re.search(rb"flags:\s*(\d+)", read_proc(pid, f"fdinfo/{descriptor}"))
-            flags = int(said[1], 8) if said else os.O_RDONLY
-            if name and flags & os.O_ACCMODE != os.O_RDONLY:
-                found[name] = found.get(name, True) and bool(flags & os.O_APPEND)
+            if not name:
+                continue
+            flags = _open_flags(pid, descriptor)
+            if flags & os.O_ACCMODE != os.O_RDONLY:
+                appends = bool(flags & os.O_APPEND)
+                found[name] = appends and found.get(name, True)
     return found
+
+
+def _open_flags(pid: int, descriptor: str) -> int:
+    """The flags with which a process opened a file. One that it has closed counts as only read."""
+    flags = re.search(rb"flags:\s*(\d+)", read_proc(pid, f"fdinfo/{descriptor}"))
+    return int(flags[1], 8) if flags else os.O_RDONLY
 
 
 def _name_of(descriptor: str, top: str) -> str | None:
@@ -56,10 +64,14 @@ def _name_of(descriptor: str, top: str) -> str | None:
 
 
 def note_open_files(folder: JobFolder, attempt: str) -> None:
-    """Call before a signal that may kill the job. `attempt` is the attempt's folder."""
+    """Record the files that a job is writing, before a signal that may kill it.
+
+    `attempt` is the attempt's folder.
+    """
     with contextlib.suppress(OSError):
-        is_open = open_for_writing(folder)
-        if names := [name for name in is_open if not is_open[name] and not is_log(name)]:
+        writing = open_for_writing(folder)
+        names = [name for name, appends in writing.items() if not appends and not is_log(name)]
+        if names:
             append(f"{attempt}/{TORN}", json_line({"open": sorted(names)}))
 
 
@@ -75,7 +87,7 @@ def note_ending(attempt: str, *, killed: bool, out_of_memory: bool) -> list[str]
 
 
 def read_kill(attempt: str) -> Kill | None:
-    """None for an attempt that ended by itself."""
+    """How the attempt with this folder was killed. None for one that ended by itself."""
     notes = json_lines(read_bytes(f"{attempt}/{TORN}"))
     if not notes:
         return None

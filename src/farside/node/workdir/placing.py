@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import filecmp
-import itertools
 import os
 import shlex
 import shutil
@@ -23,6 +22,7 @@ from farside.state.job_folder import REPLACED, JobFolder
 # Drafts are renamed in one turn at the lock, once there are so many or they are so old.
 _BATCH = 5000
 _BATCH_SECONDS = 2.0
+_MOST_LISTED = 3  # Paths in one sentence.
 
 
 class Placer:
@@ -65,8 +65,11 @@ class Placer:
         companions: list[tuple[str, str]] = []
         due = time.monotonic() + _BATCH_SECONDS
         try:
-            for pair in drafts:
-                (companions if pair[1].endswith(SQLITE_SUFFIXES) else batch).append(pair)
+            for draft, destination in drafts:
+                if destination.endswith(SQLITE_SUFFIXES):
+                    companions.append((draft, destination))
+                else:
+                    batch.append((draft, destination))
                 if len(batch) >= _BATCH or time.monotonic() > due:
                     self._place_batch(batch)
                     due = time.monotonic() + _BATCH_SECONDS
@@ -82,6 +85,7 @@ class Placer:
                     os.unlink(path)
 
     def _place_batch(self, batch: list[tuple[str, str]]) -> None:
+        """Place some drafts in one turn at the lock. It empties the list, and leaves no draft."""
         if not batch:
             return
         done = 0
@@ -104,7 +108,8 @@ class Placer:
         reason = self._reason_to_keep_database(destination)
         if exists and not reason:
             reason = self._reason_to_keep(destination)
-            reason = reason or self._reason_not_to_inherit(destination, draft)
+        if exists and not reason:
+            reason = self._reason_not_to_inherit(destination, draft)
         if reason:
             self._why_refused = self._why_refused or reason
             self._refuse(draft, destination)
@@ -133,17 +138,20 @@ class Placer:
             return None
         if found.st_ctime < self._upstream_until and not is_config_or_script(path):
             return None
-        return "it changed here since the submit" + (f" (job {writer} wrote it)" if writer else "")
+        reason = "it changed here since the submit"
+        return f"{reason} (job {writer} wrote it)" if writer else reason
 
     def _reason_to_keep_database(self, path: str) -> str | None:
-        """To put a log beside a database is to change that database."""
+        """Why a database's log may not be placed, if it may not: that changes the database."""
         database = database_of(path)
         if database == path or not os.path.isfile(database):
             return None
-        return self._why_refused if database in self.refused else self._reason_to_keep(database)
+        if database in self.refused:
+            return self._why_refused
+        return self._reason_to_keep(database)
 
     def _reason_not_to_inherit(self, path: str, draft: str) -> str | None:
-        """A file that the job only resumed with must not undo a later edit."""
+        """Why a file that the job only resumed with may not be placed: it would undo an edit."""
         if not self._record.spec.resume_from or self._provenance.writer_of(path):
             return None
         if os.lstat(draft).st_mtime < min(self._record.submitted, os.lstat(path).st_mtime):
@@ -151,7 +159,7 @@ class Placer:
         return None
 
     def _take_away_companions(self, database: str) -> None:
-        """SQLite would play the log of the file that was there into the new one."""
+        """Move away a replaced database's log, which SQLite would play into the new one."""
         for suffix in SQLITE_SUFFIXES:
             if os.path.isfile(database + suffix):
                 self._back_up(database + suffix)
@@ -165,11 +173,13 @@ class Placer:
             os.unlink(draft)
 
     def _name_beside(self, path: str) -> str:
+        """Such as `model.ID.pt` for `model.pt`, and `runs.ID.db-wal` for `runs.db-wal`."""
         database = database_of(path)
         stem, suffix = os.path.splitext(database)
         return f"{stem}.{self._record.id}{suffix}{path[len(database) :]}"
 
     def _back_up(self, path: str) -> str:
+        """Keep a file of the user's in the job's folder, and return its path there."""
         backup = self._backups + os.path.abspath(path)
         os.makedirs(os.path.dirname(backup), 0o700, exist_ok=True)
         if self._provenance.writer_of(path) == self._record.id:
@@ -201,9 +211,10 @@ class Placer:
             yield f"Moved away {names}, which the job deleted, to {place}"
         if self.refused:
             names = listed(self.refused, start)
-            yield f"Kept your {names}, since {self._why_refused}. {self._cure(start)}"
+            yield f"Kept your {names}, since {self._why_refused}. {self._advice(start)}"
 
-    def _cure(self, start: str) -> str:
+    def _advice(self, start: str) -> str:
+        """A sentence on how to get the job's versions of the files that were refused."""
         first = self.refused[0]
         if self._beside:
             beside = os.path.relpath(self._name_beside(first), start)
@@ -223,12 +234,18 @@ def _is_same(draft: str, path: str) -> bool:
 
 
 def _free_name(path: str) -> str:
-    numbered = (f"{path}.{number}" for number in itertools.count(2))
-    return next(name for name in itertools.chain([path], numbered) if not os.path.lexists(name))
+    """The first of `PATH`, `PATH.2`, `PATH.3` and so on at which nothing is."""
+    name = path
+    number = 1
+    while os.path.lexists(name):
+        number += 1
+        name = f"{path}.{number}"
+    return name
 
 
 def listed(paths: Sequence[str], start: str) -> str:
-    names = ", ".join(os.path.relpath(path, start) for path in paths[:3])
-    if len(paths) > 3:
-        return f"{names} and {count_of(len(paths) - 3, 'other file')}"
+    """Some paths for a message: the first few, from `start`, and the number of the rest."""
+    names = ", ".join(os.path.relpath(path, start) for path in paths[:_MOST_LISTED])
+    if len(paths) > _MOST_LISTED:
+        return f"{names} and {count_of(len(paths) - _MOST_LISTED, 'other file')}"
     return names

@@ -19,7 +19,10 @@ WRITERS = "writers"  # In the state folder: a file for each of the user's folder
 
 
 class Provenance:
-    """It reads each folder's notes once, so use a new one to see what others have noted since."""
+    """The notes on which job wrote each file.
+
+    It reads each folder's notes once, so use a new one to see what others have noted since.
+    """
 
     def __init__(self, home: str) -> None:
         self._top = f"{home}/{WRITERS}"

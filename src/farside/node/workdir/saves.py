@@ -14,12 +14,13 @@ from farside.node.workdir.baseline import is_laid_out
 from farside.node.workdir.manifest import FILE, Manifest, area_of, is_log, path_from, shown_name
 from farside.node.workdir.open_files import Kill, open_for_writing, read_kill
 from farside.node.workdir.scan import Scanned, scan
-from farside.state.files import settled, stamp
+from farside.state.files import ctime_ns_of, settled, stamp
 from farside.state.job_folder import CHECKPOINT, SEEDED, WORK, JobFolder, in_attempt
 
-Copy = Callable[[str, BinaryIO, int], object]  # Is given a file's name, the file and its size.
+CopyFile = Callable[[str, BinaryIO, int], object]  # Is given a file's name, the file and its size.
 
 _RECENT = 3e9  # Nanoseconds before a crash, within which a file may have been cut short.
+_SHRUNK = 0.9  # A file with less than this share of its earlier size seems cut short.
 _LONGEST_SAVE = 900.0  # Seconds.
 _MOST_PINNED = 200  # Files that are held open at once.
 
@@ -57,16 +58,15 @@ class Saves:
         self._unreadable: set[str] = set()  # In the latest save.
         self._is_first = True
         self._needs_seed = bool(earlier)
-        self.last = Save(
-            {name: Scanned(entry) for name, entry in earlier.items()}, set(), set(), {}
-        )
+        seeded = {name: Scanned(entry) for name, entry in earlier.items()}
+        self.last = Save(files=seeded, copied=set(), held_back=set(), too_large={})
 
     def is_ready(self) -> bool:
         """Whether the job's directory has been laid out, with all that it was to be seeded with."""
         is_seeded = not self._needs_seed or os.path.exists(self._folder / SEEDED)
         return is_seeded and is_laid_out(self._folder / WORK)
 
-    def make(self, copy: Copy, *, over: bool) -> Save:
+    def make(self, copy: CopyFile, *, over: bool) -> Save:
         """Copy the files that have changed. Set `last` to the result once that is in force.
 
         `over` says that the attempt has ended.
@@ -76,10 +76,10 @@ class Saves:
         if self._is_first:
             self._recognize_seeded(now)
         too_large = self._past_limit(now)
-        is_open = {} if over else open_for_writing(self._folder)
-        appended = {name for name, appends in is_open.items() if appends}
-        busy = self._torn(now) if over else is_open.keys() - appended
-        busy = {name for name in busy if name in now and not is_log(name)}
+        open_files = {} if over else open_for_writing(self._folder)
+        appended = {name for name, appends in open_files.items() if appends}
+        unfinished = self._torn(now) if over else open_files.keys() - appended
+        busy = {name for name in unfinished if name in now and not is_log(name)}
 
         def is_taken_as_is(name: str) -> bool:
             return name in appended or is_log(name)
@@ -88,7 +88,8 @@ class Saves:
         changed = [name for name in now if self._has_changed(name, now[name])]
         wanted = [name for name in changed if name not in held_back and name not in too_large]
         self._unreadable = set()
-        if spoilt := self._copy_all(wanted, now, copy, is_taken_as_is):
+        spoilt = self._copy_all(wanted, now, copy, is_taken_as_is)
+        if spoilt:
             busy |= spoilt
             held_back |= self._held_back(now, busy, is_taken_as_is, over) | spoilt
         held_back |= self._unreadable
@@ -97,13 +98,14 @@ class Saves:
         files = {}
         for name, scanned in now.items():
             # A mapped file changes with no new stamp, as does any within one tick of the clock.
-            is_certain = name not in is_open and settled(scanned.stamp, began)
+            is_certain = name not in open_files and settled(scanned.stamp, began)
             files[name] = scanned if is_certain else Scanned(scanned.entry)
         for name in (*held_back, *too_large):
             files.pop(name, None)
             if name in self.last.files and (name in held_back or name in changed):
                 files[name] = self.last.files[name]
-        return Save(files, set(wanted) - held_back, held_back, too_large)
+        copied = set(wanted) - held_back
+        return Save(files=files, copied=copied, held_back=held_back, too_large=too_large)
 
     def describe_loss(self, save: Save) -> str | None:
         """Sentences on the files that the latest save could not take, if there are any."""
@@ -129,17 +131,20 @@ class Saves:
         """Give their stamps to the files that are as they were seeded, so that none is read."""
         self._is_first = False
         seeded = stamp(self._folder / SEEDED)
+        if not seeded:
+            return
         for name, earlier in self.last.files.items():
             found = now.get(name)
-            if not (seeded and found and found.stamp):
+            if not found or not found.stamp:
                 continue
-            if found.entry == earlier.entry and found.stamp[0] <= seeded[0]:
+            if found.entry == earlier.entry and ctime_ns_of(found.stamp) <= ctime_ns_of(seeded):
                 self.last.files[name] = found
 
     def _has_changed(self, name: str, found: Scanned) -> bool:
         return found.entry.kind == FILE and self.last.files.get(name) != found
 
     def _past_limit(self, now: dict[str, Scanned]) -> dict[str, int]:
+        """The sizes of the files that no option names and that do not fit, by name."""
         sizes = {name: found.entry.size for name, found in now.items() if area_of(name) == WORK}
         if sum(sizes.values()) <= self._limit:
             return {}
@@ -154,7 +159,7 @@ class Saves:
         return too_large
 
     def _group_of(self, name: str) -> str:
-        """The files that belong together have the same group."""
+        """A key that the files that belong together have in common."""
         area, _, path = name.partition("/")
         if area == CHECKPOINT:
             return area
@@ -177,12 +182,17 @@ class Saves:
         if not busy:
             return set()
         moment = time.monotonic()
-        saving = (n for n in busy if moment - self._busy_since.get(n, moment) < _LONGEST_SAVE)
-        groups = {self._group_of(name) for name in saving}
+        groups = set()
+        for name in busy:
+            busy_for = moment - self._busy_since.get(name, moment)
+            if busy_for < _LONGEST_SAVE:
+                groups.add(self._group_of(name))
         if over:  # Part of a save is better than none, and no other will follow.
             groups &= self._saved_groups()
         names = {*now, *self.last.files}
-        held_back = {n for n in names if self._group_of(n) in groups and not is_taken_as_is(n)}
+        held_back = {
+            name for name in names if self._group_of(name) in groups and not is_taken_as_is(name)
+        }
         is_final = over and self._folder.progress().ended is not None
         for name in busy:
             # With no earlier version to replace and no retry to mislead, it is worth having.
@@ -197,7 +207,8 @@ class Saves:
         if kill is None:
             return set()
         groups = self._saved_groups()
-        return {*kill.open_files, *(n for n in now if self._is_suspect(n, now[n], kill, groups))}
+        suspects = {name for name in now if self._is_suspect(name, now[name], kill, groups)}
+        return suspects.union(kill.open_files)
 
     def _is_suspect(self, name: str, found: Scanned, kill: Kill, saved_groups: set[str]) -> bool:
         """Whether a kill that gave no warning seems to have cut a file short."""
@@ -206,7 +217,7 @@ class Saves:
         earlier = self.last.files.get(name)
         if earlier and found.entry == earlier.entry:
             return False
-        has_shrunk = earlier is not None and found.entry.size < 0.9 * earlier.entry.size
+        has_shrunk = earlier is not None and found.entry.size < _SHRUNK * earlier.entry.size
         # Saving is what most often takes a job past its memory.
         return has_shrunk or (kill.out_of_memory and self._group_of(name) in saved_groups)
 
@@ -214,7 +225,7 @@ class Saves:
         self,
         names: list[str],
         now: dict[str, Scanned],
-        copy: Copy,
+        copy: CopyFile,
         is_taken_as_is: Callable[[str], bool],
     ) -> set[str]:
         """Copy files, and return those that were changed or deleted meanwhile."""

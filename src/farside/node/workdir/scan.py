@@ -21,6 +21,7 @@ class Scanned(NamedTuple):
 
 
 def file_entry(found: os.stat_result) -> FileEntry:
+    """The entry of a regular file."""
     return FileEntry(
         size=found.st_size,
         executable=bool(found.st_mode & stat.S_IXUSR),
@@ -30,6 +31,7 @@ def file_entry(found: os.stat_result) -> FileEntry:
 
 
 def list_files(folder: JobFolder) -> Manifest:
+    """Like `scan`, without the stamps."""
     return {name: scanned.entry for name, scanned in scan(folder).items()}
 
 
@@ -39,7 +41,7 @@ def scan(folder: JobFolder) -> dict[str, Scanned]:
     try:
         baseline = Baseline.read(work)
     except Damaged:  # Better to list too much than nothing.
-        baseline = Baseline({}, {}, set())
+        baseline = Baseline.empty()
     found = {}
     unseen = {*baseline.files, *baseline.links}
     for area in (WORK, OUTPUTS, CHECKPOINT):
@@ -55,7 +57,8 @@ def scan(folder: JobFolder) -> dict[str, Scanned]:
     for path in unseen:
         if not os.path.lexists(work + path):  # Else a folder has taken its place.
             found[WORK + path] = Scanned(FileEntry(REMOVED))
-    for name in (recall(folder / DELETED) or {}).get("names", ()):
+    deleted = recall(folder / DELETED) or {}
+    for name in deleted.get("names", ()):
         found.setdefault(name, Scanned(FileEntry(REMOVED)))
     return found
 
@@ -76,7 +79,8 @@ def _link_entry(folder: JobFolder, name: str) -> FileEntry:
     top = os.path.realpath(folder.path)
     # In a container, the project's own paths lead into the working directory.
     in_container = os.path.isabs(text) and os.path.lexists(folder / WORK + text)
-    real = os.path.realpath(folder / WORK + text if in_container else folder / name)
+    path = (folder / WORK + text) if in_container else (folder / name)
+    real = os.path.realpath(path)
     if not within(real, top):
         return FileEntry(LINK, link=text)
     moves_with_folder = within(text, folder.path) or within(text, top)

@@ -63,10 +63,10 @@ def _from_archive(archive: Archive) -> Seed:
 
 
 def _from_bare_checkpoint(top: str) -> Seed:
-    """A job that was stored in format 1 was sent only the contents of a `checkpoint_dir`."""
+    """The seed of a job that was stored in format 1, and sent only a `checkpoint_dir`."""
     paths = {CHECKPOINT + path[len(top) :]: path for path in files_under(top)}
     manifest = {name: file_entry(os.stat(path)) for name, path in paths.items()}
-    return Seed(manifest, paths.__getitem__, "/")
+    return Seed(manifest, path_of=lambda name: paths[name], cwd="/")
 
 
 def plant(launch: Launch, seed: Seed, draft: str, make_folder: Callable[[str], None]) -> None:
@@ -76,6 +76,7 @@ def plant(launch: Launch, seed: Seed, draft: str, make_folder: Callable[[str], N
     """
 
     def renamed(name: str) -> str:
+        """The name in this job of a name in the seed, whose working directory may be another."""
         if area_of(name) != WORK or seed.cwd == launch.record.cwd:
             return name
         return WORK + launch.place(path_from(seed.cwd, name))
@@ -89,8 +90,10 @@ def plant(launch: Launch, seed: Seed, draft: str, make_folder: Callable[[str], N
                 if not os.path.isdir(destination) and _has_real_parent(draft, full_path):
                     remove_tree(destination)
                 continue
-            make_folder(full_path if entry.kind == FOLDER else os.path.dirname(full_path))
-            if entry.kind != FOLDER:
+            if entry.kind == FOLDER:
+                make_folder(full_path)
+            else:
+                make_folder(os.path.dirname(full_path))
                 remove_tree(destination)
         else:
             destination = launch.folder / name

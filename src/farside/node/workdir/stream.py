@@ -18,7 +18,7 @@ BATCH_BYTES = 4 * MIB
 _BATCH_FILES = 1000
 _MOST_RESTARTS = 3
 
-Version = tuple[int, ...]
+Version = tuple[int, ...]  # Differs once a file has changed.
 
 
 class FileRequest(NamedTuple):
@@ -59,22 +59,28 @@ def _read_part(path: str, request: FileRequest, limit: int) -> FilePart:
     try:
         descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
     except (FileNotFoundError, NotADirectoryError, PermissionError):
-        return FilePart(request.name, 0, None)
+        return _unreadable(request.name)
     try:
         before = os.fstat(descriptor)
         version = _version(request.name, before)
         offset = request.offset if request.version in (None, version) else 0
-        data = os.pread(descriptor, max(0, min(limit, before.st_size - offset)), offset)
+        size = max(0, min(limit, before.st_size - offset))
+        data = os.pread(descriptor, size, offset)
         # After a change, the next request finds another version and starts the file anew.
         unchanged = _version(request.name, os.fstat(descriptor)) == version
     finally:
         os.close(descriptor)
     reached_end = not data or offset + len(data) >= before.st_size
-    return FilePart(request.name, offset, data, reached_end and unchanged, version)
+    return FilePart(request.name, offset, data, last=reached_end and unchanged, version=version)
+
+
+def _unreadable(name: str) -> FilePart:
+    """The part that says that a file cannot be had."""
+    return FilePart(name, offset=0, data=None)
 
 
 def _version(name: str, found: os.stat_result) -> Version:
-    """A log may grow between two of its parts."""
+    """A file's version. A log keeps its version as it grows, also between two of its parts."""
     if is_log(name):
         return (found.st_ino,)
     return found.st_ino, found.st_mtime_ns, found.st_size
@@ -107,6 +113,7 @@ def stream_parts_ahead(read: Reader, requests: Iterable[FileRequest]) -> Iterato
 
 
 def _batches(read: Reader, requests: Iterable[FileRequest]) -> Iterator[list[FilePart]]:
+    """Yield each of `read`'s answers, and ask again for the rest of any unfinished file."""
     pending = deque(requests)
     restarts = Counter[str]()
     while pending:
@@ -116,7 +123,7 @@ def _batches(read: Reader, requests: Iterable[FileRequest]) -> Iterator[list[Fil
             if request.version not in (None, part.version):
                 restarts[part.name] += 1
                 if restarts[part.name] > _MOST_RESTARTS:
-                    part = FilePart(part.name, 0, None)
+                    part = _unreadable(part.name)
             if part.data is not None and not part.last:
                 rest = FileRequest(part.name, part.offset + len(part.data), part.version)
                 pending.appendleft(rest)
@@ -146,7 +153,8 @@ def receive(
                 continue
             if entry.mtime_ns:  # Scripts resume from their newest checkpoint.
                 os.utime(descriptor, ns=(entry.mtime_ns, entry.mtime_ns))
-            finished, descriptor = descriptor, None
+            finished = descriptor
+            descriptor = None  # First, so that it is not closed again if closing fails.
             os.close(finished)
             if part.data is None:
                 os.unlink(draft)
@@ -159,7 +167,7 @@ def receive(
 
 
 def _create(path: str, mode: int) -> int:
-    """Return a bare descriptor. For a small file, a file object would double the cost."""
+    """Create a file, and return its descriptor. A file object would double a small one's cost."""
     flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
     try:
         return os.open(path, flags, mode)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import bisect
 import posixpath
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from farside.model.patterns import Patterns
 from farside.model.record import Record
@@ -61,7 +61,8 @@ class FileView:
     def removed_outputs(self) -> list[str]:
         """The paths that `outputs` matches and that the job has deleted."""
         names = (name for name, entry in self.manifest.items() if entry.kind == REMOVED)
-        return [path for path in (path_from(self._cwd, n) for n in names) if self._is_named(path)]
+        paths = (path_from(self._cwd, name) for name in names)
+        return [path for path in paths if self._is_named(path)]
 
     def links(self, area: str) -> dict[str, str]:
         """The links that stay within the working directory, or another area, with their targets."""
@@ -73,16 +74,18 @@ class FileView:
         }
 
     def outputs(self) -> Selection:
-        """Those and the files of `output_dir`, which win where both have a path."""
+        """The `named` files and those of `output_dir`, which win where both have a path."""
         return {**self.named(), **self.output_dir}
 
     def everything(self) -> Selection:
+        """All the job's files, with its other two folders under the names in `SHOWN_AS`."""
         found = dict(self.work)
         for area, files in ((OUTPUTS, self.output_dir), (CHECKPOINT, self.checkpoint_dir)):
             usual, other = SHOWN_AS[area]
             for path, name in files.items():
                 is_free = found.get(f"{usual}/{path}", name) == name
-                found[f"{usual if is_free else other}/{path}"] = name
+                folder = usual if is_free else other
+                found[f"{folder}/{path}"] = name
         return dict(sorted(found.items()))
 
     def as_input(self, path: str) -> Selection:
@@ -116,7 +119,13 @@ class FileView:
         return found, unmatched
 
 
+def unmatched_patterns(patterns: Iterable[str], paths: Collection[str]) -> list[str]:
+    """The patterns that match none of some paths."""
+    return [pattern for pattern in patterns if not any(map(Patterns([pattern]).match, paths))]
+
+
 def _matches(files: Selection, pattern: str) -> Selection:
+    """The file whose very path a pattern is, else the files that it matches."""
     if pattern in files:
         return {pattern: files[pattern]}
     patterns = Patterns([pattern])

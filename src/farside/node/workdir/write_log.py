@@ -5,13 +5,13 @@ from __future__ import annotations
 import math
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from farside.model.frozen import SCRIPT_SUFFIXES, is_config_or_script
 from farside.node.runner.launch import Launch
 from farside.node.workdir.frozen import frozen_digests
-from farside.state.files import append, json_lines, read_bytes, stamp, within
+from farside.state.files import append, ctime_ns_of, json_lines, read_bytes, stamp, within
 from farside.state.job_folder import (
     AGENT_EVENTS,
     OPENS,
@@ -29,6 +29,7 @@ _WRITING = (
     rf"\b(?:cp|mv|sed)\s.*\s{_NAME}\s*$",
     r"""\b(?:write|save|dump)[\w.]*\(.*?["']([\w./-]+)["']""",
 )
+_LONGEST_STATEMENT = 1000  # Characters that are searched for those.
 
 
 class Span(NamedTuple):
@@ -37,17 +38,31 @@ class Span(NamedTuple):
     began: float
     ended: float
 
+    def overlaps(self, other: Span) -> bool:
+        return self.began <= other.ended and other.began <= self.ended
+
+
+def _append_entries(path: str, entries: Iterable[str]) -> None:
+    """Add to a file in which each entry is followed by a NUL."""
+    append(path, b"".join(os.fsencode(entry) + b"\0" for entry in entries))
+
+
+def _read_entries(path: str) -> list[str]:
+    *entries, _unfinished = os.fsdecode(read_bytes(path)).split("\0")
+    return entries
+
 
 def note_writes(launch: Launch) -> None:
     """At an attempt's end, record the configs and scripts that it wrote in the user's folder."""
     if launch.record.command and launch.has_own_directory:
-        append(launch.folder / OPENS, b"".join(os.fsencode(e) + b"\0" for e in _redirects(launch)))
+        _append_entries(launch.folder / OPENS, _redirects(launch))
     if not launch.record.command and not os.access(launch.folder / WRITES, os.F_OK):
         return
-    paths = logged_writes(launch.folder)
-    if shown := set(_writes_in_command(launch)) - paths:
-        append(launch.folder / WRITES, b"".join(os.fsencode(path) + b"\0" for path in shown))
-    configs = [path for path in {*paths, *shown} if is_config_or_script(path)]
+    logged = logged_writes(launch.folder)
+    unlogged = set(_writes_in_command(launch)) - logged
+    if unlogged:
+        _append_entries(launch.folder / WRITES, unlogged)
+    configs = [path for path in logged | unlogged if is_config_or_script(path)]
     if not configs:
         return
     from farside.node.workdir.provenance import Provenance
@@ -57,20 +72,21 @@ def note_writes(launch: Launch) -> None:
     with provenance.updating():
         for path in configs:
             found = stamp(path)
-            if found and is_within(spans, found[0] / 1e9):
+            if found and is_within(spans, ctime_ns_of(found) / 1e9):
                 provenance.note(path, launch.record.id)
 
 
 def logged_writes(folder: JobFolder) -> set[str]:
     """The paths that the job's Pythons opened for writing. `sitecustomize.py` logs them."""
-    return set(os.fsdecode(read_bytes(folder / WRITES)).split("\0")[:-1])
+    return set(_read_entries(folder / WRITES))
 
 
 def only_appended_to(folder: JobFolder) -> set[str]:
     """The paths in a job's own directory that it is known to have opened only to append."""
-    entries = os.fsdecode(read_bytes(folder / OPENS)).split("\0")[:-1]
+    entries = _read_entries(folder / OPENS)  # Each is "a" or "w", and then a path.
     appended = {entry[1:] for entry in entries if entry[0] == "a"}
-    return appended - {entry[1:] for entry in entries if entry[0] == "w"}
+    rewritten = {entry[1:] for entry in entries if entry[0] == "w"}
+    return appended - rewritten
 
 
 def _redirects(launch: Launch) -> Iterator[str]:
@@ -96,22 +112,27 @@ def _writes_in_command(launch: Launch) -> Iterator[str]:
     """The paths that the job's command, or a script that it names, is seen to write."""
     cwd = launch.record.cwd
     for statement in statements_of(launch):
-        for form in _WRITING if "." in statement else ():
-            for name in re.findall(form, statement[:1000]):
+        if "." not in statement:
+            continue
+        for form in _WRITING:
+            for name in re.findall(form, statement[:_LONGEST_STATEMENT]):
                 path = os.path.normpath(os.path.join(cwd, name))
                 if within(path, launch.record.code.root):
                     yield path
 
 
 def spans_of(folder: JobFolder) -> list[Span]:
+    """When each of a job's attempts ran. One that still runs ends at infinity."""
     spans = []
     for attempt in range(1, folder.progress().attempt + 1):
         events = {}
         for file in (AGENT_EVENTS, RUNNER_EVENTS):
             lines = json_lines(brief_events(read_bytes(folder / in_attempt(attempt, file))))
             events.update({event.get("event"): event for event in lines})
-        if began := events.get("started", {}).get("file_time"):
-            spans.append(Span(began, events.get("ended", {}).get("time", math.inf)))
+        began = events.get("started", {}).get("file_time")
+        ended = events.get("ended", {}).get("time", math.inf)
+        if began:
+            spans.append(Span(began, ended))
     return spans
 
 
