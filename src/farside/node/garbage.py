@@ -1,4 +1,4 @@
-"""What nothing uses in a state folder. It runs on the machine that has the folder."""
+"""Finds and deletes what nothing uses in a state folder. It runs on the machine that has it."""
 
 from __future__ import annotations
 
@@ -9,12 +9,12 @@ import os
 import re
 import stat
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from farside.model.attachments import is_remote
 from farside.model.errors import Error
-from farside.model.record import Record
+from farside.model.record import Code, Record
 from farside.node.staging.venv import TOOL
 from farside.node.workdir.provenance import WRITERS, jobs_named_in
 from farside.state import gc_lock
@@ -25,212 +25,330 @@ from farside.state.home import Home
 from farside.state.job_folder import RECORD
 from farside.state.job_index import DAMAGED, JobStore
 
-BLOBS, ENVIRONMENTS, RUNTIME_BUNDLES, INPUTS = "blobs", "environments", "kits", "inputs"
-LAYERS, IMAGES, DRAFTS, RECORDS = "layers", "images", "drafts", "records"
-_INDEX, _TRASH, _OBJECTS = "index.jsonl", "trash-", "inputs/buckets/objects"
-_FETCHED = f"{INPUTS}/web", f"{INPUTS}/git", f"{INPUTS}/buckets"
+# The kinds of garbage. All but the last two are also folders of the home.
+BLOBS = "blobs"
+ENVIRONMENTS = "environments"
+RUNTIME_BUNDLES = "kits"
+INPUTS = "inputs"
+LAYERS = "layers"
+IMAGES = "images"
+DRAFTS = "drafts"
+RECORDS = "records"
+
+_INDEX = "index.jsonl"
+_TRASH = "trash-"
+_TREE_CACHE = "tree-"  # Begins the name of a blob that remembers a project's last snapshot.
+_WEB_INPUTS = f"{INPUTS}/web"
+_BUCKET_INPUTS = f"{INPUTS}/buckets"
+_BUCKET_OBJECTS = f"{_BUCKET_INPUTS}/objects"
+_INPUT_FOLDERS = INPUTS, _WEB_INPUTS, f"{INPUTS}/git", _BUCKET_INPUTS
+
 # The names that farside gives. A state folder may also have its user's `inputs` or `jobs/20240101`.
 _ID = r"\d[0-9a-z]{6}[a-z]"
-_OURS = rf"\.?((tree-|data-|python-)?[0-9a-f]{{16,64}}|(job|checkpoint)-{_ID})(\..+)?"
+_OWN_NAME = rf"\.?((tree-|data-|python-)?[0-9a-f]{{16,64}}|(job|checkpoint)-{_ID})(\..+)?"
 
 
 class Survey(NamedTuple):
+    """What could be deleted from one place, with notes on what has to stay."""
+
     names: dict[str, list[str]]  # Paths from the home, by kind.
     sizes: dict[str, int]  # By kind.
     notes: list[str]
 
 
-def _names(home: Home, folder: str, form: str = _OURS) -> list[str]:
-    """Empty for a folder that is, or lies behind, a link: what is there may be anybody's."""
+def _names_in(home: Home, folder: str, pattern: str = _OWN_NAME) -> list[str]:
+    """The names in a folder of the home that match a pattern.
+
+    Empty for a folder that is, or lies behind, a link: what is there may be anybody's.
+    """
     path = f"{home.path}/{folder}"
     with contextlib.suppress(FileNotFoundError, NotADirectoryError):
-        if os.path.realpath(path) == f"{os.path.realpath(home.path)}/{folder}".rstrip("/"):
-            return sorted(name for name in os.listdir(path) if re.fullmatch(form, name))
+        path_without_links = f"{os.path.realpath(home.path)}/{folder}".rstrip("/")
+        if os.path.realpath(path) == path_without_links:
+            return sorted(name for name in os.listdir(path) if re.fullmatch(pattern, name))
     return []
 
 
-def _files(path: str) -> Iterator[os.stat_result]:
+def _file_stats(path: str) -> Iterator[os.stat_result]:
+    """The `lstat` of a file, or of every file below a folder."""
     with contextlib.suppress(OSError):
-        if not stat.S_ISDIR((found := os.lstat(path)).st_mode):
-            yield found
-        else:
+        found = os.lstat(path)
+        if stat.S_ISDIR(found.st_mode):
             for name in os.listdir(path):
-                yield from _files(f"{path}/{name}")
+                yield from _file_stats(f"{path}/{name}")
+        else:
+            yield found
 
 
 def size_of(path: str) -> int:
-    """Links are not followed."""
-    return sum(found.st_size for found in _files(path))
+    """The bytes in a file or folder. Links are not followed."""
+    return sum(file.st_size for file in _file_stats(path))
 
 
 def queue_entries_in(home: Home) -> dict[str, str]:
-    """Their paths by job, whichever of the hosts that share the home has them."""
-    queues = (f"{glob.escape(home.path)}/{host}/queue/*" for host in ("hosts/*", "cluster"))
-    return {os.path.basename(path): path for queue in queues for path in glob.glob(queue)}
+    """The path of each job's queue entry, whichever of the hosts that share the home has it."""
+    entries = {}
+    for host in ("hosts/*", "cluster"):
+        for path in glob.glob(f"{glob.escape(home.path)}/{host}/queue/*"):
+            entries[os.path.basename(path)] = path
+    return entries
 
 
-class _Uses:
-    """What a home's jobs and processes need, but for the jobs that it is to be `without`."""
+def _staging_in(queue_entry: str) -> dict[str, Any]:
+    """The stored fields of a queue entry's `Staging`. Empty if it has none, or cannot be read."""
+    try:
+        return read_json(queue_entry)["staging"] or {}
+    except DAMAGED:
+        return {}
+
+
+class _InUse:
+    """What a home's jobs and processes need, leaving out the jobs in `without`."""
 
     def __init__(self, home: Home, without: Collection[str]) -> None:
         self._home = home
+        self._listings_read: set[str] = set()
         self.jobs: set[str] = set()
         self.blobs: set[str] = set()
         self.paths: set[str] = set()  # From the home, with the folders above them.
-        self.whole: dict[str, str] = {}  # Kinds of which any may be needed, and why.
-        self.queue_entries: dict[str, dict[str, Any]] = {}
-        self._read: set[str] = set()
-        for id, path in queue_entries_in(home).items():
-            self.queue_entries[id] = {}
-            with contextlib.suppress(*DAMAGED):
-                self.queue_entries[id] = read_json(path)["staging"] or {}
-        for id in os.listdir(f"{home.path}/jobs") if os.path.isdir(f"{home.path}/jobs") else ():
-            try:
-                if id.partition(".")[0] not in without:
-                    self._of_job(home.job(id).record(), id)
-            except (Error, AttributeError, *DAMAGED):
-                if os.path.lexists(home.job(id) / RECORD):
-                    self.jobs.add(id)
-                    why = f"job {id} cannot be read; `farside rm {id}` removes it"
-                    self._keep_all(why, BLOBS, ENVIRONMENTS, INPUTS, IMAGES)
-        self._of_processes()
+        self.whole_kinds: dict[str, str] = {}  # Kinds of which any may be needed, and why.
+        # Every job that has a queue entry, with that entry's staging.
+        self.queued = {id: _staging_in(path) for id, path in queue_entries_in(home).items()}
+        self._mark_jobs(without)
+        self._mark_processes()
 
-    def _keep_all(self, why: str, *kinds: str) -> None:
-        self.whole.update(dict.fromkeys(kinds, why))
+    def _keep_kinds(self, why: str, *kinds: str) -> None:
+        self.whole_kinds.update(dict.fromkeys(kinds, why))
 
-    def _keep(self, *paths: object) -> None:
+    def _keep_paths(self, *paths: object) -> None:
+        """Keep each value that is a path in the home, with the folders above it."""
         for path in paths:
             if isinstance(path, str) and within(path, self._home.path):
                 parts = os.path.relpath(path, self._home.path).split("/")
-                self.paths.update("/".join(parts[: n + 1]) for n in range(len(parts)))
+                for depth in range(1, len(parts) + 1):
+                    self.paths.add("/".join(parts[:depth]))
 
-    def _listing(self, digest: str | None, field: str) -> list[Any]:
-        """Keep a blob that names others. Its entries are given only once."""
-        if not digest or digest in self._read:
+    def _keep_listing(self, digest: str | None, field: str) -> list[Any]:
+        """Keep a blob that names others, and return its entries unless it was read before."""
+        if not digest or digest in self._listings_read:
             return []
-        self._read.add(digest)
+        self._listings_read.add(digest)
         self.blobs.add(digest)
         data = read_bytes(f"{self._home.blobs}/{digest}")
         return list(json.loads(data)[field].values()) if data else []
 
-    def _of_job(self, job: Record, id: str) -> None:
-        self.jobs.add(id)
-        records = job, *self._home.job(id).patterns()
-        for code in (each.code for each in records):
-            for files in self._listing(code.snapshot, "folders"):
-                self.blobs.update(entry["sha256"] for entry in files.values() if "sha256" in entry)
-            self.blobs.update(self._listing(code.environment, "wheels"))
-        sources = [path for each in records for path in each.options.get("inputs", {}).values()]
-        self.blobs.update(f"data-{digest_of(os.fsencode(source))}" for source in sources)
-        granted, staging = self._home.job(id).progress().granted, self.queue_entries.get(id, {})
-        staged = (granted or {}).get("staged", {})
-        inputs = [*staged.get("inputs", {}).values(), *staged.get("linked", ())]
-        self._keep(*sources, *inputs, staged.get("environment"), staged.get("image"))
-        self._keep(staging.get("kit"))
-        laid_out = re.findall(r"/inputs/([0-9a-f]{64})/", "\n".join(inputs))
-        for sent in (*staging.get("sent", {}).values(), *laid_out):
-            self.blobs.update(digest for digest, _ in self._listing(sent, "files"))
-        if staging and not granted:  # Only its agent knows what has been made for it.
-            packages = job.code.environment or job.code.copied or any(map(is_remote, sources))
-            kinds = [ENVIRONMENTS] * bool(packages) + [INPUTS] * bool(sources)
-            self._keep_all(f"job {id} has yet to start", *kinds, *[IMAGES] * bool(job.spec.image))
-
-    def _of_processes(self) -> None:
-        """Warm interpreters, and all else that runs from an environment or a runtime bundle."""
+    def _mark_jobs(self, without: Collection[str]) -> None:
         home = self._home
+        if not os.path.isdir(f"{home.path}/jobs"):
+            return
+        for id in os.listdir(f"{home.path}/jobs"):
+            if id.partition(".")[0] in without:  # ID.NODE is one host's part of the job ID.
+                continue
+            try:
+                self._mark_job(id, home.job(id).record())
+            except (Error, AttributeError, *DAMAGED):
+                if os.path.lexists(home.job(id) / RECORD):
+                    self.jobs.add(id)
+                    why = f"job {id} cannot be read; `farside rm {id}` removes it"
+                    self._keep_kinds(why, BLOBS, ENVIRONMENTS, INPUTS, IMAGES)
+
+    def _mark_job(self, id: str, job: Record) -> None:
+        self.jobs.add(id)
+        folder = self._home.job(id)
+        sources: list[str] = []
+        for record in (job, *folder.patterns()):  # With the jobs that this one will make.
+            self._mark_code(record.code)
+            sources += record.options.get("inputs", {}).values()
+        for source in sources:  # The cache of each input's digests.
+            self.blobs.add(f"data-{digest_of(os.fsencode(source))}")
+        self._keep_paths(*sources)
+
+        granted = folder.progress().granted or {}
+        staging = self.queued.get(id, {})
+        self._mark_staged(staging, granted.get("staged", {}))
+        if staging and not granted:  # Only its agent knows what has been made for it.
+            self._keep_kinds(f"job {id} has yet to start", *_kinds_staged_for(job, sources))
+
+    def _mark_code(self, code: Code) -> None:
+        for files in self._keep_listing(code.snapshot, "folders"):
+            self.blobs.update(entry["sha256"] for entry in files.values() if "sha256" in entry)
+        self.blobs.update(self._keep_listing(code.environment, "wheels"))
+
+    def _mark_staged(self, staging: dict[str, Any], staged: dict[str, Any]) -> None:
+        """Keep what the stored fields of a job's `Staging` and `Staged` name."""
+        inputs = [*staged.get("inputs", {}).values(), *staged.get("linked", ())]
+        self._keep_paths(*inputs, staged.get("environment"), staged.get("image"))
+        self._keep_paths(staging.get("kit"))
+        # An input that was sent is laid out in a folder that has its listing's digest as a name.
+        laid_out = re.findall(r"/inputs/([0-9a-f]{64})/", "\n".join(inputs))
+        for listing in (*staging.get("sent", {}).values(), *laid_out):
+            self.blobs.update(digest for digest, _ in self._keep_listing(listing, "files"))
+
+    def _mark_processes(self) -> None:
+        """Keep the environments and runtime bundles that processes, such as warm ones, run from."""
         for path in glob.glob("/proc/[0-9]*/cmdline"):
             with contextlib.suppress(OSError):
-                self._keep(*os.fsdecode(read_bytes(path)).split("\0"))
-        for mark in (mark for mark in gc_lock.holds_of(home).marks() if mark.live):
+                self._keep_paths(*os.fsdecode(read_bytes(path)).split("\0"))
+        for mark in gc_lock.holds_of(self._home).marks():
+            if not mark.live:
+                continue
             self.paths.add(f"{RUNTIME_BUNDLES}/{mark.about}")
             if mark.kind == gc_lock.AGENT and not mark.here:
-                self._keep_all("another host may have warm interpreters", ENVIRONMENTS)
-        if _names(home, "cluster/idle", ".+"):
-            self._keep_all(
-                "an allocation is being kept warm", ENVIRONMENTS, RUNTIME_BUNDLES, IMAGES
-            )
-        if (
-            self.queue_entries
-        ):  # A runner goes on with the runtime bundle of the agent that started it.
-            self._keep_all("a job has not ended", RUNTIME_BUNDLES)
+                self._keep_kinds("another host may have warm interpreters", ENVIRONMENTS)
+        if _names_in(self._home, "cluster/idle", ".+"):
+            why = "an allocation is being kept warm"
+            self._keep_kinds(why, ENVIRONMENTS, RUNTIME_BUNDLES, IMAGES)
+        # A runner goes on with the runtime bundle of the agent that started it.
+        if self.queued:
+            self._keep_kinds("a job has not ended", RUNTIME_BUNDLES)
 
 
-def _unused(home: Home, uses: _Uses, runtime_bundle: str) -> dict[str, list[str]]:
-    def spare(folder: str, form: str = _OURS) -> list[str]:
-        paths = (f"{folder}/{name}" for name in _names(home, folder, form))
-        return [path for path in paths if path not in uses.paths]
-
-    # After a digest's dot comes its bytecode; before one, nothing but a draft.
-    blobs = [n for n in _names(home, BLOBS) if n.partition(".")[0] not in uses.blobs]
-    drafts = [f"{BLOBS}/{name}" for name in blobs if name.startswith(".")]
-    drafts += [*spare("tools", r"\.uv-.+\.part"), *_names(home, "", _TRASH + "[0-9a-f]{12}")]
-    jobs = (id for id in _names(home, "jobs", rf"{_ID}(\.\d+)?") if id not in uses.queue_entries)
-    drafts += [f"jobs/{id}" for id in jobs if not os.path.lexists(home.job(id) / RECORD)]
-    blobs = [f"{BLOBS}/{name}" for name in blobs if not name.startswith(".")]
-    if uses.jobs and all(name.startswith(f"{BLOBS}/tree-") for name in blobs):
-        blobs = []
-
-    built = spare(ENVIRONMENTS)
-    environments = [path for path in built if not os.path.exists(f"{home.path}/{path}/{TOOL}")]
-    if environments or ENVIRONMENTS not in uses.paths:  # uv's cache links to all their files.
-        environments += spare(ENVIRONMENTS, r"\.cache")
-
-    inputs = [path for folder in (INPUTS, *_FETCHED) for path in spare(folder)]
-    if f"{INPUTS}/web" in uses.paths:  # Its notes of what each URL gave last.
-        inputs = [path for path in inputs if not re.fullmatch(rf"{INPUTS}/web/\w+\.json", path)]
-    kept = (p for p in uses.paths if os.path.dirname(p) == os.path.dirname(_OBJECTS))
-    linked = {found.st_ino for path in kept for found in _files(f"{home.path}/{path}")}
-    for path in spare(_OBJECTS):
-        inputs += [path] * linked.isdisjoint(f.st_ino for f in _files(f"{home.path}/{path}"))
-
-    return {
-        BLOBS: blobs,
-        ENVIRONMENTS: environments,
-        RUNTIME_BUNDLES: [
-            path for path in spare(RUNTIME_BUNDLES) if path != f"{RUNTIME_BUNDLES}/{runtime_bundle}"
-        ],
-        INPUTS: inputs,
-        LAYERS: spare(LAYERS),
-        IMAGES: [path for path in spare(IMAGES) if ".sif" in path],
-        DRAFTS: drafts,
-        RECORDS: list(_stale_records(home, uses)),
-    }
+def _kinds_staged_for(job: Record, sources: Sequence[str]) -> list[str]:
+    """The kinds of thing that staging may make for a job whose inputs have these sources."""
+    kinds = []
+    if job.code.environment or job.code.copied or any(map(is_remote, sources)):
+        kinds.append(ENVIRONMENTS)
+    if sources:
+        kinds.append(INPUTS)
+    if job.spec.image:
+        kinds.append(IMAGES)
+    return kinds
 
 
-def _stale_records(home: Home, uses: _Uses) -> Iterator[str]:
-    for name in _names(home, "groups", rf"{_ID}\.json"):
-        with contextlib.suppress(Error, *DAMAGED):
-            if uses.jobs.isdisjoint(read_group(home, name.removesuffix(".json")).jobs):
-                yield f"groups/{name}"
-    for folder in ("away", "watched"):
-        yield from (f"{folder}/{id}" for id in _names(home, folder, _ID) if id not in uses.jobs)
-    for name in _names(home, WRITERS, r"[0-9a-f]{24}\.json"):
-        with contextlib.suppress(*DAMAGED):
-            if uses.jobs.isdisjoint(jobs_named_in(f"{home.path}/{WRITERS}/{name}")):
-                yield f"{WRITERS}/{name}"
-    if not uses.jobs.issuperset(JobStore(home).indexed()):
-        yield _INDEX
+class _Unused:
+    """Lists what a home has beside what is in use, as paths from the home."""
+
+    def __init__(self, home: Home, in_use: _InUse) -> None:
+        self._home = home
+        self._in_use = in_use
+        # What follows a digest's dot is its bytecode. A name that begins with a dot is a draft.
+        self._blob_names = [
+            name for name in _names_in(home, BLOBS) if name.partition(".")[0] not in in_use.blobs
+        ]
+
+    def by_kind(self, own_bundle: str) -> dict[str, list[str]]:
+        """Every kind's paths. `own_bundle` is the runtime bundle of the caller, and stays."""
+        own_path = f"{RUNTIME_BUNDLES}/{own_bundle}"
+        return {
+            BLOBS: self._blobs(),
+            ENVIRONMENTS: self._environments(),
+            RUNTIME_BUNDLES: [path for path in self._in(RUNTIME_BUNDLES) if path != own_path],
+            INPUTS: self._inputs(),
+            LAYERS: self._in(LAYERS),
+            IMAGES: [path for path in self._in(IMAGES) if ".sif" in path],
+            DRAFTS: self._drafts(),
+            RECORDS: list(self._records()),
+        }
+
+    def _in(self, folder: str, pattern: str = _OWN_NAME) -> list[str]:
+        """The unused paths in one folder."""
+        paths = (f"{folder}/{name}" for name in _names_in(self._home, folder, pattern))
+        return [path for path in paths if path not in self._in_use.paths]
+
+    def _inodes(self, path: str) -> Iterator[int]:
+        return (file.st_ino for file in _file_stats(f"{self._home.path}/{path}"))
+
+    def _blobs(self) -> list[str]:
+        names = [name for name in self._blob_names if not name.startswith(".")]
+        has_only_caches = all(name.startswith(_TREE_CACHE) for name in names)
+        if self._in_use.jobs and has_only_caches:
+            return []
+        return [f"{BLOBS}/{name}" for name in names]
+
+    def _environments(self) -> list[str]:
+        home = self._home.path
+        paths = [
+            path for path in self._in(ENVIRONMENTS) if not os.path.exists(f"{home}/{path}/{TOOL}")
+        ]
+        is_any_in_use = ENVIRONMENTS in self._in_use.paths
+        if paths or not is_any_in_use:  # uv's cache links to all their files.
+            paths += self._in(ENVIRONMENTS, r"\.cache")
+        return paths
+
+    def _inputs(self) -> list[str]:
+        paths = [path for folder in _INPUT_FOLDERS for path in self._in(folder)]
+        if _WEB_INPUTS in self._in_use.paths:  # Keep its notes of what each URL gave last.
+            paths = [path for path in paths if not re.fullmatch(rf"{_WEB_INPUTS}/\w+\.json", path)]
+
+        # An object from a bucket stays while an input in use has a hard link to it.
+        linked: set[int] = set()
+        for path in self._in_use.paths:
+            if os.path.dirname(path) == _BUCKET_INPUTS:
+                linked.update(self._inodes(path))
+        for path in self._in(_BUCKET_OBJECTS):
+            if linked.isdisjoint(self._inodes(path)):
+                paths.append(path)
+        return paths
+
+    def _drafts(self) -> list[str]:
+        """What was half written or half removed."""
+        home = self._home
+        paths = [f"{BLOBS}/{name}" for name in self._blob_names if name.startswith(".")]
+        paths += self._in("tools", r"\.uv-.+\.part")
+        paths += _names_in(home, "", _TRASH + "[0-9a-f]{12}")
+        for id in _names_in(home, "jobs", rf"{_ID}(\.\d+)?"):
+            if id not in self._in_use.queued and not os.path.lexists(home.job(id) / RECORD):
+                paths.append(f"jobs/{id}")
+        return paths
+
+    def _records(self) -> Iterator[str]:
+        """The files that are only about jobs that are gone, and the index if it lists any."""
+        home = self._home
+        jobs = self._in_use.jobs
+        for name in _names_in(home, "groups", rf"{_ID}\.json"):
+            with contextlib.suppress(Error, *DAMAGED):
+                if jobs.isdisjoint(read_group(home, name.removesuffix(".json")).jobs):
+                    yield f"groups/{name}"
+        for folder in ("away", "watched"):
+            for id in _names_in(home, folder, _ID):
+                if id not in jobs:
+                    yield f"{folder}/{id}"
+        for name in _names_in(home, WRITERS, r"[0-9a-f]{24}\.json"):
+            with contextlib.suppress(*DAMAGED):
+                if jobs.isdisjoint(jobs_named_in(f"{home.path}/{WRITERS}/{name}")):
+                    yield f"{WRITERS}/{name}"
+        if not jobs.issuperset(JobStore(home).indexed()):
+            yield _INDEX
 
 
 def _scan(
     home: Home, runtime_bundle: str, without: Collection[str]
 ) -> tuple[dict[str, list[str]], list[str]]:
-    uses = _Uses(home, without)
-    found = {kind: names for kind, names in _unused(home, uses, runtime_bundle).items() if names}
-    notes = [f"all {kind} stay, since {why}" for kind, why in uses.whole.items() if kind in found]
-    return {kind: names for kind, names in found.items() if kind not in uses.whole}, notes
+    """The paths that may be deleted by kind, and a note for each kind that stays as a whole."""
+    in_use = _InUse(home, without)
+    unused = _Unused(home, in_use).by_kind(runtime_bundle)
+    deletable = {
+        kind: names for kind, names in unused.items() if names and kind not in in_use.whole_kinds
+    }
+    notes = [
+        f"all {kind} stay, since {why}" for kind, why in in_use.whole_kinds.items() if unused[kind]
+    ]
+    return deletable, notes
+
+
+def _bytes_freed(home: Home, names_by_kind: dict[str, list[str]]) -> dict[str, int]:
+    """What deleting these paths would free, by kind. A file is freed with its last link."""
+    sizes = dict.fromkeys(names_by_kind, 0)
+    links_seen = Counter[tuple[int, int]]()
+    for kind, names in names_by_kind.items():
+        for name in names:
+            if name == _INDEX:  # It is pruned, not deleted.
+                continue
+            for file in _file_stats(f"{home.path}/{name}"):
+                identity = file.st_dev, file.st_ino
+                links_seen[identity] += 1
+                if links_seen[identity] == file.st_nlink:
+                    sizes[kind] += file.st_size
+    return sizes
 
 
 def survey(home: Home, runtime_bundle: str, without: Collection[str] = ()) -> Survey:
-    """What could go once some jobs have. `runtime_bundle` is the caller's, and stays."""
-    found, notes = _scan(home, runtime_bundle, set(without))
-    sizes, seen = dict.fromkeys(found, 0), Counter[tuple[int, int]]()
-    for kind, names in found.items():
-        for file in (f for name in names if name != _INDEX for f in _files(f"{home.path}/{name}")):
-            key = file.st_dev, file.st_ino
-            seen[key] += 1
-            sizes[kind] += file.st_size * (seen[key] == file.st_nlink)  # Freed with its last link.
-    return Survey(found, sizes, notes)
+    """What could be deleted once the jobs in `without` have been.
+
+    `runtime_bundle` is the caller's, and stays.
+    """
+    names, notes = _scan(home, runtime_bundle, set(without))
+    return Survey(names=names, sizes=_bytes_freed(home, names), notes=notes)
 
 
 def collect(home: Home, runtime_bundle: str, agreed: Collection[str]) -> list[str]:
@@ -238,31 +356,49 @@ def collect(home: Home, runtime_bundle: str, agreed: Collection[str]) -> list[st
 
     Submits wait only while they are moved aside, and a kill leaves nothing half there.
     """
-    marks, agreed = gc_lock.holds_of(home), set(agreed)
+    lock = gc_lock.holds_of(home)
+    agreed = set(agreed)
     trash = f"{home.path}/{_TRASH}{os.urandom(6).hex()}"
-    with marks.collecting() as check:
-        doomed = [
-            n for names in _scan(home, runtime_bundle, ())[0].values() for n in names if n in agreed
-        ]
-        # First those that remember what is here. On a full disk that also makes a little room.
-        if any(name.startswith(f"{BLOBS}/") for name in doomed):
-            for name in (name for name in _names(home, BLOBS) if name.startswith("tree-")):
-                remove_tree(f"{home.blobs}/{name}")
-        if doomed:
-            home.note_collection()
-        for number, name in enumerate(doomed):
-            check()
+    with lock.collecting() as check_lock:
+        unused, _ = _scan(home, runtime_bundle, without=())
+        to_delete = [name for names in unused.values() for name in names if name in agreed]
+        _invalidate_caches(home, to_delete)
+        for number, name in enumerate(to_delete):
+            check_lock()
             if name == _INDEX:
-                with contextlib.suppress(OSError):
-                    write_whole(f"{home.path}/{name}", JobStore(home).pruned_index())
-                continue
-            try:
-                home.make(trash)
-                os.rename(f"{home.path}/{name}", f"{trash}/{number}")
-            except OSError:  # The disk is full, or that folder is on another.
-                remove_tree(f"{home.path}/{name}")
+                _prune_index(home)
+            else:
+                _move_to_trash(home, name, trash, number)
     with contextlib.suppress(FileNotFoundError):  # Another collection has taken it over.
         remove_tree(trash)
-    for mark in (mark for mark in marks.marks() if not mark.live):
-        marks.drop(mark.name)
-    return doomed
+    for mark in lock.marks():
+        if not mark.live:
+            lock.drop(mark.name)
+    return to_delete
+
+
+def _invalidate_caches(home: Home, to_delete: Sequence[str]) -> None:
+    """Drop whatever remembers that these paths are here, before any of them goes.
+
+    On a full disk that also makes a little room.
+    """
+    if any(name.startswith(f"{BLOBS}/") for name in to_delete):
+        for name in _names_in(home, BLOBS):
+            if name.startswith(_TREE_CACHE):
+                remove_tree(f"{home.blobs}/{name}")
+    if to_delete:
+        home.note_collection()
+
+
+def _prune_index(home: Home) -> None:
+    with contextlib.suppress(OSError):
+        write_whole(f"{home.path}/{_INDEX}", JobStore(home).pruned_index())
+
+
+def _move_to_trash(home: Home, name: str, trash: str, number: int) -> None:
+    """Move a path into the trash under a number, or delete it in place where that fails."""
+    try:
+        home.make(trash)
+        os.rename(f"{home.path}/{name}", f"{trash}/{number}")
+    except OSError:  # The disk is full, or that folder is on another.
+        remove_tree(f"{home.path}/{name}")
