@@ -15,6 +15,7 @@ LINUX = sys.platform == "linux"
 
 
 def usable_cores() -> list[int]:
+    """The numbers of the cores that this process may run on."""
     if hasattr(os, "sched_getaffinity"):
         return sorted(os.sched_getaffinity(0))
     return list(range(all_cpus()))
@@ -23,7 +24,8 @@ def usable_cores() -> list[int]:
 @cache
 def _cpu_quota() -> float:
     cgroup = own_cgroup("cpu")
-    return (cgroup and cgroup.cpu_quota()) or math.inf
+    quota = cgroup.cpu_quota() if cgroup else None
+    return quota or math.inf
 
 
 def usable_cpus() -> float:
@@ -35,7 +37,8 @@ def usable_cpus() -> float:
 def usable_memory() -> int:
     """The machine's memory, or the limit of a container if that is less."""
     cgroup = own_cgroup("memory")
-    return min(all_memory(), (cgroup and cgroup.memory_limit()) or all_memory())
+    limit = cgroup.memory_limit() if cgroup else None
+    return min(all_memory(), limit) if limit else all_memory()
 
 
 def all_cpus() -> int:
@@ -50,10 +53,11 @@ def find_python(version: str) -> str | None:
     """A working Python of a version such as 3.11, from the PATH."""
     import subprocess
 
-    ask = "import sys; print('%d.%d' % sys.version_info[:2], sys._base_executable)"
+    program = "import sys; print('%d.%d' % sys.version_info[:2], sys._base_executable)"
     for name in (f"python{version}", "python3", "python"):
         with contextlib.suppress(OSError):
-            said = subprocess.run([name, "-ISc", ask], capture_output=True, errors="replace").stdout
-            if said.startswith(f"{version} "):
-                return os.path.realpath(said.partition(" ")[2].strip())
+            reply = subprocess.run([name, "-ISc", program], capture_output=True, errors="replace")
+            if reply.stdout.startswith(f"{version} "):
+                _, _, executable = reply.stdout.partition(" ")
+                return os.path.realpath(executable.strip())
     return None

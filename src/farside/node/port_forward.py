@@ -1,4 +1,7 @@
-"""Joins its stdin and stdout to a TCP port."""
+"""A program that joins its stdin and stdout to a TCP port.
+
+Its source is also run inside containers, so it imports nothing from farside.
+"""
 
 from __future__ import annotations
 
@@ -8,6 +11,8 @@ import socket
 import sys
 import threading
 
+_CHUNK = 2**16
+
 
 def main() -> None:
     address, port = sys.argv[1:]
@@ -16,14 +21,14 @@ def main() -> None:
     except OSError as problem:
         sys.exit(f"farside: nothing answers at the job's port {port}: {problem}.")
 
-    def send() -> None:
+    def send_stdin() -> None:
         with contextlib.suppress(OSError):
-            while data := os.read(0, 2**16):
+            while data := os.read(0, _CHUNK):
                 connection.sendall(data)
             connection.shutdown(socket.SHUT_WR)
 
-    threading.Thread(target=send, daemon=True).start()
+    threading.Thread(target=send_stdin, daemon=True).start()
     with contextlib.suppress(OSError):
-        while data := connection.recv(2**16):
+        while data := connection.recv(_CHUNK):
             sys.stdout.buffer.write(data)
             sys.stdout.buffer.flush()

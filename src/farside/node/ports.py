@@ -18,49 +18,65 @@ from typing import Any
 from farside.state.files import read_bytes
 
 LOOPBACK = "127.0.0.1"
-_ROOT = 0
+_ROOT_UID = 0
+
+# The columns of /proc/net/tcp.
+_LOCAL_ADDRESS = 1
+_REMOTE_ADDRESS = 2
+_UID = 7
+_INODE = 9
 
 
 def listen(port: int) -> socket.socket:
-    """Raises `OSError`, as when the port is taken."""
+    """Listen on a port of the loopback address. Raises `OSError`, as when the port is taken."""
     return socket.create_server((LOOPBACK, port))
 
 
 def is_own(connection: socket.socket) -> bool:
     """Whether a connection to the loopback address comes from this user, or from root."""
     try:
-        theirs, ours = connection.getpeername(), connection.getsockname()
+        theirs = connection.getpeername()
+        ours = connection.getsockname()
     except OSError:  # It has been reset.
         return False
     if sys.platform != "linux":
-        return _lsof_finds(theirs, ours)
-    owner = _owner(theirs, ours)
+        return _lsof_finds(local=theirs, remote=ours)
+    owner = _owner(local=theirs, remote=ours)
     if owner is None:  # Under WSL, a browser's socket is one of Windows.
         return "microsoft" in os.uname().release.lower()
-    return owner in (os.getuid(), _ROOT)
+    return owner in (os.getuid(), _ROOT_UID)
 
 
 def _owner(local: tuple[str, int], remote: tuple[str, int]) -> int | None:
     """The user of the open socket that has these two addresses, by Linux's tables."""
-    wanted = _as_in_table(local), _as_in_table(remote)
+    local_text = _as_in_table(local)
+    remote_text = _as_in_table(remote)
     for table in ("/proc/net/tcp", "/proc/net/tcp6"):
         for line in read_bytes(table).decode().splitlines()[1:]:
-            _, first, second, _, _, _, _, user, _, inode, *_ = line.split()
-            # A socket that has been closed has no inode, and is listed as root's.
-            if first.endswith(wanted[0]) and second.endswith(wanted[1]) and inode != "0":
-                return int(user)
+            row = line.split()
+            if (
+                row[_LOCAL_ADDRESS].endswith(local_text)
+                and row[_REMOTE_ADDRESS].endswith(remote_text)
+                and row[_INODE] != "0"  # A closed socket has no inode, and is listed as root's.
+            ):
+                return int(row[_UID])
     return None
 
 
 def _as_in_table(address: tuple[str, int]) -> str:
+    """An address as /proc/net/tcp spells it."""
     host, port = address
-    return f"{int.from_bytes(socket.inet_aton(host), sys.byteorder):08X}:{port:04X}"
+    host_number = int.from_bytes(socket.inet_aton(host), sys.byteorder)
+    return f"{host_number:08X}:{port:04X}"
 
 
 def _lsof_finds(local: tuple[str, int], remote: tuple[str, int]) -> bool:
-    command = ["lsof", "-nP", "-Fn", "-a", f"-u{os.getuid()}", f"-iTCP:{local[1]}"]
-    listed = subprocess.run(command, capture_output=True, text=True).stdout
-    return "n{}:{}->{}:{}".format(*local, *remote) in listed.split()
+    """Whether `lsof` lists a socket with these two addresses among this user's."""
+    local_host, local_port = local
+    remote_host, remote_port = remote
+    command = ["lsof", "-nP", "-Fn", "-a", f"-u{os.getuid()}", f"-iTCP:{local_port}"]
+    output = subprocess.run(command, capture_output=True, text=True).stdout
+    return f"n{local_host}:{local_port}->{remote_host}:{remote_port}" in output.split()
 
 
 class Relay:
@@ -75,12 +91,14 @@ class Relay:
         return self._listener.fileno()
 
     def accept(self) -> None:
+        """Take one connection. Another user's is closed at once."""
         self._processes = [process for process in self._processes if process.poll() is None]
         connection, _ = self._listener.accept()
         with connection:
             if is_own(connection):
-                ends = connection.fileno()
-                self._processes.append(subprocess.Popen(self._command, stdin=ends, stdout=ends))
+                descriptor = connection.fileno()
+                process = subprocess.Popen(self._command, stdin=descriptor, stdout=descriptor)
+                self._processes.append(process)
 
     def close(self) -> None:
         self._listener.close()
@@ -93,7 +111,10 @@ def main() -> None:
     pairs = json.loads(sys.argv[1])
     relays = [Relay(socket.socket(fileno=listener), command) for listener, command in pairs]
     awaited: list[Any] = [sys.stdin, *relays]
-    while sys.stdin not in (ready := select.select(awaited, [], [])[0]):
+    while True:
+        ready, _, _ = select.select(awaited, [], [])
+        if sys.stdin in ready:
+            break
         for relay in ready:
             relay.accept()
     for relay in relays:

@@ -1,3 +1,5 @@
+"""The ways in which an attempt ends, and what is recorded of each."""
+
 import atexit
 import ctypes
 import inspect
@@ -61,12 +63,11 @@ def crash_here():
 
 @pytest.mark.parametrize("kind", ["warm", "cold", "command"])
 def test_a_segfault_shows_its_python_stack(home, kind):
-    write(
-        "crash.py",
-        f"import ctypes\n{inspect.getsource(crash_here)}crash_here()",
-    )
-    function = farside.task(crash_here, preload=kind == "warm")
-    job = (farside.command(["crash.py"]) if kind == "command" else function).submit()
+    if kind == "command":
+        write("crash.py", f"import ctypes\n{inspect.getsource(crash_here)}crash_here()")
+        job = farside.command(["crash.py"]).submit()
+    else:
+        job = farside.task(crash_here, preload=kind == "warm").submit()
     assert ending(job) == ("failed", "signal", 139)
     assert "SIGSEGV (Segmentation fault) in string_at at " in job.status().message
     assert "last words" in job.logs()
@@ -105,7 +106,9 @@ def test_cancel_ends_every_descendant_before_the_slot_is_reused(home):
         if sys.argv[1:] == ["child"]:
             multiprocessing.get_context("fork").Process(target=worker, args=["worker"]).start()
         elif not os.fork():
-            os._exit(0) if os.fork() else worker("daemon")
+            if os.fork():
+                os._exit(0)
+            worker("daemon")
         else:
             subprocess.run([sys.executable, __file__, "child"], env={})
         """,
@@ -115,7 +118,8 @@ def test_cancel_ends_every_descendant_before_the_slot_is_reused(home):
     successor = farside.task(lambda: [pid for pid in pids if alive(pid)]).submit()
     job.cancel()
     assert not any(map(alive, pids))
-    assert (ending(job), successor.result()) == (("cancelled", None, 143), [])
+    assert ending(job) == ("cancelled", None, 143)
+    assert successor.result() == []
     with pytest.raises(farside.JobCancelled):
         job.result()
 
@@ -135,22 +139,28 @@ def test_a_job_that_asks_whether_it_is_stopping_can_save_its_work(home):
     assert job.download()[0].read_text() == "saved"
 
 
-def test_cancelling_a_queued_or_finished_job(gate):
+def test_a_job_that_is_cancelled_in_the_queue_never_runs(gate):
     running = reaches(farside.task(gate, cpus=2).submit(), "running")
     queued = farside.command(["touch", "ran"]).submit()
     queued.cancel()
     gate.open()
     running.wait()
-    running.cancel()
-    assert (queued.status().message, running.status().state) == (
-        "Cancelled before it started.",
-        "succeeded",
-    )
+    assert queued.status().message == "Cancelled before it started."
     assert not os.path.exists("ran")
 
 
-def test_only_the_chosen_failures_are_retried_and_checkpoints_last(home):
-    def flaky():
+def test_cancelling_a_finished_job_changes_nothing(home):
+    job = farside.command(["true"]).submit()
+    job.wait()
+    job.cancel()
+    assert job.status().state == "succeeded"
+
+
+@pytest.fixture
+def flaky(home):
+    """A task that raises in its first two attempts."""
+
+    def work():
         context = farside.context()
         print("attempt", context.attempt)
         farside.report(attempt=context.attempt)
@@ -158,14 +168,23 @@ def test_only_the_chosen_failures_are_retried_and_checkpoints_last(home):
         assert context.attempt == 3
         return sorted(os.listdir(context.checkpoint_dir))
 
-    task = farside.task(flaky, retries=2)
-    assert task.submit().wait().attempt == 1
-    assert task.options(retry_on="exception", retries=1).submit().wait().attempt == 2
-    job = task.options(retry_on="exception").submit()
-    assert [line for line in job.logs(follow=True) if line.startswith("attempt")] == [
-        f"attempt {n}" for n in (1, 2, 3)
-    ]
-    assert (job.result(), len(job.metrics())) == (["1", "2", "3"], 3)
+    return farside.task(work, retries=2)
+
+
+def test_an_exception_is_not_retried_unless_chosen(flaky):
+    assert flaky.submit().wait().attempt == 1
+
+
+def test_retries_stop_at_their_number(flaky):
+    assert flaky.options(retry_on="exception", retries=1).submit().wait().attempt == 2
+
+
+def test_logs_metrics_and_checkpoints_last_across_attempts(flaky):
+    job = flaky.options(retry_on="exception").submit()
+    printed = [line for line in job.logs(follow=True) if line.startswith("attempt")]
+    assert printed == ["attempt 1", "attempt 2", "attempt 3"]
+    assert job.result() == ["1", "2", "3"]
+    assert len(job.metrics()) == 3
 
 
 def test_outputs_are_kept_as_they_were_even_after_a_failure(user):
@@ -175,10 +194,8 @@ def test_outputs_are_kept_as_they_were_even_after_a_failure(user):
     write("top.pt", "overwritten")
     copies = {str(path): path.read_text() for path in job.download("got")}
     assert copies == {"got/top.pt": "2\n", "got/runs/a/m.pt": "1\n"}
-    assert (os.access("got/top.pt", os.X_OK), os.access("got/runs/a/m.pt", os.X_OK)) == (
-        True,
-        False,
-    )
+    assert os.access("got/top.pt", os.X_OK)
+    assert not os.access("got/runs/a/m.pt", os.X_OK)
     assert "'*.png' matched no file" in user.farside("logs", job.id).stderr
 
 
@@ -198,7 +215,9 @@ def test_a_run_closes_with_a_receipt(home, capfd):
     assert opening == f"farside: job {job.id} (busy) on local: 2 CPUs, 4 GiB of memory"
     assert " of 2, peak memory 1" in receipt and receipt.endswith(" MiB of 4 GiB")
     assert better.startswith("farside: A better request would be ") and "memory=256MiB" in better
-    assert usage.cpu_seconds >= 0.3 and usage.wall_seconds >= 0.25 and usage.peak_memory > 100 * MIB
+    assert usage.cpu_seconds >= 0.3
+    assert usage.wall_seconds >= 0.25
+    assert usage.peak_memory > 100 * MIB
 
 
 @pytest.mark.parametrize(
@@ -213,8 +232,9 @@ def test_a_run_closes_with_a_receipt(home, capfd):
     ],
 )
 def test_advice_only_where_request_and_use_are_far_apart(cpus, memory, busy, peak, better):
-    status = Status(State.SUCCEEDED, "", usage=Usage(peak * MIB, 100 * busy, 100))
-    expected = better and f"A better request would be {better}."
+    usage = Usage(peak_memory=peak * MIB, cpu_seconds=100 * busy, wall_seconds=100)
+    status = Status(State.SUCCEEDED, "", usage=usage)
+    expected = f"A better request would be {better}." if better else None
     assert advice(status, farside.Resources(cpus, memory)) == expected
 
 

@@ -1,3 +1,5 @@
+"""How what a job prints reaches its log and whoever watches."""
+
 import contextlib
 import io
 import os
@@ -43,6 +45,8 @@ def test_output_is_live_without_a_flush(gate):
 
 
 class Terminal:
+    """A Python of the user's that runs in a terminal, with all that it has shown there."""
+
     def __init__(self, user, *args):
         self._ours, theirs = pty.openpty()
         os.set_blocking(self._ours, False)
@@ -124,9 +128,8 @@ def test_memory_stays_flat_however_much_is_printed(user, gate):
 
 
 def test_a_reader_that_leaves_ends_the_job_as_it_would_the_command(user):
-    with user.start(
-        "-m", "farside", "run", "sh", "-c", "while echo y; do sleep .01; done"
-    ) as client:
+    script = "while echo y; do sleep .01; done"
+    with user.start("-m", "farside", "run", "sh", "-c", script) as client:
         assert client.stdout.readline() == "y\n"
         client.stdout.close()
         assert client.wait() == 141
@@ -151,10 +154,15 @@ def test_a_log_that_cannot_be_written_does_not_end_the_job(gate):
     assert "Its log was cut short: [Errno 28] No space left" in job.status().message
 
 
+def bytes_with_streams(pieces):
+    return [(stream, byte) for stream, data in pieces for byte in data]
+
+
 @given(st.lists(st.tuples(st.integers(1, 2), st.binary(min_size=1))), st.integers(1, 20))
 def test_frames_can_be_cut_anywhere(pieces, size):
-    data, reader = b"".join(frame(*piece) for piece in pieces), FrameReader()
-    read = [p for at in range(0, len(data), size) for p in reader.feed(data[at : at + size])]
-    assert [(s, b) for s, text in read for b in text] == [
-        (s, b) for s, text in pieces for b in text
-    ]
+    data = b"".join(frame(*piece) for piece in pieces)
+    reader = FrameReader()
+    read = []
+    for at in range(0, len(data), size):
+        read += reader.feed(data[at : at + size])
+    assert bytes_with_streams(read) == bytes_with_streams(pieces)

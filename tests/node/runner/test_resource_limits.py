@@ -33,7 +33,8 @@ def test_out_of_memory_shows_limit_and_peak_and_harms_nothing_else(limited):
     assert (ended["state"], ended["reason"], done.stdout) == ("failed", "out_of_memory", "before\n")
     assert ended["usage"]["peak_memory"] >= 200 * MIB
     assert "it reached " in ended["message"]
-    assert "its limit is 200 MiB" in ended["message"] in done.stderr
+    assert "its limit is 200 MiB" in ended["message"]
+    assert ended["message"] in done.stderr
     assert limited.farside("run", "--cpus", "2", "echo", "next").stdout == "next\n"
 
 
@@ -57,7 +58,8 @@ def test_the_limit_is_for_the_whole_tree(limited):
                 break
         signal.pause()
         """
-    assert run(limited, program, status=137)[0]["reason"] == "out_of_memory"
+    ended, _ = run(limited, program, status=137)
+    assert ended["reason"] == "out_of_memory"
 
 
 # Stays until the runner has recorded a sample of it, so that passing is no accident of timing.
@@ -82,9 +84,11 @@ def test_shared_pages_count_once(limited):
         assert shared.find(b"y", 0) == -1
         {UNTIL_SAMPLED}
         if len(children) == 5:
-            [os.waitpid(pid, 0) for pid in children]
+            for pid in children:
+                os.waitpid(pid, 0)
         """
-    assert 120 * MIB < run(limited, program)[0]["usage"]["peak_memory"] < 200 * MIB
+    ended, _ = run(limited, program)
+    assert 120 * MIB < ended["usage"]["peak_memory"] < 200 * MIB
 
 
 @pytest.mark.slow
@@ -102,7 +106,8 @@ def test_page_cache_does_not_count(limited):
         assert mapped.find(b"y", 0) == -1
         {UNTIL_SAMPLED}
         """
-    assert run(limited, program)[0]["usage"]["peak_memory"] < 100 * MIB
+    ended, _ = run(limited, program)
+    assert ended["usage"]["peak_memory"] < 100 * MIB
 
 
 @pytest.mark.slow
@@ -155,7 +160,8 @@ def test_confined_jobs_get_different_cores(home):
 @pytest.mark.parametrize(("cpus", "seen"), [(0.5, 1), ("500m..2", 2), ("1..", None), (None, None)])
 def test_the_limit_rounded_up_is_what_a_job_sees(home, cpus, seen):
     look = farside.task(lambda: (os.cpu_count(), len(os.sched_getaffinity(0))), cpus=cpus)
-    assert look.run() == ((seen, seen) if seen else look())
+    expected = (seen, seen) if seen else look()
+    assert look.run() == expected
 
 
 @pytest.mark.slow
@@ -191,16 +197,22 @@ def test_off_linux_jobs_run_and_say_once_what_is_not_enforced(user, tmp_path):
 
 def test_a_range_wider_than_the_machine_shows_the_machine(home):
     look = farside.task(lambda: (os.cpu_count(), farside.context().cpus), cpus="1..4096")
-    assert look.run() == (len(os.sched_getaffinity(0)),) * 2
+    cores = len(os.sched_getaffinity(0))
+    assert look.run() == (cores, cores)
 
 
 def test_niceness_and_ulimits_are_each_submitters_own(plain_user):
-    look = ["-m", "farside", "run", "sh", "-c", "nice; ulimit -t"]
+    command = ["sh", "-c", "nice; ulimit -t"]
 
     def restrict():
         os.nice(5)
         resource.setrlimit(resource.RLIMIT_CPU, (500, 500))
 
-    plain = subprocess.check_output(look[3:], text=True)
-    seen = [plain_user.run(*look, preexec_fn=first).stdout for first in (restrict, None, restrict)]
-    assert seen == [f"{os.nice(0) + 5}\n500\n", plain, f"{os.nice(0) + 5}\n500\n"]
+    def seen_by_job(**options):
+        return plain_user.run("-m", "farside", "run", *command, **options).stdout
+
+    plain = subprocess.check_output(command, text=True)
+    restricted = f"{os.nice(0) + 5}\n500\n"
+    assert seen_by_job(preexec_fn=restrict) == restricted
+    assert seen_by_job() == plain
+    assert seen_by_job(preexec_fn=restrict) == restricted

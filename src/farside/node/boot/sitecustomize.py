@@ -21,6 +21,10 @@ if TYPE_CHECKING:
     from types import CodeType, TracebackType
     from typing import Any, BinaryIO, NoReturn
 
+_EXIT_REFUSED = 125
+_MOST_LOGGED = 10_000  # Paths that one Python logs.
+_STAND_IN = "<frozen script>"  # The file name of the one line that starts a frozen script.
+
 
 def emulate_cpu_count() -> None:
     """Honour PYTHON_CPU_COUNT before Python 3.13, which does so by itself."""
@@ -30,8 +34,10 @@ def emulate_cpu_count() -> None:
         def cpu_count() -> int:
             return int(count)
 
-        cpu_count.__module__, cpu_count.__qualname__ = "os", "cpu_count"
-        os.cpu_count = vars(sys.modules["posix"])["cpu_count"] = cpu_count
+        cpu_count.__module__ = "os"
+        cpu_count.__qualname__ = "cpu_count"
+        os.cpu_count = cpu_count
+        vars(sys.modules["posix"])["cpu_count"] = cpu_count
 
 
 class FrozenCode:
@@ -42,34 +48,44 @@ class FrozenCode:
 
         self._blobs = os.path.dirname(manifest)
         self._files: dict[str, dict[str, str]] = {}  # Digests by folder, then by name.
-        self._real: dict[str, str] = {}
+        self._project_paths: dict[str, str] = {}  # The path in the project of each folder seen.
         work = os.environ.get("FARSIDE_WORK")  # The job's own directory has the same files.
         self._work = os.path.realpath(work) if work else ""
         try:
-            folders = json.loads(_stored(manifest))["folders"]
+            folders = json.loads(_read_blob(manifest))["folders"]
         except ValueError:
-            _refuse(root, manifest)
+            _exit_damaged(root, manifest)
         for folder, entries in folders.items():
             path = os.path.normpath(os.path.join(root, folder))
-            self._files[path] = {n: e["sha256"] for n, e in entries.items() if "sha256" in e}
+            self._files[path] = {
+                name: entry["sha256"] for name, entry in entries.items() if "sha256" in entry
+            }
 
     def _folder(self, path: str) -> dict[str, str] | None:
-        path = os.path.join(os.getcwd(), path) if not path.startswith("/") else path
-        if path not in self._real:
+        """The digests of a folder's files by name, or None if the snapshot lacks that folder."""
+        if not path.startswith("/"):
+            path = os.path.join(os.getcwd(), path)
+        if path not in self._project_paths:
             real = os.path.realpath(path)
-            self._real[path] = real[len(self._work) :] if real.startswith(self._work) else real
-        return self._files.get(self._real[path])
+            if real.startswith(self._work):
+                real = real[len(self._work) :]
+            self._project_paths[path] = real
+        return self._files.get(self._project_paths[path])
 
     def blob(self, path: object) -> str | None:
         """Where the frozen text of `path` is kept, if it is a file of the project."""
         if not isinstance(path, str) or not path.endswith(".py"):
             return None
         folder, name = os.path.split(path)
-        digest = (self._folder(folder) or {}).get(name)
-        return digest and f"{self._blobs}/{digest}"
+        digests = self._folder(folder) or {}
+        digest = digests.get(name)
+        return f"{self._blobs}/{digest}" if digest else None
 
     def code(self, path: str, blob: str) -> CodeType:
-        """Bytecode is cached by the digest of its source, so it cannot be stale."""
+        """The compiled code of a frozen file.
+
+        Bytecode is cached by the digest of its source, so it cannot be stale.
+        """
         cache = f"{blob}.{sys.implementation.cache_tag}.{sys.flags.optimize}"
         try:
             with open(cache, "rb") as file:
@@ -80,27 +96,18 @@ class FrozenCode:
             pass
         from hashlib import sha256
 
-        source = _stored(blob)
+        source = _read_blob(blob)
         if sha256(source).hexdigest() != os.path.basename(blob):
-            _refuse(path, blob)
+            _exit_damaged(path, blob)
         code = compile(source, path, "exec", dont_inherit=True)
-        try:
-            with open(
-                os.open(f"{cache}.{os.getpid()}", os.O_WRONLY | os.O_CREAT, 0o600), "wb"
-            ) as f:
-                marshal.dump(code, f)
-            os.replace(f"{cache}.{os.getpid()}", cache)
-        except OSError:
-            pass
+        _cache_bytecode(code, cache)
         return code
 
     def serve_imports(self) -> None:
         """Patch the standard loader itself, which editable installs and `runpy` also use."""
-        get_code, open_code, find_spec = (
-            SourceFileLoader.get_code,
-            io.open_code,
-            FileFinder.find_spec,
-        )
+        get_code = SourceFileLoader.get_code
+        open_code = io.open_code
+        find_spec = FileFinder.find_spec
 
         def frozen_get_code(loader: SourceFileLoader, name: str) -> CodeType | None:
             blob = self.blob(loader.path)
@@ -111,11 +118,13 @@ class FrozenCode:
 
         def frozen_find_spec(finder: FileFinder, name: str, target: Any = None) -> Any:
             spec = find_spec(finder, name, target)
-            origin = spec and spec.origin
-            # What is on disk stands if it is frozen too, or is a compiled module.
-            if self._folder(finder.path) is None or (origin and not origin.endswith(".py")):
+            if self._folder(finder.path) is None:
                 return spec
-            return spec if self.blob(origin) else self._find_frozen(finder.path, name, spec)
+            # What is on disk stands if it is a compiled module, or is frozen too.
+            origin = spec.origin if spec else None
+            if origin and (not origin.endswith(".py") or self.blob(origin)):
+                return spec
+            return self._find_frozen(finder.path, name, spec)
 
         def find_deleted_folder(path: str) -> FileFinder:
             if self._folder(path) is None:
@@ -124,10 +133,12 @@ class FrozenCode:
 
         SourceFileLoader.get_code = frozen_get_code  # type: ignore[method-assign,assignment]
         FileFinder.find_spec = frozen_find_spec  # type: ignore[method-assign,assignment]
-        io.open_code = _io.open_code = frozen_open_code
+        io.open_code = frozen_open_code
+        _io.open_code = frozen_open_code
         sys.path_hooks.append(find_deleted_folder)
 
     def _find_frozen(self, folder: str, name: str, on_disk: ModuleSpec | None) -> ModuleSpec | None:
+        """The snapshot's package or module, or else what is on disk, or else a namespace."""
         stem = os.path.join(folder, name.rpartition(".")[2])
         for path in (f"{stem}/__init__.py", f"{stem}.py"):
             if self.blob(path):
@@ -150,6 +161,7 @@ class FrozenCode:
         tokenize._builtin_open = frozen_open  # type: ignore[attr-defined]
 
     def serve_tracebacks(self) -> None:
+        """Patch `linecache` and the exception hook, so that tracebacks show the frozen lines."""
         import linecache
 
         update = linecache.updatecache
@@ -162,27 +174,30 @@ class FrozenCode:
             linecache.cache[filename] = (0, None, lines, filename)  # No time: never checked.
             return lines
 
-        def print_exception(kind: Any, error: Any, trace: TracebackType | None) -> None:
-            # The built-in hook reads source lines straight from the disk.
-            import traceback
-
-            while trace and trace.tb_frame.f_globals.get("__name__") in ("runpy", __name__):
-                trace = trace.tb_next
-            if trace and trace.tb_frame.f_code.co_filename == _STAND_IN:
-                trace = trace.tb_next
-            text = "".join(traceback.format_exception(kind, error, trace))
-            print(with_real_paths(text), end="", file=sys.stderr)
-
         linecache.updatecache = frozen_update
         if sys.excepthook is sys.__excepthook__:
-            sys.excepthook = print_exception
+            sys.excepthook = _print_exception
 
     def serve_script(self) -> None:
         """If the script of `python SCRIPT` was edited or deleted since submit, run the old one."""
         script = os.path.abspath(sys.argv[0]) if getattr(sys, "argv", None) else ""
         blob = self.blob(script)
         if blob and _contents(blob) != _contents(script):
-            sys.path_hooks.insert(0, _Script(script, self.code(script, blob)).claim)
+            frozen = _FrozenScript(script, self.code(script, blob))
+            sys.path_hooks.insert(0, frozen.path_hook)
+
+
+def _print_exception(kind: Any, error: Any, trace: TracebackType | None) -> None:
+    """Print an uncaught exception. The built-in hook reads source lines straight from the disk."""
+    import traceback
+
+    # Leave out the frames that only started the script.
+    while trace and trace.tb_frame.f_globals.get("__name__") in ("runpy", __name__):
+        trace = trace.tb_next
+    if trace and trace.tb_frame.f_code.co_filename == _STAND_IN:
+        trace = trace.tb_next
+    text = "".join(traceback.format_exception(kind, error, trace))
+    print(with_real_paths(text), end="", file=sys.stderr)
 
 
 def with_real_paths(traceback: str) -> str:
@@ -191,7 +206,20 @@ def with_real_paths(traceback: str) -> str:
     return traceback.replace(f'File "{work}/', 'File "/') if work else traceback
 
 
-def _stored(blob: str) -> bytes:
+def _cache_bytecode(code: CodeType, cache: str) -> None:
+    """Write a cache file whole, or not at all."""
+    draft = f"{cache}.{os.getpid()}"
+    try:
+        descriptor = os.open(draft, os.O_WRONLY | os.O_CREAT, 0o600)
+        with open(descriptor, "wb") as file:
+            marshal.dump(code, file)
+        os.replace(draft, cache)
+    except OSError:
+        pass
+
+
+def _read_blob(blob: str) -> bytes:
+    """A blob's bytes. One that is missing reads as empty, and so counts as damaged."""
     try:
         with open(blob, "rb") as file:
             return file.read()
@@ -199,14 +227,18 @@ def _stored(blob: str) -> bytes:
         return b""
 
 
-def _refuse(path: str, blob: str) -> NoReturn:
-    """Python would go on after an exception, with other code. The one move both deletes the blob
-    and marks a collection, so that the next submit stores it again."""
+def _exit_damaged(path: str, blob: str) -> NoReturn:
+    """End the process for a damaged blob. After an exception Python would go on, with other code.
+
+    The one move both deletes the blob and marks a collection, so that the next submit stores it
+    again.
+    """
     try:
         print(f"farside: The frozen copy of {path} is damaged; submit it again.", file=sys.stderr)
-        os.replace(blob, f"{os.path.dirname(os.path.dirname(blob))}/collected")
+        state_folder = os.path.dirname(os.path.dirname(blob))
+        os.replace(blob, f"{state_folder}/collected")
     finally:
-        os._exit(125)
+        os._exit(_EXIT_REFUSED)
 
 
 def _contents(path: str) -> bytes | None:
@@ -217,33 +249,33 @@ def _contents(path: str) -> bytes | None:
         return None
 
 
-_STAND_IN = "<frozen script>"
-_MOST_LOGGED = 10_000
+class _FrozenScript:
+    """The finder and loader with which a script's frozen code runs as `__main__`.
 
-
-class _Script:
-    """Python offers its script's path to the path hooks, in case that is a zip file to run.
-
-    This takes the offer, and then puts back all that would tell the run from a plain one.
+    Python offers its script's path to the path hooks, in case that is a zip file to run. This takes
+    the offer, and then puts back all that would tell the run from a plain one.
     """
 
     def __init__(self, path: str, code: CodeType) -> None:
         self._path = path
         self._code = code
 
-    def claim(self, path: str) -> _Script:
+    def path_hook(self, path: str) -> _FrozenScript:
         if os.path.abspath(path) != self._path:
             raise ImportError(path)
-        sys.path_hooks.remove(self.claim)
+        sys.path_hooks.remove(self.path_hook)
         return self
 
     def find_spec(self, name: str, target: object = None) -> ModuleSpec | None:
-        return ModuleSpec(name, self, origin=self._path) if name == "__main__" else None  # type: ignore[arg-type]
+        if name != "__main__":
+            return None
+        return ModuleSpec(name, self, origin=self._path)  # type: ignore[arg-type]
 
     def get_code(self, name: str) -> CodeType:
         return compile("exec(__loader__.restore(globals()))", _STAND_IN, "exec", dont_inherit=True)
 
     def restore(self, namespace: dict[str, Any]) -> CodeType:
+        """Make `sys.path` and the script's globals those of a plain run, and return its code."""
         sys.path_importer_cache.pop(sys.path[0], None)
         sys.path[0] = os.path.dirname(os.path.realpath(self._path))
         loader = SourceFileLoader("__main__", self._path)
@@ -252,6 +284,7 @@ class _Script:
 
 
 def freeze() -> FrozenCode | None:
+    """Serve the project's code from the job's snapshot, if the environment names one."""
     manifest = os.environ.get("FARSIDE_CODE")
     if not manifest:
         return None
@@ -272,25 +305,27 @@ def log_writes() -> None:
     if not attempt or "FARSIDE_CODE" not in os.environ or not hasattr(sys, "addaudithook"):
         return
     job = os.path.dirname(attempt)
-    work = (os.path.realpath(job) if os.environ.get("FARSIDE_WORK") else job) + "/work/"
+    real_job = os.path.realpath(job) if os.environ.get("FARSIDE_WORK") else job
+    work = f"{real_job}/work/"
     root = os.path.join(os.environ["FARSIDE_CODE_ROOT"], "")
-    state_folder = attempt.rsplit("/", 3)[0] + "/"
+    state_folder = attempt.rsplit("/", 3)[0] + "/"  # The attempt is STATE/jobs/ID/attempt-N.
     logged: set[str] = set()
 
     def log(file: str, entry: str) -> None:
         if entry not in logged and len(logged) < _MOST_LOGGED:
             logged.add(entry)
             flags = os.O_WRONLY | os.O_APPEND | os.O_CREAT
-            with open(os.open(f"{job}/{file}", flags, 0o600), "wb") as stream:
+            descriptor = os.open(f"{job}/{file}", flags, 0o600)
+            with open(descriptor, "wb") as stream:
                 stream.write(os.fsencode(entry) + b"\0")
 
-    def note(path: Any, how: str = "w") -> None:
+    def note_write(path: Any, mode: str = "w") -> None:
         try:
             if isinstance(path, str) and path.startswith(attempt):  # Such as its result.
                 return
             path = os.path.abspath(os.fsdecode(path))
             if path.startswith(work):
-                log("opens", how + path[len(work) - 1 :])
+                log("opens", f"{mode}/{path[len(work) :]}")
             elif path.startswith(root) and not path.startswith(state_folder):
                 log("writes", path)
         except Exception:  # A descriptor, a full disk or Python's exit must not fail the caller.
@@ -300,10 +335,12 @@ def log_writes() -> None:
 
     def hook(event: str, arguments: tuple[Any, ...]) -> None:
         if event == "open":
-            if arguments[2] & writing:
-                note(arguments[0], "a" if arguments[2] & os.O_APPEND else "w")
+            flags = arguments[2]
+            if flags & writing:
+                note_write(arguments[0], "a" if flags & os.O_APPEND else "w")
         elif event == "os.rename":
-            note(arguments[1])
+            destination = arguments[1]
+            note_write(destination)
 
     sys.addaudithook(hook)
 
@@ -315,7 +352,7 @@ def _start() -> None:
     if code := freeze():
         code.serve_script()
     log_writes()
-    # Now run the sitecustomize that this one hid, if there is one.
+    # Run the sitecustomize that this one hid, if there is one.
     ours = sys.modules.pop(__name__)
     try:
         import sitecustomize  # type: ignore[import-not-found]  # noqa: F401

@@ -8,14 +8,24 @@ import re
 from functools import cache
 from typing import NamedTuple
 
-from farside.state.files import read_bytes
+from farside.state.files import read_bytes, within
+
+_MOUNT = "/sys/fs/cgroup"
+
+
+def _sum_of(keys: str, text: str) -> int:
+    """The sum of the values of some keys, given as a pattern, in lines of the form KEY VALUE."""
+    return sum(map(int, re.findall(rf"^(?:{keys}) (\d+)", text, re.MULTILINE)))
 
 
 class Cgroup(NamedTuple):
+    """A cgroup's folder, which need not exist."""
+
     path: str
     version: int
 
     def read(self, name: str) -> str:
+        """The text of one of its files, or nothing if it has no such file."""
         try:
             return read_bytes(f"{self.path}/{name}").decode()
         except OSError:  # It is being removed.
@@ -37,12 +47,12 @@ class Cgroup(NamedTuple):
 
     def create(self, limit: int) -> bool:
         """Make this cgroup with a limit that swap does not stretch. False if that is refused."""
-        swap = ("memory.swap.max", 0) if self.version == 2 else ("memory.swappiness", 0)
+        swap_file = "memory.swap.max" if self.version == 2 else "memory.swappiness"
         try:
             os.mkdir(self.path)
             self.write(self._limit_file, limit)
             with contextlib.suppress(FileNotFoundError):  # The kernel may not account for swap.
-                self.write(*swap)
+                self.write(swap_file, 0)
                 self.write("memory.memsw.limit_in_bytes", limit)
         except OSError:
             self.remove()
@@ -50,6 +60,7 @@ class Cgroup(NamedTuple):
         return True
 
     def enter(self) -> None:
+        """Move this process into the cgroup."""
         self.write("cgroup.procs", 0)
 
     def pids(self) -> list[int]:
@@ -58,19 +69,22 @@ class Cgroup(NamedTuple):
     def kills(self) -> int:
         """How many of its processes were killed for memory."""
         events = self.read("memory.events" if self.version == 2 else "memory.oom_control")
-        return sum(map(int, re.findall(r"^oom_kill (\d+)", events, re.MULTILINE)))
+        return _sum_of("oom_kill", events)
 
     def memory_held(self) -> int:
-        """What cannot be dropped: no page cache."""
+        """The bytes that it holds and that cannot be dropped: no page cache."""
         keys = "anon|shmem" if self.version == 2 else "total_rss|total_shmem"
-        return sum(map(int, re.findall(rf"^(?:{keys}) (\d+)", self.read("memory.stat"), re.M)))
+        return _sum_of(keys, self.read("memory.stat"))
 
     def cpu_seconds(self) -> float:
         if self.version == 1:
-            return int(self.read("cpuacct.usage") or 0) / 1e9
-        return sum(map(int, re.findall(r"usage_usec (\d+)", self.read("cpu.stat")))) / 1e6
+            nanoseconds = int(self.read("cpuacct.usage") or 0)
+            return nanoseconds / 1e9
+        microseconds = sum(map(int, re.findall(r"usage_usec (\d+)", self.read("cpu.stat"))))
+        return microseconds / 1e6
 
     def remove(self) -> None:
+        """Remove this cgroup and those beneath it, except any that still has processes."""
         for folder, _, _ in os.walk(self.path, topdown=False):
             with contextlib.suppress(OSError):
                 os.rmdir(folder)
@@ -79,43 +93,59 @@ class Cgroup(NamedTuple):
         """This cgroup and those above it, whose limits also apply."""
         if not os.path.exists(f"{self.path}/cgroup.procs"):
             return []
-        return [self, *Cgroup(os.path.dirname(self.path), self.version).lineage()]
+        parent = Cgroup(os.path.dirname(self.path), self.version)
+        return [self, *parent.lineage()]
 
     def memory_limit(self) -> int | None:
+        """The tightest memory limit in its lineage, if there is any."""
         limits = (group.read(self._limit_file).strip() for group in self.lineage())
         return min((int(limit) for limit in limits if limit.isdigit()), default=None)
 
     def cpu_quota(self) -> float | None:
+        """The tightest CPU quota in its lineage, as a number of CPUs, if there is any."""
         names = ["cpu.max"] if self.version == 2 else ["cpu.cfs_quota_us", "cpu.cfs_period_us"]
-        pairs = (" ".join(map(group.read, names)).split() for group in self.lineage())
-        return min((int(p[0]) / int(p[1]) for p in pairs if p and p[0].isdigit()), default=None)
+        quotas = []
+        for group in self.lineage():
+            # The quota and the period. With no quota, the first is "max" or -1.
+            words = " ".join(map(group.read, names)).split()
+            if words and words[0].isdigit():
+                quotas.append(int(words[0]) / int(words[1]))
+        return min(quotas, default=None)
 
 
-def own_cgroup(controller: str) -> Cgroup | None:
-    """The cgroup in which `controller` governs this process."""
+def _own_paths() -> dict[str, str]:
+    """This process's cgroup in each hierarchy, by controller. That of version 2 is under ""."""
     paths = {}
     for line in os.fsdecode(read_bytes("/proc/self/cgroup")).splitlines():
         _, controllers, path = line.split(":", 2)
         paths.update(dict.fromkeys(controllers.split(","), path))
+    return paths
+
+
+def own_cgroup(controller: str) -> Cgroup | None:
+    """The cgroup in which `controller` governs this process."""
+    paths = _own_paths()
     version = 1 if controller in paths else 2
-    path = paths.get(controller if version == 1 else "", "")
+    path = paths[controller] if version == 1 else paths.get("")
+    if not path:
+        return None
     for line in os.fsdecode(read_bytes("/proc/self/mountinfo")).splitlines():
-        words = line.split(" ")
-        root, mount, kind, options = words[3].rstrip("/"), words[4], words[-3], words[-1]
-        v1 = kind == "cgroup" and controller in options.split(",")
-        if (
-            path
-            and (v1 if version == 1 else kind == "cgroup2")
-            and f"{path}/".startswith(root + "/")
-        ):
-            return Cgroup(os.path.normpath(mount + path[len(root) :]), version)
+        _, _, _, root, mount_point, *_, file_system, _, options = line.split(" ")
+        if version == 1:
+            is_its_hierarchy = file_system == "cgroup" and controller in options.split(",")
+        else:
+            is_its_hierarchy = file_system == "cgroup2"
+        if is_its_hierarchy and within(path, root):
+            below_root = path.removeprefix(root.rstrip("/"))
+            return Cgroup(os.path.normpath(mount_point + below_root), version)
     return None
 
 
 def cgroup_named(word: str, controller: str) -> Cgroup | None:
     """The cgroup with a container's id in its name, wherever its engine put it."""
-    version = 2 if os.path.exists("/sys/fs/cgroup/cgroup.controllers") else 1
-    for folder, names, _ in os.walk("/sys/fs/cgroup/" + controller * (version == 1)):
+    version = 2 if os.path.exists(f"{_MOUNT}/cgroup.controllers") else 1
+    hierarchy = _MOUNT if version == 2 else f"{_MOUNT}/{controller}"
+    for folder, names, _ in os.walk(hierarchy):
         for name in names:
             if word in name and "conmon" not in name:  # That is Podman's monitor.
                 return Cgroup(os.path.join(folder, name), version)
@@ -132,13 +162,16 @@ def nursery() -> Cgroup | None:
     own = own_cgroup("memory")
     if own is None or not os.access(own.path, os.W_OK):
         return None
-    if own.version == 2 and "memory" not in own.read("cgroup.subtree_control").split():
-        if own.pids() != [os.getpid()] or "memory" not in own.read("cgroup.controllers").split():
-            return None
-        try:
-            os.mkdir(own.child("runners").path)
-            own.child("runners").enter()
-            own.write("cgroup.subtree_control", "+memory")
-        except OSError:
-            return None
+    if own.version == 1 or "memory" in own.read("cgroup.subtree_control").split():
+        return own
+    is_alone = own.pids() == [os.getpid()]
+    if not is_alone or "memory" not in own.read("cgroup.controllers").split():
+        return None
+    leaf = own.child("runners")
+    try:
+        os.mkdir(leaf.path)
+        leaf.enter()
+        own.write("cgroup.subtree_control", "+memory")
+    except OSError:
+        return None
     return own

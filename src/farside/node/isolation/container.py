@@ -12,7 +12,6 @@ import os
 import re
 import signal
 import subprocess
-import sys
 import time
 from collections.abc import Sequence
 from typing import Any
@@ -23,38 +22,33 @@ from farside.model.resources import Resources
 from farside.model.spec import JobSpec
 from farside.model.status import Status
 from farside.model.stored import from_fields
-from farside.model.units import GIB
-from farside.node import port_forward, ports
+from farside.model.units import GIB, MIB
+from farside.node import ports
 from farside.node.isolation import docker_cli
 from farside.node.isolation.mounts import make_home, mounts_of
-from farside.node.isolation.process import Isolation
+from farside.node.isolation.port_relay import PublishedPort, start_relay
+from farside.node.isolation.process import SAMPLING_INTERVAL, Isolation
 from farside.node.machine import LINUX
-from farside.node.runner.launch import Launch, python_command
+from farside.node.runner.launch import Launch
 from farside.node.runner.usage import CgroupMeter
 from farside.state.files import discard, read_bytes, remove_tree, write_whole
 from farside.state.job_folder import CONTAINER, HOME
 from farside.state.staging_spec import Daemon
 
 _LOST = "Its container was lost: it was removed, or the daemon restarted."
-_RESTART = 120.0  # Seconds for a daemon to come back.
-_ENGINE_FAILED = 125
+_RESTART_PATIENCE = 120.0  # Seconds for a daemon to come back.
+_START_PATIENCE = 30  # Seconds. A job runs from a moment before its container does.
+_ENGINE_FAILED = 125  # The exit code of `run` for a failure of its own.
+_SIGNALLED = 128  # `run` exits with this plus the number of the signal that killed its container.
+_ENGINES_LAST_WORDS = 500  # Characters at the end of stderr.
+_LEAST_CPUS = 0.01
+_STACK_SIZE = 64 * MIB
 _HOST_NETWORK = r"--net(work)?[= ]host\b"
-_VARIABLES = "variables"
+_UNDECODED_BYTE = "[\udc80-\udcff]"  # How Python holds a byte that is not UTF-8.
+_ENV_FILE = "variables"
 _LONGEST_LINE = 2**13  # Characters. The engines read an env file's lines into 64 KiB.
-# In the container, these join stdin and stdout to the port $0 of its own loopback address.
-# Only Python's can pass on the end of one direction, so bash gives the other five more seconds.
-_RELAY = """\
-command -v python3 >/dev/null && exec python3 -ISc "$1" localhost "$0"
-command -v bash >/dev/null && exec bash -c "$2" "$0"
-exec nc localhost "$0"
-"""
-_BASH_RELAY = """\
-exec 3<>/dev/tcp/localhost/$0 || exit
-cat <&3 &
-(cat; sleep 5) <&0 >&3 2>/dev/null &
-wait -n
-kill $(jobs -p)"""
-_CURES = {
+_SHELL = "sh", "-c", "command -v bash >/dev/null && exec bash; exec sh"
+_ADVICE = {  # By a pattern in the engine's complaint.
     "bind source path does not exist": "The daemon must be able to see this machine's files",
     "could not select device driver|GPU vendor from CDI": "Install the NVIDIA Container Toolkit",
     "unresolvable CDI devices": "Describe the cards by UUID, with `nvidia-ctk cdi generate`",
@@ -68,72 +62,95 @@ def limit_words(
 
     `cores` is the largest quota that the daemon takes, and 0 if it takes none.
     """
-    resources, most_memory = resources.times(together), most_memory * together
+    total = resources.times(together)
     words = []
-    if resources.cpu_limit and cores:
-        words.append(f"--cpus={max(0.01, min(resources.cpu_limit, cores)):g}")
-    if limit := resources.memory_limit:
-        words += [f"--memory={limit}", f"--memory-swap={limit}"]
-    words.append(f"--shm-size={spec.shm or max((limit or most_memory) // 2, GIB)}")
-    words.append("--ulimit=stack=67108864")
+    if total.cpu_limit and cores:
+        quota = max(_LEAST_CPUS, min(total.cpu_limit, cores))
+        words.append(f"--cpus={quota:g}")
+    if total.memory_limit:
+        words += [f"--memory={total.memory_limit}", f"--memory-swap={total.memory_limit}"]
+    memory = total.memory_limit or most_memory * together
+    shared_memory = spec.shm or max(memory // 2, GIB)
+    words.append(f"--shm-size={shared_memory}")
+    words.append(f"--ulimit=stack={_STACK_SIZE}")
     if spec.node_count > 1 and together == 1:  # The nodes must reach each other's ports.
         words.append("--network=host")
     return words
 
 
-def _gpu_words(gpus: Sequence[str], podman: bool) -> list[str]:
+def _gpu_words(gpus: Sequence[str], *, podman: bool) -> list[str]:
+    """The arguments of `run` that give a container these GPUs."""
     if not gpus:
         return ["--env=NVIDIA_VISIBLE_DEVICES=void"]  # CUDA's images ask for all.
     if gpus[0].isdecimal():  # AMD's. ROCR_VISIBLE_DEVICES chooses among them.
         return ["--device=/dev/kfd", "--device=/dev/dri"]
     if podman:
         return [f"--device=nvidia.com/gpu={gpu}" for gpu in gpus]
-    return [f"--gpus={docker_cli.csv_row('device=' + ','.join(gpus))}"]
+    devices = "device=" + ",".join(gpus)
+    return [f"--gpus={docker_cli.csv_row(devices)}"]
 
 
 def _fits_a_line(value: str) -> bool:
     return len(value) < _LONGEST_LINE and "\n" not in value and "\r" not in value
 
 
+def _as_process_code(code: int) -> int:
+    """An exit code of `run` as a plain process would have it: negative for a signal."""
+    number = code - _SIGNALLED
+    return -number if 0 < number < signal.NSIG else code
+
+
 class Container(Isolation):
+    """Runs the job with Docker or Podman, which enforces its limits."""
+
     def __init__(self, launch: Launch) -> None:
         super().__init__(launch)
         assert launch.staging and launch.staging.engine
         self._engine = launch.staging.engine
-        self._outer = launch.submit_context.environment
+        self._outer_environment = launch.submit_context.environment
         self.meter = CgroupMeter(
-            launch.gpus, self._outer, lambda: read_bytes(launch.file(CONTAINER)).decode()
+            launch.gpus,
+            self._outer_environment,
+            lambda: read_bytes(launch.file(CONTAINER)).decode(),
         )
+
+    @property
+    def _daemon(self) -> Daemon:
+        return from_fields(Daemon, self.launch.staged.daemon)
+
+    def _ask(self, *words: str) -> subprocess.CompletedProcess[str]:
+        """Run one of the engine's commands on this container."""
+        name = self.launch.label
+        return docker_cli.ask(self._engine, *words, name, environment=self._outer_environment)
 
     def open(self) -> dict[str, object]:
         return {"container": self.launch.label}
 
     def enter(self) -> None:
         # Such a daemon would only warn, and run the job with no limit.
-        if (
-            self.limit
-            and "memory" not in from_fields(Daemon, self.launch.staged.daemon).controllers
-        ):
+        if self.limit and "memory" not in self._daemon.controllers:
             raise OSError(
                 f"{self._engine.program} cannot limit memory here (with no root, that takes "
                 "cgroup v2); write `memory` with no limit, as in 4G.., or drop it"
             )
         self._check_encoding()
         make_home(self.launch)
-        self._write_variables()
-        self._publish()
+        self._write_env_file()
+        if published := self._published_ports():
+            start_relay(self._engine, self.launch.label, published, self._outer_environment)
 
     def _check_encoding(self) -> None:
-        """The engines speak JSON to their daemons, and would change what is not UTF-8."""
+        """Refuse what is not UTF-8. The engines speak JSON to their daemons, and would alter it."""
         launch = self.launch
-        texts = {f"the variable {name}": value for name, value in launch.environment.items()}
-        texts = {"the working directory": launch.record.cwd, **texts}
+        texts = {"the working directory": launch.record.cwd}
+        for name, value in launch.environment.items():
+            texts[f"the variable {name}"] = value
         texts["the command"] = " ".join(launch.command())
         for what, text in texts.items():
-            if re.search("[\udc80-\udcff]", text):
+            if re.search(_UNDECODED_BYTE, text):
                 raise OSError(f"{what} is not UTF-8, as {self._engine.program} needs; change it")
 
-    def _by_name(self) -> dict[str, str]:
+    def _passed_by_name(self) -> dict[str, str]:
         """The variables that the engine takes from its own environment.
 
         They are the secrets, which are in no file, and what a line of an env file cannot hold.
@@ -144,105 +161,104 @@ class Container(Isolation):
             if name in self.launch.record.spec.secrets or not _fits_a_line(value)
         }
 
-    def _write_variables(self) -> None:
-        """A file keeps the values out of the process list."""
-        by_name = self._by_name()
+    def _write_env_file(self) -> None:
+        """Write the job's variables to a file, which keeps their values out of the process list."""
+        by_name = self._passed_by_name()
         lines = [
             name if name in by_name else f"{name}={value}"
             for name, value in self.launch.environment.items()
         ]
-        write_whole(self.launch.file(_VARIABLES), [f"{line}\n".encode() for line in lines])
+        write_whole(self.launch.file(_ENV_FILE), [f"{line}\n".encode() for line in lines])
 
-    def _published(self) -> list[tuple[int, int]]:
-        """Pairs of a port of this machine and the container's. The host's network needs none."""
-        launch, spec = self.launch, self.launch.record.spec
-        has_other_machines = spec.node_count > 1 and launch.nodes_here == 1
+    def _published_ports(self) -> list[PublishedPort]:
+        """The ports that need a relay. On the host's network none does."""
+        spec = self.launch.record.spec
+        has_other_machines = spec.node_count > 1 and self.launch.nodes_here == 1
         if has_other_machines or re.search(_HOST_NETWORK, " ".join(self._engine.arguments)):
             return []
-        pairs = (each.split(":") for each in spec.ports)
-        return [(int(here), int(there)) for here, there in pairs]
-
-    def _publish(self) -> None:
-        """Start a process that relays this user's connections for as long as this process lives.
-
-        The engine's own `--publish` would serve every user of the machine.
-        """
-        if not self._published():
-            return
-        in_python = read_bytes(port_forward.__file__).decode() + "\nmain()"
-        listeners, relays = [], []
-        for here, there in self._published():
-            try:
-                listeners.append(ports.listen(here))
-            except OSError as problem:
-                cure = f"choose another in `ports`, as in {here + 1}:{there}"
-                raise OSError(f"port {here} cannot be used ({problem.strerror}); {cure}") from None
-            inside = ["sh", "-c", _RELAY, str(there), in_python, _BASH_RELAY]
-            command = [self._engine.program, "exec", "--interactive", self.launch.label, *inside]
-            relays.append((listeners[-1].fileno(), command))
-        ended, alive = os.pipe()
-        os.set_inheritable(alive, True)
-        subprocess.Popen(
-            python_command([sys.executable, "-IS"], ports.__name__, json.dumps(relays)),
-            stdin=ended,
-            stderr=subprocess.DEVNULL,
-            pass_fds=[listener.fileno() for listener in listeners],
-            env=self._outer,
-        )
+        return [PublishedPort.parse(text) for text in spec.ports]
 
     def program(self) -> tuple[list[str], dict[str, str]]:
-        launch, daemon = self.launch, from_fields(Daemon, self.launch.staged.daemon)
-        spec, cores = launch.record.spec, launch.cores
-        words = docker_cli.run_words(self._engine, launch.label, daemon, mounts_of(launch))
-        quota = daemon.cores if "cpu" in daemon.controllers else 0
-        words += limit_words(spec, launch.resources, quota, launch.most_memory, launch.nodes_here)
-        words += _gpu_words(launch.gpus, self._engine.is_podman)
-        if LINUX and not daemon.rootless and max(cores) < daemon.cores:
-            words.append(f"--cpuset-cpus={','.join(map(str, cores))}")
-        words += [f"--label=farside.job={launch.record.id}", f"--cidfile={launch.file(CONTAINER)}"]
-        words.append(f"--label={docker_cli.owner_label(launch.home)}")
-        words += [f"--workdir={launch.record.cwd}", "--env=TINI_KILL_PROCESS_GROUP=1"]
-        words.append(f"--env-file={launch.file(_VARIABLES)}")
-        words += [*self._engine.arguments, str(launch.staged.image), *launch.command()]
-        mark = {"FARSIDE_ATTEMPT_DIR": launch.environment["FARSIDE_ATTEMPT_DIR"]}
-        return [self._engine.program, *words], {**self._outer, **self._by_name(), **mark}
+        launch = self.launch
+        command = [
+            self._engine.program,
+            *docker_cli.run_words(self._engine, launch.label, self._daemon, mounts_of(launch)),
+            *self._resource_words(),
+            f"--label=farside.job={launch.record.id}",
+            f"--cidfile={launch.file(CONTAINER)}",
+            f"--label={docker_cli.owner_label(launch.home)}",
+            f"--workdir={launch.record.cwd}",
+            "--env=TINI_KILL_PROCESS_GROUP=1",
+            f"--env-file={launch.file(_ENV_FILE)}",
+            *self._engine.arguments,
+            str(launch.staged.image),
+            *launch.command(),
+        ]
+        environment = {
+            **self._outer_environment,
+            **self._passed_by_name(),
+            # By this the process is found if its runner is killed.
+            "FARSIDE_ATTEMPT_DIR": launch.environment["FARSIDE_ATTEMPT_DIR"],
+        }
+        return command, environment
+
+    def _resource_words(self) -> list[str]:
+        """The arguments of `run` for the job's limits, GPUs and cores."""
+        launch = self.launch
+        daemon = self._daemon
+        words = limit_words(
+            launch.record.spec,
+            launch.resources,
+            cores=daemon.cores if "cpu" in daemon.controllers else 0,
+            most_memory=launch.most_memory,
+            together=launch.nodes_here,
+        )
+        words += _gpu_words(launch.gpus, podman=self._engine.is_podman)
+        can_pin_cores = LINUX and not daemon.rootless and max(launch.cores) < daemon.cores
+        if can_pin_cores:
+            words.append(f"--cpuset-cpus={','.join(map(str, launch.cores))}")
+        return words
 
     def exec_command(
         self, command: Sequence[str], *, terminal: bool
     ) -> tuple[list[str], dict[str, str]]:
-        deadline = time.monotonic() + 30  # A job runs from a moment before its container does.
+        self._wait_until_running()
+        words = [self._engine.program, "exec", "--interactive"]
+        if terminal:
+            words.append("--tty")
+        return [*words, self.launch.label, *(command or _SHELL)], dict(self._outer_environment)
+
+    def _wait_until_running(self) -> None:
+        deadline = time.monotonic() + _START_PATIENCE
         while not self._state().get("Running"):
             if self.launch.folder.progress().ended or time.monotonic() > deadline:
                 raise TargetError(f"The container of job {self.launch.record.id} is not running.")
             time.sleep(0.05)
-        words = [self._engine.program, "exec", "--interactive", *["--tty"][:terminal]]
-        shell = ["sh", "-c", "command -v bash >/dev/null && exec bash; exec sh"]
-        return [*words, self.launch.label, *(command or shell)], dict(self._outer)
 
     def address(self, port: int) -> tuple[str, int]:
-        for here, there in self._published():
-            if there == port:
-                return ports.LOOPBACK, here
-        words = "container", "inspect", "--format={{json .NetworkSettings}}", self.launch.label
-        said = docker_cli.ask(self._engine, *words, environment=self._outer).stdout
-        return next(iter(re.findall(r'"IPAddress":"([\d.]+)"', said)), "localhost"), port
+        for published in self._published_ports():
+            if published.container == port:
+                return ports.LOOPBACK, published.host
+        reply = self._ask("container", "inspect", "--format={{json .NetworkSettings}}")
+        found = re.search(r'"IPAddress":"([\d.]+)"', reply.stdout)
+        host = found[1] if found else "localhost"
+        return host, port
 
     def _state(self) -> dict[str, Any]:
-        """Empty if there is no such container."""
-        words = "container", "inspect", "--format={{json .State}}", self.launch.label
-        reply = docker_cli.ask(self._engine, *words, environment=self._outer)
+        """The container's state as the engine gives it. Empty if there is no such container."""
+        reply = self._ask("container", "inspect", "--format={{json .State}}")
         return {} if reply.returncode else dict(json.loads(reply.stdout))
 
     def signal(self, leader: int, *numbers: int) -> bool:
-        words = "kill", f"--signal={signal.Signals(numbers[0]).name}", self.launch.label
+        name = signal.Signals(numbers[0]).name
         try:
-            return not docker_cli.ask(self._engine, *words, environment=self._outer).returncode
+            return self._ask("kill", f"--signal={name}").returncode == 0
         except TargetError:  # No daemon will end it, so at least stop waiting for one.
             return super().signal(leader, signal.SIGKILL)
 
     @property
     def sampling_interval(self) -> float:
-        return 0.25
+        return SAMPLING_INTERVAL
 
     def past_limit(self, held: int) -> bool:
         return isinstance(self.meter, CgroupMeter) and self.meter.killed_for_memory()
@@ -252,41 +268,56 @@ class Container(Isolation):
         return True
 
     def close(self, code: int, stderr_tail: bytes) -> tuple[int, Status | None]:
-        said = stderr_tail.decode(errors="replace")
-        ending, deadline = None, time.monotonic() + _RESTART
-        if code == _ENGINE_FAILED and re.search(docker_cli.CUT_OFF, said[-500:]):
+        ending = self._diagnose_and_remove(code, stderr_tail.decode(errors="replace"))
+        with contextlib.suppress(OSError):
+            discard(self.launch.file(_ENV_FILE))
+            remove_tree(self.launch.file(HOME))
+        return _as_process_code(code), ending
+
+    def _diagnose_and_remove(self, code: int, stderr: str) -> Status | None:
+        """Remove the container, and return an ending if its exit code does not tell all.
+
+        It waits for a daemon that is away: the container may still run, so no other attempt may
+        start yet.
+        """
+        deadline = time.monotonic() + _RESTART_PATIENCE
+        ending = None
+        if code == _ENGINE_FAILED and re.search(docker_cli.CUT_OFF, stderr[-_ENGINES_LAST_WORDS:]):
             ending = endings.lost(_LOST)
+        needs_diagnosis = code or self.limit or self._engine.is_podman
         while True:
             try:
-                if not ending and (code or self.limit or self._engine.is_podman):
-                    ending = self._diagnose(code, said)
-                docker_cli.remove(self._engine, self.launch.label, self._outer)
-                break
-            except TargetError as problem:  # It may still run, so no other attempt may start yet.
-                ending = ending or (endings.lost(_LOST) if code else None)
+                if ending is None and needs_diagnosis:
+                    ending = self._diagnose(code, stderr)
+                docker_cli.remove(self._engine, self.launch.label, self._outer_environment)
+                return ending
+            except TargetError as problem:
+                if ending is None and code:
+                    ending = endings.lost(_LOST)
                 if time.monotonic() > deadline or self.launch.folder.cancelled():
-                    ending = ending and endings.lost(f"Its container was lost. {problem}")
-                    break
+                    return endings.lost(f"Its container was lost. {problem}") if ending else None
                 time.sleep(0.5)
-        with contextlib.suppress(OSError):
-            discard(self.launch.file(_VARIABLES))
-            remove_tree(self.launch.file(HOME))
-        return (128 - code if 128 < code < 128 + signal.NSIG else code), ending
 
-    def _diagnose(self, code: int, said: str) -> Status | None:
+    def _diagnose(self, code: int, stderr: str) -> Status | None:
+        """The ending that the container's state shows, or None if the job ended by itself."""
         state = self._state()
         if self.limit and state.get("OOMKilled"):
             return endings.out_of_memory(self.limit, self.limit)
-        created = os.path.exists(self.launch.file(CONTAINER))
-        if state.get("Status") in ("created", "initialized") or not (state or created):
-            cause = docker_cli.complaint(self._engine, said)
-            cause += "".join(f". {cure}" for sign, cure in _CURES.items() if re.search(sign, cause))
-            return endings.not_set_up(f"Its container could not start: {cause}.")
+        was_created = state or os.path.exists(self.launch.file(CONTAINER))
+        if not was_created or state.get("Status") in ("created", "initialized"):
+            return self._not_started(stderr)
         if not state or state["Running"] or state["ExitCode"] != code:
             return endings.lost(_LOST)
-        if failure := code and re.search(docker_cli.NOT_EXECUTED, said.strip()):
+        failure = re.search(docker_cli.NOT_EXECUTED, stderr.strip()) if code else None
+        if failure:
             return endings.not_set_up(
                 f"Could not start {self.launch.command()[0]!r} in the image {self._engine.image}: "
                 f"{failure[1]}. Check its spelling, and that the image or `packages` has it."
             )
         return None
+
+    def _not_started(self, stderr: str) -> Status:
+        cause = docker_cli.complaint(self._engine, stderr)
+        advice = [sentence for pattern, sentence in _ADVICE.items() if re.search(pattern, cause)]
+        explanation = ". ".join([cause, *advice])
+        return endings.not_set_up(f"Its container could not start: {explanation}.")

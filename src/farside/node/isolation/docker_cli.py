@@ -18,37 +18,46 @@ from farside.node.runner.rlimits import own_rlimits
 from farside.state.files import read_bytes
 from farside.state.staging_spec import Daemon, Engine
 
+# What a container's init process prints if it cannot execute the command. The group is why.
 NOT_EXECUTED = r"(?m)^(?:\[FATAL tini \(\d+\)\] exec .*|ERROR \(catatonit:\d+\): .*): ([\w ]+)$"
 _UNREACHABLE = r"[Cc]annot connect|[Uu]nable to connect|error during connect|failed to connect"
+# What `run` prints when it loses its daemon.
 CUT_OFF = rf"(?m)^(?:docker: |Error|time=).*(?:{_UNREACHABLE}|EOF|connection reset|broken pipe)"
+_NOISE = r"^(See|Run) '.* --help'|^Usage:|level="
+_LONGEST_WRAPPER = 4096  # Bytes.
 
 
 def _has_docker() -> bool:
-    """The `docker` of the package podman-docker is a short script that runs Podman."""
-    if not (path := shutil.which("docker")):
+    """Whether the PATH has a `docker` that is not Podman under that name.
+
+    The `docker` of the package podman-docker is a short script that runs Podman.
+    """
+    path = shutil.which("docker")
+    if not path:
         return False
-    script = read_bytes(path) if os.path.getsize(path) < 4096 else b""
-    named = os.path.realpath(path).endswith("podman")
-    return not (named or re.search(rb"(?m)^exec \S*podman ", script))
+    script = read_bytes(path) if os.path.getsize(path) < _LONGEST_WRAPPER else b""
+    links_to_podman = os.path.realpath(path).endswith("podman")
+    runs_podman = re.search(rb"(?m)^exec \S*podman ", script)
+    return not (links_to_podman or runs_podman)
 
 
 def choose(wanted: str, image: str, arguments: Sequence[str] = ()) -> Engine:
-    """Podman if that is wanted, or is all there is."""
+    """The engine for an image: Podman if that is wanted or is all there is, and else Docker."""
     if wanted == "podman" or (not _has_docker() and shutil.which("podman")):
-        official = re.fullmatch(r"python:[\w.-]+", image)  # Podman has no default registry.
-        return Engine("podman", f"docker.io/library/{image}" if official else image, arguments)
+        if re.fullmatch(r"python:[\w.-]+", image):  # Podman has no default registry.
+            image = f"docker.io/library/{image}"
+        return Engine("podman", image, arguments)
     return Engine("docker", image, arguments)
 
 
-def complaint(engine: Engine, said: str) -> str:
+def complaint(engine: Engine, output: str) -> str:
     """The cause in what the program printed, as one line with no full stop."""
-    lines = [line.strip() for line in said.splitlines() if line.strip()]
-    lines = [
-        line for line in lines if not re.search(r"^(See|Run) '.* --help'|^Usage:|level=", line)
-    ]
+    stripped = (line.strip() for line in output.splitlines())
+    lines = [line for line in stripped if line and not re.search(_NOISE, line)]
     errors = [line for line in lines if re.match(r"(?i)(docker: )?error", line)]
-    line = (errors or lines or [f"{engine.program} said nothing"])[-1]
-    return re.sub(r"(?i)^(docker: )?(error( response from daemon)?: )?", "", line).rstrip(".")
+    candidates = errors or lines
+    cause = candidates[-1] if candidates else f"{engine.program} said nothing"
+    return re.sub(r"(?i)^(docker: )?(error( response from daemon)?: )?", "", cause).rstrip(".")
 
 
 def ask(
@@ -57,7 +66,10 @@ def ask(
     environment: Mapping[str, str] | None = None,
     timeout: float | None = 60,
 ) -> subprocess.CompletedProcess[str]:
-    """Raises `TargetError` if there is no daemon to answer; any answer of its own is returned."""
+    """Run one of the engine's commands, and return its answer even if that is a failure.
+
+    Raises `TargetError` if there is no daemon to answer.
+    """
     name = "Podman" if engine.is_podman else "Docker"
     try:
         reply = subprocess.run(
@@ -78,13 +90,18 @@ def ask(
         )
     if reply.returncode and re.search(_UNREACHABLE, reply.stderr):
         variable = "CONTAINER_HOST" if engine.is_podman else "DOCKER_HOST"
-        address = re.search(r"\b(?:unix|tcp|ssh)://\S*[\w/]", reply.stderr)
-        place = (environment or os.environ).get(variable) or (address and address[0])
+        address = (environment or os.environ).get(variable) or _address_in(reply.stderr)
+        where = f" at {address}" if address else ""
         raise TargetError(
-            f"{name}'s daemon does not answer{f' at {place}' if place else ''}; "
-            f"start it, or set {variable} to one that runs."
+            f"{name}'s daemon does not answer{where}; start it, or set {variable} to one that runs."
         )
     return reply
+
+
+def _address_in(stderr: str) -> str | None:
+    """The daemon's address, if the engine has printed it."""
+    found = re.search(r"\b(?:unix|tcp|ssh)://\S*[\w/]", stderr)
+    return found[0] if found else None
 
 
 def daemon_name(engine: Engine, environment: Mapping[str, str]) -> list[str | None]:
@@ -94,14 +111,25 @@ def daemon_name(engine: Engine, environment: Mapping[str, str]) -> list[str | No
 
 
 def daemon_of(info: str) -> Daemon:
-    """From the JSON of `info`. Only a try shows whether memory may be locked."""
+    """What a daemon allows, from the JSON that its `info` prints.
+
+    `memlock` is taken to be true, since only a try shows whether memory may be locked.
+    """
     facts = json.loads(info)
     if host := facts.get("host"):  # Podman's.
-        controllers = host.get("cgroupControllers") or []
-        return Daemon(host["cpus"], host["security"]["rootless"], True, controllers)
+        return Daemon(
+            cores=host["cpus"],
+            rootless=host["security"]["rootless"],
+            memlock=True,
+            controllers=host.get("cgroupControllers") or [],
+        )
     flags = {"cpu": "CpuCfsQuota", "memory": "MemoryLimit"}
-    rootless = "name=rootless" in (facts.get("SecurityOptions") or ())
-    return Daemon(facts["NCPU"], rootless, True, [name for name in flags if facts[flags[name]]])
+    return Daemon(
+        cores=facts["NCPU"],
+        rootless="name=rootless" in (facts.get("SecurityOptions") or ()),
+        memlock=True,
+        controllers=[controller for controller, flag in flags.items() if facts[flag]],
+    )
 
 
 def image_id(engine: Engine, environment: Mapping[str, str] | None = None) -> str | None:
@@ -109,26 +137,27 @@ def image_id(engine: Engine, environment: Mapping[str, str] | None = None) -> st
     reply = ask(
         engine, "image", "inspect", "--format={{.Id}}", engine.image, environment=environment
     )
-    if reply.returncode and not re.search(r"(?i)no such image|image not known", reply.stderr):
-        raise TargetError(
-            f"{engine.program} cannot look for {engine.image}: {complaint(engine, reply.stderr)}."
-        )
-    return None if reply.returncode else reply.stdout.strip()
+    if reply.returncode == 0:
+        return reply.stdout.strip()
+    if re.search(r"(?i)no such image|image not known", reply.stderr):
+        return None
+    cause = complaint(engine, reply.stderr)
+    raise TargetError(f"{engine.program} cannot look for {engine.image}: {cause}.")
 
 
 def owner_label(home: str) -> str:
-    """Tells a state folder's containers from others that share its daemon."""
+    """The label that tells a state folder's containers from others that share its daemon."""
     return f"farside.home={os.uname().nodename}:{os.fsencode(home).hex()}"
 
 
 def remove(engine: Engine, container: str, environment: Mapping[str, str] | None = None) -> None:
     """End and delete a container. Succeeds if it is already gone."""
-    now = ["--time=0"] if engine.is_podman else []
-    ask(engine, "rm", "--force", "--volumes", *now, container, environment=environment)
+    at_once = ["--time=0"] if engine.is_podman else []
+    ask(engine, "rm", "--force", "--volumes", *at_once, container, environment=environment)
 
 
 def csv_row(*fields: str) -> str:
-    """The engines read `--mount` and `--gpus` as CSV, so a comma or quote needs quoting."""
+    """Join fields as the engines read `--mount` and `--gpus`: as CSV, with commas quoted."""
     row = io.StringIO()
     csv.writer(row, lineterminator="").writerow(fields)
     return row.getvalue()
@@ -145,14 +174,27 @@ def run_words(engine: Engine, name: str, daemon: Daemon, mounts: Sequence[Mount]
         words += [f"--group-add={group}" for group in os.getgroups()]
     if daemon.memlock:
         words.append("--ulimit=memlock=-1")
-    if engine.is_podman:  # SELinux would otherwise deny the mounts.
-        words.append("--security-opt=label=disable")
-    if engine.is_podman and "pids" in daemon.controllers:  # Its default is 2048, threads included.
-        words.append("--pids-limit=-1")
-    if engine.is_podman and LINUX:  # Given any limit, it asks for more of these than may be had.
-        limits = {kind: own_rlimits()[kind.upper()][1] for kind in ("nofile", "nproc")}
-        words += [f"--ulimit={kind}={most}:{most}" for kind, most in limits.items()]
-    for source, target, read_only in mounts:
-        fields = "type=bind", f"source={source}", f"target={target}", *["readonly"][:read_only]
-        words.append(f"--mount={csv_row(*fields)}")
+    if engine.is_podman:
+        words += _podman_words(daemon)
+    words += [_mount_word(mount) for mount in mounts]
     return words
+
+
+def _podman_words(daemon: Daemon) -> list[str]:
+    """The arguments of `run` that only Podman needs."""
+    words = ["--security-opt=label=disable"]  # SELinux would otherwise deny the mounts.
+    if "pids" in daemon.controllers:  # Its default is 2048, threads included.
+        words.append("--pids-limit=-1")
+    if LINUX:  # Given any limit, it asks for more of these than may be had.
+        limits = own_rlimits()
+        for kind in ("nofile", "nproc"):
+            _, hard = limits[kind.upper()]
+            words.append(f"--ulimit={kind}={hard}:{hard}")
+    return words
+
+
+def _mount_word(mount: Mount) -> str:
+    fields = ["type=bind", f"source={mount.source}", f"target={mount.target}"]
+    if mount.read_only:
+        fields.append("readonly")
+    return f"--mount={csv_row(*fields)}"

@@ -19,29 +19,43 @@ def input_mounts(launch: Launch) -> list[Mount]:
     """
     sources = [path for name, path in launch.staged.inputs.items() if name != RESUMED]
     mounts = []
-    for source in map(os.path.realpath, (*sources, *launch.staged.linked)):
+    for path in (*sources, *launch.staged.linked):
+        source = os.path.realpath(path)
         overlaps = any(within(top, source) or within(source, top) for top in launch.copy.tops)
-        mounts.append(Mount(source, _INPUTS + source if overlaps else source, read_only=True))
+        target = _INPUTS + source if overlaps else source
+        mounts.append(Mount(source, target, read_only=True))
     return mounts
 
 
+def _cache_mount(launch: Launch) -> Mount:
+    """The container's ~/.cache, which all the jobs of a state folder share."""
+    return Mount(f"{launch.home}/caches", f"{launch.file(HOME)}/.cache")
+
+
 def mounts_of(launch: Launch) -> list[Mount]:
-    """Everything is at the path that it has outside, so a path means the same on both sides."""
-    ours = [launch.staging and launch.staging.runtime_bundle, launch.staged.environment]
-    users = map(Mount.of, launch.record.spec.mounts.items())
-    mounts = [
-        *(Mount(launch.work + top, top) for top in launch.copy.tops),
-        *(Mount(folder.path, folder.path) for folder in (launch.folder, launch.kept)),
-        Mount(f"{launch.home}/caches", f"{launch.file(HOME)}/.cache"),
-        *(Mount(path, path, read_only=True) for path in ours if path),
-        *input_mounts(launch),
-        *(mount._replace(target=launch.place(mount.target)) for mount in users),
-    ]
+    """All the mounts of a job's container, in the order in which to make them.
+
+    Everything is at the path that it has outside, so a path means the same on both sides.
+    """
+    mounts = [Mount(launch.work + top, top) for top in launch.copy.tops]
+    for folder in (launch.folder, launch.kept):
+        mounts.append(Mount(folder.path, folder.path))
+    mounts.append(_cache_mount(launch))
+    runtime_bundle = launch.staging.runtime_bundle if launch.staging else None
+    for path in (runtime_bundle, launch.staged.environment):
+        if path:
+            mounts.append(Mount(path, path, read_only=True))
+    mounts += input_mounts(launch)
+    for entry in launch.record.spec.mounts.items():
+        mount = Mount.of(entry)
+        mounts.append(mount._replace(target=launch.place(mount.target)))
     # Of two at one place the later wins, and an outer one is made first.
-    return sorted({mount.target: mount for mount in mounts}.values(), key=lambda m: len(m.target))
+    by_target = {mount.target: mount for mount in mounts}
+    return sorted(by_target.values(), key=lambda mount: len(mount.target))
 
 
 def make_home(launch: Launch) -> None:
     """Make the folders behind the container's HOME. The daemon would make them root's."""
-    for folder in (f"{launch.home}/caches", f"{launch.file(HOME)}/.cache"):
+    cache = _cache_mount(launch)
+    for folder in (cache.source, cache.target):
         os.makedirs(folder, 0o700, exist_ok=True)

@@ -15,8 +15,13 @@ from farside.node.runner.launch import Launch
 from farside.node.runner.rlimits import take_on
 from farside.node.runner.usage import Meter
 
+SAMPLING_INTERVAL = 0.25  # Seconds.
+_ENFORCING_INTERVAL = 0.05  # Where only sampling holds the job to its memory limit.
+
 
 class Isolation:
+    """Runs the job as descendants of its runner, in a cgroup of its own where one can be made."""
+
     def __init__(self, launch: Launch) -> None:
         self.launch = launch
         self.limit = launch.held.memory_limit
@@ -24,14 +29,20 @@ class Isolation:
         self._cgroup: Cgroup | None = None
 
     def open(self) -> dict[str, object]:
-        """Returns what whoever finds its runner dead needs to clear it away."""
-        if self.limit and (parent := nursery()):
-            cgroup = parent.child(self.launch.label)
-            self._cgroup = cgroup if cgroup.create(self.limit) else None
-        return {"cgroup": self._cgroup and self._cgroup._asdict()}
+        """Set up, in the runner. Returns the facts needed to clear it away if the runner dies."""
+        if self.limit:
+            self._cgroup = self._create_cgroup(self.limit)
+        return {"cgroup": self._cgroup._asdict() if self._cgroup else None}
+
+    def _create_cgroup(self, limit: int) -> Cgroup | None:
+        parent = nursery()
+        if parent is None:
+            return None
+        cgroup = parent.child(self.launch.label)
+        return cgroup if cgroup.create(limit) else None
 
     def enter(self) -> None:
-        """In the job's process."""
+        """Put this process, which is the job's, under its limits and in its directory."""
         if self._cgroup:
             self._cgroup.enter()
         if LINUX:
@@ -46,9 +57,10 @@ class Isolation:
     def exec_command(
         self, command: Sequence[str], *, terminal: bool
     ) -> tuple[list[str], dict[str, str]]:
-        """The same for another process, which is to run `command` or a shell beside the job."""
+        """What to execute, and with which variables, to run `command` or a shell beside the job."""
         environment = self.launch.environment
-        return list(command or [environment.get("SHELL", "sh")]), environment
+        shell = [environment.get("SHELL", "sh")]
+        return list(command or shell), environment
 
     def address(self, port: int) -> tuple[str, int]:
         """Where this machine reaches one of the job's ports."""
@@ -63,26 +75,37 @@ class Isolation:
 
     @property
     def sampling_interval(self) -> float:
-        return 0.05 if self.limit and not self._cgroup else 0.25
+        """The usual seconds between two samples of the job's memory."""
+        if self.limit and not self._cgroup:
+            return _ENFORCING_INTERVAL
+        return SAMPLING_INTERVAL
 
     def past_limit(self, held: int) -> bool:
+        """Whether the job, which holds so many bytes, has run out of memory."""
         if self._cgroup:
             return self._cgroup.kills() > 0
         return bool(self.limit and held > self.limit)
 
     def close(self, code: int, stderr_tail: bytes) -> tuple[int, Status | None]:
-        """Once all is gone: the job's exit code, and an ending that only the isolation can know."""
+        """Clear up once all of the job is gone.
+
+        Returns the job's exit code, and any ending that only the isolation can know.
+        """
         if not self._cgroup or not self.limit:
             return code, None
-        full = self._cgroup.kills()
+        out_of_memory = self._cgroup.kills() > 0
         self._cgroup.remove()
-        return code, endings.out_of_memory(self.limit, self.limit) if full else None
+        if out_of_memory:
+            return code, endings.out_of_memory(self.limit, self.limit)
+        return code, None
 
     @property
     def kernel_held(self) -> bool:
+        """Whether the kernel held the job to its memory limit."""
         return self._cgroup is not None
 
     def usage(self, out_of_memory: bool) -> Usage:
+        """What the job has used, with a peak that agrees with a limit that the kernel held."""
         usage = self.meter.usage()
         if not self.limit or not self.kernel_held:
             return usage

@@ -10,26 +10,36 @@ from farside.node.runner.launch import Launch
 
 
 class Scheduled(Isolation):
-    """In a cgroup that a scheduler made. Where that sets no memory limit, sampling does."""
+    """Leaves the job in the cgroup that a scheduler made.
+
+    Where that sets no memory limit, sampling does.
+    """
 
     def __init__(self, launch: Launch) -> None:
         super().__init__(launch)
-        self._theirs = own_cgroup("memory")
-        self._kills = self._theirs.kills() if self._theirs else 0
+        self._outer_cgroup = own_cgroup("memory")
+        self._kills_before = self._memory_kills()
+
+    def _memory_kills(self) -> int:
+        return self._outer_cgroup.kills() if self._outer_cgroup else 0
 
     def open(self) -> dict[str, object]:
         return {}
 
     def past_limit(self, held: int) -> bool:
-        return super().past_limit(held) or bool(self._theirs and self._theirs.kills() > self._kills)
+        return super().past_limit(held) or self._memory_kills() > self._kills_before
 
     @property
     def kernel_held(self) -> bool:
+        """Whether the kernel has killed for memory, which alone shows that it holds a limit."""
         return self.past_limit(0)
 
     @property
     def memory(self) -> int:
+        """The figure to report if the job runs out of memory: its limit, or else its request."""
         return self.limit or self.launch.resources.memory or 0
 
     def close(self, code: int, stderr_tail: bytes) -> tuple[int, Status | None]:
-        return code, endings.out_of_memory(self.memory, self.memory) if self.kernel_held else None
+        if self.kernel_held:
+            return code, endings.out_of_memory(self.memory, self.memory)
+        return code, None

@@ -17,14 +17,17 @@ if TYPE_CHECKING:
     from farside.node.runner.masking import Masker
 
 _CHUNK = 2**16
+_TAIL_SIZE = 2**16  # Bytes at the end of stderr that are kept to explain an ending.
+_MOST_DRAINED = 64 * _CHUNK  # Bytes that are read from a stream once the job is gone.
 
 
 def _open_terminal(size: Sequence[int]) -> tuple[int, int]:
-    ours, theirs = os.openpty()
-    tty.setraw(theirs)  # Otherwise every newline would gain a carriage return.
+    """The reading and the writing end of a new terminal with so many columns and rows."""
+    read_end, write_end = os.openpty()
+    tty.setraw(write_end)  # Otherwise every newline would gain a carriage return.
     columns, rows = size
-    fcntl.ioctl(theirs, termios.TIOCSWINSZ, struct.pack("4H", rows, columns, 0, 0))
-    return ours, theirs
+    fcntl.ioctl(write_end, termios.TIOCSWINSZ, struct.pack("4H", rows, columns, 0, 0))
+    return read_end, write_end
 
 
 class Capture:
@@ -32,29 +35,32 @@ class Capture:
 
     def __init__(self, log: Log, terminals: Mapping[str, Sequence[int]]) -> None:
         self._log = log
-        self._theirs: dict[int, int] = {}
-        self._ours: list[int] = []
-        self.streams: dict[int, int] = {}  # By the descriptor that we read.
+        self._write_ends: dict[int, int] = {}  # By stream.
+        self._read_ends: list[int] = []
+        self.streams: dict[int, int] = {}  # Those that have not ended, by their reading end.
         self.stderr_tail = b""
         self.masker: Masker | None = None
         for stream, name in ((STDOUT, "stdout"), (STDERR, "stderr")):
-            ours, theirs = _open_terminal(terminals[name]) if name in terminals else os.pipe()
-            os.set_blocking(ours, False)
-            self._ours.append(ours)
-            self.streams[ours] = stream
-            self._theirs[stream] = theirs
+            if name in terminals:
+                read_end, write_end = _open_terminal(terminals[name])
+            else:
+                read_end, write_end = os.pipe()
+            os.set_blocking(read_end, False)
+            self._read_ends.append(read_end)
+            self.streams[read_end] = stream
+            self._write_ends[stream] = write_end
 
     def attach(self) -> None:
-        """In the job's process: make these its stdout and stderr."""
-        for stream, theirs in self._theirs.items():
-            os.dup2(theirs, stream)
+        """Make these the stdout and stderr of this process, which is the job's."""
+        for stream, write_end in self._write_ends.items():
+            os.dup2(write_end, stream)
         self.detach()
-        self._close_ours()
+        self._close_read_ends()
 
     def detach(self) -> None:
-        """In the runner: leave the writing ends to the job."""
-        for theirs in self._theirs.values():
-            os.close(theirs)
+        """Close the writing ends, which the runner leaves to the job."""
+        for write_end in self._write_ends.values():
+            os.close(write_end)
 
     def pump(self, descriptor: int) -> int:
         """Store what is waiting, and return how many bytes that was."""
@@ -68,30 +74,35 @@ class Capture:
             del self.streams[descriptor]
             return 0
         stream = self.streams[descriptor]
-        self._store(stream, self.masker.feed(stream, data) if self.masker else data)
+        masked = self.masker.feed(stream, data) if self.masker else data
+        self._store(stream, masked)
         return len(data)
 
     def _store(self, stream: int, data: bytes) -> None:
         if stream == STDERR:
-            self.stderr_tail = (self.stderr_tail + data)[-_CHUNK:]
+            self.stderr_tail = (self.stderr_tail + data)[-_TAIL_SIZE:]
         if data:
             self.write(stream, data)
 
     def drain(self) -> None:
-        """Store the rest, once the job is gone. A stranger that holds a pipe cannot prolong it."""
+        """Store the rest, once the job is gone. Another holder of a pipe cannot prolong this."""
         for descriptor in list(self.streams):
-            budget = 64 * _CHUNK
-            while budget > 0 and (size := self.pump(descriptor)):
-                budget -= size
+            drained = 0
+            while drained < _MOST_DRAINED:
+                size = self.pump(descriptor)
+                if not size:
+                    break
+                drained += size
         if self.masker:
             for stream in (STDOUT, STDERR):
                 self._store(stream, self.masker.rest(stream))
-        self._close_ours()
+        self._close_read_ends()
 
-    def _close_ours(self) -> None:
-        for ours in self._ours:
-            os.close(ours)
+    def _close_read_ends(self) -> None:
+        for read_end in self._read_ends:
+            os.close(read_end)
 
     def write(self, stream: int, data: bytes) -> None:
+        """Add bytes to the log as they are, with no masking."""
         for framed in frames(stream, data):
             self._log.keep(framed)

@@ -19,44 +19,49 @@ from farside.state.job_folder import FAILURE
 
 def enter(isolation: Isolation, capture: Capture) -> None:
     """Take on the job's streams, limits and directory, or end the process saying why not."""
+    launch = isolation.launch
     try:
         die_with_parent()
         os.setpgid(0, 0)
         capture.attach()
-        os.umask(isolation.launch.submit_context.umask)
-        if isolation.launch.has_own_directory or isolation.launch.record.spec.resume_from:
+        os.umask(launch.submit_context.umask)
+        if launch.has_own_directory or launch.record.spec.resume_from:
             from farside.node.workdir.layout import lay_out
 
-            with_room(lambda: lay_out(isolation.launch))
+            with_room(lambda: lay_out(launch))
         with_room(isolation.enter)
     except (Error, OSError) as problem:
-        _give_up(isolation.launch.file(FAILURE), f"Could not start: {str(problem).rstrip('.')}.")
+        _give_up(launch.file(FAILURE), f"Could not start: {str(problem).rstrip('.')}.")
 
 
 def execute(isolation: Isolation) -> NoReturn:
-    become(*isolation.program(), isolation.launch.file(FAILURE))
+    """Replace this process with the job's program."""
+    command, environment = isolation.program()
+    become(command, environment, isolation.launch.file(FAILURE))
 
 
-def become(command: list[str], environment: dict[str, str], failure: str) -> NoReturn:
-    """Execute a program, or say in the file `failure` why not."""
+def become(command: list[str], environment: dict[str, str], failure_file: str) -> NoReturn:
+    """Execute a program, or say in `failure_file` why not."""
+    program = command[0]
     for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(ignored_by_python, signal.SIG_DFL)
     try:
-        os.execvpe(command[0], command, environment)
+        os.execvpe(program, command, environment)
     except FileNotFoundError:
-        cure = "Check its spelling, the PATH, and the #! line if it is a script"
-        if " " in command[0]:
-            cure = "Give each word as its own argument, or run it through `sh -c`"
-        _give_up(failure, f"Could not start {command[0]!r}: not found. {cure}.")
+        advice = "Check its spelling, the PATH, and the #! line if it is a script"
+        if " " in program:
+            advice = "Give each word as its own argument, or run it through `sh -c`"
+        _give_up(failure_file, f"Could not start {program!r}: not found. {advice}.")
     except OSError as problem:
-        cure = "A script needs `chmod +x` and a #! line, or its interpreter before it"
+        advice = "A script needs `chmod +x` and a #! line, or its interpreter before it"
         if problem.errno == errno.E2BIG:
-            cure = "Put long words and variables in a file, and name that in `inputs`"
-        _give_up(failure, f"Could not start {command[0]!r}: {problem.strerror}. {cure}.")
+            advice = "Put long words and variables in a file, and name that in `inputs`"
+        _give_up(failure_file, f"Could not start {program!r}: {problem.strerror}. {advice}.")
 
 
-def _give_up(failure: str, message: str) -> NoReturn:
+def _give_up(failure_file: str, message: str) -> NoReturn:
+    """End the process, and leave its runner the reason."""
     try:
-        with_room(lambda: write_json(failure, {"reason": Reason.SETUP, "message": message}))
+        with_room(lambda: write_json(failure_file, {"reason": Reason.SETUP, "message": message}))
     finally:
         os._exit(EXIT_REFUSED)

@@ -36,8 +36,10 @@ if TYPE_CHECKING:
 
 ROOT = os.path.dirname(os.path.dirname(os.path.abspath(farside.__file__)))
 
-_CPU_COUNT_VARIABLES = (
-    "PYTHON_CPU_COUNT",
+_SCRIPT_SUFFIXES = ".py", ".sh", ".ipynb"
+
+# What tells libraries how many threads to start.
+_THREAD_COUNT_VARIABLES = (
     "OMP_NUM_THREADS",
     "OPENBLAS_NUM_THREADS",
     "MKL_NUM_THREADS",
@@ -64,33 +66,60 @@ def python_command(
 
 def cpus_seen(resources: Resources, cores: int) -> float | None:
     """The job's CPU limit. The upper end of a range may be more than the machine has."""
-    return resources.cpu_limit and min(resources.cpu_limit, max(resources.cpus or 0, cores))
+    if not resources.cpu_limit:
+        return None
+    available = max(resources.cpus or 0, cores)
+    return min(resources.cpu_limit, available)
+
+
+def _workers_on_a_node(spec: JobSpec) -> int:
+    """How many workers share a node, going by the job's first choice of GPUs."""
+    if not spec.resources.gpus:
+        return spec.workers(0)
+    return spec.workers(spec.resources.gpus[0].count or 1)
 
 
 def startup_variables(spec: JobSpec, cores: int) -> dict[str, str]:
     """The variables that Python and its libraries read as they start. `env` and `secrets` win."""
     variables = {"PYTHONUNBUFFERED": "1", "PYTHONFAULTHANDLER": "1"}
-    if limit := cpus_seen(spec.resources, cores):
-        variables.update(dict.fromkeys(_CPU_COUNT_VARIABLES, str(math.ceil(limit))))
-    if (many := spec.workers(next((ask.count or 1 for ask in spec.resources.gpus), 0))) > 1:
-        share = max(1, math.ceil(limit or cores) // many)
-        variables.update(dict.fromkeys(_CPU_COUNT_VARIABLES[1:], str(share)))
-    unset = {name: value for name, value in variables.items() if name not in spec.secrets}
-    return {**unset, **spec.env}
+    limit = cpus_seen(spec.resources, cores)
+    cpus = math.ceil(limit or cores)
+    if limit:
+        variables["PYTHON_CPU_COUNT"] = str(cpus)
+        variables.update(dict.fromkeys(_THREAD_COUNT_VARIABLES, str(cpus)))
+    workers = _workers_on_a_node(spec)
+    if workers > 1:
+        threads = max(1, cpus // workers)
+        variables.update(dict.fromkeys(_THREAD_COUNT_VARIABLES, str(threads)))
+    defaults = {name: value for name, value in variables.items() if name not in spec.secrets}
+    return {**defaults, **spec.env}
 
 
 def code_variables(blobs: str, code: Code) -> dict[str, str]:
+    """The variables by which `sitecustomize` finds a job's frozen code."""
     return {"FARSIDE_CODE": f"{blobs}/{code.snapshot}", "FARSIDE_CODE_ROOT": code.root}
 
 
 def outer_environment() -> dict[str, str]:
     """This process's environment, less whatever farside changed if this process is in a job."""
-    merged = os.environ.copy()
-    for name, (ours, outer) in json.loads(merged.pop("FARSIDE_OUTER", "{}")).items():
-        if merged.get(name) == ours:  # Otherwise the job has set it itself since.
-            del merged[name]
-            merged.update({} if outer is None else {name: outer})
-    return merged
+    environment = os.environ.copy()
+    changes = json.loads(environment.pop("FARSIDE_OUTER", "{}"))
+    for name, (ours, outer) in changes.items():
+        if environment.get(name) != ours:  # The job has set it itself since.
+            continue
+        del environment[name]
+        if outer is not None:
+            environment[name] = outer
+    return environment
+
+
+def _changes(
+    ours: Mapping[str, str], outer: Mapping[str, str]
+) -> dict[str, tuple[str, str | None]]:
+    """Our value and the outer one of each variable that differs, for `outer_environment`."""
+    return {
+        name: (value, outer.get(name)) for name, value in ours.items() if value != outer.get(name)
+    }
 
 
 class Rendezvous(NamedTuple):
@@ -114,15 +143,19 @@ class SubmitContext(NamedTuple):
     recipients: Recipients | None = None  # Of `notify`. No queue entry has them, so no job does.
 
     def nodes_here(self, spec: JobSpec) -> int:
+        """How many of the job's nodes this machine plays."""
         return 1 if self.rendezvous else spec.node_count
 
 
-def _joined(*paths: str | None) -> str:
+def _search_path(*paths: str | None) -> str:
+    """Join those of the paths that are not empty, as in PATH."""
     return os.pathsep.join(filter(None, paths))
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Launch:
+    """One attempt of a job, with all that this machine has granted and staged for it."""
+
     folder: JobFolder
     record: Record
     attempt: int
@@ -147,9 +180,9 @@ class Launch:
 
     @property
     def job_id(self) -> str:
-        return (
-            self.submit_context.rendezvous.job if self.submit_context.rendezvous else self.record.id
-        )
+        """The id of the whole job, of which this machine's record may be only a part."""
+        rendezvous = self.submit_context.rendezvous
+        return rendezvous.job if rendezvous else self.record.id
 
     @property
     def nodes_here(self) -> int:
@@ -157,20 +190,23 @@ class Launch:
 
     @cached_property
     def held(self) -> Resources:
-        """`resources` and `most_memory` are one node's; this is for all that are here."""
+        """The resources of all the nodes here. `resources` and `most_memory` are one node's."""
         return self.resources.times(self.nodes_here)
 
     def file(self, name: str) -> str:
+        """The path of one of this attempt's files."""
         return self.folder / in_attempt(self.attempt, name)
 
     @property
     def label(self) -> str:
+        """The name of this attempt's container or cgroup."""
         return f"farside-{self.record.id}-{self.attempt}"
 
     @property
     def leads(self) -> bool:
         """Whether this is the job's only machine, or its node 0."""
-        return not (self.submit_context.rendezvous and self.submit_context.rendezvous.node)
+        rendezvous = self.submit_context.rendezvous
+        return rendezvous is None or rendezvous.node == 0
 
     @cached_property
     def work(self) -> str:
@@ -180,14 +216,18 @@ class Launch:
 
     @cached_property
     def has_own_directory(self) -> bool:
-        """False for a local job that runs in place. Ask only after `choose_directory`."""
+        """Whether the job runs in `work`, and not in place as a local job may.
+
+        Ask only after `choose_directory`.
+        """
         return self.record.code.copied or os.path.isdir(self.work)
 
     @cached_property
     def copy(self) -> Copy:
+        """The project's snapshot, to unpack in `work` with a time from before the submit."""
         from farside.node.runner.project_copy import Copy
 
-        return Copy(self.record.code, self.blobs, self.work, int(self.record.submitted) - 1)
+        return Copy(self.record.code, self.blobs, self.work, mtime=int(self.record.submitted) - 1)
 
     @property
     def workdir(self) -> str:
@@ -196,6 +236,7 @@ class Launch:
 
     @property
     def contained(self) -> bool:
+        """Whether the job runs in a container."""
         return bool(self.staging and self.staging.engine)
 
     def view(self, path: str) -> str:
@@ -217,99 +258,127 @@ class Launch:
 
     @property
     def _runtime_bundle(self) -> str | None:
-        return self.staging and self.staging.runtime_bundle
+        return self.staging.runtime_bundle if self.staging else None
+
+    @property
+    def _farside_root(self) -> str:
+        """The folder that has the job's own copy of farside."""
+        return self._runtime_bundle or ROOT
 
     def _module(self, name: str) -> str:
         """What the job's own copy of farside calls a module."""
-        is_format_1 = self._runtime_bundle and not os.path.isdir(
-            f"{self._runtime_bundle}/farside/node"
-        )
+        bundle = self._runtime_bundle
+        is_format_1 = bundle and not os.path.isdir(f"{bundle}/farside/node")
         return MODULES_IN_FORMAT_1.get(name, name) if is_format_1 else name
 
-    @property
-    def _inherited(self) -> Mapping[str, str]:
-        """A container has none of the variables around it but the secrets."""
+    @cached_property
+    def environment(self) -> dict[str, str]:
+        """All the variables of the job's process."""
+        code = self.record.code
+        inherited = self._inherited_variables()
+        ours = {**startup_variables(self.record.spec, len(self.cores)), **self.variables}
+        ours.update(self._path_variables({**inherited, **ours}))
+        ours.update(self._context_variables())
+        if code.copied:
+            return {**inherited, **ours, "FARSIDE_SCOPE": f"+{self.label}"}
+        ours.update(code_variables(self.blobs, code))
+        ours["FARSIDE_WORK"] = self.work if self.has_own_directory else ""
+        # A job that submits jobs hands them what it was given itself, not its own confinement.
+        changes = _changes(ours, outer={**inherited, **self.record.spec.env})
+        return {**inherited, **ours, "FARSIDE_OUTER": json.dumps(changes)}
+
+    def _inherited_variables(self) -> Mapping[str, str]:
+        """The submitter's variables. A container has none of those but the secrets."""
         outer = self.submit_context.environment
         if not self.contained:
             return outer
         user = outer.get("USER") or outer.get("LOGNAME") or "farside"
-        own = {"HOME": self.file(HOME), "USER": user, "LOGNAME": user}
-        return {**self.staged.variables, **own, **{n: outer[n] for n in self.record.spec.secrets}}
+        login = {"HOME": self.file(HOME), "USER": user, "LOGNAME": user}
+        secrets = {name: outer[name] for name in self.record.spec.secrets}
+        return {**self.staged.variables, **login, **secrets}
 
-    @cached_property
-    def environment(self) -> dict[str, str]:
-        outer, spec, code = self._inherited, self.record.spec, self.record.code
+    def _path_variables(self, given: Mapping[str, str]) -> dict[str, str]:
+        """The variables that say where the job's Python, inputs, modules and project are.
+
+        The search paths in `given` are extended.
+        """
+        code = self.record.code
+        variables = {}
+        python = self.staged.python
+        if python and os.path.isabs(python):
+            variables["PATH"] = _search_path(os.path.dirname(python), given.get("PATH"))
+        for name, path in self.inputs.items():
+            variables[input_variable(name)] = path
+
+        boot = os.path.join(self._farside_root, *self._module("farside.node.boot").split("."))
+        import_path = []
+        if self._runtime_bundle:
+            import_path = [self._runtime_bundle, *map(self.view, code.path)]
+        variables["PYTHONPATH"] = _search_path(boot, *import_path, given.get("PYTHONPATH"))
+        variables["PWD"] = self.view(self.record.cwd)
+        variables["FARSIDE_PATH"] = _search_path(*import_path)
+
+        is_relocated = code.copied and not self.contained
+        variables["FARSIDE_COPY"] = json.dumps([self.work, *self.copy.tops]) if is_relocated else ""
+        return variables
+
+    def _context_variables(self) -> dict[str, str]:
+        """The variables that tell the job about itself. A rank's own replace some of them."""
         cores = len(self.cores)
-        ours = {**startup_variables(spec, cores), **self.variables}
-        given = {**outer, **ours}
-        boot = os.path.join(
-            self._runtime_bundle or ROOT, *self._module("farside.node.boot").split(".")
-        )
-        imported = (
-            [self._runtime_bundle, *map(self.view, code.path)] if self._runtime_bundle else []
-        )
-        moved = [self.work, *self.copy.tops] if code.copied and not self.contained else None
-        if self.staged.python and os.path.isabs(self.staged.python):
-            ours["PATH"] = _joined(os.path.dirname(self.staged.python), given.get("PATH"))
-        ours.update(
-            {input_variable(name): path for name, path in self.inputs.items()},
-            PYTHONPATH=_joined(boot, *imported, given.get("PYTHONPATH")),
-            PWD=self.view(self.record.cwd),
-            FARSIDE_PATH=_joined(*imported),
-            FARSIDE_COPY=json.dumps(moved) if moved else "",
-            FARSIDE_JOB_ID=self.job_id,
-            FARSIDE_ATTEMPT=str(self.attempt),
-            FARSIDE_CPUS=str(cpus_seen(self.resources, cores) or cores),
-            FARSIDE_MEMORY=str(self.resources.memory_limit or self.most_memory),
-            FARSIDE_GPUS=",".join(self.gpus),
-            FARSIDE_RANK="0",
-            FARSIDE_WORLD_SIZE="1",
-            FARSIDE_NODE_RANK="0",
-            FARSIDE_NODES="1",
-            FARSIDE_LOCAL_RANK="0",
-            FARSIDE_ROLE="worker",
-            FARSIDE_COORDINATOR="",
-            FARSIDE_INPUTS=json.dumps(self.inputs),
-            FARSIDE_OUTPUT_DIR=self.kept / OUTPUTS,
-            FARSIDE_CHECKPOINT_DIR=self.kept / CHECKPOINT,
-            FARSIDE_METRICS_FILE=self.file(METRICS),
-            FARSIDE_MAX_LOG_SIZE=str(spec.max_log_size),
-            FARSIDE_ATTEMPT_DIR=self.file("").rstrip("/"),
-        )
-        if code.copied:
-            return {**outer, **ours, "FARSIDE_SCOPE": f"+{self.label}"}
-        ours.update(code_variables(self.blobs, code))
-        ours["FARSIDE_WORK"] = self.work if self.has_own_directory else ""
-        # A job that submits jobs hands them what it was given itself, not its own confinement.
-        undo = {name: (ours[name], spec.env.get(name, outer.get(name))) for name in ours}
-        undo = {name: pair for name, pair in undo.items() if pair[0] != pair[1]}
-        return {**outer, **ours, "FARSIDE_OUTER": json.dumps(undo)}
+        return {
+            "FARSIDE_JOB_ID": self.job_id,
+            "FARSIDE_ATTEMPT": str(self.attempt),
+            "FARSIDE_CPUS": str(cpus_seen(self.resources, cores) or cores),
+            "FARSIDE_MEMORY": str(self.resources.memory_limit or self.most_memory),
+            "FARSIDE_GPUS": ",".join(self.gpus),
+            "FARSIDE_RANK": "0",
+            "FARSIDE_WORLD_SIZE": "1",
+            "FARSIDE_NODE_RANK": "0",
+            "FARSIDE_NODES": "1",
+            "FARSIDE_LOCAL_RANK": "0",
+            "FARSIDE_ROLE": "worker",
+            "FARSIDE_COORDINATOR": "",
+            "FARSIDE_INPUTS": json.dumps(self.inputs),
+            "FARSIDE_OUTPUT_DIR": self.kept / OUTPUTS,
+            "FARSIDE_CHECKPOINT_DIR": self.kept / CHECKPOINT,
+            "FARSIDE_METRICS_FILE": self.file(METRICS),
+            "FARSIDE_MAX_LOG_SIZE": str(self.record.spec.max_log_size),
+            "FARSIDE_ATTEMPT_DIR": self.file("").rstrip("/"),
+        }
 
     def command(self) -> list[str]:
-        """What to execute."""
-        if self.record.command and self.record.spec.distributed:
-            python = self.staged.python or ("python3" if self.contained else sys.executable)
-            foreman = self._module("farside.node.distributed.rank_launcher")
-            return python_command([python, "-I", "-S"], foreman, root=self._runtime_bundle or ROOT)
-        return self.own_command()
+        """What the job's process executes. For a distributed command that is the rank launcher."""
+        if not (self.record.command and self.record.spec.distributed):
+            return self.own_command()
+        default_python = "python3" if self.contained else sys.executable
+        python = self.staged.python or default_python
+        launcher = self._module("farside.node.distributed.rank_launcher")
+        return python_command([python, "-I", "-S"], launcher, root=self._farside_root)
 
     def own_command(self) -> list[str]:
         """The job's command, or a fresh Python that calls its function."""
-        record, python = self.record, self.staged.python
+        record = self.record
         if record.call:
-            own, *flags = record.call.python
-            call = self._module("farside.node.function.call")
-            return python_command([python or own, *flags], call, root=self._runtime_bundle or ROOT)
-        program, *words = record.command or ()
-        if words[:1] == ["-m"]:
-            words[1:2] = map(self._module, words[1:2])
+            submitters_python, *flags = record.call.python
+            python = self.staged.python or submitters_python
+            module = self._module("farside.node.function.call")
+            return python_command([python, *flags], module, root=self._farside_root)
+        program, *arguments = record.command or ()
+        if len(arguments) > 1 and arguments[0] == "-m":
+            arguments[1] = self._module(arguments[1])
         if program == record.code.python and self._runtime_bundle:
-            program = python or "python3"
+            program = self.staged.python or "python3"
         if not self.has_own_directory:
-            return [program, *words]
-        # A script that was named by its full path is the job's own, as is a local job's config.
-        named = [program, *words]
-        if record.code.copied:
-            named = [program, *(word for word in words if word.endswith((".py", ".sh", ".ipynb")))]
-        moved = {word: self.view(word) for word in named if self.copy.has(word)}
-        return [moved.get(word, word) for word in (program, *words)]
+            return [program, *arguments]
+        return self._with_own_files(program, arguments)
+
+    def _with_own_files(self, program: str, arguments: Sequence[str]) -> list[str]:
+        """A command in which the full paths of the project's files lead to the job's own copies.
+
+        That holds for the program and for scripts; in a local job for any file, such as a config.
+        """
+        candidates = arguments
+        if self.record.code.copied:
+            candidates = [word for word in arguments if word.endswith(_SCRIPT_SUFFIXES)]
+        moved = {word: self.view(word) for word in (program, *candidates) if self.copy.has(word)}
+        return [moved.get(word, word) for word in (program, *arguments)]

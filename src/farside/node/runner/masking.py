@@ -14,11 +14,13 @@ class Masker:
     """Masks the values of some variables in streams, however their writes are split."""
 
     def __init__(self, names: Iterable[str], environment: Mapping[str, str]) -> None:
-        """Variables of the environment that are surely credentials need not be among `names`."""
-        names = {*names, *surely_credentials(environment)}
-        texts = {text for name in names for text in texts_to_mask(name, environment.get(name, ""))}
-        self._secrets = sorted(map(os.fsencode, filter(None, texts)), key=len, reverse=True)
-        self._held: dict[int, bytes] = {}
+        """Mask the variables in `names`, and any others that are surely credentials."""
+        texts: set[str] = set()
+        for name in {*names, *surely_credentials(environment)}:
+            texts.update(texts_to_mask(name, environment.get(name, "")))
+        secrets = [os.fsencode(text) for text in texts if text]
+        self._secrets = sorted(secrets, key=len, reverse=True)  # One may be part of a longer one.
+        self._held: dict[int, bytes] = {}  # By stream, an end that may begin a secret.
 
     def __bool__(self) -> bool:
         return bool(self._secrets)
@@ -36,7 +38,7 @@ class Masker:
     def feed(self, stream: int, data: bytes) -> bytes:
         """Return what may be shown so far. An end that may begin a secret waits for the rest."""
         data = self._held.pop(stream, b"") + data
-        ready = self._start_of_doubt(data)
+        ready = self._safe_length(data)
         self._held[stream] = data[ready:]
         return self.mask(data[:ready])
 
@@ -44,19 +46,24 @@ class Masker:
         """Return what was waiting, once the stream has ended."""
         return self.mask(self._held.pop(stream, b""))
 
-    def _start_of_doubt(self, data: bytes) -> int:
-        start = len(data)
+    def _safe_length(self, data: bytes) -> int:
+        """How much of `data` can be masked without knowing what follows it."""
+        cut = len(data)
         for secret in self._secrets:
-            at = data.find(secret[:1], max(0, len(data) - len(secret) + 1))
+            # Find the longest end of the data that the secret begins with.
+            first_byte = secret[:1]
+            at = data.find(first_byte, max(0, len(data) - len(secret) + 1))
             while at != -1 and not secret.startswith(data[at:]):
-                at = data.find(secret[:1], at + 1)
-            start = start if at == -1 else min(start, at)
+                at = data.find(first_byte, at + 1)
+            if at != -1:
+                cut = min(cut, at)
         # That may lie within a whole secret, which must not be cut in two.
-        while (earlier := self._secret_across(data, start)) is not None:
-            start = earlier
-        return start
+        while (earlier := self._secret_across(data, cut)) is not None:
+            cut = earlier
+        return cut
 
     def _secret_across(self, data: bytes, cut: int) -> int | None:
+        """Where a secret begins that has bytes on both sides of `cut`, if there is one."""
         for secret in self._secrets:
             at = data.find(secret, max(0, cut - len(secret) + 1), cut + len(secret) - 1)
             if 0 <= at < cut:

@@ -21,17 +21,24 @@ from farside.node.runner.project_copy import snapshot_files
 from farside.state.files import write_json, write_whole
 from farside.state.job_folder import FAILURE
 
+_COLOR_CODE = r"\x1b\[[\d;]*m"
+_LONGEST_ERROR = 300  # Characters of an exception's text that go in the job's message.
+
 
 def _as_submitted(path: str) -> str:
-    if manifest := os.environ.get("FARSIDE_CODE"):
-        blobs, digest = os.path.split(manifest)
-        files = snapshot_files(Code(os.environ["FARSIDE_CODE_ROOT"], digest), blobs)
-        if blob := files.get(os.path.realpath(path), {}).get("sha256"):
-            return f"{blobs}/{blob}"
-    return path
+    """The path of a file's frozen copy, or its own if the job has no such copy."""
+    manifest = os.environ.get("FARSIDE_CODE")
+    if not manifest:
+        return path
+    blobs, snapshot = os.path.split(manifest)
+    files = snapshot_files(Code(root=os.environ["FARSIDE_CODE_ROOT"], snapshot=snapshot), blobs)
+    digest = files.get(os.path.realpath(path), {}).get("sha256")
+    return f"{blobs}/{digest}" if digest else path
 
 
-class _Client(nbclient.NotebookClient):
+class _NotebookClient(nbclient.NotebookClient):
+    """nbclient's client, made to print and to end as any other job does."""
+
     async def async_start_new_kernel_client(self) -> Any:
         client = await super().async_start_new_kernel_client()
         # nbclient's own handlers race its shutdown. The kernel is signalled with the whole job.
@@ -39,43 +46,59 @@ class _Client(nbclient.NotebookClient):
         return client
 
     def output(self, outs: Any, msg: dict[str, Any], display_id: Any, cell_index: int) -> Any:
-        """What the cells print is the job's output too."""
+        """Record a cell's output, and print its text and errors as the job's output too."""
         content = msg["content"]
         if msg["msg_type"] == "stream":
             print(content["text"], end="", file=getattr(sys, content["name"]), flush=True)
         elif msg["msg_type"] == "error":
-            print(re.sub(r"\x1b\[[\d;]*m", "", "\n".join(content["traceback"])), file=sys.stderr)
+            traceback = "\n".join(content["traceback"])
+            print(re.sub(_COLOR_CODE, "", traceback), file=sys.stderr)
         return super().output(outs, msg, display_id, cell_index)
 
 
-def main(path: str) -> None:
+def _read_cleared(path: str) -> Any:
+    """The notebook with no outputs, so that a cell that is not reached shows nothing old."""
     try:
         with open(_as_submitted(path), encoding="utf-8-sig") as file:
             notebook = nbformat.read(file, as_version=4)  # type: ignore[no-untyped-call]
     except (OSError, ValueError, AttributeError, nbformat.ValidationError) as problem:
         sys.exit(f"{path} cannot be read as a notebook: {problem}")
-    for cell in (cell for cell in notebook.cells if cell.cell_type == "code"):
-        cell.update(outputs=[], execution_count=None)  # One that is not reached shows nothing old.
+    for cell in notebook.cells:
+        if cell.cell_type == "code":
+            cell.update(outputs=[], execution_count=None)
+    return notebook
+
+
+def _record_failure(message: str) -> None:
+    """Leave the runner the message for the job's status."""
+    if attempt := os.environ.get("FARSIDE_ATTEMPT_DIR"):
+        write_json(f"{attempt}/{FAILURE}", {"reason": Reason.EXIT, "message": message})
+
+
+def main(path: str) -> None:
+    notebook = _read_cleared(path)
     copy = str(context().output_dir / os.path.basename(path))
 
     def save(**_: object) -> None:
         write_whole(copy, [nbformat.writes(notebook).encode()])  # type: ignore[no-untyped-call]
 
-    client = _Client(notebook, kernel_name="python3", timeout=None, on_cell_executed=save)
+    client = _NotebookClient(notebook, kernel_name="python3", timeout=None, on_cell_executed=save)
     client.km = client.create_kernel_manager()
     client.km.kernel_spec_manager.kernel_dirs = []  # Then the kernel is this very Python.
     with tempfile.TemporaryDirectory() as private:
-        client.km.transport, client.km.ip = "ipc", f"{private}/kernel"
+        client.km.transport = "ipc"
+        client.km.ip = f"{private}/kernel"
         try:
-            # The kernel also sends what its subprocesses print.
-            unseen = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-            client.execute(cwd=os.path.dirname(os.path.abspath(path)), cleanup_kc=True, **unseen)
-        except nbclient.exceptions.CellExecutionError as error:
-            message = (
-                f"Cell {client.code_cells_executed} raised {error.ename}: {error.evalue[:300]}"
+            client.execute(
+                cwd=os.path.dirname(os.path.abspath(path)),
+                cleanup_kc=True,
+                # The kernel also sends what its subprocesses print.
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
             )
-            if attempt := os.environ.get("FARSIDE_ATTEMPT_DIR"):
-                write_json(f"{attempt}/{FAILURE}", {"reason": Reason.EXIT, "message": message})
+        except nbclient.exceptions.CellExecutionError as error:
+            text = error.evalue[:_LONGEST_ERROR]
+            _record_failure(f"Cell {client.code_cells_executed} raised {error.ename}: {text}")
             sys.exit(1)
         except nbclient.exceptions.DeadKernelError:
             sys.exit("The notebook's kernel died.")

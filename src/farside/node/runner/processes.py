@@ -14,8 +14,15 @@ from farside.state.files import read_bytes
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
-_TICKS = os.sysconf("SC_CLK_TCK")
+_TICKS_PER_SECOND = os.sysconf("SC_CLK_TCK")
 _prctl = ctypes.CDLL(None).prctl if LINUX else None
+
+# The fields of /proc/PID/stat, counted from the one after the program's name.
+_STATE = 0
+_PARENT = 1
+_SESSION = 3
+_CPU_TIMES = slice(11, 15)  # User and system time: its own, and then its children's.
+_THREADS = 17
 
 
 def adopt_orphans(adopt: bool = True) -> None:
@@ -25,6 +32,7 @@ def adopt_orphans(adopt: bool = True) -> None:
 
 
 def die_with_parent() -> None:
+    """Have the kernel kill this process when its parent ends."""
     if _prctl:
         _prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL), 0, 0, 0)
 
@@ -46,56 +54,70 @@ def read_proc(pid: int | str, name: str) -> bytes:
 
 
 def all_pids() -> set[int]:
-    return {int(name) for name in os.listdir("/proc") if name.isdigit()} if LINUX else set()
+    """The ids of this machine's processes. Empty on any system but Linux."""
+    if not LINUX:
+        return set()
+    return {int(name) for name in os.listdir("/proc") if name.isdigit()}
 
 
-def _look(pids: Iterable[int]) -> list[Process]:
+def _read_processes(pids: Iterable[int]) -> list[Process]:
+    """The processes with these ids, less any that have gone."""
     found = []
     for pid in pids:
-        if stat := read_proc(pid, "stat").rpartition(b")")[2].split():
-            seconds = sum(map(int, stat[11:15])) / _TICKS
-            dead = stat[0] == b"Z" and stat[17] == b"1"  # Threads can outlive the first.
-            found.append(Process(pid, int(stat[1]), int(stat[3]), seconds, dead))
+        _, _, after_name = read_proc(pid, "stat").rpartition(b")")
+        stat = after_name.split()
+        if not stat:
+            continue
+        parent = int(stat[_PARENT])
+        session = int(stat[_SESSION])
+        cpu_seconds = sum(map(int, stat[_CPU_TIMES])) / _TICKS_PER_SECOND
+        dead = stat[_STATE] == b"Z" and stat[_THREADS] == b"1"  # Threads can outlive the first.
+        found.append(Process(pid, parent, session, cpu_seconds, dead))
     return found
 
 
 def _below(roots: Iterable[int], processes: list[Process]) -> list[Process]:
+    """Those of `processes` that descend from one of the `roots`."""
     children: dict[int, list[Process]] = {}
     for process in processes:
         children.setdefault(process.parent, []).append(process)
     found = [child for root in roots for child in children.pop(root, ())]
-    for process in found:
+    for process in found:  # The list grows as it is walked.
         found += children.pop(process.pid, ())
     return found
 
 
 def descendants() -> list[Process]:
     """Every process below this one."""
-    return _below([os.getpid()], _look(all_pids()))
+    return _below([os.getpid()], _read_processes(all_pids()))
 
 
 class Family:
-    """`descendants`, cheap enough to ask often: a stranger stays one, so it is read only once."""
+    """This process's descendants, cheap enough to list often.
+
+    An unrelated process stays unrelated, so it is read only once.
+    """
 
     def __init__(self) -> None:
-        self._foreign_users: set[int] = set()
+        self._unrelated: set[int] = set()
 
     def members(self) -> list[Process]:
         pids = all_pids()
-        self._foreign_users &= pids
-        seen = _look(pids - self._foreign_users)
+        self._unrelated &= pids
+        seen = _read_processes(pids - self._unrelated)
         # A process whose parent ended during the look may yet turn out to be ours.
-        known = {0, *self._foreign_users, *(process.pid for process in seen)}
+        known = {0, *self._unrelated, *(process.pid for process in seen)}
         unsure = [process for process in seen if process.parent not in known]
         unsure += _below([process.pid for process in unsure], seen)
         ours = _below([os.getpid()], seen)
-        self._foreign_users |= {process.pid for process in {*seen} - {*ours} - {*unsure}}
+        others = set(seen).difference(ours, unsure)
+        self._unrelated.update(process.pid for process in others)
         return ours
 
 
 def orphans(session: int | None, mark: bytes) -> list[int]:
     """What a killed runner left: its session, all with `mark` in their environment, and theirs."""
-    processes = [process for process in _look(all_pids()) if not process.dead]
+    processes = [process for process in _read_processes(all_pids()) if not process.dead]
     roots = [
         process.pid
         for process in processes

@@ -13,12 +13,20 @@ from farside.state.files import discard, read_json, remove_tree, within
 
 
 def _snapshot_folders(code: Code, blobs: str) -> dict[str, dict[str, Any]]:
+    """The entries of a snapshot, by the full path of their folder and then by name."""
     folders = read_json(sound(f"{blobs}/{code.snapshot}"))["folders"]
-    return {os.path.normpath(os.path.join(code.root, name)): folders[name] for name in folders}
+    return {
+        os.path.normpath(os.path.join(code.root, name)): entries
+        for name, entries in folders.items()
+    }
 
 
 def _files_in(folders: dict[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:
-    return {f"{path}/{name}": entry for path in folders for name, entry in folders[path].items()}
+    files = {}
+    for folder, entries in folders.items():
+        for name, entry in entries.items():
+            files[f"{folder}/{name}"] = entry
+    return files
 
 
 def snapshot_files(code: Code, blobs: str) -> dict[str, dict[str, Any]]:
@@ -27,7 +35,7 @@ def snapshot_files(code: Code, blobs: str) -> dict[str, dict[str, Any]]:
 
 
 def outermost(folders: Iterable[str]) -> list[str]:
-    """Those that lie in none of the others."""
+    """The folders that lie in none of the others."""
     tops: list[str] = []
     for folder in sorted(set(folders), key=len):
         if not any(within(folder, top) for top in tops):
@@ -36,7 +44,10 @@ def outermost(folders: Iterable[str]) -> list[str]:
 
 
 def build_context(dockerfile: str, cwd: str) -> str:
-    """As in `docker build -f docker/Dockerfile .`, unless the file lies elsewhere."""
+    """The folder to build an image in.
+
+    It is `cwd`, as in `docker build -f docker/Dockerfile .`, unless the file lies elsewhere.
+    """
     return cwd if within(dockerfile, cwd) else os.path.dirname(dockerfile)
 
 
@@ -57,19 +68,23 @@ class Copy:
         for folder in self._folders:
             os.makedirs(self.path + folder, exist_ok=True)
         for name, entry in self._files.items():
+            path = self.path + name
             if "link" in entry:
-                discard(self.path + name)
-                os.symlink(entry["link"], self.path + name)
+                discard(path)
+                os.symlink(entry["link"], path)
             else:
-                shutil.copyfile(sound(f"{self._blobs}/{entry['sha256']}"), self.path + name)
+                blob = sound(f"{self._blobs}/{entry['sha256']}")
+                shutil.copyfile(blob, path)
                 if entry["executable"]:
-                    os.chmod(self.path + name, 0o755)
-            os.utime(self.path + name, (self._mtime,) * 2, follow_symlinks=False)
+                    os.chmod(path, 0o755)
+            os.utime(path, (self._mtime, self._mtime), follow_symlinks=False)
 
     def has(self, name: str) -> bool:
+        """Whether the snapshot has a file or link with this full path."""
         return name in self._files
 
     def digests(self) -> dict[str, str]:
+        """The digest of each regular file, by its full path."""
         return {name: entry["sha256"] for name, entry in self._files.items() if "sha256" in entry}
 
     def links_to_outer_folders(self) -> dict[str, str]:
@@ -86,6 +101,7 @@ class Copy:
             os.makedirs(place, exist_ok=True)
 
     def make_mount_point(self, name: str, *, is_folder: bool) -> None:
+        """Make a folder, or an empty file, for something to be mounted on."""
         if is_folder:
             self.make_folder(name)
             return

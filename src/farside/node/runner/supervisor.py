@@ -44,25 +44,55 @@ from farside.state.job_folder import (
 from farside.state.log_frames import TRACEBACK
 from farside.state.staging_spec import left_out_of
 
-_SETTLE = 0.25  # Seconds for the job's leftover processes to finish by themselves.
-_LINGERING = 3.0  # Seconds that a process may take to exit before that is worth a word.
-_WORTH_SYNCING = 10.0  # Seconds of work from which a result is flushed to the disk.
-_BATCH = 0.002  # Seconds to let a busy printer fill its pipe, rather than wake for every line.
+# Times are in seconds, and moments are counted from the start of the attempt.
+_SETTLE = 0.25  # For the job's leftover processes to finish by themselves.
+_TERMINATE_AGAIN = 0.1  # After a SIGTERM that could not reach the job yet.
+_KILL_AGAIN = 0.02  # After a SIGKILL, for any process that forked meanwhile.
+_LINGERING_FROM = 1.0  # The moment from which a function's end is looked for.
+_LINGERING = 3.0  # That a process may take to exit before that is worth a word.
+_WORTH_SYNCING = 10.0  # Of work, from which a result is flushed to the disk.
+_LOG_PATIENCE = 5  # For a full disk to take the end of the log.
+_SHORTEST_SAMPLE_PAUSE = 0.02
+_LONGEST_SAMPLE_PAUSE = 2
+_SHORTEST_REPORT_PAUSE = 1.0
+_LONGEST_REPORT_PAUSE = 60
+_BATCH = 0.002  # To let a busy printer fill its pipe, rather than wake for every line.
+_BATCH_FROM = 0.05  # The moment from which that is done.
+
+_SMALL_READ = 2048  # Bytes. Fewer than this are worth waiting for more.
+_MOST_FILES_NAMED = 3
 
 
 def fork() -> int:
+    """`os.fork`, without Python's warning about threads."""
     with warnings.catch_warnings():
         # Python counts the idle native threads of libraries that are known to handle a fork.
         warnings.simplefilter("ignore", DeprecationWarning)
         return os.fork()
 
 
+def _only_wake(number: int, frame: object) -> None:
+    """A signal handler that does nothing. With it, Python writes the signal to the wakeup pipe."""
+
+
+def _sample_pause(age: float, cost: float, usual: float) -> float:
+    """The seconds until a job's next sample, given how long the last one took.
+
+    It is short while the job is young, and sampling takes no more than a twentieth of the time.
+    """
+    for_age = min(_SHORTEST_SAMPLE_PAUSE + age / 20, usual)
+    for_cost = min(20 * cost, _LONGEST_SAMPLE_PAUSE)
+    return max(for_age, for_cost)
+
+
 class Supervisor:
-    """Call `start` once the attempt is claimed; then, in the parent, `finish`."""
+    """Runs one attempt. Call `start` once that is claimed; then, in the parent, `finish`."""
 
     def __init__(self, isolation: Isolation) -> None:
+        launch = isolation.launch
         self.isolation = isolation
-        self._launch = launch = isolation.launch
+        self.readers: dict[int, Callable[[], object]] = {}  # Others' descriptors to attend to.
+        self._launch = launch
         self._log = Log(launch.file(OUTPUT), launch.record.spec.max_log_size)
         self._capture = self._new_capture(launch.submit_context.terminals)
         if masker := Masker(launch.record.spec.secrets, launch.submit_context.environment):
@@ -71,13 +101,14 @@ class Supervisor:
         self._pid = 0
         self._exit_code: int | None = None
         self._verdict: Status | None = None  # Why we ended the job, if we did.
-        self._terminate_at = self._kill_at = math.inf
-        self._next_sample = 0.02
-        self._next_report = 1.0
-        self._failure: dict[str, str] | None = None
-        self._function_ended = math.inf
+        self._terminate_at = math.inf
+        self._kill_at = math.inf
+        self._next_sample = _SHORTEST_SAMPLE_PAUSE
+        self._next_report = _SHORTEST_REPORT_PAUSE
+        self._failure: dict[str, str] | None = None  # What the job's process wrote in FAILURE.
+        self._function_ended_at: float | None = None
+        self._has_noted_lingering = False
         self._owes_result = bool(launch.record.call)
-        self.readers: dict[int, Callable[[], object]] = {}  # Others' descriptors to attend to.
 
     def _new_capture(self, terminals: Mapping[str, Sequence[int]]) -> Capture:
         return Capture(self._log, terminals)
@@ -89,110 +120,57 @@ class Supervisor:
             with_room(partial(launch.folder.make, name))
         processes.adopt_orphans()
         facts["file_time"] = os.path.getmtime(launch.file(RUNNER_EVENTS))
-        with_room(
-            partial(self._note, "started", runner=os.getpid(), **self.isolation.open(), **facts)
-        )
+        isolation_facts = self.isolation.open()
+        with_room(partial(self._note, "started", runner=os.getpid(), **isolation_facts, **facts))
         self._pid = fork()
-        if not self._pid:
+        in_job = self._pid == 0
+        if in_job:
             child.enter(self.isolation, self._capture)
-        return not self._pid
+        return in_job
 
     def finish(self) -> bool:
         """Return when every process of the job is gone: True if no attempt is to follow."""
         self._capture.detach()
-        with self._hearing_signals():
+        with self._handling_signals():
             while self._reap():
-                self._act()
+                self._do_what_is_due()
                 self._wait()
             self._capture.drain()
             return self._record_end()
 
-    def _record_end(self) -> bool:
-        self._meter.stop()
-        status, launch = self._conclude(), self._launch
-        self._log.add_last_words()
-        with contextlib.suppress(OSError):
-            with_room(self._log.flush, patience=5)
-        if losses := self._losses():
-            status = replace(status, message=f"{status.message.rstrip('.')}. {losses}")
-        status, retry = self._decide(status)
-        if retry is not None:
-            more = replace(launch.resources, memory=retry.get("memory"), max_memory=None)
-            limit = more.memory_limit if status.reason == Reason.OUT_OF_MEMORY else None
-            self._log.note(
-                f"Attempt {launch.attempt} failed. {status.message.rstrip('.')}. Trying again"
-                + (f" with {format_size(limit)}." if limit else ".")
-            )
-        self._close_files(status, is_final=retry is None)
-        last_words = self._capture.stderr_tail.decode(errors="replace")
-        last_words += "\n" + (self._failure or {}).get("traceback", "")
-        missing = []
-        if launch.staging and status.reason:  # By the paths that the submitter knows.
-            missing = endings.not_found(last_words.replace(launch.work, ""))
-        costly = status.usage.wall_seconds > _WORTH_SYNCING
-        if costly:
-            sync(launch.file(RESULT))
-        with_room(partial(launch.folder.end, RUNNER_EVENTS, status, retry, missing=missing))
-        if costly:
-            sync(launch.file(RUNNER_EVENTS))
-        return retry is None
-
-    def _close_files(self, status: Status, *, is_final: bool) -> None:
-        """Call before the ending is recorded, since jobs that run `after` this one start then."""
-        launch = self._launch
-        if not launch.record.code.copied:
-            with contextlib.suppress(Error, OSError):
-                note_writes(launch)
-        if is_final and launch.has_own_directory and launch.leads:
-            from farside.node.workdir.ending import close_directory
-
-            succeeded = status.state == State.SUCCEEDED
-            for remark in close_directory(launch.home, launch.folder, succeeded=succeeded):
-                self._log.note(remark)
-
-    def _trim_metrics(self) -> list[str]:
-        return trim_metrics(self._launch.file(METRICS), self._launch.record.spec.max_log_size)
-
-    def _losses(self) -> str:
-        losses = [*self._log.losses, *self._trim_metrics()]
-        missing = left_out_of(self._launch.staged.environment)
-        if missing and self._launch.leads:  # Another node's ending becomes part of node 0's.
-            losses.append(
-                f"Its environment lacks {', '.join(missing)}, which could not be installed."
-            )
-        return " ".join(losses)
-
-    def _decide(self, status: Status) -> tuple[Status, Options | None]:
-        """The ending to record, and what the next attempt overrides if there is one."""
-        launch = self._launch
-        return status, retry_with(launch.record.spec, launch.resources, status, launch.most_memory)
-
     def check_cancelled(self) -> None:
+        """Begin to stop the job if it has been cancelled."""
         if self._launch.folder.cancelled():
             self._stop(endings.cancelled(), self._launch.grace)
 
     def _note(self, event: str, **facts: object) -> None:
         self._launch.folder.note(self._launch.attempt, RUNNER_EVENTS, event, **facts)
 
+    # While the job runs.
+
     @contextlib.contextmanager
-    def _hearing_signals(self) -> Iterator[None]:
-        woken, wake = os.pipe()
-        os.set_blocking(wake, False)
+    def _handling_signals(self) -> Iterator[None]:
+        """Have SIGCHLD and SIGTERM wake `_wait`, and SIGTERM stop the job."""
+        read_end, write_end = os.pipe()
+        os.set_blocking(write_end, False)
 
         def on_signal() -> None:
-            if signal.SIGTERM in os.read(woken, 4096):
+            received = os.read(read_end, 4096)  # One byte for each signal: its number.
+            if signal.SIGTERM in received:
                 self.check_cancelled()
                 self._stop(endings.preempted(), self._launch.grace)
 
-        self.readers[woken] = on_signal
-        signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
-        before = {n: signal.signal(n, lambda *_: None) for n in (signal.SIGCHLD, signal.SIGTERM)}
+        self.readers[read_end] = on_signal
+        signal.set_wakeup_fd(write_end, warn_on_full_buffer=False)
+        old_handlers = {}
+        for number in (signal.SIGCHLD, signal.SIGTERM):
+            old_handlers[number] = signal.signal(number, _only_wake)
         yield
-        for number, handler in before.items():  # The next job will inherit these.
+        for number, handler in old_handlers.items():  # The next job will inherit these.
             signal.signal(number, handler)
         signal.set_wakeup_fd(-1)
-        os.close(woken)
-        os.close(wake)
+        os.close(read_end)
+        os.close(write_end)
 
     def _reap(self) -> bool:
         """Collect the dead, and say whether anything lives. As a subreaper we would know."""
@@ -222,32 +200,34 @@ class Supervisor:
                 append(self._launch.file(STOPPING), b"")
         self._kill_at = min(self._kill_at, now + grace)
 
-    def _act(self) -> None:
-        """Do whatever has come due."""
+    def _do_what_is_due(self) -> None:
         timeout = self._launch.record.spec.timeout
         if timeout and self._meter.elapsed() >= timeout:
             self._stop(endings.timed_out(timeout), self._launch.grace)
         if self._meter.elapsed() >= self._next_sample:
             self._sample()
         now = self._meter.elapsed()
-        if self._exit_code is None and now >= min(self._kill_at, self._terminate_at):
+        is_signal_due = now >= min(self._kill_at, self._terminate_at)
+        if is_signal_due and self._exit_code is None:
             note_open_files(self._launch.kept, self._launch.file(""))
         if now >= self._kill_at:
             self.isolation.signal(self._pid, signal.SIGKILL)
-            self._kill_at = now + 0.02  # Again, for any that forked meanwhile.
+            self._kill_at = now + _KILL_AGAIN
         elif now >= self._terminate_at:
             # A stopped process must run to handle it.
             reached = self.isolation.signal(self._pid, signal.SIGTERM, signal.SIGCONT)
-            self._terminate_at = math.inf if reached else now + 0.1
+            self._terminate_at = math.inf if reached else now + _TERMINATE_AGAIN
 
     def _sample(self) -> None:
+        """Measure the job and hold it to its limits, and do the other periodic chores."""
         began = self._meter.elapsed()
         held = self._meter.sample()
-        if (limit := self.isolation.limit) and self.isolation.past_limit(held):
+        limit = self.isolation.limit
+        if limit and self.isolation.past_limit(held):
             self._stop(endings.out_of_memory(limit, max(held, limit)), grace=0)
-        now, longest = self._meter.elapsed(), self.isolation.sampling_interval
-        # Often while the job is young, and never for more than a twentieth of the time.
-        self._next_sample = now + max(min(0.02 + now / 20, longest), min(20 * (now - began), 2))
+        now = self._meter.elapsed()
+        pause = _sample_pause(age=now, cost=now - began, usual=self.isolation.sampling_interval)
+        self._next_sample = now + pause
         self.check_cancelled()
         self._notice_lingering(now)
         self._trim_metrics()
@@ -255,72 +235,187 @@ class Supervisor:
         with contextlib.suppress(OSError):
             self._log.flush()
         if now >= self._next_report:
-            self._next_report = now + min(max(1, now / 10), 60)
-            with contextlib.suppress(OSError):  # A full disk is no reason to end the job.
-                many = self._launch.nodes_here
-                usage = vars(mean(self._meter.usage(), many))
-                self._note("usage", usage=usage, memory=held // many, losses=self._losses())
+            self._report_usage(now, held)
+
+    def _report_usage(self, now: float, held: int) -> None:
+        """Record one node's usage so far. The next report comes when the job is a tenth older."""
+        pause = max(_SHORTEST_REPORT_PAUSE, now / 10)
+        self._next_report = now + min(pause, _LONGEST_REPORT_PAUSE)
+        with contextlib.suppress(OSError):  # A full disk is no reason to end the job.
+            nodes = self._launch.nodes_here
+            usage = mean(self._meter.usage(), nodes)
+            self._note("usage", usage=vars(usage), memory=held // nodes, losses=self._losses())
 
     def _function_is_over(self) -> bool:
-        """Also puts its traceback, if it has one, in the log."""
+        """Whether the function has returned or failed. A new traceback is put in the log."""
         if self._failure is None:
             self._failure = recall(self._launch.file(FAILURE))
-            if self._failure and (trace := self._failure.get("traceback")):
-                self._log_traceback(trace.encode(errors="backslashreplace"))
+            if traceback := self._failure_field("traceback"):
+                self._log_traceback(traceback.encode(errors="backslashreplace"))
         return self._failure is not None or os.path.exists(self._launch.file(RESULT))
 
-    def _log_traceback(self, trace: bytes) -> None:
-        self._capture.write(TRACEBACK, trace)
+    def _failure_field(self, name: str) -> str:
+        """A field of the failure that the job's process reported, or nothing."""
+        return self._failure.get(name, "") if self._failure else ""
+
+    def _log_traceback(self, traceback: bytes) -> None:
+        self._capture.write(TRACEBACK, traceback)
 
     def _notice_lingering(self, now: float) -> None:
-        if self._function_ended == math.inf and now > 1 and self._function_is_over():
-            self._function_ended = now
-        elif now > self._function_ended + _LINGERING > 0 and self._exit_code is None:
-            self._function_ended = -math.inf
-            self._function_is_over()
+        """Say once in the log if the job's process stays on after its function has ended."""
+        if self._function_ended_at is None:
+            if now > _LINGERING_FROM and self._function_is_over():
+                self._function_ended_at = now
+            return
+        is_lingering = self._exit_code is None and now > self._function_ended_at + _LINGERING
+        if is_lingering and not self._has_noted_lingering:
+            self._has_noted_lingering = True
+            self._function_is_over()  # Its failure may have been written after its result.
             how = self._failure["message"] if self._failure else "The function has returned"
             self._log.note(f"{how}, but a thread or process that it started is still running.")
 
     def _wait(self) -> None:
-        now, timeout = self._meter.elapsed(), self._launch.record.spec.timeout or 0
-        due = [self._next_sample, self._terminate_at, self._kill_at]
-        pause = min([*due, timeout] if timeout > now else due) - now
-        ready, _, _ = select.select([*self._capture.streams, *self.readers], [], [], max(0, pause))
-        sizes = [self._capture.pump(fd) for fd in ready if fd in self._capture.streams]
+        """Sleep until something is due or a descriptor is ready, and read those that are."""
+        now = self._meter.elapsed()
+        wake_at = min(self._next_sample, self._terminate_at, self._kill_at)
+        timeout = self._launch.record.spec.timeout
+        if timeout and timeout > now:
+            wake_at = min(wake_at, timeout)
+        streams = self._capture.streams
+        ready, _, _ = select.select([*streams, *self.readers], [], [], max(0, wake_at - now))
+        sizes = [self._capture.pump(descriptor) for descriptor in ready if descriptor in streams]
         for descriptor in ready:
             if descriptor in self.readers:
                 self.readers[descriptor]()
-        if len(sizes) == len(ready) and 0 < sum(sizes) < 2048 and now > 0.05:
+        was_only_output = len(sizes) == len(ready)
+        if was_only_output and 0 < sum(sizes) < _SMALL_READ and now > _BATCH_FROM:
             time.sleep(_BATCH)
 
+    # Once the job is gone.
+
+    def _record_end(self) -> bool:
+        """Record how the attempt ended, and return True if no attempt is to follow."""
+        launch = self._launch
+        self._meter.stop()
+        status = self._conclude()
+        self._log.add_last_words()
+        with contextlib.suppress(OSError):
+            with_room(self._log.flush, patience=_LOG_PATIENCE)
+        if losses := self._losses():
+            status = replace(status, message=f"{status.message.rstrip('.')}. {losses}")
+        status, retry = self._decide(status)
+        if retry is not None:
+            self._log_retry(status, retry)
+        self._close_files(status, is_final=retry is None)
+
+        missing = self._not_found(status)
+        is_worth_syncing = status.usage.wall_seconds > _WORTH_SYNCING
+        if is_worth_syncing:
+            sync(launch.file(RESULT))
+        with_room(partial(launch.folder.end, RUNNER_EVENTS, status, retry, missing=missing))
+        if is_worth_syncing:
+            sync(launch.file(RUNNER_EVENTS))
+        return retry is None
+
     def _conclude(self) -> Status:
-        over, tail, limit = (
-            self._function_is_over(),
-            self._capture.stderr_tail,
-            self.isolation.limit,
-        )
-        code, ending = self.isolation.close(self._exit_code or 0, tail)
-        if ending and ending.reason == Reason.SETUP and self._failure:
-            ending = None  # The job's own process knows better why it did not start.
-        # Whoever stopped it from outside may have told the isolation more.
-        vague = self._verdict is None or self._verdict.reason == Reason.PREEMPTED
-        ending = (ending or self._verdict) if vague else self._verdict
-        full = ending is not None and ending.reason == Reason.OUT_OF_MEMORY
-        killed = code < 0 or code == EXIT_CANCELLED
-        if torn := note_ending(self._launch.file(""), killed=killed, out_of_memory=full):
-            names = ", ".join(shown_name(self._launch.record.cwd, name) for name in torn[:3])
-            self._log.note(f"It was killed while it wrote {names}, so that may be incomplete.")
-        usage = self.isolation.usage(out_of_memory=full)
-        if limit and full:
-            ending = endings.out_of_memory(limit, usage.peak_memory)
-        if ending is None and self._failure and code:
-            ending = endings.as_told(Reason(self._failure["reason"]), self._failure["message"])
-        elif ending is None and not code and (over or not self._owes_result):
-            ending = endings.succeeded()
-        else:
-            ending = ending or (
-                endings.signalled(-code, tail) if code < 0 else endings.exited(code)
-            )
-            if over:
-                ending = endings.after_the_function(ending, (self._failure or {}).get("message"))
+        """Close the isolation, and work out how the attempt ended."""
+        is_function_over = self._function_is_over()
+        code, from_isolation = self.isolation.close(self._exit_code or 0, self._capture.stderr_tail)
+        imposed = self._imposed_ending(from_isolation)
+        out_of_memory = imposed is not None and imposed.reason == Reason.OUT_OF_MEMORY
+        self._note_torn_files(code, out_of_memory=out_of_memory)
+        usage = self.isolation.usage(out_of_memory=out_of_memory)
+        if out_of_memory and self.isolation.limit:
+            imposed = endings.out_of_memory(self.isolation.limit, usage.peak_memory)
+        ending = self._ending(code, imposed, is_function_over=is_function_over)
         return endings.of_attempt(ending, self._launch.attempt, usage)
+
+    def _imposed_ending(self, from_isolation: Status | None) -> Status | None:
+        """The ending that this runner or the isolation gave the job, if either did."""
+        if from_isolation is None:
+            return self._verdict
+        # The job's own process knows better why it did not start.
+        if from_isolation.reason == Reason.SETUP and self._failure:
+            return self._verdict
+        # Whoever stopped it from outside may have told the isolation more.
+        if self._verdict is None or self._verdict.reason == Reason.PREEMPTED:
+            return from_isolation
+        return self._verdict
+
+    def _ending(self, code: int, imposed: Status | None, *, is_function_over: bool) -> Status:
+        """The ending of a job whose process exited with `code`, which is negative for a signal."""
+        if imposed is not None:
+            ending = imposed
+        elif code and self._failure:
+            return endings.as_told(Reason(self._failure["reason"]), self._failure["message"])
+        elif code == 0 and (is_function_over or not self._owes_result):
+            return endings.succeeded()
+        elif code < 0:
+            ending = endings.signalled(-code, self._capture.stderr_tail)
+        else:
+            ending = endings.exited(code)
+        if is_function_over:
+            return endings.after_the_function(ending, self._failure_field("message"))
+        return ending
+
+    def _note_torn_files(self, code: int, *, out_of_memory: bool) -> None:
+        """Record whether the job was killed, and name in the log the files that it was writing."""
+        launch = self._launch
+        killed = code < 0 or code == EXIT_CANCELLED
+        torn = note_ending(launch.file(""), killed=killed, out_of_memory=out_of_memory)
+        if torn:
+            shown = [shown_name(launch.record.cwd, name) for name in torn[:_MOST_FILES_NAMED]]
+            names = ", ".join(shown)
+            self._log.note(f"It was killed while it wrote {names}, so that may be incomplete.")
+
+    def _trim_metrics(self) -> list[str]:
+        return trim_metrics(self._launch.file(METRICS), self._launch.record.spec.max_log_size)
+
+    def _losses(self) -> str:
+        """Sentences on what the job's log, metrics and environment lack."""
+        losses = [*self._log.losses, *self._trim_metrics()]
+        missing = left_out_of(self._launch.staged.environment)
+        if missing and self._launch.leads:  # Another node's ending becomes part of node 0's.
+            losses.append(
+                f"Its environment lacks {', '.join(missing)}, which could not be installed."
+            )
+        return " ".join(losses)
+
+    def _decide(self, status: Status) -> tuple[Status, Options | None]:
+        """The ending to record, and what the next attempt overrides if there is one."""
+        launch = self._launch
+        return status, retry_with(launch.record.spec, launch.resources, status, launch.most_memory)
+
+    def _log_retry(self, status: Status, retry: Options) -> None:
+        launch = self._launch
+        plan = "Trying again"
+        if status.reason == Reason.OUT_OF_MEMORY:
+            resources = replace(launch.resources, memory=retry.get("memory"), max_memory=None)
+            if resources.memory_limit:
+                plan += f" with {format_size(resources.memory_limit)}"
+        self._log.note(f"Attempt {launch.attempt} failed. {status.message.rstrip('.')}. {plan}.")
+
+    def _close_files(self, status: Status, *, is_final: bool) -> None:
+        """Note what a local job wrote, and after the last attempt close the job's directory.
+
+        Call it before the ending is recorded, since jobs that run `after` this one start then.
+        """
+        launch = self._launch
+        if not launch.record.code.copied:
+            with contextlib.suppress(Error, OSError):
+                note_writes(launch)
+        if is_final and launch.has_own_directory and launch.leads:
+            from farside.node.workdir.ending import close_directory
+
+            succeeded = status.state == State.SUCCEEDED
+            for remark in close_directory(launch.home, launch.folder, succeeded=succeeded):
+                self._log.note(remark)
+
+    def _not_found(self, status: Status) -> list[str]:
+        """The files and modules that a staged job which failed says it did not find."""
+        if not self._launch.staging or not status.reason:
+            return []
+        stderr = self._capture.stderr_tail.decode(errors="replace")
+        last_words = f"{stderr}\n{self._failure_field('traceback')}"
+        # Name them by the paths that the submitter knows.
+        return endings.not_found(last_words.replace(self._launch.work, ""))
