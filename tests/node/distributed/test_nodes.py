@@ -31,6 +31,10 @@ def holder_of(ending):
                 yield psutil.Process(int(link.parts[2]))
 
 
+# Each place to run has `options` for a task, `evict` to take a node from a job, `seeing` for the
+# options with which a job imports from a folder, and `running` for what is left of its jobs.
+
+
 @pytest.fixture
 def local(home):
     def evict(job):
@@ -78,19 +82,21 @@ def k8s(kube, index, bucket):
         subprocess.run(["cp", "-al", f"{folder}/.", kube.claim("libraries")], check=True)
         return {**seeing("/libraries"), "mounts": "pvc://libraries:/libraries:ro"}
 
+    def evict(job):
+        kube.evict(job, node=1)
+
     options = {"on": kube.target("kept", store=bucket), "memory": "1G", "packages": []}
-    evict = lambda job: kube.evict(job, node=1)  # noqa: E731
     return SimpleNamespace(options=options, evict=evict, seeing=seeing_claim, running=kube.running)
 
 
 def places(*names):
+    """Run a test once with each of these fixtures as its `place`."""
     groups = {"slurm": "cluster", "k8s": "kube"}
-    marks = {
-        name: [pytest.mark.xdist_group(groups[name])] if name in groups else [] for name in names
-    }
-    return pytest.mark.parametrize(
-        "place", [pytest.param(name, marks=marks[name]) for name in names], indirect=True
-    )
+    params = []
+    for name in names:
+        marks = [pytest.mark.xdist_group(groups[name])] if name in groups else []
+        params.append(pytest.param(name, marks=marks))
+    return pytest.mark.parametrize("place", params, indirect=True)
 
 
 @pytest.fixture
@@ -100,7 +106,7 @@ def place(request):
 
 @pytest.fixture(scope="session")
 def weights():
-    """Of one process that sees every example."""
+    """The weights that one process reaches when it sees every example."""
     program = "import training; print(training.train()[0])"
     return eval(subprocess.check_output([sys.executable, "-c", program], cwd=ROOT / "tests"))
 
@@ -109,7 +115,7 @@ def weights():
 @pytest.mark.timeout(240)
 @places("local", "ssh", "slurm", "k8s")
 def test_ddp_that_is_evicted_half_way_reaches_the_weights_of_one_process(place, weights, request):
-    libraries = place.options and request.getfixturevalue("libraries")
+    libraries = request.getfixturevalue("libraries") if place.options else None
     options = {**place.options, **place.seeing(libraries), "nodes": 2, "retries": 1}
     job = farside.task(train, **options).submit(pause_at=10)
     wait_for(lambda: "[1] half way" in job.logs() or job.status().state.final, 150)
@@ -137,7 +143,10 @@ def test_results_logs_metrics_and_files_come_from_every_node(place, tmp_path):
 
     job = farside.task(work, nodes=2, processes=2, outputs="made/*", **place.options).submit()
     ids, nodes, masters, hosts = zip(*job.rank_results())
-    assert (set(ids), nodes, len(set(masters)), len(set(hosts))) == ({job.id}, (0, 0, 1, 1), 1, 2)
+    assert set(ids) == {job.id}
+    assert nodes == (0, 0, 1, 1)
+    assert len(set(masters)) == 1
+    assert len(set(hosts)) == 2
     assert sorted(job.logs()) == [f"[{n}] hello from {n}" for n in range(4)]
     assert sorted((row["rank"], row["loss"]) for row in job.metrics()) == [(n, n) for n in range(4)]
     names = [str(path.relative_to("got")) for path in job.download("got")]
@@ -171,8 +180,8 @@ def test_a_retry_on_each_node_finds_what_every_node_wrote(place):
 def test_a_failure_on_another_node_stops_all_and_can_be_resumed(place, user):
     def work():
         job = farside.context()
-        if found := sorted(os.listdir(job.checkpoint_dir)) * (job.checkpoint_dir / "0").exists():
-            return found
+        if (job.checkpoint_dir / "0").exists():
+            return sorted(os.listdir(job.checkpoint_dir))
         if job.rank == 1:
             write(job.checkpoint_dir / "1", "before failing")
             raise ZeroDivisionError("on the second")
@@ -205,8 +214,8 @@ def test_a_node_that_is_killed_is_named_and_a_cancel_leaves_nothing(place):
     logged(job, "[1] attempt 1")
     next(holder_of(f"rank-{job.id}-1-1")).parent().parent().kill()
     wait_for(lambda: {"[0] attempt 2", "[1] attempt 2"} <= set(job.logs()), 90)
-    said = job._handle.read("attempt-1/output").decode(errors="replace")
-    assert "Node 1 failed first. It vanished" in said
+    log = job._handle.read("attempt-1/output").decode(errors="replace")
+    assert "Node 1 failed first. It vanished" in log
     job.cancel()
     assert job.status().state == "cancelled"
     wait_for(lambda: not place.running())
@@ -218,7 +227,12 @@ def test_docker_plays_the_nodes_in_one_container(engines):
 
     job = farside.task(place, on="docker", nodes=2, memory="200M").submit()
     ranks, hosts, memory = zip(*job.rank_results())
-    assert (ranks, len(set(hosts)), memory) == ((0, 1), 1, (200 * 2**20,) * 2)
+    assert ranks == (0, 1)
+    assert len(set(hosts)) == 1
+    assert memory == (200 * 2**20, 200 * 2**20)
+
+
+def test_a_rank_that_fails_in_a_container_is_named(engines):
     job = farside.command("exit $RANK", on="docker", processes=2).submit()
     assert job.wait().message == "Rank 1 failed first. Exited with status 1."
 
@@ -289,9 +303,8 @@ def test_at_slurms_time_limit_every_process_ends_and_the_job_is_requeued_once(sl
     assert len(set(job.rank_results())) == 2
     assert job.status().attempt == 2
     assert b"it reached Slurm's time limit" in job._handle.read("attempt-1/output")
-    assert not [
-        p for p in psutil.process_iter(["cmdline"]) if p.info["cmdline"] == ["sleep", "999"]
-    ]
+    commands = [process.info["cmdline"] for process in psutil.process_iter(["cmdline"])]
+    assert ["sleep", "999"] not in commands
 
 
 def test_every_node_has_time_to_save_when_slurm_stops_the_job(slurm):
@@ -347,15 +360,18 @@ def test_tensorflow_trains_with_a_parameter_server(home):
     def fit():
         import tensorflow as tf
 
-        job, found = farside.context(), tf.distribute.cluster_resolver.TFConfigClusterResolver()
-        cluster = found.cluster_spec()
-        server = tf.distribute.Server(cluster, found.task_type, found.task_id)
+        job = farside.context()
+        resolver = tf.distribute.cluster_resolver.TFConfigClusterResolver()
+        cluster = resolver.cluster_spec()
+        server = tf.distribute.Server(cluster, resolver.task_type, resolver.task_id)
         if job.role == "ps":
             server.join()
-        v1, own = tf.compat.v1, f"/job:worker/task:{job.rank}"
+        v1 = tf.compat.v1
+        own = f"/job:worker/task:{job.rank}"
         with tf.Graph().as_default():
             with v1.device(v1.train.replica_device_setter(worker_device=own, cluster=cluster)):
-                slope, steps = v1.Variable(0.0), v1.train.get_or_create_global_step()
+                slope = v1.Variable(0.0)
+                steps = v1.train.get_or_create_global_step()
                 x = tf.random.uniform([16])
                 loss = tf.reduce_mean((slope * x - 3 * x) ** 2)
                 step = v1.train.GradientDescentOptimizer(0.1).minimize(loss, steps)

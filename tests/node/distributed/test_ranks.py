@@ -18,36 +18,38 @@ from farside.model.gpu_split import unequal_shares
 from farside.state.log_frames import RankFilter, marked
 
 
-def variables():
+def environment_and_context():
     return dict(os.environ), farside.context()
 
 
 @pytest.mark.parametrize("preload", [True, False])
 @pytest.mark.slow
 def test_each_rank_is_told_its_place_in_every_frameworks_words(home, preload):
-    job = farside.task(variables, nodes=2, processes=2, preload=preload).submit()
-    told, contexts = zip(*job.rank_results())
+    job = farside.task(environment_and_context, nodes=2, processes=2, preload=preload).submit()
+    environments, contexts = zip(*job.rank_results())
     assert job.result()[1].rank == 0
     names = "RANK", "LOCAL_RANK", "GROUP_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"
-    assert ["".join(each[n] for n in names) for each in told] == [
-        "00042",
-        "11042",
-        "20142",
-        "31142",
-    ]
+    digits = ["".join(each[name] for name in names) for each in environments]
+    assert digits == ["00042", "11042", "20142", "31142"]
     places = [(c.rank, c.local_rank, c.node_rank, c.world_size, c.nodes) for c in contexts]
     assert places == [(0, 0, 0, 4, 2), (1, 1, 0, 4, 2), (2, 0, 1, 4, 2), (3, 1, 1, 4, 2)]
-    (master,) = {f"{each['MASTER_ADDR']}:{each['MASTER_PORT']}" for each in told}
+    (master,) = {f"{each['MASTER_ADDR']}:{each['MASTER_PORT']}" for each in environments}
     assert {c.coordinator_address for c in contexts} == {master}
-    configs = [json.loads(each["TF_CONFIG"]) for each in told]
+    configs = [json.loads(each["TF_CONFIG"]) for each in environments]
     assert [each["task"] for each in configs] == [{"type": "worker", "index": n} for n in range(4)]
     assert len({master, *configs[3]["cluster"]["worker"]}) == 5
-    assert {each["OMP_NUM_THREADS"] for each in told} == {str(len(os.sched_getaffinity(0)) // 2)}
+    half_the_cores = len(os.sched_getaffinity(0)) // 2
+    assert {each["OMP_NUM_THREADS"] for each in environments} == {str(half_the_cores)}
 
 
 def test_a_plain_job_has_one_rank(home):
-    job = farside.task(lambda: print("hello") or "RANK" in os.environ).submit()
-    assert (job.rank_results(), list(job.logs(rank=0))) == ([False], ["hello"])
+    def has_rank_variable():
+        print("hello")
+        return "RANK" in os.environ
+
+    job = farside.task(has_rank_variable).submit()
+    assert job.rank_results() == [False]
+    assert list(job.logs(rank=0)) == ["hello"]
     with pytest.raises(farside.SpecError, match="no rank 1"):
         list(job.logs(rank=1))
 
@@ -55,8 +57,8 @@ def test_a_plain_job_has_one_rank(home):
 @pytest.mark.slow
 def test_a_job_that_a_rank_submits_is_no_rank(home):
     def outer():
-        told, job = farside.task(variables).run()
-        return "MASTER_PORT" in told, job.rank, job.world_size
+        environment, job = farside.task(environment_and_context).run()
+        return "MASTER_PORT" in environment, job.rank, job.world_size
 
     assert farside.task(outer, processes=2).submit().rank_results() == [(False, 0, 1)] * 2
 
@@ -78,16 +80,21 @@ def test_two_jobs_never_share_a_port(home, gate):
     assert len({job.result() for job in jobs}) == 2
 
 
+def gpus_seen():
+    return farside.context().gpus, os.environ["CUDA_VISIBLE_DEVICES"]
+
+
 def test_nodes_share_out_this_machines_gpus(home):
     cards = fake_nvidia(*["NVIDIA L4"] * 4)
-
-    def seen():
-        return farside.context().gpus, os.environ["CUDA_VISIBLE_DEVICES"]
-
-    job = farside.task(seen, nodes=2, gpus=2, processes="gpu").submit()
+    job = farside.task(gpus_seen, nodes=2, gpus=2, processes="gpu").submit()
     halves = [cards[:2], cards[:2], cards[2:], cards[2:]]
     assert job.rank_results() == [(half, ",".join(half)) for half in halves]
-    assert len(farside.task(seen, total_gpus=3, gpus="L4").submit().rank_results()) == 3
+
+
+def test_a_total_of_gpus_has_a_rank_for_each(home):
+    fake_nvidia(*["NVIDIA L4"] * 4)
+    job = farside.task(gpus_seen, total_gpus=3, gpus="L4").submit()
+    assert len(job.rank_results()) == 3
 
 
 @pytest.mark.parametrize(
@@ -116,7 +123,8 @@ def test_a_total_is_split_over_whole_machines(total, split):
 
 @given(st.integers(1, 40), st.lists(st.tuples(st.integers(0, 8), st.floats(0, 3)), max_size=9))
 def test_a_total_is_taken_exactly_from_the_fewest_machines(total, machines):
-    shares, sizes = unequal_shares(total, machines), sorted(has for has, _ in machines)[::-1]
+    shares = unequal_shares(total, machines)
+    sizes = sorted((gpus for gpus, _ in machines), reverse=True)
     if sum(sizes) < total:
         assert shares is None
     else:
@@ -129,7 +137,8 @@ def test_parameter_servers_have_no_gpu_and_end_with_the_workers(home):
     fake_nvidia(*["NVIDIA L4"] * 3)
 
     def serve_or_work():
-        job, config = farside.context(), json.loads(os.environ["TF_CONFIG"])
+        job = farside.context()
+        config = json.loads(os.environ["TF_CONFIG"])
         if job.role == "ps":
             facts = config["task"], os.environ["CUDA_VISIBLE_DEVICES"], os.getpid()
             write(job.output_dir / "new" / str(job.rank), json.dumps(facts)).rename(f"ps{job.rank}")
@@ -150,9 +159,11 @@ def test_the_rank_that_failed_first_is_named_and_the_group_is_retried(home):
         job = farside.context()
         if job.rank == 2:
             raise KeyError(f"attempt {job.attempt}")
-        while job.rank == 0 and not job.stopping:
-            time.sleep(0.01)
-        time.sleep(100 * job.rank)
+        if job.rank == 0:
+            while not job.stopping:
+                time.sleep(0.01)
+        else:
+            time.sleep(100)
         raise OSError("my peer has gone")
 
     job = farside.task(fail_in_turn, processes=3, retries=1, retry_on="exception").submit()
@@ -200,10 +211,11 @@ def test_a_ranks_lines_come_back_as_they_were(writes, step):
     lines = [(rank, f"{text}\n".encode()) for rank, text in writes]
     log = b"".join(marked(data, rank) for rank, data in lines)
     pieces = RankFilter(1).of((1, log[at : at + step]) for at in range(0, len(log), step))
-    assert b"".join(data for _, data in pieces) == b"".join(data for n, data in lines if n == 1)
+    expected = b"".join(data for rank, data in lines if rank == 1)
+    assert b"".join(data for _, data in pieces) == expected
 
 
-def test_cancel_and_timeout_end_every_rank(home):
+def test_a_cancel_ends_every_rank(home):
     def stay():
         print(os.getpid(), "is here")
         signal.signal(signal.SIGTERM, signal.SIG_IGN if farside.context().rank else signal.SIG_DFL)
@@ -216,9 +228,11 @@ def test_cancel_and_timeout_end_every_rank(home):
     assert job.status().state == "cancelled"
     assert sorted(row["rank"] for row in job.metrics()) == [0, 1]
     assert not any(alive(int(line.split()[1])) for line in job.logs())
-    assert (
-        farside.command(["sleep", "99"], nodes=2, timeout=0.2).submit().wait().reason == "timeout"
-    )
+
+
+def test_a_timeout_ends_every_rank(home):
+    job = farside.command(["sleep", "99"], nodes=2, timeout=0.2).submit()
+    assert job.wait().reason == "timeout"
 
 
 def test_rerun_resumes_from_a_copy_of_the_checkpoint(user):
@@ -228,8 +242,12 @@ def test_rerun_resumes_from_a_copy_of_the_checkpoint(user):
     for _ in range(2):
         assert user.farside("rerun", "--resume", first.id).stdout.strip() == "2"
     assert user.farside("rerun", first.id).stdout.strip() == "1"
-    (empty := farside.command(["true"]).submit()).wait()
-    assert "no checkpoint" in user.farside("rerun", "--resume", empty.id, status=125).stderr
+
+
+def test_rerun_refuses_to_resume_a_job_with_no_checkpoint(user):
+    job = farside.command(["true"]).submit()
+    job.wait()
+    assert "no checkpoint" in user.farside("rerun", "--resume", job.id, status=125).stderr
 
 
 @pytest.mark.slow
@@ -245,5 +263,5 @@ def test_a_bare_torchrun_needs_no_flags(user):
         dist.destroy_process_group()
         """,
     )
-    said = user.farside("run", "--nodes=2", "--processes=2", "torchrun", "train.py").stdout
-    assert sorted(said.splitlines()) == [f"[{n // 2}] {n} of 4: 6" for n in range(4)]
+    stdout = user.farside("run", "--nodes=2", "--processes=2", "torchrun", "train.py").stdout
+    assert sorted(stdout.splitlines()) == [f"[{n // 2}] {n} of 4: 6" for n in range(4)]

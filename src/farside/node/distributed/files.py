@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import BinaryIO
 
@@ -32,40 +32,46 @@ from farside.state.job_folder import RANKS, RESTORED, JobFolder
 _CHUNK = 2**20
 
 
-def send_all(line: PeerConnection, launch: Launch) -> None:
-    """From node 0, before an attempt: all that the job has so far."""
+def send_all(follower: PeerConnection, launch: Launch) -> None:
+    """Send another node, before an attempt, all the files that the job has so far on node 0."""
     manifest = list_files(launch.folder)
-    line.send("manifest", files=manifest_to_json(manifest))
+    follower.send("manifest", files=manifest_to_json(manifest))
     requests = [FileRequest(name) for name, entry in manifest.items() if entry.kind == FILE]
-    for part in stream_parts(partial(read_parts, launch.folder.__truediv__), requests):
-        facts = {"name": part.name, "offset": part.offset, "last": part.last}
-        line.send("part", part.data or b"", **facts)
-    line.send("sent")
+    read = partial(read_parts, lambda name: launch.folder / name)
+    for part in stream_parts(read, requests):
+        follower.send("part", part.data or b"", name=part.name, offset=part.offset, last=part.last)
+    follower.send("sent")
 
 
-def receive_all(line: PeerConnection, launch: Launch) -> Manifest:
-    """On another node: keep what `send_all` sends, to seed the job's directory with."""
-
-    def parts() -> Iterator[FilePart]:
-        while (said := line.receive())["kind"] == "part":
-            yield FilePart(said["name"], said["offset"], said["data"], said["last"])
-
-    manifest = manifest_from_json(line.receive()["files"])
-    Archive(launch.folder / RESTORED, manifest, launch.record.cwd).fill(parts())
+def receive_all(leader: PeerConnection, launch: Launch) -> Manifest:
+    """Keep what `send_all` sends, to seed the job's directory on this node with."""
+    manifest = manifest_from_json(leader.receive()["files"])
+    Archive(launch.folder / RESTORED, manifest, launch.record.cwd).fill(_receive_parts(leader))
     return manifest
 
 
-class Sender:
-    """On a node other than the first: sends node 0 the job's changes, one whole save at a time."""
+def _receive_parts(leader: PeerConnection) -> Iterator[FilePart]:
+    while True:
+        message = leader.receive()
+        if message["kind"] != "part":
+            return
+        yield FilePart(message["name"], message["offset"], message["data"], message["last"])
 
-    def __init__(self, line: PeerConnection, launch: Launch, earlier: Manifest) -> None:
-        self._line = line
+
+class FileSender:
+    """Sends node 0 the changes that the job makes on another node, one whole save at a time."""
+
+    def __init__(self, leader: PeerConnection, launch: Launch, earlier: Manifest) -> None:
+        self._leader = leader
         self._launch = launch
         limit = launch.record.spec.max_kept_size
         self._saves = Saves(launch.folder, launch.attempt, earlier, limit)
 
     def send_changes(self, *, over: bool) -> str | None:
-        """Returns a sentence on the files that were too large to send, if there are any."""
+        """Send what has changed since the last save.
+
+        Returns a sentence on the files that were too large to send, if there are any.
+        """
         if not self._saves.is_ready():
             return None
         before = self._saves.last.manifest
@@ -77,7 +83,7 @@ class Sender:
         }
         removed = sorted(before.keys() - save.files.keys() - save.too_large.keys())
         if changed or removed:
-            self._line.send("commit", files=manifest_to_json(changed), removed=removed)
+            self._leader.send("commit", files=manifest_to_json(changed), removed=removed)
         self._saves.last = save
         return self._saves.describe_loss(save)
 
@@ -85,19 +91,19 @@ class Sender:
         """Send what this node's ranks have returned."""
         top = self._launch.file(RANKS)
         for path in files_under(top):
-            name = f"{RANKS}{path[len(top) :]}"
+            name = RANKS + path.removeprefix(top)
             with open(path, "rb") as file:
                 self._send_contents(name, file, os.path.getsize(path))
-            self._line.send("result", name=name)
+            self._leader.send("result", name=name)
 
     def _send_contents(self, name: str, file: BinaryIO, size: int) -> None:
-        for offset in range(0, size or 1, _CHUNK):
+        for offset in range(0, max(size, 1), _CHUNK):  # An empty file has one part too.
             data = file.read(min(_CHUNK, size - offset))
-            self._line.send("part", data, name=name, offset=offset)
+            self._leader.send("part", data, name=name, offset=offset)
 
 
-class Receiver:
-    """On node 0: takes one other node's changes. Make it before the job starts.
+class FileReceiver:
+    """Applies one other node's changes to the job's files on node 0. Make it before the job starts.
 
     It leaves alone a file that something else has written in this attempt.
     """
@@ -107,45 +113,65 @@ class Receiver:
         self._folder: JobFolder = launch.folder
         self._drafts = launch.file(f"{RANKS}/from-{node}")
         self._baseline = Baseline.read(launch.work)
-        self._known: dict[str, Stamp | None] = {
+        # Each file as the attempt found it, or as this receiver last left it.
+        self._stamps: dict[str, Stamp | None] = {
             name: stamp(self._folder / name) for name in scan(self._folder)
         }
 
-    def take(self, said: Message) -> None:
-        if said["kind"] == "part":
-            os.makedirs(self._drafts, exist_ok=True)
-            with open(self._draft(said["name"]), "ab" if said["offset"] else "wb") as file:
-                file.write(said["data"])
-        elif said["kind"] == "result":
-            path = os.path.normpath(self._launch.file(said["name"]))
-            if within(path, self._launch.file(RANKS)):
-                os.makedirs(os.path.dirname(path), exist_ok=True)
-                os.replace(self._draft(said["name"]), path)
-        else:
-            for name in filter(self._is_free, map(checked_name, said["removed"])):
-                with contextlib.suppress(OSError):  # An empty folder there may have files here.
-                    os.unlink(self._folder / name)
-            for name, entry in manifest_from_json(said["files"]).items():
-                if self._is_free(name):
-                    self._put(name, entry)
-                discard(self._draft(name))
+    def handle(self, message: Message) -> None:
+        """Act on one message of a `FileSender`."""
+        if message["kind"] == "part":
+            self._add_part(message["name"], message["offset"], message["data"])
+        elif message["kind"] == "result":
+            self._put_result(message["name"])
+        else:  # A "commit".
+            self._remove(message["removed"])
+            self._put_all(manifest_from_json(message["files"]))
 
     def _draft(self, name: str) -> str:
+        """Where a file's parts are gathered until it is put in place."""
         return f"{self._drafts}/{hashlib.sha256(os.fsencode(name)).hexdigest()}"
 
-    def _is_free(self, name: str) -> bool:
-        """Whether a path is as the attempt found it, or as this node last left it."""
+    def _add_part(self, name: str, offset: int, data: bytes) -> None:
+        os.makedirs(self._drafts, exist_ok=True)
+        with open(self._draft(name), "ab" if offset else "wb") as file:
+            file.write(data)
+
+    def _put_result(self, name: str) -> None:
+        path = os.path.normpath(self._launch.file(name))
+        if within(path, self._launch.file(RANKS)):
+            os.makedirs(os.path.dirname(path), exist_ok=True)
+            os.replace(self._draft(name), path)
+
+    def _remove(self, names: Iterable[str]) -> None:
+        for name in map(checked_name, names):
+            if self._may_change(name):
+                with contextlib.suppress(OSError):  # An empty folder there may have files here.
+                    os.unlink(self._folder / name)
+
+    def _put_all(self, manifest: Manifest) -> None:
+        for name, entry in manifest.items():
+            if self._may_change(name):
+                self._put(name, entry)
+            discard(self._draft(name))
+
+    def _may_change(self, name: str) -> bool:
+        """Whether a path in the job's folder is as the attempt found it or this node left it."""
         path = self._folder / name
         parent = os.path.realpath(os.path.dirname(path))
         if not within(parent, os.path.realpath(self._folder.path)):
             return False
-        if not os.path.lexists(path) or stamp(path) == self._known.get(name, ()):
+        if not os.path.lexists(path):
+            return True
+        if name in self._stamps and stamp(path) == self._stamps[name]:
             return True
         work = self._launch.work
-        is_in_work = within(path, work)
-        return is_in_work and self._baseline.is_untouched(work, path[len(work) :], os.lstat(path))
+        if not within(path, work):
+            return False
+        return self._baseline.is_untouched(work, path[len(work) :], os.lstat(path))
 
     def _put(self, name: str, entry: FileEntry) -> None:
+        """Put a file, link or folder in place, unless a real folder is there."""
         path = self._folder / name
         if os.path.isdir(path) and not os.path.islink(path):
             return
@@ -161,4 +187,4 @@ class Receiver:
         elif entry.kind == FOLDER:
             remove_tree(path)
             os.mkdir(path)
-        self._known[name] = stamp(path)
+        self._stamps[name] = stamp(path)

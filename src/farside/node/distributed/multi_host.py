@@ -1,6 +1,7 @@
 """The runners of a job on several machines, from the moment that all have their shares.
 
-The job is node 0's: the others send it their output, files and endings, and it decides.
+The job belongs to node 0, the leader. Its followers send it their output, files and endings, and it
+decides.
 """
 
 from __future__ import annotations
@@ -13,16 +14,16 @@ import socket
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import fields, replace
 
 from farside.model import endings
 from farside.model.errors import Error
 from farside.model.spec import Options
 from farside.model.status import Reason, Status, Usage
-from farside.node.distributed.connection import PeerConnection
-from farside.node.distributed.files import Receiver, Sender
-from farside.node.distributed.rank_env import Node
-from farside.node.distributed.single_host import Outcome, Ports, SingleHostSupervisor
+from farside.node.distributed.connection import Message, PeerConnection
+from farside.node.distributed.files import FileReceiver, FileSender
+from farside.node.distributed.rank_env import JobNode
+from farside.node.distributed.single_host import NodeOutcome, ReservedPorts, SingleHostSupervisor
 from farside.node.isolation.process import Isolation
 from farside.node.runner.capture import Capture
 from farside.node.runner.log_limit import Log
@@ -32,17 +33,22 @@ from farside.state.job_folder import DONE, METRICS, RANKS, RESTORED, SEEDED, STO
 from farside.state.log_frames import STDERR, STDOUT, frames, note, whole_lines
 
 _SILENCE = 120.0  # Seconds beyond its grace, after which a node that was told to stop is given up.
+_UPLOAD_PAUSE = 1.0  # The least seconds between two rounds of a follower's files.
+
+# The request for an interface's IPv4 address, and the layout of its `struct ifreq`.
 _SIOCGIFADDR = 0x8915
+_IFREQ_SIZE = 40
+_IFREQ_ADDRESS = slice(20, 24)
 
 
 def interfaces() -> dict[str, str]:
-    """This machine's, by their IPv4 addresses."""
+    """The names of this machine's network interfaces, by their IPv4 addresses."""
     found = {}
     with socket.socket() as probe:
         for _, name in socket.if_nameindex():
             with contextlib.suppress(OSError):
-                reply = fcntl.ioctl(probe, _SIOCGIFADDR, name.encode().ljust(40, b"\0"))
-                found[socket.inet_ntoa(reply[20:24])] = name
+                reply = fcntl.ioctl(probe, _SIOCGIFADDR, name.encode().ljust(_IFREQ_SIZE, b"\0"))
+                found[socket.inet_ntoa(reply[_IFREQ_ADDRESS])] = name
     return found
 
 
@@ -52,22 +58,71 @@ def forget_files(folder: JobFolder) -> None:
         remove_tree(folder / name)
 
 
-class _Lines(Capture):
-    """It keeps whole lines only, so that those of other nodes can come between them."""
+def _send_outcome(leader: PeerConnection, outcome: NodeOutcome) -> None:
+    """Send a follower's last message. A time goes as an age, since the clocks may differ."""
+    has_failed = outcome.failed_at < math.inf
+    leader.send(
+        "ended",
+        status=outcome.status.to_json(),
+        age=time.time() - outcome.failed_at if has_failed else -math.inf,
+        rank=outcome.rank,
+        traceback=outcome.traceback,
+    )
+
+
+def _outcome_in(message: Message) -> NodeOutcome:
+    """The reverse of `_send_outcome`."""
+    return NodeOutcome(
+        status=Status.from_json(message["status"]),
+        failed_at=time.time() - message["age"],
+        rank=message["rank"],
+        traceback=message["traceback"],
+    )
+
+
+def _most_of_each(usages: Sequence[Usage]) -> Usage:
+    """The largest figure of each kind that any node has."""
+    most = {}
+    for field in fields(Usage):
+        figures = [getattr(usage, field.name) for usage in usages]
+        known = [figure for figure in figures if figure is not None]
+        if known:
+            most[field.name] = max(known)
+    return Usage(**most)
+
+
+def _job_outcome(outcomes: Sequence[NodeOutcome], attempt: int) -> NodeOutcome:
+    """The outcome of the whole job, from those of its nodes in order."""
+    node = min(range(len(outcomes)), key=lambda node: outcomes[node].blame_order())
+    cause = outcomes[node]
+    status = cause.status
+    if status.reason not in (None, Reason.TIMEOUT) and "failed first" not in status.message:
+        status = replace(status, message=f"Node {node} failed first. {status.message}")
+    usage = _most_of_each([outcome.status.usage for outcome in outcomes])
+    return cause._replace(status=endings.of_attempt(status, attempt, usage))
+
+
+class _WholeLineCapture(Capture):
+    """Passes on whole lines only, so that those of other nodes can come between them.
+
+    With a `leader` they go there, and not in this node's log.
+    """
 
     def __init__(
-        self, log: Log, terminals: Mapping[str, Sequence[int]], away: PeerConnection | None
+        self, log: Log, terminals: Mapping[str, Sequence[int]], leader: PeerConnection | None
     ) -> None:
         super().__init__(log, terminals)
-        self._away, self._unfinished = away, {STDOUT: b"", STDERR: b""}
+        self._leader = leader
+        self._unfinished = {STDOUT: b"", STDERR: b""}
 
     def write(self, stream: int, data: bytes) -> None:
+        """Pass on the lines that `data` completes. Empty `data` is the stream's end."""
         if stream in self._unfinished:
-            rest = self._unfinished[stream] + data
-            data, self._unfinished[stream] = whole_lines(rest, last=not data)
-        if self._away:
+            pending = self._unfinished[stream] + data
+            data, self._unfinished[stream] = whole_lines(pending, last=not data)
+        if self._leader:
             for framed in frames(stream, data):
-                self._away.tell("output", framed)
+                self._leader.try_send("output", framed)
         else:
             super().write(stream, data)
 
@@ -78,209 +133,253 @@ class _Lines(Capture):
 
 
 class _MultiHostSupervisor(SingleHostSupervisor):
+    """What the leader and its followers have in common.
+
+    A flag, STOPPING or DONE, is an empty file by which a runner and its rank launcher signal each
+    other. To another node it goes as a message of the same name.
+    """
+
     def __init__(
         self,
         isolation: Isolation,
-        ports: Ports,
-        nodes: Sequence[Node],
-        lines: Sequence[PeerConnection],
+        ports: ReservedPorts,
+        nodes: Sequence[JobNode],
+        peers: Sequence[PeerConnection],
     ) -> None:
-        self._lines = lines
         super().__init__(isolation, ports, nodes)
+        self._peers = peers
         self._threads: list[threading.Thread] = []
-        self._told: set[str] = set()
+        self._flags_sent: set[str] = set()
 
-    def _variables(self) -> Mapping[str, str]:
-        """Gloo would use the address of the host's name, which is often only a loopback one."""
-        assert self._launch.submit_context.rendezvous is not None
-        interface = interfaces().get(
-            self._nodes[self._launch.submit_context.rendezvous.node].address
-        )
-        unset = interface and "GLOO_SOCKET_IFNAME" not in self._launch.environment
-        return {"GLOO_SOCKET_IFNAME": interface} if interface and unset else {}
+    def _common_variables(self) -> Mapping[str, str]:
+        """Name the interface by which the other nodes reach this one.
 
-    def _spawn(self, work: Callable[..., object], *arguments: object) -> threading.Thread:
-        self._threads.append(thread := threading.Thread(target=work, args=arguments, daemon=True))
+        Gloo would use the address of the host's name, which is often only a loopback one.
+        """
+        rendezvous = self._launch.submit_context.rendezvous
+        assert rendezvous is not None
+        interface = interfaces().get(self._nodes[rendezvous.node].address)
+        if not interface or "GLOO_SOCKET_IFNAME" in self._launch.environment:
+            return {}
+        return {"GLOO_SOCKET_IFNAME": interface}
+
+    def _start_thread(self, work: Callable[..., object], *arguments: object) -> threading.Thread:
+        thread = threading.Thread(target=work, args=arguments, daemon=True)
+        self._threads.append(thread)
         thread.start()
         return thread
 
-    def _raise(self, flag: str) -> None:
+    def _set_flag(self, flag: str) -> None:
         with contextlib.suppress(OSError):
             append(self._launch.file(flag), b"")
 
-    def _pass_on(self, flag: str) -> None:
-        if flag not in self._told and os.path.exists(self._launch.file(flag)):
-            self._told.add(flag)
-            for line in self._lines:
-                line.tell(flag)
+    def _forward_flag(self, flag: str) -> None:
+        """Send a flag to the peers, once, if it is set here."""
+        if flag not in self._flags_sent and os.path.exists(self._launch.file(flag)):
+            self._flags_sent.add(flag)
+            for peer in self._peers:
+                peer.try_send(flag)
+
+    def _stop_all_nodes(self) -> None:
+        self._set_flag(STOPPING)
+        self._forward_flag(STOPPING)
 
     def _close(self) -> None:
         super()._close()
-        for line in self._lines if self._threads else ():
-            line.cut()
+        # The job's process has no threads to wake, and must not break its runner's connections.
+        if self._threads:
+            for peer in self._peers:
+                peer.shutdown()
         for thread in self._threads:  # This runner will fork again.
             thread.join()
-        for line in self._lines:
-            line.close()
+        for peer in self._peers:
+            peer.close()
 
 
-class Leader(_MultiHostSupervisor):
+class LeaderSupervisor(_MultiHostSupervisor):
+    """The runner of node 0. Its peers are the followers, in the order of their nodes."""
+
     def _new_capture(self, terminals: Mapping[str, Sequence[int]]) -> Capture:
-        return _Lines(self._log, terminals, None)
+        return _WholeLineCapture(self._log, terminals, leader=None)
 
     def start(self, **facts: object) -> bool:
-        numbers = range(1, len(self._nodes))
-        self._receivers = {number: Receiver(self._launch, number) for number in numbers}
-        self._outcomes: dict[int, Outcome] = {}
-        self._done: set[int] = set()
+        followers = range(1, len(self._nodes))
+        self._receivers = {node: FileReceiver(self._launch, node) for node in followers}
+        self._outcomes: dict[int, NodeOutcome] = {}
+        self._done_nodes: set[int] = set()  # The followers whose workers have all ended.
         return super().start(**facts)
 
     def finish(self) -> bool:
-        for node, line in enumerate(self._lines, 1):
-            self._spawn(self._listen, node, line)
+        for node, peer in enumerate(self._peers, 1):
+            self._start_thread(self._listen, node, peer)
         return super().finish()
 
-    def _listen(self, node: int, line: PeerConnection) -> None:
-        outcome = Outcome(endings.lost("It vanished: it was killed, or its network failed."))
+    def _listen(self, node: int, peer: PeerConnection) -> None:
+        """Take in all that a follower sends, and stop the job once its part has ended."""
+        outcome = NodeOutcome(endings.lost("It vanished: it was killed, or its network failed."))
         try:
-            for said in line.messages():
-                if said["kind"] == "ended":
-                    began, facts = time.time() - said["age"], (said["rank"], said["traceback"])
-                    outcome = Outcome(Status.from_json(said["status"]), began, *facts)
+            for message in peer.messages():
+                if message["kind"] == "ended":
+                    outcome = _outcome_in(message)
                     break
-                if said["kind"] == "output":
-                    self._log.keep(said["data"])
-                elif said["kind"] == METRICS:
-                    append(self._launch.file(METRICS), said["data"])
-                elif said["kind"] == DONE:
-                    self._done.add(node)
-                elif said["kind"] == STOPPING:
-                    self._raise(STOPPING)
-                else:
-                    self._receivers[node].take(said)
+                self._handle(node, message)
         except (Error, OSError) as problem:
-            outcome = Outcome(endings.lost(f"Node 0 could not keep its files: {problem}."))
-            line.cut()
+            outcome = NodeOutcome(endings.lost(f"Node 0 could not keep its files: {problem}."))
+            peer.shutdown()
         self._outcomes[node] = outcome
-        self._raise(STOPPING)
+        self._set_flag(STOPPING)
+
+    def _handle(self, node: int, message: Message) -> None:
+        kind = message["kind"]
+        if kind == "output":
+            self._log.keep(message["data"])
+        elif kind == METRICS:
+            append(self._launch.file(METRICS), message["data"])
+        elif kind == DONE:
+            self._done_nodes.add(node)
+        elif kind == STOPPING:
+            self._set_flag(STOPPING)
+        else:
+            self._receivers[node].handle(message)
 
     def _sample(self) -> None:
         super()._sample()
-        if len(self._done) == len(self._lines) and os.path.exists(self._launch.file(DONE)):
-            self._raise(STOPPING)
-        self._pass_on(STOPPING)
+        are_followers_done = len(self._done_nodes) == len(self._peers)
+        if are_followers_done and os.path.exists(self._launch.file(DONE)):
+            self._set_flag(STOPPING)
+        self._forward_flag(STOPPING)
 
     def _conclude(self) -> Status:
-        outcomes = [self._own_outcome()]
-        self._raise(STOPPING)
-        self._pass_on(STOPPING)
-        since = time.monotonic()
-        for node, (line, thread) in enumerate(zip(self._lines, self._threads), 1):
-            while thread.is_alive():
-                if time.monotonic() > max(since, line.heard) + self._launch.grace + _SILENCE:
-                    line.cut()
-                thread.join(1)
-            outcomes.append(self._outcomes[node])
-        node, cause = min(enumerate(outcomes), key=lambda each: each[1].order)
-        status, usages = cause.status, [vars(each.status.usage) for each in outcomes]
-        if status.reason not in (None, Reason.TIMEOUT) and "failed first" not in status.message:
-            status = replace(status, message=f"Node {node} failed first. {status.message}")
-        figures = {name: [u[name] for u in usages if u[name] is not None] for name in usages[0]}
-        most = Usage(**{name: max(values) for name, values in figures.items() if values})
-        status = endings.of_attempt(status, self._launch.attempt, most)
-        return self._settle(cause._replace(status=status))
+        own = self._own_outcome()
+        self._stop_all_nodes()
+        outcomes = [own, *self._wait_for_followers()]
+        return self._adopt(_job_outcome(outcomes, self._launch.attempt))
+
+    def _wait_for_followers(self) -> list[NodeOutcome]:
+        """Each follower's outcome, in order. One that stays silent for too long is cut off."""
+        began = time.monotonic()
+        for peer, listener in zip(self._peers, self._threads):
+            while listener.is_alive():
+                silent_since = max(began, peer.last_received)
+                if time.monotonic() > silent_since + self._launch.grace + _SILENCE:
+                    peer.shutdown()
+                listener.join(1)
+        return [self._outcomes[node] for node in range(1, len(self._nodes))]
 
     def _decide(self, status: Status) -> tuple[Status, Options | None]:
         status, retry = super()._decide(status)
-        for line in self._lines:
-            line.tell("final", status=status.to_json(), retry=retry)
+        for peer in self._peers:
+            peer.try_send("final", status=status.to_json(), retry=retry)
         return status, retry
 
 
-class Member(_MultiHostSupervisor):
-    lead_attempt = 1  # The job's, which this node's own count need not be.
-    received: Manifest = {}  # The files that node 0 sent for this attempt.
+class FollowerSupervisor(_MultiHostSupervisor):
+    """The runner of a node other than 0. It records the leader's ending and retry as its own.
+
+    `job_attempt` is the job's attempt, which this node's own count need not be. `received` has the
+    files that node 0 sent for it.
+    """
+
+    def __init__(
+        self,
+        isolation: Isolation,
+        ports: ReservedPorts,
+        nodes: Sequence[JobNode],
+        leader: PeerConnection,
+        *,
+        job_attempt: int,
+        received: Manifest,
+    ) -> None:
+        self._leader = leader  # First, since the base class calls `_new_capture`.
+        super().__init__(isolation, ports, nodes, [leader])
+        self._job_attempt = job_attempt
+        self._received = received
+        self._has_reported_loss = False
+        self._metrics_sent = 0  # Bytes.
+        self._ranks_ended = threading.Event()
+        self._decision: tuple[Status, Options | None] | None = None  # The leader's.
 
     def _new_capture(self, terminals: Mapping[str, Sequence[int]]) -> Capture:
-        return _Lines(self._log, terminals, self._lines[0])
+        return _WholeLineCapture(self._log, terminals, self._leader)
 
-    def _variables(self) -> Mapping[str, str]:
-        return {**super()._variables(), "FARSIDE_ATTEMPT": str(self.lead_attempt)}
+    def _common_variables(self) -> Mapping[str, str]:
+        return {**super()._common_variables(), "FARSIDE_ATTEMPT": str(self._job_attempt)}
 
     def start(self, **facts: object) -> bool:
-        self._sender = Sender(self._lines[0], self._launch, self.received)
-        self._has_told_of_loss = False
-        self._reported = 0
-        self._over = threading.Event()
-        self._final: tuple[Status, Options | None] | None = None
+        self._sender = FileSender(self._leader, self._launch, self._received)
         return super().start(**facts)
 
     def finish(self) -> bool:
-        self._listener, self._uploader = self._spawn(self._listen), self._spawn(self._keep_shipping)
+        self._listener = self._start_thread(self._listen)
+        self._uploader = self._start_thread(self._upload_until_ended)
         return super().finish()
 
     def _listen(self) -> None:
-        for said in self._lines[0].messages():
-            if said["kind"] == "final":
-                self._final = Status.from_json(said["status"]), said["retry"]
+        """Wait for the leader's decision. Any word from it, or its loss, stops the ranks here."""
+        for message in self._leader.messages():
+            if message["kind"] == "final":
+                self._decision = Status.from_json(message["status"]), message["retry"]
                 break
-            self._raise(STOPPING)
-        self._raise(STOPPING)
+            self._set_flag(STOPPING)
+        self._set_flag(STOPPING)
 
     def _sample(self) -> None:
         super()._sample()
-        self._pass_on(DONE)
-        self._pass_on(STOPPING)
+        self._forward_flag(DONE)
+        self._forward_flag(STOPPING)
 
-    def _keep_shipping(self) -> None:
-        pause = 1.0
-        while not self._over.wait(pause):
+    def _upload_until_ended(self) -> None:
+        """Send files and metrics in rounds, for no more than a fifth of the time."""
+        pause = _UPLOAD_PAUSE
+        while not self._ranks_ended.wait(pause):
             began = time.monotonic()
             with contextlib.suppress(OSError):  # The last round is the one that counts.
-                self._ship_files(over=False)
-                self._ship_metrics()
-            pause = 1 + 4 * (time.monotonic() - began)
+                self._upload_files(over=False)
+                self._upload_metrics()
+            pause = _UPLOAD_PAUSE + 4 * (time.monotonic() - began)
 
-    def _ship_files(self, *, over: bool) -> None:
+    def _upload_files(self, *, over: bool) -> None:
         if self._launch.shared:
             return
         loss = self._sender.send_changes(over=over)
-        if loss and not self._has_told_of_loss:
-            self._has_told_of_loss = True
-            self._lines[0].send("output", note(loss))
+        if loss and not self._has_reported_loss:
+            self._has_reported_loss = True
+            self._leader.send("output", note(loss))
 
-    def _ship_metrics(self) -> None:
-        data = read_bytes(self._launch.file(METRICS), self._reported)
-        if data := data[: data.rfind(b"\n") + 1]:
-            self._lines[0].send(METRICS, data)
-            self._reported += len(data)
+    def _upload_metrics(self) -> None:
+        """Send the whole lines that the metrics file has gained."""
+        data = read_bytes(self._launch.file(METRICS), self._metrics_sent)
+        lines = data[: data.rfind(b"\n") + 1]
+        if lines:
+            self._leader.send(METRICS, lines)
+            self._metrics_sent += len(lines)
 
     def _conclude(self) -> Status:
         self._outcome = self._own_outcome()
-        self._raise(STOPPING)
-        self._pass_on(STOPPING)
-        self._over.set()
+        self._stop_all_nodes()
+        self._ranks_ended.set()
         self._uploader.join()
         try:
-            self._ship_files(over=True)
-            self._ship_metrics()
+            self._upload_files(over=True)
+            self._upload_metrics()
         except OSError as problem:
-            self._outcome = Outcome(endings.lost(f"Its files could not be sent: {problem}."))
+            self._outcome = NodeOutcome(endings.lost(f"Its files could not be sent: {problem}."))
         return self._outcome.status
 
     def _decide(self, status: Status) -> tuple[Status, Options | None]:
-        launch, line, (_, began, rank, traceback) = self._launch, self._lines[0], self._outcome
+        """Send this node's ending, and take the leader's decision. With no leader, decide here."""
+        launch = self._launch
         try:
             self._sender.send_results()
-            age = time.time() - began if began < math.inf else -math.inf
-            line.send("ended", status=status.to_json(), age=age, rank=rank, traceback=traceback)
+            _send_outcome(self._leader, self._outcome._replace(status=status))
         except OSError:
-            line.cut()
+            self._leader.shutdown()
         self._listener.join()
-        if not self._final:
+        if self._decision is None:
             lost = endings.lost("Node 0 vanished: it was killed, or its network failed.")
             return super()._decide(endings.of_attempt(lost, launch.attempt, status.usage))
         with contextlib.suppress(OSError):  # Node 0 has them.
             remove_tree(launch.file(RANKS))
             forget_files(launch.folder)
-        return replace(self._final[0], attempt=launch.attempt), self._final[1]
+        job_status, retry = self._decision
+        return replace(job_status, attempt=launch.attempt), retry

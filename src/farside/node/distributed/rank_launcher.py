@@ -1,7 +1,7 @@
 """The job's process of a distributed job: it forks one machine's ranks, and watches them.
 
 It marks their lines, and when one fails it stops the rest and says which failed first. It speaks
-with its runner through files: either of them may raise `stopping`.
+with its runner through files: either of them may make `stopping`.
 """
 
 from __future__ import annotations
@@ -15,206 +15,309 @@ import selectors
 import signal
 import sys
 import time
+from collections.abc import Mapping
 from dataclasses import replace
+from typing import NamedTuple
 
 from farside.model import endings
 from farside.model.status import EXIT_CANCELLED, Reason, Status
-from farside.node.distributed.rank_env import Seat
+from farside.node.distributed.rank_env import RankSpec
 from farside.node.runner import child, processes
 from farside.node.runner.supervisor import fork
 from farside.node.workdir.open_files import note_open_files
-from farside.state.files import append, json_lines, read_bytes, read_json, write_json
+from farside.state.files import append, read_json, recall, write_json
 from farside.state.job_folder import BLAME, DONE, FAILURE, RANKS, RESULT, SEATS, STOPPING, JobFolder
 from farside.state.log_frames import STDERR, STDOUT, marked, whole_lines
 
-_TICK = 0.05
+_TICK = 0.05  # Seconds between two checks of the ranks.
+_EXITING_TICK = 0.005  # The same, once all have closed their streams and so are about to exit.
 _SETTLE = 1.0  # Seconds for a rank that is on its way out to get there by itself.
 _BURST = 10.0  # Seconds within which tracebacks, and an exit after them, are one failure.
+_CHUNK = 2**16
+_MOST_FINAL_READS = 64
+_STDERR_KEPT = 2**15  # Bytes.
 _TRACEBACK = b"Traceback (most recent call last)"
-_LAST_WORDS = r"(?m)^(?:\[rank\d+\]: )?([\w.]*(?<!ChildFailed)(?:Error|Exception)\b.{0,300})"
+_EXCEPTION_LINE = r"(?m)^(?:\[rank\d+\]: )?([\w.]*(?<!ChildFailed)(?:Error|Exception)\b.{0,300})"
+
+
+class _RankFailure(NamedTuple):
+    """How a rank failed, and when that began."""
+
+    spec: RankSpec
+    began: float
+    ending: Status
+    traceback: str = ""
 
 
 class _Rank:
-    def __init__(self, seat: Seat, attempt: str, calls: bool) -> None:
-        self.seat, self._calls = seat, calls
-        self.folder = f"{attempt}/{RANKS}/{seat.rank}"
+    """The process of one rank, as the launcher sees it."""
+
+    def __init__(self, spec: RankSpec, attempt_folder: str, *, is_function: bool) -> None:
+        self.spec = spec
+        self.folder = f"{attempt_folder}/{RANKS}/{spec.rank}"
         os.makedirs(self.folder, exist_ok=True)
-        self.pipes = {STDOUT: os.pipe(), STDERR: os.pipe()}
+        self.read_ends: dict[int, int] = {}  # Of its pipes, by stream.
+        self.write_ends: dict[int, int] = {}
+        for stream in (STDOUT, STDERR):
+            self.read_ends[stream], self.write_ends[stream] = os.pipe()
         self.pid = 0
-        self.code: int | None = None
-        self.ended = math.inf
-        self.stopped = False  # Whether it was told to end before it did.
-        self._unfinished = dict.fromkeys(self.pipes, b"")
-        self._stderr = b""  # From the start of its latest tracebacks.
-        self._first_trace = self._last_trace = -math.inf
-
-    def relay(self, stream: int, data: bytes) -> None:
-        """No `data` is the stream's end."""
-        rest = self._unfinished[stream] + data
-        lines, self._unfinished[stream] = whole_lines(rest, last=not data)
-        if stream == STDERR:
-            self._remember(lines)
-        if self.seat.title:
-            lines = marked(lines, self.seat.rank)
-        target = (sys.stdout if stream == STDOUT else sys.stderr).buffer
-        target.write(lines)
-        target.flush()
-
-    def _remember(self, lines: bytes) -> None:
-        if _TRACEBACK in lines:
-            if time.time() > self._last_trace + _BURST:
-                start = lines.rfind(b"\n", 0, lines.index(_TRACEBACK)) + 1
-                self._first_trace, self._stderr, lines = time.time(), b"", lines[start:]
-            self._last_trace = time.time()
-        self._stderr = (self._stderr + lines)[-(2**15) :]
-
-    def failure(self) -> tuple[float, Status, str] | None:
-        """When it began to fail, how, and its traceback. A function may fail and not exit."""
-        for told in json_lines(read_bytes(f"{self.folder}/{FAILURE}")):
-            ending = endings.as_told(Reason(told["reason"]), told["message"])
-            return told.get("time", 0), ending, told.get("traceback", "")
-        code, returned = self.code, not self._calls or os.path.exists(f"{self.folder}/{RESULT}")
-        if code is None or self.stopped or (not code and (returned or self.seat.serves)):
-            return None
-        if code < 0:  # Its peers notice that as soon as we do.
-            return self.ended - _SETTLE, endings.signalled(-code, self._stderr), ""
-        ending = endings.exited(code)
-        if self.ended > self._last_trace + _BURST:
-            return self.ended, ending, ""
-        trace = self._stderr.decode(errors="replace")
-        for words in re.findall(_LAST_WORDS, trace)[-1:]:
-            ending = replace(ending, message=f"{ending.message[:-1]}, after {words}")
-        return self._first_trace, ending, trace
-
-
-class _Foreman:
-    def __init__(self, attempt: str) -> None:
-        self._attempt, self.plan = attempt, read_json(f"{attempt}/{SEATS}")
-        self._ranks: list[_Rank] = []
-        self._signalled = False
-        self._terminate_at = self._kill_at = math.inf
-
-    def split(self) -> _Rank | None:
-        """Returns a rank in its own process, and None in this one."""
-        held = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
-        try:
-            for seat in self.plan["seats"]:
-                self._ranks.append(rank := _Rank(Seat(*seat), self._attempt, not self.command))
-                rank.pid = fork()
-                if not rank.pid:
-                    return self._become(rank)
-                for _, theirs in rank.pipes.values():
-                    os.close(theirs)
-            signal.signal(signal.SIGTERM, lambda *_: setattr(self, "_signalled", True))
-            return None
-        finally:
-            signal.pthread_sigmask(signal.SIG_SETMASK, held)
+        self.exit_code: int | None = None
+        self.ended_at = math.inf
+        self.was_stopped = False  # Whether it was told to end before it did.
+        self._is_function = is_function
+        self._unfinished = {STDOUT: b"", STDERR: b""}
+        self._stderr = b""  # From the start of its latest burst of tracebacks.
+        self._burst_began = -math.inf
+        self._last_traceback_at = -math.inf
 
     @property
-    def command(self) -> list[str]:
-        return list(self.plan["command"])
+    def is_running(self) -> bool:
+        return self.exit_code is None
 
-    def _become(self, rank: _Rank) -> _Rank:
-        processes.die_with_parent()
-        for stream, (_, theirs) in rank.pipes.items():
-            os.dup2(theirs, stream)
-            os.close(theirs)
-        for ours, _ in (pipe for each in self._ranks for pipe in each.pipes.values()):
-            os.close(ours)
-        undo = json.loads(os.environ.get("FARSIDE_OUTER", "{}"))  # See `outer_environment`.
-        for name, value in rank.seat.variables.items():
-            undo[name] = value, undo[name][1] if name in undo else os.environ.get(name)
-        os.environ.update(rank.seat.variables, FARSIDE_OUTER=json.dumps(undo))
-        return rank
+    def relay(self, stream: int, data: bytes) -> None:
+        """Print the lines that `data` completes, with their marks. Empty is the stream's end."""
+        pending = self._unfinished[stream] + data
+        lines, self._unfinished[stream] = whole_lines(pending, last=not data)
+        if stream == STDERR:
+            self._remember_stderr(lines)
+        if self.spec.title:
+            lines = marked(lines, self.spec.rank)
+        target = sys.stdout if stream == STDOUT else sys.stderr
+        target.buffer.write(lines)
+        target.buffer.flush()
 
-    def _reap(self) -> None:
-        for rank in (rank for rank in self._ranks if rank.code is None):
-            pid, status = os.waitpid(rank.pid, os.WNOHANG)
-            if pid:
-                rank.code, rank.ended = os.waitstatus_to_exitcode(status), time.time()
-                rank.stopped = self._signalled
+    def _remember_stderr(self, lines: bytes) -> None:
+        if _TRACEBACK in lines:
+            now = time.time()
+            if now > self._last_traceback_at + _BURST:
+                line_start = lines.rfind(b"\n", 0, lines.index(_TRACEBACK)) + 1
+                lines = lines[line_start:]
+                self._stderr = b""
+                self._burst_began = now
+            self._last_traceback_at = now
+        self._stderr = (self._stderr + lines)[-_STDERR_KEPT:]
 
-    def _signal(self, number: int) -> None:
-        self._signalled = True
-        folder = JobFolder(os.path.dirname(os.environ["FARSIDE_CHECKPOINT_DIR"]))
-        note_open_files(folder, self._attempt)
-        alive = [rank.pid for rank in self._ranks if rank.code is None]
-        processes.send({*alive, *(process.pid for process in processes.descendants())}, number)
+    def failure(self) -> _RankFailure | None:
+        """How it has failed, if it has. A function may fail and not exit."""
+        reported = recall(f"{self.folder}/{FAILURE}")
+        if reported is not None:
+            return _RankFailure(
+                self.spec,
+                began=reported.get("time", 0),
+                ending=endings.as_told(Reason(reported["reason"]), reported["message"]),
+                traceback=reported.get("traceback", ""),
+            )
+        code = self.exit_code
+        if code is None or self.was_stopped:
+            return None
+        if code == 0 and not self._owes_result():
+            return None
+        if code < 0:
+            began = self.ended_at - _SETTLE  # Its peers notice that as soon as we do.
+            return _RankFailure(self.spec, began, endings.signalled(-code, self._stderr))
+        return self._failure_by_exit(code)
 
-    def _act(self) -> bool:
-        """Whether to go on."""
-        now, stopping = time.monotonic(), f"{self._attempt}/{STOPPING}"
-        failed = any(rank.failure() for rank in self._ranks)
-        done = all(rank.code is not None for rank in self._ranks if not rank.seat.serves)
-        if failed or (done and self.plan["alone"]):
-            append(stopping, b"")
-        elif done:
-            append(f"{self._attempt}/{DONE}", b"")
-        if self._kill_at == math.inf and (self._signalled or os.path.exists(stopping)):
-            self._terminate_at = now + _SETTLE * (not done)
-            self._kill_at = self._terminate_at + self.plan["grace"]
-        if self._kill_at < math.inf and all(rank.code is not None for rank in self._ranks):
+    def _owes_result(self) -> bool:
+        """Whether it is a worker whose function has not returned."""
+        if not self._is_function or self.spec.is_server:
             return False
-        if now >= self._kill_at:
-            self._signal(signal.SIGKILL)
-        elif now >= self._terminate_at and not self._signalled:
-            self._signal(signal.SIGTERM)
-        return True
+        return not os.path.exists(f"{self.folder}/{RESULT}")
+
+    def _failure_by_exit(self, code: int) -> _RankFailure:
+        """The failure of a rank that exited, with the tracebacks that it printed just before."""
+        ending = endings.exited(code)
+        if self.ended_at > self._last_traceback_at + _BURST:
+            return _RankFailure(self.spec, self.ended_at, ending)
+        traceback = self._stderr.decode(errors="replace")
+        if exceptions := re.findall(_EXCEPTION_LINE, traceback):
+            message = f"{ending.message.removesuffix('.')}, after {exceptions[-1]}"
+            ending = replace(ending, message=message)
+        return _RankFailure(self.spec, self._burst_began, ending, traceback)
+
+
+def _set_variables(variables: Mapping[str, str]) -> None:
+    """Set a rank's variables, and note for `outer_environment` what they replace."""
+    changes = json.loads(os.environ.get("FARSIDE_OUTER", "{}"))
+    for name, value in variables.items():
+        if name in changes:
+            _, outer = changes[name]
+        else:
+            outer = os.environ.get(name)
+        changes[name] = value, outer
+    os.environ.update(variables, FARSIDE_OUTER=json.dumps(changes))
+
+
+class _RankLauncher:
+    """Carries out the plan that the runner has left in the attempt's folder."""
+
+    def __init__(self, attempt_folder: str) -> None:
+        plan = read_json(f"{attempt_folder}/{SEATS}")
+        self.command: list[str] = plan["command"]  # Empty for a function.
+        self._specs = [RankSpec(*values) for values in plan["seats"]]
+        self._grace: float = plan["grace"]
+        self._is_only_machine: bool = plan["alone"]
+        self._attempt_folder = attempt_folder
+        self._ranks: list[_Rank] = []
+        self._is_signalled = False  # Whether the ranks were told to end, from here or outside.
+        self._terminate_at = math.inf
+        self._kill_at = math.inf
+        self._next_check = 0.0
+
+    def fork_ranks(self) -> _Rank | None:
+        """Fork every rank. Returns a rank in its own process, and None in this one."""
+        old_mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+        try:
+            for spec in self._specs:
+                rank = _Rank(spec, self._attempt_folder, is_function=not self.command)
+                self._ranks.append(rank)
+                rank.pid = fork()
+                if rank.pid == 0:
+                    self._become(rank)
+                    return rank
+                for write_end in rank.write_ends.values():
+                    os.close(write_end)
+            signal.signal(signal.SIGTERM, self._on_sigterm)
+            return None
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, old_mask)
+
+    def _on_sigterm(self, number: int, frame: object) -> None:
+        self._is_signalled = True
+
+    def _become(self, rank: _Rank) -> None:
+        """Give this new process a rank's streams and variables."""
+        processes.die_with_parent()
+        for stream, write_end in rank.write_ends.items():
+            os.dup2(write_end, stream)
+            os.close(write_end)
+        for each in self._ranks:
+            for read_end in each.read_ends.values():
+                os.close(read_end)
+        _set_variables(rank.spec.variables)
+
+    def _running(self) -> list[_Rank]:
+        return [rank for rank in self._ranks if rank.is_running]
+
+    def _workers(self) -> list[_Rank]:
+        return [rank for rank in self._ranks if not rank.spec.is_server]
 
     def watch(self) -> int:
-        """Returns what this process should exit with."""
-        selector, due = selectors.DefaultSelector(), 0.0
+        """Relay the ranks' output until the end, and return what this process should exit with."""
+        selector = selectors.DefaultSelector()
         for rank in self._ranks:
-            for stream, (ours, _) in rank.pipes.items():
-                selector.register(ours, selectors.EVENT_READ, (rank, stream))
-
-        def pump(seconds: float) -> bool:
-            nonlocal due
-            for key, _ in (ready := selector.select(seconds)):
-                key.data[0].relay(key.data[1], data := os.read(key.fd, 2**16))
-                if not data:
-                    selector.unregister(key.fd)
-                    due = 0
-            return bool(ready)
-
+            for stream, read_end in rank.read_ends.items():
+                selector.register(read_end, selectors.EVENT_READ, (rank, stream))
         while True:
-            if (now := time.monotonic()) >= due:
+            now = time.monotonic()
+            if now >= self._next_check:
                 self._reap()
-                if not self._act():
+                self._check_for_the_end()
+                if self._is_stopping and not self._running():
                     break
-                leaving = not selector.get_map() and any(r.code is None for r in self._ranks)
-                due = now + (0.005 if leaving else _TICK)
-            pump(due - now)
-        for _ in range(64):  # A child that still holds a pipe cannot prolong this.
-            if not pump(0):
-                break
-        for key in selector.get_map().values():
-            key.data[0].relay(key.data[1], b"")
+                self._send_due_signal()
+                is_exiting = not selector.get_map() and self._running()
+                self._next_check = now + (_EXITING_TICK if is_exiting else _TICK)
+            self._relay(selector, timeout=self._next_check - now)
+        self._relay_the_rest(selector)
         return self._conclude()
 
+    def _relay(self, selector: selectors.BaseSelector, timeout: float) -> bool:
+        """Read once from each stream that becomes ready in time. False if none did."""
+        ready = selector.select(timeout)
+        for key, _ in ready:
+            rank, stream = key.data
+            data = os.read(key.fd, _CHUNK)
+            rank.relay(stream, data)
+            if not data:
+                selector.unregister(key.fd)
+                self._next_check = 0.0  # Its rank has probably ended.
+        return bool(ready)
+
+    def _relay_the_rest(self, selector: selectors.BaseSelector) -> None:
+        for _ in range(_MOST_FINAL_READS):  # A child that still holds a pipe cannot prolong this.
+            if not self._relay(selector, timeout=0):
+                break
+        for key in selector.get_map().values():
+            rank, stream = key.data
+            rank.relay(stream, b"")
+
+    def _reap(self) -> None:
+        for rank in self._running():
+            pid, status = os.waitpid(rank.pid, os.WNOHANG)
+            if pid:
+                rank.exit_code = os.waitstatus_to_exitcode(status)
+                rank.ended_at = time.time()
+                rank.was_stopped = self._is_signalled
+
+    @property
+    def _is_stopping(self) -> bool:
+        return self._kill_at < math.inf
+
+    def _check_for_the_end(self) -> None:
+        """Let the runner know of a failure or of the workers' end, and plan the stop when due."""
+        now = time.monotonic()
+        stopping_file = f"{self._attempt_folder}/{STOPPING}"
+        has_failed = any(rank.failure() for rank in self._ranks)
+        is_done = not any(worker.is_running for worker in self._workers())
+        if has_failed or (is_done and self._is_only_machine):
+            append(stopping_file, b"")
+        elif is_done:  # The parameter servers stay for the workers of other machines.
+            append(f"{self._attempt_folder}/{DONE}", b"")
+        if not self._is_stopping and (self._is_signalled or os.path.exists(stopping_file)):
+            self._terminate_at = now if is_done else now + _SETTLE
+            self._kill_at = self._terminate_at + self._grace
+
+    def _send_due_signal(self) -> None:
+        now = time.monotonic()
+        if now >= self._kill_at:
+            self._signal(signal.SIGKILL)
+        elif now >= self._terminate_at and not self._is_signalled:
+            self._signal(signal.SIGTERM)
+
+    def _signal(self, number: int) -> None:
+        """Signal every rank that still runs, and all else below this process."""
+        self._is_signalled = True
+        job_folder = JobFolder(os.path.dirname(os.environ["FARSIDE_CHECKPOINT_DIR"]))
+        note_open_files(job_folder, self._attempt_folder)
+        pids = {rank.pid for rank in self._running()}
+        pids.update(process.pid for process in processes.descendants())
+        processes.send(pids, number)
+
     def _conclude(self) -> int:
-        failures = [(*failure, rank) for rank in self._ranks if (failure := rank.failure())]
-        for when, ending, trace, rank in sorted(failures, key=lambda failure: failure[0])[:1]:
-            if rank.seat.title:
-                ending = replace(
-                    ending, message=f"{rank.seat.title} failed first. {ending.message}"
-                )
-            blame = {"status": ending.to_json(), "rank": rank.seat.rank, "traceback": trace}
-            with contextlib.suppress(OSError):
-                write_json(f"{self._attempt}/{BLAME}", {**blame, "time": when})
-        workers = [rank for rank in self._ranks if not rank.seat.serves]
-        if any((rank.code or 0) < 0 for rank in workers):
+        """Record which rank failed first, if any did, and return this process's exit code."""
+        failures = list(filter(None, (rank.failure() for rank in self._ranks)))
+        if failures:
+            self._record_blame(min(failures, key=lambda failure: failure.began))
+        codes = [worker.exit_code or 0 for worker in self._workers()]
+        if any(code < 0 for code in codes):
             return EXIT_CANCELLED  # The runner then knows that files may be half written.
-        return int(bool(failures) or any(rank.code for rank in workers))
+        return 1 if failures or any(codes) else 0
+
+    def _record_blame(self, failure: _RankFailure) -> None:
+        ending = failure.ending
+        if failure.spec.title:
+            ending = replace(ending, message=f"{failure.spec.title} failed first. {ending.message}")
+        blame = {
+            "status": ending.to_json(),
+            "rank": failure.spec.rank,
+            "traceback": failure.traceback,
+            "time": failure.began,
+        }
+        with contextlib.suppress(OSError):
+            write_json(f"{self._attempt_folder}/{BLAME}", blame)
 
 
 def split() -> str:
-    """Returns only in the process of a rank of a function, with the folder for its result."""
-    foreman = _Foreman(os.environ["FARSIDE_ATTEMPT_DIR"])
-    if not (rank := foreman.split()):
-        os._exit(foreman.watch())
-    if foreman.command:
-        child.become(foreman.command, dict(os.environ), f"{rank.folder}/{FAILURE}")
+    """Fork this machine's ranks, and watch them until this process exits.
+
+    Returns only in the process of a rank of a function, with the folder for its result.
+    """
+    launcher = _RankLauncher(os.environ["FARSIDE_ATTEMPT_DIR"])
+    rank = launcher.fork_ranks()
+    if rank is None:
+        os._exit(launcher.watch())
+    if launcher.command:
+        child.become(launcher.command, dict(os.environ), f"{rank.folder}/{FAILURE}")
     return rank.folder
 
 

@@ -1,4 +1,4 @@
-"""The runner of a distributed job that lies on one machine. `party.py` adds the others."""
+"""The runner of a distributed job that lies on one machine. `multi_host.py` adds the others."""
 
 from __future__ import annotations
 
@@ -13,82 +13,118 @@ from typing import NamedTuple
 
 from farside.model import endings
 from farside.model.status import Reason, State, Status
-from farside.node.distributed.rank_env import Node, Seating, ports_needed
+from farside.node.distributed.rank_env import JobNode, RankLayout, RankSpec, ports_needed
 from farside.node.isolation.process import Isolation
 from farside.node.machine import LINUX
-from farside.node.runner.launch import Launch
 from farside.node.runner.supervisor import Supervisor
 from farside.node.runner.usage import mean
-from farside.state.files import json_lines, read_bytes, remove_tree, write_json
+from farside.state.files import recall, remove_tree, write_json
 from farside.state.job_folder import BLAME, FAILURE, RANKS, RESULT, RESULTS, SEATS, STOPPING
 from farside.state.log_frames import marked
 
-_OF_A_RANK = (Reason.EXCEPTION, Reason.EXIT, Reason.SIGNAL)
+_REASONS_OF_A_RANK = (Reason.EXCEPTION, Reason.EXIT, Reason.SIGNAL)
 
 
-class Ports:
-    """They stay bound, so the system gives them to nobody else; but the job can listen on them."""
+class ReservedPorts:
+    """Free ports, held for a job.
+
+    They stay bound, so the system gives them to nobody else; but the job can listen on them.
+    """
 
     def __init__(self) -> None:
         self._sockets: list[socket.socket] = []
 
-    def take(self, count: int) -> list[int]:
-        self._sockets += (new := [socket.socket() for _ in range(count)])
-        for each in new:
-            each.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-            each.bind(("", 0))
-        return [each.getsockname()[1] for each in new]
+    def reserve(self, count: int) -> list[int]:
+        """Reserve so many more, and return their numbers."""
+        numbers = []
+        for _ in range(count):
+            holder = socket.socket()
+            self._sockets.append(holder)
+            holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            holder.bind(("", 0))
+            numbers.append(holder.getsockname()[1])
+        return numbers
 
     def close(self) -> None:
         while self._sockets:
             self._sockets.pop().close()
 
 
-class Outcome(NamedTuple):
+class NodeOutcome(NamedTuple):
     """How one machine's part of an attempt ended."""
 
     status: Status
-    began: float = math.inf  # When it began to fail; never, if it was only stopped.
+    failed_at: float = math.inf  # When it began to fail; never, if it was only stopped.
     rank: int = 0
     traceback: str = ""
 
-    @property
-    def order(self) -> tuple[bool, bool, float]:
-        """The least is the cause. When a machine goes, ranks on the others fail because of it."""
-        return self.status.state == State.SUCCEEDED, self.status.reason in _OF_A_RANK, self.began
+    def blame_order(self) -> tuple[bool, bool, float]:
+        """A key by which the outcome that caused the others is the least.
+
+        When a machine goes, ranks on the others fail because of it.
+        """
+        succeeded = self.status.state == State.SUCCEEDED
+        is_failure_of_a_rank = self.status.reason in _REASONS_OF_A_RANK
+        return succeeded, is_failure_of_a_rank, self.failed_at
 
 
 class SingleHostSupervisor(Supervisor):
-    def __init__(self, isolation: Isolation, ports: Ports, nodes: Sequence[Node]) -> None:
+    """Supervises the rank launcher of this machine, and makes one ending of its ranks' endings."""
+
+    def __init__(
+        self, isolation: Isolation, ports: ReservedPorts, nodes: Sequence[JobNode]
+    ) -> None:
         super().__init__(isolation)
-        self._owes_result, self._ports = False, ports
-        self._seating = Seating(self._launch.record.spec, nodes, self._launch.record.command or ())
-        self._nodes, self._blamed = nodes, 0
+        record = self._launch.record
+        self._owes_result = False  # The rank launcher sees to that of each rank.
+        self._ports = ports
+        self._nodes = nodes
+        self._layout = RankLayout(record.spec, nodes, record.command or ())
+        self._blamed_rank = 0
 
     @classmethod
-    def of(cls, isolation: Isolation) -> SingleHostSupervisor:
-        launch, ports = isolation.launch, Ports()
-        spec, each = launch.record.spec, len(launch.gpus) // launch.record.spec.node_count
-        counts = (ports_needed(spec, node, each) for node in range(spec.node_count))
-        return cls(isolation, ports, [Node("127.0.0.1", each, ports.take(n)) for n in counts])
+    def for_all_nodes(cls, isolation: Isolation) -> SingleHostSupervisor:
+        """A supervisor for a job whose nodes are all on this machine, and share out its GPUs."""
+        spec = isolation.launch.record.spec
+        gpus_each = len(isolation.launch.gpus) // spec.node_count
+        reserved = ReservedPorts()
+        nodes = []
+        for node in range(spec.node_count):
+            ports = reserved.reserve(ports_needed(spec, node, gpus_each))
+            nodes.append(JobNode(address="127.0.0.1", gpus=gpus_each, ports=ports))
+        return cls(isolation, reserved, nodes)
 
-    def _variables(self) -> Mapping[str, str]:
-        """For every rank here."""
+    def _common_variables(self) -> Mapping[str, str]:
+        """Further variables for every rank on this machine."""
         return {}
 
+    def _ranks_here(self) -> list[RankSpec]:
+        launch = self._launch
+        rendezvous = launch.submit_context.rendezvous
+        nodes_here = [rendezvous.node] if rendezvous else range(len(self._nodes))
+        common = self._common_variables()
+        ranks = []
+        first_gpu = 0
+        for node in nodes_here:
+            gpus = launch.gpus[first_gpu : first_gpu + self._nodes[node].gpus]
+            first_gpu += len(gpus)
+            for rank in self._layout.ranks_on(node, launch.job_id, gpus, launch.environment):
+                ranks.append(rank._replace(variables={**common, **rank.variables}))
+        return ranks
+
     def start(self, **facts: object) -> bool:
-        launch, seats = self._launch, []
-        rendezvous, gpus = launch.submit_context.rendezvous, list(launch.gpus)
-        for node in [rendezvous.node] if rendezvous else range(len(self._nodes)):
-            own, gpus = gpus[: self._nodes[node].gpus], gpus[self._nodes[node].gpus :]
-            for seat in self._seating.seats(node, launch.job_id, own, launch.environment):
-                seats.append(seat._replace(variables={**self._variables(), **seat.variables}))
-        command = launch.own_command() if launch.record.command else []
-        plan = {"seats": seats, "command": command, "grace": launch.grace, "alone": not rendezvous}
+        launch = self._launch
+        plan = {  # For the rank launcher.
+            "seats": self._ranks_here(),
+            "command": launch.own_command() if launch.record.command else [],
+            "grace": launch.grace,
+            "alone": launch.submit_context.rendezvous is None,
+        }
         write_json(launch.file(SEATS), plan)
         if not LINUX:  # Elsewhere a port cannot be bound twice.
             self._ports.close()
-        if in_job := super().start(**facts):
+        in_job = super().start(**facts)
+        if in_job:
             self._close()
         return in_job
 
@@ -99,56 +135,86 @@ class SingleHostSupervisor(Supervisor):
             self._close()
 
     def _close(self) -> None:
+        """Close this process's sockets: in the job's at its start, and in the runner at the end."""
         self._ports.close()
 
-    def _own_outcome(self) -> Outcome:
-        status, launch = super()._conclude(), self._launch
-        usage, outcome = mean(status.usage, launch.nodes_here), Outcome(status)
-        if status.reason == Reason.OUT_OF_MEMORY and (limit := launch.resources.memory_limit):
-            outcome = Outcome(endings.out_of_memory(limit, usage.peak_memory))
-        elif status.reason in _OF_A_RANK and (told := json_lines(read_bytes(launch.file(BLAME)))):
-            blamed = Status.from_json(told[0]["status"])
-            outcome = Outcome(blamed, told[0]["time"], told[0]["rank"], told[0]["traceback"])
-        elif not os.path.exists(launch.file(STOPPING)):
-            outcome = Outcome(status, time.time())
+    def _conclude(self) -> Status:
+        return self._adopt(self._own_outcome())
+
+    def _own_outcome(self) -> NodeOutcome:
+        """How this machine's part ended, with the usage of one node."""
+        launch = self._launch
+        status = super()._conclude()
+        usage = mean(status.usage, launch.nodes_here)
+        node_limit = launch.resources.memory_limit
+        blamed = self._blamed_outcome() if status.reason in _REASONS_OF_A_RANK else None
+        if status.reason == Reason.OUT_OF_MEMORY and node_limit:
+            outcome = NodeOutcome(endings.out_of_memory(node_limit, usage.peak_memory))
+        elif blamed:
+            outcome = blamed
+        elif os.path.exists(launch.file(STOPPING)):
+            outcome = NodeOutcome(status)
+        else:
+            outcome = NodeOutcome(status, failed_at=time.time())
         return outcome._replace(status=endings.of_attempt(outcome.status, launch.attempt, usage))
 
-    def _conclude(self) -> Status:
-        return self._settle(self._own_outcome())
+    def _blamed_outcome(self) -> NodeOutcome | None:
+        """The failure of the rank that failed first here, if the rank launcher has recorded one."""
+        blame = recall(self._launch.file(BLAME))
+        if blame is None:
+            return None
+        return NodeOutcome(
+            status=Status.from_json(blame["status"]),
+            failed_at=blame["time"],
+            rank=blame["rank"],
+            traceback=blame["traceback"],
+        )
 
-    def _log_traceback(self, trace: bytes) -> None:
-        """A command's is in the log already."""
-        if self._launch.record.call:
-            many = self._seating.workers + self._launch.record.spec.servers > 1
-            super()._log_traceback(marked(trace, self._blamed) if many else trace)
+    def _log_traceback(self, traceback: bytes) -> None:
+        """Log a function's traceback, marked with its rank. A command's is in the log already."""
+        if not self._launch.record.call:
+            return
+        if self._layout.has_several_ranks:
+            traceback = marked(traceback, self._blamed_rank)
+        super()._log_traceback(traceback)
 
-    def _settle(self, outcome: Outcome) -> Status:
+    def _adopt(self, outcome: NodeOutcome) -> Status:
         """Make one rank's result the job's, as if that had been its only process."""
-        launch, status, self._blamed = self._launch, outcome.status, outcome.rank
-        results = [launch.file(f"{RANKS}/{n}/{RESULT}") for n in range(self._seating.workers)]
+        launch = self._launch
+        status = outcome.status
+        self._blamed_rank = outcome.rank
         try:
             if outcome.traceback:
-                told = {"reason": status.reason, "message": status.message}
-                write_json(launch.file(FAILURE), {**told, "traceback": outcome.traceback})
-                self._function_is_over()
+                failure = {
+                    "reason": status.reason,
+                    "message": status.message,
+                    "traceback": outcome.traceback,
+                }
+                write_json(launch.file(FAILURE), failure)
+                self._function_is_over()  # This logs the traceback.
             if status.state == State.SUCCEEDED:
-                _bundle(launch, results[1:])
+                self._zip_other_results()
             rank = outcome.rank if status.reason == Reason.EXCEPTION else 0
             with contextlib.suppress(FileNotFoundError):
-                os.rename(launch.file(f"{RANKS}/{rank}/{RESULT}"), launch.file(RESULT))
+                os.rename(self._result_of(rank), launch.file(RESULT))
             remove_tree(launch.file(RANKS))
         except OSError as problem:
             ending = endings.lost(f"The results of its ranks could not be kept: {problem}.")
             return endings.of_attempt(ending, status.attempt, status.usage)
         return status
 
+    def _result_of(self, rank: int) -> str:
+        return self._launch.file(f"{RANKS}/{rank}/{RESULT}")
 
-def _bundle(launch: Launch, results: Sequence[str]) -> None:
-    with zipfile.ZipFile(draft := launch.file(f"{RANKS}/{RESULTS}"), "w") as archive:
-        for rank, path in enumerate(results, 1):
-            if launch.record.call:
-                archive.write(path, str(rank))
-            else:
-                archive.writestr(str(rank), b"")
-    os.chmod(draft, 0o600)
-    os.rename(draft, launch.file(RESULTS))
+    def _zip_other_results(self) -> None:
+        """Put the results of all workers but rank 0 in one file. A command's are empty."""
+        launch = self._launch
+        draft = launch.file(f"{RANKS}/{RESULTS}")
+        with zipfile.ZipFile(draft, "w") as archive:
+            for rank in range(1, self._layout.workers):
+                if launch.record.call:
+                    archive.write(self._result_of(rank), str(rank))
+                else:
+                    archive.writestr(str(rank), b"")
+        os.chmod(draft, 0o600)
+        os.rename(draft, launch.file(RESULTS))
