@@ -67,7 +67,13 @@ RUNNER = """
         staging=None,
         staged=Staged(),
     )
-    supervisor = assemble(launch, Isolation)
+
+    class Faulty(Isolation):
+        def enter(self):
+            raise OSError(os.environ["NODE_1_ERROR"])
+
+    is_faulty = node == 1 and "NODE_1_ERROR" in os.environ
+    supervisor = assemble(launch, Faulty if is_faulty else Isolation)
     if supervisor.start():
         child.execute(supervisor.isolation)
     supervisor.finish()
@@ -130,3 +136,10 @@ def test_a_node_whose_runner_is_killed_is_named(home):
         f'{find_runner}; test "$RANK" = 1 && kill -9 $runner; exec sleep 9'
     )
     assert ending_in(leader).message.startswith("Node 1 failed first. It vanished")
+
+
+def test_a_node_that_fails_is_named_whatever_its_message_says(home, monkeypatch):
+    monkeypatch.setenv("NODE_1_ERROR", "the disk failed first")
+    leader, _ = run_on_two_nodes("exec sleep 99")
+    expected = "Node 1 failed first. Could not start: the disk failed first."
+    assert ending_in(leader).message == expected

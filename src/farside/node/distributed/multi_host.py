@@ -67,6 +67,7 @@ def _send_outcome(leader: PeerConnection, outcome: NodeOutcome) -> None:
         age=time.time() - outcome.failed_at if has_failed else -math.inf,
         rank=outcome.rank,
         traceback=outcome.traceback,
+        names_rank=outcome.names_rank,
     )
 
 
@@ -77,6 +78,7 @@ def _outcome_in(message: Message) -> NodeOutcome:
         failed_at=time.time() - message["age"],
         rank=message["rank"],
         traceback=message["traceback"],
+        names_rank=message.get("names_rank", False),  # An earlier farside does not send it.
     )
 
 
@@ -96,7 +98,7 @@ def _job_outcome(outcomes: Sequence[NodeOutcome], attempt: int) -> NodeOutcome:
     node = min(range(len(outcomes)), key=lambda node: outcomes[node].blame_order())
     cause = outcomes[node]
     status = cause.status
-    if status.reason not in (None, Reason.TIMEOUT) and "failed first" not in status.message:
+    if status.reason not in (None, Reason.TIMEOUT) and not cause.names_rank:
         status = replace(status, message=f"Node {node} failed first. {status.message}")
     usage = _most_of_each([outcome.status.usage for outcome in outcomes])
     return cause._replace(status=endings.of_attempt(status, attempt, usage))

@@ -57,6 +57,7 @@ class NodeOutcome(NamedTuple):
     failed_at: float = math.inf  # When it began to fail; never, if it was only stopped.
     rank: int = 0
     traceback: str = ""
+    names_rank: bool = False  # Whether the message already says which rank failed first.
 
     def blame_order(self) -> tuple[bool, bool, float]:
         """A key by which the outcome that caused the others is the least.
@@ -168,6 +169,7 @@ class SingleHostSupervisor(Supervisor):
             failed_at=blame["time"],
             rank=blame["rank"],
             traceback=blame["traceback"],
+            names_rank=self._layout.has_several_ranks,  # A job's only process has no title.
         )
 
     def _log_traceback(self, traceback: bytes) -> None:
