@@ -20,8 +20,8 @@ from benchmarks.report import DOC, mebibytes, rewrite, seconds, table
 from farside.client.targets import named_targets
 from farside.config.env_file import read_env_file
 from farside.config.job_file import read_job_file
-from farside.convert.detect import converted
-from farside.pack.lockfiles import from_option
+from farside.convert.detect import convert_file
+from farside.pack.lockfiles import read_packages_option
 
 MIB = 2**20
 
@@ -42,7 +42,7 @@ def job_file(count):
 
 def foreign_file(count):
     path = _saved("pod.yaml", "image: a\nenv:\n", "- {name: A#, value: b}\n", count)
-    return lambda: converted(path).text().count(": b\n") == count
+    return lambda: convert_file(path).text().count(": b\n") == count
 
 
 def config(count):
@@ -56,7 +56,7 @@ def config(count):
 
 def requirements(count):
     path = _saved("requirements.txt", "", "package#>=1.2\n", count)
-    return lambda: len(from_option((path,), ".").requirements) == count
+    return lambda: len(read_packages_option((path,), ".").requirements) == count
 
 
 def env_file(count):

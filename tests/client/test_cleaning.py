@@ -19,14 +19,14 @@ from farside.backends.host.shared_server import ServerBackend
 from farside.backends.rpc.client import RpcClient
 from farside.backends.rpc.node.codec import HandlerSpec
 from farside.backends.rpc.node.server import RpcServer
-from farside.backends.sync.node.artifacts import ArtifactUploader, holds_in
+from farside.backends.sync.node.artifacts import ArtifactUploader, gc_lock_in
 from farside.cli import main
 from farside.node import garbage
 from farside.state import gc_lock
 from farside.state.home import Home
 from farside.state.job_index import JobStore
-from farside.state.object_store import Folder
-from farside.tuning.ledger import DRIVER
+from farside.state.object_store import FolderStore
+from farside.tuning.ledger import DRIVER_LABELS
 
 KEY = "0" * 24
 
@@ -90,7 +90,7 @@ def test_rm_takes_filters_and_an_empty_one_removes_nothing(home):
 
 
 def test_rm_waits_for_a_driver_and_takes_its_trials(home, user, gate):
-    driver = farside.task(gate, labels=DRIVER).submit()
+    driver = farside.task(gate, labels=DRIVER_LABELS).submit()
     other = ended(labels={"sweep": "00000000"})
     with user.start("-m", "farside", "rm", "--wait", driver.id) as removing:
         assert "waiting for 1 job" in removing.stderr.readline()
@@ -103,7 +103,7 @@ def test_rm_waits_for_a_driver_and_takes_its_trials(home, user, gate):
 
 def test_rm_spares_what_an_unended_job_needs(home, user, gate):
     source, loose = ended(), ended()
-    driver = farside.task(gate, labels=DRIVER, inputs={"x": source}).submit()
+    driver = farside.task(gate, labels=DRIVER_LABELS, inputs={"x": source}).submit()
     trial = ended(labels={"sweep": driver.id})
     again = farside.job(cli("rerun", "-d", trial.id).stdout.strip())
     for job in (source, trial):
@@ -161,7 +161,10 @@ def test_neither_is_led_outside(home, tmp_path):
 
 
 def test_a_store_is_not_left_by_a_link_or_a_longer_name(tmp_path):
-    store, outside = Folder(str(tmp_path / "store")), write(tmp_path / "outside/a", "mine").parent
+    store, outside = (
+        FolderStore(str(tmp_path / "store")),
+        write(tmp_path / "outside/a", "mine").parent,
+    )
     for name in ("jobs/0000000a/x", "jobs/0000000a.1/x"):
         store.put(name, b"x")
     (tmp_path / "store/jobs/0000000a/link").symlink_to(outside)
@@ -202,7 +205,7 @@ def test_limits_take_the_oldest_and_spare_what_is_needed(home, gate):
     fill = "head -c 2000000 /dev/zero > $FARSIDE_OUTPUT_DIR/x"
     source, oldest, older, new = (ended(fill) for _ in range(4))
     reader = ended(inputs={"x": source})
-    running = farside.task(gate, labels=DRIVER).submit()
+    running = farside.task(gate, labels=DRIVER_LABELS).submit()
     logged(running, "at the gate")
     trial = ended(labels={"sweep": running.id})
     for days, job in enumerate((older, oldest, source, trial), 1):
@@ -244,7 +247,7 @@ def test_a_submit_waits_for_gc_and_what_it_took_up_stays(home):
     write("a.py", "print('again')")
     cli("rm", ended([sys.executable, "a.py"]).id)
     ours = Home(str(home))
-    shown, marks = garbage.survey(ours, "").names["blobs"], gc_lock.holds_of(ours)
+    shown, marks = garbage.survey(ours, "").names["blobs"], gc_lock.gc_lock_of(ours)
     with concurrent.futures.ThreadPoolExecutor() as threads, marks.collecting():
         job = threads.submit(ended, [sys.executable, "a.py"])
         wait_for(lambda: any(mark.kind == gc_lock.SUBMIT for mark in marks.marks()))
@@ -275,11 +278,11 @@ def test_the_mark_of_a_killed_submit_holds_nothing_up(home, user):
 
 
 def test_a_store_keeps_what_any_users_job_needs(tmp_path, monkeypatch):
-    store = Folder(str(tmp_path / "store"))
+    store = FolderStore(str(tmp_path / "store"))
     store.put("blobs/not-ours.txt", b"x")
     monkeypatch.setattr(gc_lock, "PATIENCE", 0.1)
     for job in ("0000000a", "0000000b"):
-        with holds_in(store).submitting():
+        with gc_lock_in(store).submitting():
             uploader = ArtifactUploader(store, str)
             stored_artifacts = uploader.ship({job: str(write(tmp_path / job, job))})
             with pytest.raises(farside.TargetError, match="A submit is using"):

@@ -11,7 +11,7 @@ import farside
 from farside.client.targets import named_targets
 from farside.config.env_file import read_env_file
 from farside.config.job_file import read_job_file
-from farside.pack.lockfiles import from_option
+from farside.pack.lockfiles import read_packages_option
 
 
 def _read_as_config(path):
@@ -31,7 +31,7 @@ READERS = {
     "job.yaml": read_job_file,
     "config.toml": _read_as_config,
     "table.toml": _read_as_pyproject,
-    "NEEDS.TXT": lambda path: from_option((path,), ".").requirements,
+    "NEEDS.TXT": lambda path: read_packages_option((path,), ".").requirements,
     ".env": read_env_file,
 }
 TOML = '[targets.small]\nurl\t= "local"  # here\ndefaults = { on = "local", max_price = 1e-5 }\n'
@@ -170,11 +170,11 @@ def write_chain_of_requirements():
 
 def test_requirements_that_are_reached_in_many_ways_are_read_once(home):
     write_chain_of_requirements()
-    declared = from_option(("20.txt",), ".")
+    declared = read_packages_option(("20.txt",), ".")
     assert (declared.requirements, declared.constraints) == (["numpy"], ["numpy"])
 
 
 def test_requirements_that_include_each_other_too_deeply_are_refused(home):
     write_chain_of_requirements()
     with pytest.raises(farside.SpecError, match=r"63\.txt, line 1: .* over 64 deep"):
-        from_option(("0.txt",), ".")
+        read_packages_option(("0.txt",), ".")

@@ -17,7 +17,7 @@ from farside.backends.kubernetes.node_selection import Fit
 from farside.backends.kubernetes.settings import OF_A_JOB
 from farside.backends.settings import parse_settings
 from farside.config.job_file import read_job_file
-from farside.convert.detect import converted
+from farside.convert.detect import convert_file
 from farside.model.errors import SpecError
 from farside.model.spec import parse_options, spec_of
 
@@ -74,7 +74,7 @@ def convert(file, document=None):
     """Convert a file with this text or these bytes into job.yaml, and read that back."""
     data = file if isinstance(file, bytes) else textwrap.dedent(file).encode()
     Path("foreign").write_bytes(data)
-    text = converted("foreign", document).text()
+    text = convert_file("foreign", document).text()
     Path("job.yaml").write_bytes(text.encode())
 
     command, options = read_job_file("job.yaml")

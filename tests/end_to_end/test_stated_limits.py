@@ -39,7 +39,7 @@ def test_a_file_past_a_limit_is_refused(tmp_path, read, text, said):
 
 
 def test_what_the_kernel_takes_runs_and_more_is_refused(home):
-    longest = "é" * (limits.WORD // 2) + "x"
+    longest = "é" * (limits.ARGUMENT // 2) + "x"
     task = farside.command('echo ${#A} $#; printf %s "$1" | wc -c', env={"A": "x" * 131_069})
     job = task.submit(*[longest] * 14)
     assert (job.result(), list(job.logs())) == (0, ["131069 14", "131071"])
@@ -83,7 +83,7 @@ def test_a_log_keeps_its_beginning_and_its_last_words(tmp_path, count, kept):
     log = Log(str(tmp_path / "log"), MIB)
     for piece in pieces:
         log.keep(frame(STDOUT, piece))
-    log.add_last_words()
+    log.write_tail()
     found = list(whole_frames((tmp_path / "log").read_bytes()))
     assert [data for s, data in found if s != NOTE] == pieces[:10] + pieces[count - kept + 10 :]
     assert bool(log.losses) == (kept < count)

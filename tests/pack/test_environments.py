@@ -16,7 +16,7 @@ from farside.client.targets import current_home
 from farside.node.staging.indexes import Indexes
 from farside.pack.environment import PackageChooser
 from farside.pack.indexes import user_indexes
-from farside.pack.lockfiles import from_option
+from farside.pack.lockfiles import read_packages_option
 from farside.state.home import Home
 
 VERSIONS = "import sys; print(*(__import__(name).VERSION for name in sys.argv[1:]))"
@@ -56,7 +56,9 @@ def in_docker(user, *words, **options):
 
 def chosen(*packages, gpu=False):
     """The environment that a Linux job would get for the option `packages`."""
-    chooser = PackageChooser(current_home(), from_option(packages, os.getcwd()), os.getcwd())
+    chooser = PackageChooser(
+        current_home(), read_packages_option(packages, os.getcwd()), os.getcwd()
+    )
     return chooser.choose(gpu=gpu, linux=True, like_here=False)
 
 

@@ -12,7 +12,7 @@ from support import User, logged, reaches, wait_for, write
 from sweep_support import finished, kill_driver, running_jobs, study_of
 
 import farside
-from farside.state.bucket import bucket_at, located
+from farside.state.bucket import bucket_at, with_region
 
 
 @pytest.fixture
@@ -91,7 +91,7 @@ def test_a_new_driver_in_the_cluster_promotes_a_checkpoint_from_the_store(
     assert [trial.job.result()["before"] for trial in sweep.trials] == ["", "", "1"]
     assert (sweep.best.number, list(sweep.best.job.logs())) == (2, ["found 1"])
     User().farside("rm", sweep.id)
-    assert not bucket_at(located(bucket)).sizes("jobs")
+    assert not bucket_at(with_region(bucket)).sizes("jobs")
 
 
 @pytest.mark.slow

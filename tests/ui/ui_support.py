@@ -9,7 +9,7 @@ from support import write
 import farside
 from farside.client.targets import current_home
 from farside.state.job_index import new_id
-from farside.ui.server import Server
+from farside.ui.server import DashboardServer
 
 MARKUP = "<img src=x onerror=alert(1)><script>alert(2)</script>"
 
@@ -17,7 +17,7 @@ MARKUP = "<img src=x onerror=alert(1)><script>alert(2)</script>"
 @contextlib.contextmanager
 def serving():
     """The dashboard's server for the current home, on any free port."""
-    with Server(current_home(), 0) as server:
+    with DashboardServer(current_home(), 0) as server:
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         yield server
         server.shutdown()

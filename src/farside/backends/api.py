@@ -11,7 +11,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, BinaryIO, ClassVar, Generic, NamedTuple, Protocol, TypeVar
 
-from farside.model.environment import Index
+from farside.model.environment import IndexOptions
 from farside.model.errors import TargetError
 from farside.model.presence import Presence
 from farside.model.record import Destination, Record
@@ -78,7 +78,7 @@ class SetupResources(NamedTuple):
     """What set-up needs, as paths of the machine that is given this."""
 
     runtime_bundle: str | None = None
-    indexes: Index = ()
+    indexes: IndexOptions = ()
     uv: str | None = None
     sent: Mapping[str, str] = {}  # For each input that is a path of the submitter's, its manifest.
     progress: Say | None = None  # To tell the submitter of a long transfer.

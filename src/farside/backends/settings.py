@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from farside.model.errors import SpecError, suggest
-from farside.model.resources import checked
+from farside.model.resources import parse_named
 from farside.model.text import items, text
 
 _STORE = r"(s3|gs)://[\w.-]+(/[\w./=,@-]*)?(\?.+)?|pvc://[-.a-z0-9]+(/[\w./=,@-]*)?"
@@ -21,7 +21,7 @@ class UnknownSetting(SpecError):
 def parse_settings(what: str, parsers: Parsers, given: Mapping[str, object]) -> dict[str, Any]:
     for name in given.keys() - parsers.keys():
         raise UnknownSetting(f"{what} has no setting {name!r}. {suggest(name, parsers)}")
-    return {name: checked(name, parsers[name], value) for name, value in given.items()}
+    return {name: parse_named(name, parsers[name], value) for name, value in given.items()}
 
 
 def shell_lines(value: object) -> str:

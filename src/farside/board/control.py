@@ -20,7 +20,7 @@ from typing import IO, Any
 from farside.model.errors import Error, SpecError, missing_extra
 from farside.node.agent.agent_client import detach
 from farside.node.runner.launch import python_command
-from farside.state.files import append, discard, private, read_bytes, remove_tree, vacancy
+from farside.state.files import append, discard, lock_if_free, open_private, read_bytes, remove_tree
 from farside.state.home import Home
 from farside.state.job_index import JobStore
 
@@ -88,7 +88,7 @@ class Board:
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
         """Keep others from starting or ending the board."""
-        with open(f"{self.home.lock}.boarding", "ab", opener=private) as lock:
+        with open(f"{self.home.lock}.boarding", "ab", opener=open_private) as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
             yield
 
@@ -103,7 +103,7 @@ class Board:
             append(f"{self._jobs_folder}/{job}", b"")
 
     def _start_unless_running(self, jobs: Iterable[str], port: int | None) -> None:
-        with vacancy(self._process_lock) as lock:
+        with lock_if_free(self._process_lock) as lock:
             if not lock:
                 return
             remove_tree(self.folder)  # What a killed process left.
@@ -114,7 +114,7 @@ class Board:
         """Start the board's process, and hand it the lock that it holds for life."""
         arguments = [str(lock.fileno()), json.dumps(port), self.home.path]
         command = python_command([sys.executable], "farside.board.process", *arguments)
-        with open(self._log_file, "wb", opener=private) as log:
+        with open(self._log_file, "wb", opener=open_private) as log:
             detach(command, log, [lock.fileno()], None)
 
     def _last_log_line(self) -> str:
@@ -122,7 +122,7 @@ class Board:
         return log.strip().rpartition("\n")[2]
 
     def _is_running(self) -> bool:
-        with vacancy(self._process_lock) as lock:
+        with lock_if_free(self._process_lock) as lock:
             return not lock
 
     def _wait_for_info(self, key: str) -> Any:

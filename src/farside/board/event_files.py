@@ -9,7 +9,7 @@ from typing import NamedTuple
 from farside.client.download import view_of
 from farside.client.handle import Handle
 from farside.node.workdir.stream import FileRequest
-from farside.state.files import length_of, private
+from farside.state.files import length_of, open_private
 from farside.state.job_folder import CHECKPOINT
 
 _LONGEST_NAME = 50  # The characters of a job's name that go into the name of its run.
@@ -56,5 +56,5 @@ def catch_up(handle: Handle, run_folder: str) -> None:
         path = f"{run_folder}/{files[part.name].copy_path}"
         if part.data and part.offset == length_of(path):
             os.makedirs(os.path.dirname(path), mode=0o700, exist_ok=True)
-            with open(path, "ab", opener=private) as copy:
+            with open(path, "ab", opener=open_private) as copy:
                 copy.write(part.data)

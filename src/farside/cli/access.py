@@ -14,7 +14,7 @@ import farside
 from farside.cli.parameters import json_flag, one_job, print_json
 from farside.model.attachments import parse_port
 from farside.model.errors import Error, SpecError
-from farside.model.resources import checked
+from farside.model.resources import parse_named
 from farside.model.units import format_size
 
 if TYPE_CHECKING:
@@ -120,7 +120,7 @@ def forward(job: str, port: str) -> None:
     from farside.client.console import say
     from farside.node import ports
 
-    here, there = map(int, checked("PORT", parse_port, port).split(":"))
+    here, there = map(int, parse_named("PORT", parse_port, port).split(":"))
     handle = _running(job)
     words = handle.backend.tunnel(handle.id, there)
     try:

@@ -18,7 +18,7 @@ from farside.cli.parameters import (
     yes_flag,
 )
 from farside.model.errors import SpecError
-from farside.model.resources import checked
+from farside.model.resources import parse_named
 from farside.model.status import EXIT_REFUSED, State
 from farside.model.units import count_of, format_size, parse_duration, parse_size
 
@@ -51,7 +51,7 @@ _filter = partial(click.option, multiple=True, callback=_once)
 
 
 def _age(text: str) -> float:
-    return float(checked("older-than", partial(parse_duration, zero=True), text))
+    return float(parse_named("older-than", partial(parse_duration, zero=True), text))
 
 
 @click.command()
@@ -163,7 +163,7 @@ def gc(
     from farside.client.targets import current_home, find_targets
 
     limits = {} if older_than is None else {"age": _age(older_than)}
-    limits |= {} if max_size is None else {"size": checked("max-size", parse_size, max_size)}
+    limits |= {} if max_size is None else {"size": parse_named("max-size", parse_size, max_size)}
     home = current_home()
     collection = Collection(home, find_targets(names) if names else [], Removal(home, _adopt))
     found = collection.find(**limits)

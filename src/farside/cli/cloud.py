@@ -18,7 +18,7 @@ from farside.cli.parameters import (
     yes_flag,
 )
 from farside.model.errors import Error, SpecError
-from farside.model.resources import checked
+from farside.model.resources import parse_named
 from farside.model.status import EXIT_REFUSED
 from farside.model.units import format_cost, format_size, parse_duration
 
@@ -138,7 +138,7 @@ def worker(queue: str, keep_warm: str | None) -> None:
     from farside.client.targets import current_home
     from farside.node.staging.uv import own_uv
     from farside.pack.runtime_bundle import runtime_bundle
-    from farside.state.bucket import bucket_at, located
+    from farside.state.bucket import bucket_at, with_region
     from farside.state.home import HOST, Home
     from farside.state.job_index import new_id
 
@@ -149,13 +149,13 @@ def worker(queue: str, keep_warm: str | None) -> None:
             raise SpecError(f"The target {queue} has no `queue`; give it a name for one.")
         store = terms.store_url
     patience = (
-        checked("keep-warm", lambda v: parse_duration(v, zero=True), keep_warm)
+        parse_named("keep-warm", lambda v: parse_duration(v, zero=True), keep_warm)
         if keep_warm
         else float("inf")
     )
     home, served = (
         Home(f"{current_home().path}/worker"),
-        BucketQueue(bucket_at(located(store)), name),
+        BucketQueue(bucket_at(with_region(store)), name),
     )
     say(f"serving the queue {name} in {store}; Ctrl-C stops its jobs, and then this")
     setup_resources = SetupResources(runtime_bundle(home), uv=own_uv())

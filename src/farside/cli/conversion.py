@@ -20,9 +20,9 @@ def convert(file: str, document: int | None) -> None:
     data. What does not carry over is listed in comments.
     """
     from farside.client.console import say
-    from farside.convert.detect import converted
+    from farside.convert.detect import convert_file
 
-    draft = converted(file, document)
+    draft = convert_file(file, document)
     click.echo(draft.text().encode(), nl=False)
     if draft.notes:
         say(f"not all carried over as it was; see {count_of(len(draft.notes), 'note')} at its end")

@@ -37,9 +37,9 @@ def ui(port: int) -> None:
     """
     from farside.client.console import say
     from farside.client.targets import current_home
-    from farside.ui.server import Server
+    from farside.ui.server import DashboardServer
 
-    with Server(current_home(), port) as server:
+    with DashboardServer(current_home(), port) as server:
         click.echo(server.address)
         say("open this address in a browser; Ctrl-C ends the page, and no job")
         server.serve_forever()
@@ -51,9 +51,9 @@ def _looks(
     """Again and again: the jobs whose state is known, and a sentence on any others."""
     from farside.client.console import printable
     from farside.client.targets import current_home
-    from farside.ui.status_cache import Survey
+    from farside.ui.status_cache import StatusCache
 
-    survey = Survey(current_home())
+    survey = StatusCache(current_home())
     while True:
         began = time.monotonic()
         rows = list(itertools.islice(survey.rows([State(state)] if state else [], wanted), limit))

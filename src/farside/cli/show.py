@@ -141,11 +141,11 @@ def _last_report(handle: Handle, status: Status) -> dict[str, Any]:
 
 
 def _best(sweep: farside.Sweep) -> str:
-    from farside.tuning.ledger import spelt
+    from farside.tuning.ledger import format_params
 
     if not (best := sweep.best):
         return ""
-    return f"{best.number}, with {sweep.metric} {best.value:.6g}: {spelt(best.params)}"
+    return f"{best.number}, with {sweep.metric} {best.value:.6g}: {format_params(best.params)}"
 
 
 @click.command()
@@ -205,14 +205,14 @@ def logs(job: str, follow: bool, rank: int | None) -> None:
 def _check_target(name: str, as_json: bool) -> None:
     from farside.client.plan import table
     from farside.client.targets import current_home, find_targets
-    from farside.config.documents import yaml_of
+    from farside.config.documents import to_yaml
 
     found = find_targets((name,))[0].backend(current_home()).check()
     rows = table({**found.facts, "problems": " ".join(found.problems) or "none"})
     if as_json:
         print_json({**found.facts, "problems": found.problems, "document": found.document})
     else:
-        click.echo(yaml_of(found.document, rows) if found.document else rows)
+        click.echo(to_yaml(found.document, rows) if found.document else rows)
     sys.exit(EXIT_REFUSED if found.problems else 0)
 
 

@@ -126,18 +126,18 @@ def _trial_json(trial: Trial) -> dict[str, Any]:
 def trials(job: str, as_json: bool) -> None:
     """List a sweep's trials, from the best on."""
     from farside.client.console import printable
-    from farside.tuning.ledger import spelt
-    from farside.tuning.sweep import from_the_best
+    from farside.tuning.ledger import format_params
+    from farside.tuning.sweep import best_first
 
     found = farside.Sweep(job)
-    ranked = from_the_best(found.trials, found.minimize)
+    ranked = best_first(found.trials, found.minimize)
     if as_json:
         print_json(list(map(_trial_json, ranked)))
         return
     rows = [("TRIAL", "JOB", "STATE", printable(found.metric).upper(), "PARAMETERS")]
     for trial in ranked:
         value = "" if trial.value is None else f"{trial.value:.6g}"
-        id, params = trial.job.id if trial.job else "", printable(spelt(trial.params))
+        id, params = trial.job.id if trial.job else "", printable(format_params(trial.params))
         rows.append((str(trial.number), id, trial.status.headline, value, params))
     widths = [max(map(len, column)) for column in zip(*rows)]
     for row in rows:

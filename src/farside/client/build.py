@@ -23,7 +23,7 @@ def build_image(
 ) -> Reference:
     """With no command, the packages are those that any of the project's files imports."""
     from farside.images import build
-    from farside.images.job_image import Assembly
+    from farside.images.job_image import ImageBuilder
 
     home, target = current_home(), find_targets(options.get("on"))[0]
     if not (name := registry or target.registry):
@@ -38,7 +38,7 @@ def build_image(
     script = "".join(words[1:2])
     if script.endswith(".py") and not os.path.exists(os.path.join(cwd, script)):
         raise SpecError(f"There is no script {script} in {cwd}.")
-    to = build.destination(name)
+    to = build.checked_repository(name)
     references = command_references(words or ["true"], cwd, {**os.environ, **spec.env})
     if spec.image and spec.packages is None:
         relay.say("With an `image`, only `packages` are added to those that it has.")
@@ -50,5 +50,5 @@ def build_image(
     place = Destination(copied=True, bare=not (spec.image or python), other_python=True)
     code = ProjectBundle(home, cwd, references, spec, place).code()
     record = Record("", "", "", "", 0, options, cwd, code, list(words) or None)
-    base = build.base_of(home, record, to, platform, reporter, target.url)
-    return Assembly(home, base, python, reporter).push(record, to)
+    base = build.base_image_for(home, record, to, platform, reporter, target.url)
+    return ImageBuilder(home, base, python, reporter).push(record, to)

@@ -17,10 +17,10 @@ from farside.model.errors import SpecError
 from farside.model.limits import check_pickles
 from farside.model.record import Call
 from farside.model.spec import JobSpec
-from farside.node.function.fork_safety import SETTINGS, fork_safe, named_by
+from farside.node.function.fork_safety import IMPORT_TIME_VARIABLES, fork_safe, named_by
 from farside.pack.name_scan import words_of
 from farside.pack.project import find_project
-from farside.pack.snapshot import CodeReferences, Frozen
+from farside.pack.snapshot import CodeReferences, PackedCode
 from farside.state.files import within
 from farside.state.job_folder import ARGUMENTS, FUNCTION
 
@@ -169,7 +169,7 @@ def function_payload(
         modules |= sent.modules | state.modules
     names = words_of(" ".join([*modules, *(name for each in code for name in each.co_names)]))
     texts = " ".join(map(_texts, code))
-    configures = any(map(_sets_variables, code)) and re.search(SETTINGS, texts)
+    configures = any(map(_sets_variables, code)) and re.search(IMPORT_TIME_VARIABLES, texts)
     path = _import_path(cwd, python_path)
     full_name = f"{getattr(plain, '__module__', '')}.{plain.__qualname__}"
     # Lambdas all have one name, so they are told apart by what they mention.
@@ -180,7 +180,7 @@ def function_payload(
         **dict.fromkeys(modules, True),
     }
 
-    def call(frozen: Frozen, spec: JobSpec) -> Call:
+    def call(frozen: PackedCode, spec: JobSpec) -> Call:
         for trial in trials:
             _check_trial(trial, title, is_copied=frozen.code.copied)
         own = any(module.partition(".")[0] in frozen.modules for module in spec.named_preloads)

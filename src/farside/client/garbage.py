@@ -26,7 +26,7 @@ from farside.model.units import format_duration, format_size
 from farside.node import garbage
 from farside.pack.runtime_bundle import runtime_bundle_key
 from farside.state.home import Home
-from farside.state.job_index import DAMAGED, JobStore
+from farside.state.job_index import RECORD_ERRORS, JobStore
 
 _HERE = "this machine"
 
@@ -80,7 +80,7 @@ class Collection:
         theirs = {h.id: h for h in handles if not names or h.record.target in names}
         ages, sizes = dict[str, float](), {id: garbage.size_of(home.job(id).path) for id in theirs}
         for batch in by_backend(theirs.values()):
-            with self.trying(), contextlib.suppress(*DAMAGED):
+            with self.trying(), contextlib.suppress(*RECORD_ERRORS):
                 seen = [(h, ended_for(h, status)) for h, status in zip(batch, statuses(batch))]
                 if names:
                     sizes.update({h.id: sizes[h.id] + h.backend.size_of(h.id) for h in batch})

@@ -10,13 +10,13 @@ from farside.client.placement import Placement
 from farside.model.errors import SpecError, missing_extra
 from farside.model.record import Code, Record
 from farside.pack.name_scan import words_of
-from farside.pack.snapshot import CodeReferences, Frozen, freeze
+from farside.pack.snapshot import CodeReferences, PackedCode, freeze
 
 if TYPE_CHECKING:
-    from farside.pack.project_bundle import Preview, ProjectBundle
+    from farside.pack.project_bundle import BundlePreview, ProjectBundle
 
 
-def pack(at: Placement, references: CodeReferences, kept: Code | None = None) -> Frozen:
+def pack(at: Placement, references: CodeReferences, kept: Code | None = None) -> PackedCode:
     """`kept` is an earlier snapshot to use in place of a new one."""
     spec, to = at.spec, at.offer.destination
     references = references._replace(
@@ -29,7 +29,7 @@ def pack(at: Placement, references: CodeReferences, kept: Code | None = None) ->
         return ProjectBundle(at.home, at.cwd, references, spec, to)
 
     if kept:
-        frozen = Frozen(kept._replace(copied=to.copied, environment=None))
+        frozen = PackedCode(kept._replace(copied=to.copied, environment=None))
     elif to.copied:
         return bundle().frozen()
     else:
@@ -45,7 +45,7 @@ def pack(at: Placement, references: CodeReferences, kept: Code | None = None) ->
     return frozen
 
 
-def preview(at: Placement, references: CodeReferences) -> Preview | None:
+def preview(at: Placement, references: CodeReferences) -> BundlePreview | None:
     """What `pack` would send. None for a job that has this machine's own files and packages."""
     to = at.offer.destination
     if not (to.copied or to.other_python or at.spec.packages):
@@ -55,11 +55,11 @@ def preview(at: Placement, references: CodeReferences) -> Preview | None:
     return ProjectBundle(at.home, at.cwd, references, at.spec, to).preview()
 
 
-def repack(at: Placement, old: Record) -> Frozen:
+def repack(at: Placement, old: Record) -> PackedCode:
     """An old job's code, with packages that suit its new place and options."""
     before, now = ((spec.packages, spec.image, bool(spec.gpus)) for spec in (old.spec, at.spec))
     if before == now and at.target.name == old.target:
-        return Frozen(old.code)
+        return PackedCode(old.code)
     if old.call:
         path = list(old.call.path)
         references = CodeReferences(path, path, set(), dict.fromkeys(old.call.modules, False))

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from farside.model.record import Call
 from farside.model.spec import JobSpec
-from farside.pack.snapshot import CodeReferences, Frozen
+from farside.pack.snapshot import CodeReferences, PackedCode
 from farside.state.job_index import Chunks
 
 Arguments = tuple[Sequence[Any], Mapping[str, Any]]
@@ -20,5 +20,5 @@ class Payload(NamedTuple):
     commands: Sequence[Sequence[str] | None]  # One for each job, as is `own`.
     own: Sequence[dict[str, Chunks]]
     shared: Mapping[str, Chunks] = {}  # Files that every job has.
-    call: Callable[[Frozen, JobSpec], Call] | None = None
+    call: Callable[[PackedCode, JobSpec], Call] | None = None
     notes: Sequence[str] = ()  # What the user should know.

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 from farside.backends import registry
 from farside.backends.api import Backend, Machine, Offer
 from farside.client.targets import Target, current_home, find_targets, needing_room
-from farside.model.attachments import JOB, RESUMED, is_remote, job_of
+from farside.model.attachments import JOB_PREFIX, RESUMED_INPUT, is_remote, job_reference
 from farside.model.debug_log import debug
 from farside.model.errors import Error, Shortage, SpecError, TargetError, Unsatisfiable
 from farside.model.gpu_split import equal_shares
@@ -71,7 +71,9 @@ def settle_paths(options: Options, cwd: str) -> dict[str, Any]:
         for name in (name for name in spec.inputs if not within(full(name), root)):
             raise SpecError(f"inputs: {name!r} lies outside {root}; name it, as in data={name}.")
         settled["inputs"] = {
-            name: source if is_remote(source) or job_of(source) else existing("inputs", source)
+            name: source
+            if is_remote(source) or job_reference(source)
+            else existing("inputs", source)
             for name, source in spec.inputs.items()
         }
     return settled
@@ -262,7 +264,7 @@ class Placement:
         from farside.client.job import find_source
 
         inputs = dict(self.options.get("inputs", {}))
-        sources = {name: job for name, source in inputs.items() if (job := job_of(source))}
+        sources = {name: job for name, source in inputs.items() if (job := job_reference(source))}
         references = [*self.options.pop("after", ()), *(job for job, _ in sources.values())]
         handles = {each: find_source(self.home, each) for each in references}
         for handle in handles.values():  # Of several machines, take the one that has them.
@@ -283,7 +285,7 @@ class Placement:
         for name, (reference, path) in sources.items():
             handle = handles[reference]
             if handle.id in near:
-                inputs[name] = f"{JOB}{handle.id}/{path}".rstrip("/")
+                inputs[name] = f"{JOB_PREFIX}{handle.id}/{path}".rstrip("/")
             else:
                 inputs[name] = _fetched_input(handle, path)
         self.options.update(
@@ -311,7 +313,7 @@ class Placement:
             self.offers, self.offer = beside, beside[0]
         else:
             inputs = self.options.get("inputs", {})
-            self.options["inputs"] = {**inputs, RESUMED: _fetched_archive(handle)}
+            self.options["inputs"] = {**inputs, RESUMED_INPUT: _fetched_archive(handle)}
 
     def url_of(self, offer: Offer[Any]) -> str:
         return offer.url or self.target.url

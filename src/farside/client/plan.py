@@ -15,7 +15,7 @@ from farside.model.resources import Resources
 from farside.model.units import count_of, format_cost, format_duration, format_size
 
 if TYPE_CHECKING:
-    from farside.pack.project_bundle import Preview
+    from farside.pack.project_bundle import BundlePreview
 
 _MOST_NAMED = 20  # Files and folders, in a plan's text.
 
@@ -69,7 +69,9 @@ def _summary(files: dict[str, int]) -> str:
 class Plan:
     """Print it to read it. `price` is in USD an hour."""
 
-    def __init__(self, record: Record, request: Request[Any], preview: Preview | None) -> None:
+    def __init__(
+        self, record: Record, request: Request[Any], preview: BundlePreview | None
+    ) -> None:
         environment, files, notes = preview or (None, {}, [])
         self._packages = list(environment.required) if environment else []
         self._optional = list(environment.optional) if environment else []
@@ -115,9 +117,9 @@ class Plan:
         }
         notes = map(printable, self._notes)
         if self._request.document:  # So that the platform's own tool can read all of it.
-            from farside.config.documents import yaml_of
+            from farside.config.documents import to_yaml
 
-            return yaml_of(self._request.body, "\n".join([table(rows), *notes]))
+            return to_yaml(self._request.body, "\n".join([table(rows), *notes]))
         return "\n".join(filter(None, [table(rows), printable_lines(self._request.text), *notes]))
 
 

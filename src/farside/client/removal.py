@@ -13,7 +13,7 @@ from farside.client.console import say
 from farside.client.handle import Handle, statuses
 from farside.client.notifications import send_last
 from farside.client.waiting import cancel_all, updates
-from farside.model.attachments import job_of
+from farside.model.attachments import job_reference
 from farside.model.errors import Error, SpecError, TargetError, Unreachable
 from farside.model.status import Status
 from farside.model.units import count_of
@@ -22,14 +22,14 @@ from farside.node.garbage import queue_entries_in
 from farside.state.files import discard, json_lines
 from farside.state.home import Home
 from farside.state.job_folder import AGENT_EVENTS, RUNNER_EVENTS, brief_events, in_attempt
-from farside.state.job_index import DAMAGED, JobStore
+from farside.state.job_index import RECORD_ERRORS, JobStore
 
 
 def readable(home: Home, ids: Iterable[str]) -> list[Handle]:
     """A damaged job has no status, and a linked folder is not ours to write in. Both can go."""
     store, handles = JobStore(home), []
     for id in ids:
-        with contextlib.suppress(Error, AttributeError, *DAMAGED):
+        with contextlib.suppress(Error, AttributeError, *RECORD_ERRORS):
             if not store.is_link(id) and (record := store.record(id)).spec:
                 handles.append(Handle(home, record))
     return handles
@@ -57,10 +57,10 @@ def users_of(handles: Iterable[Handle]) -> dict[str, list[Handle]]:
     users: dict[str, list[Handle]] = {}
     for handle in handles:
         records = [handle.record]
-        with contextlib.suppress(Error, *DAMAGED):
-            records += handle.home.job(handle.id).patterns()
+        with contextlib.suppress(Error, *RECORD_ERRORS):
+            records += handle.home.job(handle.id).trial_templates()
         for spec in (record.spec for record in records):
-            read = (job[0] for job in map(job_of, spec.inputs.values()) if job)
+            read = (job[0] for job in map(job_reference, spec.inputs.values()) if job)
             after = () if handle.final and spec is handle.record.spec else spec.after
             for id in filter(None, [*read, *after, spec.resume_from]):
                 users.setdefault(id, []).append(handle)
@@ -164,7 +164,7 @@ class Removal:
             found = [*self._users.get(handle.id, ()), self._unended.get(driver_of(handle))]
             users[handle.id] = [u for u in found if u and going.isdisjoint([u.id, driver_of(u)])]
         for batch in by_backend({user for found in users.values() for user in found}):
-            with contextlib.suppress(TargetError, *DAMAGED):  # Then they may be running.
+            with contextlib.suppress(TargetError, *RECORD_ERRORS):  # Then they may be running.
                 statuses(batch)
         live = {id: [user for user in found if not user.final] for id, found in users.items()}
         return {id: found for id, found in live.items() if found}

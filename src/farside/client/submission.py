@@ -20,7 +20,7 @@ from farside.client.packing import pack, preview, repack
 from farside.client.payload import Payload
 from farside.client.placement import Placement
 from farside.client.plan import Plan
-from farside.model.attachments import RESUMED
+from farside.model.attachments import RESUMED_INPUT
 from farside.model.backoff import backoff
 from farside.model.debug_log import debug
 from farside.model.errors import Error, SpecError, TargetError, Unreachable
@@ -32,11 +32,11 @@ from farside.model.units import count_of
 from farside.node.agent.outbox import Outbox, PendingNotification
 from farside.node.runner.launch import SubmitContext
 from farside.node.runner.rlimits import own_rlimits
-from farside.pack.snapshot import Frozen
+from farside.pack.snapshot import PackedCode
 from farside.state.files import Damaged, read_bytes
 from farside.state.gc_lock import submitting
 from farside.state.home import Home
-from farside.state.job_folder import ARGUMENTS, FUNCTION, PATTERN, PATTERN_FUNCTION, RECORD
+from farside.state.job_folder import ARGUMENTS, FUNCTION, RECORD, TEMPLATE_FUNCTION, TRIAL_TEMPLATE
 from farside.state.job_index import Chunks, JobStore, new_id
 
 Draft = tuple[Record, dict[str, Chunks], dict[str, str]]  # With its files, and those to link.
@@ -109,7 +109,7 @@ class Submission:
         self._at = placement
         self.home = placement.home
 
-    def _record(self, payload: Payload, frozen: Frozen) -> Record:
+    def _record(self, payload: Payload, frozen: PackedCode) -> Record:
         if self._at.offer.price:
             _check_script(payload.commands[0] or (), self._at)
         call = payload.call(frozen, self._at.spec) if payload.call else None
@@ -131,7 +131,7 @@ class Submission:
         )
 
     def plan(self, payload: Payload) -> Plan:
-        record = self._record(payload, Frozen(Code(self._at.cwd, "")))
+        record = self._record(payload, PackedCode(Code(self._at.cwd, "")))
         request = self._at.backend.plan([record], self._at.offer)
         return Plan(record, request, preview(self._at, payload.references))
 
@@ -175,7 +175,9 @@ class Submission:
         _say_once(*frozen.notes)
         names = [FUNCTION, ARGUMENTS] if old.call else []
         names += [
-            n for n in (PATTERN, PATTERN_FUNCTION) if os.path.exists(self.home.job(old.id) / n)
+            n
+            for n in (TRIAL_TEMPLATE, TEMPLATE_FUNCTION)
+            if os.path.exists(self.home.job(old.id) / n)
         ]
         record = replace(
             old,
@@ -303,8 +305,10 @@ def as_asked(job: Record) -> Options:
     asked = {**job.options, "on": (job.target,), "workdir": job.cwd, "after": None}
     if spec.total_gpus:  # They are split afresh.
         asked.update(nodes=None, gpus=gpus_each(spec, 1))
-    if RESUMED in spec.inputs:
-        asked["inputs"] = {name: source for name, source in spec.inputs.items() if name != RESUMED}
+    if RESUMED_INPUT in spec.inputs:
+        asked["inputs"] = {
+            name: source for name, source in spec.inputs.items() if name != RESUMED_INPUT
+        }
     return asked
 
 
@@ -315,7 +319,7 @@ def rerun(old: Sequence[Handle], overrides: Options, *, watched: bool = False) -
     first = old[0].record
     spec, asked = first.spec, dict(as_asked(first))
     changed = [name for name in overrides if not name.startswith(("name", "labels", "notify"))]
-    if changed and os.path.exists(old[0].home.job(first.id) / PATTERN):
+    if changed and os.path.exists(old[0].home.job(first.id) / TRIAL_TEMPLATE):
         raise SpecError(
             f"{changed[0]}: a sweep is run again from its start and as it was, but for its "
             "driver's `name`, `labels` and `notify`; start a new sweep to change more."

@@ -14,10 +14,10 @@ from farside.backends.api import Backend
 from farside.backends.settings import UnknownSetting
 from farside.config.documents import read_text, read_toml
 from farside.model.errors import SpecError, Unreachable, suggest
-from farside.model.resources import checked
+from farside.model.resources import parse_named
 from farside.model.spec import OPTIONS, Options, parse_options
 from farside.model.text import text
-from farside.pack.project import nearest
+from farside.pack.project import nearest_folder_with
 from farside.state.disk_full import is_full
 from farside.state.home import Home
 from farside.state.stat_cache import Memo
@@ -118,7 +118,7 @@ class _Config:
                 defaults.update(parse_options({option: value}))
         with self._at(*keys, "registry"):
             image_registry = (
-                checked("registry", text, settings.pop("registry"))
+                parse_named("registry", text, settings.pop("registry"))
                 if "registry" in settings
                 else None
             )
@@ -146,7 +146,7 @@ _targets_in = Memo(_read)
 
 def named_targets() -> dict[str, Target]:
     """The built-in targets, then the project's, then the user's, which win."""
-    project = nearest(os.getcwd(), "pyproject.toml")
+    project = nearest_folder_with(os.getcwd(), "pyproject.toml")
     return {
         **{url: Target(url, url) for url in registry.BUILT_IN_SCHEMES},
         **(_targets_in(f"{project}/pyproject.toml") if project else {}),

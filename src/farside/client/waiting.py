@@ -14,7 +14,7 @@ from farside.backends.api import Backend, Watch
 from farside.client.handle import Handle, statuses
 from farside.client.targets import needing_room
 from farside.model.errors import Unreachable, WaitTimeout
-from farside.model.resources import checked
+from farside.model.resources import parse_named
 from farside.model.status import Status
 from farside.model.units import format_duration, parse_duration
 from farside.state.files import Damaged
@@ -112,7 +112,7 @@ def updates(
     """News of the jobs until all have ended, at least once a `tick` even if there is none."""
     seconds = math.inf if timeout is None else timeout
     if not isinstance(seconds, (int, float)):
-        seconds = float(checked("timeout", partial(parse_duration, zero=True), timeout))
+        seconds = float(parse_named("timeout", partial(parse_duration, zero=True), timeout))
     deadline = time.monotonic() + seconds
     with contextlib.closing(Tracker(handles)) as tracker:
         while len(tracker):

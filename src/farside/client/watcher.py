@@ -12,7 +12,7 @@ from collections.abc import Mapping
 from farside.node.agent.agent_client import detach
 from farside.node.agent.outbox import Outbox
 from farside.node.runner.launch import outer_environment, python_command
-from farside.state.files import append, private, vacancy
+from farside.state.files import append, lock_if_free, open_private
 from farside.state.home import Home
 
 _PROCESS = "farside.client.watcher_process"
@@ -27,10 +27,10 @@ def watch_jobs(home: Home, jobs: list[str], environment: Mapping[str, str]) -> N
     home.make(marks_folder(home))
     for job in jobs:
         append(f"{marks_folder(home)}/{job}", b"")
-    with vacancy(f"{home.lock}.watcher") as lock:
+    with lock_if_free(f"{home.lock}.watcher") as lock:
         if lock:
             words = python_command([sys.executable], _PROCESS, str(lock.fileno()), home.path)
-            with open(f"{home.path}/watcher.log", "wb", opener=private) as log:
+            with open(f"{home.path}/watcher.log", "wb", opener=open_private) as log:
                 detach(words, log, [lock.fileno()], {**environment, "FARSIDE_HOME": home.path})
 
 

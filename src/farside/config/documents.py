@@ -33,7 +33,7 @@ def cure_for(lines: Iterable[str]) -> str | None:
     return None
 
 
-def read_text(path: str, most: int = limits.MADE_FILE) -> str:
+def read_text(path: str, most: int = limits.GENERATED_FILE) -> str:
     """The text of a UTF-8 file of at most `most` characters. It is empty if there is no file."""
     try:
         with open(path, encoding="utf-8-sig", errors="surrogateescape") as file:
@@ -88,7 +88,7 @@ def _cure_for_toml(message: str, lines: list[str]) -> str:
     return cure_for([line]) or 'Write each setting like name = "text", with the quotes.'
 
 
-def yaml_of(document: object, comment: str = "") -> str:
+def to_yaml(document: object, comment: str = "") -> str:
     """Write a document as YAML, below a comment.
 
     The form is one that YAML 1.1 reads alike, since that is the version that Kubernetes reads.

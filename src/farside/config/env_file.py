@@ -19,7 +19,7 @@ def read_env_file(path: str) -> dict[str, str]:
     """The variables in an env file. A name alone takes the value that it has in this process."""
     if not os.path.exists(path):
         raise SpecError(f"env_file: there is no file {path}.")
-    text = read_text(path, limits.TYPED_FILE)
+    text = read_text(path, limits.HANDWRITTEN_FILE)
 
     variables: dict[str, str] = {}
     line_numbers: dict[str, int] = {}

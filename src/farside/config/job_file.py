@@ -7,7 +7,7 @@ import os
 import re
 from typing import Any
 
-from farside.config.yaml_file import Bare, Joined, Table, read_documents
+from farside.config.yaml_file import BareScalar, JoinedLines, YamlMapping, read_documents
 from farside.model.errors import SpecError
 from farside.model.spec import OPTIONS, parse_options, unknown_option
 
@@ -33,7 +33,7 @@ def _nested(value: Any, typed: bool) -> Any:
         return {key: _nested(each, typed) for key, each in value.items()}
     if isinstance(value, list):
         return [_nested(each, typed) for each in value]
-    if typed and isinstance(value, Bare):
+    if typed and isinstance(value, BareScalar):
         with contextlib.suppress(ValueError):
             return int(re.sub(r"^0(?=\d)", "0o", value), 0)  # A file's mode, such as 0400.
         return {"true": True, "false": False, **dict.fromkeys(_NULLS)}.get(
@@ -42,7 +42,7 @@ def _nested(value: Any, typed: bool) -> Any:
     return str(value)
 
 
-def _is_meant_as_a_list(name: str, typed: Joined) -> bool:
+def _is_meant_as_a_list(name: str, typed: JoinedLines) -> bool:
     """It has an item for each line. One long item may be wrapped."""
     form = OPTIONS[name]["form"]
     item = r"\w[\w.-]*=" if re.match(r"\w+=", form) else r"[\w*./~]"
@@ -52,9 +52,9 @@ def _is_meant_as_a_list(name: str, typed: Joined) -> bool:
 def _parsed(name: str, typed: Any) -> Any:
     if name != "command" and name not in OPTIONS:
         raise unknown_option(name, "command")
-    if isinstance(typed, Bare) and typed.lower() in _NULLS:
+    if isinstance(typed, BareScalar) and typed.lower() in _NULLS:
         return None
-    if isinstance(typed, Joined) and name != "command" and _is_meant_as_a_list(name, typed):
+    if isinstance(typed, JoinedLines) and name != "command" and _is_meant_as_a_list(name, typed):
         raise SpecError(f"YAML joins the lines of {name} into one; begin each with `- `.")
     if not isinstance(typed, dict):
         value: object = _texts(typed, name)
@@ -72,8 +72,8 @@ def read_job_file(path: str) -> tuple[str | list[str] | None, dict[str, Any]]:
     if not (documents := read_documents(path, path, nulls=False)):
         raise SpecError(f"{path} is empty; it needs at least a `command:` line.")
     table, *others = documents
-    if others or not isinstance(table, Table):
-        line = min(others[0].lines.values()) if others and isinstance(others[0], Table) else 1
+    if others or not isinstance(table, YamlMapping):
+        line = min(others[0].lines.values()) if others and isinstance(others[0], YamlMapping) else 1
         raise SpecError(f"{path}, line {line}: {_SHAPE}")
     options = {}
     for name, typed in table.items():

@@ -27,17 +27,17 @@ _MERGE_TAG = f"{_STANDARD_TAG}merge"  # That of the key `<<`.
 _CURE_FOR_TEMPLATES = "Fill in its {{ templates }} first, or put them in quotes."
 
 
-class Bare(str):
+class BareScalar(str):
     """A number, a truth value or a null, as it was typed."""
 
 
-class Joined(str):
+class JoinedLines(str):
     """Several lines with no dashes or quotes, of which YAML makes one."""
 
     lines: int  # How many there were.
 
 
-class Table(dict[str, Any]):
+class YamlMapping(dict[str, Any]):
     """A mapping that knows the line of each key."""
 
     def __init__(self) -> None:
@@ -57,7 +57,7 @@ def read_documents(source: str | int, name: str, *, nulls: bool = True) -> list[
     """The documents in a file, less the empty ones.
 
     `source` is a path or a descriptor, and `name` is what errors call it. A null is None, or
-    without `nulls` it is `Bare`.
+    without `nulls` it is `BareScalar`.
     """
     data = _read_bytes(source, name)
     try:
@@ -78,11 +78,11 @@ def read_documents(source: str | int, name: str, *, nulls: bool = True) -> list[
 def _read_bytes(source: str | int, name: str) -> bytes:
     try:
         with open(source, "rb") as file:
-            data = file.read(limits.TYPED_FILE + 1)
+            data = file.read(limits.HANDWRITTEN_FILE + 1)
     except OSError as problem:
         raise SpecError(f"{name} cannot be read: {problem.strerror}.") from None
-    if len(data) > limits.TYPED_FILE:
-        limit = format_size(limits.TYPED_FILE)
+    if len(data) > limits.HANDWRITTEN_FILE:
+        limit = format_size(limits.HANDWRITTEN_FILE)
         raise SpecError(f"{name} is larger than {limit}, the limit; keep only the job in it.")
     return data
 
@@ -110,7 +110,7 @@ class _NodeReader:
         self._character_count = 0
 
     def read(self, node: Node, depth: int = 0) -> Any:
-        """The value of a node: a `Table`, a list, text or None."""
+        """The value of a node: a `YamlMapping`, a list, text or None."""
         self._check_limits(node, depth)
         _check_tag(node)
         if isinstance(node, MappingNode):
@@ -140,11 +140,11 @@ class _NodeReader:
             return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
         if self._nulls and node.tag == _NULL_TAG:
             return None
-        return Bare(node.value)
+        return BareScalar(node.value)
 
-    def _read_mapping(self, node: MappingNode, depth: int) -> Table:
-        table = Table()
-        to_merge: list[Table] = []
+    def _read_mapping(self, node: MappingNode, depth: int) -> YamlMapping:
+        table = YamlMapping()
+        to_merge: list[YamlMapping] = []
         for key_node, value_node in node.value:
             name = self._read_key(key_node, depth)
             value = self.read(value_node, depth)
@@ -192,24 +192,24 @@ def _check_space_after_colon(name: str, key_node: ScalarNode, value_node: Scalar
 
 
 def _mark_if_joined(value: Any, node: ScalarNode) -> Any:
-    """The value of an unquoted scalar, as `Joined` if it is text of several lines."""
+    """The value of an unquoted scalar, as `JoinedLines` if it is text of several lines."""
     line_count = node.end_mark.line - node.start_mark.line + 1
     if type(value) is not str or line_count == 1:
         return value
-    joined = Joined(value)
+    joined = JoinedLines(value)
     joined.lines = line_count
     return joined
 
 
-def _tables_to_merge(key_node: ScalarNode, value: Any) -> list[Table]:
+def _tables_to_merge(key_node: ScalarNode, value: Any) -> list[YamlMapping]:
     """The mappings after a `<<`, which takes one or a list of them."""
     tables = value if isinstance(value, list) else [value]
-    if not all(isinstance(table, Table) for table in tables):
+    if not all(isinstance(table, YamlMapping) for table in tables):
         raise _YamlFault(key_node.start_mark, "<< must be followed by a mapping's alias.")
     return tables
 
 
-def _add_missing_keys(table: Table, other: Table) -> None:
+def _add_missing_keys(table: YamlMapping, other: YamlMapping) -> None:
     for name, value in other.items():
         if name not in table:
             table[name] = value

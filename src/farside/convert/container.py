@@ -7,7 +7,7 @@ import re
 import shlex
 from typing import Any, NamedTuple
 
-from farside.config.yaml_file import Bare
+from farside.config.yaml_file import BareScalar
 from farside.convert.document import Field
 from farside.convert.job_file import Draft
 from farside.convert.resources import take_resources, take_size
@@ -166,7 +166,7 @@ def _json_value(field: Field) -> Any:
     if isinstance(field.value, list):
         return [_json_value(child) for child in field.items()]
     field.mark_read()
-    if isinstance(field.value, Bare) and re.fullmatch(_JSON_BOOLEAN_OR_INTEGER, field.value):
+    if isinstance(field.value, BareScalar) and re.fullmatch(_JSON_BOOLEAN_OR_INTEGER, field.value):
         return json.loads(field.value)
     return field.value
 

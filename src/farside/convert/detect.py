@@ -25,7 +25,7 @@ _SHARED_KEYS = {"command", "env", "image", "kubernetes", "name", "ports"}
 _STDIN_DESCRIPTOR = 0
 
 
-def converted(path: str, choice: int | None = None) -> Draft:
+def convert_file(path: str, choice: int | None = None) -> Draft:
     """Convert the job in a file, or in stdin if `path` is `-`.
 
     `choice` counts the file's documents from 1, and is needed if several are jobs.

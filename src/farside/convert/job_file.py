@@ -14,7 +14,7 @@ from ruamel.yaml.scalarstring import DoubleQuotedScalarString, LiteralScalarStri
 from farside.backends.kubernetes.settings import OF_A_JOB
 from farside.convert.document import Field
 from farside.model.errors import SpecError
-from farside.model.resources import checked
+from farside.model.resources import parse_named
 from farside.model.spec import OPTIONS, merge_options, parse_options
 from farside.model.units import GIB, MIB
 
@@ -110,7 +110,7 @@ def _check_option(option: str, value: Any) -> None:
     parse_options({option: value})
     if option == "kubernetes":
         for name, setting in value.items():
-            checked(name, OF_A_JOB[name], setting)
+            parse_named(name, OF_A_JOB[name], setting)
 
 
 def _as_number_if_possible(value: Any) -> Any:

@@ -14,21 +14,21 @@ from farside.state.staging_spec import Engine
 try:
     from farside.images.base import BaseImage, find_base
     from farside.images.cloud_registries import ensure_repository
-    from farside.images.job_image import ENVIRONMENT, Assembly
+    from farside.images.job_image import ENVIRONMENT, ImageBuilder
     from farside.images.push import check_push
     from farside.images.reference import Reference, short_id
 except ModuleNotFoundError:
     raise SpecError(missing_extra("images", "Building an image")) from None
 
 
-def destination(registry: str) -> Reference:
+def checked_repository(registry: str) -> Reference:
     """The repository that a `registry` setting names. Raises at once what a push would."""
     repository = ensure_repository(registry)
     check_push(repository)
     return repository
 
 
-def base_of(
+def base_image_for(
     home: Home, job: Record, to: Reference, platform: str, reporter: Reporter, url: str = "docker"
 ) -> BaseImage:
     """The image to put a job's layers on.
@@ -38,7 +38,7 @@ def base_of(
     image = job.spec.image or DEFAULT_IMAGE
     if names_dockerfile(image):
         engine = docker_cli.choose(url, image)
-        docker_cli.ask(engine, "version")
+        docker_cli.run_engine(engine, "version")
         image_id = image_pull.build(
             engine, home, job.code, job.cwd, reporter, f"--platform={platform}"
         )
@@ -50,23 +50,23 @@ def base_of(
 
 def _tag_and_push(engine: Engine, image_id: str, name: str) -> None:
     for arguments in (["tag", image_id, name], ["push", name]):
-        reply = docker_cli.ask(engine, *arguments, timeout=None)
+        reply = docker_cli.run_engine(engine, *arguments, timeout=None)
         if reply.returncode:
-            cause = docker_cli.complaint(engine, reply.stdout + reply.stderr)
+            cause = docker_cli.error_cause(engine, reply.stdout + reply.stderr)
             raise TargetError(f"{name} could not be pushed: {cause}.")
 
 
-def bake(
+def push_environment_image(
     home: Home, job: Record, registry: str, platform: str, python: str | None, reporter: Reporter
 ) -> tuple[str, str | None]:
     """Push an image with the job's packages but not its code.
 
     Returns its name, and the folder of the packages in it if the job has any.
     """
-    repository = destination(registry)
-    base = base_of(home, job, repository, platform, reporter)
+    repository = checked_repository(registry)
+    base = base_image_for(home, job, repository, platform, reporter)
     if not job.code.environment:
         return str(base.reference), None
-    assembly = Assembly(home, base, python, reporter)
+    assembly = ImageBuilder(home, base, python, reporter)
     image = assembly.push_environment(job.code.environment, repository._replace(tag=None))
     return str(image), ENVIRONMENT

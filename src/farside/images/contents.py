@@ -8,7 +8,7 @@ import tarfile
 from posixpath import basename, dirname, join, normpath
 from typing import Any, NamedTuple
 
-from farside.model.environment import canonical
+from farside.model.environment import canonical_name
 from farside.model.interpreter import Python
 
 # By path: a dict for a folder, a str for a link's target, or those of a file's bytes that matter.
@@ -221,7 +221,7 @@ def _installed_metadata(files: ImageFiles, sites: list[str]) -> list[str]:
             text = "".join(files.text(candidate) for candidate in candidates)
             if name := re.search(r"(?m)^Name: *(\S+)", text):
                 lines = "".join(f"{line}\n" for line in re.findall(_METADATA_LINE, text))
-                packages.setdefault(canonical(name[1]), lines)
+                packages.setdefault(canonical_name(name[1]), lines)
     return list(packages.values())
 
 

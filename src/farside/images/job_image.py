@@ -19,9 +19,9 @@ from farside.model.interpreter import Python
 from farside.model.progress import Reporter
 from farside.model.record import Code, Record
 from farside.model.stored import from_fields
-from farside.node.runner.project_copy import Copy
-from farside.node.staging.build_site import Host
-from farside.node.staging.venv import Builder, adopt
+from farside.node.runner.project_copy import ProjectCopy
+from farside.node.staging.build_site import HostSite
+from farside.node.staging.venv import EnvironmentBuilder, adopt
 from farside.pack.indexes import user_indexes
 from farside.pack.runtime_bundle import runtime_bundle_key, write_runtime_bundle
 from farside.state.build_once import key_of
@@ -39,7 +39,7 @@ _DEFAULT_VARIABLES = {"HOME": "/tmp", "USER": "farside"}  # Unless the base sets
 _BUILD_TRACES = ("uv_cache.json", "direct_url.json", "uv_build.json")
 
 
-class Assembly:
+class ImageBuilder:
     """Makes a job's layers, and pushes them on top of a base image."""
 
     def __init__(self, home: Home, base: BaseImage, python: str | None, reporter: Reporter) -> None:
@@ -57,7 +57,7 @@ class Assembly:
             raise SpecError(
                 f"{self._base.reference} was built by farside; build on its base instead."
             )
-        copy = Copy(code, self._home.blobs, "", 0)
+        copy = ProjectCopy(code, self._home.blobs, "", 0)
         # The path on this machine is no part of the image, so that any clone gives the same one.
         top = os.path.commonpath(copy.tops)
         workdir = _path_in_image(record.cwd, top)
@@ -105,7 +105,9 @@ class Assembly:
         variables["PYTHONPATH"] = ":".join(python_path)
         return variables
 
-    def _command(self, command: Sequence[str], code: Code, copy: Copy, top: str) -> list[str]:
+    def _command(
+        self, command: Sequence[str], code: Code, copy: ProjectCopy, top: str
+    ) -> list[str]:
         """A command with the image's files and Python in the place of this machine's."""
         words = [_path_in_image(word, top) if copy.has(word) else word for word in command]
         if words[0] == code.python:
@@ -140,10 +142,12 @@ class Assembly:
 
         def fill(root: str) -> None:
             folder = root + ENVIRONMENT
-            this_machine = Host(sys.executable)
+            this_machine = HostSite(sys.executable)
             indexes = user_indexes(os.environ)
             environment = from_fields(Environment, read_json(f"{self._home.blobs}/{blob}"))
-            builder = Builder(self._home, environment, this_machine, indexes, self._reporter)
+            builder = EnvironmentBuilder(
+                self._home, environment, this_machine, indexes, self._reporter
+            )
             os.makedirs(os.path.dirname(folder))
             builder.build(folder, python, across=True)
             for line in Path(folder, LEFT_OUT).read_text("utf-8").splitlines():
@@ -155,7 +159,7 @@ class Assembly:
     def _code_layer(self, code: Code, top: str, workdir: str) -> Layer:
         def fill(root: str) -> None:
             scratch = f"{root}/copy"
-            Copy(code, self._home.blobs, scratch, 0).unpack()
+            ProjectCopy(code, self._home.blobs, scratch, 0).unpack()
             os.makedirs(os.path.dirname(root + _CODE))
             os.rename(f"{scratch}{top}".rstrip("/"), root + _CODE)
             remove_tree(scratch)

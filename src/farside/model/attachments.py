@@ -10,8 +10,10 @@ from typing import NamedTuple
 from farside.model.errors import SpecError
 from farside.model.text import items, text
 
-RESUMED = ".farside-resumed"  # The input that has the files of `resume_from`, from another target.
-JOB = "job:"  # The prefix of a source that is another job's outputs.
+RESUMED_INPUT = (
+    ".farside-resumed"  # The input that has the files of `resume_from`, from another target.
+)
+JOB_PREFIX = "job:"  # The prefix of a source that is another job's outputs.
 
 _REMOTE_PREFIXES = ("http://", "https://", "git+", "s3://", "gs://")
 _URL_WITH_PASSWORD = r"[\w+]+://[^/@]*:[^/@]*@"
@@ -28,11 +30,11 @@ def is_remote(source: str) -> bool:
     return source.startswith(_REMOTE_PREFIXES)
 
 
-def job_of(source: str) -> tuple[str, str] | None:
+def job_reference(source: str) -> tuple[str, str] | None:
     """The job that an input comes from, if it does, and the path within that job's outputs."""
-    if not source.startswith(JOB):
+    if not source.startswith(JOB_PREFIX):
         return None
-    job, _, path = source.removeprefix(JOB).partition("/")
+    job, _, path = source.removeprefix(JOB_PREFIX).partition("/")
     return job, path
 
 
@@ -79,8 +81,8 @@ def _default_name(source: str) -> str:
         if "git+" in url:  # Leave out `.git` and `@revision`.
             url = re.sub(r"(://[^/]*/[^@]*?)(\.git)?(@.*)?$", r"\1", url)
         return os.path.basename(url.rstrip("/"))
-    if source.startswith(("/", "~", JOB)):
-        return os.path.basename(source.removeprefix(JOB).rstrip("/"))
+    if source.startswith(("/", "~", JOB_PREFIX)):
+        return os.path.basename(source.removeprefix(JOB_PREFIX).rstrip("/"))
     return source
 
 
@@ -93,14 +95,14 @@ def _parse_input_name(value: object) -> str:
 
 def _parse_source(value: object) -> str:
     """An input's source as text, from a path, a URL or a `Job`."""
-    source = JOB + value.id if hasattr(value, "id") else text(value).removeprefix("file://")
+    source = JOB_PREFIX + value.id if hasattr(value, "id") else text(value).removeprefix("file://")
     if re.match(_URL_WITH_PASSWORD, source):
         raise SpecError("inputs: a URL is stored with the job; put its password in ~/.netrc.")
     if "://" in source and not is_remote(source):
         scheme = source.partition("//")[0]
-        kinds = f"a path, {JOB}JOB, or a URL that starts with {', '.join(_REMOTE_PREFIXES)}"
+        kinds = f"a path, {JOB_PREFIX}JOB, or a URL that starts with {', '.join(_REMOTE_PREFIXES)}"
         raise SpecError(f"inputs: {scheme}// cannot be fetched; give {kinds}.")
-    if reference := job_of(source):
+    if reference := job_reference(source):
         _, path = reference
         if ".." in path.split("/") or path.startswith("/"):
             raise SpecError(f"inputs: {source!r} must stay inside that job's outputs.")

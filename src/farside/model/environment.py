@@ -6,11 +6,13 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-Index = Sequence[Sequence[str]]  # pip's options on where packages come from: (name, value) pairs.
+IndexOptions = Sequence[
+    Sequence[str]
+]  # pip's options on where packages come from: (name, value) pairs.
 Sources = Mapping[str, Sequence[Sequence[str]]]  # By package, the fields of each `Source`.
 
 
-class Source(NamedTuple):
+class PackageIndex(NamedTuple):
     """An index that a project has chosen for one package."""
 
     url: str
@@ -29,7 +31,8 @@ class Environment(NamedTuple):
     constraints: Sequence[str] = ()
     preferred: Sequence[str] = ()  # Versions to take where the rest leaves a choice.
     wheels: Mapping[str, str] = {}  # Blobs by file name, for what no index has.
-    indexes: Index = ()  # From the project's files; the user's own settings are never stored.
+    # From the project's files; the user's own settings are never stored.
+    indexes: IndexOptions = ()
     gpu: bool = False
     origin: str = ""  # The name of the file that declared the packages.
     sources: Sources = {}
@@ -37,7 +40,7 @@ class Environment(NamedTuple):
     hashes: Mapping[str, Sequence[str]] = {}  # By `name==version`, those that its files may have.
 
 
-def canonical(name: str) -> str:
+def canonical_name(name: str) -> str:
     """A package's name in the normal form of PEP 503, in which names are compared."""
     return re.sub(r"[-_.]+", "-", name).lower()
 
@@ -46,7 +49,7 @@ def name_of(requirement: str) -> str:
     """The canonical name of a requirement's package. It is empty for a bare URL."""
     # The lookahead keeps the scheme of a URL from passing for a name.
     match = re.match(r"\s*(?P<name>[A-Za-z0-9][\w.-]*)(?![\w.+-]*://)", requirement)
-    return canonical(match["name"]) if match else ""
+    return canonical_name(match["name"]) if match else ""
 
 
 def pin_of(requirement: str) -> str:

@@ -9,8 +9,8 @@ from farside.model.errors import SpecError
 from farside.model.units import GIB, MIB, format_size
 
 # The user's files.
-TYPED_FILE = MIB  # The size of a file that people write.
-MADE_FILE = 32 * MIB  # The size of a file that a tool may have written, such as a lock file.
+HANDWRITTEN_FILE = MIB  # The size of a file that people write.
+GENERATED_FILE = 32 * MIB  # The size of a file that a tool may have written, such as a lock file.
 DEPTH = 64  # The levels of nesting in YAML, or of requirements files that include each other.
 YAML_VALUES = 200_000  # The values in a YAML file, with its aliases written out.
 YAML_CHARACTERS = 16 * MIB  # The characters of all those values.
@@ -24,11 +24,11 @@ CALLS = 10_000_000  # The calls of one map.
 
 # What a job leaves.
 LOG = GIB  # The size of an attempt's output, and of its metrics.
-KEPT = 50 * GIB  # The size of the files that no option names, where they must be copied.
-LAST_WORDS = MIB  # What may be kept beyond the limit on a log, or on metrics.
+KEPT_FILES = 50 * GIB  # The size of the files that no option names, where they must be copied.
+LOG_TAIL = MIB  # What may be kept beyond the limit on a log, or on metrics.
 
 # The bytes of one argument or variable. Linux takes no longer string.
-WORD = 2**17 - 1
+ARGUMENT = 2**17 - 1
 # The bytes of all together. With the usual stack Linux takes 2 MiB, of which farside needs some.
 _ALL_WORDS = 2 * MIB - 2**16
 _WORD_OVERHEAD = 9  # What each string takes beyond its length: its final NUL, and a pointer.
@@ -66,9 +66,9 @@ def _exec_size(string: str, what: str) -> int:
         size = len(os.fsencode(string))
     except UnicodeError:
         raise SpecError(f"{what} has a character that this locale cannot encode.") from None
-    if size > WORD:
+    if size > ARGUMENT:
         raise SpecError(
-            f"{what} has {size:,} bytes, and a program can be given at most {WORD:,} in one. "
+            f"{what} has {size:,} bytes, and a program can be given at most {ARGUMENT:,} in one. "
             f"{_USE_A_FILE}"
         )
     return size + _WORD_OVERHEAD

@@ -101,7 +101,7 @@ def spell_range(request: float, ceiling: float | None) -> float | str:
     return f"{request}..{ceiling}"
 
 
-def checked(name: str, parse: Callable[[Any], Any], value: object) -> Any:
+def parse_named(name: str, parse: Callable[[Any], Any], value: object) -> Any:
     """Return `parse(value)`, turning a `ValueError` into a `SpecError` that names the option."""
     try:
         return parse(value)
@@ -147,12 +147,12 @@ class Resources:
         max_memory: float | None = None,
     ) -> None:
         if cpus is not None:
-            cpus, ceiling = checked("cpus", _parse_cpu_range, cpus)
+            cpus, ceiling = parse_named("cpus", _parse_cpu_range, cpus)
             max_cpus = ceiling or max_cpus
         if memory is not None:
-            memory, ceiling = checked("memory", _parse_memory_range, memory)
+            memory, ceiling = parse_named("memory", _parse_memory_range, memory)
             max_memory = ceiling or max_memory
-        gpu_requests = () if gpus is None else checked("gpus", parse_gpus, gpus)
+        gpu_requests = () if gpus is None else parse_named("gpus", parse_gpus, gpus)
         # A frozen dataclass refuses plain assignment.
         vars(self).update(
             cpus=cpus, memory=memory, gpus=gpu_requests, max_cpus=max_cpus, max_memory=max_memory

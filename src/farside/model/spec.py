@@ -19,8 +19,8 @@ from farside.model.errors import SpecError, suggest
 from farside.model.notification import ENDINGS, parse_condition, parse_recipients
 from farside.model.resources import (
     Resources,
-    checked,
     parse_gpus,
+    parse_named,
     parse_range,
     parse_tpus,
     spell_range,
@@ -28,7 +28,7 @@ from farside.model.resources import (
 from farside.model.status import Reason
 from farside.model.stored import from_fields
 from farside.model.text import items, text
-from farside.model.units import MIB, parse_cpus, parse_duration, parse_size, tidy
+from farside.model.units import MIB, int_if_whole, parse_cpus, parse_duration, parse_size
 
 Options = Mapping[str, Any]
 VARIABLE = r"[A-Za-z_]\w*"
@@ -100,7 +100,7 @@ def _dollars(value: object) -> float:
     number = re.fullmatch(r"\$?([0-9]{1,9}(\.[0-9]*)?|\.[0-9]+)(e-[0-9]+)?", str(value).strip())
     if not number or not (dollars := float(number[0].lstrip("$"))):
         raise ValueError("must be an amount of US dollars above zero, such as 5 or 1.50")
-    return tidy(dollars)
+    return int_if_whole(dollars)
 
 
 def _reason(value: object) -> str:
@@ -120,7 +120,7 @@ def _pairs(option: str) -> Callable[[object], dict[str, str]]:
                 raise ValueError(f"must map names to values, or be written NAME=VALUE{cure}")
             value = dict(item.split("=", 1) for item in pairs)
         for name, given in value.items():
-            if "=" in checked(option, text, name):
+            if "=" in parse_named(option, text, name):
                 raise SpecError(f"{option}: the name {name!r} cannot hold '='.")
             plain = isinstance(given, (str, os.PathLike)) or hasattr(given, "__float__")
             if not plain or "\0" in str(given):
@@ -351,7 +351,7 @@ class JobSpec:
         parse_size,
         "SIZE",
         "Store this much of the files that --outputs does not name (default: 50GiB).",
-        limits.KEPT,
+        limits.KEPT_FILES,
     )
     max_log_size: int = _option(
         parse_size, "SIZE", "Keep this much output, and of metrics (default: 1GiB).", limits.LOG
@@ -438,7 +438,7 @@ def parse_options(given: Options) -> dict[str, Any]:
     for name, value in given.items():
         if name not in OPTIONS:
             raise unknown_option(name)
-        parsed[name] = None if value is None else checked(name, OPTIONS[name]["parse"], value)
+        parsed[name] = None if value is None else parse_named(name, OPTIONS[name]["parse"], value)
     return parsed
 
 

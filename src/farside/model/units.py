@@ -41,7 +41,7 @@ _LARGEST_NUMBER = 2**53  # Every whole number below this is exact as a float.
 _MOST_COST_DECIMALS = 6
 
 
-def tidy(number: float) -> float:
+def int_if_whole(number: float) -> float:
     """The number as an `int` if it is whole, so that it prints and counts as one."""
     return int(number) if number == int(number) else number
 
@@ -74,7 +74,7 @@ def parse_cpus(value: object) -> float:
     _check_bounds(thousandths)
     # The first rounding keeps an error of floating point from counting as one more thousandth.
     whole_thousandths = max(1, math.ceil(round(thousandths, 6)))
-    return tidy(whole_thousandths / 1000)
+    return int_if_whole(whole_thousandths / 1000)
 
 
 def parse_size(value: object) -> int:
@@ -93,7 +93,9 @@ def parse_size(value: object) -> int:
     elif number < _AMBIGUOUS_FROM:
         size = number * GIB
     else:
-        raise ValueError(f"is ambiguous; write {tidy(number)}MiB or {tidy(number)}GiB")
+        raise ValueError(
+            f"is ambiguous; write {int_if_whole(number)}MiB or {int_if_whole(number)}GiB"
+        )
     _check_bounds(size)
     if size < MIB:
         raise ValueError("is less than 1 MiB, in which nothing can run; check the unit")
@@ -111,7 +113,7 @@ def parse_duration(value: object, *, zero: bool = False) -> float:
     if zero and not seconds:
         return 0
     _check_bounds(seconds)
-    return tidy(seconds)
+    return int_if_whole(seconds)
 
 
 def _seconds_in(text: str) -> float:

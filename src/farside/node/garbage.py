@@ -23,7 +23,7 @@ from farside.state.files import read_bytes, read_json, remove_tree, within, writ
 from farside.state.groups import read_group
 from farside.state.home import Home
 from farside.state.job_folder import RECORD
-from farside.state.job_index import DAMAGED, JobStore
+from farside.state.job_index import RECORD_ERRORS, JobStore
 
 # The kinds of garbage. All but the last two are also folders of the home.
 BLOBS = "blobs"
@@ -98,7 +98,7 @@ def _staging_in(queue_entry: str) -> dict[str, Any]:
     """The stored fields of a queue entry's `Staging`. Empty if it has none, or cannot be read."""
     try:
         return read_json(queue_entry)["staging"] or {}
-    except DAMAGED:
+    except RECORD_ERRORS:
         return {}
 
 
@@ -146,7 +146,7 @@ class _InUse:
                 continue
             try:
                 self._mark_job(id, home.job(id).record())
-            except (Error, AttributeError, *DAMAGED):
+            except (Error, AttributeError, *RECORD_ERRORS):
                 if os.path.lexists(home.job(id) / RECORD):
                     self.jobs.add(id)
                     why = f"job {id} cannot be read; `farside rm {id}` removes it"
@@ -156,7 +156,7 @@ class _InUse:
         self.jobs.add(id)
         folder = self._home.job(id)
         sources: list[str] = []
-        for record in (job, *folder.patterns()):  # With the jobs that this one will make.
+        for record in (job, *folder.trial_templates()):  # With the jobs that this one will make.
             self._mark_code(record.code)
             sources += record.options.get("inputs", {}).values()
         for source in sources:  # The cache of each input's digests.
@@ -189,7 +189,7 @@ class _InUse:
         for path in glob.glob("/proc/[0-9]*/cmdline"):
             with contextlib.suppress(OSError):
                 self._keep_paths(*os.fsdecode(read_bytes(path)).split("\0"))
-        for mark in gc_lock.holds_of(self._home).marks():
+        for mark in gc_lock.gc_lock_of(self._home).marks():
             if not mark.live:
                 continue
             self.paths.add(f"{RUNTIME_BUNDLES}/{mark.about}")
@@ -296,7 +296,7 @@ class _Unused:
         home = self._home
         jobs = self._in_use.jobs
         for name in _names_in(home, "groups", rf"{_ID}\.json"):
-            with contextlib.suppress(Error, *DAMAGED):
+            with contextlib.suppress(Error, *RECORD_ERRORS):
                 if jobs.isdisjoint(read_group(home, name.removesuffix(".json")).jobs):
                     yield f"groups/{name}"
         for folder in ("away", "watched"):
@@ -304,7 +304,7 @@ class _Unused:
                 if id not in jobs:
                     yield f"{folder}/{id}"
         for name in _names_in(home, WRITERS, r"[0-9a-f]{24}\.json"):
-            with contextlib.suppress(*DAMAGED):
+            with contextlib.suppress(*RECORD_ERRORS):
                 if jobs.isdisjoint(jobs_named_in(f"{home.path}/{WRITERS}/{name}")):
                     yield f"{WRITERS}/{name}"
         if not jobs.issuperset(JobStore(home).indexed()):
@@ -356,7 +356,7 @@ def collect(home: Home, runtime_bundle: str, agreed: Collection[str]) -> list[st
 
     Submits wait only while they are moved aside, and a kill leaves nothing half there.
     """
-    lock = gc_lock.holds_of(home)
+    lock = gc_lock.gc_lock_of(home)
     agreed = set(agreed)
     trash = f"{home.path}/{_TRASH}{os.urandom(6).hex()}"
     with lock.collecting() as check_lock:

@@ -8,7 +8,7 @@ import os
 import sys
 from functools import cache
 
-from farside.model.units import tidy
+from farside.model.units import int_if_whole
 from farside.node.isolation.cgroup import own_cgroup
 
 LINUX = sys.platform == "linux"
@@ -30,7 +30,7 @@ def _cpu_quota() -> float:
 
 def usable_cpus() -> float:
     """The usable cores, or the CPU quota of a container if that is less."""
-    return tidy(min(len(usable_cores()), _cpu_quota()))
+    return int_if_whole(min(len(usable_cores()), _cpu_quota()))
 
 
 @cache

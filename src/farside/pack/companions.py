@@ -6,7 +6,7 @@ import re
 from collections.abc import Collection, Iterable, Iterator
 from typing import NamedTuple
 
-from farside.model.environment import canonical
+from farside.model.environment import canonical_name
 from farside.pack.installed import Package, Packages
 
 
@@ -85,7 +85,7 @@ def _feature_packages(package: Package) -> Iterator[str]:
             continue
         extra = found[1]
         if extra not in _CATCH_ALL_EXTRAS and not re.search(_DEVELOPERS_EXTRA, extra):
-            yield canonical(requirement.name)
+            yield canonical_name(requirement.name)
 
 
 def _plug_ins(packages: Packages, hosts: Collection[str]) -> Iterator[str]:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from packaging.requirements import InvalidRequirement, Requirement
 
 from farside.config.documents import cure_for
-from farside.model.environment import Source, name_of, pin_of
+from farside.model.environment import PackageIndex, name_of, pin_of
 from farside.model.errors import SpecError
 from farside.pack import uv_projects
 from farside.pack.indexes import IndexOption
@@ -42,7 +42,7 @@ class Declared:
     is_complete: bool = False  # Whether it lists what its local packages need as well.
     installable_folders: list[str] = field(default_factory=list)  # Of the declaring projects.
     indexes: list[IndexOption] = field(default_factory=list)
-    sources: dict[str, list[Source]] = field(default_factory=dict)  # By package.
+    sources: dict[str, list[PackageIndex]] = field(default_factory=dict)  # By package.
     hashes: dict[str, list[str]] = field(default_factory=dict)  # By `name==version`.
     origin: str = ""  # The name of the file that was read last.
 

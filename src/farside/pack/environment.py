@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable, Sequence
 
 from farside.config.documents import read_toml
-from farside.model.environment import Environment, canonical, name_of, pin_of
+from farside.model.environment import Environment, canonical_name, name_of, pin_of
 from farside.model.errors import SpecError
 from farside.pack.companions import companions
 from farside.pack.declared import Declared, LocalPackage, names_of_extras
@@ -57,7 +57,7 @@ class PackageChooser:
 
     def _pinned(self, name: str) -> str:
         """A requirement for the version that is installed here, if that came from an index."""
-        package = self._installed.by_name.get(canonical(name))
+        package = self._installed.by_name.get(canonical_name(name))
         if not package or package.source or package.url:
             return name
         version = re.sub(r"[+](?!cpu).*", "", package.version)  # No index has a +cu126.
@@ -94,7 +94,7 @@ class PackageChooser:
         if "name" in project and "version" in project:
             wheel = store_project_wheel(self._home, project)
             self._wheels[wheel.file_name] = wheel.blob
-            self._required.append(canonical(project["name"]))
+            self._required.append(canonical_name(project["name"]))
 
     def _add_dependencies_of(self, folder: str, extras: list[str]) -> None:
         """Add what a project that is not installed here declares."""

@@ -40,7 +40,7 @@ _LOADED_BY_NAME = (
 
 
 @cache
-def is_installed(folder: str) -> bool:
+def is_library_folder(folder: str) -> bool:
     """Whether an entry of the import path belongs to Python or its packages, not to the user."""
     places = [os.path.dirname(os.__file__), *site.getsitepackages(), site.getusersitepackages()]
     inside = any(within(os.path.realpath(folder), os.path.realpath(place)) for place in places)
@@ -187,7 +187,7 @@ class ImportGraph:
             return reached + self._namesakes_in_project(top)
         for location in locations:
             parent, base = os.path.split(location)
-            if not is_installed(parent):
+            if not is_library_folder(parent):
                 own = os.path.join(os.path.realpath(parent), base)
                 self.own_modules[own] = self.own_modules.get(own, False) or is_certain
                 reached += self._import_from(own, below, is_certain)

@@ -13,8 +13,8 @@ from typing import Any
 
 from packaging.requirements import InvalidRequirement, Requirement
 
-from farside.model.environment import canonical
-from farside.pack.import_graph import is_installed
+from farside.model.environment import canonical_name
+from farside.pack.import_graph import is_library_folder
 from farside.state.stat_cache import Memo
 
 _NO_EXTRA = ""  # What a marker's `extra` is for a package's own requirements.
@@ -72,7 +72,7 @@ class Package:
     @cached_property
     def source(self) -> str | None:
         """The file or folder of this machine that it was installed from."""
-        if not is_installed(self._folder):
+        if not is_library_folder(self._folder):
             return os.path.realpath(self._folder)  # By `setup.py develop`.
         url = urllib.parse.urlsplit(str(self._direct_url.get("url", "")))
         if url.scheme != "file":
@@ -82,7 +82,7 @@ class Package:
     @property
     def editable(self) -> bool:
         """Whether it is imported from its source folder."""
-        if not is_installed(self._folder):
+        if not is_library_folder(self._folder):
             return True
         return bool(self._direct_url.get("dir_info", {}).get("editable"))
 
@@ -117,7 +117,7 @@ class Packages:
             # The folder's name spares reading the metadata of hundreds that are never needed.
             folder_name = os.path.basename(str(getattr(distribution, "_path", "")))
             name = folder_name.partition("-")[0].removesuffix(".egg")
-            self.by_name.setdefault(canonical(name), Package(distribution))
+            self.by_name.setdefault(canonical_name(name), Package(distribution))
 
     def providing(self, module: str) -> list[str]:
         """The names of the packages that give a module.
@@ -149,7 +149,9 @@ class Packages:
             seen.add((name, extra))
             for need in self.by_name[name].requires:
                 if not need.marker or need.marker.evaluate({"extra": extra}):
-                    todo += [(canonical(need.name), each) for each in (_NO_EXTRA, *need.extras)]
+                    todo += [
+                        (canonical_name(need.name), each) for each in (_NO_EXTRA, *need.extras)
+                    ]
         return {name: self.by_name[name] for name, _ in sorted(seen)}
 
 
@@ -166,6 +168,6 @@ def installed_packages() -> Packages:
 
 
 def _may_hold_packages(folder: str) -> bool:
-    if is_installed(folder):
+    if is_library_folder(folder):
         return True
     return os.path.isdir(folder) and any(name.endswith("-info") for name in os.listdir(folder))

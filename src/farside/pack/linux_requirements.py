@@ -7,7 +7,7 @@ import re
 from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
 
-from farside.model.environment import canonical, name_of
+from farside.model.environment import canonical_name, name_of
 
 _NOT_FOR_LINUX = (
     r"pyobjc(-.*)?|appnope|appscript|py2app|mlx(-.*)?|(tensorflow|jax)-metal|pywin32|pywinpty|"
@@ -35,7 +35,7 @@ def for_linux(line: str, gpu: bool, has_own_index: bool) -> str | None:
     if not name_of(line):
         return line
     requirement = Requirement(line)
-    name = canonical(requirement.name)
+    name = canonical_name(requirement.name)
     if re.fullmatch(_NOT_FOR_LINUX, name):
         return None
 

@@ -8,7 +8,7 @@ import re
 from collections.abc import Sequence
 
 from farside.config.documents import parse_toml, read_text, read_toml
-from farside.model.environment import Source, canonical, name_of, pin_of
+from farside.model.environment import PackageIndex, canonical_name, name_of, pin_of
 from farside.model.errors import SpecError
 from farside.pack import uv_projects
 from farside.pack.declared import Declared, names_of_extras
@@ -33,7 +33,7 @@ def first_declared(files: list[str]) -> Declared | None:
     return None
 
 
-def from_option(packages: tuple[str, ...] | None, cwd: str) -> Declared:
+def read_packages_option(packages: tuple[str, ...] | None, cwd: str) -> Declared:
     """What the option `packages` declares. Each item is a requirement, or a file of them."""
     declared = Declared()
     for item in packages or ():
@@ -150,7 +150,7 @@ def _read_uv_export(
     _add_locked_sources(declared, uv_projects.locked_sources(lock, indexes))
 
 
-def _add_locked_sources(declared: Declared, sources: dict[tuple[str, str], Source]) -> None:
+def _add_locked_sources(declared: Declared, sources: dict[tuple[str, str], PackageIndex]) -> None:
     """Tie packages to the indexes that they were locked from. `sources` is by name and version."""
     for line in declared.requirements:
         name, _, version = pin_of(line).partition("==")
@@ -171,7 +171,7 @@ def _read_poetry_lock(declared: Declared, path: str) -> None:
         name = package["name"]
         source = package.get("source", {})
         if "resolved_reference" in source:
-            declared.locked_commits[canonical(name)] = source["resolved_reference"]
+            declared.locked_commits[canonical_name(name)] = source["resolved_reference"]
             continue
         is_from_index = source.get("type") in (None, "legacy")
         if is_from_index and names.count(name) == 1:

@@ -15,7 +15,7 @@ import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from farside.node.function.fork_safety import SETTINGS
+from farside.node.function.fork_safety import IMPORT_TIME_VARIABLES
 from farside.state.stat_cache import Memo
 
 _SETS_A_VARIABLE = r"environ\[[^\]]*\]\s*=[^=]|environ\.(?:setdefault|update)|putenv"
@@ -61,7 +61,7 @@ def _summarize(path: str) -> tuple[_FileSummary, list[str]]:
 def _sets_library_variable(text: str) -> bool:
     if "environ" not in text:  # Quicker to tell than the patterns.
         return False
-    return bool(re.search(SETTINGS, text) and re.search(_SETS_A_VARIABLE, text))
+    return bool(re.search(IMPORT_TIME_VARIABLES, text) and re.search(_SETS_A_VARIABLE, text))
 
 
 def _list_importables(folder: str) -> tuple[_Importables, list[str]]:

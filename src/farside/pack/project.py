@@ -31,7 +31,7 @@ _ENVIRONMENT_FOLDER = r"\0([^\0]*/)(?:pyvenv\.cfg\0|conda-meta/)"
 _GENERATED_FOLDER = r"\0([^\0]*?/(?:site-packages|__pycache__)/)"
 
 
-def nearest(folder: str, name: str) -> str | None:
+def nearest_folder_with(folder: str, name: str) -> str | None:
     """The closest folder, from this one upwards, that holds `name`."""
     while not os.path.exists(os.path.join(folder, name)):
         if folder == os.path.dirname(folder):
@@ -47,7 +47,7 @@ def find_project(folder: str) -> str | None:
     """
     home = os.path.realpath(os.path.expanduser("~"))
     for name in (".git", "pyproject.toml"):
-        root = nearest(folder, name)
+        root = nearest_folder_with(folder, name)
         if root not in (None, home, "/"):
             return root
     return None
@@ -133,7 +133,7 @@ def unignored_folders(root: str) -> list[str]:
 
 def file_listing(root: str) -> str:
     """The files that git would add, each followed by NUL. Nested repositories are looked into."""
-    listing = _git_listing(root) if nearest(root, ".git") else None
+    listing = _git_listing(root) if nearest_folder_with(root, ".git") else None
     if not listing:
         return to_listing(path for path in _walk(root, "", IgnoreRules()) if not _is_folder(path))
     for folder in _nested_repositories(root, listing):

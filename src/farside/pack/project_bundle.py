@@ -16,10 +16,10 @@ from farside.model.record import Code, Destination
 from farside.model.spec import JobSpec, names_dockerfile
 from farside.node.runner.project_copy import build_context, outermost
 from farside.pack.ignore_file import IGNORE_FILE, not_excluded
-from farside.pack.import_graph import ImportGraph, is_installed
+from farside.pack.import_graph import ImportGraph, is_library_folder
 from farside.pack.name_scan import configures_libraries, find_needs
 from farside.pack.project import file_listing, find_declarations, find_project, own_files
-from farside.pack.snapshot import FARSIDE_FOLDER, CodeReferences, Frozen, store_manifest
+from farside.pack.snapshot import FARSIDE_FOLDER, CodeReferences, PackedCode, store_manifest
 from farside.pack.tree import ManifestEntry, Tree, check_size, store_file
 from farside.state import blobs
 from farside.state.files import read_bytes, within
@@ -35,7 +35,7 @@ _MOST_LINKS_NOTED = 3
 _MOST_CREDENTIALS_NAMED = 5
 
 
-class Preview(NamedTuple):
+class BundlePreview(NamedTuple):
     """What would travel with a job."""
 
     environment: Environment | None
@@ -74,7 +74,7 @@ class ProjectBundle:
         configs = [f"{self._project}/{name}" for name in names if name.endswith((".yaml", ".yml"))]
         self._graph.follow({}, optional=configs)
 
-    def frozen(self) -> Frozen:
+    def frozen(self) -> PackedCode:
         """The code, with what it says about a warm start and the notes for the user."""
         code = self.code()
         graph = self._graph
@@ -82,7 +82,7 @@ class ProjectBundle:
         notes = [self._note_on_link(link) for link in self._outward_links[:_MOST_LINKS_NOTED]]
         if self._credentials:
             notes.append(self._note_on_credentials())
-        return Frozen(
+        return PackedCode(
             code,
             modules=frozenset(modules),
             configures_libraries=any(configures_libraries(file) for file in graph.files),
@@ -118,18 +118,18 @@ class ProjectBundle:
             return None
         return blobs.put(self._home, json.dumps(chosen._asdict(), sort_keys=True).encode())
 
-    def preview(self) -> Preview:
+    def preview(self) -> BundlePreview:
         """What would travel. Nothing is stored."""
         with tempfile.TemporaryDirectory() as scratch:
             environment = self._choose_packages(Home(scratch))
         if not self._destination.copied:
-            return Preview(environment, files={}, notes=[])
+            return BundlePreview(environment, files={}, notes=[])
         folders = self._whole_folders()
         sizes = {path: os.lstat(path).st_size for path in self._single_files(folders)}
         for tree in self._list_trees(folders):
             sizes.update(tree.sizes())
         notes = [self._note_on_credentials()] if self._credentials else []
-        return Preview(environment, files=dict(sorted(sizes.items())), notes=notes)
+        return BundlePreview(environment, files=dict(sorted(sizes.items())), notes=notes)
 
     def _choose_packages(self, home: Home) -> Environment | None:
         """The job's environment, if it needs one. Wheels that no index has are stored in `home`."""
@@ -143,9 +143,13 @@ class ProjectBundle:
         if not (has_named_packages or (is_automatic and has_clues)):
             return None
         from farside.pack.environment import PackageChooser
-        from farside.pack.lockfiles import first_declared, from_option
+        from farside.pack.lockfiles import first_declared, read_packages_option
 
-        declared = first_declared(files) if is_automatic else from_option(spec.packages, self._cwd)
+        declared = (
+            first_declared(files)
+            if is_automatic
+            else read_packages_option(spec.packages, self._cwd)
+        )
         chooser = PackageChooser(home, declared, self._root)
         if chooser.roots:
             self.roots = chooser.roots
@@ -313,7 +317,7 @@ class ProjectBundle:
         path += self.roots
         if self._graph.aliases:
             path.append(f"{self._root}/{_ALIASES}")
-        return [folder for folder in dict.fromkeys(path) if not is_installed(folder)]
+        return [folder for folder in dict.fromkeys(path) if not is_library_folder(folder)]
 
     def _note_on_credentials(self) -> str:
         names = [os.path.relpath(path, self._cwd) for path in self._credentials]

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from packaging.requirements import Requirement
 
-from farside.model.environment import canonical, name_of
+from farside.model.environment import canonical_name, name_of
 from farside.model.errors import SpecError
 from farside.pack import uv_projects
 from farside.pack.declared import Declared
@@ -51,13 +51,13 @@ def _dependencies(pyproject: Table, extras: Sequence[str], path: str) -> list[st
     project = pyproject.get("project", {})
     # Poetry's extras are known here too, though `_read_poetry` adds their packages.
     by_extra: dict[str, list[str]] = {
-        canonical(extra): [] for extra in _poetry_table(pyproject).get("extras", {})
+        canonical_name(extra): [] for extra in _poetry_table(pyproject).get("extras", {})
     }
     for extra, requirements in project.get("optional-dependencies", {}).items():
-        by_extra[canonical(extra)] = requirements
+        by_extra[canonical_name(extra)] = requirements
 
     lines = list(project.get("dependencies", ()))
-    wanted = [canonical(extra) for extra in extras]
+    wanted = [canonical_name(extra) for extra in extras]
     for extra in wanted:  # The list grows meanwhile.
         if extra not in by_extra:
             has = f"It has {', '.join(by_extra)}" if by_extra else "It lists none"
@@ -66,9 +66,9 @@ def _dependencies(pyproject: Table, extras: Sequence[str], path: str) -> list[st
                 "project here with `pip install -e`."
             )
         for line in by_extra[extra]:
-            names_itself = name_of(line) == canonical(project.get("name", ""))
+            names_itself = name_of(line) == canonical_name(project.get("name", ""))
             if names_itself:
-                further = {canonical(each) for each in Requirement(line).extras}
+                further = {canonical_name(each) for each in Requirement(line).extras}
                 wanted += sorted(further.difference(wanted))
             else:
                 lines.append(line)
@@ -94,8 +94,8 @@ def _read_poetry(declared: Declared, poetry: Table, path: str, extras: Sequence[
 def _add_poetry_dependency(declared: Declared, name: str, rule: Table, path: str) -> None:
     extras = f"[{','.join(rule['extras'])}]" if rule.get("extras") else ""
     line = name + extras + _specifier_for(rule.get("version", "*"))
-    if canonical(name) in declared.locked_commits:
-        rule = {**rule, "resolved_reference": declared.locked_commits[canonical(name)]}
+    if canonical_name(name) in declared.locked_commits:
+        rule = {**rule, "resolved_reference": declared.locked_commits[canonical_name(name)]}
     declared.add_with_source(line, rule, path)
 
 

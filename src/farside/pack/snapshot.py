@@ -15,7 +15,7 @@ import farside
 from farside.model.frozen import CONFIG_SUFFIXES, LARGEST_CONFIG, MOST_CONFIGS
 from farside.model.record import FORMAT, Code
 from farside.node.agent.agent_client import enclosing_job
-from farside.pack.import_graph import is_installed
+from farside.pack.import_graph import is_library_folder
 from farside.pack.name_scan import find_needs, modules_in
 from farside.pack.nearby import nearby_configs
 from farside.pack.project import find_project, frozen_files
@@ -28,7 +28,7 @@ from farside.state.stat_cache import Memo
 FARSIDE_FOLDER = os.path.dirname(os.path.realpath(farside.__file__)) + "/"
 
 
-class Frozen(NamedTuple):
+class PackedCode(NamedTuple):
     """A job's stored code, and what was learned of it on the way."""
 
     code: Code
@@ -57,12 +57,12 @@ class CodeReferences(NamedTuple):
         files = []
         for path in self.quoted:
             folder, name = os.path.split(path)
-            if name.endswith(".py") and not is_installed(folder):
+            if name.endswith(".py") and not is_library_folder(folder):
                 files.append(os.path.join(os.path.realpath(folder), name))
         return files
 
 
-def freeze(home: Home, cwd: str, references: CodeReferences) -> Frozen:
+def freeze(home: Home, cwd: str, references: CodeReferences) -> PackedCode:
     """Snapshot the project's code, configs and scripts, and any others that the job may need."""
     _mark_as_guest(home, cwd)
     project = find_project(cwd)
@@ -82,7 +82,7 @@ def freeze(home: Home, cwd: str, references: CodeReferences) -> Frozen:
 
     root = project or cwd
     snapshot = _store_snapshot(home, root, files)
-    return Frozen(
+    return PackedCode(
         code=Code(root, snapshot, path=exported, python=sys.executable),
         folders=list(folders),
         modules=frozenset(modules_in(folders.values())),
@@ -102,7 +102,7 @@ def _users_folders(import_path: list[str], cwd: str) -> dict[str, str]:
     folders = {}
     for entry in import_path:
         folder = os.path.join(cwd, entry)
-        if not is_installed(folder):
+        if not is_library_folder(folder):
             folders[entry] = os.path.realpath(folder)
     return folders
 

@@ -22,7 +22,7 @@ from farside.pack.ignore_file import (
 )
 from farside.pack.project import file_listing, own_files, to_listing
 from farside.state import blobs
-from farside.state.files import read_bytes, settled, stamp, within, write_whole
+from farside.state.files import is_settled, read_bytes, stamp, within, write_whole
 from farside.state.home import Home
 
 ManifestEntry = dict[str, Any]
@@ -189,11 +189,11 @@ class Tree:
         `other_contents` stands for whatever else the snapshot holds.
         """
         began = self._began_ns
-        are_names_settled = all(settled(each, began) for each in self._ignore_stamps)
+        are_names_settled = all(is_settled(each, began) for each in self._ignore_stamps)
         cache: _TreeCache = {
             "listed": self._names_key if are_names_settled else None,
             "names": self.names,
-            "marks": [found if settled(found, began) else _UNSETTLED for found in self._stats],
+            "marks": [found if is_settled(found, began) else _UNSETTLED for found in self._stats],
             "entries": marshal.dumps(self._entries),
             "credentials": self._credentials,
             "occasion": other_contents,

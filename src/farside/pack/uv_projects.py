@@ -13,7 +13,7 @@ from packaging.markers import Marker
 from packaging.requirements import Requirement
 
 from farside.config.documents import read_toml
-from farside.model.environment import Source, canonical
+from farside.model.environment import PackageIndex, canonical_name
 from farside.model.errors import SpecError
 from farside.node.staging.uv import own_uv
 from farside.pack.indexes import IndexOption, from_uv_table, url_of
@@ -80,7 +80,7 @@ def member_folder(root: str, name: str) -> str:
     """The folder of the workspace's member that has some name. Raises if there is none."""
     for folder in _members(root):
         project = read_toml(f"{folder}/pyproject.toml").get("project", {})
-        if canonical(project.get("name", "")) == canonical(name):
+        if canonical_name(project.get("name", "")) == canonical_name(name):
             return folder
     raise SpecError(f"{name} is no member of the workspace at {root}; mend `tool.uv.sources`.")
 
@@ -158,20 +158,20 @@ def _pins(exported: str) -> set[Requirement]:
 
 
 def _is_installed(pin: Requirement) -> bool:
-    package = installed_packages().by_name.get(canonical(pin.name))
+    package = installed_packages().by_name.get(canonical_name(pin.name))
     return package is not None and pin.specifier.contains(package.version, prereleases=True)
 
 
 def _check_current(lock: str, pyproject: Table) -> None:
     """Refuse a lock that was made before a dependency was added or changed."""
     project = pyproject.get("project", {})
-    project_name = canonical(project.get("name", ""))
+    project_name = canonical_name(project.get("name", ""))
     packages = _locked_packages(lock)
     locked_names = _locked_dependencies(packages, project_name)
     has_overrides = bool(uv_table(pyproject).get("override-dependencies"))
     for line in project.get("dependencies", ()):
         need = Requirement(line)
-        is_locked = canonical(need.name) in locked_names
+        is_locked = canonical_name(need.name) in locked_names
         is_current = is_locked and (has_overrides or _is_met(need, packages))
         if not is_current:
             raise SpecError(f"{lock} is older than the dependency {need}; run `uv lock`.")
@@ -187,18 +187,20 @@ def _locked_dependencies(packages: Sequence[Table], project_name: str) -> set[st
 
 def _is_met(need: Requirement, packages: Sequence[Table]) -> bool:
     """Whether a locked version suits a requirement. True if the lock names no version."""
-    name = canonical(need.name)
+    name = canonical_name(need.name)
     versions = [each["version"] for each in packages if each["name"] == name and "version" in each]
     return not versions or any(need.specifier.filter(versions, prereleases=True))
 
 
-def _source_for(index: LocatedTable, marker: str = "") -> Source:
+def _source_for(index: LocatedTable, marker: str = "") -> PackageIndex:
     """The source that stands for a table of `[[tool.uv.index]]`."""
     url = url_of(index.table, index.folder)
-    return Source(url=url, format=index.table.get("format", "simple"), marker=marker)
+    return PackageIndex(url=url, format=index.table.get("format", "simple"), marker=marker)
 
 
-def locked_sources(lock: str, indexes: Sequence[LocatedTable]) -> dict[tuple[str, str], Source]:
+def locked_sources(
+    lock: str, indexes: Sequence[LocatedTable]
+) -> dict[tuple[str, str], PackageIndex]:
     """The source of each locked package that is from one of `indexes`, by name and version."""
     by_address = {}
     for index in indexes:
@@ -209,7 +211,7 @@ def locked_sources(lock: str, indexes: Sequence[LocatedTable]) -> dict[tuple[str
         if not registry:
             continue
         if source := by_address.get(_plain_address(registry, os.path.dirname(lock))):
-            sources[canonical(package["name"]), package["version"]] = source
+            sources[canonical_name(package["name"]), package["version"]] = source
     return sources
 
 
@@ -227,7 +229,7 @@ class UvSettings(NamedTuple):
     indexes: list[IndexOption]
     constraints: list[str]
     overrides: list[str]
-    index_sources: dict[str, list[Source]]  # By package.
+    index_sources: dict[str, list[PackageIndex]]  # By package.
     other_sources: dict[str, Table]  # By package: a path, a URL, a repository or a member.
 
 
@@ -245,7 +247,7 @@ def read_settings(pyproject: Table, path: str, extras: Sequence[str]) -> UvSetti
         for index in table.get("index", ()):
             indexes[index.get("name")] = LocatedTable(index, folder)
         for name, given in table.get("sources", {}).items():
-            sources[canonical(name)] = _applicable_sources(given, folder, extras)
+            sources[canonical_name(name)] = _applicable_sources(given, folder, extras)
 
     for name, alternatives in sources.items():
         for source in alternatives:
@@ -282,10 +284,10 @@ def _applicable_sources(
 ) -> list[Table]:
     """Those of a package's sources that hold with these extras, with their paths in full."""
     alternatives = given if isinstance(given, list) else [given]
-    chosen_extras = {canonical(extra) for extra in extras}
+    chosen_extras = {canonical_name(extra) for extra in extras}
     sources = []
     for source in alternatives:
-        if "extra" in source and canonical(source["extra"]) not in chosen_extras:
+        if "extra" in source and canonical_name(source["extra"]) not in chosen_extras:
             continue
         if "path" in source:
             source = {**source, "path": os.path.join(folder, source["path"])}

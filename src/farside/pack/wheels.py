@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from farside.model.environment import canonical
+from farside.model.environment import canonical_name
 from farside.pack.installed import Package
 from farside.state import blobs
 from farside.state.home import Home
@@ -71,7 +71,7 @@ def store_project_wheel(home: Home, project: Mapping[str, Any]) -> StoredWheel:
         lines.append(f"[{group}]")
         lines += [f"{name} = {target}" for name, target in entry_points.items()]
     contents = _WheelContents(
-        name=canonical(project["name"]),
+        name=canonical_name(project["name"]),
         version=str(project["version"]).replace("-", ""),
         tag=_ANY_PLATFORM,
         metadata=[],

@@ -47,7 +47,7 @@ def _explained(url: str) -> Iterator[None]:
         raise TargetError(f"The store {url} cannot be used ({cause}); {advice}.") from error
 
 
-def located(url: str) -> str:
+def with_region(url: str) -> str:
     """The URL with the region and endpoint that this user's settings give it, once it answers."""
     return _located(url, os.getenv("AWS_PROFILE"), os.getenv("AWS_ENDPOINT_URL"))
 

@@ -9,7 +9,7 @@ import json
 import os
 from collections.abc import Callable, Iterator
 
-from farside.state.files import private, remove_tree
+from farside.state.files import open_private, remove_tree
 from farside.state.home import HOST, runtime_folder
 
 
@@ -23,14 +23,14 @@ def _do_nothing() -> None:
 
 
 @contextlib.contextmanager
-def alone_at(path: str, waiting: Callable[[], object] = _do_nothing) -> Iterator[str]:
+def build_lock(path: str, waiting: Callable[[], object] = _do_nothing) -> Iterator[str]:
     """Keep this host's other processes from making `path`, and give a free name for its draft.
 
     The lock is on a local disk, since the folder may be on NFS. So another host may be at it too.
     `waiting` is called if another process has the lock.
     """
     os.makedirs(os.path.dirname(path), 0o700, exist_ok=True)
-    with open(f"{runtime_folder()}/{key_of(path)}.making", "ab", opener=private) as lock:
+    with open(f"{runtime_folder()}/{key_of(path)}.making", "ab", opener=open_private) as lock:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
@@ -56,7 +56,7 @@ def once(
     """
     if os.path.lexists(path):
         return path
-    with alone_at(path, waiting) as draft:
+    with build_lock(path, waiting) as draft:
         if not os.path.lexists(path):  # Another process may have made it during the wait.
             make(draft)
         if not os.path.lexists(path):  # So may another host, during `make`.

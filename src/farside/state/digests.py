@@ -19,7 +19,7 @@ def digest_of_file(path: str) -> str:
     return digest.hexdigest()
 
 
-def sound(path: str) -> str:
+def verified_blob(path: str) -> str:
     """The same path, once its contents are known to match its name.
 
     A damaged blob is deleted, with all that remembers it, so that the next submit stores it again.

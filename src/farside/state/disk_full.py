@@ -20,7 +20,7 @@ def is_full(problem: BaseException) -> bool:
     return isinstance(problem, OSError) and problem.errno in (errno.ENOSPC, errno.EDQUOT)
 
 
-def with_room(write: Callable[[], T], patience: float = 3600) -> T:
+def retry_while_full(write: Callable[[], T], patience: float = 3600) -> T:
     """Repeat a write for as long as the disk is full, up to so many seconds."""
     began = time.monotonic()
     while True:

@@ -47,7 +47,7 @@ def size_of(file_stamp: Stamp) -> int:
     return file_stamp[2]
 
 
-def settled(file_stamp: tuple[int, ...] | None, read_at: int) -> bool:
+def is_settled(file_stamp: tuple[int, ...] | None, read_at: int) -> bool:
     """Whether any change to a file after the time `read_at`, in nanoseconds, changes its stamp.
 
     A file that changed within its clock's last tick could change again and look the same.
@@ -70,7 +70,7 @@ def within(path: str, folder: str) -> bool:
     return f"{path}/".startswith(f"{folder.rstrip('/')}/")
 
 
-def private(path: str, flags: int) -> int:
+def open_private(path: str, flags: int) -> int:
     """An `opener` for files that only their owner may read."""
     return os.open(path, flags, 0o600)
 
@@ -79,7 +79,7 @@ def write_whole(path: str, chunks: Iterable[bytes | memoryview]) -> None:
     """Create or replace a file, so that readers find all of the new one or none of it."""
     draft = draft_beside(path)
     try:
-        with open(draft, "xb", opener=private) as file:
+        with open(draft, "xb", opener=open_private) as file:
             file.writelines(chunks)
         os.replace(draft, path)
     except BaseException:
@@ -107,7 +107,7 @@ def create_whole(path: str, data: bytes) -> bool:
 def _create_in_place(path: str, data: bytes) -> bool:
     """Create a file, which readers may see half written. False if there is one already."""
     try:
-        with open(path, "xb", opener=private) as file:
+        with open(path, "xb", opener=open_private) as file:
             file.write(data)
     except FileExistsError:
         return False
@@ -217,13 +217,13 @@ def read_json(path: str) -> Any:
 
 def append(path: str, data: bytes) -> None:
     """Add to a file in one write, which other appending processes cannot split."""
-    with open(path, "ab", opener=private) as file:
+    with open(path, "ab", opener=open_private) as file:
         file.write(data)
 
 
 def append_lines(path: str, lines: bytes) -> None:
     """Add lines to a file. They begin on a new one, even after a crash or a full disk cut one."""
-    with open(path, "a+b", opener=private) as file:
+    with open(path, "a+b", opener=open_private) as file:
         size = file.tell()
         ends_mid_line = size > 0 and os.pread(file.fileno(), 1, size - 1) != b"\n"
         if lines and ends_mid_line:
@@ -257,7 +257,7 @@ def json_lines(data: bytes) -> list[dict[str, Any]]:
     return [value for value in values if isinstance(value, dict)]
 
 
-def recall(path: str) -> dict[str, Any] | None:
+def read_json_or_none(path: str) -> dict[str, Any] | None:
     """The JSON object in a file, or None if the file is missing or damaged.
 
     Use it for what can be had again, so that a damaged file is as good as none.
@@ -301,9 +301,9 @@ def lock_folder(path: str, how: int) -> int:
 
 
 @contextlib.contextmanager
-def vacancy(path: str) -> Iterator[IO[bytes] | None]:
+def lock_if_free(path: str) -> Iterator[IO[bytes] | None]:
     """Lock a file, and yield it to hand to a new process. Yields None if another has the lock."""
-    with open(path, "ab", opener=private) as lock:
+    with open(path, "ab", opener=open_private) as lock:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:

@@ -182,7 +182,7 @@ class GcLock:
             raise TargetError(f"Cleaning {self._place} took too long; run it again.")
 
 
-def holds_of(home: Home) -> GcLock:
+def gc_lock_of(home: Home) -> GcLock:
     """The lock of a state folder, whose marks are in `holds/`."""
     folder = f"{home.path}/holds"
 
@@ -206,7 +206,7 @@ def holds_of(home: Home) -> GcLock:
 
 def submitting(home: Home) -> contextlib.AbstractContextManager[None]:
     """Keep `gc` from a state folder for as long as the block runs."""
-    return holds_of(home).submitting()
+    return gc_lock_of(home).submitting()
 
 
 def is_being_submitted(home: Home, job: str) -> bool:
@@ -214,7 +214,7 @@ def is_being_submitted(home: Home, job: str) -> bool:
 
     On another host, its submitter shows that it lives by touching the record.
     """
-    submits = [mark for mark in holds_of(home).marks() if mark.kind == SUBMIT]
+    submits = [mark for mark in gc_lock_of(home).marks() if mark.kind == SUBMIT]
     if any(mark.here and mark.process_lives for mark in submits):
         return True
     try:
@@ -233,4 +233,4 @@ def running_from(home: Home, kind: str, root: str) -> contextlib.AbstractContext
     """
     folder, name = os.path.split(root)
     bundle = name if folder == f"{home.path}/kits" else ""
-    return holds_of(home).marked(kind, about=bundle)
+    return gc_lock_of(home).marked(kind, about=bundle)

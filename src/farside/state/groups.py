@@ -8,7 +8,7 @@ from typing import NamedTuple
 from farside.model.errors import Error
 from farside.model.record import FORMAT, check_format
 from farside.model.stored import from_fields
-from farside.state.files import discard, recall, write_json
+from farside.state.files import discard, read_json_or_none, write_json
 from farside.state.home import Home
 from farside.state.job_index import is_id
 
@@ -37,7 +37,7 @@ def write_group(home: Home, group: GroupRecord) -> None:
 
 
 def read_group(home: Home, id: str) -> GroupRecord:
-    data = recall(_path(home, id))
+    data = read_json_or_none(_path(home, id))
     if not data:
         raise Error(f"The list of group {id} is damaged; `farside ls --group {id}` finds its jobs.")
     return from_fields(GroupRecord, check_format(data, f"Group {id}"))

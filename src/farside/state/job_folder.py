@@ -18,10 +18,10 @@ from farside.state.files import (
     append_lines,
     json_line,
     json_lines,
-    private,
+    open_private,
     read_bytes,
     read_json,
-    recall,
+    read_json_or_none,
 )
 
 # In the state folder.
@@ -32,9 +32,11 @@ RECORD = "job.json"
 FUNCTION = "function"
 ARGUMENTS = "arguments"
 FETCHED = "fetched.json"
-PASSING = "passing"  # This folder goes with the pod or machine that it is on.
-PATTERN = "pattern.json"  # The record of the jobs that this one will make, so that `gc` knows.
-PATTERN_FUNCTION = "pattern.pickle"  # Their function.
+EPHEMERAL = "passing"  # This folder goes with the pod or machine that it is on.
+TRIAL_TEMPLATE = (
+    "pattern.json"  # The record of the jobs that this one will make, so that `gc` knows.
+)
+TEMPLATE_FUNCTION = "pattern.pickle"  # Their function.
 CANCEL = "cancel"
 OUTPUTS = "outputs"
 CHECKPOINT = "checkpoint"
@@ -64,7 +66,7 @@ TORN = "torn.json"
 NOTICES = "notices.jsonl"
 
 # In the attempt's folder of a distributed job.
-SEATS = "seats.json"
+RANK_PLAN = "seats.json"
 RANKS = "ranks"
 RESULTS = "results"
 BLAME = "blame.json"
@@ -159,9 +161,9 @@ class JobFolder:
     def record(self) -> Record:
         return Record.from_json(read_json(self / RECORD))
 
-    def patterns(self) -> list[Record]:
+    def trial_templates(self) -> list[Record]:
         """The templates of the jobs that this one will make, as a sweep's driver does."""
-        return [Record.from_json(data) for data in json_lines(read_bytes(self / PATTERN))]
+        return [Record.from_json(data) for data in json_lines(read_bytes(self / TRIAL_TEMPLATE))]
 
     def progress(self) -> Progress:
         return read_progress(lambda name: read_bytes(self / name))
@@ -173,9 +175,9 @@ class JobFolder:
         """Ask for the job to end. `ending` is to be its status if it has not started."""
         append(self / CANCEL, json_line(ending.to_json()) if ending else b"")
 
-    def verdict(self) -> Status | None:
+    def requested_ending(self) -> Status | None:
         """The first `ending` that `cancel` was given, if any."""
-        ending = recall(self / CANCEL)
+        ending = read_json_or_none(self / CANCEL)
         return None if ending is None else Status.from_json(ending)
 
     def make(self, name: str) -> None:
@@ -187,7 +189,9 @@ class JobFolder:
         """Become the one runner of an attempt. False if another was first."""
         self.make(in_attempt(attempt))
         try:
-            os.close(private(self / in_attempt(attempt, RUNNER_EVENTS), os.O_CREAT | os.O_EXCL))
+            os.close(
+                open_private(self / in_attempt(attempt, RUNNER_EVENTS), os.O_CREAT | os.O_EXCL)
+            )
         except FileExistsError:
             return False
         return True

@@ -17,7 +17,7 @@ from farside.state.files import (
     json_line,
     length_of,
     link_or_copy,
-    private,
+    open_private,
     read_bytes,
     remove_tree,
     write_json,
@@ -34,7 +34,12 @@ _BLOCK = 2**16  # Bytes of the index that are read at once.
 _ENTRY = re.compile(rb'\["(\w{8})", "(?=.*\]$)', re.MULTILINE)
 
 Chunks = list[Union[bytes, memoryview]]  # A file's contents.
-DAMAGED = (OSError, ValueError, KeyError, TypeError)  # What reading a damaged record may raise.
+RECORD_ERRORS = (
+    OSError,
+    ValueError,
+    KeyError,
+    TypeError,
+)  # What reading a damaged record may raise.
 
 
 def new_id() -> str:
@@ -48,7 +53,7 @@ def is_id(text: str) -> bool:
     return re.fullmatch(r"[0-9a-z]{8}", text) is not None
 
 
-def is_part(text: str) -> bool:
+def is_job_folder_name(text: str) -> bool:
     """Whether it names a job's folder on any host: an id, or ID.NODE."""
     return re.fullmatch(r"[0-9a-z]{8}(\.[0-9]+)?", text) is not None
 
@@ -106,7 +111,7 @@ class JobStore:
             return record
         except FileNotFoundError:
             raise Error(f"Job {id} has been removed.") from None
-        except DAMAGED as problem:
+        except RECORD_ERRORS as problem:
             raise Error(
                 f"The record of job {id} is damaged ({problem}); `farside rm {id}` removes it."
             ) from None
@@ -117,7 +122,7 @@ class JobStore:
 
     def remove(self, id: str) -> None:
         """Delete a job's folder. Nothing outside it is touched, whatever links it has or is."""
-        if not is_part(id):
+        if not is_job_folder_name(id):
             raise Error(f"{id!r} is not a job's id, so nothing was removed.")
         folder = self.home.job(id)
         if not self.is_link(id):
@@ -166,7 +171,7 @@ class JobStore:
         self._record_length(max(expected, length_of(self._index)))
 
     def _record_length(self, length: int) -> None:
-        with open(self._length_file, "ab", opener=private) as file:
+        with open(self._length_file, "ab", opener=open_private) as file:
             file.truncate(length)
 
     def _restore_index(self) -> None:
@@ -182,7 +187,7 @@ class JobStore:
         """Entries for those of some jobs whose records can be read, oldest first."""
         jobs = []
         for id in ids:
-            with contextlib.suppress(Error, *DAMAGED):
+            with contextlib.suppress(Error, *RECORD_ERRORS):
                 record = self.home.job(id).record()
                 jobs.append((record.submitted, id, record.name))
         return b"".join(json_line([id, name]) for _, id, name in sorted(jobs))

@@ -36,7 +36,7 @@ class Store(Protocol):
         """Delete one file, if it is there."""
 
 
-class Folder:
+class FolderStore:
     """A `Store` in a folder that this process can reach."""
 
     def __init__(self, path: str) -> None:

@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from farside.model.environment import Index, name_of
+from farside.model.environment import IndexOptions, name_of
 from farside.model.stored import from_fields, to_fields
 from farside.state.files import read_bytes
 
@@ -37,7 +37,7 @@ class Staging(NamedTuple):
     version: str | None = None  # Or else the version of a Python to find or fetch.
     # The folder of farside and cloudpickle, for any Python but the submitter's.
     runtime_bundle: str | None = None
-    indexes: Index = ()
+    indexes: IndexOptions = ()
     uv: str | None = None  # Set where the helper has none.
     sent: Mapping[str, str] = {}  # Blobs that list the files of inputs, by name.
 

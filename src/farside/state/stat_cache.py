@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Hashable, Iterable
 from typing import Generic, TypeVar
 
-from farside.state.files import Stamp, settled, stamp
+from farside.state.files import Stamp, is_settled, stamp
 
 K = TypeVar("K", bound=Hashable)
 T = TypeVar("T")
@@ -35,7 +35,7 @@ class Memo(Generic[K, T]):
         began = time.time_ns()
         value, paths = self._compute(key)
         stamps = [(path, stamp(path)) for path in paths]
-        if all(settled(file_stamp, began) for _, file_stamp in stamps):
+        if all(is_settled(file_stamp, began) for _, file_stamp in stamps):
             if len(self._known) >= self._most:
                 self._known.clear()
             self._known[key] = (value, stamps)

@@ -56,7 +56,7 @@ class Driver:
         self._search = search
         self._site = site
         self._factory = TrialFactory(template, site)
-        self._runs = runs_of(site.recall())
+        self._runs = runs_of(site.read_ledger())
         self._study = Study(search, site.id, str(context().output_dir), self._runs)
         self._tracker = Tracker()
         self._pending = [run for run in self._runs if not run.status]
@@ -221,7 +221,7 @@ class Driver:
         del self._live[run.job]
         self._study.tell(run)
         _log(trial_line(run, self._search.metric))
-        self._site.tidy(run)
+        self._site.clean_up_trial(run)
 
     def _explain(self, trial: LiveTrial, ending: Status) -> str:
         """The message for a trial's ending: its job's own, unless the sweep knows more."""

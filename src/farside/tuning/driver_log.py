@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from farside.model.status import Status
 from farside.model.units import count_of, format_cost
-from farside.tuning.ledger import Run, costs_of, spelt
+from farside.tuning.ledger import Run, costs_of, format_params
 
 
 def trial_line(run: Run, metric: str) -> str:
@@ -16,7 +16,7 @@ def trial_line(run: Run, metric: str) -> str:
     else:
         assert run.ending is not None
         outcome = _describe(run.ending)
-    return f"trial {run.trial} ({run.job}) {spelt(run.arguments)}: {outcome}"
+    return f"trial {run.trial} ({run.job}) {format_params(run.arguments)}: {outcome}"
 
 
 def _describe(ending: Status) -> str:

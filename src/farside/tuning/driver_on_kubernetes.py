@@ -21,14 +21,14 @@ from farside.model.errors import SpecError
 from farside.model.spec import Options
 from farside.model.stored import from_fields
 from farside.state.home import Home
-from farside.tuning.driver_site import Far
-from farside.tuning.ledger import Row, Run
+from farside.tuning.driver_site import RemoteDriverSite
+from farside.tuning.ledger import LedgerRow, Run
 
 _PAGE = 250  # Rows in one Secret.
 _UNTIL_FETCHED = 10 * 365 * 86400  # Seconds. The submitter shortens it once it has a trial.
 
 
-class InCluster(Far):
+class PodDriverSite(RemoteDriverSite):
     """A pod's disk goes with it, so the ledger is also in Secrets that the driver's Job owns."""
 
     def __init__(self, target: Target) -> None:
@@ -39,7 +39,7 @@ class InCluster(Far):
         self._rows = 0
 
     @staticmethod
-    def needs(at: Placement, asked: Options) -> dict[str, Any]:
+    def required_options(at: Placement, asked: Options) -> dict[str, Any]:
         settings = {**at.offer.detail.settings, **asked.get("kubernetes", {})}
         if "service_account" not in settings:
             raise SpecError(
@@ -72,8 +72,8 @@ class InCluster(Far):
     def _page(self, number: int) -> str:
         return f"farside-{self.id}-ledger-{number}"
 
-    def recall(self) -> list[Row]:
-        rows: list[Row] = []
+    def read_ledger(self) -> list[LedgerRow]:
+        rows: list[LedgerRow] = []
         for number in itertools.count():
             if not (page := self._api.patch(f"secrets/{self._page(number)}", {})):
                 break
@@ -83,7 +83,7 @@ class InCluster(Far):
         self._rows = len(rows)
         return rows
 
-    def note(self, row: Row) -> None:
+    def note(self, row: LedgerRow) -> None:
         number, line = divmod(self._rows, _PAGE)
         brief = json.dumps({name: value for name, value in row.items() if name != "curve"})
         body: dict[str, Any] = {"data": {f"{line:04}": base64.b64encode(brief.encode()).decode()}}
@@ -100,7 +100,7 @@ class InCluster(Far):
             placed = placed._replace(usual_ttl=True, ttl=None)
         return placed and placed._asdict()
 
-    def tidy(self, run: Run) -> None:
+    def clean_up_trial(self, run: Run) -> None:
         for secret in (run.placed or {}).get("secrets", ()):  # Each has its own copy of the code.
             self._api.delete(f"secrets/{secret}")
 

@@ -14,10 +14,10 @@ from farside.model.errors import SpecError
 from farside.model.spec import Options
 from farside.node.agent.queue_entry import QueueEntry
 from farside.state.home import Home
-from farside.tuning.driver_site import Far
+from farside.tuning.driver_site import RemoteDriverSite
 
 
-class OnServer(Far):
+class ServerDriverSite(RemoteDriverSite):
     """Its trials join the server's own queue, and not one that would end with the driver."""
 
     def __init__(self, target: Target) -> None:
@@ -40,7 +40,7 @@ class OnServer(Far):
         self.target = Here(target.name, "docker", settings=target.settings)
 
     @staticmethod
-    def needs(at: Placement, asked: Options) -> dict[str, Any]:
+    def required_options(at: Placement, asked: Options) -> dict[str, Any]:
         if at.spec.node_count > 1 or at.spec.total_gpus:
             raise SpecError(
                 "driver: on a server it cannot give trials several; let it run on local."

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from farside.client.placement import Placement
 from farside.client.targets import Target, find_targets
-from farside.model.attachments import is_remote, job_of
+from farside.model.attachments import is_remote, job_reference
 from farside.model.errors import SpecError, missing_extra
 from farside.model.spec import (
     OPTIONS,
@@ -19,7 +19,7 @@ from farside.model.spec import (
     names_dockerfile,
     parse_options,
 )
-from farside.tuning.driver_site import DriverSite, far_post
+from farside.tuning.driver_site import DriverSite, remote_site_class
 
 # The driver has these for the whole sweep, and the trials do not.
 NOTIFY_OPTIONS = [name for name in OPTIONS if name.startswith("notify")]
@@ -73,7 +73,7 @@ def _plan_driver_on_target(trial_placement: Placement, user_options: Options) ->
     target = trial_placement.target
     spec = trial_placement.spec
     scheme = target.url.partition(":")[0]
-    site_class = far_post(scheme)
+    site_class = remote_site_class(scheme)
     if site_class is None:
         raise SpecError(
             f"driver: it can run on an ssh or k8s target, and not on {scheme}. Leave it out, "
@@ -93,7 +93,7 @@ def _plan_driver_on_target(trial_placement: Placement, user_options: Options) ->
         "inputs": local_inputs or None,
         "max_project_size": spec.max_project_size,
         "env_file": spec.env_file,
-        **site_class.needs(trial_placement, user_options),
+        **site_class.required_options(trial_placement, user_options),
     }
     options = merge_options(
         _unset_defaults(target), parse_options(needed), user_options, {"on": (target.name,)}
@@ -103,7 +103,11 @@ def _plan_driver_on_target(trial_placement: Placement, user_options: Options) ->
 
 def _feature_needing_local_driver(spec: JobSpec, local_inputs: Mapping[str, str]) -> str | None:
     """Words for what the trials ask that a driver on their target could not give, if anything."""
-    if spec.after or spec.resume_from or any(job_of(source) for source in local_inputs.values()):
+    if (
+        spec.after
+        or spec.resume_from
+        or any(job_reference(source) for source in local_inputs.values())
+    ):
         return "`after`, `resume_from` or another job's outputs"
     if names_dockerfile(spec.image or ""):
         return "a Dockerfile"

@@ -15,7 +15,7 @@ from farside.node.function.context import context, report
 from farside.state.files import json_lines, read_bytes
 from farside.state.home import Home
 from farside.state.job_folder import METRICS, in_attempt
-from farside.tuning.ledger import Row, Run
+from farside.tuning.ledger import LedgerRow, Run
 
 
 class DriverSite:
@@ -28,19 +28,19 @@ class DriverSite:
         self.home = Home(os.environ["FARSIDE_ATTEMPT_DIR"].rsplit("/", 3)[0])
         self.folder = self.home.job(self.id)
 
-    def recall(self) -> list[Row]:
+    def read_ledger(self) -> list[LedgerRow]:
         """The rows of the driver's earlier attempts."""
         files = (self.folder / in_attempt(n, METRICS) for n in range(1, context().attempt))
         return [row for file in files for row in json_lines(read_bytes(file))]
 
-    def note(self, row: Row) -> None:
+    def note(self, row: LedgerRow) -> None:
         report(**row)
 
     def placed(self, job: str) -> dict[str, Any] | None:
         """What else than its record a client elsewhere needs, to follow a job."""
         return None
 
-    def tidy(self, run: Run) -> None:
+    def clean_up_trial(self, run: Run) -> None:
         """Once a trial's ending is in the ledger."""
 
     def place(self, options: Options) -> Placement:
@@ -51,11 +51,11 @@ class DriverSite:
         return None
 
 
-class Far(DriverSite):
+class RemoteDriverSite(DriverSite):
     """On the trials' own target. The two static methods are for the submitter."""
 
     @staticmethod
-    def needs(at: Placement, asked: Options) -> dict[str, Any]:
+    def required_options(at: Placement, asked: Options) -> dict[str, Any]:
         """Options that the driver must have there. Raises `SpecError` if it cannot run there."""
         return {}
 
@@ -71,7 +71,7 @@ class Far(DriverSite):
         return super().place({**options, **unused, "inputs": inputs or None})
 
 
-def far_post(url: str) -> type[Far] | None:
+def remote_site_class(url: str) -> type[RemoteDriverSite] | None:
     """The site of a driver that runs on its trials' target, if that kind can run one."""
     kind = registry.backend_class(url)
     key = kind.capabilities.sweep_driver if kind else None

@@ -11,7 +11,7 @@ from farside.state.files import append
 from farside.state.home import Home
 from farside.state.job_folder import JobFolder
 from farside.state.job_index import JobStore
-from farside.tuning.driver_site import far_post
+from farside.tuning.driver_site import remote_site_class
 from farside.tuning.ledger import Run
 from farside.tuning.trial_template import draft_of
 
@@ -33,7 +33,7 @@ def adopt(home: Home, run: Run, template: Record, driver_folder: JobFolder) -> N
         as_submitted = replace(template, submitted=run.submitted)
         record, files, links = draft_of(run, as_submitted, driver_folder)
         JobStore(home).add(record, files, links)
-    if site_class := far_post(template.url):
+    if site_class := remote_site_class(template.url):
         site_class.adopt(home, run)
     home.mark_remote(run.job)
     home.make(driver_folder / _MARKS)

@@ -14,13 +14,13 @@ from farside.model.status import Status
 from farside.model.stored import from_fields
 
 # The labels of a driver's job. It has one of MINIMIZE and MAXIMIZE, whose value is the metric.
-DRIVER = {"farside.sweep": "driver"}
+DRIVER_LABELS = {"farside.sweep": "driver"}
 MINIMIZE = "farside.minimize"
 MAXIMIZE = "farside.maximize"
 # The label of a trial's job, whose value is the id of its driver.
-OF_SWEEP = "sweep"
+SWEEP_LABEL = "sweep"
 
-Row = Mapping[str, Any]
+LedgerRow = Mapping[str, Any]
 
 
 @dataclass
@@ -57,7 +57,7 @@ class Run:
         return bool(self.status["state"] != "cancelled")
 
 
-def runs_of(rows: Iterable[Row]) -> list[Run]:
+def runs_of(rows: Iterable[LedgerRow]) -> list[Run]:
     """Merge a ledger's rows into runs, by number. A trial whose first row is lost is left out."""
     fields_by_trial: dict[int, dict[str, Any]] = {}
     for row in rows:
@@ -85,7 +85,7 @@ def costs_of(runs: Iterable[Run]) -> list[float]:
     return [ending.usage.cost for ending in endings if ending]
 
 
-def spelt(params: dict[str, Any]) -> str:
+def format_params(params: dict[str, Any]) -> str:
     """A trial's parameters for people to read, such as `lr=0.001234 depth=2`."""
     words = []
     for name, value in params.items():

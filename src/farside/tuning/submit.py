@@ -17,11 +17,11 @@ from farside.model.spec import OPTIONS, Options, merge_options, parse_options, u
 from farside.state.files import json_line, read_bytes, read_json
 from farside.state.gc_lock import submitting
 from farside.state.home import Home
-from farside.state.job_folder import FUNCTION, PATTERN, PATTERN_FUNCTION
+from farside.state.job_folder import FUNCTION, TEMPLATE_FUNCTION, TRIAL_TEMPLATE
 from farside.tuning.checks import check_search, check_signature, check_stopping, checked_metric
 from farside.tuning.driver import drive
 from farside.tuning.driver_plan import NOTIFY_OPTIONS, DriverPlan, plan_driver, target_for_driver
-from farside.tuning.ledger import DRIVER, MAXIMIZE, MINIMIZE
+from farside.tuning.ledger import DRIVER_LABELS, MAXIMIZE, MINIMIZE
 from farside.tuning.scoring import Scored
 from farside.tuning.searches import Search
 from farside.tuning.space import Space, Span, checked_space
@@ -174,7 +174,7 @@ def _options_of_whole_sweep(
         **notify,
         "name": trial_placement.spec.name or f"{template.name}-sweep",
         "workdir": trial_placement.cwd,
-        "labels": {**trial_placement.spec.labels, **DRIVER, direction: search.metric},
+        "labels": {**trial_placement.spec.labels, **DRIVER_LABELS, direction: search.metric},
     }
 
 
@@ -192,9 +192,9 @@ def _start_driver(
     if record.code.copied == trial_code.copied:  # So the trials' code goes where the driver does.
         code = record.code._replace(root=trial_code.root, snapshot=trial_code.snapshot)
         record = replace(record, code=code)
-    files = {**files, PATTERN: [json_line(template.record.to_json())]}
+    files = {**files, TRIAL_TEMPLATE: [json_line(template.record.to_json())]}
     if template.function and not driver.is_local:  # For the trials that are adopted here.
-        files[PATTERN_FUNCTION] = [template.function]
+        files[TEMPLATE_FUNCTION] = [template.function]
     (handle,) = submission.start([(record, files, links)])
     return handle
 

@@ -13,11 +13,11 @@ from farside.model.errors import SpecError
 from farside.model.record import Record
 from farside.model.status import State, Status
 from farside.state.files import read_json
-from farside.state.job_folder import PATTERN
+from farside.state.job_folder import TRIAL_TEMPLATE
 from farside.state.job_index import JobStore
-from farside.tuning.driver_site import far_post
+from farside.tuning.driver_site import remote_site_class
 from farside.tuning.import_trial import adopt, is_adoptable
-from farside.tuning.ledger import DRIVER, MAXIMIZE, MINIMIZE, Run, best_run, runs_of
+from farside.tuning.ledger import DRIVER_LABELS, MAXIMIZE, MINIMIZE, Run, best_run, runs_of
 
 # The status of a trial that has neither an ending in the ledger nor a job here.
 _UNDER_WAY = Status(State.RUNNING, "Submitted; its driver has not yet seen it end.")
@@ -83,8 +83,8 @@ class Sweep:
         home = driver.home
         driver_folder = home.job(self.id)
         url = driver.record.url
-        if far_post(url) and is_adoptable(run, driver_folder):
-            template = Record.from_json(read_json(driver_folder / PATTERN))
+        if remote_site_class(url) and is_adoptable(run, driver_folder):
+            template = Record.from_json(read_json(driver_folder / TRIAL_TEMPLATE))
             adopt(home, run, replace(template, url=url), driver_folder)
         if not JobStore(home).exists(run.job):
             return None
@@ -124,7 +124,7 @@ class Sweep:
         return f"<farside.Sweep {self.id} {self.job.name!r}>"
 
 
-def from_the_best(trials: Iterable[Trial], minimize: bool) -> list[Trial]:
+def best_first(trials: Iterable[Trial], minimize: bool) -> list[Trial]:
     """The trials, sorted from the best on. Those with no value come last."""
     sign = 1 if minimize else -1
     return sorted(trials, key=lambda trial: (trial.value is None, sign * (trial.value or 0)))
@@ -132,7 +132,7 @@ def from_the_best(trials: Iterable[Trial], minimize: bool) -> list[Trial]:
 
 def _is_driver(job: Job[Any]) -> bool:
     labels = job._handle.record.spec.labels
-    is_labelled_driver = DRIVER.items() <= labels.items()
+    is_labelled_driver = DRIVER_LABELS.items() <= labels.items()
     has_metric = MINIMIZE in labels or MAXIMIZE in labels
     return is_labelled_driver and has_metric
 

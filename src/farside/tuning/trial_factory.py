@@ -19,7 +19,7 @@ from farside.model.spec import Options
 from farside.state import blobs
 from farside.state.files import write_whole
 from farside.state.gc_lock import submitting
-from farside.state.job_folder import PATTERN_FUNCTION
+from farside.state.job_folder import TEMPLATE_FUNCTION
 from farside.state.job_index import JobStore
 from farside.tuning.driver_site import DriverSite
 from farside.tuning.import_trial import adopt
@@ -59,7 +59,7 @@ class TrialFactory:
         self._site = site
         self._store = JobStore(site.home)
         if template.function:
-            write_whole(site.folder / PATTERN_FUNCTION, [template.function])
+            write_whole(site.folder / TEMPLATE_FUNCTION, [template.function])
 
     def find(self, run: Run) -> Handle | None:
         """A trial's job, if it has one."""

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from farside.model.record import Record
 from farside.model.spec import merge_options
-from farside.state.job_folder import ARGUMENTS, FUNCTION, PATTERN_FUNCTION, JobFolder
+from farside.state.job_folder import ARGUMENTS, FUNCTION, TEMPLATE_FUNCTION, JobFolder
 from farside.tuning.command_template import with_params
-from farside.tuning.ledger import OF_SWEEP, Run
+from farside.tuning.ledger import SWEEP_LABEL, Run
 
 if TYPE_CHECKING:
     from farside.client.submission import Draft
@@ -28,7 +28,7 @@ def draft_of(run: Run, template: Record, driver_folder: JobFolder) -> Draft:
     """A trial's job as it is to be stored: its record, the files to write and those to link."""
     driver = driver_folder.record()
     name = f"{template.name}-{run.trial}"
-    labels = {OF_SWEEP: driver.id, "trial": str(run.trial)}
+    labels = {SWEEP_LABEL: driver.id, "trial": str(run.trial)}
     options = merge_options(template.options, {"labels": labels, "name": name})
     record = replace(template, id=run.job, name=name, options=options)
 
@@ -41,5 +41,5 @@ def draft_of(run: Run, template: Record, driver_folder: JobFolder) -> Draft:
     call = template.call._replace(argv=driver.call.argv)
     arguments = dump_for_job([((), run.arguments)])  # One call, with keywords only.
     files = {ARGUMENTS: arguments.pickle_file.chunks()}
-    links = {FUNCTION: driver_folder / PATTERN_FUNCTION}
+    links = {FUNCTION: driver_folder / TEMPLATE_FUNCTION}
     return replace(record, call=call), files, links

@@ -20,13 +20,13 @@ from farside.model.status import State, Status
 from farside.model.units import format_cost, format_duration, format_size
 from farside.state.home import Home
 from farside.state.job_index import JobStore
-from farside.tuning.ledger import DRIVER, OF_SWEEP
-from farside.tuning.sweep import Trial, from_the_best, sweep_of
+from farside.tuning.ledger import DRIVER_LABELS, SWEEP_LABEL
+from farside.tuning.sweep import Trial, best_first, sweep_of
 from farside.ui import downloads
-from farside.ui.logs import Log
+from farside.ui.logs import LogBuffer
 from farside.ui.plots import Plot, Plots
-from farside.ui.status_cache import Row, Survey
-from farside.ui.trials import scatters, table_row
+from farside.ui.status_cache import JobRow, StatusCache
+from farside.ui.trials import scatter_plots, table_row
 
 Answer = dict[str, Any]
 
@@ -48,7 +48,7 @@ def _matches(words: list[str], record: Record) -> bool:
     return all(word in text for word in words)
 
 
-def _brief(row: Row) -> Answer:
+def _brief(row: JobRow) -> Answer:
     brief: Answer = {"id": row.id, "problem": row.problem}
     if row.handle:
         record = row.handle.record
@@ -69,10 +69,10 @@ class Answers:
     """A job or a file that is not there is a `FileNotFoundError`."""
 
     def __init__(self, home: Home) -> None:
-        self._store, self._survey = JobStore(home), Survey(home)
-        self._log, self._plots = lru_cache(_OPEN)(Log), lru_cache(_OPEN)(Plots)
+        self._store, self._survey = JobStore(home), StatusCache(home)
+        self._log, self._plots = lru_cache(_OPEN)(LogBuffer), lru_cache(_OPEN)(Plots)
 
-    def _row(self, id: str) -> Row:
+    def _row(self, id: str) -> JobRow:
         if not self._store.exists(id):
             raise FileNotFoundError(f"There is no job {id}; it may have been removed.")
         return self._survey.row(id)
@@ -88,7 +88,7 @@ class Answers:
             raise SpecError(f"{state!r} is not a state. {suggest(state, filter(None, _STATES))}")
         words = search.lower().split()
         if state == "sweeps":
-            words += map("=".join, DRIVER.items())
+            words += map("=".join, DRIVER_LABELS.items())
         rows = self._survey.rows(_STATES[state], partial(_matches, words) if words else None)
         found = list(itertools.islice(rows, page * PAGE, (page + 1) * PAGE + 1))
         return {"jobs": [_brief(row) for row in found[:PAGE]], "more": len(found) > PAGE}
@@ -114,7 +114,7 @@ class Answers:
             "ranks": spec.servers + spec.node_count * spec.workers(gpus),
             "is_sweep": sweep_of(Job(handle)) is not None,
             "of_sweep": sweep
-            if self._store.exists(sweep := spec.labels.get(OF_SWEEP, ""))
+            if self._store.exists(sweep := spec.labels.get(SWEEP_LABEL, ""))
             else None,
             "far": not handle.backend.capabilities.is_this_machine,
         }
@@ -137,13 +137,13 @@ class Answers:
             raise SpecError(f"Job {id} is not a sweep.")
         trials = sweep.trials
         valued = (trial for trial in trials if trial.value is not None)
-        leaders = from_the_best(valued, sweep.minimize)[:_LEADERS]
+        leaders = best_first(valued, sweep.minimize)[:_LEADERS]
         return {
             "metric": sweep.metric,
             "minimize": sweep.minimize,
             "best": leaders[0].number if leaders else None,
             "trials": [table_row(trial) for trial in trials],
-            "plots": [*self._curves(sweep.metric, leaders), *scatters(sweep.metric, trials)],
+            "plots": [*self._curves(sweep.metric, leaders), *scatter_plots(sweep.metric, trials)],
             "over": status.state.final and all(trial.status.state.final for trial in trials),
         }
 

@@ -20,7 +20,7 @@ def _new_decoder() -> codecs.IncrementalDecoder:
     return codecs.getincrementaldecoder("utf-8")(errors="replace")
 
 
-class Log:
+class LogBuffer:
     """The last characters of one job's log, shared by all who read it.
 
     A log's frames can be read only from the start, so that is done once, for all readers.

@@ -22,7 +22,7 @@ from urllib.parse import parse_qsl, quote, urlencode
 
 from farside.model.errors import Error, SpecError
 from farside.state.home import Home
-from farside.state.job_index import DAMAGED
+from farside.state.job_index import RECORD_ERRORS
 from farside.ui.api import Answer, Answers
 
 _CONTENT_TYPES = {
@@ -73,7 +73,7 @@ def _read_static_files() -> dict[str, _StaticFile]:
     return by_path
 
 
-class Server(socketserver.ThreadingTCPServer):
+class DashboardServer(socketserver.ThreadingTCPServer):
     """The dashboard's HTTP server, on the loopback address and with a new token each time.
 
     It is not `http.server`'s own, which looks up this machine's name as it starts.
@@ -127,7 +127,7 @@ def _check_secret(*, expected: str, given: str) -> None:
 class _RequestHandler(BaseHTTPRequestHandler):
     """Checks and answers the requests of one connection."""
 
-    server: Server
+    server: DashboardServer
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True
     timeout = 300
@@ -160,7 +160,7 @@ class _RequestHandler(BaseHTTPRequestHandler):
             self._fail(HTTPStatus.BAD_REQUEST, str(problem))
         except Error as problem:
             self._fail(HTTPStatus.BAD_GATEWAY, str(problem))
-        except DAMAGED as problem:
+        except RECORD_ERRORS as problem:
             self._fail(HTTPStatus.INTERNAL_SERVER_ERROR, f"This cannot be read ({problem!r}).")
 
     def _route(self, path: str, query: dict[str, str]) -> None:

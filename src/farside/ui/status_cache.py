@@ -18,7 +18,7 @@ from farside.model.record import Record
 from farside.model.status import State, Status
 from farside.state.home import Home
 from farside.state.job_folder import FETCHED
-from farside.state.job_index import DAMAGED, JobStore
+from farside.state.job_index import RECORD_ERRORS, JobStore
 
 _ANSWER_TIMEOUT = 0.5  # Seconds. A target's later answer is kept for the next redraw.
 _LOCK_TIMEOUT = 5.0  # Seconds to wait for an earlier request to the same target.
@@ -26,7 +26,7 @@ _BATCH_SIZE = 64  # Jobs whose records are read, and whose targets are asked, at
 _CACHED_HANDLES = 20_000
 
 
-class Row(NamedTuple):
+class JobRow(NamedTuple):
     """What is known of one job.
 
     A job with a damaged record has no handle, and one whose target has not answered has no status.
@@ -38,7 +38,7 @@ class Row(NamedTuple):
     problem: str | None = None  # Why the status is missing, or may be out of date.
 
 
-class Survey:
+class StatusCache:
     """A cache of jobs' statuses, which each use refreshes as far as the targets answer in time.
 
     Any thread may use it. Each target is asked from a thread of its own, one request at a time.
@@ -48,7 +48,7 @@ class Survey:
         self._home = home
         self._store = JobStore(home)
         self.handle = lru_cache(_CACHED_HANDLES)(self._load_handle)
-        self._last_seen: dict[str, Row] = {}  # Of jobs that are not known to have ended.
+        self._last_seen: dict[str, JobRow] = {}  # Of jobs that are not known to have ended.
         self._request_locks: dict[Backend[Any], threading.Lock] = {}
         self._slow_backends: set[Backend[Any]] = set()  # Not waited for, until one answers in time.
 
@@ -57,7 +57,7 @@ class Survey:
 
     def rows(
         self, states: Collection[State], wanted: Callable[[Record], bool] | None
-    ) -> Iterator[Row]:
+    ) -> Iterator[JobRow]:
         """The wanted jobs in these states, newest first, found as they are asked for.
 
         With no `states`, it gives those in any. A job whose state is unknown may be in any, so it
@@ -69,7 +69,7 @@ class Survey:
                 if not states or not row.status or row.status.state in states:
                     yield row
 
-    def row(self, id: str) -> Row:
+    def row(self, id: str) -> JobRow:
         (row,) = self._with_statuses([self._stored_row(id)])
         return row
 
@@ -83,20 +83,20 @@ class Survey:
 
     def _stored_rows(
         self, ids: Iterable[str], wanted: Callable[[Record], bool] | None
-    ) -> Iterator[Row]:
+    ) -> Iterator[JobRow]:
         for id in ids:
             row = self._stored_row(id)
             if not wanted or (row.handle and wanted(row.handle.record)):
                 yield row
 
-    def _stored_row(self, id: str) -> Row:
+    def _stored_row(self, id: str) -> JobRow:
         """A job's row from its record alone, and so with no status."""
         try:
-            return Row(id, self.handle(id))
+            return JobRow(id, self.handle(id))
         except Error as problem:
-            return Row(id, handle=None, problem=str(problem))
+            return JobRow(id, handle=None, problem=str(problem))
 
-    def _with_statuses(self, rows: Sequence[Row]) -> list[Row]:
+    def _with_statuses(self, rows: Sequence[JobRow]) -> list[JobRow]:
         """Ask after the jobs that have not ended, and give each row the best status there is."""
         by_backend: dict[Backend[Any], list[Handle]] = {}
         for row in rows:
@@ -110,7 +110,7 @@ class Survey:
         self._refresh_in_threads(by_backend)
         return [self._with_cached_status(row) for row in rows]
 
-    def _with_cached_status(self, row: Row) -> Row:
+    def _with_cached_status(self, row: JobRow) -> JobRow:
         if row.handle and row.handle.final:
             self._last_seen.pop(row.id, None)
             return row._replace(status=row.handle.final)
@@ -151,10 +151,10 @@ class Survey:
         """Cache the jobs' statuses, or why they could not be had."""
         try:
             for handle, status in zip(jobs, statuses(jobs)):
-                self._last_seen[handle.id] = Row(handle.id, handle, status)
+                self._last_seen[handle.id] = JobRow(handle.id, handle, status)
         except TargetError as problem:
             self._mark_stale(jobs, str(problem))
-        except (Error, *DAMAGED) as problem:
+        except (Error, *RECORD_ERRORS) as problem:
             if len(jobs) == 1:
                 self._mark_stale(jobs, f"Job {jobs[0].id} cannot be read ({problem!r}).")
             else:
@@ -164,5 +164,5 @@ class Survey:
     def _mark_stale(self, jobs: list[Handle], problem: str) -> None:
         """Note why the jobs could not be refreshed. Each keeps the last status that it had."""
         for handle in jobs:
-            row = self._last_seen.get(handle.id, Row(handle.id, handle))
+            row = self._last_seen.get(handle.id, JobRow(handle.id, handle))
             self._last_seen[handle.id] = row._replace(problem=problem)

@@ -36,7 +36,7 @@ def table_row(trial: Trial) -> dict[str, Any]:
     }
 
 
-def scatters(metric: str, trials: list[Trial]) -> list[Plot]:
+def scatter_plots(metric: str, trials: list[Trial]) -> list[Plot]:
     """Plots of the value against each parameter that varies, and against the trials' order."""
     with_value = [trial for trial in trials if trial.value is not None]
     if not with_value:

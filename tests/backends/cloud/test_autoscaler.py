@@ -17,7 +17,7 @@ from farside.backends.cloud.node import worker
 from farside.backends.cloud.node.bucket_queue import BucketQueue, Heartbeat
 from farside.backends.cloud.node.worker import Lease, Worker
 from farside.backends.cloud.reconciler import CloudReconciler
-from farside.state.bucket import Bucket, bucket_at, located
+from farside.state.bucket import Bucket, bucket_at, with_region
 from farside.state.home import Home
 
 TIB = 2**40
@@ -38,7 +38,7 @@ def account(rent):
 
 @pytest.fixture
 def queue(bucket):
-    return BucketQueue(bucket_at(located(bucket)), "lab")
+    return BucketQueue(bucket_at(with_region(bucket)), "lab")
 
 
 def true(on="lab", **options):
@@ -216,7 +216,7 @@ def test_a_map_that_is_damaged_as_it_is_submitted_is_taken_back(account, home, m
 
 
 def test_a_write_to_a_missing_bucket_names_the_cure(bucket):
-    store = Bucket(located(bucket))
+    store = Bucket(with_region(bucket))
 
     class Missing:  # The testbed's server makes a bucket that is written to.
         def put(self, *_):

@@ -11,7 +11,7 @@ from support import MIB, kill_watcher, logged, wait_for, write
 
 import farside
 from farside.backends.cloud import reconciler
-from farside.state.bucket import bucket_at, located
+from farside.state.bucket import bucket_at, with_region
 
 pytestmark = pytest.mark.slow
 both = pytest.mark.parametrize("kind", ["ec2", "gce"])
@@ -37,7 +37,7 @@ def test_a_job_finishes_and_its_machine_goes_with_the_laptop_closed(rent, kind, 
     assert 0 < job.status().usage.cost < 0.01
     assert "cost $0.0" in user.farside("wait", job.id).stderr
     assert "testing" not in cloud.machine(name).script
-    last_word = json.loads(bucket_at(located(bucket)).read(f"machines/{name}.json"))
+    last_word = json.loads(bucket_at(with_region(bucket)).read(f"machines/{name}.json"))
     assert (last_word["ended"], last_word["cost"] > 0) == ("idle", True)
 
 

@@ -20,12 +20,12 @@ from farside.node.workdir.open_files import note_ending, note_open_files
 from farside.node.workdir.stream import FileRequest
 from farside.state.home import Home
 from farside.state.job_folder import RUNNER_EVENTS
-from farside.state.object_store import Folder
+from farside.state.object_store import FolderStore
 
 FIRST = {"ckpt/a": "first a", "ckpt/b": "first b"}
 
 
-class CountingStore(Folder):
+class CountingStore(FolderStore):
     def __init__(self, path):
         super().__init__(path)
         self.sent = 0

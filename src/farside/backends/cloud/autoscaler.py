@@ -25,8 +25,8 @@ from farside.model.presence import Waiting
 from farside.model.status import Status
 from farside.model.stored import from_fields, from_values, to_fields
 from farside.model.units import format_duration
-from farside.state.build_once import alone_at
-from farside.state.files import discard, recall, write_json
+from farside.state.build_once import build_lock
+from farside.state.files import discard, read_json_or_none, write_json
 from farside.state.job_folder import FETCHED
 
 _APPEARING = 90.0  # Seconds in which an order that got no answer may yet be met.
@@ -60,7 +60,7 @@ class Autoscaler:
         self._heartbeats: dict[str, Heartbeat | None] = {}
 
     def turn(self) -> contextlib.AbstractContextManager[object]:
-        return alone_at(f"{self._folder}/turn")
+        return build_lock(f"{self._folder}/turn")
 
     def heartbeat(self, worker: str, *, fresh: bool = False) -> Heartbeat | None:
         if fresh or worker not in self._heartbeats:
@@ -94,7 +94,9 @@ class Autoscaler:
 
     def ledger(self) -> Iterator[LaunchRecord]:
         for path in sorted(glob.glob(f"{glob.escape(self._folder)}/*.json")):
-            if data := recall(path):  # The machine of a damaged entry still ends by itself.
+            if data := read_json_or_none(
+                path
+            ):  # The machine of a damaged entry still ends by itself.
                 order = from_values(Order, data["order"])
                 lease = from_values(Lease, data["rental"])
                 yield from_fields(LaunchRecord, {**data, "order": order, "rental": lease})

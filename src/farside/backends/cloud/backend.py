@@ -29,7 +29,7 @@ from farside.backends.cloud.user_data import has_login, public
 from farside.backends.host.agent_backend import GRACE, check_gpu_options
 from farside.backends.host.local import refuse_containers_options
 from farside.backends.rpc.client import zipped_runtime_bundle
-from farside.backends.sync.node.artifacts import ArtifactUploader, artifacts_of, checked, holds_in
+from farside.backends.sync.node.artifacts import ArtifactUploader, artifacts_of, checked, gc_lock_in
 from farside.backends.sync.replica import Replica
 from farside.backends.sync.sources import StoreSource
 from farside.model.backoff import pause_after
@@ -43,7 +43,7 @@ from farside.node.workdir.manifest import Manifest
 from farside.node.workdir.stream import FilePart, FileRequest
 from farside.pack.indexes import user_indexes
 from farside.pack.runtime_bundle import runtime_bundle_key
-from farside.state.bucket import bucket_at, located
+from farside.state.bucket import bucket_at, with_region
 from farside.state.build_once import key_of
 from farside.state.files import append, discard, read_bytes, write_whole
 from farside.state.home import Home
@@ -115,7 +115,7 @@ class CloudBackend(Backend[CloudSettings]):
                 "gets its deadline; add one, such as --timeout 2h or --budget 5."
             )
         try:
-            store = located(terms.store_url)
+            store = with_region(terms.store_url)
         except Unreachable:
             raise
         except TargetError as problem:
@@ -158,7 +158,7 @@ class CloudBackend(Backend[CloudSettings]):
         setup_resources: SetupResources,
     ) -> None:
         terms = request.offer.detail
-        with holds_in(terms.bucket).submitting():
+        with gc_lock_in(terms.bucket).submitting():
             self._ship(request, submit_context, setup_resources)
         CloudReconciler(terms, self._look_at, setup_resources.say or ignore).submit(
             [job.id for job in request.jobs]
@@ -281,7 +281,7 @@ class CloudBackend(Backend[CloudSettings]):
     def garbage(self, without: Collection[str], say: object) -> list[Garbage]:
         from farside.backends.host.garbage import in_store
 
-        url = located(self.terms.store_url)
+        url = with_region(self.terms.store_url)
         return in_store(bucket_at(url), url.partition("?")[0], runtime_bundle_key(), without)
 
     def billed_resources(self, say: Callable[[str], object]) -> Iterator[Garbage]:

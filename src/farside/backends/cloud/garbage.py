@@ -15,7 +15,7 @@ from farside.backends.cloud.providers.base import Instance, Provider
 from farside.backends.cloud.settings import CloudSettings
 from farside.model.errors import TargetError
 from farside.model.units import format_size
-from farside.state.bucket import bucket_at, located
+from farside.state.bucket import bucket_at, with_region
 
 T = TypeVar("T")
 
@@ -27,7 +27,7 @@ def _state(terms: CloudSettings, machine: Instance) -> tuple[str, bool | None]:
     if time.time() > float(machine.labels.get("deadline", "inf")) + BOOT:
         return "past its deadline", True
     try:
-        heartbeat = BucketQueue(bucket_at(located(terms.store_url)), "").heartbeat(machine.name)
+        heartbeat = BucketQueue(bucket_at(with_region(terms.store_url)), "").heartbeat(machine.name)
     except TargetError:
         heartbeat = None
     if not heartbeat:  # It may also be a colleague's, with another bucket.

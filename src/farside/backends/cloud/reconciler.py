@@ -29,7 +29,7 @@ from farside.model import clock, endings
 from farside.model.errors import TargetError, Unreachable, Unsatisfiable
 from farside.model.presence import Absent, Active, Presence, Waiting
 from farside.model.status import Status
-from farside.state.files import recall, write_json
+from farside.state.files import read_json_or_none, write_json
 from farside.state.job_folder import in_attempt
 
 WORK_ITEM = "errand.json"  # In a job's folder here: that of its first attempt.
@@ -239,7 +239,7 @@ class _CloudJob(JobReconciler):
     def _silence(self, heartbeat: Heartbeat) -> float:
         """For how long its worker's lease has gone unrenewed, by this machine's clock alone."""
         path = self.folder / in_attempt(self.work_item.attempt, "lease.json")
-        seen = recall(path)
+        seen = read_json_or_none(path)
         if seen and seen["beat"] == heartbeat.beat:
             return clock.since(seen["at"])
         self._look.home.make(os.path.dirname(path))

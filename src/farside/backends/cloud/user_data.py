@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from farside.backends.cloud.node import boot, metadata
-from farside.model.environment import Index
+from farside.model.environment import IndexOptions
 from farside.node.staging import fetch_uv
 from farside.state.build_once import key_of
 
@@ -53,7 +53,7 @@ def has_login(index: str) -> bool:
     return "@" in index or "?" in index
 
 
-def public(indexes: Index) -> list[tuple[str, str]]:
+def public(indexes: IndexOptions) -> list[tuple[str, str]]:
     """Those of the user's that another machine can use, with no login."""
     return [
         (name, value)

@@ -17,7 +17,7 @@ from farside.model.spec import JobSpec, names_dockerfile
 from farside.model.text import text
 from farside.node.agent.allocation import Pool
 from farside.node.isolation import docker_cli
-from farside.node.isolation.container import limit_words
+from farside.node.isolation.container import limit_arguments
 from farside.state.staging_spec import Engine, Staging
 
 
@@ -49,7 +49,7 @@ class DockerBackend(LocalBackend):
     def check(self) -> HealthReport:
         facts = {"machines": self.machines()[0].name}
         try:
-            docker_cli.ask(docker_cli.choose(self._url, DEFAULT_IMAGE), "version")
+            docker_cli.run_engine(docker_cli.choose(self._url, DEFAULT_IMAGE), "version")
         except TargetError as problem:
             return HealthReport(facts, [str(problem)])
         return HealthReport(facts, [])
@@ -59,7 +59,7 @@ class DockerBackend(LocalBackend):
         engine, image = self._engine(spec), None
         assert engine is not None
         if names_dockerfile(engine.image):
-            docker_cli.ask(engine, "version", environment=self._environment())
+            docker_cli.run_engine(engine, "version", environment=self._environment())
         else:
             image = docker_cli.image_id(engine, self._environment())
         bare = not spec.image and "python" not in self._settings
@@ -78,7 +78,7 @@ class DockerBackend(LocalBackend):
         if not (engine := self._engine(spec)):
             return request
         together = self._together(spec)
-        limits = limit_words(
+        limits = limit_arguments(
             spec, spec.resources, len(pool.cores), pool.memory // together, together
         )
         words = [engine.program, "run", "--init", *limits, *engine.arguments, engine.image]

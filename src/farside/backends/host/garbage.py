@@ -11,7 +11,7 @@ from functools import cache, partial
 from typing import TYPE_CHECKING
 
 from farside.backends.api import Garbage
-from farside.backends.sync.node.artifacts import NEEDS, holds_in
+from farside.backends.sync.node.artifacts import NEEDS, gc_lock_in
 from farside.model.errors import TargetError
 from farside.node.garbage import Survey, queue_entries_in
 from farside.node.isolation import docker_cli
@@ -78,7 +78,7 @@ def in_store(
         return {n: size for n, size in there.items() if re.fullmatch(_SHARED, n) and n not in used}
 
     def collect(agreed: list[str]) -> Collection[str]:
-        marks = holds_in(store, place)
+        marks = gc_lock_in(store, place)
         with marks.collecting() as check:
             for name in (doomed := unused(()).keys() & agreed):
                 check()
@@ -102,7 +102,9 @@ def stray_containers(home: Home) -> list[tuple[str, str]]:
     for program in filter(shutil.which, ("docker", "podman")):
         label = f"--filter=label={docker_cli.owner_label(home.path)}"
         try:
-            reply = docker_cli.ask(Engine(program, ""), "ps", "--all", label, "--format={{.Names}}")
+            reply = docker_cli.run_engine(
+                Engine(program, ""), "ps", "--all", label, "--format={{.Names}}"
+            )
         except TargetError:  # With no daemon, nothing is running.
             continue
         unended = queue_entries_in(

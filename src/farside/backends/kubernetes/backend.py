@@ -56,7 +56,7 @@ from farside.node.runner.launch import SubmitContext, python_command
 from farside.node.workdir.manifest import Manifest
 from farside.node.workdir.stream import FilePart, FileRequest
 from farside.pack.runtime_bundle import runtime_bundle_key
-from farside.state.bucket import bucket_at, located
+from farside.state.bucket import bucket_at, with_region
 from farside.state.files import discard
 from farside.state.home import Home
 
@@ -158,7 +158,7 @@ class KubernetesBackend(Backend[KubernetesOffer]):
         pod = manifest.pod_of(replace(spec, **options), settings, found, runtime_bundle_key())
         store, way = None, dict[str, Any]()
         if connection := store_of(settings):
-            store = located(connection.full_url)
+            store = with_region(connection.full_url)
         volume = volumes.Availability(None)
         if not store:
             volume = volumes.availability(api, spec, settings, pod)
@@ -324,7 +324,7 @@ class KubernetesBackend(Backend[KubernetesOffer]):
 
         yield from forgotten(self._home, self._api)
         if connection := store_of(self._settings):
-            url = located(connection.full_url)
+            url = with_region(connection.full_url)
             yield from in_store(
                 self._opened(url), url.partition("?")[0], runtime_bundle_key(), without
             )
@@ -345,7 +345,7 @@ class KubernetesBackend(Backend[KubernetesOffer]):
             if store and store.url.startswith("pvc:") and not lacks:
                 self._opened(store.url).sizes("blobs")
             elif store:
-                located(store.full_url)
+                with_region(store.full_url)
         except (TargetError, Unsatisfiable) as problem:
             problems.append(str(problem))
         facts = {

@@ -31,11 +31,11 @@ from farside.backends.sync.node.artifacts import (
     StoredArtifact,
     artifacts_of,
     checked,
-    holds_in,
+    gc_lock_in,
     own_files,
     zipped,
 )
-from farside.model.attachments import RESUMED
+from farside.model.attachments import RESUMED_INPUT
 from farside.model.errors import SpecError, TargetError, Unreachable
 from farside.model.record import Record
 from farside.model.spec import JobSpec
@@ -197,13 +197,13 @@ class Submitter:
         registry = self._settings.get("registry")
         if not registry or not (job.code.environment or names_dockerfile(job.spec.image or "")):
             return None
-        from farside.images.build import bake
+        from farside.images.build import push_environment_image
         from farside.model.progress import Reporter
 
         platform = f"linux/{self._terms.fit.selector.get('kubernetes.io/arch', 'amd64')}"
         reporter = Reporter(self._progress, self._progress)
         old = manifest.main_container(self._pod)["image"]
-        image, folder = bake(
+        image, folder = push_environment_image(
             self._home, job, registry, platform, self._settings.get("python"), reporter
         )
         for container in (
@@ -243,7 +243,7 @@ class Submitter:
         return False
 
     def _uploader(self, store: Store) -> ArtifactUploader:
-        self._holding.enter_context(holds_in(store).submitting())
+        self._holding.enter_context(gc_lock_in(store).submitting())
         return ArtifactUploader(store, self._progress)
 
     def _create(
@@ -260,7 +260,7 @@ class Submitter:
         delivered = not (uploader or (code and all(calls.values())))
         alone = jobs[0].spec.node_count == 1
         # The files of a job that is resumed are safe here, so it is worth a try by the watcher.
-        has_client = watched or RESUMED in jobs[0].spec.inputs
+        has_client = watched or RESUMED_INPUT in jobs[0].spec.inputs
         if delivered and not (has_client and alone):
             raise SpecError(
                 f"The job's code, inputs and arguments take more than the {format_size(SMALL)} "

@@ -26,16 +26,16 @@ from farside.node.workdir.archive import Archive
 from farside.node.workdir.manifest import FILE, Manifest
 from farside.node.workdir.scan import list_files
 from farside.node.workdir.stream import FilePart, FileRequest, read_parts, stream_parts
-from farside.state.build_once import alone_at, once
+from farside.state.build_once import build_lock, once
 from farside.state.files import (
     append_lines,
     discard,
     json_line,
     json_lines,
     length_of,
-    private,
+    open_private,
     read_bytes,
-    recall,
+    read_json_or_none,
     within,
     write_json,
     write_whole,
@@ -87,7 +87,7 @@ class Replica:
         if live and not self._source:  # There will be no other chance.
             with contextlib.suppress(TargetError, FileNotFoundError):
                 self._fetch_whole(summary, live)
-        with alone_at(f"{self._home.path}/replicas"):
+        with build_lock(f"{self._home.path}/replicas"):
             known = self._sizes(attempt)
             sizes = dict(known or {})
             for file, size in summary.sizes.items():
@@ -165,7 +165,7 @@ class Replica:
         `again` says whether the platform could make another.
         """
         spec = self.folder.record().spec
-        with alone_at(f"{self._home.path}/replicas"):
+        with build_lock(f"{self._home.path}/replicas"):
             if self.is_past(attempt):
                 return
             progress = self.folder.progress()
@@ -274,13 +274,13 @@ class Replica:
         return length_of(self.folder / name)
 
     def _write(self, name: str, offset: int, data: bytes) -> None:
-        with open(private(self._path(name), os.O_WRONLY | os.O_CREAT), "wb") as file:
+        with open(open_private(self._path(name), os.O_WRONLY | os.O_CREAT), "wb") as file:
             file.seek(offset)
             file.write(data)
 
     def _sizes(self, attempt: int) -> Mapping[str, int] | None:
         """Those of the attempt's own files at the source, if a summary has told them."""
-        summary = recall(self.folder / in_attempt(attempt, SUMMARY))
+        summary = read_json_or_none(self.folder / in_attempt(attempt, SUMMARY))
         return summary.get("sizes") if summary else None
 
     def _lacks(self, attempt: int, file: str) -> bool:
@@ -289,7 +289,7 @@ class Replica:
         if (sizes := self._sizes(attempt)) is not None:
             return self._length(name) < sizes.get(file, 0)
         # In format 1, a server's job has no summaries, but a list of files that it never wrote.
-        absent = (recall(self.folder / FETCHED) or {}).get("absent")
+        absent = (read_json_or_none(self.folder / FETCHED) or {}).get("absent")
         return absent is not None and name not in absent and not os.path.exists(self.folder / name)
 
     def _add_events(self, attempt: int, file: str, events: Sequence[Event]) -> None:

@@ -13,7 +13,7 @@ from types import ModuleType
 from typing import NamedTuple
 
 import farside
-from farside.pack.import_graph import is_installed
+from farside.pack.import_graph import is_library_folder
 from farside.state.stat_cache import Memo
 
 _FARSIDE_FOLDER = f"{os.path.dirname(farside.__file__)}/"
@@ -37,7 +37,7 @@ def own_modules() -> dict[str, ModuleType]:
 def is_own_file(path: str) -> bool:
     if not path.endswith(".py") or "-packages/" in path or path.startswith(_FARSIDE_FOLDER):
         return False
-    return not is_installed(os.path.dirname(path))
+    return not is_library_folder(os.path.dirname(path))
 
 
 @functools.lru_cache(maxsize=1)

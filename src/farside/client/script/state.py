@@ -17,25 +17,25 @@ from farside.client.script.own_modules import own_modules
 from farside.model.credentials import is_credential
 from farside.model.errors import SpecError
 from farside.node.function import library_state, module_changes, pickling
-from farside.node.function.library_state import Setting, Step
+from farside.node.function.library_state import LoadStep, Setting
 from farside.pack.import_graph import mentions_in
 
 
 class ScriptState(NamedTuple):
-    early: list[Step]  # Taken before the function is loaded.
-    late: list[Step]
+    early: list[LoadStep]  # Taken before the function is loaded.
+    late: list[LoadStep]
     modules: set[str]  # The user's own that the steps import.
     notes: list[str]
 
-    def around(self, function: object) -> Step:
-        return Step(library_state.after_steps, (self.early, function, self.late))
+    def around(self, function: object) -> LoadStep:
+        return LoadStep(library_state.after_steps, (self.early, function, self.late))
 
 
 def script_state(function: object, imported: Iterable[str]) -> ScriptState:
     """The state that bears on a job whose function and arguments import these modules."""
     state = ScriptState([], [], set(), [])
     if is_in_kernel():
-        state.early.append(Step(library_state.keep_figures, ()))
+        state.early.append(LoadStep(library_state.keep_figures, ()))
     changes = find_changes(function)
     settings = [each for each in library_state.SETTINGS if _is_loaded(each.library)]
     steps = [(setting, step) for setting in settings if (step := setting.read())]
@@ -59,7 +59,7 @@ def _is_loaded(library: str) -> bool:
     return "-packages/" in (getattr(sys.modules.get(library), "__file__", None) or "")
 
 
-def _add_setting(state: ScriptState, setting: Setting, step: Step, reached: set[str]) -> None:
+def _add_setting(state: ScriptState, setting: Setting, step: LoadStep, reached: set[str]) -> None:
     if problem := _unpicklable(step):
         state.notes.append(
             f"The job starts without this script's settings of {setting.library}, which "
@@ -71,11 +71,11 @@ def _add_setting(state: ScriptState, setting: Setting, step: Step, reached: set[
         # The script's settings include those that its modules made as they were imported.
         for name, module in own_modules().items():
             if name in reached and setting.library in mentions_in(str(module.__file__)).modules:
-                state.late.append(Step(module_changes.import_if_there, (name,)))
+                state.late.append(LoadStep(module_changes.import_if_there, (name,)))
         state.late.append(step)
 
 
-def _steps_for(change: Change) -> list[Step]:
+def _steps_for(change: Change) -> list[LoadStep]:
     value, names = change.value, list(change.names)
     if isinstance(value, type) and change.in_place:  # A class travels by name, without its values.
         plain = (n for n, each in vars(value).items() if n[0] != "_" and _is_data(each))
@@ -84,13 +84,17 @@ def _steps_for(change: Change) -> list[Step]:
     if isinstance(value, str):
         for variable in (name for name, text in os.environ.items() if text == value):
             if is_credential(variable, value):
-                return [Step(module_changes.change_to_variable, (change.module, names, variable))]
+                return [
+                    LoadStep(module_changes.change_to_variable, (change.module, names, variable))
+                ]
     if problem := _unpicklable(value):
         raise SpecError(
             f"The job cannot be sent: this script has changed `{change}`, and its value cannot "
             f"be pickled ({problem}). Change it inside the function instead."
         )
-    return [Step(module_changes.change_attribute, (change.module, names, value, change.in_place))]
+    return [
+        LoadStep(module_changes.change_attribute, (change.module, names, value, change.in_place))
+    ]
 
 
 def _is_data(value: object) -> bool:

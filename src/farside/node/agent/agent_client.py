@@ -21,7 +21,7 @@ from farside.model.presence import Absent, Active, Presence, Waiting
 from farside.model.stored import from_values
 from farside.node.agent import forkserver_key
 from farside.node.runner.launch import ROOT, python_command
-from farside.state.files import discard, json_line, lock_folder, private, read_bytes
+from farside.state.files import discard, json_line, lock_folder, open_private, read_bytes
 from farside.state.home import Home
 
 VERSION = [int(number) for number in farside.__version__.split(".")]
@@ -110,7 +110,7 @@ def start_agent(home: Home, first: forkserver_key.ForkserverKey | None = None) -
     at once and wait for the agent to read them. `first` is a forkserver for it to start early.
     """
     home.make(home.queue)
-    with open(home.lock, "ab", opener=private) as lock:
+    with open(home.lock, "ab", opener=open_private) as lock:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             if not os.path.samestat(os.fstat(lock.fileno()), os.stat(home.lock)):
@@ -133,7 +133,7 @@ def _spawn_agent(home: Home, locks: list[int], first: forkserver_key.ForkserverK
     ours, hint = socket.socketpair()
     with (
         listen(home.agent_socket) as listener,
-        open(home.log, "ab", opener=private) as log,
+        open(home.log, "ab", opener=open_private) as log,
         ours,
         hint,
     ):

@@ -9,8 +9,8 @@ from collections.abc import Callable, Mapping
 from farside.model.status import Status
 from farside.node.agent.launcher import Launcher
 from farside.node.agent.queued_job import QueuedJob
-from farside.node.runner.processes import send
-from farside.state.disk_full import with_room
+from farside.node.runner.processes import send_signal
+from farside.state.disk_full import retry_while_full
 from farside.state.job_folder import JobFolder
 
 
@@ -32,7 +32,7 @@ def run_attempt(
     while not job.folder.claimed(attempt) and not is_called_off():
         if ending := launcher.hopeless(job):
             return ending
-        with with_room(lambda: launcher.start(job, share)) as runner:
+        with retry_while_full(lambda: launcher.start(job, share)) as runner:
             while not select.select([runner], [], [], pause())[0]:
                 tick()
         launcher.finish(job)
@@ -44,5 +44,5 @@ def terminate_runner(folder: JobFolder) -> bool:
     progress = folder.progress()
     if not progress.started or progress.ended:
         return False
-    send([progress.started["runner"]], signal.SIGTERM)
+    send_signal([progress.started["runner"]], signal.SIGTERM)
     return True

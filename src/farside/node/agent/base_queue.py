@@ -187,7 +187,8 @@ class BaseQueue(ABC):
         """For a job that has not begun: whether it lacks only resources. It may be ended here."""
         if job.folder.cancelled():
             self._end(
-                job, job.folder.verdict() or endings.cancelled_unstarted(job.progress.attempt)
+                job,
+                job.folder.requested_ending() or endings.cancelled_unstarted(job.progress.attempt),
             )
         elif unmet := self._check_after(job):
             self._end(job, unmet)

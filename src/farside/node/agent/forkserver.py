@@ -24,7 +24,7 @@ from farside.node.agent.runner_main import attend
 from farside.node.boot import sitecustomize
 from farside.node.function import fast_exit
 from farside.node.function.fork_safety import FORK_SAFE, renew
-from farside.node.isolation.cgroup import nursery
+from farside.node.isolation.cgroup import delegated_cgroup
 from farside.node.isolation.process import Isolation
 from farside.node.runner import child
 from farside.node.runner.launch import Launch
@@ -165,7 +165,7 @@ def _become(launch: Launch, first_environment: dict[str, str]) -> NoReturn:
     gc.freeze()
     # A GPU's driver, or a module that we have not tested, gets the shutdown it was written for.
     thorough = bool(launch.gpus or set(launch.record.spec.named_preloads) - set(FORK_SAFE))
-    fast_exit.leave(call.run(launch.record.call, into), inherited, thorough=thorough)
+    fast_exit.exit_process(call.run(launch.record.call, into), inherited, thorough=thorough)
 
 
 def main() -> None:
@@ -175,7 +175,7 @@ def main() -> None:
         with contextlib.suppress(ImportError):
             import farside.node.function.call  # noqa: F401
     sitecustomize.freeze()  # Only one that preloads the user's own code has any to serve yet.
-    nursery()  # While this is the only process of its scope.
+    delegated_cgroup()  # While this is the only process of its scope.
     with socket.socket(fileno=CONTROL) as control:
         control.set_inheritable(False)
         own_control = _be_forkserver(control, libraries)

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from farside.model.spec import JobSpec
-from farside.node.function.fork_safety import SETTINGS
+from farside.node.function.fork_safety import IMPORT_TIME_VARIABLES
 from farside.node.machine import LINUX
 from farside.node.runner.launch import python_command, startup_variables
 from farside.state.home import Home
@@ -16,7 +16,7 @@ from farside.state.home import Home
 BARE_PYTHON = (sys.executable, "-I", "-S")
 # These differ from one command to the next, and no library reads them as it is imported.
 _VOLATILE = ("_", "PWD", "OLDPWD", "SHLVL", "COLUMNS", "LINES", "PYTEST_CURRENT_TEST")
-_READ_AT_START = rf"^(?:PYTHON|LD_|MALLOC_|LC_|LANG$|TZ$|TMPDIR$)|{SETTINGS}"
+_READ_AT_START = rf"^(?:PYTHON|LD_|MALLOC_|LC_|LANG$|TZ$|TMPDIR$)|{IMPORT_TIME_VARIABLES}"
 
 
 class ForkserverKey(NamedTuple):

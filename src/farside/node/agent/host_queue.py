@@ -174,7 +174,7 @@ class HostQueue(BaseQueue):
 
             kill_orphans(self._home, id, progress, seen_to_die)
             message = "Its runner vanished: it was killed, or the machine restarted."
-            cancelled = (not progress.started and folder.verdict()) or endings.cancelled()
+            cancelled = (not progress.started and folder.requested_ending()) or endings.cancelled()
             self._end(job, cancelled if folder.cancelled() else endings.lost(message))
         elif not folder.cancelled() and (hopeless := self._launcher.hopeless(job)):
             self._end(job, hopeless)

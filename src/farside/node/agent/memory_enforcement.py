@@ -9,7 +9,7 @@ from functools import cache
 from farside.model.units import GIB
 from farside.node.agent.agent_client import connect
 from farside.node.agent.forkserver_key import BARE_PYTHON
-from farside.node.isolation.cgroup import nursery, own_cgroup
+from farside.node.isolation.cgroup import delegated_cgroup, own_cgroup
 from farside.node.machine import LINUX
 from farside.node.runner.launch import python_command
 
@@ -18,7 +18,7 @@ _SCOPE = ("systemd-run", "--user", "--scope", "--quiet", "--collect", "--propert
 
 def main() -> None:
     """The probe: exits with 0 if this process can make a limited cgroup."""
-    parent = nursery()
+    parent = delegated_cgroup()
     trial = parent and parent.child(f"farside-probe-{os.getpid()}")
     if not trial or not trial.create(GIB):
         raise SystemExit(1)

@@ -27,7 +27,7 @@ def kill_orphans(home: Home, job: str, progress: Progress, seen_to_die: bool) ->
     while time.monotonic() < deadline and (
         left := [*processes.orphans(session, mark), *(cgroup.pids() if cgroup else [])]
     ):
-        processes.send(left, signal.SIGKILL)
+        processes.send_signal(left, signal.SIGKILL)
         time.sleep(0.01)
     if cgroup:
         cgroup.remove()

@@ -14,7 +14,7 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from farside.model.environment import Index
+from farside.model.environment import IndexOptions
 from farside.model.notification import Delivery, Recipients, is_due
 from farside.model.stored import from_fields
 from farside.node.runner.launch import python_command
@@ -32,7 +32,7 @@ class PendingNotification(NamedTuple):
     """The recipients, and what a notifier needs to reach them. It is a secret."""
 
     recipients: Recipients
-    indexes: Index = ()
+    indexes: IndexOptions = ()
     uv: str | None = None  # Set where Python may lack Apprise.
     environment: Mapping[str, str] | None = None  # For proxies. None is that of its starter.
     python: str = sys.executable

@@ -27,7 +27,7 @@ from farside.node.runner.processes import adopt_orphans
 from farside.node.runner.rlimits import own_rlimits
 from farside.node.runner.supervisor import Supervisor
 from farside.node.workdir.choice import choose_directory
-from farside.state.disk_full import with_room
+from farside.state.disk_full import retry_while_full
 from farside.state.files import append, discard, lock_folder
 from farside.state.home import HOST, Home
 from farside.state.job_folder import in_attempt
@@ -66,7 +66,7 @@ def isolation_of(launch: Launch, grant: dict[str, Any]) -> Isolation:
         if name.startswith("farside."):  # Format 1 has a module, and then the name of a class.
             name = f"{name}:{facts.pop(0)}"
         return resolve(name)(launch, *facts)  # type: ignore[no-any-return]
-    if launch.contained:
+    if launch.in_container:
         from farside.node.isolation.container import Container
 
         return Container(launch)
@@ -77,12 +77,12 @@ def _supervisor(launch: Launch, grant: dict[str, Any]) -> Supervisor | None:
     """With the attempt claimed; or None if it is not to start, or not now."""
     if launch.folder.cancelled():
         return None
-    with_room(lambda: choose_directory(launch))
+    retry_while_full(lambda: choose_directory(launch))
     if launch.record.spec.distributed:
-        from farside.node.distributed.start import assemble
+        from farside.node.distributed.start import claim_distributed
 
-        return assemble(launch, lambda launch: isolation_of(launch, grant))
-    claimed = with_room(lambda: launch.folder.claim(launch.attempt))
+        return claim_distributed(launch, lambda launch: isolation_of(launch, grant))
+    claimed = retry_while_full(lambda: launch.folder.claim(launch.attempt))
     return Supervisor(isolation_of(launch, grant)) if claimed else None
 
 

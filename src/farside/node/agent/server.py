@@ -24,7 +24,7 @@ from farside.node.agent.forkserver_process import Spawned
 from farside.node.agent.host_queue import HostQueue
 from farside.node.agent.memory_enforcement import memory_enforcement
 from farside.node.runner.launch import ROOT
-from farside.node.runner.rlimits import exceeds, own_rlimits, take_on
+from farside.node.runner.rlimits import apply_rlimits, exceeds, own_rlimits
 from farside.state import gc_lock
 from farside.state.files import discard, json_line, read_bytes
 from farside.state.home import Home
@@ -209,7 +209,9 @@ def serve(path: str, listener: int, first: Spawned | None) -> None:
     home = Home(path)
     # Soft limits were meant for the starter's own job. The agent needs descriptors, at the least.
     rlimits = own_rlimits()
-    take_on({kind: pair if kind == "STACK" else (pair[-1],) * 2 for kind, pair in rlimits.items()})
+    apply_rlimits(
+        {kind: pair if kind == "STACK" else (pair[-1],) * 2 for kind, pair in rlimits.items()}
+    )
     with gc_lock.running_from(home, gc_lock.AGENT, ROOT):
         Agent(home, socket.socket(fileno=listener), first).serve()
     with contextlib.suppress(OSError), agent_client.second_socket(home) as second:

@@ -25,8 +25,17 @@ from farside.node.distributed.rank_env import RankSpec
 from farside.node.runner import child, processes
 from farside.node.runner.supervisor import fork
 from farside.node.workdir.open_files import note_open_files
-from farside.state.files import append, read_json, recall, write_json
-from farside.state.job_folder import BLAME, DONE, FAILURE, RANKS, RESULT, SEATS, STOPPING, JobFolder
+from farside.state.files import append, read_json, read_json_or_none, write_json
+from farside.state.job_folder import (
+    BLAME,
+    DONE,
+    FAILURE,
+    RANK_PLAN,
+    RANKS,
+    RESULT,
+    STOPPING,
+    JobFolder,
+)
 from farside.state.log_frames import STDERR, STDOUT, marked, whole_lines
 
 _TICK = 0.05  # Seconds between two checks of the ranks.
@@ -99,7 +108,7 @@ class _Rank:
 
     def failure(self) -> _RankFailure | None:
         """How it has failed, if it has. A function may fail and not exit."""
-        reported = recall(f"{self.folder}/{FAILURE}")
+        reported = read_json_or_none(f"{self.folder}/{FAILURE}")
         if reported is not None:
             return _RankFailure(
                 self.spec,
@@ -151,7 +160,7 @@ class _RankLauncher:
     """Carries out the plan that the runner has left in the attempt's folder."""
 
     def __init__(self, attempt_folder: str) -> None:
-        plan = read_json(f"{attempt_folder}/{SEATS}")
+        plan = read_json(f"{attempt_folder}/{RANK_PLAN}")
         self.command: list[str] = plan["command"]  # Empty for a function.
         self._specs = [RankSpec(*values) for values in plan["seats"]]
         self._grace: float = plan["grace"]
@@ -281,7 +290,7 @@ class _RankLauncher:
         note_open_files(job_folder, self._attempt_folder)
         pids = {rank.pid for rank in self._running()}
         pids.update(process.pid for process in processes.descendants())
-        processes.send(pids, number)
+        processes.send_signal(pids, number)
 
     def _conclude(self) -> int:
         """Record which rank failed first, if any did, and return this process's exit code."""
@@ -307,7 +316,7 @@ class _RankLauncher:
             write_json(f"{self._attempt_folder}/{BLAME}", blame)
 
 
-def split() -> str:
+def fork_ranks() -> str:
     """Fork this machine's ranks, and watch them until this process exits.
 
     Returns only in the process of a rank of a function, with the folder for its result.
@@ -322,4 +331,4 @@ def split() -> str:
 
 
 def main() -> None:
-    split()
+    fork_ranks()

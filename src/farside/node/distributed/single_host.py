@@ -18,8 +18,8 @@ from farside.node.isolation.process import Isolation
 from farside.node.machine import LINUX
 from farside.node.runner.supervisor import Supervisor
 from farside.node.runner.usage import mean
-from farside.state.files import recall, remove_tree, write_json
-from farside.state.job_folder import BLAME, FAILURE, RANKS, RESULT, RESULTS, SEATS, STOPPING
+from farside.state.files import read_json_or_none, remove_tree, write_json
+from farside.state.job_folder import BLAME, FAILURE, RANK_PLAN, RANKS, RESULT, RESULTS, STOPPING
 from farside.state.log_frames import marked
 
 _REASONS_OF_A_RANK = (Reason.EXCEPTION, Reason.EXIT, Reason.SIGNAL)
@@ -121,7 +121,7 @@ class SingleHostSupervisor(Supervisor):
             "grace": launch.grace,
             "alone": launch.submit_context.rendezvous is None,
         }
-        write_json(launch.file(SEATS), plan)
+        write_json(launch.file(RANK_PLAN), plan)
         if not LINUX:  # Elsewhere a port cannot be bound twice.
             self._ports.close()
         in_job = super().start(**facts)
@@ -161,7 +161,7 @@ class SingleHostSupervisor(Supervisor):
 
     def _blamed_outcome(self) -> NodeOutcome | None:
         """The failure of the rank that failed first here, if the rank launcher has recorded one."""
-        blame = recall(self._launch.file(BLAME))
+        blame = read_json_or_none(self._launch.file(BLAME))
         if blame is None:
             return None
         return NodeOutcome(

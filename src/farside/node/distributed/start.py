@@ -155,7 +155,9 @@ class _MultiHostStart:
             peer.close()
 
 
-def assemble(launch: Launch, isolate: Callable[[Launch], Isolation]) -> SingleHostSupervisor | None:
+def claim_distributed(
+    launch: Launch, isolate: Callable[[Launch], Isolation]
+) -> SingleHostSupervisor | None:
     """Meet the job's other machines, if it has any, claim the attempt, and return its supervisor.
 
     None if the attempt is not to start now. Its share may then go back.
@@ -167,7 +169,7 @@ def assemble(launch: Launch, isolate: Callable[[Launch], Isolation]) -> SingleHo
         return SingleHostSupervisor.for_all_nodes(isolate(launch))
     start = _MultiHostStart(launch, rendezvous, isolate)
     with contextlib.suppress(ConnectionError, TimeoutError):
-        supervisor = start.lead() if launch.leads else start.follow()
+        supervisor = start.lead() if launch.is_leader else start.follow()
         if supervisor:
             return supervisor
     start.give_up()

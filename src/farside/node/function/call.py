@@ -26,7 +26,7 @@ from farside.model.status import EXIT_REFUSED, Reason
 from farside.node.boot.sitecustomize import with_real_paths
 from farside.node.function import path_rewrite, pickling
 from farside.node.function.fork_safety import fork_safe
-from farside.state.disk_full import with_room
+from farside.state.disk_full import retry_while_full
 from farside.state.files import json_lines, write_json, write_whole
 from farside.state.job_folder import ARGUMENTS, FAILURE, FUNCTION, IMPORTED, RESULT, JobFolder
 from farside.state.pickle_file import PYTHON, is_foreign
@@ -200,7 +200,7 @@ def own_folder(record: Record) -> str:
         return _attempt_folder()
     from farside.node.distributed import rank_launcher
 
-    return rank_launcher.split()
+    return rank_launcher.fork_ranks()
 
 
 def _set_up(call: Call) -> None:
@@ -239,7 +239,7 @@ def _store_result(into: str, outcomes: list[Outcome]) -> list[Outcome]:
     except Exception:
         outcomes = [_picklable(outcome) for outcome in outcomes]
         pickle_file = pickling.dump(outcomes)
-    with_room(lambda: write_whole(f"{into}/{RESULT}", pickle_file.chunks()))
+    retry_while_full(lambda: write_whole(f"{into}/{RESULT}", pickle_file.chunks()))
     return outcomes
 
 
@@ -275,7 +275,7 @@ def run(call: Call, into: str) -> int:
             "traceback": masker.mask_text(trace),
             "time": at,
         }
-        with_room(lambda: write_json(f"{into}/{FAILURE}", failure))
+        retry_while_full(lambda: write_json(f"{into}/{FAILURE}", failure))
 
     try:
         function = _load(folder / FUNCTION, vars(main))

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from farside.model.limits import LOG
-from farside.model.units import tidy
+from farside.model.units import int_if_whole
 from farside.node.machine import usable_cpus, usable_memory
 from farside.state.files import append, length_of
 from farside.state.job_folder import STOPPING
@@ -93,7 +93,7 @@ def context() -> Context:
     return Context(
         job_id=get("FARSIDE_JOB_ID"),
         attempt=int(get("FARSIDE_ATTEMPT", 1)),
-        cpus=tidy(float(get("FARSIDE_CPUS") or usable_cpus())),
+        cpus=int_if_whole(float(get("FARSIDE_CPUS") or usable_cpus())),
         memory=int(get("FARSIDE_MEMORY") or usable_memory()),
         gpus=gpus.split(",") if gpus else [],
         rank=int(get(f"{rank_prefix}RANK", 0)),

@@ -36,7 +36,7 @@ def _nothing_is_left(inherited: Set[str]) -> bool:
     return not any(hasattr(own_type, "__del__") for own_type in own_types)
 
 
-def leave(status: int, inherited: Set[str], *, thorough: bool) -> NoReturn:
+def exit_process(status: int, inherited: Set[str], *, thorough: bool) -> NoReturn:
     """End the process, by the short way if that is safe. With `thorough`, never by that way.
 
     `inherited` names the modules that were loaded, and frozen, before the job began.

@@ -31,7 +31,7 @@ def _module_names() -> list[str]:
 
 FORK_SAFE = _module_names()
 # Matches the variables that these libraries read once, as they are imported.
-SETTINGS = (
+IMPORT_TIME_VARIABLES = (
     r"\b(?:OMP|GOMP|KMP|MKL|OPENBLAS|NUMEXPR|NPY|NUMPY|SCIPY|SKLEARN|JOBLIB|LOKY|PANDAS"
     r"|ATEN|TORCH[A-Z]*|PYTORCH)_[A-Z]|_NUM_THREADS"
 )

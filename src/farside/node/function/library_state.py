@@ -15,7 +15,7 @@ from importlib.util import find_spec
 from typing import Any, NamedTuple
 
 
-class Step(NamedTuple):
+class LoadStep(NamedTuple):
     """A call that the job makes as it loads its function."""
 
     function: Callable[..., object]
@@ -30,18 +30,18 @@ class Setting(NamedTuple):
 
     library: str
     users: tuple[str, ...]  # The packages whose import shows that a job needs it.
-    read: Callable[[], Step | None]  # Gives None if the state is the default.
+    read: Callable[[], LoadStep | None]  # Gives None if the state is the default.
     is_early: bool  # Whether it must hold before the user's modules are imported.
 
 
 _CUDNN_DEFAULTS = {"benchmark": False, "deterministic": False, "enabled": True, "allow_tf32": True}
 
 
-def _read_torch() -> Step | None:
+def _read_torch() -> LoadStep | None:
     torch = sys.modules["torch"]
     calls = _torch_calls(torch)
     flags = _changed_cudnn_flags(torch)
-    return Step(_set_torch, (calls, flags)) if calls or flags else None
+    return LoadStep(_set_torch, (calls, flags)) if calls or flags else None
 
 
 def _torch_calls(torch: Any) -> dict[str, dict[str, Any]]:
@@ -101,14 +101,14 @@ _JAX_DEFAULTS = {
 }
 
 
-def _read_jax() -> Step | None:
+def _read_jax() -> LoadStep | None:
     values = sys.modules["jax"].config.values
     changed = {
         name: values[name]
         for name, default in _JAX_DEFAULTS.items()
         if values.get(name, default) != default
     }
-    return Step(_set_jax, (changed,)) if changed else None
+    return LoadStep(_set_jax, (changed,)) if changed else None
 
 
 def _set_jax(changed: dict[str, Any]) -> None:
@@ -122,14 +122,14 @@ def _pytree_registry() -> dict[type, Any]:
     return getattr(sys.modules.get("jax._src.tree_util"), "_registry", {})
 
 
-def _read_pytrees() -> Step | None:
+def _read_pytrees() -> LoadStep | None:
     """Read the script's classes that it has registered. A module registers its own on import."""
     classes = [
         (cls, entry.to_iter, entry.from_iter)
         for cls, entry in _pytree_registry().items()
         if cls.__module__ == "__main__" or "<locals>" in cls.__qualname__
     ]
-    return Step(_register_pytrees, (classes,)) if classes else None
+    return LoadStep(_register_pytrees, (classes,)) if classes else None
 
 
 def _register_pytrees(classes: list[tuple[type, Any, Any]]) -> None:
@@ -139,17 +139,17 @@ def _register_pytrees(classes: list[tuple[type, Any, Any]]) -> None:
             tree_util.register_pytree_node(cls, flatten, unflatten)
 
 
-def _read_hydra() -> Step | None:
+def _read_hydra() -> LoadStep | None:
     """Read Hydra's version base, structured configs and current run, as its launchers send them."""
     singleton = sys.modules["hydra.core.singleton"].Singleton
-    return Step(singleton.set_state, (singleton.get_state(),))
+    return LoadStep(singleton.set_state, (singleton.get_state(),))
 
 
-def _read_resolvers() -> Step | None:
+def _read_resolvers() -> LoadStep | None:
     """Read OmegaConf's resolvers, other than its built-in ones."""
     resolvers = sys.modules["omegaconf.basecontainer"].BaseContainer._resolvers
     own = {name: each for name, each in resolvers.items() if not name.startswith("oc.")}
-    return Step(_add_resolvers, (own,)) if own else None
+    return LoadStep(_add_resolvers, (own,)) if own else None
 
 
 def _add_resolvers(resolvers: dict[str, Any]) -> None:
@@ -169,14 +169,14 @@ _LOGURU_QUEUE_ATTRIBUTES = (
 )
 
 
-def _read_loguru() -> Step | None:
+def _read_loguru() -> LoadStep | None:
     core = sys.modules["loguru"].logger._core
     has_only_default_handler = list(core.handlers) == [0]
     if has_only_default_handler and not core.extra and not core.activation_list:
         return None
     state = core.__getstate__()
     state["handlers"] = {id: _portable_handler(each) for id, each in core.handlers.items()}
-    return Step(_set_loguru, (state,))
+    return LoadStep(_set_loguru, (state,))
 
 
 def _portable_handler(handler: Any) -> Any:
@@ -205,7 +205,7 @@ def loguru_logger(options: tuple[Any, ...]) -> object:
     return type(logger)(logger._core, *options)
 
 
-def _read_matplotlib() -> Step | None:
+def _read_matplotlib() -> LoadStep | None:
     """Read matplotlib's style. The backend is each machine's own."""
     matplotlib = sys.modules["matplotlib"]
     changed = {
@@ -213,7 +213,7 @@ def _read_matplotlib() -> Step | None:
         for name, value in dict.items(matplotlib.rcParams)  # Its own `items` would load a backend.
         if name not in ("backend", "interactive") and value != matplotlib.rcParamsOrig[name]
     }
-    return Step(_set_matplotlib, (changed,)) if changed else None
+    return LoadStep(_set_matplotlib, (changed,)) if changed else None
 
 
 def _set_matplotlib(changed: dict[str, Any]) -> None:

@@ -153,7 +153,7 @@ def cgroup_named(word: str, controller: str) -> Cgroup | None:
 
 
 @cache
-def nursery() -> Cgroup | None:
+def delegated_cgroup() -> Cgroup | None:
     """The cgroup beneath which this process can make limited ones, if there is any.
 
     Version 2 lets a cgroup hold processes or limited children, not both. So a process that is

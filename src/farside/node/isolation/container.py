@@ -55,7 +55,7 @@ _ADVICE = {  # By a pattern in the engine's complaint.
 }
 
 
-def limit_words(
+def limit_arguments(
     spec: JobSpec, resources: Resources, cores: int, most_memory: int, together: int
 ) -> list[str]:
     """The arguments of `run` that follow from the request, for so many nodes `together`.
@@ -121,7 +121,9 @@ class Container(Isolation):
     def _ask(self, *words: str) -> subprocess.CompletedProcess[str]:
         """Run one of the engine's commands on this container."""
         name = self.launch.label
-        return docker_cli.ask(self._engine, *words, name, environment=self._outer_environment)
+        return docker_cli.run_engine(
+            self._engine, *words, name, environment=self._outer_environment
+        )
 
     def open(self) -> dict[str, object]:
         return {"container": self.launch.label}
@@ -182,7 +184,7 @@ class Container(Isolation):
         launch = self.launch
         command = [
             self._engine.program,
-            *docker_cli.run_words(self._engine, launch.label, self._daemon, mounts_of(launch)),
+            *docker_cli.run_arguments(self._engine, launch.label, self._daemon, mounts_of(launch)),
             *self._resource_words(),
             f"--label=farside.job={launch.record.id}",
             f"--cidfile={launch.file(CONTAINER)}",
@@ -206,7 +208,7 @@ class Container(Isolation):
         """The arguments of `run` for the job's limits, GPUs and cores."""
         launch = self.launch
         daemon = self._daemon
-        words = limit_words(
+        words = limit_arguments(
             launch.record.spec,
             launch.resources,
             cores=daemon.cores if "cpu" in daemon.controllers else 0,
@@ -264,7 +266,7 @@ class Container(Isolation):
         return isinstance(self.meter, CgroupMeter) and self.meter.killed_for_memory()
 
     @property
-    def kernel_held(self) -> bool:
+    def kernel_enforced(self) -> bool:
         return True
 
     def close(self, code: int, stderr_tail: bytes) -> tuple[int, Status | None]:
@@ -317,7 +319,7 @@ class Container(Isolation):
         return None
 
     def _not_started(self, stderr: str) -> Status:
-        cause = docker_cli.complaint(self._engine, stderr)
+        cause = docker_cli.error_cause(self._engine, stderr)
         advice = [sentence for pattern, sentence in _ADVICE.items() if re.search(pattern, cause)]
         explanation = ". ".join([cause, *advice])
         return endings.not_set_up(f"Its container could not start: {explanation}.")

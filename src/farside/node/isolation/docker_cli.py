@@ -50,7 +50,7 @@ def choose(wanted: str, image: str, arguments: Sequence[str] = ()) -> Engine:
     return Engine("docker", image, arguments)
 
 
-def complaint(engine: Engine, output: str) -> str:
+def error_cause(engine: Engine, output: str) -> str:
     """The cause in what the program printed, as one line with no full stop."""
     stripped = (line.strip() for line in output.splitlines())
     lines = [line for line in stripped if line and not re.search(_NOISE, line)]
@@ -60,7 +60,7 @@ def complaint(engine: Engine, output: str) -> str:
     return re.sub(r"(?i)^(docker: )?(error( response from daemon)?: )?", "", cause).rstrip(".")
 
 
-def ask(
+def run_engine(
     engine: Engine,
     *words: str,
     environment: Mapping[str, str] | None = None,
@@ -134,14 +134,14 @@ def daemon_of(info: str) -> Daemon:
 
 def image_id(engine: Engine, environment: Mapping[str, str] | None = None) -> str | None:
     """The id of the engine's image, if the daemon has it."""
-    reply = ask(
+    reply = run_engine(
         engine, "image", "inspect", "--format={{.Id}}", engine.image, environment=environment
     )
     if reply.returncode == 0:
         return reply.stdout.strip()
     if re.search(r"(?i)no such image|image not known", reply.stderr):
         return None
-    cause = complaint(engine, reply.stderr)
+    cause = error_cause(engine, reply.stderr)
     raise TargetError(f"{engine.program} cannot look for {engine.image}: {cause}.")
 
 
@@ -153,7 +153,7 @@ def owner_label(home: str) -> str:
 def remove(engine: Engine, container: str, environment: Mapping[str, str] | None = None) -> None:
     """End and delete a container. Succeeds if it is already gone."""
     at_once = ["--time=0"] if engine.is_podman else []
-    ask(engine, "rm", "--force", "--volumes", *at_once, container, environment=environment)
+    run_engine(engine, "rm", "--force", "--volumes", *at_once, container, environment=environment)
 
 
 def csv_row(*fields: str) -> str:
@@ -163,7 +163,7 @@ def csv_row(*fields: str) -> str:
     return row.getvalue()
 
 
-def run_words(engine: Engine, name: str, daemon: Daemon, mounts: Sequence[Mount]) -> list[str]:
+def run_arguments(engine: Engine, name: str, daemon: Daemon, mounts: Sequence[Mount]) -> list[str]:
     """The start of every `run`: as the caller, under an init process, with no entry point."""
     words = ["run", f"--name={name}", "--init", "--entrypoint=", "--pull=never"]
     words += ["--log-driver=none", "--no-healthcheck"]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 
-from farside.model.attachments import RESUMED, Mount
+from farside.model.attachments import RESUMED_INPUT, Mount
 from farside.node.runner.launch import Launch
 from farside.state.files import within
 from farside.state.job_folder import HOME
@@ -17,7 +17,7 @@ def input_mounts(launch: Launch) -> list[Mount]:
 
     Each keeps its own path, unless that would hide a part of the project.
     """
-    sources = [path for name, path in launch.staged.inputs.items() if name != RESUMED]
+    sources = [path for name, path in launch.staged.inputs.items() if name != RESUMED_INPUT]
     mounts = []
     for path in (*sources, *launch.staged.linked):
         source = os.path.realpath(path)

@@ -8,11 +8,11 @@ from dataclasses import replace
 
 from farside.model import endings
 from farside.model.status import Status, Usage
-from farside.node.isolation.cgroup import Cgroup, nursery
+from farside.node.isolation.cgroup import Cgroup, delegated_cgroup
 from farside.node.machine import LINUX
 from farside.node.runner import processes
 from farside.node.runner.launch import Launch
-from farside.node.runner.rlimits import take_on
+from farside.node.runner.rlimits import apply_rlimits
 from farside.node.runner.usage import Meter
 
 SAMPLING_INTERVAL = 0.25  # Seconds.
@@ -35,7 +35,7 @@ class Isolation:
         return {"cgroup": self._cgroup._asdict() if self._cgroup else None}
 
     def _create_cgroup(self, limit: int) -> Cgroup | None:
-        parent = nursery()
+        parent = delegated_cgroup()
         if parent is None:
             return None
         cgroup = parent.child(self.launch.label)
@@ -47,7 +47,7 @@ class Isolation:
             self._cgroup.enter()
         if LINUX:
             os.sched_setaffinity(0, self.launch.cores)
-        take_on(self.launch.submit_context.rlimits)
+        apply_rlimits(self.launch.submit_context.rlimits)
         os.chdir(self.launch.workdir)
 
     def program(self) -> tuple[list[str], dict[str, str]]:
@@ -70,7 +70,7 @@ class Isolation:
         """Signal all of the job. False if it cannot be reached yet."""
         pids = [process.pid for process in processes.descendants()] if LINUX else [-leader]
         for number in numbers:
-            processes.send(pids, number)
+            processes.send_signal(pids, number)
         return True
 
     @property
@@ -100,14 +100,14 @@ class Isolation:
         return code, None
 
     @property
-    def kernel_held(self) -> bool:
+    def kernel_enforced(self) -> bool:
         """Whether the kernel held the job to its memory limit."""
         return self._cgroup is not None
 
     def usage(self, out_of_memory: bool) -> Usage:
         """What the job has used, with a peak that agrees with a limit that the kernel held."""
         usage = self.meter.usage()
-        if not self.limit or not self.kernel_held:
+        if not self.limit or not self.kernel_enforced:
             return usage
         # Any more than the limit was shared with a warm interpreter.
         peak = self.limit if out_of_memory else min(usage.peak_memory, self.limit)

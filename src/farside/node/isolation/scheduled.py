@@ -30,7 +30,7 @@ class Scheduled(Isolation):
         return super().past_limit(held) or self._memory_kills() > self._kills_before
 
     @property
-    def kernel_held(self) -> bool:
+    def kernel_enforced(self) -> bool:
         """Whether the kernel has killed for memory, which alone shows that it holds a limit."""
         return self.past_limit(0)
 
@@ -40,6 +40,6 @@ class Scheduled(Isolation):
         return self.limit or self.launch.resources.memory or 0
 
     def close(self, code: int, stderr_tail: bytes) -> tuple[int, Status | None]:
-        if self.kernel_held:
+        if self.kernel_enforced:
             return code, endings.out_of_memory(self.memory, self.memory)
         return code, None

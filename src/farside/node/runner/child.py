@@ -12,7 +12,7 @@ from farside.model.status import EXIT_REFUSED, Reason
 from farside.node.isolation.process import Isolation
 from farside.node.runner.capture import Capture
 from farside.node.runner.processes import die_with_parent
-from farside.state.disk_full import with_room
+from farside.state.disk_full import retry_while_full
 from farside.state.files import write_json
 from farside.state.job_folder import FAILURE
 
@@ -28,8 +28,8 @@ def enter(isolation: Isolation, capture: Capture) -> None:
         if launch.has_own_directory or launch.record.spec.resume_from:
             from farside.node.workdir.layout import lay_out
 
-            with_room(lambda: lay_out(launch))
-        with_room(isolation.enter)
+            retry_while_full(lambda: lay_out(launch))
+        retry_while_full(isolation.enter)
     except (Error, OSError) as problem:
         _give_up(launch.file(FAILURE), f"Could not start: {str(problem).rstrip('.')}.")
 
@@ -62,6 +62,8 @@ def become(command: list[str], environment: dict[str, str], failure_file: str) -
 def _give_up(failure_file: str, message: str) -> NoReturn:
     """End the process, and leave its runner the reason."""
     try:
-        with_room(lambda: write_json(failure_file, {"reason": Reason.SETUP, "message": message}))
+        retry_while_full(
+            lambda: write_json(failure_file, {"reason": Reason.SETUP, "message": message})
+        )
     finally:
         os._exit(EXIT_REFUSED)

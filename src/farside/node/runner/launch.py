@@ -12,7 +12,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
 
 import farside
-from farside.model.attachments import RESUMED, input_variable
+from farside.model.attachments import RESUMED_INPUT, input_variable
 from farside.model.notification import Recipients
 from farside.model.record import Code, Record
 from farside.model.resources import Resources
@@ -32,7 +32,7 @@ from farside.state.job_folder import (
 from farside.state.staging_spec import Staged, Staging
 
 if TYPE_CHECKING:
-    from farside.node.runner.project_copy import Copy
+    from farside.node.runner.project_copy import ProjectCopy
 
 ROOT = os.path.dirname(os.path.dirname(os.path.abspath(farside.__file__)))
 
@@ -203,7 +203,7 @@ class Launch:
         return f"farside-{self.record.id}-{self.attempt}"
 
     @property
-    def leads(self) -> bool:
+    def is_leader(self) -> bool:
         """Whether this is the job's only machine, or its node 0."""
         rendezvous = self.submit_context.rendezvous
         return rendezvous is None or rendezvous.node == 0
@@ -223,11 +223,13 @@ class Launch:
         return self.record.code.copied or os.path.isdir(self.work)
 
     @cached_property
-    def copy(self) -> Copy:
+    def copy(self) -> ProjectCopy:
         """The project's snapshot, to unpack in `work` with a time from before the submit."""
-        from farside.node.runner.project_copy import Copy
+        from farside.node.runner.project_copy import ProjectCopy
 
-        return Copy(self.record.code, self.blobs, self.work, mtime=int(self.record.submitted) - 1)
+        return ProjectCopy(
+            self.record.code, self.blobs, self.work, mtime=int(self.record.submitted) - 1
+        )
 
     @property
     def workdir(self) -> str:
@@ -235,13 +237,13 @@ class Launch:
         return self.work + self.record.cwd if self.has_own_directory else self.record.cwd
 
     @property
-    def contained(self) -> bool:
+    def in_container(self) -> bool:
         """Whether the job runs in a container."""
         return bool(self.staging and self.staging.engine)
 
     def view(self, path: str) -> str:
         """Where the job itself finds a path of its project."""
-        if self.contained or not self.has_own_directory:
+        if self.in_container or not self.has_own_directory:
             return path
         code = self.record.code
         is_own = code.copied or within(path, code.root) or within(path, self.record.cwd)
@@ -254,7 +256,11 @@ class Launch:
     @property
     def inputs(self) -> dict[str, str]:
         """Where the job finds each input."""
-        return {name: self.view(self.place(name)) for name in self.staged.inputs if name != RESUMED}
+        return {
+            name: self.view(self.place(name))
+            for name in self.staged.inputs
+            if name != RESUMED_INPUT
+        }
 
     @property
     def _runtime_bundle(self) -> str | None:
@@ -290,7 +296,7 @@ class Launch:
     def _inherited_variables(self) -> Mapping[str, str]:
         """The submitter's variables. A container has none of those but the secrets."""
         outer = self.submit_context.environment
-        if not self.contained:
+        if not self.in_container:
             return outer
         user = outer.get("USER") or outer.get("LOGNAME") or "farside"
         login = {"HOME": self.file(HOME), "USER": user, "LOGNAME": user}
@@ -318,7 +324,7 @@ class Launch:
         variables["PWD"] = self.view(self.record.cwd)
         variables["FARSIDE_PATH"] = _search_path(*import_path)
 
-        is_relocated = code.copied and not self.contained
+        is_relocated = code.copied and not self.in_container
         variables["FARSIDE_COPY"] = json.dumps([self.work, *self.copy.tops]) if is_relocated else ""
         return variables
 
@@ -350,7 +356,7 @@ class Launch:
         """What the job's process executes. For a distributed command that is the rank launcher."""
         if not (self.record.command and self.record.spec.distributed):
             return self.own_command()
-        default_python = "python3" if self.contained else sys.executable
+        default_python = "python3" if self.in_container else sys.executable
         python = self.staged.python or default_python
         launcher = self._module("farside.node.distributed.rank_launcher")
         return python_command([python, "-I", "-S"], launcher, root=self._farside_root)

@@ -7,9 +7,9 @@ import os
 import threading
 from collections import deque
 
-from farside.model.limits import LAST_WORDS
+from farside.model.limits import LOG_TAIL
 from farside.model.units import format_size
-from farside.state.files import length_of, private
+from farside.state.files import length_of, open_private
 from farside.state.log_frames import CUT_SHORT, note
 
 _MOST_UNWRITTEN = 2**24  # Bytes that may wait for a disk that does not take them.
@@ -44,11 +44,11 @@ class Log:
         if not self._tail:
             self.note(
                 f"The log has reached {format_size(self._limit)}. The job goes on, and the "
-                f"last {format_size(LAST_WORDS)} of the rest follows when it ends; {_ADVICE}."
+                f"last {format_size(LOG_TAIL)} of the rest follows when it ends; {_ADVICE}."
             )
         self._tail.append(framed)
         self._tail_size += len(framed)
-        while self._tail_size > LAST_WORDS and len(self._tail) > 1:
+        while self._tail_size > LOG_TAIL and len(self._tail) > 1:
             oldest = self._tail.popleft()
             self._tail_size -= len(oldest)
             self._dropped_for_limit += len(oldest)
@@ -71,14 +71,14 @@ class Log:
         with self._lock:
             try:
                 while self._unwritten:
-                    with open(self._path, "ab", buffering=0, opener=private) as file:
+                    with open(self._path, "ab", buffering=0, opener=open_private) as file:
                         written = file.write(self._unwritten)
                         del self._unwritten[:written]
             except OSError as problem:
                 self._write_error = problem
                 raise
 
-    def add_last_words(self) -> None:
+    def write_tail(self) -> None:
         """Write the tail. Call it once the job has printed all."""
         if self._dropped_for_limit:
             self.note(f"About {format_size(self._dropped_for_limit)} of output is left out here.")
@@ -105,7 +105,7 @@ def trim_metrics(path: str, limit: int) -> list[str]:
     size = length_of(path)
     if size < limit:
         return []
-    if size > limit + LAST_WORDS:
+    if size > limit + LOG_TAIL:
         with contextlib.suppress(OSError):
-            os.truncate(path, limit + LAST_WORDS)
+            os.truncate(path, limit + LOG_TAIL)
     return [f"Its metrics reached {format_size(limit)}, and later ones were dropped; {_ADVICE}."]

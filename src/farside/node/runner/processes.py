@@ -92,7 +92,7 @@ def descendants() -> list[Process]:
     return _below([os.getpid()], _read_processes(all_pids()))
 
 
-class Family:
+class Descendants:
     """This process's descendants, cheap enough to list often.
 
     An unrelated process stays unrelated, so it is read only once.
@@ -126,7 +126,7 @@ def orphans(session: int | None, mark: bytes) -> list[int]:
     return [*roots, *(process.pid for process in _below(roots, processes))]
 
 
-def send(pids: Iterable[int], number: int) -> None:
+def send_signal(pids: Iterable[int], number: int) -> None:
     """Signal each process (a negative id is a group) that is still there and may be signalled."""
     for pid in pids:
         with contextlib.suppress(ProcessLookupError, PermissionError):

@@ -8,13 +8,13 @@ from collections.abc import Iterable
 from typing import Any
 
 from farside.model.record import Code
-from farside.state.digests import sound
+from farside.state.digests import verified_blob
 from farside.state.files import discard, read_json, remove_tree, within
 
 
 def _snapshot_folders(code: Code, blobs: str) -> dict[str, dict[str, Any]]:
     """The entries of a snapshot, by the full path of their folder and then by name."""
-    folders = read_json(sound(f"{blobs}/{code.snapshot}"))["folders"]
+    folders = read_json(verified_blob(f"{blobs}/{code.snapshot}"))["folders"]
     return {
         os.path.normpath(os.path.join(code.root, name)): entries
         for name, entries in folders.items()
@@ -51,7 +51,7 @@ def build_context(dockerfile: str, cwd: str) -> str:
     return cwd if within(dockerfile, cwd) else os.path.dirname(dockerfile)
 
 
-class Copy:
+class ProjectCopy:
     """A snapshot, and the folder `path` to unpack it in. Its files get the time `mtime`."""
 
     def __init__(self, code: Code, blobs: str, path: str, mtime: int) -> None:
@@ -73,7 +73,7 @@ class Copy:
                 discard(path)
                 os.symlink(entry["link"], path)
             else:
-                blob = sound(f"{self._blobs}/{entry['sha256']}")
+                blob = verified_blob(f"{self._blobs}/{entry['sha256']}")
                 shutil.copyfile(blob, path)
                 if entry["executable"]:
                     os.chmod(path, 0o755)

@@ -48,7 +48,7 @@ def exceeds(first: Rlimits, second: Rlimits) -> bool:
     return all(a >= b for a, b in pairs) and any(a > b for a, b in pairs)
 
 
-def take_on(wanted: Rlimits) -> None:
+def apply_rlimits(wanted: Rlimits) -> None:
     """Come as close to `wanted` as this process may."""
     current = own_rlimits()
     for kind in _KINDS:

@@ -29,8 +29,8 @@ from farside.node.runner.usage import mean
 from farside.node.workdir.manifest import shown_name
 from farside.node.workdir.open_files import note_ending, note_open_files
 from farside.node.workdir.write_log import note_writes
-from farside.state.disk_full import with_room
-from farside.state.files import append, recall, sync
+from farside.state.disk_full import retry_while_full
+from farside.state.files import append, read_json_or_none, sync
 from farside.state.job_folder import (
     CHECKPOINT,
     FAILURE,
@@ -117,11 +117,13 @@ class Supervisor:
         """Fork the job's process, ready for its work, and return True in that process alone."""
         launch = self._launch
         for name in (OUTPUTS, CHECKPOINT):
-            with_room(partial(launch.folder.make, name))
+            retry_while_full(partial(launch.folder.make, name))
         processes.adopt_orphans()
         facts["file_time"] = os.path.getmtime(launch.file(RUNNER_EVENTS))
         isolation_facts = self.isolation.open()
-        with_room(partial(self._note, "started", runner=os.getpid(), **isolation_facts, **facts))
+        retry_while_full(
+            partial(self._note, "started", runner=os.getpid(), **isolation_facts, **facts)
+        )
         self._pid = fork()
         in_job = self._pid == 0
         if in_job:
@@ -179,7 +181,7 @@ class Supervisor:
                 pid, status, usage = os.wait4(-1, os.WNOHANG)
             except ChildProcessError:
                 if not LINUX:
-                    processes.send([-self._pid], signal.SIGKILL)
+                    processes.send_signal([-self._pid], signal.SIGKILL)
                 return False
             if not pid:
                 return True
@@ -249,7 +251,7 @@ class Supervisor:
     def _function_is_over(self) -> bool:
         """Whether the function has returned or failed. A new traceback is put in the log."""
         if self._failure is None:
-            self._failure = recall(self._launch.file(FAILURE))
+            self._failure = read_json_or_none(self._launch.file(FAILURE))
             if traceback := self._failure_field("traceback"):
                 self._log_traceback(traceback.encode(errors="backslashreplace"))
         return self._failure is not None or os.path.exists(self._launch.file(RESULT))
@@ -298,9 +300,9 @@ class Supervisor:
         launch = self._launch
         self._meter.stop()
         status = self._conclude()
-        self._log.add_last_words()
+        self._log.write_tail()
         with contextlib.suppress(OSError):
-            with_room(self._log.flush, patience=_LOG_PATIENCE)
+            retry_while_full(self._log.flush, patience=_LOG_PATIENCE)
         if losses := self._losses():
             status = replace(status, message=f"{status.message.rstrip('.')}. {losses}")
         status, retry = self._decide(status)
@@ -312,7 +314,7 @@ class Supervisor:
         is_worth_syncing = status.usage.wall_seconds > _WORTH_SYNCING
         if is_worth_syncing:
             sync(launch.file(RESULT))
-        with_room(partial(launch.folder.end, RUNNER_EVENTS, status, retry, missing=missing))
+        retry_while_full(partial(launch.folder.end, RUNNER_EVENTS, status, retry, missing=missing))
         if is_worth_syncing:
             sync(launch.file(RUNNER_EVENTS))
         return retry is None
@@ -375,7 +377,7 @@ class Supervisor:
         """Sentences on what the job's log, metrics and environment lack."""
         losses = [*self._log.losses, *self._trim_metrics()]
         missing = left_out_of(self._launch.staged.environment)
-        if missing and self._launch.leads:  # Another node's ending becomes part of node 0's.
+        if missing and self._launch.is_leader:  # Another node's ending becomes part of node 0's.
             losses.append(
                 f"Its environment lacks {', '.join(missing)}, which could not be installed."
             )
@@ -404,7 +406,7 @@ class Supervisor:
         if not launch.record.code.copied:
             with contextlib.suppress(Error, OSError):
                 note_writes(launch)
-        if is_final and launch.has_own_directory and launch.leads:
+        if is_final and launch.has_own_directory and launch.is_leader:
             from farside.node.workdir.ending import close_directory
 
             succeeded = status.state == State.SUCCEEDED

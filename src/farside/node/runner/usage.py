@@ -13,7 +13,7 @@ from farside.model.status import Usage
 from farside.model.units import MIB
 from farside.node.isolation.cgroup import Cgroup, cgroup_named
 from farside.node.machine import LINUX
-from farside.node.runner.processes import Family, read_proc
+from farside.node.runner.processes import Descendants, read_proc
 
 _GPU_INTERVAL = 5.0
 _GPU_FIRST_LOOK = 1.0
@@ -38,7 +38,7 @@ class Meter:
     def __init__(self, gpus: Sequence[str], environment: Mapping[str, str]) -> None:
         self._began = time.monotonic()
         self._ended: float | None = None
-        self._family = Family()
+        self._family = Descendants()
         self._peak = 0
         self._largest_resident = 0  # The kernel's own high-water mark of any one process.
         self._mapped_files = 0

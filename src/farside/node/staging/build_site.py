@@ -39,7 +39,7 @@ print(json.dumps([sys.executable, version, platform.machine() + system, sites, i
 """
 
 
-def probed(output: str) -> Python:
+def parse_probe(output: str) -> Python:
     """The Python that `PROBE` describes, in the last line of some output."""
     last_line = output.strip().rpartition("\n")[2]
     return Python._make(json.loads(last_line))
@@ -123,7 +123,7 @@ def python_of_version(version: str, home: Home, uv: str | None) -> str | None:
     return glob.glob(f"{glob.escape(folder)}/*-{version}.*/bin/python{version}")[0]
 
 
-class Host:
+class HostSite:
     """A Python of this machine, as a `BuildSite`. A `bare` one is taken to have no packages."""
 
     def __init__(self, executable: str, uv: str | None = None, *, bare: bool = False) -> None:
@@ -144,7 +144,7 @@ class Host:
             raise TargetError(
                 f"The target's `python`, {self.title}, cannot run: {cause}."
             ) from None
-        found = probed(reply.stdout.decode())
+        found = parse_probe(reply.stdout.decode())
         return found._replace(sites=[], installed=[]) if self.bare else found
 
     def uv(self) -> str:

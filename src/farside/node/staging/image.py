@@ -14,7 +14,7 @@ from farside.model.record import Record
 from farside.model.spec import names_dockerfile
 from farside.node.isolation import docker_cli
 from farside.node.staging import image_pull
-from farside.node.staging.build_site import PROBE, Command, probed, run_here
+from farside.node.staging.build_site import PROBE, Command, parse_probe, run_here
 from farside.node.staging.uv import uv_for
 from farside.state.build_once import key_of, once
 from farside.state.files import read_json, write_json
@@ -59,9 +59,9 @@ class Image:
 
     def _ask(self, *words: str) -> str:
         """Run a command of the engine's, and return its standard output."""
-        reply = docker_cli.ask(self._engine, *words)
+        reply = docker_cli.run_engine(self._engine, *words)
         if reply.returncode:
-            cause = docker_cli.complaint(self._engine, reply.stderr)
+            cause = docker_cli.error_cause(self._engine, reply.stderr)
             raise TargetError(f"`{self._engine.program} {words[0]}` failed: {cause}.")
         return reply.stdout
 
@@ -81,10 +81,12 @@ class Image:
                 status, lines = self._run_probe(executable)
             output = "\n".join(lines)
             if not status:
-                return probed(output)
+                return parse_probe(output)
             is_absent = re.search(docker_cli.NOT_EXECUTED, output)
             if named or not is_absent:
-                cause = docker_cli.complaint(self._engine, output if lines else f"status {status}")
+                cause = docker_cli.error_cause(
+                    self._engine, output if lines else f"status {status}"
+                )
                 raise TargetError(f"{self.title} could not run {executable}: {cause}.")
         return None
 
@@ -110,7 +112,7 @@ class Image:
     def run(self, command: Command, on_line: Callable[[str], None]) -> int:
         name = f"farside-setup-{os.urandom(4).hex()}"
         words = [self._engine.program]
-        words += docker_cli.run_words(self._engine, name, self._daemon, command.mounts)
+        words += docker_cli.run_arguments(self._engine, name, self._daemon, command.mounts)
         # With the host's network, an index or proxy is wherever it is for the user.
         words += ["--rm", "--network=host", "--env=HOME=/tmp", "--env=NVIDIA_VISIBLE_DEVICES=void"]
         words += [f"--env={variable}" for variable in command.variables]

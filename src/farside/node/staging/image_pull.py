@@ -17,8 +17,8 @@ from farside.model.errors import TargetError
 from farside.model.progress import Reporter
 from farside.model.record import Code
 from farside.model.units import format_duration, format_progress
-from farside.node.isolation.docker_cli import complaint
-from farside.node.runner.project_copy import Copy, build_context
+from farside.node.isolation.docker_cli import error_cause
+from farside.node.runner.project_copy import ProjectCopy, build_context
 from farside.node.staging.build_site import run_here, started
 from farside.state.build_once import key_of
 from farside.state.home import Home
@@ -114,7 +114,7 @@ def pull(engine: Engine, reporter: Reporter) -> None:
 
 
 def _pull_error(engine: Engine, output: str) -> TargetError:
-    cause = complaint(engine, output)
+    cause = error_cause(engine, output)
     if re.search(_ABSENT, cause):
         advice = f"check its name and tag, or run `{engine.program} login` if it is private"
     else:
@@ -136,7 +136,7 @@ def build(engine: Engine, home: Home, code: Code, cwd: str, reporter: Reporter, 
     with tempfile.TemporaryDirectory(dir=home.path) as folder:
         copy = f"{folder}/copy"
         id_file = f"{folder}/id"
-        Copy(code, home.blobs, copy, mtime=0).unpack()
+        ProjectCopy(code, home.blobs, copy, mtime=0).unpack()
         words = [
             engine.program,
             "build",
@@ -151,7 +151,7 @@ def build(engine: Engine, home: Home, code: Code, cwd: str, reporter: Reporter, 
         if status:
             for line in lines[-_SHOWN_OF_BUILD:]:
                 reporter.note(line)
-            cause = complaint(engine, "\n".join(lines))
+            cause = error_cause(engine, "\n".join(lines))
             message = f"{name} could not be built: {cause}."
             if "COPY" in cause.upper():
                 message += " Only files that travel can be copied."

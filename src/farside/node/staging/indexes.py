@@ -8,7 +8,7 @@ import re
 import urllib.parse
 from collections.abc import Iterator
 
-from farside.model.environment import Index, Source, Sources
+from farside.model.environment import IndexOptions, PackageIndex, Sources
 
 # The variables of this process that uv is given too.
 _PASSED_ON = r"(?i)(https?|all|no)_proxy|UV_(HTTP_\w+|CONCURRENT_\w+|NATIVE_TLS|PRERELEASE|OFFLINE)"
@@ -22,16 +22,16 @@ class Indexes:
     of builds for CPUs alone is left out.
     """
 
-    def __init__(self, index: Index, gpu: bool, sources: Sources | None = None) -> None:
+    def __init__(self, index: IndexOptions, gpu: bool, sources: Sources | None = None) -> None:
         def suits(url: str) -> bool:
             return not (gpu and re.search(_CPU_ONLY, url))
 
         # Each option's name, as pip or uv has it, with a value.
         self.pairs = [(name, _expanded(value)) for name, value in index if suits(value)]
-        self._sources: list[tuple[str, Source]] = []  # Each after the name of its package.
+        self._sources: list[tuple[str, PackageIndex]] = []  # Each after the name of its package.
         for package, choices in (sources or {}).items():
             for fields in choices:
-                source = Source(*fields)  # It is a plain list if it was read from JSON.
+                source = PackageIndex(*fields)  # It is a plain list if it was read from JSON.
                 if suits(source.url):
                     self._sources.append((package, source._replace(url=_expanded(source.url))))
         urls = dict.fromkeys(source.url for _, source in self._sources)
@@ -120,13 +120,13 @@ class Indexes:
                 yield path
 
 
-def _inline_table(name: str, source: Source) -> str:
+def _inline_table(name: str, source: PackageIndex) -> str:
     """An entry for a package in `tool.uv.sources`."""
     marker = f", marker = {toml_text(source.marker)}" if source.marker else ""
     return f'{{index = "{name}"{marker}}}'
 
 
-def _index_table(name: str, source: Source) -> str:
+def _index_table(name: str, source: PackageIndex) -> str:
     """The table of an index that serves only the packages that name it."""
     url = without_login(_as_url(source.url))
     return (

@@ -13,7 +13,7 @@ import threading
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
-from farside.model.attachments import is_remote, job_of
+from farside.model.attachments import is_remote, job_reference
 from farside.model.environment import Environment
 from farside.model.errors import Error, TargetError
 from farside.model.interpreter import Python
@@ -22,7 +22,7 @@ from farside.model.record import Record
 from farside.model.stored import from_fields, resolve
 from farside.node.agent.agent_client import revive
 from farside.node.runner.project_copy import outermost
-from farside.node.staging.build_site import BuildSite, Host, python_of_version
+from farside.node.staging.build_site import BuildSite, HostSite, python_of_version
 from farside.node.staging.image import Image
 from farside.node.staging.indexes import Indexes
 from farside.node.staging.inputs.jobs import cached_input
@@ -111,13 +111,13 @@ class Stager:
             return image
         if staging.python:
             uv = self._uv() if record.code.environment else None
-            return Host(os.path.expanduser(staging.python), uv)
+            return HostSite(os.path.expanduser(staging.python), uv)
         if staging.version:
             is_worth_fetching = record.call or record.code.environment
             found = python_of_version(
                 staging.version, home, uv=staging.uv if is_worth_fetching else None
             )
-            return Host(found or sys.executable, staging.uv, bare=True)
+            return HostSite(found or sys.executable, staging.uv, bare=True)
         return None
 
     def _stage_python(self) -> Staged:
@@ -131,7 +131,7 @@ class Stager:
         blob = self._record.code.environment
         if blob:
             wanted = from_fields(Environment, read_json(f"{self._home.blobs}/{blob}"))
-        elif isinstance(site, Host) and site.bare:
+        elif isinstance(site, HostSite) and site.bare:
             wanted = Environment()
         else:
             return staged
@@ -157,7 +157,7 @@ class Stager:
             listing = read_json(f"{self._home.blobs}/{blob}")
             folder = once(f"{cache}/{blob}", lambda draft: self._lay_out(listing, draft))
             return f"{folder}/{listing['name']}"
-        if reference := job_of(source):
+        if reference := job_reference(source):
             job, path = reference
             # A container has it read-only, and root is given copies.
             may_link = bool(self._staging.engine) or os.geteuid() == 0

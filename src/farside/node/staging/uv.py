@@ -10,7 +10,7 @@ import sys
 from functools import cache
 from importlib.util import find_spec
 
-from farside.model.environment import Index
+from farside.model.environment import IndexOptions
 from farside.model.errors import TargetError
 from farside.node.staging.indexes import Indexes
 from farside.state.build_once import once
@@ -25,7 +25,7 @@ def own_uv() -> str:
 
 
 @cache
-def usual_index() -> Index:
+def usual_index() -> IndexOptions:
     """uv's own default, for a machine that must find uv itself before it can ask that."""
     if not find_spec("uv"):  # Within a job, which has only farside's runtime bundle.
         return []
@@ -34,7 +34,7 @@ def usual_index() -> Index:
     return [("usual-index", url[0])] if url else []
 
 
-def uv_for(system: str, home: Home, index: Index, ours: str | None = None) -> str:
+def uv_for(system: str, home: Home, index: IndexOptions, ours: str | None = None) -> str:
     """The path of a uv that a system such as `x86_64-unknown-linux-gnu` can run.
 
     That is `ours` where possible, and else the static build of the same version.

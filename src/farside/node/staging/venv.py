@@ -15,12 +15,12 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from site import addsitedir
 
-from farside.model.environment import Environment, Index, canonical, name_of, pin_of
+from farside.model.environment import Environment, IndexOptions, canonical_name, name_of, pin_of
 from farside.model.errors import TargetError
 from farside.model.interpreter import Python
 from farside.model.progress import Reporter
 from farside.model.units import count_of, format_duration
-from farside.node.staging.build_site import BuildSite, Command, Host
+from farside.node.staging.build_site import BuildSite, Command, HostSite
 from farside.node.staging.indexes import Indexes, toml_text, without_login
 from farside.state.build_once import key_of, once
 from farside.state.files import append, read_bytes, remove_tree
@@ -51,11 +51,16 @@ class _UvFailed(Exception):
     """uv exited with an error. The exception's text is all that it printed."""
 
 
-class Builder:
+class EnvironmentBuilder:
     """Builds one wanted environment at a build site."""
 
     def __init__(
-        self, home: Home, wanted: Environment, site: BuildSite, index: Index, reporter: Reporter
+        self,
+        home: Home,
+        wanted: Environment,
+        site: BuildSite,
+        index: IndexOptions,
+        reporter: Reporter,
     ) -> None:
         self._home = home
         self._wanted = wanted
@@ -247,7 +252,7 @@ def _add_stand_ins(installed: Sequence[str], site_packages: Path) -> None:
         found = re.match(r"Name: ([\w.-]+)\s+Version: ([\w.!+]+)\s*$", metadata, re.MULTILINE)
         if not found:
             continue
-        package = canonical(found[1])
+        package = canonical_name(found[1])
         version = found[2]
         if package in seen:
             continue
@@ -276,7 +281,7 @@ def _blamed_by(failure: _UvFailed, requirements: list[str]) -> list[str]:
     """The requirements that uv's explanation names. Empty if the fault is not a package's."""
     if re.search(_NOT_THE_PACKAGES_FAULT, str(failure)):
         return []
-    words = {canonical(word) for word in re.findall(r"\w[\w.-]*\w", _cause(failure))}
+    words = {canonical_name(word) for word in re.findall(r"\w[\w.-]*\w", _cause(failure))}
     return [line for line in requirements if name_of(line) in words]
 
 
@@ -319,12 +324,12 @@ def _was_retried_lately(folder: str) -> bool:
 
 
 def ensure_environment(
-    home: Home, wanted: Environment, site: BuildSite, index: Index, reporter: Reporter
+    home: Home, wanted: Environment, site: BuildSite, index: IndexOptions, reporter: Reporter
 ) -> str:
     """The folder of that environment, built now unless it was before."""
     base = site.python()
     assert base is not None
-    builder = Builder(home, wanted, site, index, reporter)
+    builder = EnvironmentBuilder(home, wanted, site, index, reporter)
     is_empty = not wanted.required and not wanted.optional
 
     def make(draft: str) -> None:
@@ -352,7 +357,7 @@ def ensure_environment(
     return folder
 
 
-def _most_complete(folder: str, builder: Builder, ensure: Callable[[str], None]) -> str:
+def _most_complete(folder: str, builder: EnvironmentBuilder, ensure: Callable[[str], None]) -> str:
     """The latest successor of an environment, or a new one if that may have more of its packages.
 
     Running jobs use an environment, so one that gets what was left out is another. Its key is made
@@ -374,12 +379,16 @@ def _most_complete(folder: str, builder: Builder, ensure: Callable[[str], None])
 
 
 def provide(
-    home: Home, library: str | None, uv: Callable[[], str | None], index: Index, reporter: Reporter
+    home: Home,
+    library: str | None,
+    uv: Callable[[], str | None],
+    index: IndexOptions,
+    reporter: Reporter,
 ) -> None:
     """On a machine with no farside of its own, install a library that this process needs."""
     if not library or importlib.util.find_spec(library):
         return
-    here = Host(sys.executable, uv(), bare=True)
+    here = HostSite(sys.executable, uv(), bare=True)
     wanted = Environment(required=[library], origin="farside itself")
     with submitting(home):
         folder = ensure_environment(home, wanted, here, index, reporter)

@@ -14,7 +14,7 @@ from farside.node.workdir.manifest import (
     manifest_to_json,
 )
 from farside.node.workdir.stream import FilePart, receive
-from farside.state.files import recall, write_json
+from farside.state.files import read_json_or_none, write_json
 
 LISTING = "manifest.json"
 
@@ -35,7 +35,7 @@ class Archive(NamedTuple):
         """The archive at a path, or None if there is no whole one."""
         if not os.path.isdir(path):
             return None
-        data = recall(f"{path}/{LISTING}")
+        data = read_json_or_none(f"{path}/{LISTING}")
         return cls.from_json(path, data) if data else None
 
     @classmethod

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 
-from farside.model.attachments import RESUMED
+from farside.model.attachments import RESUMED_INPUT
 from farside.model.errors import Error
 from farside.node.runner.launch import Launch
 from farside.node.workdir.frozen import changes_since_submit
@@ -24,7 +24,7 @@ def choose_directory(launch: Launch) -> None:
 
 def _needs_own_directory(launch: Launch) -> bool:
     spec = launch.record.spec
-    if spec.outputs or spec.inputs.keys() - {RESUMED}:
+    if spec.outputs or spec.inputs.keys() - {RESUMED_INPUT}:
         return True
     if spec.resume_from:
         from farside.node.workdir.seeding import find_seed

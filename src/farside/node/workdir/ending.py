@@ -16,7 +16,7 @@ from farside.node.workdir.local_ending import LocalEnding
 from farside.node.workdir.scan import list_files
 from farside.node.workdir.view import FileView, unmatched_patterns
 from farside.state.files import remove_tree, write_json
-from farside.state.job_folder import DELETED, HAS_GUESTS, PASSING, WORK, JobFolder
+from farside.state.job_folder import DELETED, EPHEMERAL, HAS_GUESTS, WORK, JobFolder
 
 _MOST_SHOWN = 3  # Paths in one sentence.
 
@@ -45,7 +45,7 @@ def close_directory(home: str, folder: JobFolder, *, succeeded: bool) -> Iterato
             f"`farside get {os.path.basename(folder.path)} --all` fetches them."
         )
     # A machine that passes keeps them for its last save, and jobs that this one submitted use them.
-    if not os.path.exists(folder / PASSING) and not os.path.exists(folder / HAS_GUESTS):
+    if not os.path.exists(folder / EPHEMERAL) and not os.path.exists(folder / HAS_GUESTS):
         prune(work)
 
 

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from farside.model.errors import Error
 from farside.node.runner.launch import Launch
-from farside.state.files import Stamp, read_bytes, read_json, settled, size_of, stamp, within
+from farside.state.files import Stamp, is_settled, read_bytes, read_json, size_of, stamp, within
 from farside.state.job_folder import JobFolder
 
 # By path, the stamp at which a file was seen to have a digest. A runner serves many jobs.
@@ -57,7 +57,7 @@ def _is_as_frozen(path: str, digest: str, blobs: str) -> bool:
         is_same = read_bytes(path) == read_bytes(f"{blobs}/{digest}")
     except OSError:
         return False
-    if is_same and settled(found, began):
+    if is_same and is_settled(found, began):
         _verified[path] = (found, digest)
     return is_same
 

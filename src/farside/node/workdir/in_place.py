@@ -13,7 +13,7 @@ from farside.node.workdir.baseline import walk
 from farside.node.workdir.manifest import Manifest, path_from
 from farside.node.workdir.provenance import Provenance
 from farside.node.workdir.scan import file_entry
-from farside.node.workdir.write_log import Span, is_within, logged_writes, spans_of
+from farside.node.workdir.write_log import WriteInterval, is_within, logged_writes, spans_of
 from farside.state.job_folder import WORK, WRITES, JobFolder
 
 _NOT_WRITTEN_BY_JOBS = (".git", ".hg", ".idea", ".vscode", ".ipynb_checkpoints", "node_modules")
@@ -82,7 +82,7 @@ def changed_in_place(home: str, record: Record, wanted: Patterns, top: str) -> M
     return manifest
 
 
-def _written_by_others(home: str, job: str, spans: list[Span]) -> set[str]:
+def _written_by_others(home: str, job: str, spans: list[WriteInterval]) -> set[str]:
     """The paths that other local jobs are known to have written, while this one ran or waited."""
     paths: set[str] = set()
     with os.scandir(f"{home}/jobs") as listing:

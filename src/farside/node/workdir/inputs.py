@@ -12,7 +12,7 @@ import shutil
 import stat
 from collections import deque
 
-from farside.model.attachments import is_remote, job_of
+from farside.model.attachments import is_remote, job_reference
 from farside.model.patterns import Patterns
 from farside.model.units import MIB
 from farside.node.isolation.mounts import input_mounts
@@ -46,12 +46,14 @@ class InputLayout:
         self._source = launch.staged.inputs[name]
         self._destination = destination
         self._outputs = Patterns(record.spec.outputs)
-        self._mounts = input_mounts(launch) if launch.contained else []
+        self._mounts = input_mounts(launch) if launch.in_container else []
         given = record.spec.inputs[name]
-        is_fetched = is_remote(given) or job_of(given) or within(given, f"{launch.home}/inputs")
+        is_fetched = (
+            is_remote(given) or job_reference(given) or within(given, f"{launch.home}/inputs")
+        )
         self._is_users_own = not (record.code.copied or is_fetched)
         # Root can write to a read-only file, unless a container's mount forbids it.
-        self._needs_copies = os.geteuid() == 0 and not (launch.contained or self._is_users_own)
+        self._needs_copies = os.geteuid() == 0 and not (launch.in_container or self._is_users_own)
         self._can_reflink = True
 
     def build(self) -> None:
@@ -129,7 +131,7 @@ class InputLayout:
         self._can_reflink = self._can_reflink and reflink(source, destination)
         if self._can_reflink:
             _make_writable(destination)
-        elif self._launch.contained:
+        elif self._launch.in_container:
             if mounted := self._as_mounted(source):
                 os.symlink(mounted, destination)
             else:
@@ -144,7 +146,7 @@ class InputLayout:
                 os.symlink(source, destination)
 
     def _share_folder(self, source: str, destination: str) -> None:
-        is_cached = not (self._launch.contained or self._is_users_own)
+        is_cached = not (self._launch.in_container or self._is_users_own)
         if is_cached and os.stat(source).st_mode & _WRITABLE:
             for folder, _, names in os.walk(source, topdown=False):
                 for name in names:

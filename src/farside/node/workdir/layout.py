@@ -6,11 +6,11 @@ import contextlib
 import os
 from collections.abc import Callable
 
-from farside.model.attachments import RESUMED, Mount
+from farside.model.attachments import RESUMED_INPUT, Mount
 from farside.model.patterns import fixed_folder
 from farside.node.isolation.mounts import mounts_of
 from farside.node.runner.launch import Launch
-from farside.node.runner.project_copy import Copy
+from farside.node.runner.project_copy import ProjectCopy
 from farside.node.workdir.baseline import Baseline, is_laid_out
 from farside.node.workdir.inputs import InputLayout
 from farside.node.workdir.linked import LinkedTree
@@ -42,14 +42,14 @@ def _make_directory(launch: Launch, seed: Seed | None) -> None:
     try:
         if launch.record.code.copied:
             before_submit = int(launch.record.submitted) - 1
-            copy = Copy(launch.record.code, launch.blobs, draft, mtime=before_submit)
+            copy = ProjectCopy(launch.record.code, launch.blobs, draft, mtime=before_submit)
             make_folder: Callable[[str], None] = copy.make_folder
             digests = _unpack(launch, copy)
         else:
             tree = LinkedTree(launch, draft)
             make_folder = tree.make_folder
             digests = tree.build()
-        for name in launch.staged.inputs.keys() - {RESUMED}:
+        for name in launch.staged.inputs.keys() - {RESUMED_INPUT}:
             path = launch.place(name)
             make_folder(os.path.dirname(path))
             remove_tree(draft + path)
@@ -69,7 +69,7 @@ def _make_directory(launch: Launch, seed: Seed | None) -> None:
             remove_tree(draft)
 
 
-def _unpack(launch: Launch, copy: Copy) -> dict[str, str]:
+def _unpack(launch: Launch, copy: ProjectCopy) -> dict[str, str]:
     """Write the project's files, and return their digests."""
     copy.unpack()
     copy.make_folder(launch.record.cwd)  # Even if git ignores it.
@@ -78,7 +78,7 @@ def _unpack(launch: Launch, copy: Copy) -> dict[str, str]:
         holds_outputs = any(within(path, link) for path in named)
         if holds_outputs or not _is_reachable(launch, target):
             copy.make_folder(link)
-        elif not launch.contained:
+        elif not launch.in_container:
             copy.link(link, target)
     for pattern in launch.record.spec.outputs:
         folder = launch.place(fixed_folder(pattern))
@@ -91,14 +91,14 @@ def _unpack(launch: Launch, copy: Copy) -> dict[str, str]:
 
 def _is_reachable(launch: Launch, folder: str) -> bool:
     """Whether the job will find a folder of the submitter's at the same path."""
-    if not launch.contained:
+    if not launch.in_container:
         return os.path.isdir(folder)
     return any(within(folder, mount.target) for mount in mounts_of(launch))
 
 
-def _attach_mounts(launch: Launch, copy: Copy) -> None:
+def _attach_mounts(launch: Launch, copy: ProjectCopy) -> None:
     """Give a container's mounts their mount points in the copy; with no container, link them."""
-    if launch.contained:  # The daemon would make mount points that are root's.
+    if launch.in_container:  # The daemon would make mount points that are root's.
         for source, target, _ in mounts_of(launch):
             if target not in copy.tops and any(within(target, top) for top in copy.tops):
                 copy.make_mount_point(target, is_folder=os.path.isdir(source))

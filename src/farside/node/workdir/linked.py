@@ -17,7 +17,7 @@ from farside.node.workdir.frozen import changes_since_submit, frozen_digests
 from farside.node.workdir.in_place import is_tool_folder
 from farside.node.workdir.manifest import SQLITE_SUFFIXES
 from farside.node.workdir.write_log import statements_of
-from farside.state.digests import sound
+from farside.state.digests import verified_blob
 from farside.state.files import clone, remove_tree, within
 
 _LEVELS_ABOVE = 3  # Of the project, so that `../data` is found.
@@ -56,7 +56,7 @@ class LinkedTree:
 
     def build(self) -> dict[str, str]:
         """Lay it out, and return the digests of its frozen files."""
-        sound(f"{self._launch.blobs}/{self._launch.record.code.snapshot}")
+        verified_blob(f"{self._launch.blobs}/{self._launch.record.code.snapshot}")
         for start in (self._root, self._cwd):
             self._link_above(start)
             if start not in self._subfolders:
@@ -281,7 +281,7 @@ class LinkedTree:
         for path, digest in digests.items():
             own = self._draft + path
             remove_tree(own)
-            shutil.copyfile(sound(f"{self._launch.blobs}/{digest}"), own)
+            shutil.copyfile(verified_blob(f"{self._launch.blobs}/{digest}"), own)
             try:
                 shutil.copystat(path, own)  # So that `make` builds nothing anew.
             except OSError:

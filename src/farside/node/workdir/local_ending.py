@@ -7,7 +7,7 @@ import os
 import shutil
 from collections.abc import Iterator
 
-from farside.model.attachments import RESUMED
+from farside.model.attachments import RESUMED_INPUT
 from farside.model.patterns import Patterns
 from farside.model.record import Record
 from farside.node.workdir.appends import carry_over
@@ -168,7 +168,7 @@ class LocalEnding:
 
     def _is_input(self, path: str) -> bool:
         """Whether a path lies in an input. What a job does to one is its own affair."""
-        names = self._record.spec.inputs.keys() - {RESUMED}
+        names = self._record.spec.inputs.keys() - {RESUMED_INPUT}
         return any(within(path, os.path.normpath(f"{self._record.cwd}/{name}")) for name in names)
 
     def _is_output(self, name: str) -> bool:

@@ -13,7 +13,7 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
-from farside.state.files import private, recall, stamp, write_json
+from farside.state.files import open_private, read_json_or_none, stamp, write_json
 
 WRITERS = "writers"  # In the state folder: a file for each of the user's folders.
 
@@ -33,7 +33,7 @@ class Provenance:
     def updating(self) -> Iterator[None]:
         """Keep other jobs and clients from placing files, and store the new notes at the end."""
         os.makedirs(self._top, 0o700, exist_ok=True)
-        with open(f"{self._top}/lock", "ab", opener=private) as lock:
+        with open(f"{self._top}/lock", "ab", opener=open_private) as lock:
             with contextlib.suppress(OSError):  # Some network file systems have no locks.
                 fcntl.flock(lock, fcntl.LOCK_EX)
             self._notes.clear()
@@ -63,7 +63,7 @@ class Provenance:
 
     def _notes_on(self, folder: str) -> dict[str, Any]:
         if folder not in self._notes:
-            self._notes[folder] = recall(self._file_for(folder)) or {}
+            self._notes[folder] = read_json_or_none(self._file_for(folder)) or {}
         return self._notes[folder]
 
     def _store(self) -> None:
@@ -75,4 +75,4 @@ class Provenance:
 
 def jobs_named_in(path: str) -> set[str]:
     """The jobs that one file of notes speaks of."""
-    return {note["job"] for note in (recall(path) or {}).values()}
+    return {note["job"] for note in (read_json_or_none(path) or {}).values()}

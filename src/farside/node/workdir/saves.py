@@ -14,7 +14,7 @@ from farside.node.workdir.baseline import is_laid_out
 from farside.node.workdir.manifest import FILE, Manifest, area_of, is_log, path_from, shown_name
 from farside.node.workdir.open_files import Kill, open_for_writing, read_kill
 from farside.node.workdir.scan import Scanned, scan
-from farside.state.files import ctime_ns_of, settled, stamp
+from farside.state.files import ctime_ns_of, is_settled, stamp
 from farside.state.job_folder import CHECKPOINT, SEEDED, WORK, JobFolder, in_attempt
 
 CopyFile = Callable[[str, BinaryIO, int], object]  # Is given a file's name, the file and its size.
@@ -98,7 +98,7 @@ class Saves:
         files = {}
         for name, scanned in now.items():
             # A mapped file changes with no new stamp, as does any within one tick of the clock.
-            is_certain = name not in open_files and settled(scanned.stamp, began)
+            is_certain = name not in open_files and is_settled(scanned.stamp, began)
             files[name] = scanned if is_certain else Scanned(scanned.entry)
         for name in (*held_back, *too_large):
             files.pop(name, None)

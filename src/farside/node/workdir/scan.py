@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from farside.node.workdir.baseline import Baseline, walk
 from farside.node.workdir.manifest import FOLDER, LINK, REMOVED, FileEntry, Manifest, area_of
-from farside.state.files import Damaged, Stamp, recall, within
+from farside.state.files import Damaged, Stamp, read_json_or_none, within
 from farside.state.job_folder import CHECKPOINT, DELETED, OUTPUTS, WORK, JobFolder
 
 
@@ -57,7 +57,7 @@ def scan(folder: JobFolder) -> dict[str, Scanned]:
     for path in unseen:
         if not os.path.lexists(work + path):  # Else a folder has taken its place.
             found[WORK + path] = Scanned(FileEntry(REMOVED))
-    deleted = recall(folder / DELETED) or {}
+    deleted = read_json_or_none(folder / DELETED) or {}
     for name in deleted.get("names", ()):
         found.setdefault(name, Scanned(FileEntry(REMOVED)))
     return found

@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable
 from typing import NamedTuple
 
-from farside.model.attachments import RESUMED
+from farside.model.attachments import RESUMED_INPUT
 from farside.node.runner.launch import Launch
 from farside.node.workdir.archive import Archive
 from farside.node.workdir.in_place import written_in_place
@@ -43,9 +43,9 @@ def find_seed(launch: Launch) -> Seed | None:
     if restored := Archive.read(launch.folder / RESTORED):
         return _from_archive(restored)._replace(is_disposable=True)
     other = launch.record.spec.resume_from
-    if not other or not launch.leads:
+    if not other or not launch.is_leader:
         return None
-    if sent := launch.staged.inputs.get(RESUMED):
+    if sent := launch.staged.inputs.get(RESUMED_INPUT):
         archive = Archive.read(sent)
         return _from_archive(archive) if archive else _from_bare_checkpoint(sent)
     folder = JobFolder(f"{launch.home}/jobs/{other}")

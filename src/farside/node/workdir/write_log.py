@@ -32,13 +32,13 @@ _WRITING = (
 _LONGEST_STATEMENT = 1000  # Characters that are searched for those.
 
 
-class Span(NamedTuple):
+class WriteInterval(NamedTuple):
     """When an attempt ran, in seconds by the clock of the files."""
 
     began: float
     ended: float
 
-    def overlaps(self, other: Span) -> bool:
+    def overlaps(self, other: WriteInterval) -> bool:
         return self.began <= other.ended and other.began <= self.ended
 
 
@@ -121,7 +121,7 @@ def _writes_in_command(launch: Launch) -> Iterator[str]:
                     yield path
 
 
-def spans_of(folder: JobFolder) -> list[Span]:
+def spans_of(folder: JobFolder) -> list[WriteInterval]:
     """When each of a job's attempts ran. One that still runs ends at infinity."""
     spans = []
     for attempt in range(1, folder.progress().attempt + 1):
@@ -132,9 +132,9 @@ def spans_of(folder: JobFolder) -> list[Span]:
         began = events.get("started", {}).get("file_time")
         ended = events.get("ended", {}).get("time", math.inf)
         if began:
-            spans.append(Span(began, ended))
+            spans.append(WriteInterval(began, ended))
     return spans
 
 
-def is_within(spans: list[Span], moment: float) -> bool:
+def is_within(spans: list[WriteInterval], moment: float) -> bool:
     return any(span.began <= moment <= span.ended for span in spans)

@@ -29,7 +29,7 @@ from farside.node.agent.queue_entry import QueueEntry
 from farside.node.agent.queued_job import QueuedJob
 from farside.node.agent.runner_main import isolation_of, launch_of
 from farside.node.machine import usable_cores
-from farside.state.disk_full import with_room
+from farside.state.disk_full import retry_while_full
 from farside.state.files import discard, read_bytes
 from farside.state.home import Home
 from farside.state.staging_spec import Staged
@@ -104,7 +104,7 @@ class Allocation:
         return read_bytes(self._log).decode(errors="replace")
 
     def _end(self, job: QueuedJob, ending: Status) -> None:
-        with_room(lambda: end_attempt(job, ending))
+        retry_while_full(lambda: end_attempt(job, ending))
         job.progress = job.folder.progress()
         if job.progress.ended:
             discard(self._home.queue_entry(job.record.id))

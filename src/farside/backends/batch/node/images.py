@@ -15,7 +15,7 @@ from farside.model.progress import Reporter
 from farside.model.record import Record
 from farside.model.units import format_duration
 from farside.node.isolation.docker_cli import csv_row
-from farside.node.staging.build_site import PROBE, Command, probed, run_here
+from farside.node.staging.build_site import PROBE, Command, parse_probe, run_here
 from farside.node.staging.uv import uv_for
 from farside.state.build_once import key_of, once
 from farside.state.home import Home
@@ -75,7 +75,7 @@ class ApptainerImage:
         if self.run(Command(["/bin/sh", "-c", script, PROBE, *names], {}), said.append):
             raise TargetError(f"{self.title} could not be run: {' '.join(said[-1:])}.")
         self._variables = dict(zip(("PATH", "PYTHONPATH"), said))
-        return probed(said[-1]) if len(said) > 2 else None
+        return parse_probe(said[-1]) if len(said) > 2 else None
 
     def staged(self) -> Staged:
         self.python()

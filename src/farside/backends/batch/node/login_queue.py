@@ -167,7 +167,9 @@ class BatchQueue(BaseQueue):
             attempt = job.progress.attempt
             if not job.progress.ended and job.folder.claim(attempt):
                 self._cancel_allocation(assignment)
-                self._end(job, job.folder.verdict() or endings.cancelled_unstarted(attempt))
+                self._end(
+                    job, job.folder.requested_ending() or endings.cancelled_unstarted(attempt)
+                )
 
     def _cancel_allocation(self, assignment: Assignment) -> None:
         """Have it cancelled with the next round, unless it was another job's before."""

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from farside.backends.sync.node.artifacts import StoredArtifact
-from farside.model.environment import Index
+from farside.model.environment import IndexOptions
 from farside.model.record import FORMAT, check_format
 from farside.model.spec import JobSpec, Options, spec_of
 from farside.model.stored import from_fields, to_fields
@@ -28,7 +28,7 @@ class WorkItem(NamedTuple):
     record: dict[str, Any]
     stored_artifacts: Sequence[StoredArtifact]
     sent: Mapping[str, str]
-    indexes: Index
+    indexes: IndexOptions
     secret: str | None  # The name of its entry in the cloud's secret store.
     umask: int
     terminals: Mapping[str, Sequence[int]]

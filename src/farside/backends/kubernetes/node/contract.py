@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from farside.backends.sync.node.artifacts import StoredArtifact
-from farside.model.environment import Index
+from farside.model.environment import IndexOptions
 from farside.model.notification import Recipients
 from farside.model.units import MIB
 
@@ -44,7 +44,7 @@ class Order(NamedTuple):
 
     record: dict[str, Any]
     secrets: Mapping[str, str]
-    indexes: Index
+    indexes: IndexOptions
     umask: int
     terminals: Mapping[str, Sequence[int]]
     grace: float

@@ -14,7 +14,7 @@ from farside.model.errors import TargetError
 from farside.node.agent.runner_main import isolation_of, launch_of
 from farside.state.files import discard, write_json
 from farside.state.home import Home
-from farside.state.object_store import Folder
+from farside.state.object_store import FolderStore
 
 
 def order_of(home: Home, job: str) -> str:
@@ -78,7 +78,7 @@ class PodRpcHandler(JobFolders):
         write_json(word_on(self._home, job), manifests)
 
 
-class ClaimRpcHandler(Folder):
+class ClaimRpcHandler(FolderStore):
     """The calls to a pod that has a claim: a store in the `folder` that its settings name."""
 
     def __init__(self, home: Home, url: str, settings: Mapping[str, object]) -> None:

@@ -32,7 +32,7 @@ from farside.node.workdir.manifest import Manifest
 from farside.state.files import discard, read_bytes, read_json, stamp
 from farside.state.home import Home
 from farside.state.job_folder import RESTORED
-from farside.state.object_store import Folder, Store
+from farside.state.object_store import FolderStore, Store
 from farside.state.staging_spec import Staged, Staging
 
 if TYPE_CHECKING:
@@ -84,7 +84,7 @@ class PodSetup:
         if url.startswith("pvc:"):
             folder = "/".join([CLAIM, *url.split("/")[3:]])
             check_writable(folder)
-            return Folder(folder)
+            return FolderStore(folder)
         from farside.state.bucket import Bucket
 
         self._stager().provide("obstore")

@@ -31,10 +31,10 @@ from farside.node.runner.launch import ROOT
 from farside.node.workdir.manifest import Manifest
 from farside.state import gc_lock
 from farside.state.digests import digest_of_file
-from farside.state.files import Damaged, private, read_bytes, stamp
+from farside.state.files import Damaged, open_private, read_bytes, stamp
 from farside.state.home import Home
 from farside.state.job_folder import in_attempt, read_progress
-from farside.state.job_index import JobStore, is_part
+from farside.state.job_index import JobStore, is_job_folder_name
 
 if TYPE_CHECKING:
     from farside.node.garbage import Survey
@@ -135,7 +135,7 @@ class RpcServer:
                 except OSError:  # Too many links, or a file system that has none.
                     data = read_bytes(f"{self._home.path}/{same_as}")
             draft = _draft(path)
-            with open(private(draft, os.O_RDWR | os.O_CREAT), "r+b") as file:
+            with open(open_private(draft, os.O_RDWR | os.O_CREAT), "r+b") as file:
                 file.seek(offset)
                 file.write(data)
             if last:
@@ -206,7 +206,7 @@ class RpcServer:
             self._watches.pop(watch).close()
 
     def remove(self, kind: HandlerSpec, job: str) -> None:
-        if is_part(job):
+        if is_job_folder_name(job):
             self._backend(kind).release(job)
         JobStore(self._home).remove(job)
 

@@ -10,7 +10,7 @@ from farside.backends.batch.node.scheduler import Batch
 from farside.backends.slurm.node.choice import PartitionChoice
 from farside.backends.slurm.node.partitions import UNTRACKED
 from farside.model.errors import SpecError
-from farside.model.resources import checked
+from farside.model.resources import parse_named
 from farside.model.spec import JobSpec
 from farside.model.text import text
 from farside.model.units import MIB
@@ -44,7 +44,7 @@ def sbatch_options(given: Mapping[str, object]) -> dict[str, str]:
                 raise SpecError(f"slurm: farside sets --{flag} itself; {cure}.")
         if flag == "gres" and re.search(r"\bgpu\b", str(value)):
             raise SpecError("slurm: farside asks for GPUs itself; use `gpus`, as in gpus='a100:2'.")
-        options[flag] = checked(f"slurm: {name}", text, str(value))
+        options[flag] = parse_named(f"slurm: {name}", text, str(value))
     return options
 
 

@@ -11,11 +11,11 @@ import zipfile
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
-from farside.model.attachments import is_remote, job_of
+from farside.model.attachments import is_remote, job_reference
 from farside.model.errors import TargetError
 from farside.model.record import Record
 from farside.model.units import MIB, format_progress
-from farside.state.digests import digest_of_file, sound
+from farside.state.digests import digest_of_file, verified_blob
 from farside.state.files import read_json, write_whole
 from farside.state.gc_lock import GcLock
 from farside.state.home import Home
@@ -49,7 +49,7 @@ def artifacts_of(
         digests = _blobs(home, job, known)
         artifacts.shared.update({f"blobs/{digest}": f"{home.blobs}/{digest}" for digest in digests})
     for name, source in jobs[0].spec.inputs.items():
-        if not (is_remote(source) or job_of(source)):
+        if not (is_remote(source) or job_reference(source)):
             from farside.node.staging.inputs.local import describe
 
             artifacts.sent[name], files = describe(home, source, progress)
@@ -59,11 +59,13 @@ def artifacts_of(
 
 def _blobs(home: Home, job: Record, known: Collection[str]) -> Iterator[str]:
     if f"blobs/{job.code.snapshot}" not in known:
-        folders = read_json(sound(f"{home.blobs}/{job.code.snapshot}"))["folders"].values()
+        folders = read_json(verified_blob(f"{home.blobs}/{job.code.snapshot}"))["folders"].values()
         yield from (e["sha256"] for files in folders for e in files.values() if "sha256" in e)
         yield job.code.snapshot
     if job.code.environment and f"blobs/{job.code.environment}" not in known:
-        yield from read_json(sound(f"{home.blobs}/{job.code.environment}"))["wheels"].values()
+        yield from read_json(verified_blob(f"{home.blobs}/{job.code.environment}"))[
+            "wheels"
+        ].values()
         yield job.code.environment
 
 
@@ -71,7 +73,7 @@ def checked(home: Home, files: Files) -> Files:
     """So that a blob that is damaged here is not kept elsewhere under its digest."""
     for path in files.values():
         if os.path.dirname(path) == home.blobs:
-            sound(path)
+            verified_blob(path)
     return files
 
 
@@ -92,7 +94,7 @@ def zipped(files: Files, limit: float = float("inf")) -> bytes | None:
     return data.getvalue() if data.tell() <= limit else None
 
 
-def holds_in(store: Store, place: str = "the store") -> GcLock:
+def gc_lock_in(store: Store, place: str = "the store") -> GcLock:
     return GcLock(
         place,
         lambda: list(store.sizes("holds")),

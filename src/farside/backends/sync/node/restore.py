@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from farside.backends.sync.node.stored import Index, StoredJob
 from farside.model import endings
-from farside.model.attachments import RESUMED, job_of
+from farside.model.attachments import RESUMED_INPUT, job_reference
 from farside.model.errors import TargetError
 from farside.model.record import Record
 from farside.model.spec import Options
@@ -21,7 +21,7 @@ from farside.node.workdir.view import FileView
 from farside.state.build_once import once
 from farside.state.files import remove_tree, write_json, write_whole
 from farside.state.home import Home
-from farside.state.job_folder import AGENT_EVENTS, OUTPUTS, PASSING, RECORD, RESTORED, in_attempt
+from farside.state.job_folder import AGENT_EVENTS, EPHEMERAL, OUTPUTS, RECORD, RESTORED, in_attempt
 
 if TYPE_CHECKING:
     from farside.state.object_store import Store
@@ -32,7 +32,7 @@ def resume_at(home: Home, job: Record, attempt: int, overrides: Options) -> None
     folder = home.job(job.id)
     home.make(folder / in_attempt(attempt).rstrip("/"))
     write_json(folder / RECORD, job.to_json())
-    write_whole(folder / PASSING, [])
+    write_whole(folder / EPHEMERAL, [])
     for number in range(1, attempt):  # How they really ended is known to the submitter.
         folder.make(in_attempt(number))
         folder.end(AGENT_EVENTS, replace(endings.lost(""), attempt=number), overrides)
@@ -43,7 +43,7 @@ def restore_files(store: Store, home: Home, job: Record, attempt: int) -> None:
     source = StoredJob(store, job.id)
     _, index = source.last_index(attempt - 1)
     other = job.spec.resume_from
-    if not index.manifest and other and RESUMED not in job.spec.inputs:
+    if not index.manifest and other and RESUMED_INPUT not in job.spec.inputs:
         source = StoredJob(store, other)
         _, index = source.last_index(source.last_attempt())
         if not index.manifest:
@@ -56,7 +56,7 @@ def restore_files(store: Store, home: Home, job: Record, attempt: int) -> None:
 
 def restore_inputs(store: Store, home: Home, job: Record) -> None:
     """Fetch into the cache the files of other jobs that are among a job's inputs."""
-    for other, path in filter(None, map(job_of, job.spec.inputs.values())):
+    for other, path in filter(None, map(job_reference, job.spec.inputs.values())):
         once(cache_entry(home, other, path), partial(_fetch_input, store, other, path))
 
 

@@ -22,7 +22,7 @@ from urllib.request import BaseHandler, Request, build_opener
 from farside.model.errors import TargetError
 from farside.model.stored import from_fields
 from farside.model.units import MIB, format_progress
-from farside.state.build_once import alone_at, key_of, once
+from farside.state.build_once import build_lock, key_of, once
 from farside.state.files import read_json, write_json
 
 TIMEOUT = 60
@@ -55,7 +55,7 @@ def fetch(source: str, cache: str, progress: Callable[[str], None]) -> str:
     base = f"{cache}/{key_of(pin or source)}"
     note = f"{base}.json"
     # Where the file belongs is known only when it is here, so `once` alone would fetch it twice.
-    with alone_at(base) as part:
+    with build_lock(base) as part:
         if pin and os.path.exists(path_for(pin)):
             return path_for(pin)
         earlier = from_fields(_Download, read_json(note)) if os.path.exists(note) else None

@@ -17,8 +17,8 @@ from farside.state.files import (
     Stamp,
     files_under,
     inner_link,
+    is_settled,
     read_bytes,
-    settled,
     size_of,
     stamp,
     write_whole,
@@ -52,7 +52,9 @@ def describe(
     blob = blobs.put(home, _listing(path, digests, links))
     if changed:
         known = {
-            file: (stamps[file], digests[file]) for file in stamps if settled(stamps[file], began)
+            file: (stamps[file], digests[file])
+            for file in stamps
+            if is_settled(stamps[file], began)
         }
         write_whole(cache, [marshal.dumps(known)])
 
