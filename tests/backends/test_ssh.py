@@ -88,17 +88,17 @@ def test_an_edit_sends_one_file_to_a_warm_interpreter(servers):
 
 def test_a_connection_cut_in_mid_upload_loses_nothing(servers, monkeypatch):
     Path("../weights").write_bytes(data := os.urandom(20 * MIB))
-    call, puts = RpcClient.call, []
+    send, puts = RpcClient._call, []
 
-    def cutting(self, method, *arguments, **options):
-        if method == "put":
+    def cutting(self, call, **options):
+        if call.method == "put":
             puts.append(self._connection)
             if len(puts) == 2:
-                self._connection._to.write(b"\0\1\0\0\0half a message")
+                self._connection._requests.write(b"\0\1\0\0\0half a message")
                 servers.cut()
-        return call(self, method, *arguments, **options)
+        return send(self, call, **options)
 
-    monkeypatch.setattr(RpcClient, "call", cutting)
+    monkeypatch.setattr(RpcClient, "_call", cutting)
     on = servers.target("far", "ssh://host-a")
     task = farside.task(lambda: Path("w").read_bytes(), on=on, inputs={"w": "../weights"})
     assert task.run() == data
@@ -326,16 +326,16 @@ def test_a_dead_host_holds_up_no_other_and_loses_no_job(servers, user):
 
 def test_an_interrupted_upload_goes_on_where_it_was(servers, monkeypatch):
     Path("../weights").write_bytes(data := os.urandom(10 * MIB))
-    call, sent = RpcClient.call, []
+    send, sent = RpcClient._call, []
 
-    def interrupting(self, method, *arguments, **options):
-        if method == "put":
-            sent.append(sum(len(part.data) for part in arguments[0]))
+    def interrupting(self, call, **options):
+        if call.method == "put":
+            sent.append(sum(len(part.data) for part in call.args[0]))
             if len(sent) == 2:
                 raise KeyboardInterrupt
-        return call(self, method, *arguments, **options)
+        return send(self, call, **options)
 
-    monkeypatch.setattr(RpcClient, "call", interrupting)
+    monkeypatch.setattr(RpcClient, "_call", interrupting)
     on = servers.target("far", "ssh://host-a")
     task = farside.task(lambda: Path("w").read_bytes(), on=on, inputs={"w": "../weights"})
     with pytest.raises(KeyboardInterrupt):

@@ -18,6 +18,7 @@ from farside.images.auth import AccessDenied, Login
 from farside.images.plain_http import INSECURE, is_loopback, may_connect
 from farside.images.reference import HUB, Reference
 from farside.images.retry import TransientError, retried
+from farside.model.debug_log import debug
 from farside.model.errors import TargetError
 from farside.model.units import MIB, format_duration, format_progress
 
@@ -246,6 +247,7 @@ class Registry:
                 request.headers["Authorization"] = authorization
             return request
 
+        debug(f"{method} {urlsplit(url).hostname}{urlsplit(url).path}")
         options.setdefault("timeout", (_CONNECT_TIMEOUT, _READ_TIMEOUT))
         if is_loopback(url):
             options["proxies"] = {"no_proxy": urlsplit(url).hostname}

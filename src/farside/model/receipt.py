@@ -20,7 +20,8 @@ def used(status: Status, asked: Resources) -> dict[str, str]:
         return cost
     cpus = f"{usage.cpu_seconds / usage.wall_seconds:.1f}"
     memory = format_size(usage.peak_memory)
-    most_cpus, most_memory = asked.cpu_limit or asked.cpus, asked.memory_limit or asked.memory
+    most_cpus = asked.cpu_limit or asked.cpus
+    most_memory = asked.memory_limit or asked.memory
     lines = {
         "time": format_duration(usage.wall_seconds),
         "CPU": f"{cpus} of {most_cpus:g}" if most_cpus else cpus,
@@ -45,7 +46,8 @@ def advice(status: Status, asked: Resources) -> str | None:
     """A better request, if a job that succeeded was far from its own, or close to its limit."""
     if status.state != State.SUCCEEDED or not status.usage.peak_memory:
         return None
-    usage, better = status.usage, []
+    usage = status.usage
+    better = []
     if asked.cpus and usage.wall_seconds >= _LONG_ENOUGH:
         enough = max(1, math.ceil(usage.cpu_seconds / usage.wall_seconds - 0.1))
         if enough <= asked.cpus / 2:

@@ -12,6 +12,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from farside.model.debug_log import debug
 from farside.model.errors import TargetError, Unreachable, missing_extra
 
 _CLIENT_OPTIONS = {"allow_http": True, "timeout": "5m"}
@@ -120,6 +121,7 @@ class Bucket:
             ) from error
 
     def put(self, name: str, source: bytes | str) -> None:
+        debug(f"{self.url}: put {name}")
         with self._writing(source):
             if isinstance(source, bytes):
                 self._store.put(_key(name), source)
@@ -132,16 +134,19 @@ class Bucket:
         """Store some bytes by a conditional write. False if the name is taken."""
         from obstore.exceptions import AlreadyExistsError, PreconditionError
 
+        debug(f"{self.url}: create {name}")
         with self._writing(data), contextlib.suppress(AlreadyExistsError, PreconditionError):
             self._store.put(_key(name), data, mode="create")
             return True
         return False
 
     def delete(self, name: str) -> None:
+        debug(f"{self.url}: delete {name}")
         with contextlib.suppress(FileNotFoundError), _explained(self.url):
             self._store.delete(_key(name))
 
     def read(self, name: str, offset: int = 0, size: int = -1) -> bytes | None:
+        debug(f"{self.url}: get {name}")
         options: dict[str, object] | None = None
         if size > 0:
             options = {"range": (offset, offset + size)}
@@ -153,10 +158,12 @@ class Bucket:
         return None
 
     def size(self, name: str) -> int:
+        debug(f"{self.url}: head {name}")
         with _explained(self.url):
             return int(self._store.head(_key(name))["size"])
 
     def _sizes_by_key(self, folder: str) -> dict[str, int]:
+        debug(f"{self.url}: list {folder}")
         with _explained(self.url):
             pages = self._store.list(_key(folder), chunk_size=1000)
             return {found["path"]: found["size"] for page in pages for found in page}
@@ -167,6 +174,7 @@ class Bucket:
 
     def remove(self, folder: str) -> None:
         keys = list(self._sizes_by_key(folder))
+        debug(f"{self.url}: delete all {len(keys)} under {folder}")
         with contextlib.suppress(FileNotFoundError), _explained(self.url):
             self._store.delete(keys)
 

@@ -12,6 +12,7 @@ import subprocess
 from collections.abc import Mapping, Sequence
 
 from farside.model.attachments import Mount
+from farside.model.debug_log import debug
 from farside.model.errors import TargetError
 from farside.node.machine import LINUX
 from farside.node.runner.rlimits import own_rlimits
@@ -71,6 +72,7 @@ def run_engine(
     Raises `TargetError` if there is no daemon to answer.
     """
     name = "Podman" if engine.is_podman else "Docker"
+    debug(f"running {engine.program} {words[0]}")
     try:
         reply = subprocess.run(
             [engine.program, *words],

@@ -4,22 +4,26 @@ from __future__ import annotations
 
 import re
 import resource
-import subprocess
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
+from farside.model.errors import TargetError
 from farside.model.status import Usage
 from farside.model.units import MIB
+from farside.node.gpus import nvidia_figures
 from farside.node.isolation.cgroup import Cgroup, cgroup_named
 from farside.node.machine import LINUX
 from farside.node.runner.processes import Descendants, read_proc
 
+# In seconds.
 _GPU_INTERVAL = 5.0
 _GPU_FIRST_LOOK = 1.0
+_GPU_PATIENCE = 2.0
 
 
 def _sizes(pid: int, name: str) -> dict[bytes, int]:
+    """The sizes in one of a process's files in /proc, in bytes."""
     lines = re.findall(rb"^(\w+):\s+(\d+) kB", read_proc(pid, name), re.MULTILINE)
     return {key: int(size) * 1024 for key, size in lines}
 
@@ -54,7 +58,7 @@ class Meter:
         return time.monotonic() - self._began
 
     def stop(self) -> None:
-        """Clearing up after the job is not its time."""
+        """Stop the clock, since clearing up after the job is not its time."""
         self._ended = self.elapsed()
 
     def sample(self) -> int:
@@ -81,17 +85,17 @@ class Meter:
         if not self._gpus or self.elapsed() < self._next_gpu_look:
             return
         self._next_gpu_look = self.elapsed() + _GPU_INTERVAL
-        query = ["--query-gpu=uuid,memory.used,utilization.gpu", "--format=csv,noheader,nounits"]
+        query = "--query-gpu=uuid,memory.used,utilization.gpu"
         try:
-            reply = subprocess.run(
-                ["nvidia-smi", *query], env=self._environment, capture_output=True, timeout=2
-            ).stdout.decode(errors="replace")
-        except (OSError, subprocess.TimeoutExpired):
+            figures = nvidia_figures(query, self._environment, patience=_GPU_PATIENCE)
+        except TargetError:
             return
-        rows = re.findall(r"^(\S+), (\d+), (\d+)$", reply, re.MULTILINE)
-        if cards := [(int(used), int(busy)) for uuid, used, busy in rows if uuid in self._gpus]:
-            self._gpu_peak = max(self._gpu_peak or 0, *(used * MIB for used, _ in cards))
-            self._gpu_busy.append(sum(busy for _, busy in cards) / len(cards) / 100)
+        rows = [figures[id] for id in self._gpus if len(figures.get(id, ())) == 2]
+        if not rows:
+            return
+        mebibytes, percentages = zip(*rows)
+        self._gpu_peak = max(self._gpu_peak or 0, max(mebibytes) * MIB)
+        self._gpu_busy.append(sum(percentages) / len(percentages) / 100)
 
     def count_ended(self, usage: resource.struct_rusage) -> None:
         self._ended_cpu += usage.ru_utime + usage.ru_stime
@@ -112,7 +116,7 @@ class Meter:
 
 
 class CgroupMeter(Meter):
-    """For a container, whose processes are not ours. One in a virtual machine shows no figures."""
+    """Measures a container, whose processes are not ours. One in a VM shows no figures."""
 
     def __init__(
         self, gpus: Sequence[str], environment: Mapping[str, str], container: Callable[[], str]
@@ -127,7 +131,8 @@ class CgroupMeter(Meter):
             self._looks -= 1
             if memory := cgroup_named(id, "memory"):
                 self._cgroups = {"memory": memory, "cpuacct": cgroup_named(id, "cpuacct")}
-        memory, cpu = self._cgroups.get("memory"), self._cgroups.get("cpuacct")
+        memory = self._cgroups.get("memory")
+        cpu = self._cgroups.get("cpuacct")
         held = memory.memory_held() if memory else 0
         self._peak = max(self._peak, held)
         self._live_cpu = max(self._live_cpu, cpu.cpu_seconds() if cpu else 0)
@@ -138,10 +143,11 @@ class CgroupMeter(Meter):
         return memory is not None and memory.kills() > 0
 
     def count_ended(self, usage: resource.struct_rusage) -> None:
-        """That was the engine's command, not the job."""
+        """Count nothing: that was the engine's command, not the job."""
 
 
 def mean(usage: Usage, nodes: int) -> Usage:
     """One node's part, of several that are measured together on one machine."""
-    memory, seconds = usage.peak_memory // nodes, usage.cpu_seconds / nodes
-    return replace(usage, peak_memory=memory, cpu_seconds=seconds)
+    return replace(
+        usage, peak_memory=usage.peak_memory // nodes, cpu_seconds=usage.cpu_seconds / nodes
+    )
