@@ -104,18 +104,31 @@ def test_keywords_flags_and_keys_are_one_definition(user, monkeypatch):
         "parameter_servers": "auto",
         "notify_on": "failed",
     }
-    not_here = {"image", "mounts", "shm", "gpu_memory", "gpu_share", "tpus", "connections"}
-    not_here |= {"total_gpus", "resume_from", "notify"}
-    assert texts.keys() | not_here | {"spot"} == OPTIONS.keys()  # A switch takes no text.
+    not_planned_here = {
+        "connections",
+        "gpu_memory",
+        "gpu_share",
+        "image",
+        "mounts",
+        "notify",
+        "resume_from",
+        "settings",
+        "shm",
+        "spot",  # A switch takes no text.
+        "total_gpus",
+        "tpus",
+    }
+    assert texts.keys() | not_planned_here == OPTIONS.keys()
     flags = [f"--{name.replace('_', '-')}={text}" for name, text in texts.items()]
-    write("job.yaml", "command: [ls]\n" + "".join(f"{k}: '{v}'\n" for k, v in texts.items()))
-    plan = user.json("plan", *flags, "ls")
-    assert plan == user.json("plan", "-f", "job.yaml")
-    assert (
-        str(farside.command(["ls"], **texts).plan())
-        == user.farside("plan", *flags, "ls").stdout[:-1]
-    )
-    assert (plan["options"]["timeout"], plan["resources"]["memory"]) == (5400, 3 * 2**29)
+    keys = [f"{name}: '{text}'\n" for name, text in texts.items()]
+    write("job.yaml", "command: [ls]\n" + "".join(keys))
+
+    from_flags = user.json("plan", *flags, "ls")
+    assert from_flags == user.json("plan", "-f", "job.yaml")
+    from_keywords = farside.command(["ls"], **texts).plan()
+    assert user.farside("plan", *flags, "ls").stdout == f"{from_keywords}\n"
+    assert from_flags["options"]["timeout"] == 5400
+    assert from_flags["resources"]["memory"] == 3 * 2**29
 
 
 def test_options_returns_a_new_task(home):
@@ -124,13 +137,18 @@ def test_options_returns_a_new_task(home):
     assert first.plan().resources == farside.Resources(1, 1)
     assert second.plan().resources == farside.Resources(2)
     assert "A=1, B=2" in str(second.plan())
+
+
+def test_a_tasks_options_cannot_be_assigned():
+    task = farside.task(print, cpus=1)
     with pytest.raises(AttributeError):
-        first.cpus = 4
+        task.cpus = 4
 
 
 def test_a_plan_creates_nothing(home):
     plan = farside.task(print, cpus=2).plan("x")
-    assert (plan.target, plan.price) == ("local", 0)
+    assert plan.target == "local"
+    assert plan.price == 0
     assert [path.name for path in home.iterdir()] == ["config.toml"]
 
 
@@ -188,17 +206,28 @@ def test_a_wrong_job_file_names_its_line(tmp_path, text, message):
 
 def test_flags_win_over_a_job_file_whose_workdir_is_beside_it(user):
     path = write("sub/job.yaml", "command: echo $A$B; pwd\nworkdir: .\nenv: {A: a, B: b}")
-    out = user.farside("run", "-f", path, "--env", "B=flag").stdout
-    assert out == f"aflag\n{path.parent.absolute()}\n"
+    stdout = user.farside("run", "-f", path, "--env", "B=flag").stdout
+    assert stdout == f"aflag\n{path.parent.absolute()}\n"
 
 
-def test_named_targets_give_defaults_and_settings(home, monkeypatch):
+@pytest.fixture
+def small_target(home):
+    """The project's target `small`, which has one CPU and gives a job 1 GiB by default."""
     write(
         "pyproject.toml",
         '[tool.farside.targets.small]\nurl = "local"\ncpus = 1\ndefaults.memory = 1',
     )
+
+
+def test_a_named_target_gives_its_defaults(small_target):
     assert farside.task(print, on="small").plan().resources.memory == 2**30
+
+
+def test_a_target_that_is_too_small_is_passed_over(small_target):
     assert farside.task(print, on=["small", "local"], cpus=2).plan().target == "local"
+
+
+def test_farside_on_chooses_a_target_with_its_settings(small_target, monkeypatch):
     monkeypatch.setenv("FARSIDE_ON", "small")
     with pytest.raises(farside.Unsatisfiable, match=r"2 CPUs, but .* can use 1 CPU"):
         farside.task(print, cpus=2).plan()

@@ -5,86 +5,141 @@ from __future__ import annotations
 import contextlib
 import os
 import re
-from typing import Any
+from typing import Any, NamedTuple
 
 from farside.config.yaml_file import BareScalar, JoinedLines, YamlMapping, read_documents
 from farside.model.errors import SpecError
 from farside.model.spec import OPTIONS, parse_options, unknown_option
 
 _NULLS = ("", "~", "null")
-_SHAPE = "A job file is a list of `key: value` lines for one job, such as `command: ls`."
+_TRUTHS = {"true": True, "false": False}
+_EXPECTED_SHAPE = "A job file is a list of `key: value` lines for one job, such as `command: ls`."
+
+# How an item of a list begins: with `NAME=`, or else with a character of a name or a path.
+_START_OF_PAIR = r"\w[\w.-]*="
+_START_OF_WORD = r"[\w*./~]"
+
+
+class JobFile(NamedTuple):
+    """What a job file asks for."""
+
+    command: str | list[str] | None  # One string is for the shell.
+    options: dict[str, Any]  # As `parse_options` returns them.
+
+
+def read_job_file(path: str) -> JobFile:
+    """Read and check a job file. A relative `workdir` starts from the file's folder."""
+    table = _read_only_mapping(path)
+    parsed = {}
+    for name, value in table.items():
+        try:
+            parsed[name] = _parse_entry(name, value)
+        except SpecError as problem:
+            message = f"{path}, line {table.lines[name]}: {problem}"
+            if _seems_another_tools(table):
+                message += " For another tool's file, `farside convert` prints a job file."
+            raise SpecError(message) from None
+
+    if workdir := parsed.get("workdir"):
+        folder = os.path.dirname(os.path.abspath(path))
+        parsed["workdir"] = os.path.join(folder, os.path.expanduser(workdir))
+    command = parsed.pop("command", None)
+    return JobFile(command=command, options=parsed)
+
+
+def _read_only_mapping(path: str) -> YamlMapping:
+    """The file's one document. Raises `SpecError` if it has none, several, or not a mapping."""
+    documents = read_documents(path, path, nulls=False)
+    if not documents:
+        raise SpecError(f"{path} is empty; it needs at least a `command:` line.")
+    first, *others = documents
+    if not others and isinstance(first, YamlMapping):
+        return first
+    line = 1
+    if others and isinstance(others[0], YamlMapping):
+        line = min(others[0].lines.values())  # Where the second job begins.
+    raise SpecError(f"{path}, line {line}: {_EXPECTED_SHAPE}")
+
+
+def _seems_another_tools(table: YamlMapping) -> bool:
+    """Whether several of the file's keys, and more than half, mean nothing to farside."""
+    unknown = table.keys() - {"command", *OPTIONS}
+    return len(unknown) > 1 and len(unknown) > len(table) / 2
+
+
+def _parse_entry(name: str, value: Any) -> Any:
+    """The command, or the value of an option, from what YAML has under that name."""
+    if name != "command" and name not in OPTIONS:
+        raise unknown_option(name, "command")
+    if isinstance(value, BareScalar) and value.lower() in _NULLS:
+        return None
+    if name == "command":
+        return _parse_command(value)
+    return parse_options({name: _plain_option(name, value)})[name]
+
+
+def _parse_command(value: Any) -> str | list[str]:
+    if isinstance(value, dict):
+        raise SpecError("command must be a list of words, or one string for the shell.")
+    return _text_or_texts(value, "command")
+
+
+def _plain_option(name: str, value: Any) -> object:
+    """An option's value in Python's plain types, for its parser to read."""
+    if isinstance(value, JoinedLines) and _is_meant_as_a_list(name, value):
+        raise SpecError(f"YAML joins the lines of {name} into one; begin each with `- `.")
+    if not isinstance(value, dict):
+        return _text_or_texts(value, name)
+    if OPTIONS[name]["nests"]:
+        # A `pod` goes to Kubernetes as it is. Any other setting has a parser, which reads text.
+        return {key: _plain_tree(item, keep_types=key == "pod") for key, item in value.items()}
+    return {key: _text_or_texts(item, f"{name}: {key}") for key, item in value.items()}
+
+
+def _is_meant_as_a_list(name: str, joined: JoinedLines) -> bool:
+    """Whether the lines of an option are a list that lacks its dashes.
+
+    They are if the option takes several items, and they have one for each line. Otherwise they may
+    be one long item that is wrapped.
+    """
+    form = OPTIONS[name]["form"]
+    takes_several = form.endswith("...")
+    takes_pairs = re.match(r"\w+=", form)
+    item_start = _START_OF_PAIR if takes_pairs else _START_OF_WORD
+    item_count = len(re.findall(f"(?:^| ){item_start}", joined))
+    return takes_several and item_count == joined.lines
 
 
 def _text(value: Any, what: str) -> str:
     if not isinstance(value, str):
         raise SpecError(f"{what} must be plain text here; put it in quotes.")
-    return str(value)
+    return str(value)  # Not the reader's own subclass.
 
 
-def _texts(value: Any, what: str) -> str | list[str]:
+def _text_or_texts(value: Any, what: str) -> str | list[str]:
     if isinstance(value, list):
         return [_text(item, f"An item of {what}") for item in value]
     return _text(value, what)
 
 
-def _nested(value: Any, typed: bool) -> Any:
-    """If `typed`, with numbers, truth values and nulls as kubectl reads them."""
+def _plain_tree(value: Any, *, keep_types: bool) -> Any:
+    """Nested mappings and lists of text; with `keep_types`, unquoted scalars get their types."""
     if isinstance(value, dict):
-        return {key: _nested(each, typed) for key, each in value.items()}
+        return {key: _plain_tree(item, keep_types=keep_types) for key, item in value.items()}
     if isinstance(value, list):
-        return [_nested(each, typed) for each in value]
-    if typed and isinstance(value, BareScalar):
-        with contextlib.suppress(ValueError):
-            return int(re.sub(r"^0(?=\d)", "0o", value), 0)  # A file's mode, such as 0400.
-        return {"true": True, "false": False, **dict.fromkeys(_NULLS)}.get(
-            value.lower(), str(value)
-        )
+        return [_plain_tree(item, keep_types=keep_types) for item in value]
+    if keep_types and isinstance(value, BareScalar):
+        return _as_kubectl_reads(value)
     return str(value)
 
 
-def _is_meant_as_a_list(name: str, typed: JoinedLines) -> bool:
-    """It has an item for each line. One long item may be wrapped."""
-    form = OPTIONS[name]["form"]
-    item = r"\w[\w.-]*=" if re.match(r"\w+=", form) else r"[\w*./~]"
-    return form.endswith("...") and len(re.findall(f"(?:^| ){item}", typed)) == typed.lines
-
-
-def _parsed(name: str, typed: Any) -> Any:
-    if name != "command" and name not in OPTIONS:
-        raise unknown_option(name, "command")
-    if isinstance(typed, BareScalar) and typed.lower() in _NULLS:
+def _as_kubectl_reads(scalar: BareScalar) -> int | bool | str | None:
+    """An unquoted scalar as a whole number, a truth value or a null, if it is one; else as text."""
+    # A leading zero means octal, as in a file's mode such as 0400.
+    literal = re.sub(r"^0(?=\d)", "0o", scalar)
+    with contextlib.suppress(ValueError):
+        return int(literal, base=0)
+    word = scalar.lower()
+    if word in _NULLS:
         return None
-    if isinstance(typed, JoinedLines) and name != "command" and _is_meant_as_a_list(name, typed):
-        raise SpecError(f"YAML joins the lines of {name} into one; begin each with `- `.")
-    if not isinstance(typed, dict):
-        value: object = _texts(typed, name)
-    elif name == "command":
-        raise SpecError("command must be a list of words, or one string for the shell.")
-    elif OPTIONS[name]["nests"]:
-        value = {key: _nested(each, typed=key == "pod") for key, each in typed.items()}
-    else:
-        value = {key: _texts(each, f"{name}: {key}") for key, each in typed.items()}
-    return value if name == "command" else parse_options({name: value})[name]
-
-
-def read_job_file(path: str) -> tuple[str | list[str] | None, dict[str, Any]]:
-    """The command and the parsed options. A relative `workdir` starts from the file's folder."""
-    if not (documents := read_documents(path, path, nulls=False)):
-        raise SpecError(f"{path} is empty; it needs at least a `command:` line.")
-    table, *others = documents
-    if others or not isinstance(table, YamlMapping):
-        line = min(others[0].lines.values()) if others and isinstance(others[0], YamlMapping) else 1
-        raise SpecError(f"{path}, line {line}: {_SHAPE}")
-    options = {}
-    for name, typed in table.items():
-        try:
-            options[name] = _parsed(name, typed)
-        except SpecError as problem:
-            foreign = len(table.keys() - {"command", *OPTIONS}) > max(1, len(table) / 2)
-            cure = " For another tool's file, `farside convert` prints a job file."
-            said = f"{problem}{cure * foreign}"
-            raise SpecError(f"{path}, line {table.lines[name]}: {said}") from None
-    if workdir := options.get("workdir"):
-        folder = os.path.dirname(os.path.abspath(path))
-        options["workdir"] = os.path.join(folder, os.path.expanduser(workdir))
-    return options.pop("command", None), options
+    return _TRUTHS.get(word, str(scalar))

@@ -1,4 +1,4 @@
-"""The words for each way in which an attempt can end. Pure, and the same on every target."""
+"""The final status for each way in which an attempt can end. Pure, and the same on every target."""
 
 from __future__ import annotations
 
@@ -19,11 +19,23 @@ from farside.model.status import (
 )
 from farside.model.units import format_cost, format_duration, format_size
 
-RETURNED = "The function had returned, and the error from result() has that as `value`."
+_RETURNED = "The function had returned, and the error from result() has that as `value`."
+
+_EXIT_FAILED = 1  # As Python exits on an uncaught exception.
+_EXIT_SIGNAL_BASE = 128  # A shell adds the signal's number to this.
+
+# For `not_found`.
+_NOT_FOUND_PHRASES = (
+    r"(?i)no such file|not ?found|not exist|n't exist|nonexistent|(?:not|n't) (?:find|open)"
+)
+_QUOTED = r"(['\"`])(.+?)\1"
+_LINES_SEARCHED = 50
+_LONGEST_LINE = 1000
+_MOST_NAMES = 30
 
 
 def _failed(reason: Reason, exit_code: int, message: str) -> Status:
-    return Status(State.FAILED, message, reason, exit_code)
+    return Status(State.FAILED, message, reason=reason, exit_code=exit_code)
 
 
 def succeeded() -> Status:
@@ -35,12 +47,14 @@ def cancelled(message: str = "Cancelled.") -> Status:
 
 
 def cancelled_unstarted(attempt: int) -> Status:
-    return cancelled(f"Cancelled before {'it' if attempt == 1 else f'attempt {attempt}'} started.")
+    what = "it" if attempt == 1 else f"attempt {attempt}"
+    return cancelled(f"Cancelled before {what} started.")
 
 
 def after_failure(other: str, its_ending: Status | None) -> Status:
-    fate = its_ending.headline if its_ending else "unknown to this machine"
-    return cancelled(f"Cancelled, because it was to run after {other}, whose state is {fate}.")
+    """The ending of a job that was to run after another, which did not succeed."""
+    state = its_ending.headline if its_ending else "unknown to this machine"
+    return cancelled(f"Cancelled, because it was to run after {other}, whose state is {state}.")
 
 
 def lost(message: str) -> Status:
@@ -48,6 +62,7 @@ def lost(message: str) -> Status:
 
 
 def not_handed_over() -> Status:
+    """The ending of a job that is on record here, and of which its target has no trace."""
     return lost("Its target knows nothing of it: its submit was cut off, or its state was lost.")
 
 
@@ -56,8 +71,9 @@ def not_set_up(message: str) -> Status:
 
 
 def as_told(reason: Reason, message: str) -> Status:
-    """By the job's own process."""
-    return _failed(reason, EXIT_REFUSED if reason == Reason.SETUP else 1, message)
+    """A failure that the job's own process has reported."""
+    exit_code = EXIT_REFUSED if reason == Reason.SETUP else _EXIT_FAILED
+    return _failed(reason, exit_code, message)
 
 
 def preempted(how: str = "its runner was told to end, as when a machine shuts down") -> Status:
@@ -65,72 +81,99 @@ def preempted(how: str = "its runner was told to end, as when a machine shuts do
 
 
 def out_of_time(message: str) -> Status:
+    """The ending at any limit on time: the job's, its queue's, or its platform's."""
     return _failed(Reason.TIMEOUT, EXIT_TIMEOUT, message)
 
 
 def timed_out(timeout: float) -> Status:
+    """The ending at the job's own `timeout`."""
     message = f"Stopped at its time limit of {format_duration(timeout)}; raise `timeout` for more."
     return out_of_time(message)
 
 
 def out_of_budget(budget: float | None) -> Status:
+    """The ending at a rented machine's deadline, which the job's `budget` sets if it has one."""
     if not budget:
         return out_of_time("Stopped at its machine's deadline, since its set-up took so long.")
     return out_of_time(f"Stopped at its budget of {format_cost(budget)}; raise `budget` for more.")
 
 
-def gave_up(patience: float, why: str) -> Status:
-    message = f"Gave up after {format_duration(patience)}, its `queue_timeout`. {why}"
+def gave_up(queue_timeout: float, why: str) -> Status:
+    """The ending at the job's `queue_timeout`. `why` is a sentence on what it waited for."""
+    message = f"Gave up after {format_duration(queue_timeout)}, its `queue_timeout`. {why}"
     return out_of_time(message)
 
 
 def out_of_memory(limit: int, peak: int) -> Status:
+    likely_need = max(peak, limit * 4 / 3)  # At least a third more than it had.
     message = (
         f"Ran out of memory: it reached {format_size(peak)} and its limit is {format_size(limit)}; "
-        f"try memory={roomy(max(peak, limit * 4 / 3))}."
+        f"try memory={roomy(likely_need)}."
     )
     return _failed(Reason.OUT_OF_MEMORY, EXIT_OUT_OF_MEMORY, message)
 
 
 def exited(code: int) -> Status:
+    """The failure of a process that exited. A code of 0 is one only if a function was not done."""
     if code == 0:
-        return _failed(Reason.EXIT, 1, "Its process exited before the function returned.")
+        message = "Its process exited before the function returned."
+        return _failed(Reason.EXIT, _EXIT_FAILED, message)
     return _failed(Reason.EXIT, code, f"Exited with status {code}.")
 
 
 def signalled(number: int, stderr_tail: bytes) -> Status:
-    """Names the innermost Python frame, if `faulthandler` printed a stack."""
+    """The failure of a process that a signal killed, with the place where it was, if known."""
     names = {member.value: member.name for member in signal.Signals}
-    message = f"Killed by {names.get(number, 'signal')} ({signal.strsignal(number) or number})"
-    _, fatal, dump = stderr_tail.decode(errors="replace").rpartition("Fatal Python error")
-    stack = dump.rpartition("Current thread")[2]
-    frames = re.findall(r'File "(.*)", line (\d+) in (.*)', stack) if fatal else []
-    if frames:
-        path, line, function = frames[0]
-        message += f" in {function} at {path}:{line}; its log has the Python stack"
+    name = names.get(number, "signal")
+    description = signal.strsignal(number) or number
+    message = f"Killed by {name} ({description})"
+    if frame := _innermost_frame(stderr_tail.decode(errors="replace")):
+        message += f" in {frame}; its log has the Python stack"
     elif number == signal.SIGKILL:
         message += ", not from farside: someone killed it, or the machine ran out of memory"
-    return _failed(Reason.SIGNAL, 128 + number, f"{message}.")
+    return _failed(Reason.SIGNAL, _EXIT_SIGNAL_BASE + number, f"{message}.")
+
+
+def _innermost_frame(stderr: str) -> str | None:
+    """The place of a crash as `FUNCTION at PATH:LINE`, if `faulthandler` printed a stack."""
+    _, heading, dump = stderr.rpartition("Fatal Python error")
+    if not heading:
+        return None
+    _, _, stack = dump.rpartition("Current thread")  # All of the dump, if it names no thread.
+    frame = re.search(r'File "(.*)", line (\d+) in (.*)', stack)
+    if not frame:
+        return None
+    path, line, function = frame.groups()
+    return f"{function} at {path}:{line}"
 
 
 def after_the_function(ending: Status, failure: str | None) -> Status:
-    """For an ending that came when the function itself was already over."""
-    before = f"Before that: {failure}" if failure else RETURNED
-    return replace(ending, message=f"{ending.message} {before}")
+    """Add how the function went to an ending that came when the function was already over."""
+    outcome = f"Before that: {failure}" if failure else _RETURNED
+    return replace(ending, message=f"{ending.message} {outcome}")
 
 
 def not_found(last_words: str) -> list[str]:
-    """What may be the files, and the modules (as `import NAME`), that a job did not find."""
-    phrases = (
-        r"(?i)no such file|not ?found|not exist|n't exist|nonexistent|(?:not|n't) (?:find|open)"
-    )
-    names = [f"import {name}" for name in re.findall(r"No module named '?([\w.]+)", last_words)]
-    for line in last_words.splitlines()[-50:]:
-        if re.search(phrases, line := line[:1000]):
-            quoted = [text for _, text in re.findall(r"(['\"`])(.+?)\1", line)]
-            names += quoted or [word.rstrip(".:,") for word in line.split()]
-    return list(dict.fromkeys(filter(None, reversed(names))))[:30]
+    """What may be the files, and the modules (as `import NAME`), that a job did not find.
+
+    The files come first, and of each kind the one that was named last.
+    """
+    modules = re.findall(r"No module named '?([\w.]+)", last_words)
+    names = [f"import {module}" for module in modules]
+    for line in last_words.splitlines()[-_LINES_SEARCHED:]:
+        names += _missing_files_in(line[:_LONGEST_LINE])
+    latest_first = [name for name in reversed(names) if name]
+    return list(dict.fromkeys(latest_first))[:_MOST_NAMES]
+
+
+def _missing_files_in(line: str) -> list[str]:
+    """If a line says that something was not found: what it quotes, or else all of its words."""
+    if not re.search(_NOT_FOUND_PHRASES, line):
+        return []
+    quoted = [text for _, text in re.findall(_QUOTED, line)]
+    return quoted or [word.rstrip(".:,") for word in line.split()]
 
 
 def of_attempt(ending: Status, attempt: int, usage: Usage) -> Status:
+    """An ending with the number and the usage of the attempt that it ends."""
     return replace(ending, attempt=attempt, usage=usage)

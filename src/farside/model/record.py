@@ -12,12 +12,14 @@ from farside.model.errors import Error
 from farside.model.spec import JobSpec, Options, spec_of
 from farside.model.stored import KEYS, from_fields, place_of, to_fields
 
-FORMAT = 2
-DEFAULT_IMAGE = "python:{}.{}".format(*sys.version_info)
+FORMAT = 2  # Of what this farside stores. It reads this one and all earlier ones.
+
+_PYTHON_VERSION = f"{sys.version_info.major}.{sys.version_info.minor}"
+DEFAULT_IMAGE = f"python:{_PYTHON_VERSION}"
 
 
 def check_format(data: dict[str, Any], what: str) -> dict[str, Any]:
-    """The fields of a stored document, unless a later farside wrote it."""
+    """The fields of a stored document, less `format`. Raises `Error` if that is a later one."""
     if data["format"] > FORMAT:
         raise Error(
             f"{what} is stored in format {data['format']}, and this farside reads up to {FORMAT}. "
@@ -26,13 +28,20 @@ def check_format(data: dict[str, Any], what: str) -> dict[str, Any]:
     return {name: value for name, value in data.items() if name != "format"}
 
 
-def _with_module(
+def _translate_module(
     command: Sequence[str] | None, translate: Callable[[str], str | None]
 ) -> Sequence[str] | None:
-    """A command in which any module of farside's after `python -m` has its other name."""
-    if command and len(command) > 2 and command[1] == "-m" and command[2].startswith("farside"):
-        return [*command[:2], translate(command[2]) or command[2], *command[3:]]
-    return command
+    """Translate the module in a command that runs one of farside's with `python -m`.
+
+    A stored command has the module's key from `stored.py`, so that the module may move. Any other
+    command stays as it is, and so does a module for which `translate` gives None.
+    """
+    if not command or len(command) < 3:
+        return command
+    python, flag, module = command[:3]
+    if flag != "-m" or not module.startswith("farside"):
+        return command
+    return [python, flag, translate(module) or module, *command[3:]]
 
 
 class Call(NamedTuple):
@@ -40,14 +49,14 @@ class Call(NamedTuple):
 
     title: str
     python: Sequence[str]  # The interpreter and its flags.
-    path: Sequence[str]
+    path: Sequence[str]  # Its `sys.path`.
     argv: Sequence[str]
-    # For a warm start: `path` less the project's folders, the libraries that the code names, and
-    # what tells this function from others. `warm_key` is None if the code must import its libraries
-    # itself, because it configures them first. `library_path` is None if `preload` names the
-    # user's own code.
+    # The next three are for a warm start.
+    # `path` less the project's folders. None if `preload` names the user's own code.
     library_path: Sequence[str] | None
-    imports: Sequence[str]
+    imports: Sequence[str]  # The libraries that the code names.
+    # What tells this function from others. None if the code must import its libraries itself,
+    # because it configures them first.
     warm_key: str | None
     modules: Sequence[str] = ()  # All that it imports itself.
     logging: Mapping[str, Any] | None = None  # As `node/function/loggers.py` describes it.
@@ -62,7 +71,7 @@ class Code(NamedTuple):
     path: Sequence[str] = ()  # The folders from which any other Python must import it.
     environment: str | None = None  # The blob of an `Environment`.
     python: str = ""  # The submitter's. As a command's first word it stands for the job's own.
-    version: str = "{}.{}".format(*sys.version_info)  # Of that Python.
+    version: str = _PYTHON_VERSION  # Of that Python.
 
 
 class Destination(NamedTuple):
@@ -70,7 +79,7 @@ class Destination(NamedTuple):
 
     copied: bool = False  # It runs on Linux, in a copy of the project.
     bare: bool = False  # Its Python has no packages to go by, so it gets ones like the submitter's.
-    other_python: bool = False
+    other_python: bool = False  # It is not run by the submitter's own interpreter.
     far: bool = False  # It is sent a runtime bundle of its own.
 
 
@@ -89,24 +98,26 @@ class Record:
     command: Sequence[str] | None = None
     call: Call | None = None
     group: str | None = None
-    parallel: int | None = None
+    parallel: int | None = None  # How many jobs of its group may run at a time.
 
     @cached_property
     def spec(self) -> JobSpec:
         return spec_of(self.options)
 
     def to_json(self) -> dict[str, Any]:
-        data = {name: getattr(self, name) for name in self.__dataclass_fields__}
-        call = self.call and to_fields(self.call)
-        command = _with_module(self.command, KEYS.get)
-        code = self.code._asdict()
-        return {"format": FORMAT, **data, "code": code, "command": command, "call": call}
+        fields = {name: getattr(self, name) for name in self.__dataclass_fields__}
+        return {
+            "format": FORMAT,
+            **fields,
+            "code": self.code._asdict(),
+            "command": _translate_module(self.command, KEYS.get),
+            "call": to_fields(self.call) if self.call else None,
+        }
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Record:
-        data = check_format(data, f"Job {data['id']}")
-        call = data["call"] and from_fields(Call, data["call"])
-        command = _with_module(data["command"], place_of)
-        return from_fields(
-            cls, {**data, "code": from_fields(Code, data["code"]), "command": command, "call": call}
-        )
+        fields = check_format(data, f"Job {data['id']}")
+        fields["call"] = from_fields(Call, fields["call"]) if fields["call"] else None
+        fields["command"] = _translate_module(fields["command"], place_of)
+        fields["code"] = from_fields(Code, fields["code"])
+        return from_fields(cls, fields)

@@ -1,4 +1,4 @@
-"""How a job stands."""
+"""How a job stands: its state, the reason for a failure, and what it has used."""
 
 from __future__ import annotations
 
@@ -8,14 +8,15 @@ from typing import Any
 
 from farside.model.stored import from_fields
 
+# The exit statuses of endings for which the job's own process gives none.
 EXIT_TIMEOUT = 124
-EXIT_REFUSED = 125
+EXIT_REFUSED = 125  # Also that of a job that was lost, and of the command's own errors.
 EXIT_OUT_OF_MEMORY = 137
 EXIT_CANCELLED = 143
 
 
-class _Word(str, Enum):
-    """A member equals its text, and prints as it."""
+class _TextEnum(str, Enum):
+    """An enum whose members equal their text, and print as it."""
 
     def __str__(self) -> str:
         return str(self.value)
@@ -24,7 +25,9 @@ class _Word(str, Enum):
         return repr(self.value)
 
 
-class State(_Word):
+class State(_TextEnum):
+    """Where a job is in its life."""
+
     QUEUED = "queued"
     STARTING = "starting"
     RUNNING = "running"
@@ -34,10 +37,13 @@ class State(_Word):
 
     @property
     def final(self) -> bool:
+        """Whether a job in this state has ended."""
         return self in (State.SUCCEEDED, State.FAILED, State.CANCELLED)
 
 
-class Reason(_Word):
+class Reason(_TextEnum):
+    """Why a job failed."""
+
     EXCEPTION = "exception"
     EXIT = "exit"
     SIGNAL = "signal"
@@ -72,15 +78,23 @@ class Status:
     usage: Usage = field(default_factory=Usage)
 
     def to_json(self) -> dict[str, Any]:
-        words = {"state": self.state.value, "reason": self.reason and self.reason.value}
-        return {**vars(self), **words, "usage": dict(vars(self.usage))}
+        return {
+            **vars(self),
+            "state": self.state.value,
+            "reason": self.reason.value if self.reason else None,
+            "usage": dict(vars(self.usage)),
+        }
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Status:
-        reason = data["reason"] and Reason(data["reason"])
-        usage = from_fields(Usage, data["usage"])
-        state = State(data["state"])
-        return cls(state, data["message"], reason, data["exit_code"], data["attempt"], usage)
+        return cls(
+            state=State(data["state"]),
+            message=data["message"],
+            reason=Reason(data["reason"]) if data["reason"] else None,
+            exit_code=data["exit_code"],
+            attempt=data["attempt"],
+            usage=from_fields(Usage, data["usage"]),
+        )
 
     @property
     def headline(self) -> str:
