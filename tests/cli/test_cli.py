@@ -1,15 +1,20 @@
-import os
+"""The `farside` command, as a user at a shell meets it."""
+
 import signal
 import subprocess
+import textwrap
+from pathlib import Path
 
 import pytest
 from support import logged, reaches, write
 
 import farside
 
+UNTIL_GATE_OPENS = "until [ -e gate ]; do sleep .05; done"
+
 
 @pytest.mark.parametrize(
-    ("words", "status", "said"),
+    ("words", "status", "message"),
     [
         (["sh", "-c", "exit 7"], 7, "Exited with status 7."),
         (["sh", "-c", "kill -USR1 $$"], 138, "Killed by SIGUSR1"),
@@ -23,10 +28,10 @@ import farside
         ([], 125, "There is nothing to run"),
     ],
 )
-def test_exit_statuses(user, words, status, said):
+def test_a_failed_run_has_its_exit_status_and_a_message(user, words, status, message):
     done = user.farside("run", *words, status=status)
     assert done.stdout == ""
-    assert said in done.stderr
+    assert message in done.stderr
     assert "Traceback" not in done.stderr
 
 
@@ -50,16 +55,15 @@ def test_a_scripts_flags_are_its_own(user):
         assert user.farside("run", *before, "tool.py", *args).stdout == direct
 
 
-def start_waiting(user):
-    client = user.start(
-        "-m", "farside", "run", "sh", "-c", "echo up; until [ -e gate ]; do sleep .05; done"
-    )
+def start_run_at_the_gate(user):
+    """Start `farside run`, and return its process once its job is waiting for the gate."""
+    client = user.start("-m", "farside", "run", "sh", "-c", f"echo up; {UNTIL_GATE_OPENS}")
     assert client.stdout.readline() == "up\n"
     return client
 
 
 def test_ctrl_c_cancels(user):
-    with start_waiting(user) as client:
+    with start_run_at_the_gate(user) as client:
         client.send_signal(signal.SIGINT)
         assert client.wait() == 130
         assert "cancelled" in client.stderr.read()
@@ -67,7 +71,7 @@ def test_ctrl_c_cancels(user):
 
 
 def test_a_closed_terminal_does_not_cancel(user, gate):
-    with start_waiting(user) as client:
+    with start_run_at_the_gate(user) as client:
         client.send_signal(signal.SIGHUP)
     gate.open()
     assert farside.jobs()[0].result() == 0
@@ -78,7 +82,12 @@ def test_ctrl_c_cancels_run_but_not_result(user, gate):
         import farside
         task = farside.command("echo up; until [ -e gate ]; do sleep .05; done")
         job = task.submit()
-        for wait in (task.run, lambda: print("up", flush=True) or job.result()):
+
+        def wait_for_result():
+            print("up", flush=True)
+            job.result()
+
+        for wait in (task.run, wait_for_result):
             try:
                 wait()
             except KeyboardInterrupt:
@@ -106,40 +115,80 @@ def test_piped_input_is_not_dropped_in_silence(user):
         assert "stdin is empty" in user.farside("run", "cat", stdin=data).stderr
 
 
-def test_a_detached_job_from_start_to_removal(user, home, gate):
-    script = (
-        'until [ -e gate ]; do sleep .05; done; echo out; echo m > "$FARSIDE_OUTPUT_DIR/m"; exit 3'
-    )
-    id = user.farside(
-        "run", "-d", "--name", "n", "--labels", "a=1", "sh", "-c", script
-    ).stdout.strip()
+def detach_failing_job(user):
+    """Submit a job that prints, writes an output and exits with 3, once the gate is open."""
+    script = f'{UNTIL_GATE_OPENS}; echo out; echo m > "$FARSIDE_OUTPUT_DIR/m"; exit 3'
+    done = user.farside("run", "-d", "--name", "n", "--labels", "a=1", "sh", "-c", script)
+    return done.stdout.strip()
+
+
+@pytest.fixture
+def failed_id(user, gate):
+    """The id of that job, which has ended."""
+    gate.open()
+    id = detach_failing_job(user)
+    farside.job(id).wait()
+    return id
+
+
+def test_wait_times_out_and_later_exits_as_the_job_did(user, gate):
+    id = detach_failing_job(user)
     assert "will go on" in user.farside("wait", "--timeout", "0", id, status=124).stderr
-    assert "cancel it first" in user.farside("rm", id, status=125).stderr
     gate.open()
     assert "failed (exit)" in user.farside("wait", "n", status=3).stderr
-    shown = user.json("show", id)
-    assert [shown[key] for key in ("id", "name", "state", "reason", "exit_code", "attempt")] == [
-        *(id, "n", "failed", "exit", 3, 1)
-    ]
+
+
+def test_show_tells_how_a_job_ended(user, failed_id):
+    shown = user.json("show", failed_id)
+    expected = {
+        "id": failed_id,
+        "name": "n",
+        "state": "failed",
+        "reason": "exit",
+        "exit_code": 3,
+        "attempt": 1,
+        "notifications": [],
+    }
+    assert {key: shown[key] for key in expected} == expected
     assert shown["usage"]["wall_seconds"] > 0
-    assert shown.pop("notifications") == []
+    assert "Exited with status 3." in user.farside("show", failed_id).stdout
+
+
+def test_ls_prints_the_json_of_show_for_the_jobs_that_match(user, failed_id):
+    shown = user.json("show", failed_id)
+    del shown["notifications"]
     assert user.json("ls", "--labels", "a=1", "--state", "failed") == [shown]
     assert user.json("ls", "--labels", "a=2") == []
-    assert "Exited with status 3." in user.farside("show", id).stdout
-    assert user.farside("logs", "-f", id).stdout == "out\n"
-    assert user.farside("get", id).stdout == f"{id}/m\n"
+
+
+def test_a_detached_jobs_log_and_outputs_can_be_had(user, failed_id):
+    assert user.farside("logs", "-f", failed_id).stdout == "out\n"
+    assert user.farside("get", failed_id).stdout == f"{failed_id}/m\n"
+
+
+def test_rm_takes_a_job_only_once_it_has_ended(user, home, gate):
+    id = detach_failing_job(user)
+    assert "cancel it first" in user.farside("rm", id, status=125).stderr
+    gate.open()
+    farside.job(id).wait()
     user.farside("rm", id)
     assert list((home / "jobs").iterdir()) == []
     assert "No job" in user.farside("show", id, status=125).stderr
 
 
-def test_cancel_and_forced_removal(user, gate):
-    jobs = [farside.task(gate).submit() for _ in range(3)]
-    logged(jobs[0], "at the gate")
-    user.farside("cancel", jobs[0].id, jobs[2].id)
-    assert [jobs[n].status().state for n in (0, 2)] == ["cancelled"] * 2
-    user.farside("rm", "--force", jobs[1].id)
-    assert farside.jobs() == [jobs[2], jobs[0]]
+def test_cancel_ends_the_jobs_that_it_names(user, gate):
+    first, _, last = [farside.task(gate).submit() for _ in range(3)]
+    logged(first, "at the gate")
+    user.farside("cancel", first.id, last.id)
+    assert first.status().state == "cancelled"
+    assert last.status().state == "cancelled"
+
+
+def test_a_forced_rm_takes_a_job_that_has_not_ended(user, gate):
+    first, middle, last = [farside.task(gate).submit() for _ in range(3)]
+    logged(middle, "at the gate")
+    user.farside("rm", "--force", middle.id)
+    assert farside.jobs() == [last, first]
 
 
 @pytest.mark.slow
@@ -148,6 +197,10 @@ def test_rerun_has_the_old_code_and_the_new_options(user):
     user.farside("run", "--cpus", "1", "--env", "A=a", "count.py")
     write("count.py", "print('new')")
     assert user.farside("rerun", "count.py", "--cpus", "2", cwd="/").stdout == "old 2 a\n"
+
+
+@pytest.mark.slow
+def test_a_rerun_function_does_not_need_the_old_job(user):
     first = farside.task(lambda x: x + 1).submit(1)
     again = user.farside("rerun", "-d", first.id).stdout.strip()
     first.wait()
@@ -193,19 +246,34 @@ def test_completion_in_bash(home):
     assert complete("cancel", job.id[:3]) == f"{job.id}\n"
 
 
-def test_import_and_help_load_little(user):
-    listing = "import sys; {}; print(*sorted(m for m in sys.modules if m not in before))"
-    program = "import sys; before = set(sys.modules); " + listing
-    assert user.run("-c", program.format("import farside")).stdout == "farside\n"
-    loaded = user.run("-c", program.format("import farside.cli")).stdout.split()
+def modules_loaded_by(user, statement):
+    program = f"""
+        import sys
+        before = set(sys.modules)
+        {statement}
+        print(*sorted(set(sys.modules) - before))
+        """
+    return user.run("-c", textwrap.dedent(program)).stdout.split()
+
+
+def test_importing_farside_loads_nothing_else(user):
+    assert modules_loaded_by(user, "import farside") == ["farside"]
+
+
+def test_help_needs_no_heavy_module(user):
+    loaded = modules_loaded_by(user, "import farside.cli")
     assert not {"rich", "cloudpickle", "farside.client", "farside.node"} & set(loaded)
 
 
 def test_every_public_name_loads():
     assert [name for name in farside.__all__ if getattr(farside, name).__name__ != name] == []
-    assert os.path.exists(os.path.join(os.path.dirname(farside.__file__), "py.typed"))
 
 
-@pytest.mark.parametrize(("closed", "left"), [(">&-", ""), ("2>&-", "hi\n")])
-def test_a_closed_stream_is_no_error(home, closed, left):
-    assert subprocess.check_output(f"farside run echo hi {closed}", shell=True, text=True) == left
+def test_the_package_is_marked_as_typed():
+    assert Path(farside.__file__).with_name("py.typed").exists()
+
+
+@pytest.mark.parametrize(("redirection", "stdout"), [(">&-", ""), ("2>&-", "hi\n")])
+def test_a_closed_stream_is_no_error(home, redirection, stdout):
+    line = f"farside run echo hi {redirection}"
+    assert subprocess.check_output(line, shell=True, text=True) == stdout

@@ -16,7 +16,9 @@ from farside.cli import (
     control,
     conversion,
     dashboard,
+    doctor,
     files,
+    listing,
     running,
     show,
     sweeps,
@@ -26,23 +28,31 @@ from farside.model import debug_log
 from farside.model.errors import Error
 from farside.model.status import EXIT_REFUSED
 
+# As a shell reports a program that these signals killed: 128 + SIGINT, and 128 + SIGPIPE.
+_EXIT_INTERRUPTED = 130
+_EXIT_BROKEN_PIPE = 141
 
-class _Farside(click.Group):
+
+class _MainGroup(click.Group):
+    """The group of all commands, which turns their errors into messages and exit statuses."""
+
     def list_commands(self, ctx: click.Context) -> list[str]:
+        """The commands in the order in which they were added. Click would sort them."""
         return list(self.commands)
 
     def invoke(self, ctx: click.Context) -> Any:
-        """A job's own exit statuses pass through, so all of farside's refusals share one."""
+        """Run a command. A job's own exit statuses pass through, so all refusals share one."""
         try:
             return super().invoke(ctx)
         except click.UsageError as problem:
             problem.exit_code = EXIT_REFUSED  # type: ignore[misc]
             raise
         except KeyboardInterrupt:
-            sys.exit(130)
+            sys.exit(_EXIT_INTERRUPTED)
         except BrokenPipeError:
+            # Python flushes stdout as it exits, and would complain of the pipe again.
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-            sys.exit(141)
+            sys.exit(_EXIT_BROKEN_PIPE)
         except (Error, OSError) as problem:
             from farside.client.console import say
 
@@ -50,7 +60,7 @@ class _Farside(click.Group):
             sys.exit(EXIT_REFUSED)
 
 
-@click.group(cls=_Farside, context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(cls=_MainGroup, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(farside.__version__, prog_name="farside")
 @click.option(
     "-v", "--verbose", is_flag=True, help="Log each call to a platform, and each decision."
@@ -67,10 +77,10 @@ def main(verbose: bool) -> None:
         debug_log.print_to_stderr()
 
 
-for _command in (
+_COMMANDS = (
     running.run,
     running.plan,
-    show.ls,
+    listing.ls,
     show.show,
     show.logs,
     control.wait,
@@ -92,6 +102,7 @@ for _command in (
     cloud.worker,
     running.build,
     conversion.convert,
-    show.doctor,
-):
+    doctor.doctor,
+)
+for _command in _COMMANDS:
     main.add_command(_command)

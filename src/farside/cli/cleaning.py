@@ -2,65 +2,89 @@
 
 from __future__ import annotations
 
+import math
 import sys
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import click
 
 from farside.cli.parameters import (
     agreed,
     any_jobs,
-    given_options,
     json_flag,
+    parse_labels,
     print_json,
     print_rows,
     yes_flag,
 )
+from farside.model.debug_log import debug
 from farside.model.errors import SpecError
 from farside.model.resources import parse_named
 from farside.model.status import EXIT_REFUSED, State
 from farside.model.units import count_of, format_size, parse_duration, parse_size
 
 if TYPE_CHECKING:
+    from farside.backends.api import Garbage
+    from farside.client.garbage import Collection
     from farside.client.handle import Handle
+    from farside.client.removal import Removal
+    from farside.state.home import Home
+
+_MOST_USERS_NAMED = 5  # In the note on jobs that are kept because others need them.
 
 
-def _adopt(driver: Handle) -> object:
-    """Listing a sweep's trials puts those of a server on record here."""
-    from farside.client.job import Job
-    from farside.tuning.sweep import sweep_of
+class _RemovalFilters(NamedTuple):
+    """The flags by which `rm` chooses jobs, as they were typed."""
 
-    return (sweep := sweep_of(Job(driver))) and sweep.trials
+    state: str | None
+    name: str | None
+    labels: tuple[str, ...]
+    group: str | None
+    older_than: str | None
+
+    def given(self) -> list[tuple[str, str]]:
+        """The flag and the value of each filter that was given, even if the value is empty."""
+        flags = [
+            ("--state", self.state),
+            ("--name", self.name),
+            ("--group", self.group),
+            ("--older-than", self.older_than),
+            *(("--labels", label) for label in self.labels),
+        ]
+        return [(flag, value) for flag, value in flags if value is not None]
 
 
-def _has_results(handle: Handle) -> bool:
-    from farside.client.job import Job
-    from farside.tuning.sweep import sweep_of
-
-    return bool((sweep := sweep_of(Job(handle))) and sweep.best)
-
-
-def _once(ctx: click.Context, param: click.Parameter, values: tuple[str, ...]) -> str | None:
+def _only_value(ctx: click.Context, param: click.Parameter, values: tuple[str, ...]) -> str | None:
     if len(values) > 1:
         raise click.BadParameter("give it once")
     return values[0] if values else None
 
 
-_filter = partial(click.option, multiple=True, callback=_once)
+# An option that may be given only once. Of a repeated one, click would keep the last in silence.
+_single_option = partial(click.option, multiple=True, callback=_only_value)
 
 
-def _age(text: str) -> float:
-    return float(parse_named("older-than", partial(parse_duration, zero=True), text))
+def _parse_age(older_than: str) -> float:
+    return float(parse_named("older-than", partial(parse_duration, zero=True), older_than))
+
+
+def _adopt_trials(driver: Handle) -> None:
+    """Put on record here the trials that a sweep's driver has submitted on a server."""
+    from farside.client.job import Job
+    from farside.tuning.sweep import sweep_of
+
+    if sweep := sweep_of(Job(driver)):
+        _ = sweep.trials  # Listing them adopts them.
 
 
 @click.command()
 @any_jobs
-@_filter("--state", type=click.Choice([state.value for state in State]), help="Only these.")
-@_filter("--name", help="All jobs of this name.")
+@_single_option("--state", type=click.Choice([state.value for state in State]), help="Only these.")
+@_single_option("--name", help="All jobs of this name.")
 @click.option("--labels", metavar="KEY=VALUE...", multiple=True, help="Jobs with this label.")
-@_filter("--group", metavar="ID", help="The jobs of this group.")
-@_filter("--older-than", metavar="TIME", help="Jobs that ended at least this long ago.")
+@_single_option("--group", metavar="ID", help="The jobs of this group.")
+@_single_option("--older-than", metavar="TIME", help="Jobs that ended at least this long ago.")
 @click.option("-f", "--force", is_flag=True, help="Cancel those that have not ended; spare none.")
 @click.option("--wait", is_flag=True, help="Wait until they, and jobs that need them, have ended.")
 @click.option("--dry-run", is_flag=True, help="List the jobs, and delete nothing.")
@@ -82,57 +106,128 @@ def rm(
     Name them, or give filters, all of which a job must match.
     """
     from farside.client.console import say
-    from farside.client.job import expand, select
-    from farside.client.removal import Removal, ended_for, readable
+    from farside.client.job import expand
+    from farside.client.removal import Removal
     from farside.client.targets import current_home
-    from farside.state.groups import has_group, read_group, remove_group
-    from farside.state.job_index import JobStore
 
-    given = [("state", state), ("name", name), ("group", group), ("older-than", older_than)]
-    filters = [(f, v) for f, v in (*given, *(("labels", v) for v in labels)) if v is not None]
-    for flag, _ in (pair for pair in filters if not pair[1].strip(", ")):
-        raise SpecError(f"--{flag} is empty, so nothing was removed; give it a value.")
-    if not (jobs or filters):
+    filters = _RemovalFilters(
+        state=state, name=name, labels=labels, group=group, older_than=older_than
+    )
+    has_filters = bool(filters.given())
+    _refuse_empty_filters(filters)
+    if not jobs and not has_filters:
         raise SpecError("Name the jobs to remove, or give a filter, such as --older-than 7d.")
     if force and wait:
         raise SpecError("--force cancels what --wait would wait for; choose one.")
+
     home = current_home()
-    ids, removal = expand(home, jobs), Removal(home, _adopt, force=force, wait=wait)
-    if filters:
-        age = None if older_than is None else _age(older_than)
-        wanted, named = given_options({"labels": labels}).get("labels"), set(ids)
-        if labels and not wanted:
-            raise SpecError("--labels names no label, so nothing was removed; write KEY=VALUE.")
-        ids = [
-            handle.id
-            for handle, status in select(state, name, wanted, group)
-            if (not jobs or handle.id in named)
-            and (age is None or ended_for(handle, status) >= age)
-        ][::-1]
-        if state in (State.FAILED, State.CANCELLED) and not (force or jobs):
-            for sweep in filter(_has_results, readable(home, ids)):
-                say(f"keeping sweep {sweep.id}, which has results; to remove it, give its id")
-                ids.remove(sweep.id)
-        if not (force or wait) and (needed := removal.in_use(readable(home, ids))):
-            users = " ".join(sorted({user.id for found in needed.values() for user in found})[:5])
-            say(f"keeping {count_of(len(needed), 'job')} for those that have not ended: {users}")
-            ids = [id for id in ids if id not in needed]
+    ids = expand(home, jobs)
+    removal = Removal(home, _adopt_trials, force=force, wait=wait)
+    if has_filters:
+        ids = _matching_ids(filters, among=set(ids) if jobs else None)
+        clears_failures = state in (State.FAILED, State.CANCELLED) and not jobs
+        if clears_failures and not force:
+            ids = _without_sweeps_that_have_results(home, ids)
+        if not force and not wait:
+            ids = _without_jobs_in_use(home, removal, ids)
+
     if dry_run:
-        handles = readable(home, ids)
-        names = {each.id: each.record.name for each in (*handles, *removal.trials_of(handles))}
-        ids = list(dict.fromkeys([*ids, *names]))
+        names = _names_with_trials(home, removal, ids)
+        ids = list(names)
         if not as_json:
-            print_rows([[id, names.get(id, "(damaged)")] for id in ids])
+            print_rows([[id, job_name] for id, job_name in names.items()])
     else:
+        debug(f"removing {count_of(len(ids), 'job')}, and any trials of theirs")
         ids = removal.remove(ids)
-        for id in (id for id in (*jobs, group or "") if has_group(home, id)):
-            if not any(map(JobStore(home).exists, read_group(home, id).jobs)):
-                remove_group(home, id)
+        _remove_emptied_groups(home, (*jobs, group) if group else jobs)
+
     if as_json:
         print_json(ids)
-    if filters or dry_run:
-        done = "would remove" if dry_run else "removed"
-        say(f"{done} {count_of(len(ids), 'job')}" if ids else "no jobs match")
+    if has_filters or dry_run:
+        verb = "would remove" if dry_run else "removed"
+        say(f"{verb} {count_of(len(ids), 'job')}" if ids else "no jobs match")
+
+
+def _refuse_empty_filters(filters: _RemovalFilters) -> None:
+    """Refuse a filter with no value, such as an unset shell variable. It might match every job."""
+    for flag, value in filters.given():
+        if not value.strip(", "):
+            raise SpecError(f"{flag} is empty, so nothing was removed; give it a value.")
+
+
+def _matching_ids(filters: _RemovalFilters, among: set[str] | None) -> list[str]:
+    """The jobs that match every filter, oldest first. With `among`, only those of these ids."""
+    from farside.client.job import select
+    from farside.client.removal import ended_for
+
+    least_age = None if filters.older_than is None else _parse_age(filters.older_than)
+    labels = parse_labels(filters.labels)
+    if filters.labels and not labels:
+        raise SpecError("--labels names no label, so nothing was removed; write KEY=VALUE.")
+
+    newest_first = []
+    for handle, status in select(filters.state, filters.name, labels, filters.group):
+        if among is not None and handle.id not in among:
+            continue
+        if least_age is None or ended_for(handle, status) >= least_age:
+            newest_first.append(handle.id)
+    return list(reversed(newest_first))
+
+
+def _without_sweeps_that_have_results(home: Home, ids: list[str]) -> list[str]:
+    """Spare each sweep that has a best trial, and say so. Its trials would go with it."""
+    from farside.client.console import say
+    from farside.client.job import Job
+    from farside.client.removal import readable
+    from farside.tuning.sweep import sweep_of
+
+    spared = set()
+    for handle in readable(home, ids):
+        sweep = sweep_of(Job(handle))
+        if sweep and sweep.best:
+            say(f"keeping sweep {handle.id}, which has results; to remove it, give its id")
+            spared.add(handle.id)
+    return [id for id in ids if id not in spared]
+
+
+def _without_jobs_in_use(home: Home, removal: Removal, ids: list[str]) -> list[str]:
+    """Spare the jobs that unended ones still need, and say so."""
+    from farside.client.console import say
+    from farside.client.removal import readable
+
+    users_by_job = removal.in_use(readable(home, ids))
+    if not users_by_job:
+        return ids
+    user_ids = sorted({user.id for users in users_by_job.values() for user in users})
+    named = " ".join(user_ids[:_MOST_USERS_NAMED])
+    say(f"keeping {count_of(len(users_by_job), 'job')} for those that have not ended: {named}")
+    return [id for id in ids if id not in users_by_job]
+
+
+def _names_with_trials(home: Home, removal: Removal, ids: list[str]) -> dict[str, str]:
+    """The name of each job that a removal would take, by id: these, and then their trials."""
+    from farside.client.removal import readable
+
+    handles = readable(home, ids)
+    names = dict.fromkeys(ids, "(damaged)")
+    for handle in (*handles, *removal.trials_of(handles)):
+        names[handle.id] = handle.record.name
+    return names
+
+
+def _remove_emptied_groups(home: Home, references: tuple[str, ...]) -> None:
+    """Remove each group that is among the references, if none of its jobs is left."""
+    from farside.state.groups import has_group, read_group, remove_group
+    from farside.state.job_index import JobStore
+
+    store = JobStore(home)
+    for reference in references:
+        if not has_group(home, reference):
+            continue
+        members = read_group(home, reference).jobs
+        if not any(store.exists(member) for member in members):
+            debug(f"removing group {reference}, which has no jobs left")
+            remove_group(home, reference)
 
 
 @click.command()
@@ -162,38 +257,77 @@ def gc(
     from farside.client.removal import Removal
     from farside.client.targets import current_home, find_targets
 
-    limits = {} if older_than is None else {"age": _age(older_than)}
-    limits |= {} if max_size is None else {"size": parse_named("max-size", parse_size, max_size)}
+    age_limit = math.inf if older_than is None else _parse_age(older_than)
+    size_limit = math.inf if max_size is None else parse_named("max-size", parse_size, max_size)
     home = current_home()
-    collection = Collection(home, find_targets(names) if names else [], Removal(home, _adopt))
-    found = collection.find(**limits)
-    doomed = [each for each in found if each.stray or everything]
+    targets = find_targets(names) if names else []
+    collection = Collection(home, targets, Removal(home, _adopt_trials))
+
+    def is_to_go(garbage: Garbage) -> bool:
+        return garbage.stray or everything
+
+    found = collection.find(age=age_limit, size=size_limit)
+    to_delete = [garbage for garbage in found if is_to_go(garbage)]
     if not as_json:
-        print_rows(
-            [
-                [
-                    "delete" if each.stray or everything else "keep",
-                    f"{each.kind} {each.name}".strip(),
-                    each.place,
-                    format_size(each.size) * bool(each.size),
-                    each.about,
-                ]
-                for each in found
-            ]
-        )
-    size = format_size(sum(each.size for each in doomed))
-    say(f"this would free {size}" if doomed else "found nothing to delete")
-    gone, failed = set(), set()
-    if doomed and not dry_run and agreed("Delete these?", yes):
-        for each in (each for each in doomed if (each.place, each.name) not in failed):
-            failed.add((each.place, each.name))  # What a place shares goes, or stays, together.
-            with collection.trying():
-                if each.delete():
-                    gone.add(each)
-                failed.remove((each.place, each.name))
-        rest = "; the rest failed, or has come into use" * (len(gone) < len(doomed))
-        say(f"freed {format_size(sum(each.size for each in gone))}{rest}")
+        print_rows([_garbage_row(garbage, is_to_go(garbage)) for garbage in found])
+    if to_delete:
+        say(f"this would free {format_size(sum(garbage.size for garbage in to_delete))}")
+    else:
+        say("found nothing to delete")
+
+    deleted: set[Garbage] = set()
+    if to_delete and not dry_run and agreed("Delete these?", yes):
+        deleted = _delete_garbage(collection, to_delete)
+        summary = f"freed {format_size(sum(garbage.size for garbage in deleted))}"
+        if len(deleted) < len(to_delete):
+            summary += "; the rest failed, or has come into use"
+        say(summary)
+
     if as_json:
-        fields = "kind", "name", "place", "about", "size", "stray"
-        print_json([{**{n: getattr(e, n) for n in fields}, "deleted": e in gone} for e in found])
+        print_json([_garbage_json(garbage, garbage in deleted) for garbage in found])
     sys.exit(EXIT_REFUSED if collection.failed else 0)
+
+
+def _delete_garbage(collection: Collection, to_delete: list[Garbage]) -> set[Garbage]:
+    """Delete each in turn, and return those that went. A failure is reported, and the rest go on.
+
+    What a place's jobs share has no name, and goes or stays together: after one kind of it has
+    failed, the other kinds in that place are not tried.
+    """
+    deleted = set()
+    failed = set()
+    for garbage in to_delete:
+        unit = (garbage.place, garbage.name)
+        if unit in failed:
+            continue
+        debug(f"deleting {_title(garbage)}")
+        has_failed = True  # `trying` swallows the error.
+        with collection.trying():
+            if garbage.delete():
+                deleted.add(garbage)
+            has_failed = False
+        if has_failed:
+            failed.add(unit)
+    return deleted
+
+
+def _title(garbage: Garbage) -> str:
+    return f"{garbage.kind} {garbage.name}".strip()
+
+
+def _garbage_row(garbage: Garbage, is_to_go: bool) -> list[str]:
+    action = "delete" if is_to_go else "keep"
+    size = format_size(garbage.size) if garbage.size else ""
+    return [action, _title(garbage), garbage.place, size, garbage.about]
+
+
+def _garbage_json(garbage: Garbage, was_deleted: bool) -> dict[str, Any]:
+    return {
+        "kind": garbage.kind,
+        "name": garbage.name,
+        "place": garbage.place,
+        "about": garbage.about,
+        "size": garbage.size,
+        "stray": garbage.stray,
+        "deleted": was_deleted,
+    }

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from typing import TYPE_CHECKING
 
 import click
 
@@ -10,7 +11,10 @@ import farside
 from farside.cli.parameters import handles_of, json_flag, many_jobs, print_json
 from farside.cli.show import job_json
 from farside.model.errors import WaitTimeout
-from farside.model.status import EXIT_TIMEOUT
+from farside.model.status import EXIT_TIMEOUT, State
+
+if TYPE_CHECKING:
+    from farside.client.handle import Handle
 
 
 @click.command()
@@ -22,22 +26,31 @@ def wait(jobs: tuple[str, ...], timeout: str | None, as_json: bool) -> None:
 
     The exit status is that of the first one that did not succeed.
     """
-    from farside.client.attach import receipt
     from farside.client.console import say
-    from farside.client.waiting import updates
 
     handles = handles_of(jobs)
     try:
-        for news in updates(handles, timeout):
-            for handle, status in news:
-                for line in receipt(handle, status) if status.state.final else ():
-                    say(line)
+        _wait_printing_receipts(handles, timeout)
     except WaitTimeout as problem:
         say(str(problem))
         sys.exit(EXIT_TIMEOUT)
     if as_json:
         print_json([job_json(handle, handle.status()) for handle in handles])
-    sys.exit(next(filter(None, (handle.status().exit_code for handle in handles)), 0))
+    for handle in handles:
+        if exit_code := handle.status().exit_code:
+            sys.exit(exit_code)
+
+
+def _wait_printing_receipts(handles: list[Handle], timeout: str | None) -> None:
+    from farside.client.attach import receipt
+    from farside.client.console import say
+    from farside.client.waiting import updates
+
+    for changes in updates(handles, timeout):
+        for handle, status in changes:
+            if status.state.final:
+                for line in receipt(handle, status):
+                    say(line)
 
 
 @click.command()
@@ -52,5 +65,7 @@ def cancel(jobs: tuple[str, ...]) -> None:
     for handle, status in zip(handles, cancel_all(handles)):
         if sweep := sweep_of(farside.Job(handle)):
             sweep.cancel()
-        already = "" if status.state == "cancelled" else "had already "
-        say(f"job {handle.id} {already}{status.headline}")
+        if status.state == State.CANCELLED:
+            say(f"job {handle.id} {status.headline}")
+        else:
+            say(f"job {handle.id} had already {status.headline}")

@@ -25,4 +25,5 @@ def convert(file: str, document: int | None) -> None:
     draft = convert_file(file, document)
     click.echo(draft.text().encode(), nl=False)
     if draft.notes:
-        say(f"not all carried over as it was; see {count_of(len(draft.notes), 'note')} at its end")
+        notes = count_of(len(draft.notes), "note")
+        say(f"not all carried over as it was; see {notes} at its end")

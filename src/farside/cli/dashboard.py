@@ -6,7 +6,7 @@ import itertools
 import sys
 import time
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import click
 
@@ -15,10 +15,22 @@ from farside.model.status import State, Status
 if TYPE_CHECKING:
     from farside.client.handle import Handle
     from farside.model.record import Record
+    from farside.ui.status_cache import JobRow
 
-    Found = list[tuple[Handle, Status]]
+    JobsWithStatus = list[tuple[Handle, Status]]
+    TableMaker = Callable[[JobsWithStatus], list[str]]
 
-_PAUSE = 1.0
+_SHORTEST_PAUSE = 1.0  # Seconds between two redraws.
+
+
+class _WatchedJobs(NamedTuple):
+    """What `ls --watch` shows at one moment."""
+
+    jobs: JobsWithStatus  # Those whose state is known.
+    notes: list[str]  # A sentence on any others, and on a state that may be out of date.
+
+    def table(self, make_table: TableMaker) -> list[str]:
+        return make_table(self.jobs) if self.jobs else []
 
 
 @click.command()
@@ -45,50 +57,80 @@ def ui(port: int) -> None:
         server.serve_forever()
 
 
-def _looks(
-    state: str | None, wanted: Callable[[Record], bool] | None, limit: int | None
-) -> Iterator[tuple[Found, list[str]]]:
-    """Again and again: the jobs whose state is known, and a sentence on any others."""
-    from farside.client.console import printable
-    from farside.client.targets import current_home
-    from farside.ui.status_cache import StatusCache
-
-    survey = StatusCache(current_home())
-    while True:
-        began = time.monotonic()
-        rows = list(itertools.islice(survey.rows([State(state)] if state else [], wanted), limit))
-        notes = [
-            row.problem or f"Asking {row.handle.record.target if row.handle else row.id}…"
-            for row in rows
-            if row.problem or not row.status
-        ]
-        found = [(row.handle, row.status) for row in rows if row.handle and row.status]
-        yield found, [*map(printable, dict.fromkeys(notes))] if rows else ["No jobs to list yet."]
-        time.sleep(max(_PAUSE, time.monotonic() - began))
-
-
 def watch(
     state: str | None,
     wanted: Callable[[Record], bool] | None,
     limit: int | None,
-    table: Callable[[Found], list[str]],
+    make_table: TableMaker,
 ) -> None:
     """Redraw the table until Ctrl-C. Into a pipe, print it again when a job's state changes."""
-    from collections import Counter
+    polls = _poll_forever(state, wanted, limit)
+    if sys.stdout.isatty():
+        _redraw(polls, make_table)
+    else:
+        _print_on_change(polls, make_table)
 
+
+def _poll_forever(
+    state: str | None, wanted: Callable[[Record], bool] | None, limit: int | None
+) -> Iterator[_WatchedJobs]:
+    from farside.client.targets import current_home
+    from farside.ui.status_cache import StatusCache
+
+    cache = StatusCache(current_home())
+    states = [State(state)] if state else []
+    while True:
+        began = time.monotonic()
+        rows = list(itertools.islice(cache.rows(states, wanted), limit))
+        jobs = [(row.handle, row.status) for row in rows if row.handle and row.status]
+        yield _WatchedJobs(jobs=jobs, notes=_notes(rows))
+        # Resting as long as a slow round took keeps this idle for at least half of the time.
+        took = time.monotonic() - began
+        time.sleep(max(_SHORTEST_PAUSE, took))
+
+
+def _notes(rows: list[JobRow]) -> list[str]:
+    """The sentences to show above the table, each once."""
+    from farside.client.console import printable
+
+    if not rows:
+        return ["No jobs to list yet."]
+    notes = []
+    for row in rows:
+        if row.problem:
+            notes.append(row.problem)
+        elif not row.status:
+            awaited = row.handle.record.target if row.handle else row.id
+            notes.append(f"Asking {awaited}…")
+    return [printable(note) for note in dict.fromkeys(notes)]
+
+
+def _print_on_change(polls: Iterator[_WatchedJobs], make_table: TableMaker) -> None:
+    previous = None
+    for watched in polls:
+        states = [(handle.id, status.state) for handle, status in watched.jobs]
+        current = (states, watched.notes)
+        if current != previous:
+            click.echo("\n".join([*watched.notes, *watched.table(make_table), ""]))
+        previous = current
+
+
+def _redraw(polls: Iterator[_WatchedJobs], make_table: TableMaker) -> None:
     from rich.live import Live
     from rich.text import Text
 
-    looks, last = _looks(state, wanted, limit), None
-    if not sys.stdout.isatty():
-        for found, notes in looks:
-            if (now := ([(handle.id, status.state) for handle, status in found], notes)) != last:
-                click.echo("\n".join([*notes, *(table(found) if found else ()), ""]))
-            last = now
     with Live(screen=True, auto_refresh=False) as screen:
-        for found, notes in looks:
-            counts = Counter(status.state for _, status in found)
-            tally = ", ".join(f"{counts[each]} {each}" for each in State if counts[each])
-            top = "  ".join(filter(None, [time.strftime("%H:%M:%S"), tally, "(Ctrl-C leaves)"]))
-            lines = [click.style(top, dim=True), *notes, "", *(table(found) if found else ())]
+        for watched in polls:
+            heading = click.style(_heading(watched.jobs), dim=True)
+            lines = [heading, *watched.notes, "", *watched.table(make_table)]
             screen.update(Text.from_ansi("\n".join(lines)), refresh=True)
+
+
+def _heading(jobs: JobsWithStatus) -> str:
+    """The screen's top line: the time, and how many jobs are in each state."""
+    from collections import Counter
+
+    counts = Counter(status.state for _, status in jobs)
+    tally = ", ".join(f"{counts[state]} {state}" for state in State if counts[state])
+    parts = [time.strftime("%H:%M:%S"), tally, "(Ctrl-C leaves)"]
+    return "  ".join(part for part in parts if part)

@@ -8,6 +8,7 @@ import click
 
 import farside
 from farside.cli.parameters import json_flag, one_job, print_json, print_rows
+from farside.model.status import Reason
 from farside.model.units import format_size
 
 
@@ -23,7 +24,8 @@ def files(job: str, as_json: bool) -> None:
     if as_json:
         print_json([{"path": path, "size": size} for path, size in sizes.items()])
     elif sizes:
-        print_rows([["SIZE", "PATH"], *([format_size(size), path] for path, size in sizes.items())])
+        rows = [[format_size(size), path] for path, size in sizes.items()]
+        print_rows([["SIZE", "PATH"], *rows])
     else:
         so_far = "" if found.status().state.final else " so far"
         say(f"job {found.id} has written no files{so_far}")
@@ -52,19 +54,26 @@ def get(
     from farside.client.download import download
 
     found = farside.job(job)
-    paths = ["."] if everything else list(patterns) or None
-    checkpoint = checkpoint and not everything
-    copies = download(found._handle, os.path.normpath(dest or found.id), paths, checkpoint, Relay())
+    folder = os.path.normpath(dest or found.id)
+    paths = list(patterns) if patterns else None
+    if everything:
+        paths = ["."]
+        checkpoint = False
+    copies = download(found._handle, folder, paths, checkpoint, Relay())
     if copies:
         click.echo("\n".join(printable(path.removeprefix("./")) for path in copies))
-    if not (status := found.status()).state.final:
+
+    status = found.status()
+    if not status.state.final:
         say(f"job {found.id} is still {status.state}, so more may come")
-    elif status.reason == "lost":
+    elif status.reason == Reason.LOST:
         say(f"job {found.id} {status.headline}, so some may be missing. {status.message}")
-    if copies:
-        return
+    if not copies:
+        say(_why_nothing_was_copied(found.id, everything=everything, checkpoint=checkpoint))
+
+
+def _why_nothing_was_copied(job: str, *, everything: bool, checkpoint: bool) -> str:
     if everything:
-        say(f"job {found.id} has written no files")
-    else:
-        lacking = "nothing in its checkpoint_dir" if checkpoint else "no outputs"
-        say(f"job {found.id} has {lacking}; `farside files {found.id}` lists all that it wrote")
+        return f"job {job} has written no files"
+    lacking = "nothing in its checkpoint_dir" if checkpoint else "no outputs"
+    return f"job {job} has {lacking}; `farside files {job}` lists all that it wrote"

@@ -1,4 +1,4 @@
-"""The flags and arguments that several commands share."""
+"""What several commands share: flags and arguments, and the ways to print and to ask."""
 
 from __future__ import annotations
 
@@ -19,22 +19,31 @@ if TYPE_CHECKING:
 
 F = TypeVar("F", bound=Callable[..., Any])
 
+# A command's `context_settings`, if its last arguments are another program's command line. Options
+# then end at the first argument, so that the program's own flags are never taken for farside's.
+WORDS_LAST = {"allow_interspersed_args": False}
+
+_MOST_JOBS_COMPLETED = 200
+
 
 def _complete_job(ctx: click.Context, param: click.Parameter, typed: str) -> list[CompletionItem]:
+    """The ids and names of recent jobs that begin with what was typed."""
     from click.shell_completion import CompletionItem
 
     from farside.client.job import stored
     from farside.client.targets import current_home
 
-    records = [handle.record for handle in itertools.islice(stored(current_home()), 200)]
-    about = {
-        **{r.id: r.name for r in records},
-        **{r.name: "the newest of this name" for r in records},
-    }
-    return [CompletionItem(word, help=about[word]) for word in about if word.startswith(typed)]
+    recent = list(itertools.islice(stored(current_home()), _MOST_JOBS_COMPLETED))
+    hints = {handle.id: handle.record.name for handle in recent}
+    for handle in recent:
+        hints[handle.record.name] = "the newest of this name"
+    return [
+        CompletionItem(word, help=hint) for word, hint in hints.items() if word.startswith(typed)
+    ]
 
 
 def _complete_target(ctx: click.Context, param: click.Parameter, typed: str) -> list[str]:
+    """The names of targets that begin with what was typed; none if the configuration is wrong."""
     from farside.client.targets import named_targets
 
     try:
@@ -43,39 +52,42 @@ def _complete_target(ctx: click.Context, param: click.Parameter, typed: str) -> 
         return []
 
 
-def job_options(command: F, names: Iterable[str] = OPTIONS) -> F:
-    """A flag for each option of a job."""
-    completions = {"after": _complete_job, "on": _complete_target}
-    for name in reversed(list(names)):
-        option = OPTIONS[name]
-        command = click.option(
-            f"--{name.replace('_', '-')}",
-            metavar=option["form"],
-            is_flag=not option["form"] or None,
-            default=None,
-            multiple=option["form"].endswith("..."),
-            help=option["help"],
-            shell_complete=completions.get(name),
-        )(command)
-    return command
-
-
-def given_options(flags: dict[str, Any]) -> dict[str, Any]:
-    return parse_options({name: value for name, value in flags.items() if value not in (None, ())})
-
-
 one_job = click.argument("job", shell_complete=_complete_job)
 many_jobs = click.argument(
     "jobs", metavar="JOB...", nargs=-1, required=True, shell_complete=_complete_job
 )
 any_jobs = click.argument("jobs", metavar="[JOB]...", nargs=-1, shell_complete=_complete_job)
 json_flag = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+yes_flag = click.option("-y", "--yes", is_flag=True, help="Do not ask first.")
 
 
-def print_json(value: object) -> None:
-    import json
+def job_options(command: F, names: Iterable[str] = OPTIONS) -> F:
+    """Give a command a flag for each of these options of a job."""
+    completions = {"after": _complete_job, "on": _complete_target}
+    for name in reversed(list(names)):  # Help lists first the flag that was added last.
+        form = OPTIONS[name]["form"]
+        add_flag = click.option(
+            f"--{name.replace('_', '-')}",
+            metavar=form,
+            is_flag=None if form else True,
+            default=None,
+            multiple=form.endswith("..."),
+            help=OPTIONS[name]["help"],
+            shell_complete=completions.get(name),
+        )
+        command = add_flag(command)
+    return command
 
-    click.echo(json.dumps(value, indent=2))
+
+def given_options(flags: dict[str, Any]) -> dict[str, Any]:
+    """Parse the flags of `job_options`, less those that were not given."""
+    given = {name: value for name, value in flags.items() if value not in (None, ())}
+    return parse_options(given)
+
+
+def parse_labels(labels: tuple[str, ...]) -> dict[str, str] | None:
+    """The labels that a `--labels` filter names, or None if it was not given."""
+    return given_options({"labels": labels}).get("labels")
 
 
 def handles_of(references: tuple[str, ...]) -> list[Handle]:
@@ -87,20 +99,29 @@ def handles_of(references: tuple[str, ...]) -> list[Handle]:
     return [find_handle(home, id) for id in expand(home, references)]
 
 
-yes_flag = click.option("-y", "--yes", is_flag=True, help="Do not ask first.")
+def print_json(value: object) -> None:
+    import json
+
+    click.echo(json.dumps(value, indent=2))
 
 
 def print_rows(rows: list[list[str]]) -> None:
+    """Print a table in aligned columns, with any control characters spelt out."""
     from farside.client.console import printable
 
     widths = [max(map(len, column)) for column in zip(*rows)]
     for row in rows:
-        click.echo(printable("  ".join(map(str.ljust, row, widths)).rstrip()))
+        cells = [cell.ljust(width) for cell, width in zip(row, widths)]
+        click.echo(printable("  ".join(cells).rstrip()))
 
 
 def agreed(question: str, yes: bool) -> bool:
+    """Whether to go ahead: with `--yes`, or on a yes at the terminal. With neither, say why not."""
     from farside.client.console import say
 
-    if not (yes or os.isatty(0)):
+    if yes:
+        return True
+    if not os.isatty(0):
         say("nothing was changed; add --yes to go ahead")
-    return yes or (os.isatty(0) and click.confirm(question, err=True))
+        return False
+    return click.confirm(question, err=True)

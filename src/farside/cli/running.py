@@ -9,26 +9,39 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from farside.cli.parameters import F, given_options, job_options, json_flag, one_job, print_json
+from farside.cli.parameters import (
+    WORDS_LAST,
+    F,
+    given_options,
+    job_options,
+    json_flag,
+    one_job,
+    print_json,
+)
 from farside.model.errors import SpecError
 from farside.model.spec import merge_options
 from farside.model.status import EXIT_REFUSED, Reason
 
 if TYPE_CHECKING:
     from farside.client.handle import Handle
+    from farside.client.payload import Arguments
     from farside.client.task import Task
 
-# Options end at the first word of the command, so that its own flags are never taken for ours.
-WORDS_LAST = {"allow_interspersed_args": False}
+_NO_ARGUMENTS: Arguments = ((), {})  # A command line has all its words already.
+_BUILD_OPTIONS = ("on", "image", "packages", "gpus", "env", "workdir", "max_project_size")
 
 
 def what_to_run(command: F) -> F:
-    file = click.option("-f", "--file", type=click.Path(), help="Read a YAML job file first.")
-    words = click.argument("words", metavar="COMMAND...", nargs=-1, type=click.Path(readable=False))
-    return file(words(job_options(command)))
+    """Give a command the parameters that `given_task` reads: a job file, words and options."""
+    add_file = click.option("-f", "--file", type=click.Path(), help="Read a YAML job file first.")
+    add_words = click.argument(
+        "words", metavar="COMMAND...", nargs=-1, type=click.Path(readable=False)
+    )
+    return add_file(add_words(job_options(command)))
 
 
-def _hush(ctx: click.Context, param: click.Parameter, quiet: bool) -> bool:
+def _apply_quiet(ctx: click.Context, param: click.Parameter, quiet: bool) -> bool:
+    """For `--quiet`, silence farside's own words in all of this process."""
     if quiet:
         from farside.client.console import Relay
 
@@ -37,42 +50,52 @@ def _hush(ctx: click.Context, param: click.Parameter, quiet: bool) -> bool:
 
 
 def _how_to_run(command: F) -> F:
-    detach = click.option("-d", "--detach", is_flag=True, help="Print the job's id and return.")
-    quiet = click.option(
-        "-q", "--quiet", is_flag=True, callback=_hush, help="Print only the job's own output."
+    """Give a command `--detach` and `--quiet`."""
+    add_detach = click.option("-d", "--detach", is_flag=True, help="Print the job's id and return.")
+    add_quiet = click.option(
+        "-q",
+        "--quiet",
+        is_flag=True,
+        callback=_apply_quiet,
+        help="Print only the job's own output.",
     )
-    return detach(quiet(command))
+    return add_detach(add_quiet(command))
 
 
 def given_task(file: str | None, words: tuple[str, ...], flags: dict[str, Any]) -> Task[..., int]:
+    """The task that a command line describes. Its words and flags win over its job file's."""
     from farside.client.task import command
 
-    from_file, options = None, dict[str, Any]()
+    file_command = None
+    file_options: dict[str, Any] = {}
     if file is not None:
         from farside.config.job_file import read_job_file
 
-        from_file, options = read_job_file(file)
-    if not (to_run := words or from_file):
-        where = f"{file} has no `command:`, and none follows" if file else "There is nothing to run"
-        raise SpecError(f"{where}. Give a command, as in `farside run python train.py`.")
-    return command(to_run, **merge_options(options, given_options(flags)))
+        file_command, file_options = read_job_file(file)
+    to_run = words or file_command
+    if not to_run:
+        cause = f"{file} has no `command:`, and none follows" if file else "There is nothing to run"
+        raise SpecError(f"{cause}. Give a command, as in `farside run python train.py`.")
+    return command(to_run, **merge_options(file_options, given_options(flags)))
 
 
-def _input_is_waiting() -> bool:
+def _stdin_has_data() -> bool:
+    """Whether stdin is a file or a pipe with something in it, which was meant for the job."""
     import select
 
     try:
-        found = os.fstat(0)
+        stdin = os.fstat(0)
     except OSError:
         return False
-    if stat.S_ISFIFO(found.st_mode):
+    if stat.S_ISFIFO(stdin.st_mode):
         poll = select.poll()
         poll.register(0, select.POLLIN)
         return any(events & select.POLLIN for _, events in poll.poll(0))
-    return stat.S_ISREG(found.st_mode) and found.st_size > 0
+    return stat.S_ISREG(stdin.st_mode) and stdin.st_size > 0
 
 
-def _launch(handle: Handle, detach: bool, quiet: bool) -> None:
+def _follow_or_detach(handle: Handle, *, detach: bool, quiet: bool) -> None:
+    """Show a submitted job's output and exit with its status; with `detach`, only print its id."""
     from farside.client import attach, console
     from farside.state.log_frames import CUT_SHORT
 
@@ -81,7 +104,7 @@ def _launch(handle: Handle, detach: bool, quiet: bool) -> None:
         relay.say(attach.announcement(handle))
         click.echo(handle.id)
         return
-    if _input_is_waiting():
+    if _stdin_has_data():
         relay.say("a job's stdin is empty; to give it a file, run sh -c 'COMMAND < FILE'")
     try:
         status = attach.attach(handle, relay)
@@ -93,8 +116,11 @@ def _launch(handle: Handle, detach: bool, quiet: bool) -> None:
         console.say(status.message)
     if quiet and relay.loss:
         console.say(relay.loss)
+    if status.exit_code:
+        sys.exit(status.exit_code)
     # Whoever keeps the output must not take a part of it for the whole.
-    sys.exit(status.exit_code or EXIT_REFUSED * bool(cut or relay.loss or handle.unfetched))
+    is_incomplete = cut or relay.loss or handle.unfetched
+    sys.exit(EXIT_REFUSED if is_incomplete else 0)
 
 
 @click.command(context_settings=WORDS_LAST)
@@ -107,7 +133,8 @@ def run(file: str | None, words: tuple[str, ...], detach: bool, quiet: bool, **f
     it was refused or could not start. Ctrl-C cancels it; closing the terminal does not.
     """
     task = given_task(file, words, flags)
-    _launch(task._start(((), {}), watched=not detach), detach, quiet)
+    handle = task._start(_NO_ARGUMENTS, watched=not detach)
+    _follow_or_detach(handle, detach=detach, quiet=quiet)
 
 
 @click.command(context_settings=WORDS_LAST)
@@ -115,11 +142,11 @@ def run(file: str | None, words: tuple[str, ...], detach: bool, quiet: bool, **f
 @what_to_run
 def plan(file: str | None, words: tuple[str, ...], as_json: bool, **flags: Any) -> None:
     """Show what `run` would create, and create nothing."""
-    made = given_task(file, words, flags).plan()
+    job_plan = given_task(file, words, flags).plan()
     if as_json:
-        print_json(made._json())
+        print_json(job_plan._json())
     else:
-        click.echo(made)
+        click.echo(job_plan)
 
 
 @click.command()
@@ -134,29 +161,40 @@ def rerun(job: str, detach: bool, quiet: bool, resume: bool, **flags: Any) -> No
     flags change them. It has the environment of this shell.
     """
     from farside.client import submission
-    from farside.client.group import group
     from farside.client.job import find_handle
     from farside.client.targets import current_home
     from farside.state.groups import has_group
 
-    home, options = current_home(), given_options(flags)
+    home = current_home()
+    options = given_options(flags)
     if has_group(home, job):
         if resume:
             raise SpecError("--resume takes one job; `farside ls --group` lists a group's.")
-        found = group(job)
-        before = set(found.jobs)
-        for new in (each for each in found.rerun(**options).jobs if each not in before):
-            click.echo(new.id)
+        _rerun_failures(job, options)
         return
+
     old = find_handle(home, job)
-    options |= {"resume_from": old.id} if resume else {}
-    _launch(submission.rerun([old], options, watched=not detach)[0], detach, quiet)
+    if resume:
+        options["resume_from"] = old.id
+    new = submission.rerun([old], options, watched=not detach)[0]
+    _follow_or_detach(new, detach=detach, quiet=quiet)
+
+
+def _rerun_failures(group_id: str, options: dict[str, Any]) -> None:
+    """Run a group's failures again, and print the ids of the new jobs."""
+    from farside.client.group import group
+
+    old_group = group(group_id)
+    old_jobs = set(old_group.jobs)
+    for job in old_group.rerun(**options).jobs:
+        if job not in old_jobs:
+            click.echo(job.id)
 
 
 def _what_to_build(command: F) -> F:
-    words = click.argument("words", metavar="[COMMAND]...", nargs=-1)
-    names = "on", "image", "packages", "gpus", "env", "workdir", "max_project_size"
-    return words(job_options(command, names))
+    """Give a command the words of an image's own command, and the options that bear on an image."""
+    add_words = click.argument("words", metavar="[COMMAND]...", nargs=-1)
+    return add_words(job_options(command, _BUILD_OPTIONS))
 
 
 @click.command(context_settings=WORDS_LAST)
@@ -176,10 +214,11 @@ def build(words: tuple[str, ...], registry: str | None, platform: str, **flags: 
     from farside.client.targets import current_home
     from farside.state.gc_lock import submitting
 
-    relay, command = Relay(), command_words(words) if words else ()
+    relay = Relay()
+    command = command_words(words) if words else ()
     try:
         with submitting(current_home()):
-            pushed = build_image(command, given_options(flags), registry, platform, relay)
+            image = build_image(command, given_options(flags), registry, platform, relay)
     finally:
         relay.end_progress()
-    click.echo(pushed)
+    click.echo(image)

@@ -8,31 +8,57 @@ from typing import TYPE_CHECKING, Any
 import click
 
 import farside
-from farside.cli.parameters import json_flag, one_job, print_json
-from farside.cli.running import WORDS_LAST, given_task, what_to_run
+from farside.cli.parameters import WORDS_LAST, json_flag, one_job, print_json, print_rows
+from farside.cli.running import given_task, what_to_run
 from farside.model.errors import SpecError
 from farside.model.text import items
 
 if TYPE_CHECKING:
-    from farside.tuning.sweep import Trial
+    from farside.client.console import Relay
+    from farside.tuning.sweep import Sweep, Trial
 
-_OF_THE_SEARCH = "minimize maximize search trials seed parallel eta prune goal max_failures"
+# The flags that are passed on to `farside.sweep` as they are.
+_SEARCH_FLAGS = (
+    "minimize",
+    "maximize",
+    "search",
+    "trials",
+    "seed",
+    "parallel",
+    "eta",
+    "prune",
+    "goal",
+    "max_failures",
+)
 
 
-def _resource(text: str) -> tuple[str, float]:
+def _parse_resource(text: str) -> tuple[str, float]:
+    """The name and the largest amount in `--resource NAME=MOST`."""
     name, _, most = text.partition("=")
     try:
-        return name, int(most) if most.isdigit() else float(most)
+        amount = int(most) if most.isdigit() else float(most)
     except ValueError:
         raise SpecError(f"--resource: write {text!r} like epochs=81.") from None
+    return name, amount
 
 
-def _driver(words: tuple[str, ...]) -> dict[str, Any]:
+def _driver_options(words: tuple[str, ...]) -> dict[str, Any]:
+    """The options of the driver's job, from each `--driver`.
+
+    A word with no `=` is the value of `on`. An option that is repeated gets a list of its values.
+    """
     options: dict[str, Any] = {}
     for word in words:
-        name, equals, value = word.partition("=")
-        name, value = (name.replace("-", "_"), value) if equals else ("on", word)
-        options[name] = [*items(options[name]), value] if name in options else value
+        if "=" in word:
+            flag, value = word.split("=", 1)
+            name = flag.replace("-", "_")
+        else:
+            name = "on"
+            value = word
+        if name in options:
+            options[name] = [*items(options[name]), value]
+        else:
+            options[name] = value
     return options
 
 
@@ -83,41 +109,53 @@ def sweep(
     {"loss": 0.2} to the file $FARSIDE_METRICS_FILE. Ctrl-C cancels the sweep; closing the terminal
     does not.
     """
-    from farside.client import attach, console
-    from farside.client.handle import Tail
+    from farside.client.console import Relay
     from farside.tuning.space import parse_parameters
 
-    search = {name: flags.pop(name) for name in _OF_THE_SEARCH.split()}
-    made = farside.sweep(
+    search_options = {}
+    for name in _SEARCH_FLAGS:
+        value = flags.pop(name)  # The flags that stay are the trials' options.
+        if value is not None:
+            search_options[name] = value
+    started = farside.sweep(
         given_task(file, words, flags),
         parse_parameters(param),
-        resource=_resource(resource) if resource else None,
-        driver=_driver(driver),
-        **{name: value for name, value in search.items() if value is not None},
+        resource=_parse_resource(resource) if resource else None,
+        driver=_driver_options(driver),
+        **search_options,
     )
-    handle, relay = made.job._handle, console.Relay()
-    relay.say(f"sweep {made.id} ({made.job.name}), with its driver on {handle.record.target}")
+
+    relay = Relay()
+    driver_target = started.job._handle.record.target
+    relay.say(f"sweep {started.id} ({started.job.name}), with its driver on {driver_target}")
     if detach:
-        click.echo(made.id)
-        return
-    tail = Tail(handle)
+        click.echo(started.id)
+    else:
+        sys.exit(_follow(started, relay))
+
+
+def _follow(sweep: Sweep, relay: Relay) -> int:
+    """Show the driver's log to its end, and return its exit status. Ctrl-C cancels the sweep."""
+    from farside.client import attach
+    from farside.client.handle import Tail
+
+    driver = sweep.job._handle
+    tail = Tail(driver)
     try:
-        status = attach.stream(handle, tail, relay)
+        status = attach.stream(driver, tail, relay)
     except KeyboardInterrupt:
-        relay.say(f"cancelling sweep {made.id}")
-        made.cancel()
-        attach.stream(handle, tail, relay)
+        relay.say(f"cancelling sweep {sweep.id}")
+        sweep.cancel()
+        attach.stream(driver, tail, relay)
         raise
     if status.exit_code:
-        relay.say(f"sweep {made.id} {status.headline}. {status.message}")
-    elif (best := made.best) and best.job and best.job._handle.record.spec.outputs:
+        relay.say(f"sweep {sweep.id} {status.headline}. {status.message}")
+        return status.exit_code
+
+    best = sweep.best
+    if best and best.job and best.job._handle.record.spec.outputs:
         relay.say(f"`farside get {best.job.id} .` puts the best trial's outputs in this folder")
-    sys.exit(status.exit_code or 0)
-
-
-def _trial_json(trial: Trial) -> dict[str, Any]:
-    job = trial.job and trial.job.id
-    return {**vars(trial), "status": trial.status.to_json(), "job": job}
+    return 0
 
 
 @click.command()
@@ -126,19 +164,27 @@ def _trial_json(trial: Trial) -> dict[str, Any]:
 def trials(job: str, as_json: bool) -> None:
     """List a sweep's trials, from the best on."""
     from farside.client.console import printable
-    from farside.tuning.ledger import format_params
     from farside.tuning.sweep import best_first
 
     found = farside.Sweep(job)
     ranked = best_first(found.trials, found.minimize)
     if as_json:
-        print_json(list(map(_trial_json, ranked)))
+        print_json([_trial_json(trial) for trial in ranked])
         return
-    rows = [("TRIAL", "JOB", "STATE", printable(found.metric).upper(), "PARAMETERS")]
-    for trial in ranked:
-        value = "" if trial.value is None else f"{trial.value:.6g}"
-        id, params = trial.job.id if trial.job else "", printable(format_params(trial.params))
-        rows.append((str(trial.number), id, trial.status.headline, value, params))
-    widths = [max(map(len, column)) for column in zip(*rows)]
-    for row in rows:
-        click.echo("  ".join(map(str.ljust, row, widths)).rstrip())
+    headings = ["TRIAL", "JOB", "STATE", printable(found.metric).upper(), "PARAMETERS"]
+    print_rows([headings, *map(_trial_row, ranked)])
+
+
+def _trial_json(trial: Trial) -> dict[str, Any]:
+    job = trial.job.id if trial.job else None
+    return {**vars(trial), "status": trial.status.to_json(), "job": job}
+
+
+def _trial_row(trial: Trial) -> list[str]:
+    from farside.client.console import printable
+    from farside.tuning.ledger import format_params
+
+    job = trial.job.id if trial.job else ""
+    value = "" if trial.value is None else f"{trial.value:.6g}"
+    params = printable(format_params(trial.params))
+    return [str(trial.number), job, trial.status.headline, value, params]

@@ -8,38 +8,13 @@ import click
 
 from farside.cli.parameters import any_jobs, handles_of
 from farside.model.errors import SpecError, TargetError
+from farside.model.status import State
 
 if TYPE_CHECKING:
+    from farside.board.control import Board
     from farside.client.handle import Handle
 
-_MOST_CHECKED = 10
-
-
-def _shown(handle: Handle) -> list[Handle]:
-    """A sweep stands for its trials so far."""
-    from farside.client.job import Job
-    from farside.tuning.sweep import sweep_of
-
-    sweep = sweep_of(Job(handle))
-    return [each.job._handle for each in (sweep.trials if sweep else ()) if each.job] or [handle]
-
-
-def _remark(handle: Handle) -> str | None:
-    """Why the board will show nothing of a job for now, if that is so."""
-    from farside.board.event_files import event_files
-    from farside.client.removal import is_driver
-
-    if is_driver(handle):
-        return f"sweep {handle.id} has no trials yet; name it again once it has"
-    try:
-        if (state := handle.status().state) in ("queued", "starting"):
-            return f"job {handle.id} is still {state}; its curves will follow"
-        if not event_files(handle):
-            lack = "has no event files" + " yet" * (not state.final)
-            return f"job {handle.id} {lack}"
-    except TargetError as problem:
-        return f"{problem} The board keeps trying for job {handle.id}."
-    return None
+_MOST_JOBS_CHECKED = 10  # For event files, which may take a request to each one's target.
 
 
 @click.command()
@@ -62,17 +37,64 @@ def board(jobs: tuple[str, ...], port: int | None, stop: bool) -> None:
     from farside.client.targets import current_home
 
     named = handles_of(jobs)
-    handles = [each for handle in named for each in _shown(handle)]
-    ids, ours = [handle.id for handle in handles], Board(current_home())
+    shown = []
+    for handle in named:
+        shown += _jobs_to_show(handle)
+    tensorboard = Board(current_home())
+
     if stop:
-        ours.drop([*ids, *(handle.id for handle in named)])
-        if jobs and ours.jobs() and (address := ours.address()):
-            say(f"TensorBoard goes on with its other jobs, at {address}")
-        else:
-            say("TensorBoard has ended" if ours.stop() else "TensorBoard was not running")
+        tensorboard.drop([handle.id for handle in (*shown, *named)])
+        _stop(tensorboard, unless_jobs_are_left=bool(jobs))
         return
-    if not (address := ours.show(ids, port) if ids else ours.address()):
+
+    ids = [handle.id for handle in shown]
+    address = tensorboard.show(ids, port) if ids else tensorboard.address()
+    if not address:
         raise SpecError("TensorBoard is not running. Name its jobs, as in `farside board JOB`.")
     click.echo(address)
-    for remark in filter(None, map(_remark, handles[:_MOST_CHECKED])):
-        say(remark)
+    for handle in shown[:_MOST_JOBS_CHECKED]:
+        if reason := _why_nothing_is_shown(handle):
+            say(reason)
+
+
+def _jobs_to_show(handle: Handle) -> list[Handle]:
+    """The jobs that one stands for: a sweep's trials so far, if it has any, and else itself."""
+    from farside.client.job import Job
+    from farside.tuning.sweep import sweep_of
+
+    sweep = sweep_of(Job(handle))
+    if not sweep:
+        return [handle]
+    trials = [trial.job._handle for trial in sweep.trials if trial.job]
+    return trials or [handle]
+
+
+def _stop(tensorboard: Board, *, unless_jobs_are_left: bool) -> None:
+    from farside.client.console import say
+
+    goes_on = unless_jobs_are_left and tensorboard.jobs()
+    address = tensorboard.address() if goes_on else None
+    if address:
+        say(f"TensorBoard goes on with its other jobs, at {address}")
+        return
+    was_running = tensorboard.stop()
+    say("TensorBoard has ended" if was_running else "TensorBoard was not running")
+
+
+def _why_nothing_is_shown(handle: Handle) -> str | None:
+    """Why the board will show nothing of a job for now, if that is so."""
+    from farside.board.event_files import event_files
+    from farside.client.removal import is_driver
+
+    if is_driver(handle):
+        return f"sweep {handle.id} has no trials yet; name it again once it has"
+    try:
+        state = handle.status().state
+        if state in (State.QUEUED, State.STARTING):
+            return f"job {handle.id} is still {state}; its curves will follow"
+        if event_files(handle):
+            return None
+    except TargetError as problem:
+        return f"{problem} The board keeps trying for job {handle.id}."
+    yet = "" if state.final else " yet"
+    return f"job {handle.id} has no event files{yet}"

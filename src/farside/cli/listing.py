@@ -1,0 +1,126 @@
+"""The command that lists jobs, ls, and its table."""
+
+from __future__ import annotations
+
+import itertools
+import sys
+import time
+from typing import TYPE_CHECKING
+
+import click
+
+from farside.cli import dashboard
+from farside.cli.parameters import json_flag, parse_labels, print_json
+from farside.cli.show import job_json
+from farside.model.status import State, Status
+from farside.model.units import format_duration, format_size
+
+if TYPE_CHECKING:
+    from farside.client.handle import Handle
+
+_HEADINGS = ["ID", "NAME", "STATE", "AGE", "TIME", "MEMORY"]
+_NAME_COLUMN = _HEADINGS.index("NAME")
+_STATE_COLUMN = _HEADINGS.index("STATE")
+_GAP = "  "
+_COLOURS = {State.SUCCEEDED: "green", State.FAILED: "red", State.RUNNING: "cyan"}
+# On a terminal, names are cut to this width, and messages are left out if they have less room.
+_WIDEST_NAME = 30
+_NARROWEST_MESSAGE = 11
+
+
+@click.command()
+@click.option("--state", type=click.Choice([state.value for state in State]), help="Only these.")
+@click.option("--name", help="Only jobs of this name.")
+@click.option("--labels", metavar="KEY=VALUE...", multiple=True, help="Only jobs with this label.")
+@click.option("--group", metavar="ID", help="Only the jobs of this group.")
+@click.option("-n", "--limit", type=click.IntRange(1), default=50, help="How many (default: 50).")
+@click.option("-a", "--all", "everything", is_flag=True, help="No limit.")
+@click.option("-w", "--watch", is_flag=True, help="Keep the list up to date, until Ctrl-C.")
+@json_flag
+def ls(
+    state: str | None,
+    name: str | None,
+    labels: tuple[str, ...],
+    group: str | None,
+    limit: int,
+    everything: bool,
+    watch: bool,
+    as_json: bool,
+) -> None:
+    """List jobs, newest first."""
+    from farside.client.console import say
+    from farside.client.job import matcher, select
+
+    wanted_labels = parse_labels(labels)
+    most = None if everything else limit
+    if watch and as_json:
+        raise click.UsageError("--watch draws a table; for JSON, run `ls --json` repeatedly.")
+    if watch:
+        filters_records = name or wanted_labels or group
+        is_wanted = matcher(name, wanted_labels, group) if filters_records else None
+        dashboard.watch(state, is_wanted, most, _table)
+        return
+
+    matching = select(state, name, wanted_labels, group)
+    found = list(itertools.islice(matching, most))
+    if as_json:
+        print_json([job_json(handle, status) for handle, status in found])
+    elif found:
+        click.echo("\n".join(_table(found)))
+    elif state or name or labels or group:
+        say("no jobs match")
+    else:
+        say("no jobs to list; try `farside run`")
+
+    has_more = next(matching, None) is not None
+    if has_more:
+        say(f"these are the newest {limit}; --all lists the rest")
+
+
+def _table(jobs: list[tuple[Handle, Status]]) -> list[str]:
+    """The lines of the table of jobs. On a terminal, names and messages are cut to fit."""
+    import shutil
+
+    from rich.cells import cell_len, set_cell_size
+
+    from farside.client.console import printable
+
+    rows = [_cells(handle, status) for handle, status in jobs]
+    widths = [max(map(cell_len, column)) for column in zip(_HEADINGS, *rows)]
+    message_width = sys.maxsize
+    if sys.stdout.isatty():
+        widths[_NAME_COLUMN] = min(widths[_NAME_COLUMN], _WIDEST_NAME)
+        taken = sum(widths) + len(_GAP) * len(widths)
+        message_width = shutil.get_terminal_size().columns - taken
+
+    def cut_to(width: int, text: str) -> str:
+        if cell_len(text) <= width:
+            return text
+        return set_cell_size(text, width - 1) + "…"
+
+    def line(row: list[str], colour: str | None, message: str) -> str:
+        cells = [set_cell_size(cut_to(width, text), width) for text, width in zip(row, widths)]
+        cells[_STATE_COLUMN] = click.style(cells[_STATE_COLUMN], fg=colour)
+        if message_width >= _NARROWEST_MESSAGE:
+            cells.append(cut_to(message_width, message))
+        return _GAP.join(cells).rstrip()
+
+    lines = [line(_HEADINGS, colour=None, message="")]
+    for row, (_, status) in zip(rows, jobs):
+        needs_explaining = status.state in (State.QUEUED, State.FAILED)
+        message = printable(status.message) if needs_explaining else ""
+        lines.append(line(row, _COLOURS.get(status.state), message))
+    return lines
+
+
+def _cells(handle: Handle, status: Status) -> list[str]:
+    """A job's cell under each of the headings."""
+    from farside.client.console import printable
+
+    name = printable(handle.record.name)
+    age = format_duration(max(1, round(time.time() - handle.record.submitted)))
+    usage = status.usage
+    has_run = bool(usage.wall_seconds)
+    duration = format_duration(usage.wall_seconds) if has_run else ""
+    memory = format_size(usage.peak_memory) if has_run else ""
+    return [handle.id, name, status.headline, age, duration, memory]
