@@ -28,8 +28,8 @@ CREDENTIALS = {
 ORDINARY = {"id_ed25519.pub": "ssh-ed25519 AAAA\n", "example.env": "A=\n", "make_key.py": KEY}
 
 
-def stored_bytes(home):
-    return b"".join(path.read_bytes() for path in home.rglob("*") if path.is_file())
+def stored_bytes(folder):
+    return b"".join(path.read_bytes() for path in folder.rglob("*") if path.is_file())
 
 
 @pytest.mark.slow
@@ -41,12 +41,13 @@ def test_credential_files_stay_here_unless_tracked_or_inputs(servers, user):
         Path(name).write_text(text)
 
     def travelled(*words):
+        """The files that a job there finds, and farside's stderr."""
         run = user.farside("run", f"--on={on}", *words, "find", ".", "-type", "f")
         return {path.removeprefix("./") for path in run.stdout.split()}, run.stderr
 
-    files, said = travelled()
+    files, stderr = travelled()
     assert files == {*ORDINARY, "notes"}
-    assert "Left out what looks like credentials: .aws/credentials, .netrc," in said
+    assert "Left out what looks like credentials: .aws/credentials, .netrc," in stderr
 
     git("add", "deploy")
     write("notes", KEY)
@@ -54,11 +55,12 @@ def test_credential_files_stay_here_unless_tracked_or_inputs(servers, user):
     assert files == {*ORDINARY, "deploy", "kaggle.json"}
 
     git("rm", "-q", "--cached", "deploy")
-    assert travelled()[0] == set(ORDINARY)
+    files, _ = travelled()
+    assert files == set(ORDINARY)
 
 
 @pytest.mark.parametrize(
-    ("name", "value", "is_one", "is_masked"),
+    ("name", "value", "expect_credential", "expect_masked"),
     [
         ("WANDB_API_KEY", "0123456789", True, True),
         ("DB_PASSWORD", "hunter2", True, True),
@@ -75,16 +77,18 @@ def test_credential_files_stay_here_unless_tracked_or_inputs(servers, user):
         ("HF_TOKEN_PATH", "/run/token", False, False),
     ],
 )
-def test_what_counts_as_a_credential(name, value, is_one, is_masked):
-    assert (is_credential(name, value), bool(texts_to_mask(name, value))) == (is_one, is_masked)
+def test_what_counts_as_a_credential(name, value, expect_credential, expect_masked):
+    assert is_credential(name, value) == expect_credential
+    assert bool(texts_to_mask(name, value)) == expect_masked
 
 
 def test_a_secret_is_masked_however_it_is_split():
     variables = {"A_TOKEN": "abcabcab", "B_TOKEN": "cabbage-c"}
-    chance = random.Random(0)
+    fragments = [*variables.values(), "ab", "c", "cab", "\n"]
+    rng = random.Random(0)
     for _ in range(2000):
-        text = "".join(chance.choices([*variables.values(), "ab", "c", "cab", "\n"], k=6)).encode()
-        cuts = [0, *sorted(chance.choices(range(len(text)), k=5)), len(text)]
+        text = "".join(rng.choices(fragments, k=6)).encode()
+        cuts = [0, *sorted(rng.choices(range(len(text)), k=5)), len(text)]
         masker = Masker(variables, variables)
         shown = [masker.feed(1, text[start:end]) for start, end in zip(cuts, cuts[1:])]
         assert b"".join([*shown, masker.rest(1)]) == masker.mask(text)
@@ -125,6 +129,7 @@ def test_a_sweeps_trials_get_a_credential_from_env(home):
 
 
 def serves_only_you(port):
+    """Whether a local port, once it is up, answers this user and not `nobody`."""
     if os.geteuid() != 0:
         pytest.skip("needs root, to connect as another user")
     wait_for(lambda: fetch(port))
@@ -132,7 +137,8 @@ def serves_only_you(port):
 
 
 def test_forward_serves_no_other_user(user):
-    there, here = free_port(), free_port()
+    there = free_port()
+    here = free_port()
     job = farside.command(f"python -u -m http.server -b 127.0.0.1 {there}").submit()
     logged(job, "Serving")
     assert fetch(there, uid=NOBODY if os.geteuid() == 0 else None)
@@ -145,27 +151,33 @@ def test_forward_serves_no_other_user(user):
 def test_a_containers_port_serves_no_other_user(engines):
     port = free_port()
     server = "python -u -m http.server -b 127.0.0.1 8000"
-    logged(farside.command(server, on="docker", ports=f"{port}:8000").submit(), "Serving")
+    job = farside.command(server, on="docker", ports=f"{port}:8000").submit()
+    logged(job, "Serving")
     assert serves_only_you(port)
 
 
 @pytest.mark.slow
 def test_tensorboard_serves_no_other_user(user):
-    port, job = free_port(), farside.command("true").submit()
+    port = free_port()
+    job = farside.command("true").submit()
     user.farside("board", "--port", str(port), job.id)
     assert serves_only_you(port)
-    (board,) = (
-        p for p in processes_of(os.environ["FARSIDE_HOME"]) if "board.process" in str(p.cmdline())
-    )
-    sockets = [s for p in (board, *board.children(recursive=True)) for s in p.net_connections()]
-    assert [each.laddr.port for each in sockets if each.status == "LISTEN"] == [port]
+
+    processes = processes_of(os.environ["FARSIDE_HOME"])
+    (board,) = [process for process in processes if "board.process" in str(process.cmdline())]
+    sockets = []
+    for process in (board, *board.children(recursive=True)):
+        sockets += process.net_connections()
+    assert [socket.laddr.port for socket in sockets if socket.status == "LISTEN"] == [port]
     user.farside("board", "--stop")
 
 
 def test_an_inherited_token_is_masked_and_a_common_word_is_not(home, monkeypatch):
     monkeypatch.setenv("HF_TOKEN", TOKEN)
     monkeypatch.setenv("POSTGRES_PASSWORD", "postgres")
-    names = "sk-learn-baseline-random-forest", "hf_bert_base_uncased_finetune"
-    monkeypatch.setenv("RUN", names[0])
-    job = farside.command("echo $HF_TOKEN postgres $RUN $EXP", env={"EXP": names[1]}).submit()
-    assert list(job.logs(follow=True)) == ["*** postgres {} {}".format(*names)]
+    # These only begin like tokens.
+    run = "sk-learn-baseline-random-forest"
+    experiment = "hf_bert_base_uncased_finetune"
+    monkeypatch.setenv("RUN", run)
+    job = farside.command("echo $HF_TOKEN postgres $RUN $EXP", env={"EXP": experiment}).submit()
+    assert list(job.logs(follow=True)) == [f"*** postgres {run} {experiment}"]

@@ -19,11 +19,12 @@ from farside.model import limits
 from farside.node.runner.log_limit import Log
 from farside.state.log_frames import NOTE, STDOUT, frame, whole_frames
 
+# YAML in which each alias stands for twice as much as the one before.
 DOUBLING = "a0: &a0 x\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(50))
 
 
 @pytest.mark.parametrize(
-    ("read", "text", "said"),
+    ("read", "text", "message"),
     [
         (read_job_file, DOUBLING, "aliases written out, the file is over 200,000 values"),
         (read_job_file, f"name: &a {'x' * 20_000}\ncommand: [{'*a,' * 900}]", "or 16 MiB"),
@@ -33,8 +34,8 @@ DOUBLING = "a0: &a0 x\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n
     ],
     ids=["values", "characters", "cycle", "nesting", "size"],
 )
-def test_a_file_past_a_limit_is_refused(tmp_path, read, text, said):
-    with pytest.raises(farside.SpecError, match=said):
+def test_a_file_past_a_limit_is_refused(tmp_path, read, text, message):
+    with pytest.raises(farside.SpecError, match=message):
         read(write(tmp_path / "file", text))
 
 
@@ -42,7 +43,9 @@ def test_what_the_kernel_takes_runs_and_more_is_refused(home):
     longest = "é" * (limits.ARGUMENT // 2) + "x"
     task = farside.command('echo ${#A} $#; printf %s "$1" | wc -c', env={"A": "x" * 131_069})
     job = task.submit(*[longest] * 14)
-    assert (job.result(), list(job.logs())) == (0, ["131069 14", "131071"])
+    assert job.result() == 0
+    assert list(job.logs()) == ["131069 14", "131071"]
+
     with pytest.raises(farside.SpecError, match="A word of the command has 131,072 bytes"):
         task.submit(longest + "x")
     with pytest.raises(farside.SpecError, match="The variable A has 131,072 bytes"):
@@ -52,9 +55,12 @@ def test_what_the_kernel_takes_runs_and_more_is_refused(home):
     assert farside.jobs() == [job]
 
 
-def test_an_endless_map_and_a_huge_argument_are_refused(home):
+def test_an_endless_map_is_refused(home):
     with pytest.raises(farside.SpecError, match="at most 100,000 jobs"):
         farside.task(abs).map(itertools.count())
+
+
+def test_a_huge_argument_is_refused(home):
     with open("sparse", "w+b") as file:
         file.truncate(limits.PICKLES + 1)
         huge = pickle.PickleBuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
@@ -64,17 +70,18 @@ def test_an_endless_map_and_a_huge_argument_are_refused(home):
 
 @pytest.mark.slow
 def test_a_full_queue_takes_no_more(home, user):
-    """With a copy of farside whose limit is small, since the agent is the one that counts."""
+    # It is the agent that counts, so this takes a copy of farside whose limit is small.
     shutil.copytree(Path(farside.__file__).parent, "../copy/farside")
     with open("../copy/farside/model/limits.py", "a") as file:
         file.write("JOBS = 2\n")
-    own = {"env": {**os.environ, "PYTHONPATH": os.path.abspath("../copy")}}
+    env = {**os.environ, "PYTHONPATH": os.path.abspath("../copy")}
     for _ in range(2):
-        user.farside("run", "-d", "sleep", "100", **own)
-    assert "The queue is full" in user.farside("run", "touch", "ran", status=125, **own).stderr
-    assert len(farside.jobs()) == 2 and not os.path.exists("ran")
+        user.farside("run", "-d", "sleep", "100", env=env)
+    assert "The queue is full" in user.farside("run", "touch", "ran", status=125, env=env).stderr
+    assert len(farside.jobs()) == 2
+    assert not os.path.exists("ran")
     farside.jobs()[0].cancel()
-    user.farside("run", "true", **own)
+    user.farside("run", "true", env=env)
 
 
 @pytest.mark.parametrize(("count", "kept"), [(10, 10), (20, 20), (50, 20)])
@@ -84,17 +91,22 @@ def test_a_log_keeps_its_beginning_and_its_last_words(tmp_path, count, kept):
     for piece in pieces:
         log.keep(frame(STDOUT, piece))
     log.write_tail()
-    found = list(whole_frames((tmp_path / "log").read_bytes()))
-    assert [data for s, data in found if s != NOTE] == pieces[:10] + pieces[count - kept + 10 :]
+    frames = whole_frames((tmp_path / "log").read_bytes())
+    stored = [data for stream, data in frames if stream != NOTE]
+    head = pieces[:10]  # As many as fit in the limit.
+    tail_length = kept - len(head)
+    assert stored == head + pieces[count - tail_length :]
     assert bool(log.losses) == (kept < count)
 
 
 def test_run_does_not_pass_a_part_of_the_output_for_the_whole(user):
     script = "echo first; head -c 9000000 /dev/zero; echo last"
     done = user.farside("run", "-q", "--max-log-size=1M", "sh", "-c", script, status=125)
-    assert done.stdout.startswith("first\n") and done.stdout.endswith("last\n")
+    assert done.stdout.startswith("first\n")
+    assert done.stdout.endswith("last\n")
     assert len(done.stdout) <= 2 * MIB
-    assert "log was cut short" in done.stderr and "`max_log_size`" in done.stderr
+    assert "log was cut short" in done.stderr
+    assert "`max_log_size`" in done.stderr
     assert farside.jobs()[0].status().state == "succeeded"
 
 
@@ -141,5 +153,6 @@ def test_no_text_drives_the_terminal(home, monkeypatch):
     job = farside.task(work, labels={"a": odd}).submit()
     job.wait()
     for words in (["ls"], ["show", job.id], ["wait", job.id], ["plan", odd], ["run", "-d", odd]):
-        said = CliRunner().invoke(main, words, color=True).output
-        assert r"a\x1b]0;b\x07" in said and not set(said) & set("\x07\r\x9b\u202e"), words
+        output = CliRunner().invoke(main, words, color=True).output
+        assert r"a\x1b]0;b\x07" in output, words
+        assert not set(output) & set("\x07\r\x9b\u202e"), words

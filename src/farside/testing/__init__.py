@@ -2,6 +2,7 @@
 
 import pytest
 
+# Before they are imported, so that their failed assertions show values, as a test file's do.
 pytest.register_assert_rewrite(
     "farside.testing.conformance",
     "farside.testing.scheduling_promises",

@@ -1,4 +1,8 @@
-"""The conformance suite. Each test's number is that of its promise."""
+"""The conformance suite. Each test's number is that of its promise in docs/backends.md.
+
+A function that a test runs as a job is defined inside it, and so travels by value. It calls nothing
+of this package's and has no `assert`, which pytest rewrites, so that the target needs no pytest.
+"""
 
 from __future__ import annotations
 
@@ -9,6 +13,7 @@ import signal
 import subprocess
 import sys
 import textwrap
+from collections.abc import Iterable
 from pathlib import Path
 
 import pytest
@@ -21,16 +26,22 @@ from farside.testing.workdir_promises import WorkingDirectoryPromises
 _MIB = 2**20
 
 
-def _processes_with(secret: str, part: str) -> list[Path]:
+def _files_holding(paths: Iterable[Path], *secrets: str) -> list[Path]:
+    """Those of the files that hold any of the secrets. One that cannot be read is passed over."""
     found = []
-    for path in Path("/proc").glob(f"[0-9]*/{part}"):
+    for path in paths:
         with contextlib.suppress(OSError):
-            found += [path] * (secret.encode() in path.read_bytes())
+            data = path.read_bytes()
+            if any(secret.encode() in data for secret in secrets):
+                found.append(path)
     return found
 
 
 class Conformance(WorkingDirectoryPromises, SchedulingPromises):
-    """Subclass it with a `harness` fixture, which also points FARSIDE_HOME at a new folder."""
+    """The tests that every target must pass.
+
+    Subclass it with a `harness` fixture, which also points FARSIDE_HOME at a new folder.
+    """
 
     @pytest.fixture
     def target(
@@ -40,40 +51,49 @@ class Conformance(WorkingDirectoryPromises, SchedulingPromises):
         tmp_path_factory: pytest.TempPathFactory,
         monkeypatch: pytest.MonkeyPatch,
     ) -> Harness:
-        reasons = (why for n, why in harness.exceptions.items() if f"_{n}_" in request.node.name)
-        if reason := next(reasons, None):
-            pytest.skip(f"a declared exception: {reason}")
+        """The harness, in a new working directory. It skips the test of a promise not kept."""
+        for promise, reason in harness.exceptions.items():
+            if reason and f"_{promise}_" in request.node.name:
+                pytest.skip(f"a declared exception: {reason}")
         monkeypatch.chdir(tmp_path_factory.mktemp("work"))
         return harness
 
     @pytest.mark.parametrize("cpus", [1, 2])
     def test_1_a_job_sees_the_cpus_it_asked_for(self, target: Harness, cpus: int) -> None:
-        def look() -> list[object]:
+        def count_cpus() -> list[object]:
             import multiprocessing
 
             child = [sys.executable, "-c", "import os; print(os.cpu_count())"]
-            told = [subprocess.check_output(child), os.environ["OMP_NUM_THREADS"]]
-            counts = [os.cpu_count(), multiprocessing.cpu_count(), farside.context().cpus]
-            return [*counts, *map(int, told)]  # type: ignore[arg-type]
+            return [
+                os.cpu_count(),
+                multiprocessing.cpu_count(),
+                farside.context().cpus,
+                int(subprocess.check_output(child)),
+                int(os.environ["OMP_NUM_THREADS"]),
+            ]
 
-        assert set(target.task(look, cpus=cpus).run()) == {cpus}
+        assert set(target.task(count_cpus, cpus=cpus).run()) == {cpus}
 
     def test_1_a_job_sees_no_gpu_unasked(self, target: Harness) -> None:
-        look = target.task(lambda: (os.environ["CUDA_VISIBLE_DEVICES"], farside.context().gpus))
-        assert look.run() == ("", [])
+        task = target.task(lambda: (os.environ["CUDA_VISIBLE_DEVICES"], farside.context().gpus))
+        assert task.run() == ("", [])
 
     def test_1_a_job_sees_the_gpu_that_it_asked_for(self, target: Harness) -> None:
         if not target.gpus:
             pytest.skip("the target has no GPUs")
-        look = target.task(lambda: (os.environ["CUDA_VISIBLE_DEVICES"], farside.context().gpus))
-        visible, given = look.options(gpus=1).run()
+        task = target.task(lambda: (os.environ["CUDA_VISIBLE_DEVICES"], farside.context().gpus))
+        visible, given = task.options(gpus=1).run()
         assert [visible] == given
 
     def test_1_memory_past_the_limit_ends_a_job(self, target: Harness) -> None:
-        hold = target.task(lambda size: b"x" * size and farside.context().memory, memory="200M")
-        assert hold.run(50 * _MIB) == 200 * _MIB
+        def hold(size: int) -> int | None:
+            _held = b"x" * size
+            return farside.context().memory
+
+        task = target.task(hold, memory="200M")
+        assert task.run(50 * _MIB) == 200 * _MIB
         with pytest.raises(farside.OutOfMemory):
-            hold.run(1024 * _MIB)
+            task.run(1024 * _MIB)
 
     def test_2_a_job_runs_the_code_as_it_was_at_submit(
         self, target: Harness, monkeypatch: pytest.MonkeyPatch
@@ -91,7 +111,8 @@ class Conformance(WorkingDirectoryPromises, SchedulingPromises):
         Path("show.py").write_text("nor is this")
         blocker.cancel()
         assert function.result() == "as submitted"
-        assert (command.result(), list(command.logs())) == (0, ["as submitted", "lr: 0.1"])
+        assert command.result() == 0
+        assert list(command.logs()) == ["as submitted", "lr: 0.1"]
 
     def test_3_a_job_outlives_its_submitter(self, target: Harness) -> None:
         program = f"""
@@ -111,7 +132,8 @@ class Conformance(WorkingDirectoryPromises, SchedulingPromises):
         assert submitter.returncode == -signal.SIGKILL, submitter.stderr
         blocker.cancel()
         job = farside.job(submitter.stdout.strip())
-        assert (job.result(), job.status().state) == (42, "succeeded")
+        assert job.result() == 42
+        assert job.status().state == "succeeded"
         assert list(job.logs()) == ["working"]
         assert [path.read_text() for path in job.download("fetched")] == ["weights"]
 
@@ -122,8 +144,9 @@ class Conformance(WorkingDirectoryPromises, SchedulingPromises):
             return number
 
         jobs = []
-        for number in range(6):
-            jobs += [target.task(count).submit(2 * number + n) for n in range(2)]
+        for number in range(0, 12, 2):
+            jobs.append(target.task(count).submit(number))
+            jobs.append(target.task(count).submit(number + 1))
             target.cut_off()
         assert [job.result() for job in jobs] == list(range(12))
         assert {job.download(job.id)[0].read_text() for job in jobs} == {"ran\n"}
@@ -138,10 +161,10 @@ class Conformance(WorkingDirectoryPromises, SchedulingPromises):
         assert message == "Stopped at its time limit of 200ms; raise `timeout` for more."
 
     def test_6_nothing_is_left_running(self, target: Harness) -> None:
-        def garbage() -> None:
+        def start_a_daemon() -> None:
             subprocess.Popen(["sleep", "600"], start_new_session=True)
 
-        target.task(garbage, keep_warm=0).run()
+        target.task(start_a_daemon, keep_warm=0).run()
         assert wait_for(lambda: not target.running())
 
     @pytest.mark.parametrize(
@@ -156,44 +179,53 @@ class Conformance(WorkingDirectoryPromises, SchedulingPromises):
         assert farside.jobs() == []
 
     def test_8_text_stays_text(self, target: Harness) -> None:
-        texts = ["{'a':{b}}", "two $NAME", '"', "a = b=c", "$(touch x)`touch x`;", "%j $$ \\n"]
-        texts += ["", "é\n"]
+        texts = [
+            "{'a':{b}}",
+            "two $NAME",
+            '"',
+            "a = b=c",
+            "$(touch x)`touch x`;",
+            "%j $$ \\n",
+            "",
+            "é\n",
+        ]
+        env = {f"V{number}": text for number, text in enumerate(texts)}
+        name = "../$(touch x) 'a' {b}"
         show = "print(ascii([sys.argv[1:], [os.environ[f'V{n}'] for n in range(8)]]))"
-        env, name = {f"V{n}": text for n, text in enumerate(texts)}, "../$(touch x) 'a' {b}"
         words = ["python", "-c", f"import os, sys; {show}", *texts]
         job = target.command(words, env=env, name=name).submit()
-        assert (job.result(), list(job.logs())) == (0, [ascii([texts, texts])])
+        assert job.result() == 0
+        assert list(job.logs()) == [ascii([texts, texts])]
         assert farside.job(name) == job
-        assert target.task(lambda: [os.environ[name] for name in env], env=env).run() == texts
+        assert target.task(lambda: [os.environ[key] for key in env], env=env).run() == texts
         assert not Path("x").exists()
 
     def test_9_secrets_are_not_stored(
         self, target: Harness, monkeypatch: pytest.MonkeyPatch
     ) -> None:
-        named, unnamed, home = os.urandom(8).hex(), os.urandom(8).hex(), os.environ["FARSIDE_HOME"]
-        monkeypatch.setenv("TOKEN", named)
-        monkeypatch.setenv("OTHER", unnamed)
+        secret = os.urandom(8).hex()
+        other_value = os.urandom(8).hex()  # Of a variable that `secrets` does not name.
+        monkeypatch.setenv("TOKEN", secret)
+        monkeypatch.setenv("OTHER", other_value)
+        home = Path(os.environ["FARSIDE_HOME"])
 
-        def holders() -> list[Path]:
-            found = []
-            for path in Path(home).rglob("*"):
-                with contextlib.suppress(OSError):
-                    data = path.read_bytes()
-                    found += [path] * (named.encode() in data or unnamed.encode() in data)
-            return found
-
-        def use() -> None:
+        def use_secret() -> None:
             print(f"length {len(os.environ['TOKEN'])}")
             signal.pause()
 
-        task, blocker = target.task(use, secrets=["TOKEN"]), target.fill()
+        task = target.task(use_secret, secrets=["TOKEN"])
+        blocker = target.fill()
         job = task.submit()
-        assert named not in str(task.plan())
-        for path in holders():
+        assert secret not in str(task.plan())
+        # While the job waits they may be stored, but for the user alone and in no job's folder.
+        for path in _files_holding(home.rglob("*"), secret, other_value):
             assert path.stat().st_mode & 0o777 == 0o600
             assert "jobs" not in path.relative_to(home).parts
+
         blocker.cancel()
-        assert next(job.logs(follow=True)) == f"length {len(named)}"
-        assert not _processes_with(named, "cmdline")
+        assert next(job.logs(follow=True)) == f"length {len(secret)}"
+        command_lines = Path("/proc").glob("[0-9]*/cmdline")
+        assert _files_holding(command_lines, secret) == []
+
         job.cancel()
-        assert holders() == []
+        assert _files_holding(home.rglob("*"), secret, other_value) == []

@@ -18,7 +18,7 @@ _MIB = 2**20
 
 
 def _sleeping_span() -> Callable[..., tuple[float, float]]:
-    """A function that returns when it began and ended. It travels by value."""
+    """Make a function that sleeps, and returns its start and end times. It travels by value."""
 
     def span(_: object = None) -> tuple[float, float]:
         began = time.time()
@@ -29,11 +29,15 @@ def _sleeping_span() -> Callable[..., tuple[float, float]]:
 
 
 class SchedulingPromises:
+    """A part of `Conformance`, which has the `target` fixture."""
+
     def test_11_a_job_starts_after_those_that_it_names(self, target: Harness) -> None:
         task = target.task(_sleeping_span(), cpus=1)
         first = task.submit()
         second = task.options(after=first).submit()
-        assert first.result()[1] <= second.result()[0]
+        _, first_ended = first.result()
+        second_began, _ = second.result()
+        assert first_ended <= second_began
 
     def test_11_a_job_is_cancelled_if_one_that_it_names_fails(self, target: Harness) -> None:
         failing = target.command(["false"]).submit()
@@ -44,8 +48,9 @@ class SchedulingPromises:
 
     def test_11_parallel_limits_a_map(self, target: Harness) -> None:
         task = target.task(_sleeping_span(), cpus=1)
-        moments = [moment for span in sorted(task.map(range(3), parallel=1)) for moment in span]
-        assert moments == sorted(moments)
+        spans = sorted(task.map(range(3), parallel=1))
+        moments = [moment for span in spans for moment in span]
+        assert moments == sorted(moments)  # Each ended before the next began.
 
     @pytest.mark.parametrize("awaited", ["room", "another job"])
     def test_11_a_queue_timeout_is_never_retried(self, target: Harness, awaited: str) -> None:
@@ -86,9 +91,9 @@ class SchedulingPromises:
 
     def test_12_a_job_that_ran_out_of_memory_gets_double(self, target: Harness) -> None:
         def hold() -> tuple[int, int]:
-            held = b"x" * 350 * _MIB
+            _held = b"x" * 350 * _MIB
             time.sleep(1)  # Where memory is sampled, so that it is seen.
-            return len(held) and farside.context().attempt, farside.context().memory
+            return farside.context().attempt, farside.context().memory
 
         assert target.task(hold, memory="300M", retries=1).run() == (2, 600 * _MIB)
 

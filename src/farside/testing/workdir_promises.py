@@ -12,14 +12,16 @@ import farside
 from farside.testing.harness import Harness, wait_for
 
 # It counts its runs in a file, as a training script counts epochs in its checkpoint.
-_COUNT = "mkdir -p checkpoints; echo run >> checkpoints/runs; runs=$(wc -l < checkpoints/runs)"
+_COUNT_RUNS = "mkdir -p checkpoints; echo run >> checkpoints/runs; runs=$(wc -l < checkpoints/runs)"
 
 
 def _shell(target: Harness, line: str, **options: object) -> farside.Task[..., int]:
+    """A task that runs a line of shell, in which its first argument is `$1`."""
     return target.command(["sh", "-c", line, "sh"], **options)
 
 
 def _texts(folder: str) -> dict[str, str]:
+    """The text of each file below a folder, by its path from there."""
     files = (path for path in Path(folder).rglob("*") if path.is_file())
     return {str(path.relative_to(folder)): path.read_text() for path in files}
 
@@ -29,10 +31,13 @@ class WorkingDirectoryPromises:
 
     def test_10_a_retry_and_a_resume_find_what_was_written(self, target: Harness) -> None:
         link = 'test -e saved || ln -s "$FARSIDE_CHECKPOINT_DIR" saved; echo run >> saved/runs'
-        script = f"{_COUNT}; {link}; echo $runs $(wc -l < saved/runs) > model; test $runs -gt 1"
+        script = (
+            f"{_COUNT_RUNS}; {link}; echo $runs $(wc -l < saved/runs) > model; test $runs -gt 1"
+        )
         task = _shell(target, script, outputs=["model", "saved"], retries=1, retry_on="exit")
         job = task.submit()
-        assert (job.result(), job.status().attempt) == (0, 2)
+        assert job.result() == 0
+        assert job.status().attempt == 2
         job.download("first")
         assert _texts("first") == {"model": "2 2\n", "saved/runs": "run\nrun\n"}
 
@@ -56,7 +61,8 @@ class WorkingDirectoryPromises:
         job.download("checkpoint", checkpoint=True)
         job.download("outputs")
         assert {path: len(text) for path, text in _texts("all").items()} == sizes
-        assert (_texts("checkpoint"), _texts("outputs")) == ({"state": "22\n"}, {"score": "333\n"})
+        assert _texts("checkpoint") == {"state": "22\n"}
+        assert _texts("outputs") == {"score": "333\n"}
 
     def test_10_a_job_has_only_its_own_outputs(self, target: Harness) -> None:
         Path("pyproject.toml").touch()
@@ -91,12 +97,14 @@ class WorkingDirectoryPromises:
             wait_for(lambda: farside.jobs(name="writer"))
             Path("edited").write_text("by the user")
             blocker.cancel()
-            said = client.communicate()[1]
-        assert client.returncode == 0, said
-        assert (Path("edited").read_text(), Path("untouched").read_text()) == ("by the user", "job")
-        kept = said.partition("the earlier one is kept as ")[2].splitlines()[0]
-        assert Path(kept).read_text() == "before"
-        assert f"`farside get {farside.job('writer').id} --path edited`" in said
+            _, stderr = client.communicate()
+        assert client.returncode == 0, stderr
+        assert Path("edited").read_text() == "by the user"
+        assert Path("untouched").read_text() == "job"
+        _, _, from_path_on = stderr.partition("the earlier one is kept as ")
+        earlier_version = Path(from_path_on.splitlines()[0])
+        assert earlier_version.read_text() == "before"
+        assert f"`farside get {farside.job('writer').id} --path edited`" in stderr
         assert farside.job("writer").download("jobs", "edited")[0].read_text() == "job"
 
     def test_10_a_jobs_inputs_are_its_own(self, target: Harness) -> None:
@@ -113,5 +121,5 @@ class WorkingDirectoryPromises:
         Path("checkpoints").mkdir()
         Path("checkpoints/runs").write_text("run\n")
         Path("checkpoints/older").write_text("untouched")
-        _shell(target, _COUNT, inputs="checkpoints", outputs="checkpoints").run()
+        _shell(target, _COUNT_RUNS, inputs="checkpoints", outputs="checkpoints").run()
         assert _texts("checkpoints") == {"runs": "run\nrun\n", "older": "untouched"}
