@@ -55,6 +55,27 @@ def test_a_scripts_flags_are_its_own(user):
         assert user.farside("run", *before, "tool.py", *args).stdout == direct
 
 
+@pytest.mark.parametrize(
+    "words", [["-v", "run"], ["run", "-v"], ["run", "--verbose"], ["-v", "run", "-v"]], ids=" ".join
+)
+def test_verbose_turns_on_the_debug_log_before_or_after_the_commands_name(user, words):
+    done = user.farside(*words, "echo", "hi")
+    assert done.stdout == "hi\n"
+    assert done.stderr.count("asking local for offers") == 1
+
+
+def test_verbose_after_the_jobs_command_is_the_jobs_own(user):
+    done = user.farside("run", "echo", "-v", "--verbose")
+    assert done.stdout == "-v --verbose\n"
+    assert "farside debug" not in done.stderr
+
+
+def test_verbose_may_follow_the_job_of_another_command(user):
+    job = farside.command(["true"]).submit()
+    job.wait()
+    assert "removing 1 job" in user.farside("rm", job.id, "-v").stderr
+
+
 def start_run_at_the_gate(user):
     """Start `farside run`, and return its process once its job is waiting for the gate."""
     client = user.start("-m", "farside", "run", "sh", "-c", f"echo up; {UNTIL_GATE_OPENS}")

@@ -60,12 +60,27 @@ class _MainGroup(click.Group):
             sys.exit(EXIT_REFUSED)
 
 
+def _apply_verbose(ctx: click.Context, param: click.Parameter, verbose: bool) -> None:
+    is_completing = ctx.resilient_parsing  # A shell's completion must print nothing else.
+    if verbose and not is_completing:
+        debug_log.print_to_stderr()
+
+
+# It is accepted both before the name of a command and among that command's own flags.
+_verbose_flag = click.option(
+    "-v",
+    "--verbose",
+    is_flag=True,
+    expose_value=False,
+    callback=_apply_verbose,
+    help="Log each call to a platform, and each decision.",
+)
+
+
 @click.group(cls=_MainGroup, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(farside.__version__, prog_name="farside")
-@click.option(
-    "-v", "--verbose", is_flag=True, help="Log each call to a platform, and each decision."
-)
-def main(verbose: bool) -> None:
+@_verbose_flag
+def main() -> None:
     """Run a command with the CPUs, memory and GPUs it asks for.
 
     \b
@@ -73,8 +88,6 @@ def main(verbose: bool) -> None:
 
     JOB is an id, or a name, which stands for the newest job of that name.
     """
-    if verbose:
-        debug_log.print_to_stderr()
 
 
 _COMMANDS = (
@@ -105,4 +118,4 @@ _COMMANDS = (
     doctor.doctor,
 )
 for _command in _COMMANDS:
-    main.add_command(_command)
+    main.add_command(_verbose_flag(_command))
