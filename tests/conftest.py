@@ -25,6 +25,8 @@ signal.signal(signal.SIGHUP, signal.SIG_DFL)
 # The tests start thousands of Pythons, each of which would compile all that it imports.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 sys.dont_write_bytecode = False
+# A cloud's SDK that finds no credentials would otherwise ask the machine's metadata address.
+os.environ.update(AWS_EC2_METADATA_DISABLED="true", NO_GCE_CHECK="true")
 
 NOBODY = 65534
 SETTINGS = "[targets.local]\ncpus = 2\ngrace = 1\n"
