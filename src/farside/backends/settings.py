@@ -10,8 +10,11 @@ from farside.model.errors import SpecError, suggest
 from farside.model.resources import parse_named
 from farside.model.text import items, text
 
-_STORE = r"(s3|gs)://[\w.-]+(/[\w./=,@-]*)?(\?.+)?|pvc://[-.a-z0-9]+(/[\w./=,@-]*)?"
-Parsers = Mapping[str, Callable[[Any], Any]]
+Parsers = Mapping[str, Callable[[Any], Any]]  # By setting. Each raises `ValueError` for a bad one.
+
+_FOLDER = r"(/[\w./=,@-]*)?"
+_BUCKET_URL = rf"(s3|gs)://[\w.-]+{_FOLDER}(\?.+)?"
+_VOLUME_URL = rf"pvc://[-.a-z0-9]+{_FOLDER}"
 
 
 class UnknownSetting(SpecError):
@@ -19,12 +22,15 @@ class UnknownSetting(SpecError):
 
 
 def parse_settings(what: str, parsers: Parsers, given: Mapping[str, object]) -> dict[str, Any]:
-    for name in given.keys() - parsers.keys():
-        raise UnknownSetting(f"{what} has no setting {name!r}. {suggest(name, parsers)}")
+    """Parse each setting that is given. `what` names their owner in the message of an error."""
+    for name in given:
+        if name not in parsers:
+            raise UnknownSetting(f"{what} has no setting {name!r}. {suggest(name, parsers)}")
     return {name: parse_named(name, parsers[name], value) for name, value in given.items()}
 
 
 def shell_lines(value: object) -> str:
+    """Parse a script for the shell, given as one text or as a list of lines."""
     lines = value if isinstance(value, list) else [value]
     if not all(isinstance(line, str) and "\0" not in line for line in lines):
         raise ValueError("must be lines for the shell")
@@ -32,11 +38,14 @@ def shell_lines(value: object) -> str:
 
 
 def words(value: object) -> list[str]:
+    """Parse some names, given as a list or with commas between them."""
     return [word.strip() for item in items(value) for word in text(item).split(",")]
 
 
 def store_url(value: object) -> str:
-    if not re.fullmatch(_STORE, url := text(value), re.ASCII) or "/.." in url:
+    """Parse the URL of a store, and drop any slash at the end of its path."""
+    url = text(value)
+    if not re.fullmatch(f"{_BUCKET_URL}|{_VOLUME_URL}", url, re.ASCII) or "/.." in url:
         raise ValueError("is not a store; write s3://BUCKET/PREFIX, gs://… or pvc://CLAIM/FOLDER")
-    plain, mark, query = url.partition("?")
-    return plain.rstrip("/") + mark + query
+    location, question_mark, query = url.partition("?")
+    return location.rstrip("/") + question_mark + query

@@ -126,19 +126,32 @@ def test_a_job_can_submit_after_the_agent_is_killed(home):
     assert farside.task(parent, cpus=1).run(agent_pid()) == 2
 
 
-def test_a_killed_runner_means_lost_with_nothing_left_and_a_retry(home):
+def kill_the_first_runner(retries):
+    """Submit a job that starts a child, and kill its runner. Returns the job and both pids."""
+
     def work():
         if farside.context().attempt == 2:
             return "second"
-        print("pids", os.getpid(), subprocess.Popen(["sleep", "100"], start_new_session=True).pid)
+        child = subprocess.Popen(["sleep", "100"], start_new_session=True)
+        print("pids", os.getpid(), child.pid)
         return signal.pause()
 
-    for retries in (0, 1):
-        job = farside.task(work, retries=retries, memory=1).submit()
-        pids = list(map(int, logged(job, "pids").split()[1:]))
-        os.kill(runner_pid(job), signal.SIGKILL)
-        assert job.wait().reason == (None if retries else "lost")
-        assert not any(map(alive, pids))
+    job = farside.task(work, retries=retries, memory=1).submit()
+    _, *pids = logged(job, "pids").split()
+    os.kill(runner_pid(job), signal.SIGKILL)
+    return job, [int(pid) for pid in pids]
+
+
+def test_a_killed_runner_means_lost_with_nothing_left(home):
+    job, pids = kill_the_first_runner(retries=0)
+    assert job.wait().reason == "lost"
+    assert not any(map(alive, pids))
+
+
+def test_a_job_whose_runner_was_killed_is_retried_with_nothing_left(home):
+    job, pids = kill_the_first_runner(retries=1)
+    assert job.wait().reason is None
+    assert not any(map(alive, pids))
     assert job.result() == "second"
 
 
@@ -177,9 +190,17 @@ def test_looking_at_finished_jobs_starts_nothing(user, home):
 
 
 def test_state_is_private_whatever_the_umask(user, home, monkeypatch):
-    monkeypatch.setenv("FARSIDE_HOME", str(fresh := home / "fresh"))
-    script = "import farside; farside.task(lambda: print(1) or farside.report(a=1)).map([]); "
-    user.script(script + "farside.task(lambda: print(1) or farside.report(a=1)).run()", umask=0)
+    fresh = home / "fresh"
+    monkeypatch.setenv("FARSIDE_HOME", str(fresh))
+    script = """
+        import farside
+        def work():
+            print(1)
+            farside.report(a=1)
+        farside.task(work).map([])
+        farside.task(work).run()
+        """
+    user.script(script, umask=0)
     assert [path for path in (fresh, *fresh.rglob("*")) if path.stat().st_mode & 0o077] == []
 
 
@@ -209,13 +230,15 @@ def test_the_index_is_only_a_cache(home):
     jobs.append(farside.command(["true"], name="c").submit())
     assert farside.jobs() == jobs[::-1]
     (home / "index.jsonl").unlink()
-    assert (farside.jobs(), farside.job("a")) == (jobs[::-1], jobs[2])
+    assert farside.jobs() == jobs[::-1]
+    assert farside.job("a") == jobs[2]
 
 
 def test_a_damaged_job_hides_no_other_and_can_be_removed(user, home):
     blocker = Gate()
     first = reaches(farside.task(blocker, cpus=2).submit(), "running")
-    damaged, sound = (farside.command(["true"]).submit() for _ in range(2))
+    damaged = farside.command(["true"]).submit()
+    sound = farside.command(["true"]).submit()
     write(home / "jobs" / damaged.id / "job.json", '{"format": 1, "id"')
     os.kill(agent_pid(), signal.SIGKILL)
     blocker.open()
@@ -242,7 +265,8 @@ def test_an_index_that_is_cut_while_a_job_is_stored_hides_no_job(home):
         os.truncate(home / "index.jsonl", 0)
         yield b""
 
-    store.add(last := replace(store.record(jobs[0].id), id=new_id()), {"slow": cutting()}, {})
+    last = replace(store.record(jobs[0].id), id=new_id())
+    store.add(last, {"slow": cutting()}, {})
     assert {*store.newest()} == {last.id, *(job.id for job in jobs)}
 
 

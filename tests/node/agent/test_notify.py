@@ -40,18 +40,20 @@ GREEDY = "print('loading', flush=True); x = b'x' * 2**30"
 
 
 class Hook(ThreadingHTTPServer):
-    """It answers with the statuses in `refusals` first."""
+    """A webhook that keeps its messages. It answers with the statuses in `refusals` first."""
 
     def __init__(self, address):
-        self.messages, self.refusals, self.token = [], [], os.urandom(8).hex()
+        self.messages = []
+        self.refusals = []
+        self.token = os.urandom(8).hex()
         hook = self
 
         class Handler(BaseHTTPRequestHandler):
             def do_POST(self):
-                told = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+                message = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
                 status = hook.refusals.pop(0) if hook.refusals else 200
                 if status == 200 and self.path == f"/{hook.token}":
-                    hook.messages.append(told)
+                    hook.messages.append(message)
                 self.send_response(status)
                 self.end_headers()
 
@@ -62,9 +64,10 @@ class Hook(ThreadingHTTPServer):
         self.url = f"json://{address}:{self.server_port}/{self.token}"
 
     def about(self, job):
-        return [told["message"] for told in self.messages if job.id in told["title"]]
+        """The bodies of the messages about a job."""
+        return [message["message"] for message in self.messages if job.id in message["title"]]
 
-    def heard(self, job):
+    def wait_for_message(self, job):
         return wait_for(lambda: self.about(job), 100)[0]
 
 
@@ -78,7 +81,7 @@ def hook(home):
 
 @pytest.fixture
 def mail():
-    """Its URL, and the list of what it has received."""
+    """A mail server's URL, and the list of what it has received."""
     received = []
 
     class Handler:
@@ -99,20 +102,24 @@ def shell(line, **options):
 
 
 def settled(job):
-    """Its deliveries, once none is under way."""
+    """A job's deliveries, once none is under way."""
 
     def outcome():
         found = delivered(job._handle, job.status())
-        return all(each.state != "pending" for each in found) and found
+        is_under_way = any(each.state == "pending" for each in found)
+        return [] if is_under_way else found
 
     return wait_for(outcome, 100)
 
 
 def holders(secret, *folders):
+    """The files under some folders that have a secret in them."""
     found = []
-    for path in (path for folder in folders for path in folder.rglob("*")):
-        with suppress(OSError):
-            found += [path] * (secret.encode() in path.read_bytes())
+    for folder in folders:
+        for path in folder.rglob("*"):
+            with suppress(OSError):
+                if secret.encode() in path.read_bytes():
+                    found.append(path)
     return found
 
 
@@ -121,7 +128,7 @@ def test_word_of_an_ending_reaches_a_webhook_and_a_mail_server(user, hook, mail,
     url, received = mail
     line = "seq 30; echo '<b>$(id)</b>' >&2; exit 3"
     job = shell(line, name="<i>x</i>", notify=[hook.url, url]).submit()
-    lines = hook.heard(job).splitlines()
+    lines = hook.wait_for_message(job).splitlines()
     assert lines[:7] == [
         "owner: ada",
         "project: work",
@@ -138,14 +145,15 @@ def test_word_of_an_ending_reaches_a_webhook_and_a_mail_server(user, hook, mail,
     (notification,) = received
     assert notification["Subject"] == f"farside: job {job.id} (<i>x</i>) failed (exit)"
     assert "reason: exit" in notification.get_body(["plain"]).get_content()
-    assert not (page := notification.get_body(["html"])) or "<b>" not in page.get_content()
-    assert [told["type"] for told in hook.messages] == ["failure"]
+    if page := notification.get_body(["html"]):
+        assert "<b>" not in page.get_content()
+    assert [message["type"] for message in hook.messages] == ["failure"]
 
 
 def test_a_secret_that_the_job_printed_is_not_sent(hook, monkeypatch):
     monkeypatch.setenv("DB_PASSWORD", "correct-horse")
     job = shell("echo using $DB_PASSWORD; exit 3", secrets="DB_PASSWORD", notify=hook.url).submit()
-    assert hook.heard(job).endswith("last lines:\nusing ***")
+    assert hook.wait_for_message(job).endswith("last lines:\nusing ***")
 
 
 def test_a_message_is_short_and_inert():
@@ -160,10 +168,16 @@ def test_a_message_is_short_and_inert():
 
 
 def test_a_delivery_is_given_up_after_its_last_try_and_no_other_is_repeated():
-    now, tried = [Delivery("down"), Delivery("up")], []
-    deliver(now, lambda n: tried.append(n) or (None if n else "no answer"), [0, 0, 0], str)
+    deliveries = [Delivery("down"), Delivery("up")]
+    tried = []
+
+    def send(index):
+        tried.append(index)
+        return "no answer" if deliveries[index].to == "down" else None
+
+    deliver(deliveries, send, pauses=[0, 0, 0], on_change=lambda: None)
     assert tried == [0, 1, 0, 0]
-    assert [each.describe() for each in now] == [
+    assert [each.describe() for each in deliveries] == [
         "not delivered to down after 3 tries (no answer)",
         "delivered to up",
     ]
@@ -225,7 +239,7 @@ def test_a_url_is_a_secret(user, home, hook, monkeypatch):
         job.cancel()
         assert holders(hook.token, home) == []
     assert len(settled(job)) == len(hook.about(job)) == 1
-    assert "state: cancelled" in hook.heard(job)
+    assert "state: cancelled" in hook.wait_for_message(job)
 
 
 @slow
@@ -234,9 +248,9 @@ def test_only_the_last_attempt_and_the_chosen_endings_are_told(home, hook):
     quiet = [shell(line, **options).submit() for line in ("true", "false")]
     greedy = farside.command([sys.executable, "-c", GREEDY], retries=1, **options).submit()
     unready = shell("true", packages="absent", **options).submit()
-    assert "reason: out_of_memory\nattempt: 2\n" in hook.heard(greedy)
-    assert hook.heard(greedy).endswith("last lines:\nloading")
-    assert "reason: setup" in hook.heard(unready)
+    assert "reason: out_of_memory\nattempt: 2\n" in hook.wait_for_message(greedy)
+    assert hook.wait_for_message(greedy).endswith("last lines:\nloading")
+    assert "reason: setup" in hook.wait_for_message(unready)
     assert [delivered(job._handle, job.wait()) for job in quiet] == [[], []]
     assert (len(hook.messages), holders(hook.token, home)) == (2, [])
 
@@ -245,10 +259,12 @@ def test_only_the_last_attempt_and_the_chosen_endings_are_told(home, hook):
 def test_a_job_whose_runner_and_agent_were_killed_is_told_of_with_no_client(hook):
     job = shell("echo up; sleep 100", notify=hook.url).submit()
     logged(job, "up")
-    agent, runner = agent_pid(), runner_pid(job)
-    for pid, number in ((agent, signal.SIGSTOP), (runner, signal.SIGKILL), (agent, signal.SIGKILL)):
-        os.kill(pid, number)
-    assert "reason: lost" in hook.heard(job)
+    agent = agent_pid()
+    runner = runner_pid(job)
+    os.kill(agent, signal.SIGSTOP)
+    os.kill(runner, signal.SIGKILL)
+    os.kill(agent, signal.SIGKILL)
+    assert "reason: lost" in hook.wait_for_message(job)
 
 
 @slow
@@ -268,16 +284,22 @@ def test_a_failed_delivery_is_recorded_and_retried_and_holds_nothing(user, hook)
 
 @slow
 def test_a_url_waits_for_no_other_and_rm_sends_what_still_waits(user, home, hook, monkeypatch):
-    monkeypatch.setattr("farside.node.agent.outbox._FOR_THE_SAME", 1)
-    outbox, jobs = Outbox.of_agent(Home(str(home))), [shell("true").submit() for _ in range(3)]
+    monkeypatch.setattr("farside.node.agent.outbox._MOST_FOR_SAME_RECIPIENTS", 1)
+    outbox = Outbox.of_agent(Home(str(home)))
+    jobs = [shell("true").submit() for _ in range(3)]
     for job, url in zip(jobs, [hook.url, hook.url, f"{hook.url}?method=post"]):
         job.wait()
         outbox.put(job.id, PendingNotification({"owner": "ada", "urls": [("hook", url)]}))
     outbox.post(*(job.id for job in jobs))
     assert outbox.jobs() == [jobs[1].id]
     user.farside("rm", *(job.id for job in jobs))
-    assert all(map(hook.heard, jobs))
-    wait_for(lambda: outbox.post() or not outbox._notifiers)
+    assert all(map(hook.wait_for_message, jobs))
+
+    def all_notifiers_have_left():
+        outbox.post()
+        return not outbox._notifiers
+
+    wait_for(all_notifiers_have_left)
     assert (len(hook.messages), holders(hook.token, home)) == (3, [])
 
 
@@ -288,16 +310,15 @@ def test_a_rerun_looks_names_up_again_and_says_that_a_url_is_gone(user, home, ho
     first = shell("true", notify=["team", f"{hook.url}-other"]).submit()
     again = user.farside("rerun", "-d", first.id)
     assert "the URL json://... was not kept" in again.stderr
-    assert settled(second := farside.job(again.stdout.strip())) == [
-        Delivery("team", "delivered", 1)
-    ]
-    assert "state: succeeded" in hook.heard(second)
+    second = farside.job(again.stdout.strip())
+    assert settled(second) == [Delivery("team", "delivered", 1)]
+    assert "state: succeeded" in hook.wait_for_message(second)
 
 
 @slow
 def test_a_container_that_is_killed_for_memory(engines, hook):
     job = farside.command(["python3", "-c", GREEDY], on="docker", memory="60M", notify=hook.url)
-    assert "reason: out_of_memory" in hook.heard(job.submit())
+    assert "reason: out_of_memory" in hook.wait_for_message(job.submit())
 
 
 @slow
@@ -306,7 +327,7 @@ def test_of_two_servers_the_first_sends_while_the_submitter_is_away(home, server
     job = shell("echo rank $FARSIDE_RANK", on=on, nodes=2, notify=hook.url).submit()
     kill_watcher(home)
     servers.cut()
-    assert "[1] rank 1" in hook.heard(job)
+    assert "[1] rank 1" in hook.wait_for_message(job)
     assert settled(job) == [Delivery("json://...", "delivered", 1)]
     far = servers.far_home()
     assert (len(hook.messages), holders(hook.token, home, far / "hosts", far / "jobs")) == (1, [])
@@ -319,10 +340,10 @@ def test_on_slurm_the_login_node_sends_or_else_the_allocation(home, cluster, hoo
     logged(waits, "up")
     first = shell("exit 3", **options).submit()
     kill_watcher(home)
-    assert "reason: exit" in hook.heard(first)
+    assert "reason: exit" in hook.wait_for_message(first)
     kill_agents(cluster)
     gate.open()
-    assert "state: succeeded" in hook.heard(waits)
+    assert "state: succeeded" in hook.wait_for_message(waits)
     wait_for(lambda: not squeue())
     assert [len(settled(job)) for job in (first, waits)] == [1, 1]
     assert (len(hook.messages), holders(hook.token, home)) == (2, [])
@@ -343,11 +364,11 @@ def test_a_pod_sends_before_it_goes_and_the_watcher_for_one_that_never_ran(
     nowhere = {"node_selector": {"no": "such"}, "autoscaling": True}
     lost = shell("true", on="k8s", kubernetes=nowhere, notify=hook.url).submit()
     kube("delete", "jobs", "-l", f"farside/job={lost.id}")
-    assert f"state: {lost.wait().state}" in hook.heard(lost)
+    assert f"state: {lost.wait().state}" in hook.wait_for_message(lost)
     removed = shell("true", on="k8s", kubernetes=nowhere, notify=hook.url).submit()
     kill_watcher(home)
     user.farside("rm", "--force", removed.id)
-    assert "state: cancelled" in hook.heard(removed)
+    assert "state: cancelled" in hook.wait_for_message(removed)
     assert (len(hook.messages), holders(hook.token, home)) == (3, [])
 
 
@@ -356,14 +377,14 @@ def test_a_machine_sends_before_it_goes_and_the_watcher_for_one_that_vanished(ho
     cloud = rent("ec2").cloud
     job = shell("echo bye", on="ec2", notify=hook.url, keep_warm=60).submit()
     kill_watcher(home)
-    assert "\ncost: " in hook.heard(job)
+    assert "\ncost: " in hook.wait_for_message(job)
     assert settled(job) == [Delivery("json://...", "delivered", 1)]
     lost = shell("echo up; sleep 600", on="ec2", notify=hook.url, timeout=30).submit()
     logged(lost, "up")
     for name in cloud.alive():
         cloud.end(cloud.machine(name), "user")
-    assert "reason: lost" in hook.heard(lost)
-    assert hook.heard(lost).endswith("last lines:\nup")
+    assert "reason: lost" in hook.wait_for_message(lost)
+    assert hook.wait_for_message(lost).endswith("last lines:\nup")
     assert (len(hook.messages), holders(hook.token, home)) == (2, [])
 
 
@@ -376,5 +397,5 @@ def test_a_sweep_sends_one_message_that_names_its_best_trial(hook, user, gate):
     user.farside("gc", "--yes")
     gate.open()
     assert (first.wait().state, sweep.wait().state) == ("succeeded", "succeeded")
-    assert "best: trial 1" in hook.heard(sweep.job).splitlines()[-1]
+    assert "best: trial 1" in hook.wait_for_message(sweep.job).splitlines()[-1]
     assert len(hook.messages) == 1

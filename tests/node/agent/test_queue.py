@@ -1,5 +1,8 @@
+"""The order in which one machine's jobs start, and what parents lend to their children."""
+
 import os
 import signal
+from pathlib import Path
 
 import pytest
 from support import Gate, agent_pid, fake_nvidia, logged, reaches, wait_for, write
@@ -24,10 +27,15 @@ def test_twenty_jobs_run_two_at_a_time_in_order(gate):
     assert farside.jobs(state="queued") == jobs[:1:-1]
     gate.open()
     assert {job.wait().state for job in jobs} == {"succeeded"}
-    running, ended = set(), 0
-    for sign, number in map(str.split, open("log").read().splitlines()):  # noqa: SIM115
-        ended += sign == "-"
-        running ^= {number}
+    running = set()
+    ended = 0
+    for line in Path("log").read_text().splitlines():
+        sign, number = line.split()
+        if sign == "+":
+            running.add(number)
+        else:
+            running.remove(number)
+            ended += 1
         assert len(running) <= 2
         assert int(number) < ended + 2
 
@@ -43,10 +51,10 @@ def test_jobs_from_many_processes_share_one_queue(user, gate):
 
 def test_small_jobs_fill_gaps_but_do_not_starve_a_large_one(home):
     gates = {name: Gate(name) for name in ("old", "large", "filler", "late")}
-    old, large, filler, late = (
-        farside.task(gate, cpus=2 if name == "large" else 1).submit()
-        for name, gate in gates.items()
-    )
+    old = farside.task(gates["old"], cpus=1).submit()
+    large = farside.task(gates["large"], cpus=2).submit()
+    filler = farside.task(gates["filler"], cpus=1).submit()
+    late = farside.task(gates["late"], cpus=1).submit()
     reaches(filler, "running")
     gates["old"].open()
     old.wait()
@@ -62,13 +70,17 @@ def test_memory_is_shared_out_too(home, gate):
     reaches(farside.task(gate, memory="768M").submit(), "running")
     waiting = farside.task(print, memory="512M..1G").submit()
     assert "512 MiB of memory (256 MiB of 1 GiB free)" in waiting.status().message
-    with pytest.raises(farside.Unsatisfiable, match=r"2 GiB of memory, but .* 1 GiB of memory"):
-        farside.task(print, memory=2).submit()
     gate.open()
     assert waiting.wait().state == "succeeded"
 
 
-def test_after(gate):
+def test_more_memory_than_the_target_has_is_refused(home):
+    write(home / "config.toml", "targets.local = {cpus = 2, memory = '1G'}")
+    with pytest.raises(farside.Unsatisfiable, match=r"2 GiB of memory, but .* 1 GiB of memory"):
+        farside.task(print, memory=2).submit()
+
+
+def test_a_failure_cancels_the_jobs_after_it_even_under_the_next_agent(gate):
     first = farside.task(gate, name="first").submit()
     second = farside.task(lambda: 1 / 0, after="first").submit()
     third = farside.task(print, after=[first, second]).submit()
@@ -115,7 +127,12 @@ def test_deep_nesting_borrows_memory_and_gpus_too(home):
 def test_parents_that_hold_each_others_gpus_do_not_deadlock(gate):
     cards = fake_nvidia("L4", "L4")
     child = farside.task(lambda: sorted(farside.context().gpus), gpus=2)
-    parents = [farside.task(lambda: gate() or child.run(), gpus=1).submit() for _ in range(2)]
+
+    def parent():
+        gate()
+        return child.run()
+
+    parents = [farside.task(parent, gpus=1).submit() for _ in range(2)]
     for job in parents:
         logged(job, "at the gate")
     gate.open()
@@ -125,7 +142,12 @@ def test_parents_that_hold_each_others_gpus_do_not_deadlock(gate):
 def test_a_parent_that_does_not_wait_lends_nothing(gate):
     fake_nvidia("L4")
     child = farside.task(lambda: "ran", gpus=1, name="child")
-    logged(farside.task(lambda: child.submit().status() and gate(), gpus=1).submit(), "at the gate")
+
+    def parent():
+        child.submit().status()
+        gate()
+
+    logged(farside.task(parent, gpus=1).submit(), "at the gate")
     assert farside.job("child").status().state == "queued"
     gate.open()
     assert farside.job("child").result() == "ran"
@@ -167,13 +189,20 @@ def test_a_child_gets_what_its_parent_set_but_not_its_confinement(home):
     assert farside.task(parent, cpus=1).run() == ("7", os.getenv("OMP_NUM_THREADS"))
 
 
-def test_priority_orders_ones_own_jobs_and_queue_timeout_gives_up(gate):
+def test_priority_orders_ones_own_jobs(gate):
     blocker = farside.task(gate, cpus=2).submit()
-    started = farside.task(lambda: __import__("time").time_ns(), cpus=2)
-    low, high = started.submit(), started.options(priority=1).submit()
-    status = started.options(queue_timeout=0.1).submit().wait()
+    start_time = farside.task(lambda: __import__("time").time_ns(), cpus=2)
+    low = start_time.submit()
+    high = start_time.options(priority=1).submit()
+    gate.open()
+    assert high.result() < low.result()
+    assert blocker.result() is None
+
+
+def test_queue_timeout_gives_up_a_job_that_still_waits(gate):
+    blocker = farside.task(gate, cpus=2).submit()
+    status = farside.task(print, cpus=2, queue_timeout=0.1).submit().wait()
     assert (status.reason, status.exit_code) == ("timeout", 124)
     assert status.message.startswith("Gave up after 100ms, its `queue_timeout`. Waiting for 2 CPUs")
     gate.open()
-    assert high.result() < low.result()
     assert blocker.result() is None

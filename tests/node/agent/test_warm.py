@@ -12,7 +12,7 @@ import pytest
 from support import processes_of, wait_for, write
 
 import farside
-from farside.node.agent.forkserver_pool import MOST
+from farside.node.agent.forkserver_pool import MOST_FORKSERVERS
 from farside.node.function.fork_safety import FORK_SAFE
 
 
@@ -37,7 +37,13 @@ def test_libraries_that_a_function_names_are_ready(home):
 def test_libraries_that_a_function_used_are_ready_next_time(home, monkeypatch):
     write("indirect.py", "import scipy.sparse")
     monkeypatch.syspath_prepend(Path.cwd())
-    first, second, cold = both(lambda: ("scipy.sparse" in sys.modules, __import__("indirect"))[0])
+
+    def work():
+        ready = "scipy.sparse" in sys.modules
+        __import__("indirect")
+        return ready
+
+    first, second, cold = both(work)
     assert (first, second, cold) == (False, True, False)
     assert not farside.task(lambda: "scipy" in sys.modules).run()
 
@@ -116,7 +122,8 @@ def test_one_job_leaves_nothing_to_the_next(home, monkeypatch):
         import numpy
 
         found = hasattr(numpy, "mark"), os.environ.get("MARK"), os.environ.get("TOKEN")
-        numpy.mark = os.environ["MARK"] = "left"
+        numpy.mark = "left"
+        os.environ["MARK"] = "left"
         return found
 
     monkeypatch.setenv("TOKEN", "first")
@@ -161,9 +168,12 @@ def test_shutdown_is_the_same(user, leftover):
         """
     warm, cold = user.script(script).stdout.splitlines()
     assert warm == cold
-    assert "'atexit'" in warm and "'thread'" in warm and warm.endswith("from C")
+    assert "'atexit'" in warm
+    assert "'thread'" in warm
+    assert warm.endswith("from C")
     # Python itself promises no more than this of objects that outlive the function.
-    assert leftover != "nothing" or warm == "['atexit', 'finalized', 'thread'] never closed from C"
+    if leftover == "nothing":
+        assert warm == "['atexit', 'finalized', 'thread'] never closed from C"
 
 
 @pytest.mark.parametrize("where", ["function", "module"])
@@ -181,7 +191,10 @@ def test_code_that_configures_a_library_before_importing_it(home, monkeypatch, w
         os.environ["OPENBLAS_NUM_THREADS"] = "1"
         return threads()
 
-    in_module = lambda: __import__("settings") and threads()  # noqa: E731
+    def in_module():
+        __import__("settings")
+        return threads()
+
     assert both(in_function if where == "function" else in_module, cpus=2) == (1, 1, 1)
 
 
@@ -259,7 +272,8 @@ def test_a_projects_own_module_wins_over_a_library(user):
 def test_preloaded_project_code_is_that_of_each_submit(gate, monkeypatch):
     monkeypatch.syspath_prepend(Path.cwd())
     look = farside.task(lambda: sys.modules["heavy"].VERSION, preload="heavy")
-    first, jobs = farside.task(gate).submit(), []
+    first = farside.task(gate).submit()
+    jobs = []
     for version in (1, 2):
         write("heavy.py", f"VERSION = {version}")
         importlib.invalidate_caches()
@@ -274,9 +288,9 @@ def test_interpreters_are_capped(home):
         (agent,) = (p for p in processes_of(home) if "agent.boot" in " ".join(p.cmdline()))
         return [child for child in agent.children() if child.status() != "zombie"]
 
-    for number in range(MOST + 2):
+    for number in range(MOST_FORKSERVERS + 2):
         farside.task(abs, env={"N": number}).run(1)
-    assert wait_for(lambda: len(interpreters()) == MOST)
+    assert wait_for(lambda: len(interpreters()) == MOST_FORKSERVERS)
 
 
 @pytest.mark.slow

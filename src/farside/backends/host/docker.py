@@ -20,30 +20,38 @@ from farside.node.isolation import docker_cli
 from farside.node.isolation.container import limit_arguments
 from farside.state.staging_spec import Engine, Staging
 
+_RESERVED_ARGUMENT = r"(--(rm|detach|name|cidfile|restart|tty|interactive)|-[dit]+)(=.*)?"
 
-def _arguments(value: object) -> list[str]:
+
+def _parse_arguments(value: object) -> list[str]:
+    """Parse the user's own arguments for `docker run`, given as a list or as a shell's line."""
     words = list(map(text, value)) if isinstance(value, list) else shlex.split(text(value))
     for word in words:
-        if re.fullmatch(
-            r"(--(rm|detach|name|cidfile|restart|tty|interactive)|-[dit]+)(=.*)?", word
-        ):
+        if re.fullmatch(_RESERVED_ARGUMENT, word):
             raise ValueError(f"has {word}, but farside starts and removes the container; drop it")
     return words
 
 
-_OWN_SETTINGS = {"network": text, "arguments": _arguments}
+# The settings that a target may have, and a job too in its `docker` option.
+_CONTAINER_SETTINGS = {"network": text, "arguments": _parse_arguments}
 
 
 class DockerBackend(LocalBackend):
-    SETTINGS = {**LocalBackend.SETTINGS, **_OWN_SETTINGS}
+    """Runs each job in a container. The target's URL names the engine."""
+
+    SETTINGS = {**LocalBackend.SETTINGS, **_CONTAINER_SETTINGS}
     capabilities = Capabilities(
         is_this_machine=True, inherits={"local": ("cpus", "memory", "grace")}
     )
 
     def _engine(self, spec: JobSpec) -> Engine | None:
-        settings = {**self._settings, **parse_settings("docker", _OWN_SETTINGS, spec.docker)}
-        network = [f"--network={settings['network']}"] if "network" in settings else []
-        arguments = [*network, *settings.get("arguments", ())]
+        """How to run a job's container. A subclass gives None for a job that has none."""
+        job_settings = parse_settings("docker", _CONTAINER_SETTINGS, spec.docker)
+        settings = {**self._settings, **job_settings}
+        arguments = []
+        if "network" in settings:
+            arguments.append(f"--network={settings['network']}")
+        arguments += settings.get("arguments", ())
         return docker_cli.choose(self._url, spec.image or DEFAULT_IMAGE, arguments)
 
     def check(self) -> HealthReport:
@@ -51,50 +59,54 @@ class DockerBackend(LocalBackend):
         try:
             docker_cli.run_engine(docker_cli.choose(self._url, DEFAULT_IMAGE), "version")
         except TargetError as problem:
-            return HealthReport(facts, [str(problem)])
-        return HealthReport(facts, [])
+            return HealthReport(facts, problems=[str(problem)])
+        return HealthReport(facts, problems=[])
 
     def _offer(self, spec: JobSpec, pool: Pool) -> Offer[HostOffer]:
         check_mounts(spec)
-        engine, image = self._engine(spec), None
+        engine = self._engine(spec)
         assert engine is not None
-        if names_dockerfile(engine.image):
+        image_id = None
+        if names_dockerfile(engine.image):  # It has no id yet, but the daemon must answer.
             docker_cli.run_engine(engine, "version", environment=self._environment())
         else:
-            image = docker_cli.image_id(engine, self._environment())
-        bare = not spec.image and "python" not in self._settings
-        to = Destination(copied=True, bare=bare, other_python=True)
-        return Offer(f"{engine.program}, {engine.image}", HostOffer(pool, image), destination=to)
+            image_id = docker_cli.image_id(engine, self._environment())
+        is_bare = not spec.image and "python" not in self._settings
+        return Offer(
+            place=f"{engine.program}, {engine.image}",
+            detail=HostOffer(pool, image_id),
+            destination=Destination(copied=True, bare=is_bare, other_python=True),
+        )
 
     def prepare(
         self, spec: JobSpec, python: Sequence[str] | None, environment: Mapping[str, str]
     ) -> None:
+        """Start the agent with a bare forkserver: no job here is a fork of the caller's Python."""
         super().prepare(spec, None, environment)
 
     def plan(self, jobs: Sequence[Record], offer: Offer[HostOffer]) -> Request[HostOffer]:
         request = super().plan(jobs, offer)
         spec = jobs[0].spec
         pool = offer.detail.pool
-        if not (engine := self._engine(spec)):
+        engine = self._engine(spec)
+        if not engine:
             return request
-        together = self._together(spec)
-        limits = limit_arguments(
-            spec, spec.resources, len(pool.cores), pool.memory // together, together
-        )
-        words = [engine.program, "run", "--init", *limits, *engine.arguments, engine.image]
+        nodes = self._nodes_here(spec)
+        limits = limit_arguments(spec, spec.resources, len(pool.cores), pool.memory // nodes, nodes)
+        run = [engine.program, "run", "--init", *limits, *engine.arguments]
         return replace(
             request,
-            body={**request.body, "run": words},
-            text=f"{shlex.join(words[:-1])} … {engine.image}",
+            body={**request.body, "run": [*run, engine.image]},
+            text=f"{shlex.join(run)} … {engine.image}",
         )
 
     def _staging_of(
         self, job: Record, offer: Offer[HostOffer], setup_resources: SetupResources
     ) -> Staging | None:
-        if not (engine := self._engine(job.spec)):
+        engine = self._engine(job.spec)
+        if not engine:
             return self._staging(job, setup_resources)
         # An image that is yet to be pulled or built is looked up afresh by the next submit.
         image = offer.detail.image_id or job.group or job.id
-        return self._staging(
-            job, setup_resources, engine, image, docker_cli.daemon_name(engine, self._environment())
-        )
+        daemon = docker_cli.daemon_name(engine, self._environment())
+        return self._staging(job, setup_resources, engine, image, daemon)

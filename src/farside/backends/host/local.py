@@ -22,7 +22,7 @@ from farside.node.agent import agent_client
 from farside.node.agent.allocation import Need, Pool, shortages
 from farside.node.agent.forkserver_key import BARE_PYTHON, forkserver_key
 from farside.node.agent.queue_entry import QueueEntry
-from farside.node.gpus import find_gpus, with_memory
+from farside.node.gpus import Gpu, find_gpus, with_memory
 from farside.node.runner.launch import SubmitContext, outer_environment, python_command
 from farside.state.home import CLAIMS_FOLDER, HOST
 from farside.state.staging_spec import Staging
@@ -34,22 +34,41 @@ if TYPE_CHECKING:
 _MOST_RANKS = 256
 
 
-def _contents(pool: Pool) -> str:
-    cards = Counter(g.model + f" ({format_size(g.memory)})" * bool(g.memory) for g in pool.gpus)
-    gpus = ", ".join(f"{count} x {model}" for model, count in cards.items()) or "no GPU"
-    return f"{count_of(pool.cpus, 'CPU')}, {format_size(pool.memory)} of memory and {gpus}"
+def _describe_cards(cards: Sequence[Gpu]) -> str:
+    """A phrase such as `2 x L4, 1 x A10 (24 GiB)`."""
+    kinds: Counter[str] = Counter()
+    for card in cards:
+        kind = f"{card.model} ({format_size(card.memory)})" if card.memory else card.model
+        kinds[kind] += 1
+    return ", ".join(f"{count} x {kind}" for kind, count in kinds.items()) or "no GPU"
 
 
-def _check_together(spec: JobSpec) -> None:
-    asks = [ask.count for ask in spec.resources.gpus]
-    if None in asks:
+def _check_nodes_on_one_machine(spec: JobSpec) -> None:
+    """Refuse a job of several nodes that one machine cannot play, however large it is."""
+    most_gpus = 0
+    for request in spec.resources.gpus:
+        if request.count is None:
+            raise Unsatisfiable(
+                "gpus: nodes that share this machine cannot each have all; give a count."
+            )
+        most_gpus = max(most_gpus, request.count)
+    ranks = spec.node_count * spec.workers(most_gpus)
+    if ranks > _MOST_RANKS:
         raise Unsatisfiable(
-            "gpus: nodes that share this machine cannot each have all; give a count."
+            f"The job asks for {ranks} processes, and one machine plays at most {_MOST_RANKS}."
         )
-    if (count := spec.node_count * spec.workers(max(filter(None, asks), default=0))) > _MOST_RANKS:
-        raise Unsatisfiable(
-            f"The job asks for {count} processes, and one machine plays at most {_MOST_RANKS}."
-        )
+
+
+def refuse_containers_options(spec: JobSpec, *names: str) -> None:
+    """Refuse a job with no container that sets any of the named options, which need one."""
+    for name in names:
+        # A port that keeps its number needs none.
+        is_set = spec.renumbers_ports if name == "ports" else getattr(spec, name)
+        if is_set:
+            cure = "use on='docker'" if "image" in names else "give it an `image`"
+            raise Unsatisfiable(
+                f"`{name}` needs a container, which this job lacks; {cure}, or drop it."
+            )
 
 
 class HostOffer(NamedTuple):
@@ -60,74 +79,111 @@ class HostOffer(NamedTuple):
 
 
 class LocalBackend(AgentBackend[HostOffer]):
+    """Runs jobs as processes of this machine."""
+
     capabilities = Capabilities(is_this_machine=True)
     SETTINGS = {**AgentBackend.SETTINGS, "cpus": parse_cpus, "memory": parse_size}
 
+    # What the machine has.
+
     def _environment(self) -> Mapping[str, str]:
-        """That of the machine's programs, and of its jobs."""
+        """The variables of the machine's programs, and of its jobs."""
         return outer_environment()
 
     def _pool(self, with_gpus: bool, environment: Mapping[str, str] | None = None) -> Pool:
+        """What this submitter's jobs may use. Finding the GPUs is slow, so that is optional."""
         environment = environment or self._environment()
         gpus = tuple(find_gpus(environment)) if with_gpus else ()
-        claims_folder: str | None = environment.get("FARSIDE_CLAIMS", CLAIMS_FOLDER)
-        # This process is confined; its child is not.
         if parent := agent_client.enclosing_job(self._home):
-            pool = QueueEntry.read(self._home.queue_entry(parent)).pool
+            # This process is confined; its child is not.
+            usable = QueueEntry.read(self._home.queue_entry(parent)).pool
         else:
-            cores = tuple(machine.usable_cores())
-            pool = Pool(machine.usable_cpus(), machine.usable_memory(), cores, ())
-            # Within another target's job, what is used here has been claimed already.
-            claims_folder = None if "FARSIDE_JOB_ID" in environment else claims_folder
-        if not (
-            claims_folder and machine.LINUX and (gpus or self.far or os.path.isdir(claims_folder))
-        ):
-            claims_folder = None  # Nobody shares this machine.
-        if claims_folder:
-            from farside.node.agent.host_claims import make_claims_folder
-
-            make_claims_folder(claims_folder)
-        cpus, memory = (
-            self._settings.get("cpus", pool.cpus),
-            self._settings.get("memory", pool.memory),
+            usable = Pool(
+                cpus=machine.usable_cpus(),
+                memory=machine.usable_memory(),
+                cores=tuple(machine.usable_cores()),
+                gpus=(),
+            )
+        # Within another target's job, what is used here has been claimed already.
+        is_claimed = not parent and "FARSIDE_JOB_ID" in environment
+        claims_folder = None if is_claimed else self._claims_folder(environment, gpus)
+        cpus = self._settings.get("cpus", usable.cpus)
+        memory = self._settings.get("memory", usable.memory)
+        spare_cpus = max(0, machine.all_cpus() - cpus)
+        spare_memory = max(0, machine.all_memory() - memory)
+        return Pool(
+            cpus=cpus,
+            memory=memory,
+            cores=usable.cores,
+            gpus=gpus,
+            claims_folder=claims_folder,
+            shared=self.far,
+            spare=(spare_cpus, spare_memory),
         )
-        spare = max(0, machine.all_cpus() - cpus), max(0, machine.all_memory() - memory)
-        return Pool(cpus, memory, pool.cores, gpus, claims_folder, self.far, spare)
 
-    def _together(self, spec: JobSpec) -> int:
+    def _claims_folder(self, environment: Mapping[str, str], gpus: Sequence[Gpu]) -> str | None:
+        """The folder of the machine's claims, made if need be. None if nobody shares it."""
+        folder = environment.get("FARSIDE_CLAIMS", CLAIMS_FOLDER)
+        if not folder or not machine.LINUX:
+            return None
+        may_be_shared = gpus or self.far or os.path.isdir(folder)
+        if not may_be_shared:
+            return None
+        from farside.node.agent.host_claims import make_claims_folder
+
+        make_claims_folder(folder)
+        return folder
+
+    def _nodes_here(self, spec: JobSpec) -> int:
         """How many of a job's nodes this machine plays."""
         return 1 if self.far else spec.node_count
 
+    # Submitting.
+
     def offers(self, spec: JobSpec) -> list[Offer[HostOffer]]:
         check_options(spec, self._home)
-        resources, environment = spec.resources, self._environment()
-        pool = self._pool(bool(resources.gpus), environment)
+        environment = self._environment()
+        pool = self._pool(with_gpus=bool(spec.resources.gpus), environment=environment)
         if spec.gpu_memory:
             pool = pool._replace(gpus=tuple(with_memory(pool.gpus, environment)))
-        together = self._together(spec)
-        if together > 1:
-            _check_together(spec)
-        need = Need.of(spec, pool)._replace(resources=resources.times(together))
-        if lacking := [lack.rpartition(" (")[0] for lack in shortages(need)]:
-            hidden = [f"{n}={environment[n]}" for n in GPU_VARIABLES if n in environment]
-            has = _contents(pool) if resources.gpus else _contents(pool).rpartition(" and ")[0]
-            capped = self._settings.keys() & {"cpus", "memory"}
-            raise Unsatisfiable(
-                f"The job asks for {' and '.join(lacking)}"
-                + f" for its {together} nodes" * (together > 1)
-                + ", but jobs on "
-                f"{HOST if self.far else 'this machine'} can use {has}"
-                + (f" (with {' '.join(hidden)})" if hidden and resources.gpus else "")
-                + (", as the target's settings say" if capped else "")
-                + ". Ask for less."
-            )
+        self._check_fits(spec, pool, environment)
         offer = self._offer(spec, pool)
         if spec.gpu_share:
             note = "A shared GPU's memory is counted, not enforced: keep the job within its part."
             offer = replace(offer, notes=(*offer.notes, note))
         return [offer]
 
+    def _check_fits(self, spec: JobSpec, pool: Pool, environment: Mapping[str, str]) -> None:
+        """Refuse a job that could not start even with the whole pool to itself."""
+        nodes = self._nodes_here(spec)
+        if nodes > 1:
+            _check_nodes_on_one_machine(spec)
+        need = Need.of(spec, pool)._replace(resources=spec.resources.times(nodes))
+        lacking = " and ".join(wanted for wanted, _ in shortages(need))
+        if not lacking:
+            return
+        if nodes > 1:
+            lacking += f" for its {nodes} nodes"
+        place = HOST if self.far else "this machine"
+        available = self._describe_pool(spec, pool, environment)
+        raise Unsatisfiable(
+            f"The job asks for {lacking}, but jobs on {place} can use {available}. Ask for less."
+        )
+
+    def _describe_pool(self, spec: JobSpec, pool: Pool, environment: Mapping[str, str]) -> str:
+        """What a pool has of the kinds that a job asks for, and what has made it smaller."""
+        phrase = f"{count_of(pool.cpus, 'CPU')}, {format_size(pool.memory)} of memory"
+        if spec.resources.gpus:
+            phrase += f" and {_describe_cards(pool.gpus)}"
+            masks = [f"{name}={environment[name]}" for name in GPU_VARIABLES if name in environment]
+            if masks:
+                phrase += f" (with {' '.join(masks)})"
+        if "cpus" in self._settings or "memory" in self._settings:
+            phrase += ", as the target's settings say"
+        return phrase
+
     def _offer(self, spec: JobSpec, pool: Pool) -> Offer[HostOffer]:
+        """The offer for a job that fits the pool. It may still be refused for its other options."""
         refuse_containers_options(spec, "image", "mounts", "shm", "ports")
         resources = spec.resources
         notes: tuple[str, ...] = ()
@@ -136,20 +192,18 @@ class LocalBackend(AgentBackend[HostOffer]):
                 "On this system the memory limit is not enforced, and `cpus` sets thread counts "
                 "without pinning the job to cores.",
             )
-        to = Destination(other_python="python" in self._settings)
-        return Offer("this machine", HostOffer(pool), notes=notes, destination=to)
+        destination = Destination(other_python="python" in self._settings)
+        return Offer("this machine", HostOffer(pool), notes=notes, destination=destination)
 
     def prepare(
         self, spec: JobSpec, python: Sequence[str] | None, environment: Mapping[str, str]
     ) -> None:
-        if not os.path.exists(self._home.agent_socket) and not agent_client.enclosing_job(
-            self._home
-        ):
-            with contextlib.suppress(OSError):
-                agent_client.start_agent(
-                    self._home,
-                    forkserver_key(spec, python, environment, len(machine.usable_cores())),
-                )
+        """Start the agent if there is none, and with it the job's forkserver."""
+        if os.path.exists(self._home.agent_socket) or agent_client.enclosing_job(self._home):
+            return
+        with contextlib.suppress(OSError):
+            key = forkserver_key(spec, python, environment, len(machine.usable_cores()))
+            agent_client.start_agent(self._home, key)
 
     def plan(self, jobs: Sequence[Record], offer: Offer[HostOffer]) -> Request[HostOffer]:
         body = {"queue": self._home.queue, "grace": self._settings.get("grace", GRACE)}
@@ -161,15 +215,17 @@ class LocalBackend(AgentBackend[HostOffer]):
         submit_context: SubmitContext,
         setup_resources: SetupResources,
     ) -> None:
-        jobs = (
-            (job, self._staging_of(job, request.offer, setup_resources)) for job in request.jobs
-        )
-        self._enqueue(jobs, request.offer.detail.pool, submit_context, setup_resources)
+        offer = request.offer
+        jobs = ((job, self._staging_of(job, offer, setup_resources)) for job in request.jobs)
+        self._enqueue(jobs, offer.detail.pool, submit_context, setup_resources)
 
     def _staging_of(
         self, job: Record, offer: Offer[HostOffer], setup_resources: SetupResources
     ) -> Staging | None:
+        """What must be set up for a job. A subclass adds its image."""
         return self._staging(job, setup_resources)
+
+    # Entering a job that is running.
 
     def _isolation(self, job: str) -> Isolation:
         from farside.node.agent.runner_main import isolation_of, launch_of
@@ -179,50 +235,51 @@ class LocalBackend(AgentBackend[HostOffer]):
 
     def exec_command(self, job: str, command: Sequence[str], *, terminal: bool) -> ExecCommand:
         isolation = self._isolation(job)
-        return ExecCommand(
-            *isolation.exec_command(command, terminal=terminal), isolation.launch.workdir
-        )
+        words, environment = isolation.exec_command(command, terminal=terminal)
+        return ExecCommand(words=words, environment=environment, cwd=isolation.launch.workdir)
 
     def tunnel(self, job: str, port: int) -> Sequence[str]:
-        address, port = self._isolation(job).address(port)
-        return python_command(BARE_PYTHON, "farside.node.port_forward", address, str(port))
+        address, host_port = self._isolation(job).address(port)
+        return python_command(BARE_PYTHON, "farside.node.port_forward", address, str(host_port))
+
+    # The machine as a whole.
 
     def _load(self, pool: Pool) -> dict[str, Any]:
+        """Ask the agent how much of a pool is taken. `Admission.load` has the reply's keys."""
         environment = dict(self._environment())
-        return dict(
-            agent_client.ask(self._home, "load", pool=to_fields(pool), environment=environment)
-        )
+        reply = agent_client.ask(self._home, "load", pool=to_fields(pool), environment=environment)
+        return dict(reply)
 
     def machines(self) -> list[Machine]:
-        load = self._load(pool := self._pool(with_gpus=True))
-        gpus = [(gpu.model, load["gpu_users"].get(gpu.id)) for gpu in pool.gpus]
-        figures = pool.cpus, load["cpus"], pool.memory, load["memory"]
-        return [Machine(HOST, *figures, gpus, load["waiting"])]
+        pool = self._pool(with_gpus=True)
+        load = self._load(pool)
+        this_machine = Machine(
+            name=HOST,
+            cpus=pool.cpus,
+            free_cpus=load["cpus"],
+            memory=pool.memory,
+            free_memory=load["memory"],
+            gpus=[(gpu.model, load["gpu_users"].get(gpu.id)) for gpu in pool.gpus],
+            waiting=load["waiting"],
+        )
+        return [this_machine]
 
     def describe(self) -> dict[str, Any]:
         """Facts for `farside doctor`."""
-        pool, problems = self._pool(with_gpus=False), []
+        pool = self._pool(with_gpus=False)
+        gpus = []
+        problems = []
         try:
-            gpus = [gpu._asdict() for gpu in find_gpus(outer_environment())]
+            gpus = find_gpus(outer_environment())
         except TargetError as problem:
-            gpus, problems = [], [str(problem)]
+            problems.append(str(problem))
         agent = agent_client.ask(self._home, "about")
         return {
             "cpus": pool.cpus,
             "memory": pool.memory,
-            "gpus": [{name: gpu[name] for name in ("id", "vendor", "model")} for gpu in gpus],
+            "gpus": [{"id": gpu.id, "vendor": gpu.vendor, "model": gpu.model} for gpu in gpus],
             "cpu_limits": "affinity" if machine.LINUX else "threads",
             "memory_limits": agent["memory_limits"],
             "agent_pid": agent["pid"],
             "problems": problems,
         }
-
-
-def refuse_containers_options(spec: JobSpec, *names: str) -> None:
-    for name in (
-        name for name in names if (spec.renumbers_ports if name == "ports" else getattr(spec, name))
-    ):
-        cure = "use on='docker'" if "image" in names else "give it an `image`"
-        raise Unsatisfiable(
-            f"`{name}` needs a container, which this job lacks; {cure}, or drop it."
-        )

@@ -10,17 +10,19 @@ from farside.model.spec import JobSpec
 
 
 def check_mounts(spec: JobSpec) -> None:
-    for source, _, _ in map(Mount.of, spec.mounts.items()):
-        if not os.path.exists(source):
-            raise SpecError(f"mounts: there is nothing at {source} on the target.")
+    """Refuse a mount whose source is not on this machine."""
+    for mount in map(Mount.of, spec.mounts.items()):
+        if not os.path.exists(mount.source):
+            raise SpecError(f"mounts: there is nothing at {mount.source} on the target.")
 
 
 def check_links(spec: JobSpec) -> None:
-    """Without a container, a mount is a link in the job's copy."""
+    """Check the mounts of a job with no container, where each is a link in the job's copy."""
     check_mounts(spec)
-    for source, target, read_only in map(Mount.of, spec.mounts.items()):
-        if read_only or (target != source and os.path.isabs(target)):
+    for mount in map(Mount.of, spec.mounts.items()):
+        is_at_another_path = mount.target != mount.source and os.path.isabs(mount.target)
+        if mount.read_only or is_at_another_path:
             raise Unsatisfiable(
-                f"mounts: with no `image`, {source} can only be linked into the job's directory, "
-                "and not read-only; write SOURCE or SOURCE:NAME."
+                f"mounts: with no `image`, {mount.source} can only be linked into the job's "
+                "directory, and not read-only; write SOURCE or SOURCE:NAME."
             )

@@ -27,12 +27,17 @@ from farside.state.staging_spec import Engine
 
 StoredStatus = dict[str, Any]  # A status crosses the connection as JSON.
 
+_ROUNDING_ERROR = 1e-9
+
 
 def part_id(job: str, node: int) -> str:
+    """The id under which a server runs one of a job's nodes, other than node 0."""
     return f"{job}.{node}"
 
 
 class ServerBackend(DockerBackend):
+    """Runs the jobs of a submitter that is elsewhere: in a container, or else in a copy."""
+
     SETTINGS = {**DockerBackend.SETTINGS, "setup": shell_lines}
     far = True
 
@@ -43,21 +48,30 @@ class ServerBackend(DockerBackend):
         return super()._engine(spec) if spec.image else None
 
     def _offer(self, spec: JobSpec, pool: Pool) -> Offer[HostOffer]:
-        if spec.image:
-            offer = super()._offer(spec, pool)
-        else:
-            refuse_containers_options(spec, "shm", "ports")
-            check_links(spec)
-            to = Destination(copied=True, bare="python" not in self._settings, other_python=True)
-            offer = Offer("", HostOffer(pool), destination=to)
+        offer = super()._offer(spec, pool) if spec.image else self._offer_in_copy(spec, pool)
         if spec.ports:
             note = "The job's ports are the server's own; `farside forward JOB PORT` reaches them."
             offer = replace(offer, notes=(note,))
-        load, need = self._load(pool), Need.of(spec, pool)
-        cards = sum(gpu.id not in load["gpu_users"] for gpu in need.cards)
-        capacity = _how_many(need, pool.cpus, pool.memory, len(need.cards))
-        room = _how_many(need, load["cpus"], load["memory"], cards)
-        waiting = -1 if str(spec.resources) in load["kept"] else (load["waiting"] - room) / capacity
+        return self._with_load(offer, spec, pool)
+
+    def _offer_in_copy(self, spec: JobSpec, pool: Pool) -> Offer[HostOffer]:
+        """The offer for a job that has no image."""
+        refuse_containers_options(spec, "shm", "ports")
+        check_links(spec)
+        is_bare = "python" not in self._settings
+        destination = Destination(copied=True, bare=is_bare, other_python=True)
+        return Offer(place="", detail=HostOffer(pool), destination=destination)
+
+    def _with_load(self, offer: Offer[HostOffer], spec: JobSpec, pool: Pool) -> Offer[HostOffer]:
+        """Add to an offer how many such jobs the server can run, and how many rounds are ahead."""
+        load = self._load(pool)
+        need = Need.of(spec, pool)
+        free_cards = [gpu for gpu in need.cards if gpu.id not in load["gpu_users"]]
+        capacity = _how_many_fit(need, pool.cpus, pool.memory, len(need.cards))
+        room = _how_many_fit(need, load["cpus"], load["memory"], len(free_cards))
+        # A server that keeps a place for such a job is as good as an empty one.
+        has_kept_place = str(spec.resources) in load["kept"]
+        waiting = -1 if has_kept_place else (load["waiting"] - room) / capacity
         return replace(offer, capacity=capacity, waiting=waiting)
 
     def start(
@@ -66,29 +80,35 @@ class ServerBackend(DockerBackend):
         submit_context: SubmitContext,
         setup_resources: SetupResources,
     ) -> None:
-        if submit_context.rendezvous and (node := submit_context.rendezvous.node):
-            request = replace(request, jobs=[self._part_of(job, node) for job in request.jobs])
+        node = submit_context.rendezvous.node if submit_context.rendezvous else 0
+        if node != 0:
+            request = replace(request, jobs=[self._make_part(job, node) for job in request.jobs])
         super().start(request, from_here(submit_context, self._environment()), setup_resources)
 
-    def _part_of(self, job: Record, node: int) -> Record:
-        """In a folder of its own, since hosts may share their homes. Node 0 does the waiting."""
+    def _make_part(self, job: Record, node: int) -> Record:
+        """Make a job for one node, in a folder of its own, since hosts may share their homes.
+
+        It waits for no other job, since node 0 does the waiting.
+        """
         part = replace(already_scheduled(job), id=part_id(job.id, node))
-        self._home.make((folder := self._home.job(part.id)).path)
-        for name in (FUNCTION, ARGUMENTS) if job.call else ():
-            with contextlib.suppress(FileExistsError):
-                link_or_copy(self._home.job(job.id) / name, folder / name)
+        folder = self._home.job(part.id)
+        self._home.make(folder.path)
+        if job.call:
+            for name in (FUNCTION, ARGUMENTS):
+                with contextlib.suppress(FileExistsError):
+                    link_or_copy(self._home.job(job.id) / name, folder / name)
         write_json(folder / RECORD, part.to_json())
         return part
 
     def addresses(self) -> list[str]:
-        """By one of these, another host may reach this one."""
+        """This host's addresses and its name, by one of which another host may reach it."""
         from farside.node.distributed.multi_host import interfaces
 
         own = [address for address in interfaces() if not address.startswith("127.")]
         return [*own, os.uname().nodename]
 
     def states_of(self, parts: Sequence[str]) -> list[Waiting | StoredStatus | None]:
-        """For each, why it waits, or how it ended. None for one that runs."""
+        """For each of these jobs, why it waits, or how it ended. None for one that runs."""
         states: list[Waiting | StoredStatus | None] = []
         for part, presence in zip(parts, self.observe(parts)):
             if isinstance(presence, Waiting):
@@ -100,15 +120,19 @@ class ServerBackend(DockerBackend):
 
     def abandon(self, job: str, ending: StoredStatus) -> None:
         """End a job that still waits."""
-        if isinstance(self.observe([job])[0], Waiting):
+        (presence,) = self.observe([job])
+        if isinstance(presence, Waiting):
             self._home.job(job).cancel(Status.from_json(ending))
             self.stop([job])
 
 
-def _how_many(need: Need, cpus: float, memory: int, cards: int) -> int:
-    resources, counts = need.resources, [cpus / need.cpus]
+def _how_many_fit(need: Need, cpus: float, memory: int, cards: int) -> int:
+    """How many jobs with these needs can run at once on so many CPUs, bytes and cards."""
+    resources = need.resources
+    counts = [cpus / need.cpus]
     if resources.memory:
         counts.append(memory / resources.memory)
     if resources.gpus:
-        counts.append(cards / min(ask.count or len(need.cards) for ask in resources.gpus))
-    return int(min(counts) + 1e-9)
+        fewest_cards = min(request.count or len(need.cards) for request in resources.gpus)
+        counts.append(cards / fewest_cards)
+    return int(min(counts) + _ROUNDING_ERROR)

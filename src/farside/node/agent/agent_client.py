@@ -27,10 +27,18 @@ from farside.state.home import Home
 VERSION = [int(number) for number in farside.__version__.split(".")]
 # When this copy of farside was installed, or sent to this machine.
 INSTALLED = os.path.getmtime(f"{ROOT}/farside")
-_PATIENCE = 30.0
+READ_SIZE = 2**16
+
+_PATIENCE = 30.0  # Seconds for which a request waits for an agent, and for its reply.
+_CONNECT_PAUSE = 0.01
+_MOST_UNANSWERED = 10  # How often one request is sent in vain before it is given up.
+_LOCK_DELAY = 0.05  # An agent that dies closes its lock a moment after its connections.
+_BACKLOG = 1024
 _SECOND_SOCKET = "agent.socket"
+_EXCLUSIVE_AT_ONCE = fcntl.LOCK_EX | fcntl.LOCK_NB
+
 # The agent outlives its starter, so it keeps none of that one's secrets.
-_INHERITED = (
+_INHERITED_VARIABLES = (
     "PATH",
     "HOME",
     "LANG",
@@ -55,10 +63,11 @@ def connect(path: str) -> socket.socket | None:
 
 
 def listen(path: str) -> socket.socket:
+    """A socket that listens at `path`, in place of any that was there."""
     discard(path)
     listener = socket.socket(socket.AF_UNIX)
     listener.bind(path)
-    listener.listen(1024)
+    listener.listen(_BACKLOG)
     return listener
 
 
@@ -76,6 +85,7 @@ def second_socket(home: Home) -> Iterator[str]:
 
 
 def _connect_or_start(home: Home) -> socket.socket | None:
+    """A connection to the agent, which is started if need be. None if it is not there yet."""
     if connection := connect(home.agent_socket):
         return connection
     with contextlib.suppress(OSError), second_socket(home) as path:
@@ -90,7 +100,10 @@ def _connect_or_start(home: Home) -> socket.socket | None:
 def detach(
     words: Sequence[str], log: IO[bytes], handed: Sequence[int], env: Mapping[str, str] | None
 ) -> None:
-    """Start a process that is nobody's child, and that no terminal can end."""
+    """Start a process that is nobody's child, and that no terminal can end.
+
+    It writes to `log`, and inherits the descriptors in `handed`.
+    """
     subprocess.run(
         ["/bin/sh", "-c", '"$@" &', "farside", *words],
         stdin=subprocess.DEVNULL,
@@ -110,47 +123,47 @@ def start_agent(home: Home, first: forkserver_key.ForkserverKey | None = None) -
     at once and wait for the agent to read them. `first` is a forkserver for it to start early.
     """
     home.make(home.queue)
-    with open(home.lock, "ab", opener=open_private) as lock:
+    with open(home.lock, "ab", opener=open_private) as lock, contextlib.ExitStack() as stack:
+        locks = [lock.fileno()]
         try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            fcntl.flock(lock, _EXCLUSIVE_AT_ONCE)
             if not os.path.samestat(os.fstat(lock.fileno()), os.stat(home.lock)):
-                return
-            # The first lock is all that an agent of 0.1.0 has. This one is the same in any /tmp.
-            more = (
-                [] if home.is_cluster else [lock_folder(home.host, fcntl.LOCK_EX | fcntl.LOCK_NB)]
-            )
+                return  # The file has been replaced since it was opened.
+            if not home.is_cluster:
+                # The first lock is all that an agent of 0.1.0 has. This is the same in any /tmp.
+                folder_lock = lock_folder(home.host, _EXCLUSIVE_AT_ONCE)
+                stack.callback(os.close, folder_lock)
+                locks.append(folder_lock)
         except (BlockingIOError, FileNotFoundError):  # An agent lives, or is just leaving.
             return
-        try:
-            _spawn_agent(home, [lock.fileno(), *more], first)
-        finally:
-            for descriptor in more:
-                os.close(descriptor)
+        _spawn_agent(home, locks, first)
 
 
 def _spawn_agent(home: Home, locks: list[int], first: forkserver_key.ForkserverKey | None) -> None:
+    """Start `boot.py` with its descriptors, and then describe its first forkserver to it."""
     debug_log.debug(f"starting an agent, whose log is {home.log}")
-    ours, hint = socket.socketpair()
+    our_end, their_end = socket.socketpair()
     with (
         listen(home.agent_socket) as listener,
         open(home.log, "ab", opener=open_private) as log,
-        ours,
-        hint,
+        our_end,
+        their_end,
     ):
-        handed = [listener.fileno(), hint.fileno(), *locks]
-        arguments = *map(str, handed), home.path
-        agent = python_command(forkserver_key.BARE_PYTHON, "farside.node.agent.boot", *arguments)
-        kept = {name: os.environ[name] for name in _INHERITED if name in os.environ}
-        detach(agent, log, handed, kept)
-        hint.close()
+        handed = [listener.fileno(), their_end.fileno(), *locks]
+        arguments = [*map(str, handed), home.path]
+        command = python_command(forkserver_key.BARE_PYTHON, "farside.node.agent.boot", *arguments)
+        variables = {name: os.environ[name] for name in _INHERITED_VARIABLES if name in os.environ}
+        detach(command, log, handed, variables)
+        their_end.close()
+        description = marshal.dumps(first.process(home)) if first else b""
         with contextlib.suppress(ConnectionError):  # Its silence will be reported.
-            ours.sendall(marshal.dumps(first.process(home)) if first else b"")
-            ours.shutdown(socket.SHUT_WR)
+            our_end.sendall(description)
+            our_end.shutdown(socket.SHUT_WR)
 
 
 def revive(home: Home) -> None:
     """Replace an agent whose connection has just closed, unless its home is gone."""
-    time.sleep(0.05)  # It closes its lock a moment after its connections.
+    time.sleep(_LOCK_DELAY)
     if os.path.isdir(home.queue):
         with contextlib.suppress(OSError):
             start_agent(home)
@@ -159,34 +172,44 @@ def revive(home: Home) -> None:
 def enclosing_job(home: Home) -> str | None:
     """The job of this home that the current process belongs to."""
     job = os.environ.get("FARSIDE_JOB_ID", "")
-    inside = os.environ.get("FARSIDE_ATTEMPT_DIR", "").startswith(home.job(job) / "")
-    return job if inside else None
+    attempt_folder = os.environ.get("FARSIDE_ATTEMPT_DIR", "")
+    return job if attempt_folder.startswith(home.job(job) / "") else None
 
 
 def open_request(home: Home, request: dict[str, Any]) -> tuple[socket.socket, Any]:
     """Send a request that is safe to repeat, and return the connection with the first reply."""
-    deadline, deaths = time.monotonic() + _PATIENCE, 0
-    while deaths < 10 and time.monotonic() < deadline:
+    deadline = time.monotonic() + _PATIENCE
+    unanswered = 0
+    while unanswered < _MOST_UNANSWERED and time.monotonic() < deadline:
         connection = _connect_or_start(home)
         if connection is None:
-            time.sleep(0.01)
+            time.sleep(_CONNECT_PAUSE)
             continue
-        try:
-            connection.settimeout(_PATIENCE)
-            connection.sendall(json_line(request))
-            reply = bytearray()
-            # A watch's events follow its reply at once, and must stay unread.
-            while data := connection.recv(1 if request["do"] == "watch" else 2**16):
-                reply += data
-                if reply.endswith(b"\n"):
-                    return connection, json.loads(reply)
-        except (ConnectionError, socket.timeout):
-            pass
+        if reply := _exchange(connection, request):
+            return connection, json.loads(reply)
         connection.close()
-        deaths += 1
+        unanswered += 1
         request = {**request, "successor": None}  # An agent is asked to make way only once.
-    last = read_bytes(home.log).decode(errors="replace").strip().rpartition("\n")[2]
-    raise TargetError(f"The agent does not answer; its log, {home.log}, ends: {last or '-'}")
+    log = read_bytes(home.log).decode(errors="replace")
+    last_line = log.strip().rpartition("\n")[2]
+    raise TargetError(f"The agent does not answer; its log, {home.log}, ends: {last_line or '-'}")
+
+
+def _exchange(connection: socket.socket, request: dict[str, Any]) -> bytearray | None:
+    """Send a request, and read one line of reply. None if the agent hangs up or stays silent."""
+    # A watch's events follow its reply at once, and must stay unread.
+    read_size = 1 if request["do"] == "watch" else READ_SIZE
+    reply = bytearray()
+    try:
+        connection.settimeout(_PATIENCE)
+        connection.sendall(json_line(request))
+        while data := connection.recv(read_size):
+            reply += data
+            if reply.endswith(b"\n"):
+                return reply
+    except (ConnectionError, socket.timeout):
+        pass
+    return None
 
 
 def ask(home: Home, do: str, **arguments: object) -> Any:
@@ -212,12 +235,14 @@ def _relay_debug_log(home: Home) -> None:
 
 
 def observe(home: Home, jobs: Sequence[str], *, waiting: bool) -> list[Presence]:
+    """Ask the agent how jobs stand. `waiting` says that the caller is blocked until they end."""
     asker = enclosing_job(home)
     answers = ask(home, "observe", jobs=jobs, asker=asker, waiting=waiting, codes=True)
     return [_presence_from_json(answer) for answer in answers]
 
 
 def presence_to_json(presence: Presence, *, with_code: bool) -> object:
+    """A presence as the agent sends it: true if active, false if absent, or else why it waits."""
     if not isinstance(presence, Waiting):
         return isinstance(presence, Active)
     return list(presence) if with_code else presence.why
@@ -226,4 +251,6 @@ def presence_to_json(presence: Presence, *, with_code: bool) -> object:
 def _presence_from_json(answer: Any) -> Presence:
     if isinstance(answer, bool):
         return Active() if answer else Absent()
-    return Waiting(answer) if isinstance(answer, str) else from_values(Waiting, answer)
+    if isinstance(answer, str):  # An agent of format 1 gives no code.
+        return Waiting(answer)
+    return from_values(Waiting, answer)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import select
 import signal
+import socket
 from collections.abc import Callable, Mapping
 
 from farside.model.status import Status
@@ -33,10 +34,16 @@ def run_attempt(
         if ending := launcher.hopeless(job):
             return ending
         with retry_while_full(lambda: launcher.start(job, share)) as runner:
-            while not select.select([runner], [], [], pause())[0]:
+            while not _closes_within(runner, pause()):
                 tick()
         launcher.finish(job)
     return None
+
+
+def _closes_within(runner: socket.socket, seconds: float) -> bool:
+    """Wait for the connection to a runner to close. Nothing else makes it readable."""
+    readable, _, _ = select.select([runner], [], [], seconds)
+    return bool(readable)
 
 
 def terminate_runner(folder: JobFolder) -> bool:

@@ -12,7 +12,7 @@ import os
 import selectors
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from farside.model import endings, limits, policy
@@ -31,10 +31,17 @@ from farside.state.files import append, discard
 from farside.state.home import Home
 from farside.state.job_folder import AGENT_EVENTS, OUTPUT, WORK, JobFolder, Progress, in_attempt
 
-_CRAMPED = 1.0
+_FULL_DISK_PAUSE = 1.0  # Seconds after which a job that met a full disk is tried again.
+
+
+def jobs_due(times: Mapping[str, float]) -> list[str]:
+    """The jobs whose time has come, by the steady clock."""
+    return [id for id, due in times.items() if due < time.monotonic()]
 
 
 class BaseQueue(ABC):
+    """An agent's unfinished jobs. A subclass gives them resources."""
+
     pause = 0.5  # The longest that `schedule` may go uncalled.
     watched = False  # Whether any client waits for news.
 
@@ -45,16 +52,17 @@ class BaseQueue(ABC):
         selector: selectors.BaseSelector,
         changed: Callable[[str], None],
     ) -> None:
+        """`changed` is called with the id of each job that has news for those who watch."""
         self._home = home
         self._forkservers = forkservers
         self._selector = selector
         self._changed = changed
-        self._stagers = StagingPool(home, selector, self._staged)
+        self._stagers = StagingPool(home, selector, self._on_staged)
         self._jobs: dict[str, QueuedJob] = {}
-        self._dependents: dict[str, set[str]] = {}
+        self._dependents: dict[str, set[str]] = {}  # By job, those that are to run after it.
         self._deadlines: dict[str, float] = {}  # Of the jobs that will not wait for ever.
         self._cramped: dict[str, float] = {}  # Those that met a full disk, and when to try again.
-        self._ended: list[str] = []  # Whose dependents have yet to hear of it.
+        self._just_ended: list[str] = []  # Those whose dependents have yet to hear of it.
         self.outbox = Outbox.of_agent(home)
         self.outbox.post(*self.outbox.jobs())
 
@@ -80,45 +88,51 @@ class BaseQueue(ABC):
         """Act on a request to cancel that is in the job's folder."""
 
     def _resume(self, job: QueuedJob) -> None:
-        """Do again what could not be written."""
+        """Do again what could not be written to a full disk."""
         self._advance(job)
+
+    # Requests from clients.
 
     def turns_away(self, ids: list[str]) -> bool:
         """Whether the queue has no room for these jobs. It then deletes their queue entries."""
         new = [id for id in ids if id not in self._jobs]
-        if full := bool(new) and len(self._jobs) + len(new) > limits.JOBS:
-            for id in new:
-                discard(self._home.queue_entry(id))
-        return full
+        if not new or len(self._jobs) + len(new) <= limits.JOBS:
+            return False
+        debug(f"the queue is full, so the entries of {len(new)} new jobs are deleted")
+        for id in new:
+            discard(self._home.queue_entry(id))
+        return True
 
     def accept(self, ids: list[str]) -> None:
         """Take up queue entries: new ones, or those that an earlier agent left."""
         new = []
         for id in ids:
-            if id not in self._jobs and os.path.exists(self._home.queue_entry(id)):
-                with self._isolated(id):
-                    queue_entry = QueueEntry.read(self._home.queue_entry(id))
-                    new.append(job := QueuedJob.of(self._home.job(id), queue_entry))
-                    self._jobs[id] = job
-                    debug(f"job {id}: it joins the queue")
-                    if patience := policy.queue_timeout(job.record.spec, attempt=1):
-                        waited = max(0, time.time() - job.arrived / 1e9)
-                        self._deadlines[id] = time.monotonic() + patience - waited
+            if id in self._jobs or not os.path.exists(self._home.queue_entry(id)):
+                continue
+            with self._isolated(id):
+                queue_entry = QueueEntry.read(self._home.queue_entry(id))
+                job = QueuedJob.of(self._home.job(id), queue_entry)
+                new.append(job)
+                self._jobs[id] = job
+                debug(f"job {id}: it joins the queue")
+                if timeout := policy.queue_timeout(job.record.spec, attempt=1):
+                    self._deadlines[id] = time.monotonic() + timeout - job.seconds_in_queue()
         for job in sorted(new, key=lambda job: job.arrived):
             with self._isolated(job.record.id):
                 self._advance(job)
 
     def observe(self, id: str, asker: str | None = None, waiting: bool = False) -> Presence:
         """How a job stands. `asker` is the job that asks, and may be `waiting` for it."""
-        if not (job := self._jobs.get(id)):
+        job = self._jobs.get(id)
+        if not job:
             return Absent()
         if id in self._cramped:
             disk = f"the disk of {self._home.path}"
             return Waiting(f"Waiting for room on {disk}; `farside gc` may make some.")
         if job.after:
             return policy.waiting_for_dependencies(job.after)
-        if staging := self._stagers.progress(job):
-            return Waiting(staging, "submitting")
+        if staging_progress := self._stagers.progress(job):
+            return Waiting(staging_progress, "submitting")
         return self._presence(job)
 
     def withdraw(self, id: str) -> bool:
@@ -138,72 +152,81 @@ class BaseQueue(ABC):
             job.folder.cancel(ending)
             self.notice_cancel(job.record.id)
 
+    # Each round of the agent.
+
     def schedule(self) -> None:
         """Start all that can start."""
-        for id in [id for id, due in self._cramped.items() if due < time.monotonic()]:
+        for id in jobs_due(self._cramped):
             del self._cramped[id]
             with self._isolated(id):
                 self._resume(self._jobs[id])
-        while self._ended:
-            for id in self._dependents.pop(self._ended.pop(), ()):
-                if id in self._jobs:
-                    with self._isolated(id):
-                        self._advance(self._jobs[id])
+        while self._just_ended:
+            self._advance_dependents(self._just_ended.pop())
         self._place()
         self._stagers.start()
         self.outbox.post()
-        for id in [id for id, deadline in self._deadlines.items() if deadline < time.monotonic()]:
+        for id in jobs_due(self._deadlines):
             del self._deadlines[id]
             self._give_up_if_waiting(self._jobs[id])
-        if self._ended:
+        if self._just_ended:
             self.schedule()
+
+    def _advance_dependents(self, ended: str) -> None:
+        for id in self._dependents.pop(ended, ()):
+            if id in self._jobs:
+                with self._isolated(id):
+                    self._advance(self._jobs[id])
 
     def _give_up_if_waiting(self, job: QueuedJob) -> None:
         """End a job whose `queue_timeout` has passed, unless it has had resources."""
         presence = self.observe(job.record.id)
         if not isinstance(presence, Waiting):
             return
-        if ending := policy.overdue(job.record.spec, job.progress.attempt, presence, math.inf):
+        ending = policy.overdue(job.record.spec, job.progress.attempt, presence, waited=math.inf)
+        if ending:
             self._cancel(job, ending)
+
+    # One job's way through the queue.
 
     @contextlib.contextmanager
     def _isolated(self, id: str) -> Iterator[None]:
-        """A job that is damaged must not hold up the others. On a full disk it is put off."""
+        """Keep an error in the handling of one job from holding up the others.
+
+        On a full disk the job is put off. Any other error ends it.
+        """
         try:
             yield
         except Exception as problem:
             if is_full(problem) and id in self._jobs:
-                self._cramped[id] = time.monotonic() + _CRAMPED
+                self._cramped[id] = time.monotonic() + _FULL_DISK_PAUSE
                 return
             log_exception()
-            with contextlib.suppress(Exception):
-                folder = self._home.job(id)
-                if not (progress := folder.progress()).ended:
-                    ending = endings.not_set_up(f"The agent could not run it: {problem}.")
-                    _record(folder, progress, ending, retry=None)
+            with contextlib.suppress(Exception):  # Its folder may be what is damaged.
+                _record_agent_failure(self._home.job(id), problem)
             self._forget(id)
 
     def _prepare(self, job: QueuedJob) -> bool:
-        """For a job that has not begun: whether it lacks only resources. It may be ended here."""
-        if job.folder.cancelled():
-            self._end(
-                job,
-                job.folder.requested_ending() or endings.cancelled_unstarted(job.progress.attempt),
-            )
-        elif unmet := self._check_after(job):
-            self._end(job, unmet)
-        else:
-            if not job.after and not job.ready:
-                self._stagers.request(job)
-            return job.ready
-        return False
+        """Move on a job that has not begun, and say whether it lacks only resources.
 
-    def _check_after(self, job: QueuedJob) -> Status | None:
+        It is ended here if it has been cancelled, or if a job that it must follow has failed.
+        """
+        if job.folder.cancelled():
+            requested = job.folder.requested_ending()
+            self._end(job, requested or endings.cancelled_unstarted(job.progress.attempt))
+            return False
+        if failure := self._check_dependencies(job):
+            self._end(job, failure)
+            return False
+        if not job.after and not job.ready:
+            self._stagers.request(job)
+        return job.ready
+
+    def _check_dependencies(self, job: QueuedJob) -> Status | None:
         """Note which jobs this one still waits for, and give its ending if one cannot succeed."""
-        after = policy.dependencies(job.record.spec, job.progress.attempt)
-        for other in list(job.after or after):
+        dependencies = policy.dependencies(job.record.spec, job.progress.attempt)
+        for other in list(job.after or dependencies):
             if other not in self._jobs:
-                self.accept([other])
+                self.accept([other])  # Its entry may not have been taken up yet.
             if other in self._jobs:
                 job.after.add(other)
                 self._dependents.setdefault(other, set()).add(job.record.id)
@@ -214,7 +237,7 @@ class BaseQueue(ABC):
                 return failure
         return None
 
-    def _staged(self, job: QueuedJob, problem: str | None) -> None:
+    def _on_staged(self, job: QueuedJob, problem: str | None) -> None:
         with self._isolated(job.record.id):
             if problem:
                 self._end(job, endings.not_set_up(problem))
@@ -222,12 +245,15 @@ class BaseQueue(ABC):
                 self._advance(job)
 
     def _end(self, job: QueuedJob, ending: Status) -> None:
+        """End the job's attempt, and go on to its retry if it has one."""
         end_attempt(job, ending)
         job.false_starts = 0
         self._advance(job)
 
     def _forget(self, id: str) -> None:
+        """Take a job that has ended out of the queue, and send its notification."""
         debug(f"job {id}: it has ended, and leaves the queue")
+        # Of a job that could not be read, only the outbox can tell whether it has one.
         if id not in self._jobs or self._jobs[id].record.spec.notify:
             self.outbox.post(id)
         with contextlib.suppress(OSError):
@@ -236,21 +262,23 @@ class BaseQueue(ABC):
             self._stagers.withdraw(job)
         self._deadlines.pop(id, None)
         self._cramped.pop(id, None)
-        self._ended.append(id)
+        self._just_ended.append(id)
         self._changed(id)
 
 
 def end_attempt(job: QueuedJob, ending: Status) -> None:
-    """End an attempt that no runner will speak for."""
+    """End an attempt that no runner will speak for, and decide whether it is retried."""
     status = endings.of_attempt(ending, job.progress.attempt, job.progress.usage)
-    spec, most = job.record.spec, job.pool.memory // job.nodes_here
-    had = job.progress.resources(spec)
-    retry = policy.retry_with(spec, had, status, most, is_cancelled=job.folder.cancelled())
+    spec = job.record.spec
+    most_memory = job.pool.memory // job.nodes_here
+    resources = job.progress.resources(spec)
+    is_cancelled = job.folder.cancelled()
+    retry = policy.retry_with(spec, resources, status, most_memory, is_cancelled=is_cancelled)
     sequel = "the last" if retry is None else "to be retried"
     debug(f"job {job.record.id}: attempt {status.attempt} is {status.headline}, and {sequel}")
     if retry is None and os.path.isdir(job.folder / WORK):
         _close_directory(job)
-    _record(job.folder, job.progress, ending, retry)
+    _record_ending(job.folder, job.progress, ending, retry)
 
 
 def _close_directory(job: QueuedJob) -> None:
@@ -264,6 +292,17 @@ def _close_directory(job: QueuedJob) -> None:
             append(job.folder / in_attempt(job.progress.attempt, OUTPUT), note(remark))
 
 
-def _record(folder: JobFolder, progress: Progress, ending: Status, retry: Options | None) -> None:
+def _record_agent_failure(folder: JobFolder, problem: Exception) -> None:
+    """End a job for good with an error of the agent's, unless it has ended."""
+    progress = folder.progress()
+    if not progress.ended:
+        ending = endings.not_set_up(f"The agent could not run it: {problem}.")
+        _record_ending(folder, progress, ending, retry=None)
+
+
+def _record_ending(
+    folder: JobFolder, progress: Progress, ending: Status, retry: Options | None
+) -> None:
     folder.make(in_attempt(progress.attempt))
-    folder.end(AGENT_EVENTS, endings.of_attempt(ending, progress.attempt, progress.usage), retry)
+    status = endings.of_attempt(ending, progress.attempt, progress.usage)
+    folder.end(AGENT_EVENTS, status, retry)

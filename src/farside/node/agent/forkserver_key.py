@@ -36,21 +36,31 @@ class ForkserverKey(NamedTuple):
         return self.environment is not None
 
     def process(self, home: Home) -> tuple[list[str], dict[str, str] | None]:
+        """The command and the environment that start it, as a plain tuple for `marshal`."""
         command = python_command(self.python, "farside.node.agent.forkserver", home.path)
-        return command, None if self.environment is None else dict(self.environment)
+        environment = None if self.environment is None else dict(self.environment)
+        return command, environment
+
+
+def _can_start_warm(spec: JobSpec) -> bool:
+    if spec.preload is False:
+        return False
+    if not LINUX:  # macOS's own libraries break in a fork.
+        return False
+    # A forkserver is started with no secrets. Those would come too late for a module of the user's
+    # choice, which may read one as it is imported, and so would any that is read at the start.
+    if spec.secrets and spec.named_preloads:
+        return False
+    return not any(re.search(_READ_AT_START, name) for name in spec.secrets)
 
 
 def forkserver_key(
     spec: JobSpec, python: Sequence[str] | None, environment: Mapping[str, str], cores: int
 ) -> ForkserverKey:
-    """For a command, or for a function from `python`, before any libraries are chosen."""
-    # macOS's own libraries break in a fork, and a module may read a secret as it is imported.
-    unsafe = not LINUX or (spec.secrets and spec.named_preloads)
-    # A forkserver is started with no secrets, and these would come too late.
-    too_late = any(re.search(_READ_AT_START, name) for name in spec.secrets)
-    if not python or spec.preload is False or unsafe or too_late:
+    """A job's key before any libraries are chosen. `python` is None for a command."""
+    if not python or not _can_start_warm(spec):
         return ForkserverKey(BARE_PYTHON)
     variables = {**environment, **startup_variables(spec, cores)}
     for name in (*_VOLATILE, *spec.secrets):
         variables.pop(name, None)
-    return ForkserverKey(tuple(python), frozenset(variables.items()))
+    return ForkserverKey(python=tuple(python), environment=frozenset(variables.items()))

@@ -10,136 +10,173 @@ from collections.abc import Mapping, Sequence
 
 from farside.model.record import Record
 from farside.node.agent.forkserver_key import ForkserverKey
-from farside.node.agent.forkserver_process import Spawned
+from farside.node.agent.forkserver_process import HEADER_SIZE, ForkserverProcess
 from farside.state.files import json_line
 from farside.state.home import Home
 
-MOST = 4
-_SPARE_RUNNERS = 2
+MOST_FORKSERVERS = 4
+_SPARE_RUNNERS = 2  # The idle runners that each forkserver keeps.
+_EARLY_PATIENCE = 2.0  # Seconds for which a forkserver that was started early waits for its job.
+_READ_SIZE = 2**16
+_OUTPUT_KEPT = 2000  # Bytes.
 
 
-def _send(control: socket.socket, order: object, handed: socket.socket | None = None) -> None:
-    body = json_line(order)
+def _send(control: socket.socket, request: object, handed: socket.socket | None = None) -> None:
+    """Send a request to a forkserver or a runner, and with it any socket to be handed over."""
+    body = json_line(request)
+    header = len(body).to_bytes(HEADER_SIZE, "big")
     descriptors = [handed.fileno()] if handed else []
     with contextlib.suppress(ConnectionError):  # What was handed closes, and the agent sees that.
-        socket.send_fds(control, [len(body).to_bytes(4, "big") + body], descriptors)
+        socket.send_fds(control, [header + body], descriptors)
 
 
 class Forkserver:
-    def __init__(self, process: Spawned, forkserver_key: ForkserverKey) -> None:
+    """The agent's side of one forkserver, and of the runners that it has forked."""
+
+    def __init__(self, process: ForkserverProcess, key: ForkserverKey) -> None:
         self.process = process
-        self.forkserver_key = forkserver_key
+        self.key = key
         self.expires = 0.0
-        self.said = b""
-        self._loaded: set[str] | None = None
-        self._idle: list[socket.socket] = []
-        self._busy: dict[str, socket.socket] = {}
+        self.last_output = b""  # The end of what it has printed.
+        self._loaded: set[str] | None = None  # None until it has been asked to import.
+        self._idle_runners: list[socket.socket] = []
+        self._busy_runners: dict[str, socket.socket] = {}  # By job.
         self._control = socket.socket(fileno=process.control)
         self.output = open(process.output, "rb", buffering=0)  # noqa: SIM115
         os.set_blocking(self.output.fileno(), False)
 
     def load(self, modules: Sequence[str]) -> None:
         """Have it import those of `modules` that it has not, for the runners that it forks next."""
-        if self.forkserver_key.warm and (
-            self._loaded is None or not self._loaded.issuperset(modules)
-        ):
-            self._loaded = {*(self._loaded or ()), *modules}
-            self._dismiss_runners()
-            path, cores = self.forkserver_key.library_path, self.forkserver_key.cores
-            _send(self._control, {"path": path, "cores": cores, "modules": modules})
+        if not self.key.warm:
+            return
+        if self._loaded is None:
+            self._loaded = set()
+        elif self._loaded.issuperset(modules):
+            return
+        self._loaded.update(modules)
+        self._dismiss_runners()
+        request = {"path": self.key.library_path, "cores": self.key.cores, "modules": modules}
+        _send(self._control, request)
 
     def run(self, job: str, grant: Mapping[str, object], listener: socket.socket) -> None:
         """Give an attempt to an idle runner, or a new one, which takes over the listener."""
-        if self._idle:
-            runner = self._idle.pop()
-        else:
-            runner, theirs = socket.socketpair()
-            with theirs:
-                _send(self._control, {}, theirs)
-        self._busy[job] = runner
-        _send(runner, {"job": job, "grant": grant, "warm": self.forkserver_key.warm}, listener)
+        runner = self._idle_runners.pop() if self._idle_runners else self._fork_runner()
+        self._busy_runners[job] = runner
+        _send(runner, {"job": job, "grant": grant, "warm": self.key.warm}, listener)
+
+    def _fork_runner(self) -> socket.socket:
+        """Ask for a new runner, and return the socket on which that takes its requests."""
+        ours, theirs = socket.socketpair()
+        with theirs:
+            _send(self._control, {}, theirs)
+        return ours
 
     def take_back(self, job: str, *, reuse: bool) -> None:
-        if (runner := self._busy.pop(job, None)) and reuse:
-            self._idle.append(runner)
-        elif runner:
+        """Keep a job's runner for another job, or let it leave."""
+        runner = self._busy_runners.pop(job, None)
+        if not runner:  # It has been dismissed.
+            return
+        if reuse:
+            self._idle_runners.append(runner)
+        else:
             runner.close()
 
     def shed_runner(self) -> None:
-        if len(self._idle) > _SPARE_RUNNERS:
-            self._idle.pop(0).close()
+        """Let the runner that has been idle longest leave, if there are more than enough."""
+        if len(self._idle_runners) > _SPARE_RUNNERS:
+            self._idle_runners.pop(0).close()
 
     def _dismiss_runners(self) -> None:
-        """Each leaves when it has finished the attempt that it may have."""
-        for runner in (*self._idle, *self._busy.values()):
+        """Have each runner leave, once it has finished the attempt that it may have."""
+        for runner in (*self._idle_runners, *self._busy_runners.values()):
             runner.close()
-        self._idle, self._busy = [], {}
+        self._idle_runners = []
+        self._busy_runners = {}
 
-    def relay(self) -> bool:
+    def relay_output(self) -> bool:
         """Copy what it printed to the agent's log. False once nothing more can come."""
-        data = None if self.output.closed else self.output.read(2**16)
+        data = None if self.output.closed else self.output.read(_READ_SIZE)
         if data:
-            self.said = (self.said + data)[-2000:]
+            self.last_output = (self.last_output + data)[-_OUTPUT_KEPT:]
             with contextlib.suppress(OSError):
                 os.write(2, data)
-        return data != b""
+        return data != b""  # None says only that there is nothing just now.
 
     def retire(self) -> None:
-        """It leaves after the orders that it has been sent. Running jobs go on."""
+        """Have it leave after the requests that it has been sent. Running jobs go on."""
         self._dismiss_runners()
         self._control.close()
 
 
 class ForkserverPool:
-    def __init__(self, home: Home, first: Spawned | None) -> None:
+    """A few forkservers by their keys, each kept for as long as its jobs ask.
+
+    `first` is a process that was started early, for the job that the agent was started for.
+    """
+
+    def __init__(self, home: Home, first: ForkserverProcess | None) -> None:
         self._home = home
-        self._born = time.monotonic()
-        self._first = first  # Started ahead, for the job that the agent was started for.
+        self._created = time.monotonic()
+        self._early_process = first
         self._kept: dict[ForkserverKey, Forkserver] = {}  # The least recently used comes first.
-        self._retired: list[Forkserver] = []
-        self._imports_by_key: dict[str, list[str]] = {}
-        self.fresh: list[Forkserver] = []  # For the server to attend to.
-        self.unsafe: set[ForkserverKey] = set()
+        self._retired: list[Forkserver] = []  # Those that have yet to be reaped.
+        self._learned_imports: dict[str, list[str]] = {}  # By a function's `warm_key`.
+        self.fresh: list[Forkserver] = []  # Those whose output the agent has yet to listen to.
+        self.unsafe: set[ForkserverKey] = set()  # Jobs with these keys start cold.
 
     def modules(self, record: Record) -> list[str]:
         """What to import for a job: what it names, what it used last time, what it asks for."""
+        modules: list[str] = []
         call = record.call
-        known = (
-            [*call.imports, *self._imports_by_key.get(call.warm_key, [])]
-            if call and call.warm_key
-            else []
-        )
-        return list(dict.fromkeys([*known, *record.spec.named_preloads]))
+        if call and call.warm_key:
+            modules += call.imports
+            modules += self._learned_imports.get(call.warm_key, [])
+        modules += record.spec.named_preloads
+        return list(dict.fromkeys(modules))
 
     def learn(self, record: Record, used: list[str]) -> None:
+        """Remember the modules that a job's function has used, for its next run."""
         if record.call and record.call.warm_key:
-            self._imports_by_key[record.call.warm_key] = used
+            self._learned_imports[record.call.warm_key] = used
 
-    def get(self, forkserver_key: ForkserverKey, keep: float) -> Forkserver:
-        forkserver = self._kept.pop(forkserver_key, None)
+    def get(self, key: ForkserverKey, keep: float) -> Forkserver:
+        """The forkserver with this key, started if need be, and kept for `keep` seconds more."""
+        forkserver = self._kept.pop(key, None)
         if forkserver is None:
-            wanted = forkserver_key.process(self._home)
-            process = self._first if self._first and self._first.made_from == wanted else None
-            self._first = None if process else self._first
-            forkserver = Forkserver(process or Spawned(*wanted), forkserver_key)
+            forkserver = Forkserver(self._process_for(key), key)
             self.fresh.append(forkserver)
-        self._kept[forkserver_key] = forkserver
+        self._kept[key] = forkserver
         self.keep(forkserver, keep)
-        while len(self._kept) > MOST:
-            self.discard(next(iter(self._kept.values())))
+        while len(self._kept) > MOST_FORKSERVERS:
+            least_recently_used = next(iter(self._kept.values()))
+            self.discard(least_recently_used)
         return forkserver
+
+    def _process_for(self, key: ForkserverKey) -> ForkserverProcess:
+        """The process that was started early if it suits, or else a new one."""
+        command, environment = key.process(self._home)
+        early = self._early_process
+        if early and early.made_from == (command, environment):
+            self._early_process = None
+            return early
+        return ForkserverProcess(command, environment)
 
     def keep(self, forkserver: Forkserver, seconds: float) -> None:
         forkserver.expires = max(forkserver.expires, time.monotonic() + seconds)
 
     def discard(self, forkserver: Forkserver) -> None:
-        if self._kept.get(forkserver.forkserver_key) is forkserver:
-            self._retired.append(self._kept.pop(forkserver.forkserver_key))
+        """Retire a forkserver, unless that has been done."""
+        if self._kept.get(forkserver.key) is forkserver:
+            del self._kept[forkserver.key]
+            self._retired.append(forkserver)
             forkserver.retire()
 
     def tidy(self) -> None:
-        if self._first and time.monotonic() > self._born + 2:  # Its job needed another, or waits.
-            unused, self._first = Forkserver(self._first, ForkserverKey(())), None
+        """Retire the forkservers whose time is up, and reap those that have left."""
+        if self._early_process and time.monotonic() > self._created + _EARLY_PATIENCE:
+            # Its job needed another, or waits.
+            unused = Forkserver(self._early_process, ForkserverKey(python=()))
+            self._early_process = None
             unused.retire()
             unused.output.close()
             self._retired.append(unused)

@@ -5,31 +5,40 @@ from __future__ import annotations
 import _socket
 import os
 
-CONTROL = 3  # The descriptor on which a forkserver takes its orders.
+CONTROL = 3  # The descriptor on which a forkserver takes its requests.
+HEADER_SIZE = 4  # Each request begins with its length, in so many bytes.
 
 
-class Spawned:
-    """A forkserver's process, with our ends of its control socket and of its output."""
+class ForkserverProcess:
+    """A forkserver's process, with our ends of its control socket and of its output.
+
+    With no `environment`, it has this process's.
+    """
 
     def __init__(self, command: list[str], environment: dict[str, str] | None) -> None:
         self.made_from = command, environment
         # Ours is the lower number, so theirs cannot be CONTROL already.
-        self.control, theirs = (end.detach() for end in _socket.socketpair())
+        self.control, their_control = (end.detach() for end in _socket.socketpair())
         # A pipe, as a job's streams are: Python asks only once whether they can seek.
-        self.output, printed = os.pipe()
+        self.output, their_output = os.pipe()
         actions = [
-            (os.POSIX_SPAWN_DUP2, *pair) for pair in ((printed, 1), (printed, 2), (theirs, CONTROL))
+            (os.POSIX_SPAWN_DUP2, their_output, 1),
+            (os.POSIX_SPAWN_DUP2, their_output, 2),
+            (os.POSIX_SPAWN_DUP2, their_control, CONTROL),
         ]
+        variables = os.environ if environment is None else environment
         try:
-            given = os.environ if environment is None else environment
-            self.pid = os.posix_spawnp(command[0], command, given, file_actions=actions)
+            self.pid = os.posix_spawnp(command[0], command, variables, file_actions=actions)
         except OSError as problem:  # It looks like any other forkserver that ends at once.
             self.pid = 0
-            os.write(printed, f"{problem}\n".encode())
-        os.close(theirs)
-        os.close(printed)
+            os.write(their_output, f"{problem}\n".encode())
+        os.close(their_control)
+        os.close(their_output)
 
     def ended(self) -> bool:
-        if self.pid and os.waitpid(self.pid, os.WNOHANG)[0]:
-            self.pid = 0
+        """Whether the process has ended. If so, it is reaped."""
+        if self.pid:
+            reaped, _ = os.waitpid(self.pid, os.WNOHANG)
+            if reaped:
+                self.pid = 0
         return not self.pid

@@ -13,9 +13,10 @@ from typing import Any
 from farside.model import endings
 from farside.model.debug_log import debug
 from farside.model.presence import Active, Presence, Waiting
+from farside.model.status import Status
 from farside.model.stored import from_values
-from farside.node.agent.allocation import Others, Pool, Share
-from farside.node.agent.base_queue import BaseQueue
+from farside.node.agent.allocation import ForeignClaims, Pool, Share
+from farside.node.agent.base_queue import BaseQueue, jobs_due
 from farside.node.agent.host_claims import HostClaims
 from farside.node.agent.launcher import Launcher, reach_runner
 from farside.node.agent.queue_entry import QueueEntry
@@ -25,199 +26,283 @@ from farside.node.gpus import ForeignGpuUsers, Gpu
 from farside.state.files import discard
 from farside.state.job_folder import UNANSWERED, in_attempt
 
-_POLLING = 0.5
+# Seconds after its first look at a child, from which a parent that looks again counts as waiting.
+_POLLING_IS_WAITING = 0.5
+# Seconds for which a node that did not find node 0 rests, before it tries again.
+_SHORTEST_REST = 1.0
 _LONGEST_REST = 30.0
 
 
-def why_unanswered(id: str) -> str:
+def _why_unanswered(id: str) -> str:
+    """Why a node waits that has not found its node 0."""
     from farside.node.distributed.rendezvous import ports_of
 
-    ports = ports_of(id.partition(".")[0])
+    whole_job = id.partition(".")[0]
+    ports = ports_of(whole_job)
     return f"It has room, but cannot reach node 0 yet (TCP ports {ports[0]} to {ports[-1]})."
 
 
+def _ending_without_runner(job: QueuedJob) -> Status:
+    """How an attempt ended that was claimed, and whose runner is gone without a word."""
+    if not job.folder.cancelled():
+        return endings.lost("Its runner vanished: it was killed, or the machine restarted.")
+    if job.progress.started:
+        return endings.cancelled()
+    return job.folder.requested_ending() or endings.cancelled()
+
+
 class HostQueue(BaseQueue):
+    """The queue of an agent that runs its jobs on its own machine."""
+
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         self._admission = Admission()
         self._launcher = Launcher(self._home, self._forkservers)
         self._lenders: dict[str, set[str]] = {}  # Running jobs, and the jobs they wait for.
-        self._claims: HostClaims | None = None
+        self._claims: HostClaims | None = None  # Set once a job's pool says that others are here.
         self._foreign_users = ForeignGpuUsers()
-        self._kept_until: dict[str, float] = {}
+        self._kept_until: dict[str, float] = {}  # Ended jobs whose places `keep_warm` keeps.
         self._resting: dict[str, float] = {}  # Nodes that did not find node 0, and until when.
 
     @property
     def needed(self) -> bool:
         return bool(self._jobs or self._kept_until)
 
+    # Requests from clients.
+
     def observe(self, id: str, asker: str | None = None, waiting: bool = False) -> Presence:
-        if (job := self._jobs.get(id)) and asker:
+        job = self._jobs.get(id)
+        if job and asker:
             if asker == job.parent:  # One look is no wait, but to keep looking is.
-                job.first_polled = min(job.first_polled, time.monotonic())
-                waiting = waiting or time.monotonic() > job.first_polled + _POLLING
-            if waiting and asker != id and self._runs(asker):
+                now = time.monotonic()
+                job.first_polled = min(job.first_polled, now)
+                waiting = waiting or now > job.first_polled + _POLLING_IS_WAITING
+            if waiting and asker != id and self._is_running(asker):
                 self._lend(asker, job)
         return super().observe(id)
 
     def _presence(self, job: QueuedJob) -> Waiting | Active:
-        if job.node is not None and not job.folder.claimed(job.progress.attempt):
-            if job.record.id in self._resting:
-                return Waiting(why_unanswered(job.record.id))
+        id = job.record.id
+        is_one_of_several_nodes = job.node is not None
+        if is_one_of_several_nodes and not job.folder.claimed(job.progress.attempt):
+            if id in self._resting:
+                return Waiting(_why_unanswered(id))
             if job.runner:
                 return Waiting("Waiting for its other nodes.", "other-nodes")
         if job.runner:
             return Active()
-        return Waiting(self._admission.explain(job.record.id, self._lenders))
+        return Waiting(self._admission.explain(id, self._lenders))
 
     def load(self, pool: Pool, environment: dict[str, str]) -> dict[str, Any]:
         """How much of a pool is taken, by whom, and how many jobs wait."""
-        self._join(pool)
-        with self._turn(pool.gpus if pool.shared else (), environment):
-            unready = sum(not job.ready and not job.after for job in self._jobs.values())
-            return self._admission.load(pool, unready)
+        self._join_claims(pool)
+        shared_cards = pool.gpus if pool.shared else ()
+        with self._turn(shared_cards, environment):
+            being_staged = sum(1 for job in self._jobs.values() if not job.ready and not job.after)
+            return self._admission.load(pool, being_staged)
 
-    def _runs(self, id: str | None) -> bool:
+    def _is_running(self, id: str | None) -> bool:
         return id in self._jobs and self._jobs[id].runner is not None
 
     def _lend(self, lender: str, awaited: QueuedJob) -> None:
-        """The lender's share is now at the service of this job, and of those it must run after."""
-        known, jobs = self._lenders.setdefault(lender, set()), [awaited]
-        for job in jobs:
-            if (id := job.record.id) not in known and id != lender:
-                known.add(id)
-                jobs += [self._jobs[other] for other in job.after if other in self._jobs]
-                if not self._runs(job.parent) and not job.runner:
-                    job.parent = lender
-                    if job.ready:
-                        self._admission.remove(id)
-                        self._admission.add(id, job.arrived, job.need)
+        """Put the lender's share at the service of a job, and of those that it must run after."""
+        borrowers = self._lenders.setdefault(lender, set())
+        jobs = [awaited]
+        for job in jobs:  # The list grows as dependencies are found.
+            id = job.record.id
+            if id in borrowers or id == lender:
+                continue
+            borrowers.add(id)
+            jobs += [self._jobs[other] for other in job.after if other in self._jobs]
+            if not self._is_running(job.parent) and not job.runner:
+                self._set_parent(job, lender)
+
+    def _set_parent(self, job: QueuedJob, parent: str) -> None:
+        """Make a waiting job the child of a running one, which gives it that one's place."""
+        job.parent = parent
+        if job.ready:
+            self._admission.remove(job.record.id)
+            self._admission.add(job.record.id, job.arrived, job.need)
 
     def notice_cancel(self, id: str) -> None:
         job = self._jobs.get(id)
+        if not job:
+            return
         with self._isolated(id):
-            if job and not job.runner:
+            if not job.runner:
                 self._advance(job)
-            elif job and job.folder.claim(job.progress.attempt):
-                self._runner_gone(job)  # Its forkserver is still importing; now it cannot start.
-            elif job and job.runner:
-                with contextlib.suppress(OSError):
+            elif job.folder.claim(job.progress.attempt):
+                # Its forkserver is still importing, and with the attempt claimed it cannot start.
+                self._on_runner_gone(job)
+            else:
+                with contextlib.suppress(OSError):  # Any byte has the runner look for a request.
                     job.runner.send(b"!", socket.MSG_DONTWAIT)
 
-    def _join(self, pool: Pool) -> None:
+    # Sharing the machine with other users.
+
+    def _join_claims(self, pool: Pool) -> None:
         if pool.claims_folder and not self._claims:
             self._claims = HostClaims(pool.claims_folder, self._home.name, pool.shared)
 
     @contextlib.contextmanager
     def _turn(self, cards: tuple[Gpu, ...], environment: Mapping[str, str]) -> Iterator[bool]:
-        """Whether it is ours. Admission then knows what others have, and which cards are busy."""
-        busy = self._foreign_users.busy(cards, environment) if cards else []
-        with (
-            self._claims.turn()
-            if self._claims
-            else contextlib.nullcontext(Others([], [])) as others
-        ):
-            if others:
-                self._admission.learn(others, busy)
-            yield others is not None
-            if others and self._claims:
-                self._claims.publish(self._admission.contenders(self._lenders))
+        """Take a turn among the machine's agents. Yields False if another agent has the turn.
 
-    def _place(self) -> None:
-        self._give_up([id for id, until in self._kept_until.items() if until < time.monotonic()])
-        for id in [id for id, until in self._resting.items() if until < time.monotonic()]:
-            with self._isolated(id):
-                self._advance(self._jobs[id])
-        if not (self._admission.has_waiting or (self._claims and self._claims.unsettled)):
+        During a turn, admission knows what other users have, and which of `cards` are busy.
+        """
+        busy_cards = self._foreign_users.busy(cards, environment) if cards else []
+        if not self._claims:
+            self._admission.learn(ForeignClaims(holding=[], waiting=[]), busy_cards)
+            yield True
             return
-        cards: tuple[Gpu, ...] = ()
-        environment: Mapping[str, str] = {}
-        if first := self._admission.first_for_a_shared_gpu():
-            with self._isolated(first):
-                environment = QueueEntry.read(
-                    self._home.queue_entry(first)
-                ).submit_context.environment
-                cards = self._jobs[first].pool.gpus
-        with self._turn(cards, environment) as ours:
-            while ours and (choice := self._admission.choose(self._lenders)):
-                with self._isolated(choice[0]):
-                    job, share = self._jobs[choice[0]], choice[1]
-                    gpus = [gpu.id for gpu in share.gpus]
-                    debug(f"job {choice[0]}: it gets the cores {list(share.cores)}, GPUs {gpus}")
-                    claim = self._hold(job, share)
-                    self._give_up(self._admission.displaced_by(choice[0]))
-                    self._follow(
-                        job, self._launcher.start(job, {**share._asdict(), "claim": claim})
-                    )
+        with self._claims.turn() as foreign:
+            if foreign is None:
+                yield False
+                return
+            self._admission.learn(foreign, busy_cards)
+            yield True
+            self._claims.publish(self._admission.contenders(self._lenders))
 
-    def _advance(self, job: QueuedJob, seen_to_die: bool = False) -> None:
-        id, folder = job.record.id, job.folder
-        self._join(job.pool)
-        self._resting.pop(id, None)
-        progress = job.progress = folder.progress()
-        if progress.granted and not progress.ended:
-            if not seen_to_die and (runner := reach_runner(self._home, id, progress.attempt)):
-                gpus = tuple(from_values(Gpu, gpu) for gpu in progress.granted["gpus"])
-                self._hold(job, Share(tuple(progress.granted["cores"]), gpus))
-                return self._follow(job, runner)
-            discard(self._home.runner_socket(id, progress.attempt))
-            progress = job.progress = folder.progress()  # It may have ended since the first look.
-        keeps = progress.ended and seen_to_die and job.pool.shared and job.record.spec.keep_warm
-        if keeps:
-            self._admission.keep(id)
-            self._kept_until[id] = time.monotonic() + keeps
-        self._let_go(id)
-        if progress.ended:
-            self._forget(id)
-        elif folder.claimed(progress.attempt):
-            from farside.node.agent.orphans import kill_orphans
+    def _hold_share(self, job: QueuedJob, share: Share) -> str | None:
+        """Count a share as taken. Returns the path of its claim, if other users are to know."""
+        reservation = self._admission.hold(job.record.id, job.arrived, job.need, share)
+        return self._claims.claim(reservation) if self._claims else None
 
-            kill_orphans(self._home, id, progress, seen_to_die)
-            message = "Its runner vanished: it was killed, or the machine restarted."
-            cancelled = (not progress.started and folder.requested_ending()) or endings.cancelled()
-            self._end(job, cancelled if folder.cancelled() else endings.lost(message))
-        elif not folder.cancelled() and (hopeless := self._launcher.hopeless(job)):
-            self._end(job, hopeless)
-        elif not self._prepare(job):
-            pass
-        elif seen_to_die and os.path.exists(folder / in_attempt(progress.attempt, UNANSWERED)):
-            waited = time.time() - job.arrived / 1e9
-            self._resting[id] = time.monotonic() + min(1 + max(0, waited) / 10, _LONGEST_REST)
-        else:
-            self._admission.add(id, job.arrived, job.need)
-        return None
-
-    def _resume(self, job: QueuedJob) -> None:
-        if not job.runner:
-            self._advance(job)
-
-    def _hold(self, job: QueuedJob, share: Share) -> str | None:
-        holding = self._admission.hold(job.record.id, job.arrived, job.need, share)
-        return self._claims.claim(holding) if self._claims else None
-
-    def _let_go(self, id: str) -> None:
-        if self._admission.remove(id) and self._claims and id not in self._kept_until:
+    def _release_share(self, id: str) -> None:
+        """Take a job out of admission. Its claim goes too, unless its place is being kept."""
+        was_running = self._admission.remove(id)
+        if was_running and self._claims and id not in self._kept_until:
             self._claims.release(id)
             self._foreign_users.forget()
 
-    def _give_up(self, kept: list[str]) -> None:
-        for id in kept:
+    def _keep_place(self, job: QueuedJob) -> None:
+        """On a shared server, keep an ended job's share from other users for its `keep_warm`."""
+        seconds = job.record.spec.keep_warm
+        if job.pool.shared and seconds:
+            self._admission.keep(job.record.id)
+            self._kept_until[job.record.id] = time.monotonic() + seconds
+
+    def _give_up_places(self, ids: list[str]) -> None:
+        for id in ids:
             del self._kept_until[id]
             self._admission.give_up(id)
             if self._claims:
                 self._claims.release(id)
 
+    # Each round of the agent.
+
+    def _place(self) -> None:
+        self._give_up_places(jobs_due(self._kept_until))
+        for id in jobs_due(self._resting):
+            with self._isolated(id):
+                self._advance(self._jobs[id])
+        if self._admission.has_waiting or (self._claims and self._claims.unsettled):
+            self._start_what_fits()
+
+    def _start_what_fits(self) -> None:
+        # To find the busy cards takes some job's environment, in which the driver's tools run.
+        cards: tuple[Gpu, ...] = ()
+        environment: Mapping[str, str] = {}
+        if first := self._admission.first_for_a_shared_gpu():
+            with self._isolated(first):
+                queue_entry = QueueEntry.read(self._home.queue_entry(first))
+                environment = queue_entry.submit_context.environment
+                cards = self._jobs[first].pool.gpus
+
+        with self._turn(cards, environment) as is_our_turn:
+            if not is_our_turn:
+                return
+            while choice := self._admission.choose(self._lenders):
+                id, share = choice
+                with self._isolated(id):
+                    self._start(self._jobs[id], share)
+
+    def _start(self, job: QueuedJob, share: Share) -> None:
+        id = job.record.id
+        gpus = [gpu.id for gpu in share.gpus]
+        debug(f"job {id}: it gets the cores {list(share.cores)}, GPUs {gpus}")
+        claim = self._hold_share(job, share)
+        self._give_up_places(self._admission.displaced_by(id))
+        runner = self._launcher.start(job, {**share._asdict(), "claim": claim})
+        self._follow(job, runner)
+
+    # One job's way through the queue.
+
+    def _advance(self, job: QueuedJob, seen_to_die: bool = False) -> None:
+        """Work out from its folder what comes next for a job.
+
+        `seen_to_die` says that the connection to its runner has just closed.
+        """
+        id = job.record.id
+        self._join_claims(job.pool)
+        self._resting.pop(id, None)
+        job.progress = job.folder.progress()
+        if job.progress.granted and not job.progress.ended:
+            if not seen_to_die and self._adopt_runner(job, job.progress.granted):
+                return
+            discard(self._home.runner_socket(id, job.progress.attempt))
+            job.progress = job.folder.progress()  # It may have ended since the first look.
+
+        if job.progress.ended and seen_to_die:
+            self._keep_place(job)
+        self._release_share(id)
+
+        if job.progress.ended:
+            self._forget(id)
+        elif job.folder.claimed(job.progress.attempt):
+            from farside.node.agent.orphans import kill_orphans
+
+            kill_orphans(self._home, id, job.progress, seen_to_die)
+            self._end(job, _ending_without_runner(job))
+        else:
+            self._advance_unstarted(job, seen_to_die)
+
+    def _adopt_runner(self, job: QueuedJob, grant: Mapping[str, Any]) -> bool:
+        """Follow the runner that an attempt was given earlier. False if that is gone."""
+        runner = reach_runner(self._home, job.record.id, job.progress.attempt)
+        if not runner:
+            return False
+        gpus = tuple(from_values(Gpu, gpu) for gpu in grant["gpus"])
+        self._hold_share(job, Share(cores=tuple(grant["cores"]), gpus=gpus))
+        self._follow(job, runner)
+        return True
+
+    def _advance_unstarted(self, job: QueuedJob, seen_to_die: bool) -> None:
+        """Put in line an attempt that no runner has claimed, if it can start."""
+        id = job.record.id
+        if not job.folder.cancelled() and (ending := self._launcher.hopeless(job)):
+            self._end(job, ending)
+            return
+        if not self._prepare(job):
+            return
+        unanswered = job.folder / in_attempt(job.progress.attempt, UNANSWERED)
+        if seen_to_die and os.path.exists(unanswered):
+            from farside.model.backoff import pause_after
+
+            waited = job.seconds_in_queue()
+            rest = pause_after(waited, shortest=_SHORTEST_REST, longest=_LONGEST_REST, share=0.1)
+            self._resting[id] = time.monotonic() + rest
+        else:
+            self._admission.add(id, job.arrived, job.need)
+
+    def _resume(self, job: QueuedJob) -> None:
+        if not job.runner:
+            self._advance(job)
+
     def _follow(self, job: QueuedJob, runner: socket.socket) -> None:
+        """Wait for the connection to a job's runner to close."""
         job.runner = runner
-        self._selector.register(runner, selectors.EVENT_READ, lambda: self._runner_gone(job))
+        self._selector.register(runner, selectors.EVENT_READ, lambda: self._on_runner_gone(job))
         self._changed(job.record.id)
 
-    def _runner_gone(self, job: QueuedJob) -> None:
+    def _on_runner_gone(self, job: QueuedJob) -> None:
         assert job.runner is not None
+        id = job.record.id
         self._selector.unregister(job.runner)
         job.runner.close()
-        job.runner, id = None, job.record.id
-        for child in map(self._jobs.get, self._lenders.pop(id, ())):
+        job.runner = None
+        for borrower in self._lenders.pop(id, ()):
+            child = self._jobs.get(borrower)
             if child and child.watched_by == id:  # A `run` ends with its caller, as a call would.
                 self._cancel(child)
         with self._isolated(id):
@@ -226,10 +311,10 @@ class HostQueue(BaseQueue):
         self._changed(id)
 
     def _forget(self, id: str) -> None:
-        self._let_go(id)
+        self._release_share(id)
         self._resting.pop(id, None)
-        for lender, awaited in list(self._lenders.items()):
-            awaited.discard(id)
-            if not awaited:
+        for lender, borrowers in list(self._lenders.items()):
+            borrowers.discard(id)
+            if not borrowers:
                 del self._lenders[lender]
         super()._forget(id)

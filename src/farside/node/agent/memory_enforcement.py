@@ -14,28 +14,33 @@ from farside.node.machine import LINUX
 from farside.node.runner.launch import python_command
 
 _SCOPE = ("systemd-run", "--user", "--scope", "--quiet", "--collect", "--property=Delegate=yes")
+_PROBE_TIMEOUT = 10  # Seconds.
 
 
 def main() -> None:
     """The probe: exits with 0 if this process can make a limited cgroup."""
     parent = delegated_cgroup()
-    trial = parent and parent.child(f"farside-probe-{os.getpid()}")
-    if not trial or not trial.create(GIB):
+    if not parent:
+        raise SystemExit(1)
+    trial = parent.child(f"farside-probe-{os.getpid()}")
+    if not trial.create(GIB):
         raise SystemExit(1)
     trial.remove()
 
 
 def _probe(prefix: tuple[str, ...]) -> bool:
+    """Whether a command with these words before it can make a limited cgroup."""
+    command = [*prefix, *python_command(BARE_PYTHON, __name__)]
     try:
-        probe = [*prefix, *python_command(BARE_PYTHON, __name__)]
-        return subprocess.run(probe, capture_output=True, timeout=10).returncode == 0
+        reply = subprocess.run(command, capture_output=True, timeout=_PROBE_TIMEOUT)
     except (OSError, subprocess.TimeoutExpired):
         return False
+    return reply.returncode == 0
 
 
 @cache
 def _works_directly() -> bool:
-    return _probe(())
+    return _probe(prefix=())
 
 
 @cache
@@ -45,28 +50,39 @@ def _needs_scope() -> bool:
 
 
 def _manager_listens() -> bool:
+    """Whether the user's own systemd is running."""
     try:
         connection = connect(f"{os.environ['XDG_RUNTIME_DIR']}/systemd/private")
     except (KeyError, OSError):
         return False
-    if connection:
-        connection.close()
-    return connection is not None
+    if connection is None:
+        return False
+    connection.close()
+    return True
 
 
 @cache
 def _works_in_scope(manager_listens: bool) -> bool:
-    """The argument keys the cache: the user's manager may stop and start while an agent lives."""
-    return _probe(_SCOPE)
+    """Whether a command in a systemd scope can make a limited cgroup.
+
+    The argument only keys the cache: the user's manager may stop and start while an agent lives.
+    """
+    return _probe(prefix=_SCOPE)
 
 
-def scope() -> tuple[str, ...]:
+def scope_prefix() -> tuple[str, ...]:
     """What to put before a command so that it can make cgroups, where it otherwise could not."""
-    return _SCOPE if _needs_scope() and _works_in_scope(_manager_listens()) else ()
+    if _needs_scope() and _works_in_scope(_manager_listens()):
+        return _SCOPE
+    return ()
 
 
 def memory_enforcement() -> str:
-    """`cgroup`, `systemd` (a cgroup in a scope of the user's), `sampling` or `none`."""
+    """How limits are held: `cgroup`, `systemd` (a cgroup in a user's scope), `sampling`, `none`."""
     if not LINUX:
         return "none"
-    return "systemd" if scope() else "cgroup" if _works_directly() else "sampling"
+    if scope_prefix():
+        return "systemd"
+    if _works_directly():
+        return "cgroup"
+    return "sampling"

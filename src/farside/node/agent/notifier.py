@@ -1,4 +1,4 @@
-"""The helper process that delivers the word of one job's ending. See `node/agent/outbox.py`."""
+"""The helper process that delivers one job's notification. See `node/agent/outbox.py`."""
 
 from __future__ import annotations
 
@@ -10,13 +10,14 @@ import signal
 import sys
 import time
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from farside.model.errors import Error
 from farside.model.notification import Delivery, compose
 from farside.model.progress import Reporter
 from farside.model.record import Record
 from farside.model.status import State, Status
-from farside.node.agent.outbox import PendingNotification, given_up, record
+from farside.node.agent.outbox import PendingNotification, given_up, record_deliveries
 from farside.node.staging.main import Stager
 from farside.state.home import Home
 from farside.state.job_folder import Progress
@@ -24,19 +25,28 @@ from farside.state.log_frames import NOTE, FrameReader
 from farside.state.staging_spec import Staging
 
 _PAUSES = (0, 1, 4, 15, 60, 240)  # Seconds before each try, for as long as there is time.
-_KINDS = {State.SUCCEEDED: "success", State.FAILED: "failure", State.CANCELLED: "warning"}
+_APPRISE_TYPES = {State.SUCCEEDED: "success", State.FAILED: "failure", State.CANCELLED: "warning"}
+_READ_SIZE = 2**20
+_OUTPUT_KEPT = 2**16  # Bytes.
+_LONGEST_PROBLEM = 300  # Characters.
 
 
-def _end_of(log: int) -> bytes:
-    frames, end = FrameReader(), b""
-    while data := os.read(log, 2**20):
+def _ignore(line: str) -> None:
+    """Drop a line of set-up's progress, which nobody is there to read."""
+
+
+def _end_of_output(log: int) -> bytes:
+    """The end of what a job printed, without farside's own notes. `log` is a descriptor."""
+    frames = FrameReader()
+    end = b""
+    while data := os.read(log, _READ_SIZE):
         pieces = (piece for stream, piece in frames.feed(data) if stream != NOTE)
-        end = b"".join([end, *pieces])[-(2**16) :]
+        end = b"".join([end, *pieces])[-_OUTPUT_KEPT:]
     return end
 
 
-class _Complaints(logging.Handler):
-    """Apprise's own words may hold part of a URL, so only the kind of trouble is kept."""
+class _ProblemRecorder(logging.Handler):
+    """Keeps the kind of trouble that Apprise logs. Apprise's own words may hold part of a URL."""
 
     problem = "the service could not be reached, or refused it"
 
@@ -45,62 +55,112 @@ class _Complaints(logging.Handler):
             self.problem = f"the service answered {found[1]}"
 
 
-def _send(url: str, title: str, body: str, kind: str) -> str | None:
-    """What went wrong, if anything."""
+def _send(url: str, title: str, body: str, notify_type: str) -> str | None:
+    """Send one message. Returns what went wrong, if anything."""
     import apprise
 
-    sender, log = apprise.Apprise(), logging.getLogger("apprise")
-    log.addHandler(complaints := _Complaints(logging.WARNING))
+    sender = apprise.Apprise()
+    recorder = _ProblemRecorder(logging.WARNING)
+    logger = logging.getLogger("apprise")
+    logger.addHandler(recorder)
     try:
         if not sender.add([url]):
             return "Apprise on the job's machine cannot use this kind of URL"
-        sent = sender.notify(body, title, notify_type=kind, body_format="text")
-        return None if sent else complaints.problem
+        is_sent = sender.notify(body, title, notify_type=notify_type, body_format="text")
+        return None if is_sent else recorder.problem
     finally:
-        log.removeHandler(complaints)
+        logger.removeHandler(recorder)
+
+
+def _after_try(delivery: Delivery, problem: str | None, *, is_last: bool) -> Delivery:
+    """How a delivery stands after one more try."""
+    if not problem:
+        state = "delivered"
+    elif is_last:
+        state = "failed"
+    else:
+        state = "pending"
+    return Delivery(to=delivery.to, state=state, tries=delivery.tries + 1, problem=problem)
 
 
 def deliver(
-    now: list[Delivery],
+    deliveries: list[Delivery],
     send: Callable[[int], str | None],
     pauses: Sequence[float],
-    changed: Callable[[], object],
+    on_change: Callable[[], object],
 ) -> None:
-    """Try each pending one until it goes through, and keep `now` up to date."""
-    for left, pause in zip(range(len(pauses), 0, -1), pauses):
-        pending = [number for number, each in enumerate(now) if each.state == "pending"]
-        time.sleep(pause * bool(pending))
-        for number in pending:
-            problem = send(number)
-            state = "delivered" if not problem else "pending" if left > 1 else "failed"
-            now[number] = Delivery(now[number].to, state, now[number].tries + 1, problem)
-            changed()
+    """Try each pending delivery after each pause, until it goes through, and update the list.
+
+    `send` is given a delivery's index, and returns what went wrong, if anything.
+    """
+    for tries, pause in enumerate(pauses, start=1):
+        pending = [index for index, each in enumerate(deliveries) if each.state == "pending"]
+        if not pending:
+            return
+        time.sleep(pause)
+        for index in pending:
+            problem = send(index)
+            deliveries[index] = _after_try(deliveries[index], problem, is_last=tries == len(pauses))
+            on_change()
+
+
+class _Notifier:
+    """One job's deliveries, as the request that `outbox.py` sent describes them."""
+
+    def __init__(self, home: Home, request: dict[str, Any]) -> None:
+        self._home = home
+        self._notification = PendingNotification(*request["letter"])
+        self._job = Record.from_json(request["record"])
+        self._ended = Status.from_json(request["ended"])
+        self._deliveries = [Delivery(*each) for each in request["deliveries"]]
+        self._overrides = request["overrides"]
+        self._log = request["log"]
+        self.time_limit: int = request["seconds"]
+
+    def deliver_all(self) -> None:
+        recipients = self._notification.recipients
+        resources = Progress(overrides=self._overrides).resources(self._job.spec)
+        output = _end_of_output(self._log)
+        title, body = compose(self._job, recipients["owner"], self._ended, resources, output)
+        self._provide_apprise()
+        notify_type = _APPRISE_TYPES[self._ended.state]
+
+        def send(index: int) -> str | None:
+            _, url = recipients["urls"][index]
+            return _send(url, title, body, notify_type)
+
+        pauses = [pause for pause in _PAUSES if pause < self.time_limit / 2]
+        deliver(self._deliveries, send, pauses, on_change=self._record)
+
+    def give_up(self, problem: str) -> None:
+        """Record the pending deliveries as failed, and end this process."""
+        self._deliveries = given_up(self._deliveries, problem)
+        self._record()
+        os.killpg(0, signal.SIGKILL)  # Its own session, in which uv may be at work.
+
+    def _provide_apprise(self) -> None:
+        """Make Apprise importable, from an environment of its own if this Python lacks it."""
+        staging = Staging(
+            key="",
+            helper=self._notification.python,
+            indexes=self._notification.indexes,
+            uv=self._notification.uv,
+        )
+        Stager(self._home, self._job, staging, Reporter(_ignore, _ignore)).provide("apprise")
+
+    def _record(self) -> None:
+        record_deliveries(self._home.job(self._job.id), self._ended.attempt, self._deliveries)
 
 
 def main() -> None:
-    home, order = Home(sys.argv[1]), json.load(sys.stdin)
-    notification, job = PendingNotification(*order["letter"]), Record.from_json(order["record"])
-    ended, now = Status.from_json(order["ended"]), [Delivery(*each) for each in order["deliveries"]]
-
-    def note() -> None:
-        record(home.job(job.id), ended.attempt, now)
-
-    def give_up(problem: str) -> None:
-        now[:] = given_up(now, problem)
-        note()
-        os.killpg(0, signal.SIGKILL)  # Its own session, in which uv may be at work.
-
-    signal.signal(signal.SIGALRM, lambda *_: give_up("it took too long"))
-    signal.alarm(order["seconds"])
+    """Carry out the request on stdin within its time limit. The argument is the home."""
+    notifier = _Notifier(Home(sys.argv[1]), json.load(sys.stdin))
+    signal.signal(signal.SIGALRM, lambda *_: notifier.give_up("it took too long"))
+    signal.alarm(notifier.time_limit)
     try:
-        asked = Progress(overrides=order["overrides"]).resources(job.spec)
-        words = compose(job, notification.recipients["owner"], ended, asked, _end_of(order["log"]))
-        staging = Staging("", notification.python, indexes=notification.indexes, uv=notification.uv)
-        Stager(home, job, staging, Reporter(str, str)).provide("apprise")
-        urls, kind = notification.recipients["urls"], _KINDS[ended.state]
-        pauses = [pause for pause in _PAUSES if 2 * pause < order["seconds"]]
-        deliver(now, lambda number: _send(urls[number][1], *words, kind), pauses, note)
+        notifier.deliver_all()
     except Error as problem:
-        give_up(f"Apprise is missing on the job's machine. {str(problem)[:300].rstrip('.')}")
+        cause = str(problem)[:_LONGEST_PROBLEM].rstrip(".")
+        notifier.give_up(f"Apprise is missing on the job's machine. {cause}")
     except Exception as problem:
-        give_up(f"its sender failed with {type(problem).__name__}")
+        notifier.give_up(f"its sender failed with {type(problem).__name__}")

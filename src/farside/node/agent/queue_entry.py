@@ -14,27 +14,32 @@ from farside.state.staging_spec import Staging
 
 
 class QueueEntry(NamedTuple):
+    """What a submitter tells the agent of a job, beyond the job's record."""
+
     arrived: int  # Nanoseconds since the epoch.
     pool: Pool
     submit_context: SubmitContext
-    grace: float
+    grace: float  # Seconds between asking the job to stop and killing it.
     parent: str | None  # The job that submitted this one.
     staging: Staging | None = None
     request: dict[str, Any] | None = None  # What to ask of a cluster's scheduler.
 
     def environment(self) -> dict[str, str]:
-        """On the machine that runs the job. In an allocation, it starts from that one's own."""
-        given = self.submit_context.environment
+        """The job's variables. Call this on the machine that runs the job.
+
+        In a cluster's allocation they are the allocation's own, with the job's secrets added.
+        """
+        submitted = self.submit_context.environment
         if not self.request:
-            return dict(given)
-        return {**os.environ, **{name: given[name] for name in self.request["secrets"]}}
+            return dict(submitted)
+        secrets = {name: submitted[name] for name in self.request["secrets"]}
+        return {**os.environ, **secrets}
 
     def public_environment(self) -> dict[str, str]:
-        """For a scheduler, which keeps what it is given."""
+        """The job's variables less its secrets, for a scheduler, which keeps what it is given."""
         secrets = self.request["secrets"] if self.request else ()
-        return {
-            n: value for n, value in self.submit_context.environment.items() if n not in secrets
-        }
+        submitted = self.submit_context.environment
+        return {name: value for name, value in submitted.items() if name not in secrets}
 
     def to_json(self) -> dict[str, Any]:
         context = to_fields(self.submit_context)
@@ -50,9 +55,10 @@ class QueueEntry(NamedTuple):
     def read(cls, path: str) -> QueueEntry:
         data = check_format(read_json(path), "A job's ticket")
         data["pool"] = Pool.from_json(data["pool"])
-        around = from_fields(SubmitContext, data["surroundings"])
-        data["surroundings"] = around._replace(
-            rendezvous=around.rendezvous and from_values(Rendezvous, around.rendezvous)
-        )
-        data["staging"] = data.get("staging") and Staging.from_json(data["staging"])
+        context = from_fields(SubmitContext, data["surroundings"])
+        if context.rendezvous:
+            context = context._replace(rendezvous=from_values(Rendezvous, context.rendezvous))
+        data["surroundings"] = context
+        if data.get("staging"):
+            data["staging"] = Staging.from_json(data["staging"])
         return from_fields(cls, data)

@@ -1,4 +1,4 @@
-"""A runner's side of the agent: it takes up an order, and keeps an agent alive while it runs.
+"""A runner's side of the agent: it takes up an attempt, and keeps an agent alive while that runs.
 
 The runner's listening socket is its proof of life. An agent connects to it, learns of the
 runner's end when the connection closes, and writes a byte to have it look for a cancellation.
@@ -18,7 +18,7 @@ from typing import Any
 from farside.model.resources import Resources
 from farside.model.stored import from_fields, from_values, resolve
 from farside.node.agent.agent_client import revive
-from farside.node.agent.host_claims import hold
+from farside.node.agent.host_claims import hold_claim
 from farside.node.agent.queue_entry import QueueEntry
 from farside.node.gpus import Gpu, visibility
 from farside.node.isolation.process import Isolation
@@ -33,26 +33,38 @@ from farside.state.home import HOST, Home
 from farside.state.job_folder import in_attempt
 from farside.state.staging_spec import Staged
 
+Grant = dict[str, Any]  # What an attempt has been given, as its `granted` event stores it.
 
-def launch_of(home: Home, job: str, grant: dict[str, Any]) -> Launch:
-    folder, queue_entry = home.job(job), QueueEntry.read(home.queue_entry(job))
-    record, gpus = folder.record(), [from_values(Gpu, gpu) for gpu in grant["gpus"]]
+# The key of a grant that names a scheduler's own kind of isolation. Such a job has no agent.
+_SCHEDULERS_ISOLATION = "enclosure"
+
+# An agent that dies within so many seconds of its start is replaced only after a pause.
+_SHORT_LIFE = 2.0
+_RESTART_PAUSE = 1.0
+
+
+def launch_of(home: Home, job: str, grant: Grant) -> Launch:
+    """Put together an attempt from the job's record, its queue entry and its grant."""
+    folder = home.job(job)
+    queue_entry = QueueEntry.read(home.queue_entry(job))
+    record = folder.record()
+    context = queue_entry.submit_context
+    gpus = [from_values(Gpu, gpu) for gpu in grant["gpus"]]
     environment = queue_entry.environment()
-    rlimits = own_rlimits() if queue_entry.request else queue_entry.submit_context.rlimits
+    # In a cluster's allocation, the limits are the allocation's and not the submitter's.
+    rlimits = own_rlimits() if queue_entry.request else context.rlimits
     return Launch(
         folder=folder,
         record=record,
         attempt=grant["attempt"],
         resources=Resources(record.spec.cpus, grant["memory"], record.spec.resources.gpus),
-        submit_context=queue_entry.submit_context._replace(
-            environment=environment, rlimits=rlimits
-        ),
+        submit_context=context._replace(environment=environment, rlimits=rlimits),
         home=home.path,
         blobs=home.blobs,
         cores=grant["cores"],
         gpus=[gpu.id for gpu in gpus],
         variables=visibility(gpus, environment),
-        most_memory=queue_entry.pool.memory // queue_entry.submit_context.nodes_here(record.spec),
+        most_memory=queue_entry.pool.memory // context.nodes_here(record.spec),
         grace=queue_entry.grace,
         staging=queue_entry.staging,
         staged=from_fields(Staged, grant.get("staged", {})),
@@ -60,12 +72,15 @@ def launch_of(home: Home, job: str, grant: dict[str, Any]) -> Launch:
     )
 
 
-def isolation_of(launch: Launch, grant: dict[str, Any]) -> Isolation:
-    if "enclosure" in grant:  # A scheduler's own kind, with what that is to know.
-        name, *facts = grant["enclosure"]
+def isolation_of(launch: Launch, grant: Grant) -> Isolation:
+    """What holds an attempt to its limits: a scheduler's own kind, a container, or a process."""
+    if _SCHEDULERS_ISOLATION in grant:
+        name, *arguments = grant[_SCHEDULERS_ISOLATION]
         if name.startswith("farside."):  # Format 1 has a module, and then the name of a class.
-            name = f"{name}:{facts.pop(0)}"
-        return resolve(name)(launch, *facts)  # type: ignore[no-any-return]
+            class_name = arguments.pop(0)
+            name = f"{name}:{class_name}"
+        isolation: Isolation = resolve(name)(launch, *arguments)
+        return isolation
     if launch.in_container:
         from farside.node.isolation.container import Container
 
@@ -73,8 +88,8 @@ def isolation_of(launch: Launch, grant: dict[str, Any]) -> Isolation:
     return Isolation(launch)
 
 
-def _supervisor(launch: Launch, grant: dict[str, Any]) -> Supervisor | None:
-    """With the attempt claimed; or None if it is not to start, or not now."""
+def _claim_attempt(launch: Launch, grant: Grant) -> Supervisor | None:
+    """Claim the attempt, and return its supervisor. None if it is not to start, or not now."""
     if launch.folder.cancelled():
         return None
     retry_while_full(lambda: choose_directory(launch))
@@ -82,12 +97,16 @@ def _supervisor(launch: Launch, grant: dict[str, Any]) -> Supervisor | None:
         from farside.node.distributed.start import claim_distributed
 
         return claim_distributed(launch, lambda launch: isolation_of(launch, grant))
-    claimed = retry_while_full(lambda: launch.folder.claim(launch.attempt))
-    return Supervisor(isolation_of(launch, grant)) if claimed else None
+    if not retry_while_full(lambda: launch.folder.claim(launch.attempt)):
+        return None
+    return Supervisor(isolation_of(launch, grant))
 
 
-class _Lifeline:
-    """With no `home`, its other end is not an agent, and is not replaced."""
+class _AgentConnections:
+    """Serves the agents that connect to a runner, and starts another when one goes.
+
+    With no `home`, what connects is not an agent, and is not replaced.
+    """
 
     def __init__(self, home: Home | None, listener: socket.socket, supervisor: Supervisor) -> None:
         self._home = home
@@ -100,13 +119,14 @@ class _Lifeline:
     def _accept(self) -> None:
         agent, _ = self._listener.accept()
         self._agents.append(agent)
-        self._supervisor.readers[agent.fileno()] = lambda: self._hear(agent)
+        self._supervisor.readers[agent.fileno()] = lambda: self._on_readable(agent)
 
-    def _hear(self, agent: socket.socket) -> None:
+    def _on_readable(self, agent: socket.socket) -> None:
         with contextlib.suppress(ConnectionError):
             if agent.recv(64):
                 self._supervisor.check_cancelled()
                 return
+        # The agent has gone.
         del self._supervisor.readers[agent.fileno()]
         self._agents.remove(agent)
         agent.close()
@@ -114,9 +134,12 @@ class _Lifeline:
             self._replace_agent(self._home)
 
     def _replace_agent(self, home: Home) -> None:
-        """The queue moves on, and jobs inside this one find an agent, with no client present."""
-        if time.monotonic() - self._last_started < 2:  # It must not be restarted in a tight loop.
-            time.sleep(1)
+        """Start another agent, since no client may be there to do so.
+
+        The queue then moves on, and jobs inside this one find an agent.
+        """
+        if time.monotonic() - self._last_started < _SHORT_LIFE:
+            time.sleep(_RESTART_PAUSE)
         self._last_started = time.monotonic()
         adopt_orphans(False)  # The agent is not one of the job's processes.
         revive(home)
@@ -127,33 +150,51 @@ class _Lifeline:
             connection.close()
 
 
-def attend(
-    home: Home, job: str, grant: dict[str, Any], listener: socket.socket
+def supervise_attempt(
+    home: Home, job: str, grant: Grant, listener: socket.socket
 ) -> Isolation | None:
     """Be the runner of one attempt. Returns None here, and the isolation in the job's process."""
-    claim = alive = None
+    folder_lock = None
+    claim = None
     try:
-        alive = lock_folder(home.job(job) / in_attempt(grant["attempt"]), fcntl.LOCK_SH)
-        claim = grant.get("claim") and hold(grant["claim"])
-        launch = launch_of(home, job, grant)
-        if not (supervisor := _supervisor(launch, grant)):
-            discard(home.runner_socket(job, launch.attempt))
-            listener.close()
-            return None
-        if supervisor.start(host=HOST):
-            listener.close()
-            return supervisor.isolation
-        lifeline = _Lifeline(None if "enclosure" in grant else home, listener, supervisor)
-        # With `notify` the queue entry stays until an agent has taken the job's notification.
-        if supervisor.finish() and (not launch.record.spec.notify or "enclosure" in grant):
-            discard(home.queue_entry(job))
-        discard(home.runner_socket(job, launch.attempt))
-        lifeline.close()
-        return None
+        folder_lock = lock_folder(home.job(job) / in_attempt(grant["attempt"]), fcntl.LOCK_SH)
+        if grant.get("claim"):
+            claim = hold_claim(grant["claim"])
+        return _start_and_follow(home, job, grant, listener)
     except BaseException:
         with contextlib.suppress(OSError):
             append(home.log, f"The runner of {job} failed: {traceback.format_exc()}".encode())
         os._exit(1)
     finally:
-        for descriptor in filter(None, (claim, alive)):
-            os.close(descriptor)
+        if claim:
+            os.close(claim)
+        if folder_lock:
+            os.close(folder_lock)
+
+
+def _start_and_follow(
+    home: Home, job: str, grant: Grant, listener: socket.socket
+) -> Isolation | None:
+    """Fork the job's process, and follow it to its end. Returns as `supervise_attempt` does."""
+    launch = launch_of(home, job, grant)
+    supervisor = _claim_attempt(launch, grant)
+    if not supervisor:
+        discard(home.runner_socket(job, launch.attempt))
+        listener.close()
+        return None
+
+    is_the_jobs_process = supervisor.start(host=HOST)
+    if is_the_jobs_process:
+        listener.close()
+        return supervisor.isolation
+
+    has_agent = _SCHEDULERS_ISOLATION not in grant
+    agents = _AgentConnections(home if has_agent else None, listener, supervisor)
+    was_last_attempt = supervisor.finish()
+    # With `notify` the queue entry stays until an agent has taken the job's notification.
+    awaits_notification = has_agent and launch.record.spec.notify
+    if was_last_attempt and not awaits_notification:
+        discard(home.queue_entry(job))
+    discard(home.runner_socket(job, launch.attempt))
+    agents.close()
+    return None

@@ -6,7 +6,7 @@ free, so it waits for one round of younger jobs at most. Between users only arri
 
 A job that a running job submitted takes its parent's place in the order. While a job waits for
 its children it lends them its CPUs, and its memory and GPUs too if they could not start otherwise;
-and only other such children's reservations hold them back.
+and only other such children's reservations hold them back. Such a job is called a lender.
 """
 
 from __future__ import annotations
@@ -19,53 +19,44 @@ from typing import Any
 from farside.model import policy
 from farside.model.resources import Resources
 from farside.node.agent.allocation import (
+    ARRIVAL,
+    ForeignClaims,
     Need,
-    Order,
-    Others,
     Pool,
+    QueueOrder,
     Reservation,
     Share,
+    card_ids,
     fits,
+    free_cpus_and_memory,
     pick_cores,
     pick_gpus,
     shortages,
-    unheld,
     who_holds,
 )
 from farside.node.gpus import Gpu
 
-STRANGER = "a program that farside did not start"
-_NOTHING = Pool(0, 0, (), ())
+_OUTSIDE_PROGRAM = "a program that farside did not start"
 
-
-def _ordinal(number: int) -> str:
-    endings = {} if 10 < number % 100 < 14 else {1: "st", 2: "nd", 3: "rd"}
-    return f"{number}{endings.get(number % 10, 'th')}"
+_Line = list[tuple[QueueOrder, str]]  # Jobs with their orders, sorted.
 
 
 class Admission:
+    """One agent's waiting and running jobs, beside what it last learned of other users'."""
+
     def __init__(self) -> None:
         self._running: dict[str, Reservation] = {}
-        self._waiting: dict[str, tuple[Order, Need]] = {}
-        self._line: list[tuple[Order, str]] = []
-        # Jobs with equal needs share a lane, and only its first is ever weighed.
-        self._lanes: dict[Need, list[tuple[Order, str]]] = {}
-        self._others = Others([], [])
+        self._waiting: dict[str, tuple[QueueOrder, Need]] = {}
+        self._line: _Line = []  # All the jobs that wait.
+        # Jobs with equal needs share a lane, and only its first, its head, is ever weighed.
+        self._lanes: dict[Need, _Line] = {}
+        self._foreign = ForeignClaims(holding=[], waiting=[])
         self._kept: dict[str, Reservation] = {}  # Places that ended jobs keep from other users.
 
-    @property
-    def has_waiting(self) -> bool:
-        return bool(self._waiting)
-
-    def first_for_a_shared_gpu(self) -> str | None:
-        lanes = self._lanes.items()
-        return next((jobs[0][1] for need, jobs in lanes if need.pool.shared and need.cards), None)
-
-    def _order(self, arrived: int, need: Need) -> Order:
-        parent = self._running.get(need.parent or "")
-        return (*parent.order, arrived) if parent else (-need.priority, arrived)
+    # Keeping the books.
 
     def add(self, job: str, arrived: int, need: Need) -> None:
+        """Count a job as waiting."""
         order = self._order(arrived, need)
         self._waiting[job] = order, need
         bisect.insort(self._line, (order, job))
@@ -74,140 +65,238 @@ class Admission:
     def hold(self, job: str, arrived: int, need: Need, share: Share) -> Reservation:
         """Count a job as running, whether it has just been chosen or was found so."""
         self.remove(job)
-        self._running[job] = Reservation.of(job, self._order(arrived, need), need, share)
-        return self._running[job]
-
-    def keep(self, job: str) -> None:
-        """Call before `remove`, to save a running job's place for the next with its needs."""
-        self._kept[job] = self._running[job]
-
-    def give_up(self, job: str) -> None:
-        del self._kept[job]
-
-    def _place_for(self, need: Need) -> str:
-        """The job that keeps one for these needs, or an empty name."""
-        return next((job for job, kept in self._kept.items() if _is_for(kept, need)), "")
-
-    def displaced_by(self, job: str) -> list[str]:
-        """The kept places that a job has just taken, or needs part of."""
-        new, held = self._running[job], [*self._running.values(), *self._others.holding]
-        taken, cards = self._place_for(new.need), set(new.share.gpus)
-        return [
-            name
-            for name, kept in self._kept.items()
-            if name == taken
-            or (not taken and (cards & {*kept.share.gpus} or not fits(kept.need, held)))
-        ]
+        reservation = Reservation.of(job, self._order(arrived, need), need, share)
+        self._running[job] = reservation
+        return reservation
 
     def remove(self, job: str) -> bool:
-        """True if it was running."""
+        """Count a job as neither waiting nor running. True if it was running."""
         if job in self._waiting:
             order, need = self._waiting.pop(job)
-            for line in (self._line, self._lanes[need]):
+            lane = self._lanes[need]
+            for line in (self._line, lane):
                 del line[bisect.bisect_left(line, (order, job))]
-            if not self._lanes[need]:
+            if not lane:
                 del self._lanes[need]
         return self._running.pop(job, None) is not None
 
-    def learn(self, others: Others, busy: Sequence[Gpu]) -> None:
-        """What other users hold and wait for, and the cards that are in use by anyone."""
-        known = {gpu.id for h in (*self._running.values(), *others.holding) for gpu in h.share.gpus}
-        cards, need = tuple(gpu for gpu in busy if gpu.id not in known), Need(Resources(), _NOTHING)
-        stranger = [Reservation("", (0, 0), need, 0, 0, Share((), cards), STRANGER)] * bool(cards)
-        self._others = Others(others.holding + stranger, others.waiting)
+    def learn(self, foreign: ForeignClaims, busy_cards: Sequence[Gpu]) -> None:
+        """Take in what other users hold and wait for, and the cards that are in use by anyone."""
+        claimed = card_ids([*self._running.values(), *foreign.holding])
+        unclaimed = tuple(gpu for gpu in busy_cards if gpu.id not in claimed)
+        holding = list(foreign.holding)
+        if unclaimed:
+            holding.append(_held_outside_farside(unclaimed))
+        self._foreign = ForeignClaims(holding=holding, waiting=foreign.waiting)
 
-    def _heads(self) -> Iterator[Reservation]:
-        """The first of each lane, as if it held all that would do."""
-        for (order, job), need in sorted((lane[0], need) for need, lane in self._lanes.items()):
-            if not self._group_is_full(need):
-                yield Reservation.of(job, order, need, Share((), need.cards))
+    def _order(self, arrived: int, need: Need) -> QueueOrder:
+        parent = self._running.get(need.parent or "")
+        if parent:
+            return (*parent.order, arrived)
+        return (-need.priority, arrived)
 
-    def contenders(self, lenders: Collection[str]) -> list[Reservation]:
-        """For other users to make way for: the jobs that do not wait for our own older ones."""
-        found, latest = [], 0
-        for head in self._heads():
-            latest = max(latest, head.order[1])  # It cannot go before those ahead of it here.
-            held = self._held_against(head.need, lenders)
-            if fits(head.need, [h for h in held if not h.owner and h.order < head.order]):
-                found.append(head._replace(order=(0, latest)))
-        return found
+    # Kept places.
 
-    def choose(self, lenders: Collection[str]) -> tuple[str, Share] | None:
-        """The next job that may start. `lenders` are running jobs that wait for their children."""
-        reserved: list[Reservation] = []
-        theirs = sorted(self._others.waiting, key=lambda head: head.order)
-        for head in heapq.merge(self._heads(), theirs, key=lambda head: head.order[1]):
-            need, held, ahead = head.need, self._held_against(head.need, lenders), reserved
-            place = None if head.owner else self._kept.get(self._place_for(need))
-            if need.parent in lenders:  # The others may be waiting for its parent to end.
-                ahead = [each for each in reserved if each.need.parent in lenders]
-            elif place:
-                ahead = [each for each in reserved if not each.owner]
-            if fits(need, held + ahead):
-                shunned = {gpu.id for each in self._running.values() for gpu in each.share.gpus}
-                shunned |= {gpu.id for gpu in need.cards if place and gpu not in place.share.gpus}
-                gpus = tuple(pick_gpus(need, held + ahead, shunned) or ())
-                if not head.owner:
-                    return head.job, Share(pick_cores(need, held), gpus)
-                reserved.append(head._replace(share=Share((), gpus)))  # Its agent will start it.
-            elif fits(need, [each for each in held if _is_older(each, head)]):
-                reserved.append(head)
+    def keep(self, job: str) -> None:
+        """Save a running job's place for the next job with its needs. Call it before `remove`."""
+        self._kept[job] = self._running[job]
+
+    def give_up(self, job: str) -> None:
+        """Stop keeping a job's place."""
+        del self._kept[job]
+
+    def displaced_by(self, job: str) -> list[str]:
+        """The kept places that a job has just taken, or needs part of."""
+        new = self._running[job]
+        if taken := self._place_kept_for(new.need):
+            return [taken.job]
+        held = [*self._running.values(), *self._foreign.holding]
+        cards = set(new.share.gpus)
+        return [
+            place.job
+            for place in self._kept.values()
+            if cards.intersection(place.share.gpus) or not fits(place.need, held)
+        ]
+
+    def _place_kept_for(self, need: Need) -> Reservation | None:
+        for place in self._kept.values():
+            if _asks_the_same(place.need, need):
+                return place
         return None
 
+    # Deciding.
+
+    @property
+    def has_waiting(self) -> bool:
+        return bool(self._waiting)
+
+    def first_for_a_shared_gpu(self) -> str | None:
+        """Some job that waits for a GPU of a shared server, if there is one."""
+        for need, lane in self._lanes.items():
+            if need.pool.shared and need.cards:
+                _, job = lane[0]
+                return job
+        return None
+
+    def choose(self, lenders: Collection[str]) -> tuple[str, Share] | None:
+        """The next job that may start, with its share.
+
+        `lenders` are the running jobs that wait for their children.
+        """
+        reserved: list[Reservation] = []  # For the waiting jobs that have been weighed so far.
+        theirs = sorted(self._foreign.waiting, key=lambda head: head.order)
+        for head in heapq.merge(self._heads(), theirs, key=lambda head: head.order[ARRIVAL]):
+            need = head.need
+            held = self._held_against(need, lenders)
+            place = None if head.owner else self._place_kept_for(need)
+            unavailable = held + _reserved_against(need, reserved, lenders, place)
+            if fits(need, unavailable):
+                gpus = self._pick_cards(need, unavailable, place)
+                if not head.owner:
+                    return head.job, Share(cores=pick_cores(need, held), gpus=gpus)
+                # Its own agent will start it.
+                reserved.append(head._replace(share=Share(cores=(), gpus=gpus)))
+            elif fits(need, [each for each in held if _is_older(each, than=head)]):
+                reserved.append(head)  # No older job holds it up, so no later one may pass it.
+        return None
+
+    def contenders(self, lenders: Collection[str]) -> list[Reservation]:
+        """The jobs for other users to make way for: those that do not wait for our older ones."""
+        found = []
+        arrived = 0
+        for head in self._heads():
+            # It cannot go before those that are ahead of it here.
+            arrived = max(arrived, head.order[ARRIVAL])
+            held = self._held_against(head.need, lenders)
+            our_older = [each for each in held if not each.owner and each.order < head.order]
+            if fits(head.need, our_older):
+                found.append(head._replace(order=(0, arrived)))
+        return found
+
+    def _heads(self) -> Iterator[Reservation]:
+        """The first job of each lane, in order, as if it held all the cards that would do."""
+        for (order, job), need in sorted((lane[0], need) for need, lane in self._lanes.items()):
+            if not self._group_is_full(need):
+                yield Reservation.of(job, order, need, Share(cores=(), gpus=need.cards))
+
+    def _group_is_full(self, need: Need) -> bool:
+        if need.parallel is None:
+            return False
+        running = [each for each in self._running.values() if each.need.group == need.group]
+        return not policy.free_turns(need.parallel, len(running))
+
+    def _pick_cards(
+        self, need: Need, unavailable: Sequence[Reservation], place: Reservation | None
+    ) -> tuple[Gpu, ...]:
+        """Cards for a job that fits: at best its kept place's, and none that our jobs have."""
+        last = card_ids(list(self._running.values()))
+        if place:
+            last.update(gpu.id for gpu in need.cards if gpu not in place.share.gpus)
+        return tuple(pick_gpus(need, unavailable, last) or ())
+
+    def _held_against(self, need: Need, lenders: Collection[str]) -> list[Reservation]:
+        """All that is held on the machine, less what is lent to a job with these needs."""
+        running = list(self._running.values())
+        theirs = self._foreign.holding
+        if not lenders or need.parent not in self._running:
+            return running + theirs
+
+        # Every lender lends its CPUs.
+        working = [each for each in running if each.job not in lenders] + theirs
+        idle = [each._replace(cpus=0) for each in running if each.job in lenders]
+        if fits(need, idle):
+            return working + idle
+
+        # That is not enough, so the job's ancestors lend all that they have.
+        lineage = self._running[need.parent].order
+        unrelated = [each for each in idle if lineage[: len(each.order)] != each.order]
+        if fits(need, unrelated):
+            return working + unrelated
+
+        # Other lenders hold what is missing. They give way only if they too are stuck.
+        some_child_works = any(each.need.parent in lenders for each in working)
+        return working + unrelated if some_child_works else working
+
+    # Reporting.
+
     def explain(self, job: str, lenders: Collection[str]) -> str:
+        """Why a job waits, in a sentence for the user."""
         order, need = self._waiting[job]
         held = self._held_against(need, lenders)
         if self._group_is_full(need):
             cause = policy.turn_in_group(need.parallel)
         else:
-            cause = " and ".join(shortages(need, held))
-        ahead = sorted({head.owner for head in self._others.waiting if head.order[1] < order[1]})
-        place = f"{_ordinal(bisect.bisect_left(self._line, (order, job)) + 1)} in the queue"
-        place += f", after {' and '.join(ahead)}" if ahead else ""
-        holders = who_holds(held) if self._others.holding else []
-        return "; ".join([f"Waiting for {cause or 'earlier jobs to start'}", *holders, place]) + "."
+            cause = " and ".join(f"{wanted} ({free})" for wanted, free in shortages(need, held))
+        clauses = [f"Waiting for {cause or 'earlier jobs to start'}"]
+        if self._foreign.holding:
+            clauses += who_holds(held)
+        clauses.append(self._describe_position(job, order))
+        return "; ".join(clauses) + "."
 
-    def load(self, pool: Pool, unready: int) -> dict[str, Any]:
-        held = [*self._running.values(), *self._kept.values(), *self._others.holding]
-        users = {gpu.id: each.owner or "you" for each in held for gpu in each.share.gpus}
-        cpus, memory = unheld(pool, held)
-        waiting = len(self._waiting) + len(self._others.waiting) + unready
-        kept = [str(each.need.resources) for each in self._kept.values()]
+    def _describe_position(self, job: str, order: QueueOrder) -> str:
+        """A clause such as `2nd in the queue, after bob`."""
+        position = bisect.bisect_left(self._line, (order, job)) + 1
+        clause = f"{_ordinal(position)} in the queue"
+        users_ahead = {
+            head.owner for head in self._foreign.waiting if head.order[ARRIVAL] < order[ARRIVAL]
+        }
+        if users_ahead:
+            clause += f", after {' and '.join(sorted(users_ahead))}"
+        return clause
+
+    def load(self, pool: Pool, being_staged: int) -> dict[str, Any]:
+        """The agent's reply to `load`: what is free of a pool, who has its cards, and who waits."""
+        held = [*self._running.values(), *self._kept.values(), *self._foreign.holding]
+        free_cpus, free_memory = free_cpus_and_memory(pool, held)
         return {
-            "kept": kept,
-            "cpus": cpus,
-            "memory": memory,
-            "gpu_users": users,
-            "waiting": waiting,
+            "kept": [str(place.need.resources) for place in self._kept.values()],
+            "cpus": free_cpus,
+            "memory": free_memory,
+            "gpu_users": {gpu.id: each.owner or "you" for each in held for gpu in each.share.gpus},
+            "waiting": len(self._waiting) + len(self._foreign.waiting) + being_staged,
         }
 
-    def _group_is_full(self, need: Need) -> bool:
-        if need.parallel is None:
-            return False
-        running = sum(each.need.group == need.group for each in self._running.values())
-        return not policy.free_turns(need.parallel, running)
 
-    def _held_against(self, need: Need, lenders: Collection[str]) -> list[Reservation]:
-        running, theirs = list(self._running.values()), self._others.holding
-        if not lenders or need.parent not in self._running:
-            return running + theirs
-        busy = [holding for holding in running if holding.job not in lenders] + theirs
-        idle = [holding._replace(cpus=0) for holding in running if holding.job in lenders]
-        lineage = self._running[need.parent].order
-        strangers = [holding for holding in idle if lineage[: len(holding.order)] != holding.order]
-        for kept in (idle, strangers):
-            if fits(need, kept):
-                return busy + kept
-        # Other waiting jobs hold what is missing. They give way only if they too are stuck.
-        return busy + strangers if any(h.need.parent in lenders for h in busy) else busy
+def _reserved_against(
+    need: Need, reserved: list[Reservation], lenders: Collection[str], place: Reservation | None
+) -> list[Reservation]:
+    """Those reservations of earlier waiting jobs that hold a job back."""
+    if need.parent in lenders:  # The others may be waiting for its parent to end.
+        return [each for each in reserved if each.need.parent in lenders]
+    if place:  # With a kept place it passes other users' jobs, but not our own.
+        return [each for each in reserved if not each.owner]
+    return reserved
 
 
-def _is_for(kept: Reservation, need: Need) -> bool:
-    return all(
-        getattr(kept.need, n) == getattr(need, n) for n in ("resources", "gpu_memory", "gpu_share")
+def _held_outside_farside(cards: tuple[Gpu, ...]) -> Reservation:
+    """A reservation, older than any job, for busy cards that nobody has claimed."""
+    return Reservation(
+        job="",
+        order=(0, 0),
+        need=Need(Resources(), Pool(cpus=0, memory=0, cores=(), gpus=())),
+        cpus=0,
+        memory=0,
+        share=Share(cores=(), gpus=cards),
+        owner=_OUTSIDE_PROGRAM,
     )
 
 
-def _is_older(holding: Reservation, than: Reservation) -> bool:
-    between_users = holding.owner or than.owner
-    return holding.order[1] < than.order[1] if between_users else holding.order < than.order
+def _asks_the_same(first: Need, second: Need) -> bool:
+    return (
+        first.resources == second.resources
+        and first.gpu_memory == second.gpu_memory
+        and first.gpu_share == second.gpu_share
+    )
+
+
+def _is_older(reservation: Reservation, than: Reservation) -> bool:
+    if reservation.owner or than.owner:  # Between users only arrival counts.
+        return reservation.order[ARRIVAL] < than.order[ARRIVAL]
+    return reservation.order < than.order
+
+
+def _ordinal(number: int) -> str:
+    if number % 100 in (11, 12, 13):
+        return f"{number}th"
+    suffix = {1: "st", 2: "nd", 3: "rd"}.get(number % 10, "th")
+    return f"{number}{suffix}"

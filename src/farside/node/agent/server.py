@@ -1,4 +1,7 @@
-"""The agent's process: it answers on a private Unix socket, and leaves when it has been idle."""
+"""The agent's process: it answers on a private Unix socket, and leaves when it has been idle.
+
+Its clients may be of another release, so the keys of requests and replies are fixed.
+"""
 
 from __future__ import annotations
 
@@ -20,7 +23,7 @@ from farside.node.agent import agent_client
 from farside.node.agent.allocation import Pool
 from farside.node.agent.base_queue import BaseQueue
 from farside.node.agent.forkserver_pool import Forkserver, ForkserverPool
-from farside.node.agent.forkserver_process import Spawned
+from farside.node.agent.forkserver_process import ForkserverProcess
 from farside.node.agent.host_queue import HostQueue
 from farside.node.agent.memory_enforcement import memory_enforcement
 from farside.node.runner.launch import ROOT
@@ -29,142 +32,183 @@ from farside.state import gc_lock
 from farside.state.files import discard, json_line, read_bytes
 from farside.state.home import Home
 
-_TICK = 0.5
-_LINGER = 1.0
-_DEBUG_LINES = 500
-_MOST_UNSENT = 2**22  # A watcher that falls this far behind is dropped, and starts again.
+_TIDY_INTERVAL = 0.5  # Seconds.
+_LINGER = 1.0  # Seconds after the last request, for which an agent with nothing to do stays.
+_DEBUG_LINES_KEPT = 500
+_MOST_UNSENT = 2**22  # A watcher that falls so many bytes behind is dropped, and starts again.
 
 
 class _DebugLine(NamedTuple):
-    """An agent keeps its latest, for any client whose debug log is on."""
+    """A line of the agent's debug log. It keeps the latest, for any client whose log is on."""
 
     time: float
     text: str
 
 
 class _Client:
+    """A connection to the agent, with what is yet to be parsed and to be sent."""
+
     def __init__(self, connection: socket.socket) -> None:
         self.connection = connection
         self.received = bytearray()
         self.unsent = bytearray()
 
 
-def _queue_kind(home: Home) -> type[BaseQueue]:
-    """A cluster's folder names the queue that speaks to its scheduler."""
+def _queue_class(home: Home) -> type[BaseQueue]:
+    """The kind of queue for a home. A cluster's folder names one that speaks to its scheduler."""
     key = read_bytes(f"{home.cluster}/kind").decode()
     return resolve(key) if key else HostQueue
 
 
 class Agent:
-    def __init__(self, home: Home, listener: socket.socket, first: Spawned | None) -> None:
+    """The event loop around a queue. Each key of its selector has the callback for its events."""
+
+    def __init__(
+        self, home: Home, listener: socket.socket, first_forkserver: ForkserverProcess | None
+    ) -> None:
         self._home = home
         self._listener = listener
-        self._debug_lines: deque[_DebugLine] = deque(maxlen=_DEBUG_LINES)
-        debug_log.listen(lambda text: self._debug_lines.append(_DebugLine(time.time(), text)))
+        self._debug_lines: deque[_DebugLine] = deque(maxlen=_DEBUG_LINES_KEPT)
+        debug_log.listen(self._keep_debug_line)
         self._selector = selectors.DefaultSelector()
-        self._forkservers = ForkserverPool(home, first)
-        self._queue = _queue_kind(home)(home, self._forkservers, self._selector, self._announce)
+        self._forkservers = ForkserverPool(home, first_forkserver)
+        queue_class = _queue_class(home)
+        self._queue = queue_class(home, self._forkservers, self._selector, self._announce)
         self._watchers: set[_Client] = set()
         self._last_request = time.monotonic()
 
     def serve(self) -> None:
+        """Run until the agent is idle, or until its queue's folder is deleted or replaced."""
         self._listen_to(self._listener)
         if not self._home.is_cluster:
             # Not every file system can hold a socket.
             with contextlib.suppress(OSError), agent_client.second_socket(self._home) as path:
                 self._listen_to(agent_client.listen(path))
         self._queue.accept(self._home.queued())
-        born, next_tick = os.stat(self._home.queue), 0.0
+        queue_folder = os.stat(self._home.queue)
+        next_tidy = 0.0
         while True:
-            self._queue.watched = bool(self._watchers)
-            self._queue.schedule()
-            while self._forkservers.fresh:
-                new = self._forkservers.fresh.pop()
-                self._selector.register(new.output, selectors.EVENT_READ, partial(self._relay, new))
-            for key, _ in self._selector.select(self._queue.pause):
-                if self._selector.get_map().get(key.fd) is key:  # Not closed by an earlier one.
-                    key.data()
-            if time.monotonic() >= next_tick:
-                next_tick = time.monotonic() + _TICK
-                self._forkservers.tidy()
-                if self._idle() or not _still_there(self._home.queue, born):
-                    return
-                with contextlib.suppress(OSError, TargetError):
-                    self._restore_socket()
+            self._run_round()
+            if time.monotonic() < next_tidy:
+                continue
+            next_tidy = time.monotonic() + _TIDY_INTERVAL
+            self._forkservers.tidy()
+            if self._is_idle() or not _is_same_file(self._home.queue, queue_folder):
+                return
+            with contextlib.suppress(OSError, TargetError):
+                self._restore_socket()
+
+    def _run_round(self) -> None:
+        """Start all that can start, and then wait for events and handle them."""
+        self._queue.watched = bool(self._watchers)
+        self._queue.schedule()
+        while self._forkservers.fresh:
+            forkserver = self._forkservers.fresh.pop()
+            on_output = partial(self._relay_output, forkserver)
+            self._selector.register(forkserver.output, selectors.EVENT_READ, on_output)
+        for key, _ in self._selector.select(self._queue.pause):
+            # An earlier callback of this round may have closed it.
+            if self._selector.get_map().get(key.fd) is key:
+                callback = key.data
+                callback()
+
+    def _keep_debug_line(self, text: str) -> None:
+        self._debug_lines.append(_DebugLine(time.time(), text))
 
     def _listen_to(self, listener: socket.socket) -> None:
         self._selector.register(listener, selectors.EVENT_READ, partial(self._accept, listener))
 
     def _restore_socket(self) -> None:
         """Listen anew if a cleaner of /tmp has deleted the socket."""
-        if not os.path.exists(self._home.agent_socket):
-            old, self._listener = self._listener, agent_client.listen(self._home.agent_socket)
-            self._selector.unregister(old)
-            old.close()
-            self._listen_to(self._listener)
+        if os.path.exists(self._home.agent_socket):
+            return
+        old = self._listener
+        self._listener = agent_client.listen(self._home.agent_socket)
+        self._selector.unregister(old)
+        old.close()
+        self._listen_to(self._listener)
 
-    def _idle(self) -> bool:
-        busy = self._queue.needed or self._queue.outbox.busy or len(self._forkservers)
-        return not busy and time.monotonic() - self._last_request > _LINGER
+    def _is_idle(self) -> bool:
+        if self._queue.needed or self._queue.outbox.busy or len(self._forkservers) > 0:
+            return False
+        return time.monotonic() - self._last_request > _LINGER
 
-    def _relay(self, forkserver: Forkserver) -> None:
-        if not forkserver.relay():
+    def _relay_output(self, forkserver: Forkserver) -> None:
+        if not forkserver.relay_output():
             self._selector.unregister(forkserver.output)
             forkserver.output.close()
 
-    def _accept(self, listener: socket.socket) -> None:
-        client = _Client(listener.accept()[0])
-        client.connection.setblocking(False)
-        self._selector.register(
-            client.connection, selectors.EVENT_READ, partial(self._hear, client)
-        )
-        self._hear(client)
+    # Clients.
 
-    def _hear(self, client: _Client) -> None:
+    def _accept(self, listener: socket.socket) -> None:
+        connection, _ = listener.accept()
+        connection.setblocking(False)
+        client = _Client(connection)
+        self._selector.register(connection, selectors.EVENT_READ, partial(self._on_ready, client))
+        self._on_ready(client)  # Its request is usually there already.
+
+    def _on_ready(self, client: _Client) -> None:
+        """Send a client what it is still owed, or else read from it."""
         if client.unsent:
             self._send(client, b"")
             return
         try:
-            data = client.connection.recv(2**16)
+            data = client.connection.recv(agent_client.READ_SIZE)
         except BlockingIOError:
             return
         except ConnectionError:
             data = b""
-        client.received += data
         if not data:
             self._drop(client)
-        elif data.endswith(b"\n"):
-            request, client.received = json.loads(client.received), bytearray()
-            if request.get("successor") and _outranks(request["successor"]):
-                raise SystemExit  # With no reply, so that the client starts the next agent.
-            self._last_request = time.monotonic()
-            self._send(client, json_line(self._answer(client, request)))
+            return
+        client.received += data
+        if data.endswith(b"\n"):
+            request = json.loads(client.received)
+            client.received = bytearray()
+            self._on_request(client, request)
+
+    def _on_request(self, client: _Client, request: dict[str, Any]) -> None:
+        successor = request.get("successor")
+        if successor and _should_make_way_for(successor):
+            raise SystemExit  # With no reply, so that the client starts the next agent.
+        self._last_request = time.monotonic()
+        self._send(client, json_line(self._answer(client, request)))
 
     def _answer(self, client: _Client, request: dict[str, Any]) -> object:
-        do, jobs = request["do"], request.get("jobs", [])
-        if do == "start" and self._queue.turns_away(jobs):
+        """Carry out a request, and return the reply. Any request takes up the jobs it names."""
+        action = request["do"]
+        jobs = request.get("jobs", [])
+        if action == "start" and self._queue.turns_away(jobs):
             return {"full": True}
         self._queue.accept(jobs)
-        if do == "observe":
-            seen = [self._queue.observe(job, request["asker"], request["waiting"]) for job in jobs]
-            with_codes = request.get("codes", False)  # A client of format 1 may share this agent.
-            return [agent_client.presence_to_json(each, with_code=with_codes) for each in seen]
-        if do == "debug":
+
+        if action == "observe":
+            return self._observe(jobs, request)
+        if action == "debug":
             return [line for line in self._debug_lines if line.time > request["since"]]
-        if do == "withdraw":
+        if action == "withdraw":
             return [self._queue.withdraw(job) for job in jobs]
-        if do == "load":
+        if action == "load":
             return self._queue.load(Pool.from_json(request["pool"]), request["environment"])
-        if do == "about":
+        if action == "about":
             return {"pid": os.getpid(), "memory_limits": memory_enforcement()}
-        if do == "cancel":
+        if action == "cancel":
             for job in jobs:
                 self._queue.notice_cancel(job)
-        elif do == "watch":
+        elif action == "watch":
             self._watchers.add(client)
         return {"pid": os.getpid(), "format": FORMAT}
 
+    def _observe(self, jobs: list[str], request: dict[str, Any]) -> list[object]:
+        with_codes = request.get("codes", False)  # A client of format 1 may share this agent.
+        answers = []
+        for job in jobs:
+            presence = self._queue.observe(job, request["asker"], request["waiting"])
+            answers.append(agent_client.presence_to_json(presence, with_code=with_codes))
+        return answers
+
     def _announce(self, job: str) -> None:
+        """Tell all watchers that a job has changed."""
         for watcher in list(self._watchers):
             if len(watcher.unsent) > _MOST_UNSENT:
                 self._drop(watcher)
@@ -172,16 +216,19 @@ class Agent:
                 self._send(watcher, f"{job}\n".encode())
 
     def _send(self, client: _Client, data: bytes) -> None:
+        """Send as much as the connection takes without blocking, and the rest when it is ready."""
         client.unsent += data
         try:
-            with contextlib.suppress(BlockingIOError):
-                del client.unsent[: client.connection.send(client.unsent)]
+            sent = client.connection.send(client.unsent)
+        except BlockingIOError:
+            sent = 0
         except ConnectionError:
             self._drop(client)
             return
-        key = self._selector.get_key(client.connection)
+        del client.unsent[:sent]
+        callback = self._selector.get_key(client.connection).data
         events = selectors.EVENT_WRITE if client.unsent else selectors.EVENT_READ
-        self._selector.modify(client.connection, events, key.data)
+        self._selector.modify(client.connection, events, callback)
 
     def _drop(self, client: _Client) -> None:
         self._watchers.discard(client)
@@ -189,31 +236,41 @@ class Agent:
         client.connection.close()
 
 
-def _outranks(successor: dict[str, Any]) -> bool:
-    """Whether an agent that this client started would be newer; or as new, and have more."""
-    theirs = successor.get("version", [])
-    if theirs != agent_client.VERSION:
-        return bool(theirs > agent_client.VERSION)
+def _should_make_way_for(successor: dict[str, Any]) -> bool:
+    """Whether the agent that a client would start is newer; or as new, and has higher limits."""
+    their_version = successor.get("version", [])
+    if their_version != agent_client.VERSION:
+        return bool(their_version > agent_client.VERSION)
     is_installed_later = successor["installed"] > agent_client.INSTALLED
     return is_installed_later or exceeds(successor["allowance"], own_rlimits())
 
 
-def _still_there(path: str, found: os.stat_result) -> bool:
+def _is_same_file(path: str, earlier: os.stat_result) -> bool:
     try:
-        return os.path.samestat(os.stat(path), found)
+        return os.path.samestat(os.stat(path), earlier)
     except FileNotFoundError:
         return False
 
 
-def serve(path: str, listener: int, first: Spawned | None) -> None:
-    home = Home(path)
-    # Soft limits were meant for the starter's own job. The agent needs descriptors, at the least.
+def _raise_soft_limits() -> None:
+    """Raise each soft limit but the stack's to the hard one.
+
+    They were meant for the starter's own job. The agent needs descriptors, at the least.
+    """
     rlimits = own_rlimits()
-    apply_rlimits(
-        {kind: pair if kind == "STACK" else (pair[-1],) * 2 for kind, pair in rlimits.items()}
-    )
+    for kind, limits in rlimits.items():
+        if kind not in ("STACK", "nice"):
+            _, hard = limits
+            rlimits[kind] = hard, hard
+    apply_rlimits(rlimits)
+
+
+def serve(path: str, listener: int, first_forkserver: ForkserverProcess | None) -> None:
+    """Be the agent of the home at `path` until it is idle, and then remove its sockets and lock."""
+    home = Home(path)
+    _raise_soft_limits()
     with gc_lock.running_from(home, gc_lock.AGENT, ROOT):
-        Agent(home, socket.socket(fileno=listener), first).serve()
+        Agent(home, socket.socket(fileno=listener), first_forkserver).serve()
     with contextlib.suppress(OSError), agent_client.second_socket(home) as second:
         discard(second)
     discard(home.agent_socket)

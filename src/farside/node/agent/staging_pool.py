@@ -11,6 +11,7 @@ import os
 import selectors
 import subprocess
 from collections.abc import Callable
+from typing import Any
 
 from farside.model.stored import from_fields
 from farside.node.agent.queue_entry import QueueEntry
@@ -22,21 +23,42 @@ from farside.state.job_folder import OUTPUT, in_attempt
 from farside.state.log_frames import note
 from farside.state.staging_spec import Staged, left_out_of
 
-_AT_ONCE = 4
-_REMEMBERED = 64
+_MOST_AT_ONCE = 4
+_MOST_REMEMBERED = 64  # Outcomes.
+_READ_SIZE = 2**16
 
 
-class _Stager:
-    def __init__(self) -> None:
+class _SharedSetup:
+    """The set-up for one staging key: the jobs that wait for it, and how it stands."""
+
+    def __init__(self, key: str) -> None:
+        self.key = key
         self.jobs: dict[str, QueuedJob] = {}
-        self.process: subprocess.Popen[bytes] | None = None
+        self.process: subprocess.Popen[bytes] | None = None  # None until it has its turn.
         self.progress = "Waiting for other jobs' set-up to finish."
-        self.unread = b""
-        self.outcome: Staged | str = "Its set-up was killed."
+        self.partial_line = b""
+        self.outcome: Staged | str = "Its set-up was killed."  # A sentence if it failed.
+
+    @property
+    def first_job(self) -> QueuedJob:
+        return next(iter(self.jobs.values()))
+
+    def take_message(self, message: dict[str, Any]) -> None:
+        if "progress" in message:
+            self.progress = message["progress"]
+        if "error" in message:
+            self.outcome = message["error"]
+        if "staged" in message:
+            self.outcome = from_fields(Staged, message["staged"])
+        if "note" in message and self.jobs:
+            _add_to_log(self.first_job, message["note"])
 
 
 class StagingPool:
-    """`finished` is told of each job, with None once it is staged, or else with why it is not."""
+    """Runs a few stagers at a time, and remembers what they have made.
+
+    `finished` is called for each job, with None once it is staged, or else with why it is not.
+    """
 
     def __init__(
         self,
@@ -47,89 +69,107 @@ class StagingPool:
         self._home = home
         self._selector = selector
         self._finished = finished
-        self._wanted: dict[str, _Stager] = {}
-        self._done: dict[str, Staged] = {}
+        self._setups: dict[str, _SharedSetup] = {}  # By key, the oldest first.
+        self._outcomes: dict[str, Staged] = {}  # Likewise.
 
     def request(self, job: QueuedJob) -> None:
         """Stage the job at once if that was done for another, and else begin to."""
         assert job.staging is not None
-        done = self._done.get(job.staging.key)
-        if done and os.path.isdir(done.environment or "/"):
-            job.staged = done
-        else:
-            self._wanted.setdefault(job.staging.key, _Stager()).jobs[job.record.id] = job
+        key = job.staging.key
+        staged = self._outcomes.get(key)
+        if staged and (not staged.environment or os.path.isdir(staged.environment)):
+            job.staged = staged
+            return
+        if key not in self._setups:
+            self._setups[key] = _SharedSetup(key)
+        self._setups[key].jobs[job.record.id] = job
 
     def progress(self, job: QueuedJob) -> str | None:
-        stager = job.staging and self._wanted.get(job.staging.key)
-        return stager.progress if stager and job.record.id in stager.jobs else None
+        """How a job's set-up stands, in a sentence. None if it waits for none."""
+        setup = self._setup_of(job)
+        if setup and job.record.id in setup.jobs:
+            return setup.progress
+        return None
 
     def withdraw(self, job: QueuedJob) -> None:
-        if job.staging and (stager := self._wanted.get(job.staging.key)):
-            stager.jobs.pop(job.record.id, None)
-            if not stager.jobs:
-                del self._wanted[job.staging.key]
-                if stager.process:
-                    stager.process.terminate()
+        """Take a job off its set-up, and stop that if no other job waits for it."""
+        setup = self._setup_of(job)
+        if not setup:
+            return
+        setup.jobs.pop(job.record.id, None)
+        if not setup.jobs:
+            del self._setups[setup.key]
+            if setup.process:
+                setup.process.terminate()
 
     def start(self) -> None:
-        for key, stager in list(self._wanted.items())[:_AT_ONCE]:
-            if not stager.process:
-                try:
-                    self._spawn(key, stager)
-                except OSError as problem:
-                    stager.outcome = f"Its set-up could not start: {problem}."
-                    self._finish(key, stager)
+        """Start a stager for each set-up whose turn has come."""
+        for setup in list(self._setups.values())[:_MOST_AT_ONCE]:
+            if setup.process:
+                continue
+            try:
+                self._spawn(setup)
+            except OSError as problem:
+                setup.outcome = f"Its set-up could not start: {problem}."
+                self._finish(setup)
 
-    def _spawn(self, key: str, stager: _Stager) -> None:
-        job = next(iter(stager.jobs.values()))
+    def _setup_of(self, job: QueuedJob) -> _SharedSetup | None:
+        return self._setups.get(job.staging.key) if job.staging else None
+
+    def _spawn(self, setup: _SharedSetup) -> None:
+        job = setup.first_job
         assert job.staging is not None
-        stager.progress = "Setting up."
-        process = stager.process = subprocess.Popen(
+        setup.progress = "Setting up."
+        queue_entry = QueueEntry.read(self._home.queue_entry(job.record.id))
+        process = subprocess.Popen(
             python_command([job.staging.helper], "farside.node.staging.main", self._home.path),
             bufsize=0,
             stdin=subprocess.PIPE,  # Its end tells of the agent's.
             stdout=subprocess.PIPE,
-            env=QueueEntry.read(self._home.queue_entry(job.record.id)).submit_context.environment,
+            env=queue_entry.submit_context.environment,
             start_new_session=True,
         )
+        setup.process = process
         assert process.stdin and process.stdout
         with contextlib.suppress(BrokenPipeError):
             process.stdin.write(json_line([job.record.to_json(), job.staging.to_json()]))
-        self._selector.register(
-            process.stdout, selectors.EVENT_READ, lambda: self._hear(key, stager)
-        )
+        self._selector.register(process.stdout, selectors.EVENT_READ, lambda: self._read(setup))
 
-    def _hear(self, key: str, stager: _Stager) -> None:
-        assert stager.process and stager.process.stdout
-        data = stager.process.stdout.read(2**16)
-        lines, _, stager.unread = (stager.unread + data).rpartition(b"\n")
+    def _read(self, setup: _SharedSetup) -> None:
+        """Take in what a stager has written, or that it has ended."""
+        assert setup.process and setup.process.stdout
+        data = setup.process.stdout.read(_READ_SIZE)
+        lines, _, setup.partial_line = (setup.partial_line + data).rpartition(b"\n")
         for message in json_lines(lines):
-            stager.progress = message.get("progress", stager.progress)
-            stager.outcome = message.get("error", stager.outcome)
-            if "staged" in message:
-                stager.outcome = from_fields(Staged, message["staged"])
-            if "note" in message and stager.jobs:
-                _log(next(iter(stager.jobs.values())), message["note"])
+            setup.take_message(message)
         if not data:
-            self._selector.unregister(stager.process.stdout)
-            with stager.process:
+            self._selector.unregister(setup.process.stdout)
+            with setup.process:  # Leaving the block closes its pipes and reaps it.
                 pass
-            self._finish(key, stager)
+            self._finish(setup)
 
-    def _finish(self, key: str, stager: _Stager) -> None:
-        if self._wanted.get(key) is stager:
-            del self._wanted[key]
-        outcome = stager.outcome
+    def _finish(self, setup: _SharedSetup) -> None:
+        if self._setups.get(setup.key) is setup:  # Else all its jobs have been withdrawn.
+            del self._setups[setup.key]
+        outcome = setup.outcome
+        staged = outcome if isinstance(outcome, Staged) else None
+        problem = outcome if isinstance(outcome, str) else None
         # Packages that were left out are tried again for the next job.
-        if isinstance(outcome, Staged) and not left_out_of(outcome.environment):
-            self._done = dict([*self._done.items(), (key, outcome)][-_REMEMBERED:])
-        for job in list(stager.jobs.values()):
-            job.staged = outcome if isinstance(outcome, Staged) else None
-            self._finished(job, outcome if isinstance(outcome, str) else None)
+        if staged and not left_out_of(staged.environment):
+            self._remember(setup.key, staged)
+        for job in list(setup.jobs.values()):
+            job.staged = staged
+            self._finished(job, problem)
+
+    def _remember(self, key: str, staged: Staged) -> None:
+        self._outcomes[key] = staged
+        if len(self._outcomes) > _MOST_REMEMBERED:
+            oldest = next(iter(self._outcomes))
+            del self._outcomes[oldest]
 
 
-def _log(job: QueuedJob, sentence: str) -> None:
-    """No runner has the attempt yet, so its output still has one writer."""
+def _add_to_log(job: QueuedJob, sentence: str) -> None:
+    """Add a note to a job's output. No runner has the attempt yet, so that still has one writer."""
     with contextlib.suppress(OSError):
         job.folder.make(in_attempt(job.progress.attempt))
         append(job.folder / in_attempt(job.progress.attempt, OUTPUT), note(sentence))

@@ -31,24 +31,26 @@ from farside.node.runner.launch import ROOT
 from farside.node.workdir.manifest import Manifest
 from farside.state import gc_lock
 from farside.state.digests import digest_of_file
-from farside.state.files import Damaged, open_private, read_bytes, stamp
+from farside.state.files import Damaged, length_of, open_private, read_bytes
 from farside.state.home import Home
 from farside.state.job_folder import in_attempt, read_progress
 from farside.state.job_index import JobStore, is_job_folder_name
 
 if TYPE_CHECKING:
+    from farside.backends.host.garbage import StrayContainer
     from farside.node.garbage import Survey
 
-_SMALL = 2**15  # Bytes of a file that comes with a look.
-_ROOM_IN_A_LOOK = 2**22
-_SHORT_MANIFEST = 5000
-_ENTRY_SIZE = 200
+# The last look at a job brings its small files and its manifest, within these limits.
+_SMALL_FILE = 2**15  # Bytes.
+_SHORT_MANIFEST = 5000  # Entries.
+_ROOM_IN_A_LOOK = 2**22  # Bytes, for all the jobs of one look.
+_MANIFEST_ENTRY_SIZE = 200  # Bytes, roughly.
 
 
 class Part(NamedTuple):
-    """Of a file on its way into the home. The last one makes it appear."""
+    """A piece of a file on its way into the home. The last one makes the file appear."""
 
-    name: str
+    name: str  # Within the home.
     data: bytes
     offset: int = 0
     last: bool = True
@@ -71,32 +73,37 @@ class About(NamedTuple):
     home: str
     runtime_bundle: str
     platform: str  # As uv names it.
-    collection: str  # The home's last.
+    collection: str  # The key of the home's last collection.
 
 
 def make_handler(home: Home, spec: HandlerSpec) -> Any:
-    return pkgutil.resolve_name(spec.cls)(home, "server", spec.settings)
+    """Make the object that a call is addressed to, such as a backend."""
+    cls = pkgutil.resolve_name(spec.cls)
+    return cls(home, "server", spec.settings)
 
 
 class RpcServer:
-    """The calls that need no backend, and those that save round trips to one."""
+    """The calls that need no backend, and those that save round trips to one.
+
+    In the latter, `kind` describes that backend.
+    """
 
     def __init__(self, home: Home) -> None:
         self._home = home
-        self._watches: dict[int, Watch] = {}
-        self._holds: dict[str, contextlib.ExitStack] = {}
+        self._watches: dict[int, Watch] = {}  # By the numbers that the client has given them.
+        self._holds: dict[str, contextlib.ExitStack] = {}  # Each keeps `gc` off until it is closed.
 
     def _backend(self, spec: HandlerSpec) -> Backend[Any]:
         backend: Backend[Any] = make_handler(self._home, spec)
         return backend
 
+    # The machine.
+
     def about(self) -> About:
-        libc = "gnu" if platform.libc_ver()[0] == "glibc" else "musl"
-        system = f"unknown-linux-{libc}" if sys.platform == "linux" else sys.platform
         return About(
             home=self._home.path,
             runtime_bundle=ROOT,
-            platform=f"{platform.machine()}-{system}",
+            platform=_uv_platform(),
             collection=self._home.last_collection(),
         )
 
@@ -104,92 +111,85 @@ class RpcServer:
         return find_python(version) is not None
 
     def find_uv(self, version: str) -> str | None:
-        """The machine's own uv, if that is of this version or later."""
+        """The path of the machine's own uv, if that is of this version or later."""
         with contextlib.suppress(OSError):
             path = shutil.which("uv") or os.path.expanduser("~/.local/bin/uv")
-            said = subprocess.run([path, "--version"], capture_output=True, text=True).stdout
-            has, wanted = ([int(n) for n in re.findall(r"\d+", v)[:3]] for v in (said, version))
-            return os.path.realpath(path) if has >= wanted else None
+            reply = subprocess.run([path, "--version"], capture_output=True, text=True)
+            if _version_numbers(reply.stdout) >= _version_numbers(version):
+                return os.path.realpath(path)
         return None
 
+    # Receiving files.
+
     def lacking(self, names: Sequence[str]) -> dict[str, int]:
-        """With how much of each an earlier sender left."""
-        paths = {name: f"{self._home.path}/{name}" for name in names}
-        marks = {name: stamp(_draft(at)) for name, at in paths.items() if not os.path.exists(at)}
-        return {name: mark[2] if mark else 0 for name, mark in marks.items()}
+        """The files that the home lacks, each with how many bytes an earlier sender left."""
+        bytes_left = {}
+        for name in names:
+            path = f"{self._home.path}/{name}"
+            if not os.path.exists(path):
+                bytes_left[name] = length_of(_draft_of(path))
+        return bytes_left
 
     def put(self, parts: Sequence[Part], hold: str | None = None) -> str:
-        """Returns the home's last collection. With a `hold`, none follows until that is let go."""
+        """Store pieces of files, and return the key of the home's last collection.
+
+        With a `hold`, no other collection follows until that is let go.
+        """
         if hold and hold not in self._holds:
             self._holds[hold] = contextlib.ExitStack()
             self._holds[hold].enter_context(gc_lock.submitting(self._home))
-        for name, data, offset, last, same_as in parts:
-            folder, base = os.path.split(path := f"{self._home.path}/{name}")
-            if os.path.exists(path):
-                continue
-            self._home.make(folder)
-            if same_as:
-                try:
-                    os.link(f"{self._home.path}/{same_as}", path)
-                    continue
-                except OSError:  # Too many links, or a file system that has none.
-                    data = read_bytes(f"{self._home.path}/{same_as}")
-            draft = _draft(path)
-            with open(open_private(draft, os.O_RDWR | os.O_CREAT), "r+b") as file:
-                file.seek(offset)
-                file.write(data)
-            if last:
-                with contextlib.suppress(FileNotFoundError):  # Another sender was first.
-                    if folder == self._home.blobs and digest_of_file(draft) != base:
-                        os.truncate(draft, 0)
-                        raise TargetError("A file changed while it was being sent; submit again.")
-                    os.chmod(draft, 0o700 if name.startswith("tools/") else 0o600)
-                    os.replace(draft, path)
+        for part in parts:
+            self._put_part(part)
         return self._home.last_collection()
 
     def let_go(self, hold: str) -> None:
-        self._holds.pop(hold, contextlib.ExitStack()).close()
+        """Let `gc` run again, as far as this hold of `put` is concerned."""
+        if stack := self._holds.pop(hold, None):
+            stack.close()
+
+    def _put_part(self, part: Part) -> None:
+        path = f"{self._home.path}/{part.name}"
+        if os.path.exists(path):
+            return
+        self._home.make(os.path.dirname(path))
+        data = part.data
+        if part.same_as:
+            original = f"{self._home.path}/{part.same_as}"
+            try:
+                os.link(original, path)
+                return
+            except OSError:  # Too many links, or a file system that has none.
+                data = read_bytes(original)
+        with open(open_private(_draft_of(path), os.O_RDWR | os.O_CREAT), "r+b") as draft:
+            draft.seek(part.offset)
+            draft.write(data)
+        if part.last:
+            with contextlib.suppress(FileNotFoundError):  # Another sender was first.
+                self._publish(path, is_program=part.name.startswith("tools/"))
+
+    def _publish(self, path: str, *, is_program: bool) -> None:
+        """Make a file's draft the file. A blob's contents must match its name."""
+        draft = _draft_of(path)
+        folder, name = os.path.split(path)
+        if folder == self._home.blobs and digest_of_file(draft) != name:
+            os.truncate(draft, 0)
+            raise TargetError("A file changed while it was being sent; submit again.")
+        os.chmod(draft, 0o700 if is_program else 0o600)
+        os.replace(draft, path)
+
+    # Following jobs.
 
     def look(self, kind: HandlerSpec, jobs: Sequence[str], waiting: bool) -> list[Look]:
+        """How each job stands. `waiting` is as for `Backend.observe`."""
         backend = self._backend(kind)
-        looks = []
-        room = _ROOM_IN_A_LOOK
-        for job, presence in zip(jobs, backend.observe(jobs, waiting=waiting)):
-            folder = self._home.job(job)
-            progress = read_progress(partial(self._read_or_empty, backend, job))
-            attempts = range(1, progress.attempt + 1)
-            if not (progress.ended and isinstance(presence, Absent)):
-                looks.append(
-                    Look(presence, [Summary(n, read_events(folder, n), {}) for n in attempts])
-                )
-                continue
-            summaries = [summarize(folder, number, over=True) for number in attempts]
-            small_files = {}
-            for file, size in summaries[-1].sizes.items():
-                if size < min(_SMALL, room):
-                    name = in_attempt(progress.attempt, file)
-                    small_files[name] = self._read_or_empty(backend, job, name)
-                    room -= size
-            manifest = backend.files(job) if room > 0 else None
-            if manifest is not None:
-                room -= _ENTRY_SIZE * len(manifest)
-            is_short = manifest is not None and len(manifest) <= _SHORT_MANIFEST
-            looks.append(
-                Look(presence, summaries, True, small_files, manifest if is_short else None)
-            )
-        return looks
-
-    @staticmethod
-    def _read_or_empty(backend: Backend[Any], job: str, name: str) -> bytes:
-        try:
-            with backend.open(job, name) as file:
-                return file.read()
-        except FileNotFoundError:
-            return b""
+        looker = _Looker(self._home, backend)
+        presences = backend.observe(jobs, waiting=waiting)
+        return [looker.look(job, presence) for job, presence in zip(jobs, presences)]
 
     def read(
         self, kind: HandlerSpec, job: str, name: str, offset: int = 0, size: int = -1
     ) -> bytes | None:
+        """Part of a file of a job's folder. None if there is no such file."""
         try:
             with self._backend(kind).open(job, name, offset) as file:
                 return file.read(size)
@@ -197,6 +197,7 @@ class RpcServer:
             return None
 
     def changes(self, kind: HandlerSpec, watch: int, timeout: float) -> Collection[str] | None:
+        """Call `changes` of the watch with this number, which is made on first use."""
         if watch not in self._watches:
             self._watches[watch] = self._backend(kind).watch()
         return self._watches[watch].changes(timeout)
@@ -205,27 +206,35 @@ class RpcServer:
         if watch in self._watches:
             self._watches.pop(watch).close()
 
+    # Cleaning.
+
     def remove(self, kind: HandlerSpec, job: str) -> None:
+        """Free what a job holds, and delete its folder."""
+        debug_log.debug(f"removing job {job}")
         if is_job_folder_name(job):
             self._backend(kind).release(job)
         JobStore(self._home).remove(job)
 
     def size_of(self, job: str) -> int:
+        """The bytes that a job's folder takes up."""
         from farside.node.garbage import size_of
 
         return size_of(self._home.job(job).path)
 
-    def survey(self, without: Collection[str]) -> tuple[Survey, list[tuple[str, str]]]:
-        """With the containers that were left."""
+    def survey(self, without: Collection[str]) -> tuple[Survey, list[StrayContainer]]:
+        """The home's garbage once the jobs `without` are removed, and its stray containers."""
         from farside.backends.host.garbage import stray_containers
         from farside.node.garbage import survey
 
-        return survey(self._home, os.path.basename(ROOT), without), stray_containers(self._home)
+        runtime_bundle = os.path.basename(ROOT)
+        return survey(self._home, runtime_bundle, without), stray_containers(self._home)
 
     def collect(self, agreed: Collection[str]) -> list[str]:
+        """Delete those of a survey's names that are still unused, and return them."""
         from farside.node.garbage import collect
 
-        return collect(self._home, os.path.basename(ROOT), agreed)
+        runtime_bundle = os.path.basename(ROOT)
+        return collect(self._home, runtime_bundle, agreed)
 
     def remove_container(self, program: str, name: str) -> bool:
         from farside.backends.host.garbage import remove_container
@@ -233,16 +242,84 @@ class RpcServer:
         return remove_container(program, name)
 
 
-def _draft(path: str) -> str:
-    """A name stands for its contents, so all senders can write to one draft."""
-    return "{}/.{}.part".format(*os.path.split(path))
+class _Looker:
+    """Makes the looks of one reply, which share the room for files and manifests."""
+
+    def __init__(self, home: Home, backend: Backend[Any]) -> None:
+        self._home = home
+        self._backend = backend
+        self._room = _ROOM_IN_A_LOOK
+
+    def look(self, job: str, presence: Presence) -> Look:
+        folder = self._home.job(job)
+        progress = read_progress(partial(self._read_or_empty, job))
+        attempts = range(1, progress.attempt + 1)
+        is_over = progress.ended and isinstance(presence, Absent)
+        if not is_over:
+            summaries = [Summary(each, read_events(folder, each), sizes={}) for each in attempts]
+            return Look(presence, summaries)
+        summaries = [summarize(folder, attempt, over=True) for attempt in attempts]
+        return Look(
+            presence=presence,
+            summaries=summaries,
+            is_over=True,
+            small_files=self._small_files(job, summaries[-1]),
+            manifest=self._short_manifest(job),
+        )
+
+    def _small_files(self, job: str, summary: Summary) -> dict[str, bytes]:
+        """Those of an attempt's own files that are small, for as long as there is room."""
+        files = {}
+        for file, size in summary.sizes.items():
+            if size < min(_SMALL_FILE, self._room):
+                name = in_attempt(summary.attempt, file)
+                files[name] = self._read_or_empty(job, name)
+                self._room -= size
+        return files
+
+    def _short_manifest(self, job: str) -> Manifest | None:
+        """The list of a job's files, unless that is long or there is no room left."""
+        if self._room <= 0:
+            return None
+        manifest = self._backend.files(job)
+        self._room -= _MANIFEST_ENTRY_SIZE * len(manifest)
+        return manifest if len(manifest) <= _SHORT_MANIFEST else None
+
+    def _read_or_empty(self, job: str, name: str) -> bytes:
+        try:
+            with self._backend.open(job, name) as file:
+                return file.read()
+        except FileNotFoundError:
+            return b""
+
+
+def _uv_platform() -> str:
+    """This machine's platform as uv names it, such as `x86_64-unknown-linux-gnu`."""
+    system: str = sys.platform
+    if system == "linux":
+        libc, _ = platform.libc_ver()
+        system = "unknown-linux-gnu" if libc == "glibc" else "unknown-linux-musl"
+    return f"{platform.machine()}-{system}"
+
+
+def _version_numbers(text: str) -> list[int]:
+    """The first three numbers in a text."""
+    return [int(number) for number in re.findall(r"\d+", text)[:3]]
+
+
+def _draft_of(path: str) -> str:
+    """Where a file is put together. A name stands for its contents, so all senders share one."""
+    folder, name = os.path.split(path)
+    return f"{folder}/.{name}.part"
 
 
 def _reply_to(server: RpcServer, home: Home, request: Request) -> Reply:
+    """Carry out a call. Whatever goes wrong becomes one of farside's own errors in the reply."""
     call = request.call
     try:
         target = make_handler(home, call.handler) if call.handler else server
-        return Reply(request.number, getattr(target, call.method)(*call.args, **call.kwargs))
+        method = getattr(target, call.method)
+        return Reply(request.number, value=method(*call.args, **call.kwargs))
     except (OSError, Damaged) as problem:
         error: Error = TargetError(f"On {platform.node()}: {problem}; check its disk and quota.")
     except Error as problem:
