@@ -12,22 +12,38 @@ import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import IO
+from typing import IO, NamedTuple
 
+from farside.model.debug_log import debug
 from farside.model.errors import SpecError, TargetError, Unreachable
 from farside.node.runner.launch import outer_environment
 from farside.state.home import runtime_folder
 
 _PYTHONS = ("python3", *(f"python3.{minor}" for minor in range(14, 8, -1)), "python")
 _NO_PYTHON = "farside found no Python"
-# One line with no `!`, which every login shell passes on unchanged between single quotes.
+# A script that runs `python -Ic` with its arguments after the first, which is a Python to try
+# before the others. It is one line with no `!`, which every login shell passes on unchanged between
+# single quotes.
 _FIND_PYTHON = (
     'p=$1; shift; for p in "$p" ' + " ".join(_PYTHONS) + "; do "
     'case $p in "~/"*) p=$HOME/${p#??};; esac; '
     '"$p" -ISc "import sys;sys.exit(sys.version_info<(3,9))" 2>/dev/null && exec "$p" -Ic "$@"; '
     f"done; echo {_NO_PYTHON} >&2; exit 1"
 )
-_ADDRESS = r"(?:(\w[\w.@\\+-]*)@)?(\w[\w.-]*|\[[\w:.%]+\])(?::(\d{1,5}))?"
+_ADDRESS = (
+    r"(?:(?P<user>\w[\w.@\\+-]*)@)?"
+    r"(?P<host>\w[\w.-]*|\[[\w:.%]+\])"
+    r"(?::(?P<port>\d{1,5}))?"
+)
+_HIGHEST_PORT = 65535
+
+# Each setting that farside gives unless the user has, with what `ssh -G` prints if they have not.
+_UNSET = {
+    "ControlPath": None,
+    "ControlPersist": "no",
+    "ConnectTimeout": "none",
+    "ServerAliveInterval": "0",
+}
 # What a user's configuration may hold that would spoil a command or hide why it failed, and the
 # value to use instead. Older versions of ssh lack some, so each is set only where it is met.
 _OVERRIDDEN = {
@@ -37,19 +53,23 @@ _OVERRIDDEN = {
     "stdinnull yes": "no",
     "forkafterauthentication yes": "no",
 }
-_NEEDS_THE_USER = r"Permission denied \(|Host key verification failed|Too many authentication"
-_OF_THE_MACHINE = (
+_LOGIN_REFUSED = r"Permission denied \(|Host key verification failed|Too many authentication"
+_MACHINE_VARIABLES = (
     r"PATH|LD_\w+|HOME|USER|LOGNAME|SHELL|LANG|LC_\w+|TZ|CONDA_\w+|VIRTUAL_ENV|CUDA_HOME|MODULE\w+|"
     r"LMOD\w+|LOADEDMODULES|_LMFILES_|XDG_CACHE_HOME|HF_HOME|"
     r"KRB5CCNAME|FARSIDE_SCOPE|(?i:\w+_proxy)|SSL_CERT_\w+|PIP_\w+|APPTAINER_\w+"
 )
 
-
-def last_line(said: str) -> str:
-    return said.strip().rpartition("\n")[2].strip().rstrip(".") or "it said nothing"
+_prompting = threading.Lock()  # Held while ssh may be asking the user for a password.
 
 
-def _started(shell: Ssh | Here, program: str, stderr: IO[bytes]) -> subprocess.Popen[bytes]:
+def _last_line(output: str) -> str:
+    """The last line of a program's output, to be quoted within a sentence."""
+    line = output.strip().rpartition("\n")[2]
+    return line.strip().rstrip(".") or "it said nothing"
+
+
+def _start_python(shell: Ssh | Here, program: str, stderr: IO[bytes]) -> subprocess.Popen[bytes]:
     return subprocess.Popen(
         shell.python(program),
         stdin=subprocess.PIPE,
@@ -60,108 +80,159 @@ def _started(shell: Ssh | Here, program: str, stderr: IO[bytes]) -> subprocess.P
     )
 
 
+class _SshAddress(NamedTuple):
+    user: str | None
+    host: str
+    port: str | None
+
+
+def _parse_address(name: str) -> _SshAddress:
+    found = re.fullmatch(_ADDRESS, name)
+    if not found or int(found["port"] or 0) > _HIGHEST_PORT:
+        raise SpecError(f"{name!r} is not a host; write it like gpu1 or me@gpu1:2222.")
+    return _SshAddress(user=found["user"], host=found["host"].strip("[]"), port=found["port"])
+
+
+def _read_configuration(ssh: Sequence[str], host: str) -> list[str]:
+    """The settings that ssh would use for a host, as lines of a name and a value."""
+    debug(f"running ssh -G for {host}")
+    try:
+        reply = subprocess.run([*ssh, "-G", host], capture_output=True, errors="replace")
+    except OSError:
+        raise TargetError("There is no `ssh` on the PATH; install OpenSSH.") from None
+    if reply.returncode:
+        raise TargetError(f"ssh's configuration is wrong: {_last_line(reply.stderr)}.")
+    return reply.stdout.splitlines()
+
+
+def _control_path(configured: dict[str, str]) -> str:
+    """The socket of a shared connection, for a user who has none of their own."""
+    path = f"{runtime_folder()}/ssh-%C"
+    # ssh's own %C is the same for two machines that have one address behind different proxies.
+    route = [configured.get("proxyjump"), configured.get("proxycommand")]
+    if any(route):
+        digest = hashlib.sha256(repr(route).encode()).hexdigest()
+        path += f"-{digest[:8]}"
+    return path
+
+
+def _settings_to_add(configuration: list[str]) -> dict[str, str]:
+    """The settings that farside gives ssh, beyond or in place of the user's configuration."""
+    configured = {}
+    for line in configuration:
+        name, _, value = line.partition(" ")
+        configured[name] = value
+
+    defaults = {
+        "ControlPath": _control_path(configured),
+        "ControlPersist": "30m",
+        "ConnectTimeout": "10",
+        "ServerAliveInterval": "10",
+    }
+    settings = {
+        name: value
+        for name, value in defaults.items()
+        if configured.get(name.lower()) == _UNSET[name]
+    }
+    settings["ControlMaster"] = "auto"
+    settings["RemoteCommand"] = "none"
+    for line in configuration:
+        if line in _OVERRIDDEN:
+            name = line.partition(" ")[0]
+            settings[name] = _OVERRIDDEN[line]
+    return settings
+
+
 @dataclass(frozen=True)
 class Ssh:
+    """A machine that is reached through the system's `ssh`. It is a `Shell` of `client.py`."""
+
     name: str  # [user@]host[:port]
-    config: str | None = None
-    interpreter: str | None = None  # To try first.
+    config: str | None = None  # The path of a file of ssh's configuration.
+    interpreter: str | None = None  # A Python there, to try first.
 
     def __post_init__(self) -> None:
-        if not (found := re.fullmatch(_ADDRESS, self.name)) or int(found[3] or 22) >= 2**16:
-            raise SpecError(f"{self.name!r} is not a host; write it like gpu1 or me@gpu1:2222.")
-
-    @cached_property
-    def _words(self) -> list[str]:
-        """Up to the host's name. The user's own shared connection is used, if they have one."""
-        ((user, _, port),) = re.findall(_ADDRESS, self.name)
-        words = ["ssh", *(["-F", os.path.expanduser(self.config)] if self.config else [])]
-        words += ["-l", user] if user else []
-        words += ["-p", port] if port else []
-        try:
-            told = subprocess.run([*words, "-G", self._host], capture_output=True, errors="replace")
-        except OSError:
-            raise TargetError("There is no `ssh` on the PATH; install OpenSSH.") from None
-        if told.returncode:
-            raise TargetError(f"ssh's configuration is wrong: {last_line(told.stderr)}.")
-        given = dict(line.partition(" ")[::2] for line in told.stdout.splitlines())
-        # ssh's own %C is the same for two machines that have one address behind different proxies.
-        route = [given.get(name) for name in ("proxyjump", "proxycommand")]
-        proxy = f"-{hashlib.sha256(repr(route).encode()).hexdigest()[:8]}" * any(route)
-        ours = {
-            "ControlPath": (f"{runtime_folder()}/ssh-%C{proxy}", None),
-            "ControlPersist": ("30m", "no"),
-            "ConnectTimeout": ("10", "none"),
-            "ServerAliveInterval": ("10", "0"),
-        }
-        unset = {
-            n: value for n, (value, default) in ours.items() if given.get(n.lower()) == default
-        }
-        settings = {**unset, "ControlMaster": "auto", "RemoteCommand": "none"}
-        for line in filter(_OVERRIDDEN.__contains__, told.stdout.splitlines()):
-            settings[line.partition(" ")[0]] = _OVERRIDDEN[line]
-        return [*words, *(f"-o{name}={value}" for name, value in settings.items())]
+        _parse_address(self.name)  # To refuse a wrong one at once.
 
     @property
     def _host(self) -> str:
-        return str(re.findall(_ADDRESS, self.name)[0][1]).strip("[]")
+        return _parse_address(self.name).host
+
+    @cached_property
+    def _ssh(self) -> list[str]:
+        """The command up to the host's name. It uses the user's own shared connection, if any."""
+        address = _parse_address(self.name)
+        words = ["ssh"]
+        if self.config:
+            words += ["-F", os.path.expanduser(self.config)]
+        if address.user:
+            words += ["-l", address.user]
+        if address.port:
+            words += ["-p", address.port]
+        settings = _settings_to_add(_read_configuration(words, address.host))
+        return [*words, *(f"-o{name}={value}" for name, value in settings.items())]
 
     def python(self, program: str, *words: str, terminal: bool = False) -> Sequence[str]:
         command = ["sh", "-c", _FIND_PYTHON, "sh", self.interpreter or "false", program, *words]
         options = ["-t" if terminal else "-T", "-oBatchMode=yes", "-oClearAllForwardings=yes"]
-        return [*self._words, *options, self._host, shlex.join(command)]
+        return [*self._ssh, *options, self._host, shlex.join(command)]
 
-    start = _started
+    def start(self, program: str, stderr: IO[bytes]) -> subprocess.Popen[bytes]:
+        return _start_python(self, program, stderr)
 
     def environment(self) -> dict[str, str]:
         return {**os.environ, "SSH_ASKPASS_REQUIRE": "never"}  # A jump host's ssh would ask.
 
     def tunnel(self, address: str, port: str) -> Sequence[str] | None:
-        return [*self._words, "-oBatchMode=yes", "-W", f"[{address}]:{port}", self._host]
+        return [*self._ssh, "-oBatchMode=yes", "-W", f"[{address}]:{port}", self._host]
 
-    def diagnose(self, said: str) -> None:
-        if _NO_PYTHON in said:
+    def diagnose(self, stderr: str) -> None:
+        """Raise the error that explains a failed start, or return once the user has logged in."""
+        if _NO_PYTHON in stderr:
             raise TargetError(
                 f"{self.name} has no Python 3.9 or later on its PATH; name one in the target's "
                 "`python`."
             )
-        if "Traceback" in said:
-            raise TargetError(f"farside could not start on {self.name}: {last_line(said)}.")
-        if "IDENTIFICATION HAS CHANGED" in said:
+        if "Traceback" in stderr:
+            raise TargetError(f"farside could not start on {self.name}: {_last_line(stderr)}.")
+        if "IDENTIFICATION HAS CHANGED" in stderr:
             raise TargetError(
                 f"The host key of {self.name} has changed; ask its administrator why, then follow "
                 f"what `ssh {self._host}` says."
             )
-        if not (refusal := re.search(f"(?m)^.*({_NEEDS_THE_USER}).*$", said)):
-            cause = re.search(r"(?m)^ssh: .*$", said)
-            raise Unreachable(
-                f"{self.name} cannot be reached: {last_line(cause[0] if cause else said)}."
-            )
-        if "Session open refused by peer" in said:  # So ssh tried a connection of its own.
+        refusal = re.search(f"(?m)^.*({_LOGIN_REFUSED}).*$", stderr)
+        if not refusal:
+            line_of_ssh = re.search(r"(?m)^ssh: .*$", stderr)
+            cause = _last_line(line_of_ssh[0] if line_of_ssh else stderr)
+            raise Unreachable(f"{self.name} cannot be reached: {cause}.")
+        if "Session open refused by peer" in stderr:  # So ssh tried a connection of its own.
             raise Unreachable(
                 f"The shared connection to {self.name} has as many sessions as the server allows "
                 "(MaxSessions), and another would need you to log in; end some that use it."
             )
-        login = [*self._words, self._host, "true"]
-        if not (os.isatty(0) and os.isatty(2)) or not _one_prompt(login):
+        has_terminal = os.isatty(0) and os.isatty(2)
+        if not (has_terminal and self._log_in()):
             raise TargetError(
-                f"{self.name} needs you to log in ({last_line(refusal[0])}). Open the connection "
-                f"in a terminal, and farside will share it: {shlex.join(login)}"
+                f"{self.name} needs you to log in ({_last_line(refusal[0])}). Open the connection "
+                f"in a terminal, and farside will share it: {shlex.join(self._login_command)}"
             )
 
+    @property
+    def _login_command(self) -> list[str]:
+        return [*self._ssh, self._host, "true"]
 
-_prompting = threading.Lock()
-
-
-def _one_prompt(login: Sequence[str]) -> bool:
-    """Whether logging in has left a connection to share."""
-    with _prompting:
-        subprocess.run(login, stdout=subprocess.DEVNULL)
-    return not subprocess.run([*login[:-2], "-Ocheck", login[-2]], capture_output=True).returncode
+    def _log_in(self) -> bool:
+        """Let ssh prompt the user, and say whether that has left a connection to share."""
+        debug(f"running ssh for the user to log in to {self._host}")
+        with _prompting:
+            subprocess.run(self._login_command, stdout=subprocess.DEVNULL)
+        check = subprocess.run([*self._ssh, "-Ocheck", self._host], capture_output=True)
+        return check.returncode == 0
 
 
 @dataclass(frozen=True)
 class Here:
-    """This machine, with only those variables that describe the machine."""
+    """This machine as a `Shell`, with only those variables that describe the machine."""
 
     home: str
     variables: str  # Matches the names of any further ones, such as a scheduler's.
@@ -170,15 +241,17 @@ class Here:
     def python(self, program: str, *words: str, terminal: bool = False) -> Sequence[str]:
         return [sys.executable, "-Ic", program, *words]
 
-    start = _started
+    def start(self, program: str, stderr: IO[bytes]) -> subprocess.Popen[bytes]:
+        return _start_python(self, program, stderr)
 
     def environment(self) -> dict[str, str]:
-        pattern = f"{_OF_THE_MACHINE}|{self.variables}"
-        kept = {n: v for n, v in outer_environment().items() if re.fullmatch(pattern, n)}
+        pattern = f"{_MACHINE_VARIABLES}|{self.variables}"
+        outer = outer_environment()
+        kept = {name: value for name, value in outer.items() if re.fullmatch(pattern, name)}
         return {**kept, "FARSIDE_HOME": self.home}
 
     def tunnel(self, address: str, port: str) -> Sequence[str] | None:
         return None
 
-    def diagnose(self, said: str) -> None:
-        raise TargetError(f"farside could not start its helper: {last_line(said)}.")
+    def diagnose(self, stderr: str) -> None:
+        raise TargetError(f"farside could not start its helper: {_last_line(stderr)}.")

@@ -55,8 +55,22 @@ from farside.state.job_folder import (
 from farside.state.log_frames import gap
 
 
+def _preemption_in(summary: Summary) -> Status | None:
+    """The last ending in a summary which says that the attempt was stopped from outside."""
+    preemption = None
+    for events in summary.events.values():
+        for event in events:
+            if "status" in event and event["status"]["reason"] == Reason.PREEMPTED:
+                preemption = Status.from_json(event["status"])
+    return preemption
+
+
+def _is_ending(event: Event) -> bool:
+    return event.get("event") == "ended"
+
+
 class Replica:
-    """`source` outlasts the job. A pod with no store or volume has none."""
+    """One job's copy. Its `source` outlasts the job; a pod with no store or volume has none."""
 
     def __init__(self, home: Home, job: str, source: Source | None) -> None:
         self._home = home
@@ -106,16 +120,15 @@ class Replica:
         if not isinstance(self._source, StoreSource):
             return None
         stopped = None
-        asked = 0
-        while (attempt := self.folder.progress().attempt) > asked:
-            asked = attempt
-            if not (summary := self._source.summary(attempt)):
+        last_fetched = 0
+        while (attempt := self.folder.progress().attempt) > last_fetched:
+            last_fetched = attempt
+            summary = self._source.summary(attempt)
+            if not summary:
                 continue
-            for events in summary.events.values():
-                for event in events:
-                    if "status" in event and event["status"]["reason"] == Reason.PREEMPTED:
-                        stopped = Status.from_json(event["status"])
-                        summary = summary.without_ending()
+            if preemption := _preemption_in(summary):
+                stopped = preemption
+                summary = summary.without_ending()
             self.apply_summary(summary)
         return stopped
 
@@ -137,7 +150,8 @@ class Replica:
 
         def fetch(mark: str) -> None:
             self._fetch_whole(summary, live)
-            archive.fill(live.fetch(summary.attempt, list(map(FileRequest, archive.names()))))
+            requests = [FileRequest(name) for name in archive.names()]
+            archive.fill(live.fetch(summary.attempt, requests))
             write_whole(mark, [])
 
         once(self._path(in_attempt(summary.attempt, "taken")), fetch)
@@ -147,6 +161,7 @@ class Replica:
         Archive(self._archive_path(attempt), manifest, self.folder.record().cwd).write_manifest()
 
     def is_past(self, attempt: int) -> bool:
+        """Whether an attempt is known to have ended."""
         progress = self.folder.progress()
         return bool(progress.ended) or progress.attempt > attempt
 
@@ -200,6 +215,7 @@ class Replica:
         return found
 
     def files(self) -> Manifest:
+        """All the job's files, whether they are here or at its source."""
         attempt = self.folder.progress().attempt
         latest = self._archive(attempt)
         if self._source and latest and latest.complete:
@@ -226,7 +242,8 @@ class Replica:
         latest = self._archive(attempts[-1])
         if not (latest and latest.complete and all(map(latest.has, latest.names()))):
             return False
-        return not any(self._lacks(n, file) for n in attempts for file in (*GROWING, *WHOLE))
+        own_files = (*GROWING, *WHOLE)
+        return not any(self._lacks(attempt, file) for attempt in attempts for file in own_files)
 
     def as_archive(self) -> tuple[Archive, dict[str, str]]:
         """The job's files that are here, and by name the paths of their contents."""
@@ -286,20 +303,22 @@ class Replica:
     def _lacks(self, attempt: int, file: str) -> bool:
         """Whether the source has, or may have, more of a file than is here."""
         name = in_attempt(attempt, file)
-        if (sizes := self._sizes(attempt)) is not None:
+        sizes = self._sizes(attempt)
+        if sizes is not None:
             return self._length(name) < sizes.get(file, 0)
         # In format 1, a server's job has no summaries, but a list of files that it never wrote.
-        absent = (read_json_or_none(self.folder / FETCHED) or {}).get("absent")
+        fetched = read_json_or_none(self.folder / FETCHED) or {}
+        absent = fetched.get("absent")
         return absent is not None and name not in absent and not os.path.exists(self.folder / name)
 
     def _add_events(self, attempt: int, file: str, events: Sequence[Event]) -> None:
-        """Nothing follows an ending, and nothing older than what is known is added."""
+        """Add the events that are newer than those known, and any ending. Nothing follows that."""
         name = in_attempt(attempt, file)
         known = json_lines(read_bytes(self.folder / name))
-        if any(event.get("event") == "ended" for event in known):
+        if any(_is_ending(event) for event in known):
             return
         latest = max((event.get("time", 0) for event in known), default=0)
-        fresh = (e for e in events if e.get("time", 0) > latest or e.get("event") == "ended")
+        fresh = (event for event in events if event.get("time", 0) > latest or _is_ending(event))
         append_lines(self._path(name), b"".join(map(json_line, fresh)))
 
     def _fetch_notices(self, attempt: int, source: Source) -> None:
@@ -347,7 +366,8 @@ class Replica:
                 return True
         if self._source:
             return False
-        if (offset := self._length(name)) < size:  # It is lost, and the log says so.
+        offset = self._length(name)
+        if offset < size:  # It is lost, and the log says so.
             self._write(name, offset, gap(size - offset) if file == OUTPUT else b"\0")
             self._write(name, size - 1, b"\n")
         return True

@@ -22,11 +22,13 @@ if TYPE_CHECKING:
     from farside.backends.rpc.client import RpcClient
     from farside.state.object_store import Store
 
-_FIRST_READ, _LATER_READS = 2**20, 2**22
+# The bytes that one request for a file asks for.
+_FIRST_READ = 2**20
+_LATER_READS = 2**22
 
 
 class Source(Protocol):
-    """Any method raises `TargetError` if the source cannot be reached."""
+    """A place that has a job's files. Any method raises `TargetError` if it cannot be reached."""
 
     is_metered: bool  # Whether reads are slow or paid for, so that a log is worth keeping here.
 
@@ -41,6 +43,8 @@ class Source(Protocol):
 
 
 class _Pieces(io.RawIOBase):
+    """A file that reads from an iterator of bytes."""
+
     def __init__(self, pieces: Iterator[bytes]) -> None:
         self._pieces = pieces
         self._rest = memoryview(b"")
@@ -94,7 +98,8 @@ class RpcSource:
             size = _FIRST_READ
             yield data
             while len(data) == size:
-                offset, size = offset + size, _LATER_READS
+                offset += size
+                size = _LATER_READS
                 data = self.read(name, offset, size)
                 yield data
 
@@ -140,15 +145,18 @@ class StoreSource:
         return _as_file(chunks(store.read, key, store.size(key), offset))
 
     def _log_chunks(self, key: str, offset: int) -> Iterator[bytes]:
-        """Each is named by its offset."""
+        """A log from an offset on. Each of its chunks is named by its own offset."""
         for name, size in sorted(self._job.store.sizes(key).items()):
-            if int(name) <= offset < int(name) + size:
-                data = (self._job.store.read(f"{key}/{name}") or b"")[offset - int(name) :]
+            start = int(name)
+            if start <= offset < start + size:
+                chunk = self._job.store.read(f"{key}/{name}") or b""
+                data = chunk[offset - start :]
                 offset += len(data)
                 yield data
 
     def _index(self, attempt: int) -> Index:
-        return self._job.last_index(attempt)[1]
+        _, index = self._job.last_index(attempt)
+        return index
 
     def manifest(self, attempt: int) -> Manifest:
         return self._index(attempt).manifest

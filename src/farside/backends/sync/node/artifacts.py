@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from farside.model.attachments import is_remote, job_reference
 from farside.model.errors import TargetError
-from farside.model.record import Record
+from farside.model.record import Code, Record
 from farside.model.units import MIB, format_progress
 from farside.state.digests import digest_of_file, verified_blob
 from farside.state.files import read_json, write_whole
@@ -31,9 +31,14 @@ StoredArtifact = tuple[str, int, "str | None"]
 CHUNK = 8 * MIB
 NEEDS = "needs.json"  # In a job's folder in a store: the shared objects that it has.
 
+_SMALL = MIB  # A smaller file goes into a zip with others.
+_BEST_COMPRESSION = 20  # A zip is not expected to shrink a file by more than this factor.
+
 
 class Artifacts(NamedTuple):
-    shared: dict[str, str]
+    """The files that the jobs of a batch have in common."""
+
+    shared: dict[str, str]  # Paths here, by their names in a far home.
     sent: dict[str, str]  # For each input that is a path of the submitter's, its manifest.
 
 
@@ -43,34 +48,46 @@ def artifacts_of(
     progress: Callable[[str], object],
     known: Collection[str] = (),
 ) -> Artifacts:
-    """Less the files of any snapshot or environment that is `known` to be there."""
-    artifacts = Artifacts({}, {})
-    for job in {(job.code.snapshot, job.code.environment): job for job in jobs}.values():
-        digests = _blobs(home, job, known)
-        artifacts.shared.update({f"blobs/{digest}": f"{home.blobs}/{digest}" for digest in digests})
+    """The blobs of some jobs' code, environments and local inputs.
+
+    Those of any snapshot or environment that is `known` to be there are left out.
+    """
+    shared = {}
+    one_job_for_each_code = {(job.code.snapshot, job.code.environment): job for job in jobs}
+    for job in one_job_for_each_code.values():
+        for digest in _blobs_of(home, job.code, known):
+            shared[f"blobs/{digest}"] = f"{home.blobs}/{digest}"
+    sent = {}
     for name, source in jobs[0].spec.inputs.items():
-        if not (is_remote(source) or job_reference(source)):
-            from farside.node.staging.inputs.local import describe
+        if is_remote(source) or job_reference(source):
+            continue
+        from farside.node.staging.inputs.local import describe
 
-            artifacts.sent[name], files = describe(home, source, progress)
-            artifacts.shared.update({f"blobs/{digest}": file for digest, file in files.items()})
-    return artifacts
+        manifest, files = describe(home, source, progress)
+        sent[name] = manifest
+        for digest, path in files.items():
+            shared[f"blobs/{digest}"] = path
+    return Artifacts(shared=shared, sent=sent)
 
 
-def _blobs(home: Home, job: Record, known: Collection[str]) -> Iterator[str]:
-    if f"blobs/{job.code.snapshot}" not in known:
-        folders = read_json(verified_blob(f"{home.blobs}/{job.code.snapshot}"))["folders"].values()
-        yield from (e["sha256"] for files in folders for e in files.values() if "sha256" in e)
-        yield job.code.snapshot
-    if job.code.environment and f"blobs/{job.code.environment}" not in known:
-        yield from read_json(verified_blob(f"{home.blobs}/{job.code.environment}"))[
-            "wheels"
-        ].values()
-        yield job.code.environment
+def _blobs_of(home: Home, code: Code, known: Collection[str]) -> Iterator[str]:
+    """The digests of a snapshot and of an environment, each after those of the files it lists."""
+    if f"blobs/{code.snapshot}" not in known:
+        snapshot = read_json(verified_blob(f"{home.blobs}/{code.snapshot}"))
+        for files in snapshot["folders"].values():
+            yield from (entry["sha256"] for entry in files.values() if "sha256" in entry)
+        yield code.snapshot
+    if code.environment and f"blobs/{code.environment}" not in known:
+        environment = read_json(verified_blob(f"{home.blobs}/{code.environment}"))
+        yield from environment["wheels"].values()
+        yield code.environment
 
 
 def checked(home: Home, files: Files) -> Files:
-    """So that a blob that is damaged here is not kept elsewhere under its digest."""
+    """Verify the blobs among some files, and return all the files.
+
+    A blob that is damaged here must not be kept elsewhere under its digest.
+    """
     for path in files.values():
         if os.path.dirname(path) == home.blobs:
             verified_blob(path)
@@ -78,16 +95,17 @@ def checked(home: Home, files: Files) -> Files:
 
 
 def own_files(home: Home, job: Record) -> dict[str, str]:
-    """The record comes last, since it makes a folder a job."""
+    """The files of a job's own folder. The record comes last, since it makes a folder a job."""
     names = (FUNCTION, ARGUMENTS, RECORD) if job.call else (RECORD,)
     return {f"jobs/{job.id}/{name}": home.job(job.id) / name for name in names}
 
 
 def zipped(files: Files, limit: float = float("inf")) -> bytes | None:
-    """None as soon as it is clear that they take more than `limit` bytes."""
-    with zipfile.ZipFile(data := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
+    """A zip of some files. None as soon as it is clear that it takes more than `limit` bytes."""
+    data = io.BytesIO()
+    with zipfile.ZipFile(data, "w", zipfile.ZIP_DEFLATED) as archive:
         for name, path in files.items():
-            if data.tell() + os.path.getsize(path) / 20 > limit:
+            if data.tell() + os.path.getsize(path) / _BEST_COMPRESSION > limit:
                 return None
             with open(path, "rb") as file, archive.open(name, "w") as entry:
                 shutil.copyfileobj(file, entry)
@@ -95,6 +113,7 @@ def zipped(files: Files, limit: float = float("inf")) -> bytes | None:
 
 
 def gc_lock_in(store: Store, place: str = "the store") -> GcLock:
+    """The lock by which submits to a store and its collections exclude each other."""
     return GcLock(
         place,
         lambda: list(store.sizes("holds")),
@@ -106,62 +125,90 @@ def gc_lock_in(store: Store, place: str = "the store") -> GcLock:
 class ArtifactUploader:
     """Puts files in a store under their digests: large ones singly, small ones in zips.
 
-    It is made and used within `holds_in(store).submitting()`, and the files then stay for as long
+    It is made and used within `gc_lock_in(store).submitting()`, and the files then stay for as long
     as a job that they were `kept_for`.
     """
 
     def __init__(self, store: Store, progress: Callable[[str], object]) -> None:
-        self._store, self._progress = store, progress
+        self._store = store
+        self._progress = progress
         self._digests: dict[int, str] = {}  # By inode: the jobs of a `map` share their function.
-        self._there = store.sizes("blobs")
+        self._stored_sizes = store.sizes("blobs")
 
     def ship(self, files: Files) -> list[StoredArtifact]:
+        """Store those of the files that the store lacks, and return the objects that hold all."""
         sizes = {name: os.path.getsize(path) for name, path in files.items()}
-        small = [name for name in sorted(files) if sizes[name] < MIB]
-        # An edit then changes one or two zips, of a few MiB each.
-        count = 2 ** (sum(sizes[name] for name in small) // CHUNK).bit_length()
-        groups: dict[int, dict[str, str]] = {}
-        for name in small:
-            groups.setdefault(int(_digest(name)[:8], 16) % count, {})[name] = files[name]
-        stored_artifacts, done, total = list[StoredArtifact](), 0, sum(sizes.values())
-        for group in groups.values():
+        small = {name: files[name] for name in sorted(files) if sizes[name] < _SMALL}
+        stored: list[StoredArtifact] = []
+        done = 0
+        total = sum(sizes.values())
+        for group in _group_for_zips(small, sizes):
             key = f"{_digest(*group)}.zip"
-            if key not in self._there:
+            if key not in self._stored_sizes:
                 self._put(key, zipped(group) or b"")
-            stored_artifacts.append((f"blobs/{key}", self._there[key], None))
+            stored.append((f"blobs/{key}", self._stored_sizes[key], None))
             done += sum(sizes[name] for name in group)
-            self._progress(f"Sending to the store: {format_progress(done, total)}.")
-        for name in files.keys() - small:
-            key = name[6:] if name.startswith("blobs/") else self._digest_of(files[name])
-            if key not in self._there:
+            self._report(done, total)
+        for name in files.keys() - small.keys():
+            key = self._key_of(name, files[name])
+            if key not in self._stored_sizes:
                 self._put(key, files[name])
-            stored_artifacts.append((f"blobs/{key}", sizes[name], name))
+            stored.append((f"blobs/{key}", sizes[name], name))
             done += sizes[name]
-            self._progress(f"Sending to the store: {format_progress(done, total)}.")
-        return stored_artifacts
+            self._report(done, total)
+        return stored
 
     def ship_own(self, home: Home, job: Record) -> list[StoredArtifact]:
-        """They go when the job is removed; all but a large function, which a `map` shares."""
+        """Store a job's own files, and return the objects that hold them.
+
+        They go when the job is removed; all but a large function, which a `map` shares.
+        """
         files = own_files(home, job)
         del files[f"jobs/{job.id}/{RECORD}"]  # Its order has that.
-        sizes = {name: os.path.getsize(path) for name, path in files.items()}
-        shared = {n: files.pop(n) for n in sizes if n.endswith(FUNCTION) and sizes[n] >= MIB}
+        shared = {}
+        own: list[StoredArtifact] = []
         for name, path in files.items():
-            self._store.put(name, path)
-        return [*self.ship(shared), *((name, sizes[name], name) for name in files)]
+            size = os.path.getsize(path)
+            if name.endswith(FUNCTION) and size >= _SMALL:
+                shared[name] = path
+            else:
+                self._store.put(name, path)
+                own.append((name, size, name))
+        return [*self.ship(shared), *own]
 
     def kept_for(self, job: str, stored_artifacts: Sequence[StoredArtifact], *others: str) -> None:
+        """List in the store the shared objects that a job needs, so that `gc` leaves them."""
         keys = [key for key, _, _ in stored_artifacts if key.startswith("blobs/")]
         self._store.put(f"jobs/{job}/{NEEDS}", json.dumps([*keys, *others]).encode())
 
-    def _put(self, key: str, source: bytes | str) -> None:
-        self._store.put(f"blobs/{key}", source)
-        self._there[key] = len(source) if isinstance(source, bytes) else os.path.getsize(source)
+    def _report(self, done: int, total: int) -> None:
+        self._progress(f"Sending to the store: {format_progress(done, total)}.")
 
-    def _digest_of(self, path: str) -> str:
-        if (inode := os.stat(path).st_ino) not in self._digests:
+    def _put(self, key: str, source: bytes | str) -> None:
+        """Store a blob, given as its contents or as a path."""
+        self._store.put(f"blobs/{key}", source)
+        size = len(source) if isinstance(source, bytes) else os.path.getsize(source)
+        self._stored_sizes[key] = size
+
+    def _key_of(self, name: str, path: str) -> str:
+        """The digest of a large file. A blob's name has that already."""
+        if name.startswith("blobs/"):
+            return name.removeprefix("blobs/")
+        inode = os.stat(path).st_ino
+        if inode not in self._digests:
             self._digests[inode] = digest_of_file(path)
         return self._digests[inode]
+
+
+def _group_for_zips(files: Files, sizes: Mapping[str, int]) -> list[dict[str, str]]:
+    """Deal files out by their names, so that an edit changes one or two zips of a few MiB each."""
+    whole_chunks = sum(sizes[name] for name in files) // CHUNK
+    group_count = 2 ** whole_chunks.bit_length()  # A power of two, which seldom changes.
+    groups: dict[int, dict[str, str]] = {}
+    for name, path in files.items():
+        number = int(_digest(name)[:8], 16) % group_count
+        groups.setdefault(number, {})[name] = path
+    return list(groups.values())
 
 
 def _digest(*names: str) -> str:
@@ -171,21 +218,24 @@ def _digest(*names: str) -> str:
 def chunks(
     read: Callable[[str, int, int], bytes | None], name: str, size: int, offset: int = 0
 ) -> Iterator[bytes]:
-    """A far file up to its known size. Raises `FileNotFoundError` if it has less."""
+    """A far file in pieces, up to its known size. Raises `FileNotFoundError` if it has less."""
     while offset < size:
-        if not (data := read(name, offset, min(CHUNK, size - offset))):
+        data = read(name, offset, min(CHUNK, size - offset))
+        if not data:
             raise FileNotFoundError(name)
         offset += len(data)
         yield data
 
 
 def unload(store: Store, stored_artifacts: Sequence[StoredArtifact], home: Home) -> None:
+    """Fetch a job's artifacts from a store into a home."""
     for key, size, name in stored_artifacts:
         try:
             if name is None:
-                data = b"".join(chunks(store.read, key, size))
-                unzip(data, home.path)
-            elif not os.path.exists(path := f"{home.path}/{name}"):
+                unzip(b"".join(chunks(store.read, key, size)), home.path)
+                continue
+            path = f"{home.path}/{name}"
+            if not os.path.exists(path):
                 home.make(os.path.dirname(path))
                 write_whole(path, chunks(store.read, key, size))
         except FileNotFoundError:
@@ -193,9 +243,10 @@ def unload(store: Store, stored_artifacts: Sequence[StoredArtifact], home: Home)
 
 
 def unzip(data: bytes, folder: str) -> None:
-    """What is there already stays: a name stands for its contents, and may be in use."""
+    """Unpack the files that a folder lacks. A name stands for its contents, and may be in use."""
     with zipfile.ZipFile(io.BytesIO(data)) as archive:
         for name in archive.namelist():
-            if not os.path.exists(path := f"{folder}/{name}"):
+            path = f"{folder}/{name}"
+            if not os.path.exists(path):
                 os.makedirs(os.path.dirname(path), exist_ok=True)
                 write_whole(path, [archive.read(name)])

@@ -16,6 +16,7 @@ from farside.backends.sync.node.artifacts import CHUNK
 from farside.backends.sync.node.stored import DATA, Index, StoredJob
 from farside.backends.sync.node.summary import GROWING, WHOLE, Summary, summarize
 from farside.backends.sync.node.uploader import Uploader
+from farside.model.debug_log import debug
 from farside.model.errors import Error
 from farside.model.status import Status
 from farside.node.workdir.manifest import FILE
@@ -27,8 +28,11 @@ from farside.state.log_frames import note
 if TYPE_CHECKING:
     from farside.state.object_store import Store
 
-# Seconds between saves: a tenth of the attempt's age, within these bounds.
-_SHORTEST_PAUSE, _LONGEST_PAUSE = 1.0, 60.0
+# Seconds between saves: a tenth of the attempt's age, or a few times what the last save took if
+# that is more, within these bounds.
+_SHORTEST_PAUSE = 1.0
+_LONGEST_PAUSE = 60.0
+_PAUSE_PER_SECOND_SAVING = 4
 
 
 def add_to_message(folder: JobFolder, attempt: int, sentence: str) -> None:
@@ -41,7 +45,7 @@ def add_to_message(folder: JobFolder, attempt: int, sentence: str) -> None:
 
 
 class Mirror:
-    """`copy` is safe to repeat. `limit` bounds the files that no option names."""
+    """Keeps a store's copy of one attempt. `limit` bounds the files that no option names."""
 
     def __init__(self, store: Store, folder: JobFolder, attempt: int, limit: int) -> None:
         self._job = StoredJob(store, os.path.basename(folder.path))
@@ -56,12 +60,16 @@ class Mirror:
         self._index_key: str | None = None
         self._objects: set[str] = set()  # All that the store may have of the job's files.
         self._published: set[str] = set()  # Those of the save that the stored summary names.
-        self._began = self._next_save = time.monotonic()
-        self._said: set[str] = set()
+        self._began = time.monotonic()
+        self._next_save = self._began
+        self._topics_noted: set[str] = set()
         self.final_save: Save | None = None
 
     def copy(self, *, over: bool) -> Summary:
-        """Returns the summary that it has stored. Raises what the store does."""
+        """Store what has changed, and return the summary that is stored. It is safe to repeat.
+
+        Raises what the store does.
+        """
         if self._saves is None:
             self._saves = self._go_on_from_last_attempt()
         if over and self.final_save is None:
@@ -88,16 +96,18 @@ class Mirror:
         return Saves(self._folder, self._attempt, self._index.manifest, self._limit)
 
     def _save_meanwhile(self, saves: Saves) -> None:
-        """A save that fails is said, and holds up neither the log nor the summary."""
+        """Save a running job's files. A failure is noted, and holds up neither log nor summary."""
         began = time.monotonic()
         try:
             if saves.is_ready():
-                self._say_once("limit", saves.describe_loss(self._save(saves, over=False)))
+                save = self._save(saves, over=False)
+                self._note_once("limit", saves.describe_loss(save))
         except (Error, OSError) as problem:
             cause = str(problem).rstrip(".")
-            self._say_once("failure", f"Its files could not be saved just now: {cause}.")
+            self._note_once("failure", f"Its files could not be saved just now: {cause}.")
         now = time.monotonic()
-        pause = max((now - self._began) / 10, 4 * (now - began))
+        age = now - self._began
+        pause = max(age / 10, _PAUSE_PER_SECOND_SAVING * (now - began))
         self._next_save = now + min(max(pause, _SHORTEST_PAUSE), _LONGEST_PAUSE)
 
     def _save_last(self, saves: Saves) -> None:
@@ -107,9 +117,10 @@ class Mirror:
         if loss := saves.describe_loss(self.final_save):
             add_to_message(self._folder, self._attempt, loss)
 
-    def _say_once(self, topic: str, sentence: str | None) -> None:
-        if sentence and topic not in self._said:
-            self._said.add(topic)
+    def _note_once(self, topic: str, sentence: str | None) -> None:
+        """Add a sentence to the job's log, unless that has had one on this topic."""
+        if sentence and topic not in self._topics_noted:
+            self._topics_noted.add(topic)
             append(self._folder / in_attempt(self._attempt, OUTPUT), note(sentence))
 
     def _save(self, saves: Saves, *, over: bool) -> Save:
@@ -128,11 +139,13 @@ class Mirror:
             key = f"{DATA}/index-{os.urandom(8).hex()}"
             self._objects.add(key)
             self._job.store.put(self._job.prefix + key, index.to_bytes())
-            self._index_key, self._index = key, index
+            self._index_key = key
+            self._index = index
         saves.last = save
         return save
 
     def _in_use(self) -> set[str]:
+        """The objects of the latest save."""
         return {*self._index.keys(), self._index_key or ""}
 
     def _delete_unused(self) -> None:
@@ -140,6 +153,7 @@ class Mirror:
         with contextlib.suppress(Error, OSError):  # They only take room.
             # If this machine was given up as lost, the next attempt has begun with some of them.
             if unused and not self._job.summary(self._attempt + 1):
+                debug(f"deleting {len(unused)} objects of earlier saves from {self._job.prefix}")
                 for key in unused:
                     self._job.store.delete(self._job.prefix + key)
                     self._objects.remove(key)
@@ -157,7 +171,9 @@ class Mirror:
         return summary._replace(sizes=sizes)
 
     def _copy_growing(self, name: str, file: str, size: int) -> int:
-        while (offset := self._offsets[file]) < size:
+        """Store a log up to a size, as chunks named by their offsets. Returns the size reached."""
+        while self._offsets[file] < size:
+            offset = self._offsets[file]
             data = read_bytes(self._folder / name, offset, min(CHUNK, size - offset))
             if not data:  # Metrics past their limit have been cut back.
                 return offset

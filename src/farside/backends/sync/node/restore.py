@@ -48,7 +48,7 @@ def restore_files(store: Store, home: Home, job: Record, attempt: int) -> None:
         _, index = source.last_index(source.last_attempt())
         if not index.manifest:
             raise TargetError(f"The store has no files of job {other}, which it resumes from.")
-        written = {name: e for name, e in index.manifest.items() if e.kind != REMOVED}
+        written = {name: entry for name, entry in index.manifest.items() if entry.kind != REMOVED}
         index = index._replace(manifest=written)
     if index.manifest:
         _fetch(source, index, home.job(job.id) / RESTORED)
@@ -56,11 +56,14 @@ def restore_files(store: Store, home: Home, job: Record, attempt: int) -> None:
 
 def restore_inputs(store: Store, home: Home, job: Record) -> None:
     """Fetch into the cache the files of other jobs that are among a job's inputs."""
-    for other, path in filter(None, map(job_reference, job.spec.inputs.values())):
-        once(cache_entry(home, other, path), partial(_fetch_input, store, other, path))
+    for source in job.spec.inputs.values():
+        if reference := job_reference(source):
+            other, path = reference
+            once(cache_entry(home, other, path), partial(_fetch_input, store, other, path))
 
 
 def _fetch_input(store: Store, job: str, path: str, folder: str) -> None:
+    """Make a folder of a job's outputs at `path`, or of all of them if that is empty."""
     source = StoredJob(store, job)
     _, index = source.last_index(source.last_attempt())
     wanted = FileView(index.manifest, index.cwd, index.outputs).as_input(path)
@@ -70,13 +73,15 @@ def _fetch_input(store: Store, job: str, path: str, folder: str) -> None:
     names = {f"{OUTPUTS}/{each}": name for each, name in wanted.items()}
     manifest = {new: index.manifest[name] for new, name in names.items()}
     chunks = {new: index.chunks[name] for new, name in names.items()}
-    _fetch(source, Index(manifest, chunks), archive := f"{folder}.archive")
+    archive = f"{folder}.archive"
+    _fetch(source, Index(manifest, chunks), archive)
     os.makedirs(f"{archive}/{OUTPUTS}", exist_ok=True)
     os.rename(f"{archive}/{OUTPUTS}", folder)
     remove_tree(archive)
 
 
 def _fetch(source: StoredJob, index: Index, path: str) -> None:
+    """Make an archive at `path` of the files that an index lists."""
     remove_tree(path)
     archive = Archive(path, index.manifest, index.cwd)
     try:

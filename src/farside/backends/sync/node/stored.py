@@ -55,16 +55,19 @@ class Index(NamedTuple):
     def from_bytes(cls, text: bytes) -> Index:
         data = json.loads(text)
         chunks = {
-            name: [from_values(Chunk, c) for c in each] for name, each in data["chunks"].items()
+            name: [from_values(Chunk, values) for values in of_file]
+            for name, of_file in data["chunks"].items()
         }
-        return cls(manifest_from_json(data["manifest"]), chunks, data["cwd"], data["outputs"])
+        manifest = manifest_from_json(data["manifest"])
+        return cls(manifest=manifest, chunks=chunks, cwd=data["cwd"], outputs=data["outputs"])
 
     def keys(self) -> set[str]:
+        """The objects that hold its chunks."""
         return {chunk.key for chunks in self.chunks.values() for chunk in chunks}
 
 
 def _index_of_format_1(summary: Mapping[str, Any], stored_outputs: Mapping[str, int]) -> Index:
-    """A summary of format 1 lists the files itself, and each of them is one object.
+    """The index for a summary of format 1, which lists the files itself, each as one object.
 
     An output may have been overwritten since, so its size is taken from `stored_outputs`.
     """
@@ -88,7 +91,8 @@ class StoredJob:
     def __init__(self, store: Store, job: str) -> None:
         self.store = store
         self.prefix = f"jobs/{job}/"
-        self._pack: tuple[str, bytes] = "", b""
+        self._last_pack_key = ""
+        self._last_pack = b""
 
     def _summary_json(self, attempt: int) -> dict[str, Any] | None:
         data = self.store.read(self.prefix + in_attempt(attempt, SUMMARY))
@@ -99,11 +103,12 @@ class StoredJob:
         return Summary.from_json(data) if data else None
 
     def last_attempt(self) -> int:
-        """For a job that the caller has no record of."""
+        """The number of the latest attempt in the store, for a caller that has no record."""
         attempt = 0
         for name in self.store.sizes(self.prefix.rstrip("/")):
             if name.startswith("attempt-"):
-                attempt = max(attempt, split_attempt(name)[0])
+                number, _ = split_attempt(name)
+                attempt = max(attempt, number)
         return attempt
 
     def last_index(self, attempts: int) -> tuple[str | None, Index]:
@@ -126,30 +131,33 @@ class StoredJob:
             if request.name in index.chunks:
                 yield from self._parts_of(request, index.chunks[request.name], len(ordered))
             else:
-                yield FilePart(request.name, 0, None)
+                yield FilePart(request.name, offset=0, data=None)
 
     def _parts_of(
         self, request: FileRequest, chunks: Sequence[Chunk], files: int
     ) -> Iterator[FilePart]:
+        """Yield one file. `files` is how many are being read in all."""
         total = sum(chunk.size for chunk in chunks)
         position = request.offset
         if position >= total:
             yield FilePart(request.name, position, b"")
-        start = 0
+        start = 0  # Of the chunk, within the file.
         for chunk in chunks:
             while position < start + chunk.size:
                 size = min(CHUNK, start + chunk.size - position)
                 data = self._read(chunk.key, chunk.offset + position - start, size, files)
                 if not data:
-                    yield FilePart(request.name, 0, None)
+                    yield FilePart(request.name, offset=0, data=None)
                     return
-                yield FilePart(request.name, position, data, position + len(data) >= total)
+                is_last = position + len(data) >= total
+                yield FilePart(request.name, position, data, last=is_last)
                 position += len(data)
             start += chunk.size
 
     def _read(self, key: str, offset: int, size: int, files: int) -> bytes | None:
         if not key.startswith(PACK) or files < _WORTH_A_PACK:
             return self.store.read(self.prefix + key, offset, size)
-        if self._pack[0] != key:
-            self._pack = key, self.store.read(self.prefix + key) or b""
-        return self._pack[1][offset : offset + size]
+        if key != self._last_pack_key:
+            self._last_pack = self.store.read(self.prefix + key) or b""
+            self._last_pack_key = key
+        return self._last_pack[offset : offset + size]

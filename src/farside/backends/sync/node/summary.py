@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from farside.state.files import json_lines, read_bytes, stamp
+from farside.state.files import json_lines, read_bytes, size_of, stamp
 from farside.state.job_folder import (
     AGENT_EVENTS,
     FAILURE,
@@ -28,6 +28,8 @@ WHOLE = (RESULT, RESULTS, FAILURE)
 
 
 class Summary(NamedTuple):
+    """An attempt's events, and how much there is of its own files."""
+
     attempt: int
     events: Mapping[str, list[Event]]  # The first and the latest, by the name of their file.
     sizes: Mapping[str, int]  # Of the attempt's own files, by name.
@@ -56,6 +58,7 @@ class Summary(NamedTuple):
 
 
 def read_events(folder: JobFolder, attempt: int) -> dict[str, list[Event]]:
+    """An attempt's first and latest events, by the name of their file."""
     return {
         file: json_lines(brief_events(read_bytes(folder / in_attempt(attempt, file))))
         for file in (AGENT_EVENTS, RUNNER_EVENTS)
@@ -68,8 +71,9 @@ def summarize(folder: JobFolder, attempt: int, *, over: bool) -> Summary:
     if over and (notices := json_lines(read_bytes(folder / in_attempt(attempt, NOTICES)))):
         events[NOTICES] = notices[-1:]
     sizes = {}
-    for file in (*GROWING, *WHOLE) if over else GROWING:
+    files = (*GROWING, *WHOLE) if over else GROWING
+    for file in files:
         if found := stamp(folder / in_attempt(attempt, file)):
-            sizes[file] = found[2]
+            sizes[file] = size_of(found)
     summary = Summary(attempt, events, sizes)
     return summary if over else summary.without_ending()

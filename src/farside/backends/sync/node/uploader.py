@@ -14,6 +14,7 @@ from farside.model.units import MIB
 CHUNK = 4 * MIB
 _SMALL = MIB  # A smaller chunk goes in a pack.
 _AT_ONCE = 3  # Uploads. Their buffers count against a pod's memory.
+_DIGEST_LENGTH = 32
 
 
 class _Pack:
@@ -25,7 +26,7 @@ class _Pack:
 
 
 class Uploader:
-    """For one save. Its chunks are all in the store once `finish` has returned.
+    """Stores the files of one save. Its chunks are all in the store once `finish` has returned.
 
     `created` gets the key of each object before that is written, so that none is forgotten.
     """
@@ -34,7 +35,9 @@ class Uploader:
         self._job = job
         self._earlier = earlier
         self._created = created
-        self._known = {c.digest: c for chunks in earlier.chunks.values() for c in chunks}
+        self._known = {
+            chunk.digest: chunk for chunks in earlier.chunks.values() for chunk in chunks
+        }
         self._threads = ThreadPoolExecutor(_AT_ONCE)
         self._under_way: deque[Future[None]] = deque()
         # A file that has changed will change again. In a pack of their own, such files go together.
@@ -42,12 +45,14 @@ class Uploader:
         self.chunks: dict[str, list[Chunk]] = {}
 
     def add(self, name: str, file: BinaryIO, size: int) -> None:
+        """Begin to store the first `size` bytes of a file."""
         self.chunks[name] = []
+        is_new = name not in self._earlier.chunks
         for offset in range(0, size, CHUNK):
             data = file.read(min(CHUNK, size - offset))
-            digest = hashlib.sha256(data).hexdigest()[:32]
+            digest = hashlib.sha256(data).hexdigest()[:_DIGEST_LENGTH]
             if digest not in self._known:
-                self._known[digest] = self._store(data, digest, name not in self._earlier.chunks)
+                self._known[digest] = self._store(data, digest, is_new)
             self.chunks[name].append(self._known[digest])
 
     def finish(self) -> None:
@@ -64,9 +69,9 @@ class Uploader:
         if len(data) >= _SMALL:
             key = f"{DATA}/{os.urandom(8).hex()}"
             self._put(key, data)
-            return Chunk(key, 0, len(data), digest)
+            return Chunk(key, offset=0, size=len(data), digest=digest)
         pack = self._packs[is_new]
-        chunk = Chunk(pack.key, len(pack.data), len(data), digest)
+        chunk = Chunk(pack.key, offset=len(pack.data), size=len(data), digest=digest)
         pack.data += data
         if len(pack.data) >= CHUNK:
             self._put(pack.key, bytes(pack.data))
