@@ -30,7 +30,7 @@ _STICKY_FOR_ALL = 0o1777
 _READABLE_BY_ALL = 0o644
 
 # What reading a claim may raise. Anyone may have written anything there.
-_UNREADABLE = (OSError, ValueError, LookupError, TypeError, Error)
+_UNREADABLE = (OSError, ValueError, LookupError, TypeError, OverflowError, RecursionError, Error)
 
 
 def make_claims_folder(path: str) -> None:
