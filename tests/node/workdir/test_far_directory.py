@@ -76,13 +76,13 @@ def test_many_files_come_in_one_round_trip(on, monkeypatch):
     job = farside.command(script, on=on, outputs="out").submit()
     job.wait()
     calls = []
-    call = RpcClient.call
+    call = RpcClient._call
 
     def counting(*args, **kwargs):
         calls.append(args)
         return call(*args, **kwargs)
 
-    monkeypatch.setattr(RpcClient, "call", counting)
+    monkeypatch.setattr(RpcClient, "_call", counting)
     assert len(job.download("../got")) == 2000
     assert Path("../got/out/2000").read_text() == "2000\n"
     assert len(calls) == 2  # The list, and the files.
