@@ -209,9 +209,8 @@ class Submission:
         def hand_over() -> None:
             nonlocal started
             batch, started = records[started:], len(records)
-            needs_watcher = self._at.offer.needs_watcher or hasattr(
-                self._at.backend, "needs_watcher"
-            )
+            capabilities = self._at.backend.capabilities
+            needs_watcher = self._at.offer.needs_watcher or capabilities.needs_watcher
             if batch and (needs_watcher or self._at.recipients):  # First, in case we are killed.
                 self._watch(batch)
             for offer in self._at.offers:
