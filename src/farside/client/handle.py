@@ -87,6 +87,16 @@ class Handle:
         """Those of the attempt last seen, which a retry may have raised."""
         return self._progress.resources(self.record.spec)
 
+    @property
+    def is_log_cut(self) -> bool:
+        """Whether the job was seen to end with a log that lacks some of its output."""
+        return self._progress.is_log_cut
+
+    @property
+    def failed_rank(self) -> str:
+        """The title of the rank that was seen to fail first, such as `Rank 2`; else empty."""
+        return self._progress.failed_rank
+
 
 def statuses(handles: Sequence[Handle], *, waiting: bool = False) -> list[Status]:
     """The status of each job, once its backend has caught up with it. Each is asked once."""

@@ -46,10 +46,9 @@ def _exception(handle: Handle, status: Status, trace: str, pickled: bytes | None
         error = None
     if not isinstance(error, BaseException):
         return _failure(handle, status, trace)
-    rank = status.message.partition(" failed first.")[0] if handle.record.spec.distributed else ""
-    where = f"in job {handle.id} ({handle.record.name})" + f", {rank.lower()}" * rank.startswith(
-        "Rank"
-    )
+    where = f"in job {handle.id} ({handle.record.name})"
+    if handle.failed_rank:
+        where += f", {handle.failed_rank.lower()}"
     parts = where, trace.rstrip(), handle.hint
     cause = RemoteTraceback("\n\n".join(filter(None, parts)))
     object.__setattr__(error, "__cause__", cause)

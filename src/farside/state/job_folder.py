@@ -97,6 +97,8 @@ class Progress(NamedTuple):
     ended: Status | None = None  # Set only when no attempt follows.
     missing: Sequence[str] = ()  # The files and modules that its last words say were not found.
     losses: str = ""  # What its log or metrics lack so far, in sentences.
+    is_log_cut: bool = False  # Whether it ended with a log that lacks some of its output.
+    failed_rank: str = ""  # The title of the rank that failed first, such as `Rank 2`.
 
     def resources(self, spec: JobSpec) -> Resources:
         """What this attempt asks for. A retry may have more memory than the job's options say."""
@@ -146,6 +148,8 @@ def read_progress(read: Callable[[str], bytes]) -> Progress:
         ended=ended,
         missing=end_event.get("missing", ()),
         losses=usage_event.get("losses", ""),
+        is_log_cut=end_event.get("log_cut", False),
+        failed_rank=end_event.get("failed_rank", ""),
     )
 
 
@@ -205,16 +209,29 @@ class JobFolder:
         append_lines(self / in_attempt(attempt, file), line)
 
     def end(self, file: str, status: Status, retry: Options | None, **facts: object) -> None:
-        """Record how an attempt ended. `retry` has the next one's overrides, if one follows."""
-        self.note(status.attempt, file, "ended", status=status.to_json(), retry=retry, **facts)
+        """Record how an attempt ended. `retry` has the next one's overrides, if one follows.
+
+        An ending that replaces an earlier one in the file keeps those of its facts that are not
+        given, since only the runner could know them.
+        """
+        earlier = self._latest_ending(status.attempt, file)
+        facts = {**earlier, **facts, "status": status.to_json(), "retry": retry}
+        facts.pop("event", None)
+        facts.pop("time", None)
+        self.note(status.attempt, file, "ended", **facts)
 
     def amend(self, attempt: int, change: Callable[[Status], Status]) -> None:
         """Record another ending for an attempt that has one. Whether it is retried stays."""
         for file in (RUNNER_EVENTS, AGENT_EVENTS):
-            events = json_lines(read_bytes(self / in_attempt(attempt, file)))
-            end_events = [event for event in events if event.get("event") == "ended"]
-            if end_events:
-                latest = end_events[-1]
+            if latest := self._latest_ending(attempt, file):
                 status = change(Status.from_json(latest["status"]))
-                self.end(file, status, latest["retry"], missing=latest.get("missing", ()))
+                self.end(file, status, latest["retry"])
                 return
+
+    def _latest_ending(self, attempt: int, file: str) -> dict[str, Any]:
+        """The last `ended` event in one of an attempt's files of events. Empty if it has none."""
+        data = read_bytes(self / in_attempt(attempt, file))
+        if b'"ended"' not in data:  # As is usual, and a long job has many other events.
+            return {}
+        endings = [event for event in json_lines(data) if event.get("event") == "ended"]
+        return endings[-1] if endings else {}

@@ -68,6 +68,7 @@ def _send_outcome(leader: PeerConnection, outcome: NodeOutcome) -> None:
         rank=outcome.rank,
         traceback=outcome.traceback,
         names_rank=outcome.names_rank,
+        log_cut=outcome.is_log_cut,
     )
 
 
@@ -78,7 +79,9 @@ def _outcome_in(message: Message) -> NodeOutcome:
         failed_at=time.time() - message["age"],
         rank=message["rank"],
         traceback=message["traceback"],
-        names_rank=message.get("names_rank", False),  # An earlier farside does not send it.
+        # An earlier farside does not send these.
+        names_rank=message.get("names_rank", False),
+        is_log_cut=message.get("log_cut", False),
     )
 
 
@@ -271,7 +274,13 @@ class LeaderSupervisor(_MultiHostSupervisor):
     def _decide(self, status: Status) -> tuple[Status, Options | None]:
         status, retry = super()._decide(status)
         for peer in self._peers:
-            peer.try_send("final", status=status.to_json(), retry=retry)
+            peer.try_send(
+                "final",
+                status=status.to_json(),
+                retry=retry,
+                log_cut=self._is_log_cut,
+                failed_rank=self._failed_rank,
+            )
         return status, retry
 
 
@@ -299,7 +308,7 @@ class FollowerSupervisor(_MultiHostSupervisor):
         self._has_reported_loss = False
         self._metrics_sent = 0  # Bytes.
         self._ranks_ended = threading.Event()
-        self._decision: tuple[Status, Options | None] | None = None  # The leader's.
+        self._decision: Message | None = None  # The leader's last message.
 
     def _new_capture(self, terminals: Mapping[str, Sequence[int]]) -> Capture:
         return _WholeLineCapture(self._log, terminals, self._leader)
@@ -320,7 +329,7 @@ class FollowerSupervisor(_MultiHostSupervisor):
         """Wait for the leader's decision. Any word from it, or its loss, stops the ranks here."""
         for message in self._leader.messages():
             if message["kind"] == "final":
-                self._decision = Status.from_json(message["status"]), message["retry"]
+                self._decision = message
                 break
             self._set_flag(STOPPING)
         self._set_flag(STOPPING)
@@ -371,9 +380,10 @@ class FollowerSupervisor(_MultiHostSupervisor):
     def _decide(self, status: Status) -> tuple[Status, Options | None]:
         """Send this node's ending, and take the leader's decision. With no leader, decide here."""
         launch = self._launch
+        outcome = self._outcome._replace(status=status, is_log_cut=self._is_log_cut)
         try:
             self._sender.send_results()
-            _send_outcome(self._leader, self._outcome._replace(status=status))
+            _send_outcome(self._leader, outcome)
         except OSError:
             self._leader.shutdown()
         self._listener.join()
@@ -383,5 +393,8 @@ class FollowerSupervisor(_MultiHostSupervisor):
         with contextlib.suppress(OSError):  # Node 0 has them.
             remove_tree(launch.file(RANKS))
             forget_files(launch.folder)
-        job_status, retry = self._decision
-        return replace(job_status, attempt=launch.attempt), retry
+        # An earlier farside does not send these two.
+        self._is_log_cut = self._decision.get("log_cut", False)
+        self._failed_rank = self._decision.get("failed_rank", "")
+        job_status = Status.from_json(self._decision["status"])
+        return replace(job_status, attempt=launch.attempt), self._decision["retry"]

@@ -141,15 +141,18 @@ class RankLayout:
         for name in self._spec.env:  # The user's own stand.
             variables.pop(name, None)
 
-        if not self.has_several_ranks:
-            title = ""
-        elif is_server:
-            title = f"Rank {rank} (parameter server {index})"
-        elif self._is_torchrun:
-            title = f"The torchrun of node {node}"
-        else:
-            title = f"Rank {rank}"
+        title = self.title_of(rank)
         return RankSpec(rank=rank, title=title, is_server=is_server, variables=variables)
+
+    def title_of(self, rank: int) -> str:
+        """What a message calls a rank. Empty for a job's only process."""
+        if not self.has_several_ranks:
+            return ""
+        if rank >= self.workers:
+            return f"Rank {rank} (parameter server {rank - self.workers})"
+        if self._is_torchrun:  # Each node has one, so its rank is its node's.
+            return f"The torchrun of node {rank}"
+        return f"Rank {rank}"
 
     def _worker_variables(
         self, node: int, local_rank: int, job: str, job_environment: Mapping[str, str]

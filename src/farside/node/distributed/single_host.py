@@ -58,6 +58,7 @@ class NodeOutcome(NamedTuple):
     rank: int = 0
     traceback: str = ""
     names_rank: bool = False  # Whether the message already says which rank failed first.
+    is_log_cut: bool = False  # Whether the message already says that the log lacks something.
 
     def blame_order(self) -> tuple[bool, bool, float]:
         """A key by which the outcome that caused the others is the least.
@@ -185,6 +186,9 @@ class SingleHostSupervisor(Supervisor):
         launch = self._launch
         status = outcome.status
         self._blamed_rank = outcome.rank
+        self._is_log_cut = outcome.is_log_cut
+        if outcome.names_rank:
+            self._failed_rank = self._layout.title_of(outcome.rank)
         try:
             if outcome.traceback:
                 failure = {

@@ -86,6 +86,11 @@ class Log:
             self._append(b"".join(self._tail))
 
     @property
+    def is_cut(self) -> bool:
+        """Whether the file lacks anything."""
+        return bool(self._dropped_for_disk or self._unwritten or self._dropped_for_limit)
+
+    @property
     def losses(self) -> list[str]:
         """What the file lacks, as sentences for the job's message."""
         not_on_disk = self._dropped_for_disk + len(self._unwritten)

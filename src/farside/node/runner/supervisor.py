@@ -109,6 +109,9 @@ class Supervisor:
         self._function_ended_at: float | None = None
         self._has_noted_lingering = False
         self._owes_result = bool(launch.record.call)
+        # These two are recorded with the ending. A distributed job may have them from another node.
+        self._is_log_cut = False
+        self._failed_rank = ""
 
     def _new_capture(self, terminals: Mapping[str, Sequence[int]]) -> Capture:
         return Capture(self._log, terminals)
@@ -303,6 +306,8 @@ class Supervisor:
         self._log.write_tail()
         with contextlib.suppress(OSError):
             retry_while_full(self._log.flush, patience=_LOG_PATIENCE)
+        if self._log.is_cut:
+            self._is_log_cut = True
         if losses := self._losses():
             status = replace(status, message=f"{status.message.rstrip('.')}. {losses}")
         status, retry = self._decide(status)
@@ -310,11 +315,15 @@ class Supervisor:
             self._log_retry(status, retry)
         self._close_files(status, is_final=retry is None)
 
-        missing = self._not_found(status)
+        facts = {
+            "missing": self._not_found(status),
+            "log_cut": self._is_log_cut,
+            "failed_rank": self._failed_rank,
+        }
         is_worth_syncing = status.usage.wall_seconds > _WORTH_SYNCING
         if is_worth_syncing:
             sync(launch.file(RESULT))
-        retry_while_full(partial(launch.folder.end, RUNNER_EVENTS, status, retry, missing=missing))
+        retry_while_full(partial(launch.folder.end, RUNNER_EVENTS, status, retry, **facts))
         if is_worth_syncing:
             sync(launch.file(RUNNER_EVENTS))
         return retry is None
