@@ -97,7 +97,6 @@ def _stdin_has_data() -> bool:
 def _follow_or_detach(handle: Handle, *, detach: bool, quiet: bool) -> None:
     """Show a submitted job's output and exit with its status; with `detach`, only print its id."""
     from farside.client import attach, console
-    from farside.state.log_frames import CUT_SHORT
 
     relay = console.Relay()
     if detach:
@@ -111,7 +110,7 @@ def _follow_or_detach(handle: Handle, *, detach: bool, quiet: bool) -> None:
     except BrokenPipeError:  # As in `farside run yes | head`, where the command itself would end.
         handle.backend.stop([handle.id])
         raise
-    cut = CUT_SHORT in status.message
+    cut = handle.is_log_cut
     if quiet and (cut or status.reason == Reason.SETUP):
         console.say(status.message)
     if quiet and relay.loss:
