@@ -14,7 +14,6 @@ TRACEBACK = 3  # A function's exception. Those who get the exception itself leav
 NOTE = 4  # A line of farside's own.
 _GAP = 5  # Stands where bytes of the file were lost on their way.
 
-CUT_SHORT = "Its log was cut short"  # In the message of a job whose log lacks something.
 LOST = b" of the log was lost here before it was fetched; a `store` keeps all.\n"
 # How the notes begin that tell what became of the user's own files.
 ABOUT_OWN_FILES = ("Replaced ", "Moved away ", "Kept your ", "Its files could not ")

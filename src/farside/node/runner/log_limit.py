@@ -10,7 +10,7 @@ from collections import deque
 from farside.model.limits import LOG_TAIL
 from farside.model.units import format_size
 from farside.state.files import length_of, open_private
-from farside.state.log_frames import CUT_SHORT, note
+from farside.state.log_frames import note
 
 _MOST_UNWRITTEN = 2**24  # Bytes that may wait for a disk that does not take them.
 _ADVICE = "raise `max_log_size` to keep more"
@@ -95,10 +95,11 @@ class Log:
         """What the file lacks, as sentences for the job's message."""
         not_on_disk = self._dropped_for_disk + len(self._unwritten)
         if not_on_disk:
-            return [f"{CUT_SHORT}: {self._write_error}; it lacks about {format_size(not_on_disk)}."]
+            size = format_size(not_on_disk)
+            return [f"Its log was cut short: {self._write_error}; it lacks about {size}."]
         if self._dropped_for_limit:
             size = format_size(self._dropped_for_limit)
-            return [f"{CUT_SHORT}: it lacks about {size} after its beginning; {_ADVICE}."]
+            return [f"Its log was cut short: it lacks about {size} after its beginning; {_ADVICE}."]
         return []
 
 
