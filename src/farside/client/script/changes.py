@@ -17,17 +17,19 @@ from typing import Any, NamedTuple
 
 import farside
 from farside.client.script.own_modules import globals_of, own_modules
-from farside.client.script.statements import UNKNOWN, Ran, statements_so_far
+from farside.client.script.statements import UNKNOWN, ExecutedStatement, statements_so_far
 from farside.node.function import module_changes
 
 _SCALARS = (type(None), bool, int, float, complex, str, bytes)
 # A module may hold one of these, but it is the process's.
-_NOT_A_MODULES = (type(os.environ), logging.Logger)
+_PROCESS_WIDE_TYPES = (type(os.environ), logging.Logger)
 
 Modules = dict[str, ModuleType]
 
 
 class Change(NamedTuple):
+    """A value in one of the user's modules that has been changed from outside."""
+
     module: str
     names: tuple[str, ...]  # The attributes that lead from the module to the value.
     in_place: bool  # Whether what the value holds was changed, and not the attribute itself.
@@ -35,6 +37,7 @@ class Change(NamedTuple):
 
     @property
     def value(self) -> Any:
+        """What it is now, or UNKNOWN if it is gone."""
         value: Any = sys.modules[self.module]
         for name in self.names:
             value = _stored(value, name)
@@ -45,14 +48,19 @@ class Change(NamedTuple):
 
 
 def find_changes(submitted: object) -> list[Change]:
+    """The changes so far, less those that the `submitted` function would make itself."""
     modules = own_modules()
     if not modules:
         return []
-    found = [Change(*made) for made in module_changes.made if made[0] in modules]  # In a job.
+    found = [  # If this process is itself a job, those that it was given.
+        Change(applied.module, applied.names, in_place=applied.in_place)
+        for applied in module_changes.made
+        if applied.module in modules
+    ]
     found += _changed_constants(modules)
-    for ran in statements_so_far(submitted):
-        found += _made_by(ran, modules)
-    changes = {str(change): _placed(change, modules) for change in found}
+    for executed in statements_so_far(submitted):
+        found += _made_by(executed, modules)
+    changes = {str(change): _with_timing(change, modules) for change in found}
     return [change for change in changes.values() if change.value is not UNKNOWN]
 
 
@@ -64,8 +72,13 @@ def _stored(owner: object, name: str) -> Any:
 
 
 def _changed_constants(modules: Modules) -> Iterator[Change]:
+    """The constants whose value is not the one in their module's file."""
     for module_name, module in modules.items():
-        public = {n: v for n, v in vars(module).items() if type(v) in _SCALARS and n[0] != "_"}
+        public = {
+            name: value
+            for name, value in vars(module).items()
+            if type(value) in _SCALARS and not name.startswith("_")
+        }
         if not public:
             continue
         for name, literal in globals_of(module).constants.items():
@@ -74,19 +87,17 @@ def _changed_constants(modules: Modules) -> Iterator[Change]:
 
 
 def _is_as_imported(module: ModuleType) -> bool:
-    """False if its file may have been edited since."""
+    """Whether a module's file cannot have been edited since its import."""
     return os.path.getmtime(str(module.__file__)) <= farside._IMPORTED_AT
 
 
-def _made_by(ran: Ran, modules: Modules) -> Iterator[Change]:
-    statement, owner = ran.statement, ran.root
-    names = list(statement.names[1:])
-    is_early = not ran.imported_later.isdisjoint(modules)
-    while names and type(owner) is ModuleType and type(_stored(owner, names[0])) is ModuleType:
-        owner = _stored(owner, names.pop(0))
+def _made_by(executed: ExecutedStatement, modules: Modules) -> Iterator[Change]:
+    """The changes that one statement has made."""
+    statement = executed.statement
+    is_early = not executed.imported_later.isdisjoint(modules)
+    owner, names = _past_packages(executed.root, statement.names[1:])
     if statement.kind == "call":
-        function = _stored(owner, names[0]) if len(names) == 1 else None if names else owner
-        for module, name in _set_by(function, modules):
+        for module, name in _set_by(_called(owner, names), modules):
             yield Change(module, (name,), in_place=True, is_early=is_early)
         return
     for module, path in _paths_from_a_module(owner, names, modules):
@@ -95,12 +106,32 @@ def _made_by(ran: Ran, modules: Modules) -> Iterator[Change]:
             yield change._replace(is_early=is_early)
 
 
+def _past_packages(owner: object, names: Sequence[str]) -> tuple[object, Sequence[str]]:
+    """Follow attributes while they lead from a module to another. Returns that, and the rest."""
+    while names and type(owner) is ModuleType and type(_stored(owner, names[0])) is ModuleType:
+        owner = _stored(owner, names[0])
+        names = names[1:]
+    return owner, names
+
+
+def _called(owner: object, names: Sequence[str]) -> object:
+    """What a call of `owner`, or of an attribute of it, calls. None for anything deeper."""
+    if not names:
+        return owner
+    if len(names) == 1:
+        return _stored(owner, names[0])
+    return None
+
+
 def _set_by(function: object, modules: Modules) -> Iterator[tuple[str, str]]:
-    if isinstance(function, FunctionType) and (module := modules.get(function.__module__)):
-        facts = globals_of(module)
-        for name in facts.setters.get(function.__name__, ()):
-            if name in facts.defined and not isinstance(_stored(module, name), _NOT_A_MODULES):
-                yield function.__module__, name
+    """The module and the name of each global that a function sets by its arguments."""
+    if not isinstance(function, FunctionType) or function.__module__ not in modules:
+        return
+    module = modules[function.__module__]
+    facts = globals_of(module)
+    for name in facts.setters.get(function.__name__, ()):
+        if name in facts.defined and not isinstance(_stored(module, name), _PROCESS_WIDE_TYPES):
+            yield function.__module__, name
 
 
 def _paths_from_a_module(
@@ -118,15 +149,20 @@ def _paths_from_a_module(
 
 
 def _within_reach(module: str, names: list[str], *, is_mutation: bool) -> Change | None:
-    """A change that is made through a property, as to `frame.loc`, is one of the whole object."""
+    """The change to what some attributes lead to. None if that is not the module's own.
+
+    A change that is made through a property, as to `frame.loc`, is one of the whole object.
+    """
     value: Any = sys.modules[module]
-    for count, name in enumerate(names):
+    for depth, name in enumerate(names):
+        is_global = depth == 0
         inner = _stored(value, name)
         if inner is UNKNOWN:
-            return Change(module, tuple(names[:count]), in_place=True) if count else None
-        is_entered = is_mutation or count < len(names) - 1
-        is_imported = not count and name not in globals_of(value).defined
-        if is_entered and (is_imported or isinstance(inner, (*_NOT_A_MODULES, ModuleType))):
+            return None if is_global else Change(module, tuple(names[:depth]), in_place=True)
+        is_changed_inside = is_mutation or depth < len(names) - 1
+        is_imported = is_global and name not in globals_of(value).defined
+        is_shared = isinstance(inner, (*_PROCESS_WIDE_TYPES, ModuleType))
+        if is_changed_inside and (is_imported or is_shared):
             return None
         value = inner
     return Change(module, tuple(names), in_place=is_mutation)
@@ -139,13 +175,18 @@ def _shows_it_never_ran(literal: object, change: Change) -> bool:
     return type(change.value) is not type(literal) or change.value != literal
 
 
-def _placed(change: Change, modules: Modules) -> Change:
-    """A module that has `from config import LR` shows whether it came before the change."""
-    if change.in_place and type(change.value) not in _SCALARS:
+def _with_timing(change: Change, modules: Modules) -> Change:
+    """A change with `is_early` corrected, where another module shows when it was made.
+
+    One that has `from config import LR` has the new value only if it was imported after the change.
+    """
+    is_mutation = change.in_place and type(change.value) not in _SCALARS
+    if is_mutation or len(change.names) > 1:
         return change
-    for name, module in modules.items():
-        copy = _stored(module, change.names[0])
-        is_other = name != change.module and len(change.names) == 1 and copy is not UNKNOWN
-        if is_other and change.names[0] in globals_of(module).imported:
+    name = change.names[0]
+    for module_name, module in modules.items():
+        copy = _stored(module, name)
+        has_copy = module_name != change.module and copy is not UNKNOWN
+        if has_copy and name in globals_of(module).imported:
             return change._replace(is_early=copy is change.value)
     return change

@@ -30,11 +30,13 @@ class Globals(NamedTuple):
 
 
 def own_modules() -> dict[str, ModuleType]:
+    """The user's own modules that are loaded, by name. The script itself is not one."""
     names = _own_names(len(sys.modules))
     return {name: sys.modules[name] for name in names if name in sys.modules}
 
 
 def is_own_file(path: str) -> bool:
+    """Whether a file is Python code of the user's, and not of a library."""
     if not path.endswith(".py") or "-packages/" in path or path.startswith(_FARSIDE_FOLDER):
         return False
     return not is_library_folder(os.path.dirname(path))
@@ -42,7 +44,10 @@ def is_own_file(path: str) -> bool:
 
 @functools.lru_cache(maxsize=1)
 def _own_names(count: int) -> list[str]:
-    """`count` is how many modules are loaded, so that each import outdates the answer."""
+    """The names of the user's own modules.
+
+    `count` is how many modules are loaded, so that each import outdates the answer.
+    """
     return [
         name
         for name, module in list(sys.modules.items())
@@ -82,7 +87,8 @@ def _set_by_arguments(function: ast.FunctionDef) -> set[str]:
     One that it fills by itself, as `get_device()` does, is the module's own affair.
     """
     from_arguments = {node.arg for node in ast.walk(function.args) if isinstance(node, ast.arg)}
-    declared, changed = _declared_global(function), set()
+    declared = _declared_global(function)
+    changed = set()
     for node in own_nodes(function):
         source = getattr(node, "iter", None) or getattr(node, "value", None)
         if not isinstance(source, ast.AST) or from_arguments.isdisjoint(_names_in(source)):
@@ -101,6 +107,7 @@ def _set_by_arguments(function: ast.FunctionDef) -> set[str]:
 
 
 def _root(node: ast.AST) -> str:
+    """The `a` of `a.b[0].c`. Empty if it begins with no name."""
     while isinstance(node, (ast.Attribute, ast.Subscript)):
         node = node.value
     return node.id if isinstance(node, ast.Name) else ""
@@ -110,7 +117,24 @@ def _is_main_guard(statement: ast.stmt) -> bool:
     return isinstance(statement, ast.If) and "__name__" in _names_in(statement.test)
 
 
+def _constants(tree: ast.Module, assignments: Counter[str]) -> dict[str, object]:
+    """The public globals that a file gives a literal value at its top level, and no other."""
+    reassigned = _declared_global(tree)
+    constants = {}
+    for statement in tree.body:
+        if not (isinstance(statement, (ast.Assign, ast.AnnAssign)) and statement.value):
+            continue
+        target = targets_of(statement)[0]
+        if not isinstance(target, ast.Name) or target.id.startswith("_"):
+            continue
+        if assignments[target.id] == 1 and target.id not in reassigned:
+            with contextlib.suppress(ValueError, TypeError):
+                constants[target.id] = ast.literal_eval(statement.value)
+    return constants
+
+
 def _read(path: str) -> tuple[Globals, list[str]]:
+    """What a file says of its globals, and the files that this depends on."""
     try:
         with open(path, "rb") as file:
             tree = ast.parse(file.read())
@@ -119,20 +143,17 @@ def _read(path: str) -> tuple[Globals, list[str]]:
     tree.body = [statement for statement in tree.body if not _is_main_guard(statement)]
     nodes = list(own_nodes(tree))
     names = (node for node in nodes if isinstance(node, ast.Name))
-    stores = Counter(name.id for name in names if isinstance(name.ctx, ast.Store))
+    assignments = Counter(name.id for name in names if isinstance(name.ctx, ast.Store))
     classes = {node.name for node in nodes if isinstance(node, ast.ClassDef)}
     imported = {node.asname or node.name for node in nodes if isinstance(node, ast.alias)}
-    reassigned = _declared_global(tree)
-    constants = {}
-    for statement in tree.body:
-        if isinstance(statement, (ast.Assign, ast.AnnAssign)) and statement.value:
-            name = getattr(targets_of(statement)[0], "id", "_")
-            if stores[name] == 1 and name not in reassigned and not name.startswith("_"):
-                with contextlib.suppress(ValueError, TypeError):
-                    constants[name] = ast.literal_eval(statement.value)
     functions = (node for node in tree.body if isinstance(node, ast.FunctionDef))
-    setters = {function.name: _set_by_arguments(function) for function in functions}
-    return Globals({*stores, *classes}, imported, constants, setters), [path]
+    found = Globals(
+        defined={*assignments, *classes},
+        imported=imported,
+        constants=_constants(tree, assignments),
+        setters={function.name: _set_by_arguments(function) for function in functions},
+    )
+    return found, [path]
 
 
 _globals = Memo(_read)

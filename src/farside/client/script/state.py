@@ -22,44 +22,59 @@ from farside.pack.import_graph import mentions_in
 
 
 class ScriptState(NamedTuple):
+    """The steps by which a job gets what its script has set up."""
+
     early: list[LoadStep]  # Taken before the function is loaded.
-    late: list[LoadStep]
+    late: list[LoadStep]  # Taken after that.
     modules: set[str]  # The user's own that the steps import.
     notes: list[str]
 
     def around(self, function: object) -> LoadStep:
+        """What to pickle in a function's place. Loading it takes the steps, and gives that."""
         return LoadStep(library_state.after_steps, (self.early, function, self.late))
 
 
 def script_state(function: object, imported: Iterable[str]) -> ScriptState:
     """The state that bears on a job whose function and arguments import these modules."""
-    state = ScriptState([], [], set(), [])
+    state = ScriptState(early=[], late=[], modules=set(), notes=[])
     if is_in_kernel():
         state.early.append(LoadStep(library_state.keep_figures, ()))
     changes = find_changes(function)
-    settings = [each for each in library_state.SETTINGS if _is_loaded(each.library)]
-    steps = [(setting, step) for setting in settings if (step := setting.read())]
-    if not (changes or steps):
+    settings = _library_settings()
+    if not (changes or settings):
         return state
     reached = _reached(imported)
-    for setting, step in steps:
+    for setting, step in settings:
         if not reached.isdisjoint(setting.users):
             _add_setting(state, setting, step, reached)
     # A module that travels by value has its changes with it.
     by_name = reached - cloudpickle.list_registry_pickle_by_value()
     for change in changes:
         if change.module in by_name:
-            (state.early if change.is_early else state.late).extend(_steps_for(change))
+            steps = state.early if change.is_early else state.late
+            steps.extend(_steps_for(change))
             state.modules.add(change.module)
     return state
 
 
+def _library_settings() -> list[tuple[Setting, LoadStep]]:
+    """The libraries' settings that have been made here, each with the step that makes it again."""
+    loaded = [setting for setting in library_state.SETTINGS if _is_loaded(setting.library)]
+    settings = []
+    for setting in loaded:
+        if step := setting.read():
+            settings.append((setting, step))
+    return settings
+
+
 def _is_loaded(library: str) -> bool:
-    """A module of the user's own may have a library's name."""
-    return "-packages/" in (getattr(sys.modules.get(library), "__file__", None) or "")
+    """Whether a library is loaded, and not a module of the user's own that has its name."""
+    path = getattr(sys.modules.get(library), "__file__", None) or ""
+    return "-packages/" in path
 
 
 def _add_setting(state: ScriptState, setting: Setting, step: LoadStep, reached: set[str]) -> None:
+    """Add the step for a library's setting, or a note if that cannot travel."""
     if problem := _unpicklable(step):
         state.notes.append(
             f"The job starts without this script's settings of {setting.library}, which "
@@ -76,14 +91,18 @@ def _add_setting(state: ScriptState, setting: Setting, step: LoadStep, reached: 
 
 
 def _steps_for(change: Change) -> list[LoadStep]:
-    value, names = change.value, list(change.names)
+    """The steps that make a change in a job. A credential is taken from its variable there."""
+    value = change.value
+    names = list(change.names)
     if isinstance(value, type) and change.in_place:  # A class travels by name, without its values.
-        plain = (n for n, each in vars(value).items() if n[0] != "_" and _is_data(each))
-        parts = (Change(change.module, (*names, name), in_place=False) for name in plain)
-        return [step for part in parts for step in _steps_for(part)]
+        steps = []
+        for name, attribute in vars(value).items():
+            if not name.startswith("_") and _is_data(attribute):
+                steps += _steps_for(Change(change.module, (*names, name), in_place=False))
+        return steps
     if isinstance(value, str):
-        for variable in (name for name, text in os.environ.items() if text == value):
-            if is_credential(variable, value):
+        for variable, text in os.environ.items():
+            if text == value and is_credential(variable, value):
                 return [
                     LoadStep(module_changes.change_to_variable, (change.module, names, variable))
                 ]
@@ -98,10 +117,12 @@ def _steps_for(change: Change) -> list[LoadStep]:
 
 
 def _is_data(value: object) -> bool:
+    """Whether a class's attribute is a plain value, and no method or property."""
     return not callable(value) and not hasattr(type(value), "__get__")
 
 
 def _unpicklable(value: object) -> Exception | None:
+    """The error that pickling a value raises, if any."""
     try:
         pickling.dump(value)
     except Exception as problem:

@@ -21,75 +21,90 @@ from typing import Any, NamedTuple
 from farside.client.script.own_modules import FUNCTIONS, is_own_file, own_nodes, targets_of
 
 UNKNOWN = object()
+_TOP_LEVEL = 0  # Stands for the line at which a file's own scope begins.
 _MUTATORS = {"update", "append", "extend", "insert", "add", "pop", "remove", "clear", "setdefault"}
 _MUTATORS |= {"merge_with", "merge_from_file", "merge_from_list"}  # Of OmegaConf and yacs.
 
 
 class Statement(NamedTuple):
-    """One that assigns to `model.config.lr`, changes what that holds, or calls it."""
+    """A statement that assigns to a dotted name, changes what that holds, or calls it."""
 
     kind: str  # "assign", "mutate" or "call".
-    names: tuple[str, ...]
+    names: tuple[str, ...]  # The parts of that name, as of `model.config.lr`.
     line: int
     literal: object = UNKNOWN  # What it assigns, if the text shows that.
 
 
 class Scope(NamedTuple):
+    """What the text of a function, or of a file's top level, has."""
+
     statements: list[Statement]
     imports: dict[str, int]  # By module, the line that first imports it.
 
 
-class Ran(NamedTuple):
+class ExecutedStatement(NamedTuple):
+    """A statement that may have run by now."""
+
     statement: Statement
     root: Any  # What its first name stands for.
-    imported_later: set[str]
+    imported_later: set[str]  # The modules that its scope has imported since.
 
 
-def statements_so_far(submitted: object) -> Iterator[Ran]:
-    """Those of the `submitted` function are left out, since its job runs them itself."""
+def statements_so_far(submitted: object) -> Iterator[ExecutedStatement]:
+    """The statements that may have run by now.
+
+    Those of the `submitted` function are left out, since its job runs them itself.
+    """
     main = vars(sys.modules["__main__"])
     followed: set[object] = {getattr(submitted, "__code__", None)}
     if "get_ipython" in main and isinstance(main.get("In"), list):
         for cell in main["In"][:-1]:
-            yield from _ran(_scopes(cell).get(0), math.inf, main, followed)
+            yield from _executed(_scopes(cell).get(_TOP_LEVEL), math.inf, main, followed)
     frame: FrameType | None = sys._getframe()
     while frame:
         code = frame.f_code
         if frame.f_globals is main or is_own_file(code.co_filename):
-            first_line = 0 if code.co_name == "<module>" else code.co_firstlineno
+            first_line = _TOP_LEVEL if code.co_name == "<module>" else code.co_firstlineno
             scope = _scopes_of(code.co_filename).get(first_line)
             names = ChainMap(frame.f_locals, frame.f_globals)
             followed.add(code)
-            yield from _ran(scope, frame.f_lineno, names, followed)
+            yield from _executed(scope, frame.f_lineno, names, followed)
         frame = frame.f_back
 
 
-def _ran(
+def _executed(
     scope: Scope | None, last_line: float, names: Mapping[str, Any], followed: set[object]
-) -> Iterator[Ran]:
-    for statement in scope.statements if scope else ():
+) -> Iterator[ExecutedStatement]:
+    """A scope's statements up to a line, and those of the script's functions that they call.
+
+    `followed` has the code of the functions that are not to be entered again.
+    """
+    if scope is None:
+        return
+    for statement in scope.statements:
         root = names.get(statement.names[0], UNKNOWN)
-        if statement.line > last_line or root is UNKNOWN or not scope:
+        if statement.line > last_line or root is UNKNOWN:
             continue
         later = {name for name, line in scope.imports.items() if statement.line < line <= last_line}
-        yield Ran(statement, root, later)
+        yield ExecutedStatement(statement, root, imported_later=later)
         is_call = statement.kind == "call" and len(statement.names) == 1
         if is_call and isinstance(root, FunctionType) and root.__module__ == "__main__":
-            yield from _ran_in(root, followed)
+            yield from _executed_in(root, followed)
 
 
-def _ran_in(function: FunctionType, followed: set[object]) -> Iterator[Ran]:
-    """Those of a function that has returned. Of its local names, only modules can be known."""
+def _executed_in(function: FunctionType, followed: set[object]) -> Iterator[ExecutedStatement]:
+    """The statements of a function that has returned. Of its locals, only modules can be known."""
     code = function.__code__
     if code in followed:
         return
     followed.add(code)
     scope = _scopes_of(code.co_filename).get(code.co_firstlineno)
+    if scope is None:
+        return
     local = dict.fromkeys((*code.co_varnames, *code.co_cellvars, *code.co_freevars), UNKNOWN)
-    local.update(
-        {name: sys.modules.get(name, UNKNOWN) for name in (scope.imports if scope else ())}
-    )
-    yield from _ran(scope, math.inf, ChainMap(local, function.__globals__), followed)
+    for name in scope.imports:
+        local[name] = sys.modules.get(name, UNKNOWN)
+    yield from _executed(scope, math.inf, ChainMap(local, function.__globals__), followed)
 
 
 def _scopes_of(filename: str) -> dict[int, Scope]:
@@ -98,12 +113,12 @@ def _scopes_of(filename: str) -> dict[int, Scope]:
 
 @functools.lru_cache(maxsize=4096)
 def _scopes(text: str) -> dict[int, Scope]:
-    """A file's top level, under 0, and its functions under the lines that they begin at."""
+    """A file's top level, and its functions under the lines that they begin at."""
     try:
         tree = ast.parse(text)
     except (SyntaxError, ValueError):
         return {}
-    scopes = {0: _scope(tree)}
+    scopes = {_TOP_LEVEL: _scope(tree)}
     for node in ast.walk(tree):
         if isinstance(node, FUNCTIONS):
             decorators = getattr(node, "decorator_list", ())
@@ -126,10 +141,13 @@ def _scope(tree: ast.AST) -> Scope:
 def _dotted(node: ast.expr) -> tuple[tuple[str, ...], bool]:
     """The names of `a.b[0].c` before its first item, and whether it has an item."""
     text, bracket, _ = ast.unparse(node).partition("[")
-    return tuple(text.split(".")) if re.fullmatch(r"[\w.]+", text) else (), bool(bracket)
+    is_dotted_name = re.fullmatch(r"[\w.]+", text)
+    names = tuple(text.split(".")) if is_dotted_name else ()
+    return names, bool(bracket)
 
 
 def _statements(node: ast.AST) -> Iterator[Statement]:
+    """The assignments, mutations and calls that one node makes."""
     for target in targets_of(node):
         names, has_item = _dotted(target)
         if has_item and names:
@@ -140,7 +158,8 @@ def _statements(node: ast.AST) -> Iterator[Statement]:
         return
     names, has_item = _dotted(node.func)
     if names in (("setattr",), ("vars",)) and node.args:
-        if changed := _dotted(node.args[0])[0]:
+        changed, _ = _dotted(node.args[0])
+        if changed:
             yield Statement("mutate", changed, node.lineno)
     elif isinstance(node.func, ast.Attribute) and node.func.attr in _MUTATORS and names:
         yield Statement("mutate", names if has_item else names[:-1], node.lineno)
@@ -149,6 +168,7 @@ def _statements(node: ast.AST) -> Iterator[Statement]:
 
 
 def _literal(node: ast.AST) -> object:
+    """The literal value that a node assigns to an attribute, or UNKNOWN."""
     if isinstance(node, ast.Assign) and isinstance(node.targets[0], ast.Attribute):
         with contextlib.suppress(ValueError, TypeError):
             return ast.literal_eval(node.value)
