@@ -14,6 +14,7 @@ from farside.state.job_folder import OUTPUTS
 
 
 def announcement(handle: Handle) -> str:
+    """The line that opens a run."""
     record = handle.record
     return f"job {record.id} ({record.name}) on {record.target}: {record.spec.describe()}"
 
@@ -21,13 +22,18 @@ def announcement(handle: Handle) -> str:
 def receipt(handle: Handle, status: Status) -> list[str]:
     """The lines that close a run."""
     figures = [f"{name} {value}" for name, value in used(status, handle.resources).items()]
-    attempt = f" on attempt {status.attempt}" if status.attempt > 1 else ""
-    lines = [
-        f"job {handle.id} {status.headline}{attempt}" + ": " * bool(figures) + ", ".join(figures)
-    ]
-    if status.message.lower() != f"{status.state}.":
+    summary = f"job {handle.id} {status.headline}"
+    if status.attempt > 1:
+        summary += f" on attempt {status.attempt}"
+    if figures:
+        summary += f": {', '.join(figures)}"
+    lines = [summary]
+    only_repeats_the_state = status.message.lower() == f"{status.state}."
+    if not only_repeats_the_state:
         lines.append(status.message)
-    return [*lines, *filter(None, [advice(status, handle.resources)])]
+    if suggestion := advice(status, handle.resources):
+        lines.append(suggestion)
+    return lines
 
 
 def stream(handle: Handle, tail: Tail, relay: Relay) -> Status:
@@ -42,11 +48,21 @@ def stream(handle: Handle, tail: Tail, relay: Relay) -> Status:
 
 
 def _may_have_outputs(handle: Handle) -> bool:
-    """A quick look, which spares most local runs the code for downloads."""
+    """Whether there may be files to fetch. This spares most local runs the code for downloads."""
     if handle.record.code.copied:
         return True
     folder = handle.home.job(handle.id) / OUTPUTS
     return os.path.isdir(folder) and bool(os.listdir(folder))
+
+
+def _close_run(handle: Handle, ending: Status, relay: Relay) -> None:
+    """Fetch the outputs of a job that has ended, and give its receipt."""
+    if _may_have_outputs(handle):
+        from farside.client.download import bring_home
+
+        bring_home(handle, relay)
+    for line in receipt(handle, ending):
+        relay.say(line)
 
 
 def attach(handle: Handle, relay: Relay) -> Status:
@@ -66,9 +82,5 @@ def attach(handle: Handle, relay: Relay) -> Status:
         stream(handle, tail, relay)
         raise
     finally:
-        if handle.final and _may_have_outputs(handle):
-            from farside.client.download import bring_home
-
-            bring_home(handle, relay)
-        for line in receipt(handle, handle.final) if handle.final else ():
-            relay.say(line)
+        if handle.final:
+            _close_run(handle, handle.final, relay)

@@ -1,4 +1,4 @@
-"""The payload of a command."""
+"""The payload of a command: its words, and the scripts, modules and programs that they name."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from farside.client.payload import Batch, Payload
+from farside.client.payload import Arguments, Batch, Payload
 from farside.model.errors import SpecError
 from farside.model.limits import check_arguments
 from farside.pack.import_graph import mentions
@@ -17,23 +17,35 @@ from farside.pack.snapshot import CodeReferences
 from farside.state.files import read_bytes
 
 _SHELL = ("sh", "-c")
-_NOTEBOOK = "farside.node.runner.notebook"
-_EVERYWHERE = ("python", "python3", "sh", "bash", "pip")
+_NOTEBOOK_MODULE = "farside.node.runner.notebook"
+_NOTEBOOK_PACKAGES = ("nbclient", "ipykernel")
+_SCRIPT_SUFFIXES = (".py", ".sh", ".ipynb")
+_PROGRAMS_FOUND_EVERYWHERE = ("python", "python3", "sh", "bash", "pip")
+_TOOL_INSTALL_MARKS = ("pipx_metadata.json", "uv-receipt.toml")  # Of pipx and of `uv tool`.
+
+# In a line for the shell: a word, a word without its quotes, and a word that begins a command.
+_SHELL_WORD = r"[^\s;&|()]+"
+_UNQUOTED_SHELL_WORD = r"[^\s'\";&|()]+"
+_SHELL_PROGRAM = r"(?:^|[;&|(\n])\s*(?:\w+=\S*\s+)*([\w.-]+)"
 
 
 def _word(value: object) -> str:
+    """A path, a number or a text as one word of a command."""
     if isinstance(value, (bytes, os.PathLike)):
         value = os.fsdecode(value)
-    if not (isinstance(value, str) or hasattr(value, "__float__")) or "\0" in str(value):
+    is_text_or_number = isinstance(value, str) or hasattr(value, "__float__")
+    if not is_text_or_number or "\0" in str(value):
         raise SpecError(f"command: {value!r} must be a path, a number, or text without NUL.")
     return str(value)
 
 
 def _users_python() -> str:
-    """Ours, unless farside was installed as a tool, away from the user's packages."""
-    marks = ("pipx_metadata.json", "uv-receipt.toml")
-    tool = any(os.path.exists(f"{sys.prefix}/{mark}") for mark in marks)
-    return "python3" if tool else sys.executable
+    """The Python for a user's script.
+
+    It is this one, unless farside was installed as a tool, away from the user's packages.
+    """
+    is_tool = any(os.path.exists(f"{sys.prefix}/{mark}") for mark in _TOOL_INSTALL_MARKS)
+    return "python3" if is_tool else sys.executable
 
 
 def command_words(command: object) -> tuple[str, ...]:
@@ -44,86 +56,144 @@ def command_words(command: object) -> tuple[str, ...]:
         command = [command]
     if not isinstance(command, (list, tuple)) or not command or not str(command[0]):
         raise SpecError("command: give a list of words, or one string for the shell.")
-    words = tuple(map(_word, command))
-    if words[0].endswith(".ipynb"):
-        if words[1:]:
+
+    words = tuple(_word(value) for value in command)
+    program = words[0]
+    if program.endswith(".ipynb"):
+        if len(words) > 1:
             raise SpecError("A notebook takes no arguments; give it variables with `env`.")
-        return sys.executable, "-m", _NOTEBOOK, words[0]
-    runs_itself = "/" in words[0] and os.access(words[0], os.X_OK)
-    return (_users_python(), *words) if words[0].endswith(".py") and not runs_itself else words
+        return sys.executable, "-m", _NOTEBOOK_MODULE, program
+    runs_itself = "/" in program and os.access(program, os.X_OK)
+    if program.endswith(".py") and not runs_itself:
+        return _users_python(), *words
+    return words
 
 
 def with_arguments(
     command: Sequence[str], args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> list[str]:
+    """A command with the arguments of one call as further words."""
     if kwargs:
         raise SpecError("A command takes further words only by position, such as '--lr', 0.1.")
-    zeroth = ["sh"] if args and tuple(command[:-1]) == _SHELL else []  # So that the first is $1.
-    return [*command, *zeroth, *map(_word, args)]
+    words = list(command)
+    ends_with_shell_line = tuple(command[:-1]) == _SHELL
+    if args and ends_with_shell_line:
+        words.append("sh")  # It becomes $0, so that the first argument is $1.
+    return words + [_word(value) for value in args]
 
 
-def _name(command: Sequence[str], scripts: list[str]) -> str:
-    """The script that is run, else the module of `python -m`, else the program."""
-    words = (
-        re.findall(r"[^\s;&|()]+", "".join(command[2:3]))
-        if tuple(command[:2]) == _SHELL
-        else list(command)
-    )
-    if words[1:2] == ["-m"] and words[2:3] not in ([], [_NOTEBOOK]):
+def _shell_line(command: Sequence[str]) -> str | None:
+    """The LINE of `sh -c LINE`. None for any other command."""
+    if tuple(command[:2]) != _SHELL:
+        return None
+    return command[2] if len(command) > 2 else ""
+
+
+def _module_run_by(words: Sequence[str]) -> str | None:
+    """The MODULE of `python -m MODULE`. None for any other command."""
+    if len(words) > 2 and words[1] == "-m":
         return words[2]
-    return os.path.basename([*scripts, *words, "sh"][0])
+    return None
 
 
-def _is_text(path: str) -> bool:
+def _job_name(command: Sequence[str], scripts: Sequence[str]) -> str:
+    """A name for a job: the module of `python -m`, else the first script, else the program."""
+    shell_line = _shell_line(command)
+    words = command if shell_line is None else re.findall(_SHELL_WORD, shell_line)
+    module = _module_run_by(words)
+    if module is not None and module != _NOTEBOOK_MODULE:
+        return module
+    if scripts:
+        return os.path.basename(scripts[0])
+    if words:
+        return os.path.basename(words[0])
+    return "sh"
+
+
+def _scripts_named_in(words: Sequence[str], cwd: str) -> list[str]:
+    """The full paths of the scripts that are among some words, or within one that is a line."""
+    inner_words = re.findall(_UNQUOTED_SHELL_WORD, " ".join(words))
+    scripts = []
+    for word in dict.fromkeys([*words, *inner_words]):
+        if not word.endswith(_SCRIPT_SUFFIXES):
+            continue
+        path = os.path.join(cwd, word)
+        if os.path.isfile(path):
+            folder, name = os.path.split(path)
+            scripts.append(os.path.join(os.path.realpath(folder), name))
+    return scripts
+
+
+def _is_own_script(path: str) -> bool:
     """Whether a program is a script of the user's own."""
-    own = os.path.isfile(path) and not path.startswith((sys.prefix, "/usr/", "/bin/"))
-    return own and os.access(path, os.R_OK) and read_bytes(path, size=2) == b"#!"
+    is_own = os.path.isfile(path) and not path.startswith((sys.prefix, "/usr/", "/bin/"))
+    return is_own and os.access(path, os.R_OK) and read_bytes(path, size=2) == b"#!"
 
 
-def _may_be_a_tool(program: str) -> bool:
-    """Whether a program may come from a Python package."""
-    folders = os.path.dirname(sys.executable), os.path.expanduser("~/.local/bin")
-    return "/" not in program and any(os.path.exists(f"{folder}/{program}") for folder in folders)
+def _may_come_from_a_package(program: str) -> bool:
+    """Whether a program lies where Python packages put theirs."""
+    if "/" in program or program in _PROGRAMS_FOUND_EVERYWHERE:
+        return False
+    folders = (os.path.dirname(sys.executable), os.path.expanduser("~/.local/bin"))
+    return any(os.path.exists(f"{folder}/{program}") for folder in folders)
+
+
+def _references(
+    command: Sequence[str], words: Sequence[str], cwd: str, environment: Mapping[str, str]
+) -> CodeReferences:
+    """What points to the code that a command needs. `words` has those of all of its jobs."""
+    scripts = _scripts_named_in(words, cwd)
+    script_folders = [os.path.dirname(os.path.realpath(script)) for script in scripts]
+    is_notebook = len(command) > 2 and command[2] == _NOTEBOOK_MODULE
+    if is_notebook and not scripts:
+        raise SpecError(f"There is no notebook {os.path.join(cwd, command[3])}.")
+    program = command[0]
+    program_path = os.path.join(cwd, program)
+    if "/" in program and _is_own_script(program_path):
+        scripts.append(os.path.realpath(program_path))
+
+    text = " ".join(words)
+    # Each word is also given a line of its own, since it may be the code of `python -c`.
+    modules = mentions("\n".join([text, *words])).modules
+    module = _module_run_by(command)
+    if module is not None:
+        modules[module] = True
+
+    programs = [program, *re.findall(_SHELL_PROGRAM, _shell_line(command) or "")]
+    python_path = [entry for entry in environment.get("PYTHONPATH", "").split(os.pathsep) if entry]
+    return CodeReferences(
+        path=[*script_folders, cwd, *python_path],
+        exported=python_path,
+        words=words_of(text),
+        modules=modules,
+        scripts=scripts,
+        programs=[name for name in programs if _may_come_from_a_package(name)],
+        packages=_NOTEBOOK_PACKAGES if is_notebook else (),
+    )
 
 
 def command_payload(
     command: Sequence[str], batch: Batch, cwd: str, environment: Mapping[str, str]
 ) -> Payload:
-    commands = [with_arguments(command, *calls[0]) for calls in batch]
+    """The payload of a command's jobs. Each makes one call, whose arguments are further words."""
+    commands = []
+    for calls in batch:
+        args, kwargs = calls[0]
+        commands.append(with_arguments(command, args, kwargs))
     check_arguments(environment, commands)
-    given = list(dict.fromkeys(word for words in commands for word in words))
-    scripts, text = [], " ".join(given)
-    for name in dict.fromkeys([*given, *re.findall(r"[^\s'\";&|()]+", text)]):
-        if name.endswith((".py", ".sh", ".ipynb")) and os.path.isfile(
-            path := os.path.join(cwd, name)
-        ):
-            folder, base = os.path.split(path)
-            scripts.append(os.path.join(os.path.realpath(folder), base))
-    folders = [os.path.dirname(os.path.realpath(script)) for script in scripts]
-    inherited = list(filter(None, environment.get("PYTHONPATH", "").split(os.pathsep)))
-    notebook = _NOTEBOOK in command[2:3]
-    if notebook and not scripts:
-        raise SpecError(f"There is no notebook {os.path.join(cwd, command[3])}.")
-    if "/" in command[0] and _is_text(path := os.path.join(cwd, command[0])):
-        scripts.append(os.path.realpath(path))
-    modules = mentions("\n".join([text, *given])).modules
-    modules.update({word: True for flag, word in zip(command[1:2], command[2:]) if flag == "-m"})
-    shell = command[2] if tuple(command[:2]) == _SHELL and command[2:] else ""
-    programs = [command[0], *re.findall(r"(?:^|[;&|(\n])\s*(?:\w+=\S*\s+)*([\w.-]+)", shell)]
-    references = CodeReferences(
-        [*folders, cwd, *inherited],
-        inherited,
-        words_of(text),
-        modules,
-        scripts,
-        programs=[word for word in programs if word not in _EVERYWHERE and _may_be_a_tool(word)],
-        packages=("nbclient", "ipykernel") if notebook else (),
+    distinct_words = list(dict.fromkeys(word for words in commands for word in words))
+    references = _references(command, distinct_words, cwd, environment)
+    return Payload(
+        name=_job_name(command, references.scripts),
+        references=references,
+        commands=commands,
+        own_files=[{}] * len(batch),
     )
-    return Payload(_name(command, scripts), references, commands, [{}] * len(batch))
 
 
 def command_references(
     command: Sequence[str], cwd: str, environment: Mapping[str, str]
 ) -> CodeReferences:
-    """Those of one run with no further words."""
-    return command_payload(command, [[((), {})]], cwd, environment).references
+    """What points to the code that one run of a command needs, with no further words."""
+    no_arguments: Arguments = ((), {})
+    return command_payload(command, [[no_arguments]], cwd, environment).references

@@ -15,95 +15,130 @@ from farside.state.log_frames import ABOUT_OWN_FILES, LOST, NOTE, STDOUT, TRACEB
 
 # Controls, line breaks, what reverses the direction of text, and bytes that are not UTF-8.
 _UNPRINTABLE = r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]"
+_ERASE_TO_END_OF_LINE = "\x1b[K"
+_USUAL_COLUMNS = 80  # These two are for a terminal that gives its size as zero.
+_USUAL_LINES = 24
+
+# Seconds before progress is shown at all, and then between reports on a terminal and elsewhere.
+_PROGRESS_DELAY = 0.3
+_PROGRESS_PAUSE_IN_PLACE = 0.1
+_PROGRESS_PAUSE_IN_LINES = 5
 
 
 def printable(text: object) -> str:
     """Users' text with its control characters spelt out, so that it cannot drive a terminal."""
-    if (text := str(text)).isprintable():
+    text = str(text)
+    if text.isprintable():
         return text
-    return re.sub(_UNPRINTABLE, lambda m: ascii(m[0])[1:-1], text)
+    return re.sub(_UNPRINTABLE, _escaped, text)
+
+
+def _escaped(match: re.Match[str]) -> str:
+    return ascii(match[0])[1:-1]  # Without its quotes.
 
 
 def printable_lines(text: str) -> str:
-    return "\n".join(map(printable, text.split("\n")))
+    """Like `printable`, but line breaks stay."""
+    return "\n".join(printable(line) for line in text.split("\n"))
 
 
 def say(sentence: str) -> None:
+    """Print a line of farside's own on stderr, even with --quiet."""
     if sys.stderr:  # None if it was closed, and `print` would then choose stdout.
         print(f"farside: {printable(sentence)}", file=sys.stderr, flush=True)
 
 
 def terminals() -> dict[str, tuple[int, int]]:
-    """The size of each of this process's streams that is a terminal."""
-    streams = {"stdout": sys.stdout, "stderr": sys.stderr}
-    real = {n: s for n, s in streams.items() if isinstance(s, io.TextIOWrapper) and s.isatty()}
-    sizes = {name: os.get_terminal_size(stream.fileno()) for name, stream in real.items()}
-    return {name: (size.columns or 80, size.lines or 24) for name, size in sizes.items()}
-
-
-def _sentence(note: bytes) -> str:
-    return note.decode(errors="replace").removeprefix("farside: ").rstrip("\n")
+    """The columns and lines of each of this process's streams that is a terminal."""
+    sizes = {}
+    for name, stream in (("stdout", sys.stdout), ("stderr", sys.stderr)):
+        if isinstance(stream, io.TextIOWrapper) and stream.isatty():
+            size = os.get_terminal_size(stream.fileno())
+            sizes[name] = (size.columns or _USUAL_COLUMNS, size.lines or _USUAL_LINES)
+    return sizes
 
 
 class Relay:
-    """Writes a job's output to this process's own streams, as bytes wherever they take bytes."""
+    """Writes a job's output to this process's own streams, as bytes wherever they take bytes.
 
-    quiet = False  # For all of this process's.
+    It keeps farside's own lines and progress reports from running into that output.
+    """
+
+    quiet = False  # Whether farside's own lines are left out. It holds for the whole process.
 
     def __init__(self, *, tracebacks: bool = True) -> None:
-        self._skipped = {*(() if tracebacks else [TRACEBACK]), *([NOTE] if self.quiet else ())}
-        self._decoders: dict[int, codecs.IncrementalDecoder] = {}
-        self.loss = ""  # What was said of output that went missing on its way here.
-        self._mid_line = False
-        self._shown = ""  # The progress line now on the terminal.
-        self._told, self._next_word = "", time.monotonic() + 0.3
+        self._shows_tracebacks = tracebacks
+        self._decoders: dict[int, codecs.IncrementalDecoder] = {}  # By stream.
+        self.loss = ""  # The note on any output that went missing on its way here.
+        self._is_mid_line = False  # Whether the job's output has left a line unfinished.
+        self._has_progress_line = False  # Whether the terminal shows one now.
+        self._last_progress = ""
+        self._next_progress_at = time.monotonic() + _PROGRESS_DELAY
 
     def write(self, pieces: Iterable[tuple[int, bytes]]) -> None:
+        """Show pieces of a job's log, each a stream and its data."""
         for stream, data in pieces:
-            if stream == NOTE and data.endswith(LOST):
-                self.loss = _sentence(data)
-            if stream == NOTE and self.quiet and _sentence(data).startswith(ABOUT_OWN_FILES):
-                say(_sentence(data))
-            if stream in self._skipped:
-                continue
-            self.end_progress()
             if stream == NOTE:
-                self.say(_sentence(data))
-                continue
-            target: TextIO = sys.stdout if stream == STDOUT else sys.stderr
-            if not target:
-                continue
-            if isinstance(target, io.TextIOWrapper):
-                target.flush()
-                target.buffer.write(data)
-            else:  # A notebook, or a redirection to text.
-                decoder = codecs.getincrementaldecoder("utf-8")("replace")
-                target.write(self._decoders.setdefault(stream, decoder).decode(data))
-            target.flush()
-            if stream != STDOUT or target.isatty():
-                self._mid_line = not data.endswith(b"\n")
+                self._write_note(data)
+            elif stream != TRACEBACK or self._shows_tracebacks:
+                self.end_progress()
+                self._write_output(stream, data)
+
+    def _write_note(self, note: bytes) -> None:
+        sentence = note.decode(errors="replace").removeprefix("farside: ").rstrip("\n")
+        if note.endswith(LOST):
+            self.loss = sentence
+        if not self.quiet:
+            self.say(sentence)
+        elif sentence.startswith(ABOUT_OWN_FILES):  # The user must hear of these in any case.
+            say(sentence)
+
+    def _write_output(self, stream: int, data: bytes) -> None:
+        file: TextIO = sys.stdout if stream == STDOUT else sys.stderr
+        if not file:  # It was closed.
+            return
+        if isinstance(file, io.TextIOWrapper):
+            file.flush()
+            file.buffer.write(data)
+        else:  # A notebook, or a redirection to text.
+            if stream not in self._decoders:
+                self._decoders[stream] = codecs.getincrementaldecoder("utf-8")("replace")
+            file.write(self._decoders[stream].decode(data))
+        file.flush()
+        shows_beside_our_lines = stream != STDOUT or file.isatty()
+        if shows_beside_our_lines:
+            self._is_mid_line = not data.endswith(b"\n")
 
     def say(self, sentence: str) -> None:
+        """Show a sentence of farside's on a line of its own, unless `quiet`."""
         self.end_progress()
-        if not self.quiet:
-            if self._mid_line and sys.stderr:
-                print(file=sys.stderr)
-            self._mid_line = False
-            say(sentence)
+        if self.quiet:
+            return
+        if self._is_mid_line and sys.stderr:
+            print(file=sys.stderr)
+        self._is_mid_line = False
+        say(sentence)
 
     def progress(self, sentence: str) -> None:
         """Tell of something slow: on a terminal in one line that changes, and else now and then."""
-        if self.quiet or sentence == self._told or time.monotonic() < self._next_word:
+        is_due = sentence != self._last_progress and time.monotonic() >= self._next_progress_at
+        if self.quiet or not is_due:
             return
         size = terminals().get("stderr")
-        if size and not self._mid_line:
-            self._shown = f"farside: {printable(sentence)}"[: size[0] - 1]
-            print(f"\r{self._shown}\x1b[K", end="", file=sys.stderr, flush=True)
+        if size and not self._is_mid_line:
+            columns, _ = size
+            line = f"farside: {printable(sentence)}"[: columns - 1]
+            self._has_progress_line = bool(line)
+            print(f"\r{line}{_ERASE_TO_END_OF_LINE}", end="", file=sys.stderr, flush=True)
         else:
             self.say(sentence)
-        self._told, self._next_word = sentence, time.monotonic() + (0.1 if self._shown else 5)
+        self._last_progress = sentence
+        pause = _PROGRESS_PAUSE_IN_PLACE if self._has_progress_line else _PROGRESS_PAUSE_IN_LINES
+        self._next_progress_at = time.monotonic() + pause
 
     def end_progress(self) -> None:
-        if self._shown:
-            print("\r\x1b[K", end="", file=sys.stderr, flush=True)
-            self._shown = self._told = ""
+        """Take any progress line off the terminal."""
+        if self._has_progress_line:
+            print(f"\r{_ERASE_TO_END_OF_LINE}", end="", file=sys.stderr, flush=True)
+            self._has_progress_line = False
+            self._last_progress = ""

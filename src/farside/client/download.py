@@ -1,4 +1,8 @@
-"""Lists a job's files and brings them to this machine, from any target."""
+"""Lists a job's files and brings them to this machine, from any target.
+
+A file has a *name* in the job's manifest, and a *path* by which the user knows it. It is first
+written as a *draft* beside its *destination*, and then put in place.
+"""
 
 from __future__ import annotations
 
@@ -11,6 +15,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from farside.client.console import Relay, say
 from farside.client.handle import Handle
 from farside.client.links import keep_links
+from farside.model.debug_log import debug
 from farside.model.errors import Error, SpecError
 from farside.model.status import State
 from farside.model.units import count_of, format_progress
@@ -23,7 +28,9 @@ from farside.node.workdir.view import SHOWN_AS, FileView, Selection
 from farside.state.files import draft_beside, within
 from farside.state.job_folder import CHECKPOINT, OUTPUTS, WORK
 
-_ABOVE = "_parent"  # Stands for `..` in a download.
+_PARENT_FOLDER = "_parent"  # Stands for `..` in a download.
+_MOST_NAMED = 3  # Of the outputs that a run has fetched.
+_PROGRESS_STEPS = 1000  # The most times that the progress of one download is reported.
 
 
 def view_of(handle: Handle, *, everything: bool = True) -> FileView:
@@ -34,22 +41,23 @@ def view_of(handle: Handle, *, everything: bool = True) -> FileView:
     return FileView.of(handle.record, manifest)
 
 
-def select(
-    handle: Handle, paths: Sequence[str] | None, checkpoint: bool
-) -> tuple[FileView, Selection]:
+def _select(
+    handle: Handle, view: FileView, patterns: Sequence[str] | None, *, checkpoint: bool
+) -> Selection:
     """The files that some patterns match, and those of the checkpoint; by default, the outputs."""
-    view = view_of(handle, everything=paths is not None)
-    if paths is None:
-        return view, view.checkpoint_dir if checkpoint else view.outputs()
-    if "" in paths:
+    if patterns is None:
+        return view.checkpoint_dir if checkpoint else view.outputs()
+    if "" in patterns:
         raise SpecError("A path is empty; give a pattern, or '.' for all files.")
-    selection, unmatched = view.matching(paths)
-    if unmatched and unmatched != ["."]:
+    selection, unmatched = view.matching(patterns)
+    if unmatched and unmatched != ["."]:  # A job may well have no files at all.
         raise SpecError(
             f"Job {handle.id} has no file that matches {unmatched[0]!r}; "
             f"`farside files {handle.id}` lists its files."
         )
-    return view, {**view.checkpoint_dir, **selection} if checkpoint else selection
+    if checkpoint:
+        return {**view.checkpoint_dir, **selection}
+    return selection
 
 
 def download(
@@ -57,49 +65,67 @@ def download(
 ) -> list[str]:
     """Copy some of a job's files into a folder, and return the paths of the copies."""
     succeeded = handle.status().state == State.SUCCEEDED
-    view, selection = select(handle, paths, checkpoint)
-    destinations = {_below(dest, path): name for path, name in selection.items()}
+    view = view_of(handle, everything=paths is not None)
+    selection = _select(handle, view, paths, checkpoint=checkpoint)
+    destinations = {_destination_in(dest, path): name for path, name in selection.items()}
+
     links = keep_links(destinations, dest, view.work, view.links(WORK))
     for area, files in ((OUTPUTS, view.output_dir), (CHECKPOINT, view.checkpoint_dir)):
-        for folder in (dest, *(f"{dest}/{name}" for name in SHOWN_AS[area])):
+        # An area's files land in `dest` itself, or below the folder by which a pattern named them.
+        subfolders = [f"{dest}/{name}" for name in SHOWN_AS[area]]
+        for folder in (dest, *subfolders):
             links.update(keep_links(destinations, folder, files, view.links(area)))
     _check_inside([*destinations, *links], dest)
+
     # It was asked for by name, so it takes the place of what another job's download left.
     placer = Placer(
         handle.home.path, handle.record, succeeded=succeeded, others_until=math.inf, beside=True
     )
-    _place(handle, view.manifest, destinations, links, placer, relay)
+    _fetch_and_place(handle, view.manifest, destinations, links, placer, relay)
     return placer.placed
 
 
 def bring_home(handle: Handle, relay: Relay) -> None:
-    """Put the outputs of a job that has ended where a plain run would have left them."""
+    """Put the outputs of a job that has ended where a plain run would have left them.
+
+    A failure is reported and noted in `handle.unfetched`, but not raised.
+    """
     assert handle.final is not None
-    record = handle.record
-    folder = f"{record.cwd}/outputs"
-    is_new = not os.path.exists(folder)
-    placer = Placer(handle.home.path, record, succeeded=handle.final.state == State.SUCCEEDED)
+    succeeded = handle.final.state == State.SUCCEEDED
+    placer = Placer(handle.home.path, handle.record, succeeded=succeeded)
     try:
-        view = view_of(handle, everything=False)
-        destinations = {f"{folder}/{path}": name for path, name in view.output_dir.items()}
-        links = keep_links(destinations, folder, view.output_dir, view.links(OUTPUTS))
-        _check_inside([*destinations, *links], folder)
-        removed = []
-        if record.code.copied:  # A local job has put these in place itself.
-            named = {f"{record.cwd}/{path}": name for path, name in view.named().items()}
-            links.update(keep_links(named, record.cwd, view.work, view.links(WORK)))
-            destinations = {**named, **destinations}
-            removed = [f"{record.cwd}/{path}" for path in view.removed_outputs()]
-        _place(handle, view.manifest, destinations, links, placer, relay, removed)
-        if is_new and record.code.copied and view.output_dir:
-            with open(f"{folder}/.farsideignore", "w") as file:
-                file.write("*\n")  # Or the next job would carry them.
+        _place_outputs(handle, placer, relay)
     except (Error, OSError) as problem:
         handle.unfetched = True
         say(f"{str(problem).rstrip('.')}. All are kept; `farside get {handle.id}` fetches them.")
-    if copies := [os.path.relpath(path) for path in placer.placed]:
-        listed = ", ".join(copies if len(copies) <= 3 else [*copies[:3], "…"])
-        relay.say(f"fetched {count_of(len(copies), 'output')}: {listed}")
+    if placer.placed:
+        shown = [os.path.relpath(path) for path in placer.placed[:_MOST_NAMED]]
+        if len(placer.placed) > _MOST_NAMED:
+            shown.append("…")
+        relay.say(f"fetched {count_of(len(placer.placed), 'output')}: {', '.join(shown)}")
+
+
+def _place_outputs(handle: Handle, placer: Placer, relay: Relay) -> None:
+    """Put the files of `output_dir` in `outputs/`, and those of `outputs` at their own paths."""
+    record = handle.record
+    outputs_folder = f"{record.cwd}/outputs"
+    is_new_folder = not os.path.exists(outputs_folder)
+    view = view_of(handle, everything=False)
+    destinations = _placed_in(outputs_folder, view.output_dir)
+    links = keep_links(destinations, outputs_folder, view.output_dir, view.links(OUTPUTS))
+    _check_inside([*destinations, *links], outputs_folder)
+
+    removed = []
+    if record.code.copied:  # A local job has put these in place itself.
+        named = _placed_in(record.cwd, view.named())
+        links.update(keep_links(named, record.cwd, view.work, view.links(WORK)))
+        destinations = {**named, **destinations}
+        removed = [f"{record.cwd}/{path}" for path in view.removed_outputs()]
+    _fetch_and_place(handle, view.manifest, destinations, links, placer, relay, removed)
+
+    if is_new_folder and record.code.copied and view.output_dir:
+        with open(f"{outputs_folder}/.farsideignore", "w") as file:
+            file.write("*\n")  # Or the next job would carry them.
 
 
 def copy_as_input(handle: Handle, path: str, folder: str) -> None:
@@ -109,70 +135,43 @@ def copy_as_input(handle: Handle, path: str, folder: str) -> None:
     if path and not selection:
         raise SpecError(f"inputs: job {handle.id} has no file {path!r}.")
     os.mkdir(folder)
-    destinations = {f"{folder}/{each}": name for each, name in selection.items()}
-    for draft, destination in _drafts(handle, view.manifest, destinations, Relay()):
+    destinations = _placed_in(folder, selection)
+    for draft, destination in _file_drafts(handle, view.manifest, destinations, Relay()):
         os.replace(draft, destination)
 
 
 def copy_as_archive(handle: Handle, folder: str) -> None:
     """Make a new folder with all of a job's files, for a job that resumes from it."""
-    manifest = {n: entry for n, entry in view_of(handle).manifest.items() if entry.kind != REMOVED}
+    entries = view_of(handle).manifest.items()
+    manifest = {name: entry for name, entry in entries if entry.kind != REMOVED}
     archive = Archive(folder, manifest, handle.record.cwd)
-    archive.fill(_parts(handle, manifest, archive.names(), Relay()))
+    archive.fill(_fetch_parts(handle, manifest, archive.names(), Relay()))
 
 
-def _below(dest: str, path: str) -> str:
+def _placed_in(folder: str, selection: Selection) -> Selection:
+    """The same files, by their destinations in a folder."""
+    return {f"{folder}/{path}": name for path, name in selection.items()}
+
+
+def _destination_in(folder: str, path: str) -> str:
+    """Where a download puts a file. One from above the job's directory also stays in `folder`."""
     if path.startswith("../"):
-        path = "/".join(_ABOVE if part == ".." else part for part in path.split("/"))
-    return os.path.join(dest, path)
-
-
-def _check_inside(destinations: Iterable[str], folder: str) -> None:
-    top = os.path.realpath(folder)
-    for parent, path in {_parent_of(path): path for path in destinations}.items():
-        if not within(os.path.realpath(parent), top):
-            name = os.path.relpath(path, folder)
-            raise Error(f"{name!r} would land outside {folder}, so nothing was fetched")
-
-
-def _place(
-    handle: Handle,
-    manifest: Manifest,
-    destinations: Selection,
-    links: dict[str, str],
-    placer: Placer,
-    relay: Relay,
-    removed: Sequence[str] = (),
-) -> None:
-    obstacles = {parent: _file_in_the_way(parent) for parent in set(map(_parent_of, destinations))}
-    free = {path: name for path, name in destinations.items() if not obstacles[_parent_of(path)]}
-    try:
-        placer.place(itertools.chain(_drafts(handle, manifest, free, relay), _link_drafts(links)))
-        if removed and len(free) == len(destinations):
-            placer.remove(removed)
-    finally:
-        order = {path: number for number, path in enumerate(destinations)}
-        placer.placed.sort(key=lambda path: order.get(path, len(order)))
-        for sentence in placer.report(os.getcwd()):
-            say(sentence)  # Even with --quiet: the file is not what its user would take it for.
-    if obstacle := next(filter(None, obstacles.values()), None):
-        left_out = count_of(len(destinations) - len(free), "file")
-        raise Error(
-            f"Left out {left_out}, since {os.path.relpath(obstacle)} is a file here and a folder "
-            "in the job; move it, or fetch into another folder"
-        )
-
-
-def _link_drafts(links: dict[str, str]) -> Iterator[tuple[str, str]]:
-    for path, text in links.items():
-        os.makedirs(os.path.dirname(path), exist_ok=True)
-        draft = draft_beside(path)
-        os.symlink(text, draft)
-        yield draft, path
+        path = "/".join(_PARENT_FOLDER if part == ".." else part for part in path.split("/"))
+    return os.path.join(folder, path)
 
 
 def _parent_of(path: str) -> str:
     return path.rpartition("/")[0]
+
+
+def _check_inside(destinations: Iterable[str], folder: str) -> None:
+    """Refuse destinations that lead out of a folder, as through a link in it."""
+    real_folder = os.path.realpath(folder)
+    one_path_by_parent = {_parent_of(path): path for path in destinations}
+    for parent, path in one_path_by_parent.items():
+        if not within(os.path.realpath(parent), real_folder):
+            name = os.path.relpath(path, folder)
+            raise Error(f"{name!r} would land outside {folder}, so nothing was fetched")
 
 
 def _file_in_the_way(folder: str) -> str | None:
@@ -182,44 +181,106 @@ def _file_in_the_way(folder: str) -> str | None:
     return folder if os.path.isfile(folder) else None
 
 
-def _drafts(
+def _obstacles(destinations: Iterable[str]) -> dict[str, str]:
+    """For each of the destinations' folders that cannot be made, the file that is in its way."""
+    obstacles = {}
+    for parent in {_parent_of(path) for path in destinations}:
+        if file := _file_in_the_way(parent):
+            obstacles[parent] = file
+    return obstacles
+
+
+def _fetch_and_place(
+    handle: Handle,
+    manifest: Manifest,
+    destinations: Selection,
+    links: dict[str, str],
+    placer: Placer,
+    relay: Relay,
+    removed: Sequence[str] = (),
+) -> None:
+    """Put files and links in place, and then take away the paths that the job has `removed`.
+
+    If a file of the user's is in the way of some, the others are placed, nothing is taken away,
+    and `Error` is raised.
+    """
+    obstacles = _obstacles(destinations)
+    unobstructed = {
+        path: name for path, name in destinations.items() if _parent_of(path) not in obstacles
+    }
+    try:
+        file_drafts = _file_drafts(handle, manifest, unobstructed, relay)
+        placer.place(itertools.chain(file_drafts, _link_drafts(links)))
+        if removed and not obstacles:
+            debug(f"moving away {count_of(len(removed), 'file')} that job {handle.id} deleted")
+            placer.remove(removed)
+    finally:
+        positions = {path: position for position, path in enumerate(destinations)}
+        placer.placed.sort(key=lambda path: positions.get(path, len(positions)))
+        for sentence in placer.report(os.getcwd()):
+            say(sentence)  # Even with --quiet: the file is not what its user would take it for.
+    if obstacles:
+        obstacle = next(iter(obstacles.values()))
+        left_out = count_of(len(destinations) - len(unobstructed), "file")
+        raise Error(
+            f"Left out {left_out}, since {os.path.relpath(obstacle)} is a file here and a folder "
+            "in the job; move it, or fetch into another folder"
+        )
+
+
+def _link_drafts(links: dict[str, str]) -> Iterator[tuple[str, str]]:
+    """Make a draft of each link from its text, and yield it with its destination."""
+    for destination, text in links.items():
+        os.makedirs(os.path.dirname(destination), exist_ok=True)
+        draft = draft_beside(destination)
+        os.symlink(text, draft)
+        yield draft, destination
+
+
+def _file_drafts(
     handle: Handle, manifest: Manifest, destinations: Mapping[str, str], relay: Relay
 ) -> Iterator[tuple[str, str]]:
-    """Fetch each file once, and yield a draft for each of its destinations."""
-    wanted: dict[str, list[str]] = {}
+    """Fetch each file once, and yield a draft with each of its destinations."""
+    destinations_by_name: dict[str, list[str]] = {}
     for destination, name in destinations.items():
-        wanted.setdefault(name, []).append(destination)
-    lacking = set(wanted)
-    parts = _parts(handle, manifest, list(wanted), relay)
-    for name, draft in receive(parts, manifest, lambda name: wanted[name][0]):
-        lacking.discard(name)
-        first, *others = wanted[name]
+        destinations_by_name.setdefault(name, []).append(destination)
+
+    def first_destination(name: str) -> str:
+        return destinations_by_name[name][0]
+
+    not_received = set(destinations_by_name)
+    parts = _fetch_parts(handle, manifest, list(destinations_by_name), relay)
+    for name, draft in receive(parts, manifest, first_destination):
+        not_received.discard(name)
+        first, *others = destinations_by_name[name]
         for other in others:  # A link gave it another path.
             os.makedirs(os.path.dirname(other), exist_ok=True)
-            yield shutil.copy2(draft, draft_beside(other)), other
+            copy = shutil.copy2(draft, draft_beside(other))
+            yield copy, other
         yield draft, first
-    if not lacking:
-        return
-    path = os.path.relpath(wanted[min(lacking)][0])
-    if handle.final:
-        raise Error(f"{count_of(len(lacking), 'file')} could not be read, such as {path}")
-    relay.say(
-        f"Left out {count_of(len(lacking), 'file')} that the job was changing, such as {path}"
-    )
+
+    if not_received:
+        files = count_of(len(not_received), "file")
+        example = os.path.relpath(first_destination(min(not_received)))
+        if handle.final:
+            raise Error(f"{files} could not be read, such as {example}")
+        relay.say(f"Left out {files} that the job was changing, such as {example}")
 
 
-def _parts(
+def _fetch_parts(
     handle: Handle, manifest: Manifest, names: Sequence[str], relay: Relay
 ) -> Iterator[FilePart]:
-    total = sum(manifest[name].size for name in names)
-    done = told = 0
-    asked = set(names)
+    """Stream some files from the job's target, and show the progress."""
+    total_size = sum(manifest[name].size for name in names)
+    size_received = 0
+    size_reported = 0
+    requested = set(names)
     for part in handle.backend.fetch(handle.id, [FileRequest(name) for name in names]):
-        if part.name not in asked:
+        if part.name not in requested:
             raise Error(f"The target of job {handle.id} sent a file that was not asked for")
-        done += len(part.data or b"")
-        if done - told > total / 1000:
-            told = done
-            relay.progress(f"Fetching files: {format_progress(done, total)}.")
+        size_received += len(part.data or b"")
+        if size_received - size_reported > total_size / _PROGRESS_STEPS:
+            size_reported = size_received
+            relay.progress(f"Fetching files: {format_progress(size_received, total_size)}.")
         yield part
     relay.end_progress()

@@ -23,8 +23,12 @@ from farside.state.job_index import new_id
 P = ParamSpec("P")
 T = TypeVar("T")
 
+_POLL_TIMEOUT = 0.05  # Seconds. A job that is submitted meanwhile is not looked at any sooner.
+
 
 class _JobFuture(Future[T]):
+    """The future of one job. It is pending while that is queued."""
+
     def __init__(self, handle: Handle) -> None:
         super().__init__()
         self._handle = handle
@@ -40,16 +44,29 @@ class _JobFuture(Future[T]):
         return not self.cancelled()
 
     def cancel(self) -> bool:
-        """Like any future, only while the job has not started."""
-        if self.done() or self.running() or not self._handle.backend.withdraw(self._handle.id):
-            return not self.begin()
-        return self.mark_cancelled()
+        """Cancel the job if it has not started, and say whether the future is cancelled."""
+        is_pending = not (self.done() or self.running())
+        if is_pending and self._handle.backend.withdraw(self._handle.id):
+            return self.mark_cancelled()
+        self.begin()
+        return self.cancelled()
 
     def mark_cancelled(self) -> bool:
-        return super().cancel() and not self.begin()
+        """Cancel the future of a job that has been cancelled. False if it had begun."""
+        if not super().cancel():
+            return False
+        self.begin()  # Only this wakes those who wait for it.
+        return True
+
+    def set_outcome(self, outcome: Outcome) -> None:
+        if outcome.error is None:
+            self.set_result(outcome.value)
+        else:
+            self.set_exception(outcome.error)
 
 
 def _each(function: Callable[..., T], chunk: list[tuple[Any, ...]]) -> list[T]:
+    """In a job of `Executor.map`: call the function with each of a chunk's arguments."""
     return [function(*args) for args in chunk]
 
 
@@ -66,18 +83,19 @@ class Executor(concurrent.futures.Executor):
         self._options = parse_options(options)
         self._group = new_id()
         self._lock = threading.RLock()
-        self._futures: dict[str, _JobFuture[Any]] = {}
+        self._futures: dict[str, _JobFuture[Any]] = {}  # By job, until that has ended.
         self._tracker = Tracker()
-        self._thread: threading.Thread | None = None
-        self._shut = False
+        self._thread: threading.Thread | None = None  # It runs while there are such futures.
+        self._is_shut_down = False
 
     def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
-        made = task(fn, **self._options)
+        fn_task = task(fn, **self._options)
         with self._lock:
-            if self._shut:
+            if self._is_shut_down:
                 raise RuntimeError("cannot schedule new futures after shutdown")
-            handle = made._start((args, kwargs), group=self._group, parallel=self._max_workers)
-            future = self._futures[handle.id] = _JobFuture[T](handle)
+            handle = fn_task._start((args, kwargs), group=self._group, parallel=self._max_workers)
+            future = _JobFuture[T](handle)
+            self._futures[handle.id] = future
             self._tracker.add(handle)
             if self._thread is None:
                 self._thread = threading.Thread(
@@ -97,19 +115,19 @@ class Executor(concurrent.futures.Executor):
         positive("chunksize", chunksize)
         if chunksize == 1:
             return super().map(fn, *iterables, timeout=timeout, **more)
-        calls, made = list(zip(*iterables)), task(fn, **self._options)
+        calls = list(zip(*iterables))
+        options = task(fn, **self._options)._options
         chunks = (calls[start : start + chunksize] for start in range(0, len(calls), chunksize))
-        each = Task(
-            functools.partial(_each, getattr(fn, "_work", fn)),
-            {"name": title_of(fn), **made._options},
-        )
-        results = super().map(each, chunks, timeout=timeout, **more)
+        function = getattr(fn, "_work", fn)  # It may be a task already.
+        chunk_task = Task(functools.partial(_each, function), {"name": title_of(fn), **options})
+        results = super().map(chunk_task, chunks, timeout=timeout, **more)
         return (value for chunk in results for value in chunk)
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         with self._lock:
-            self._shut = True
-            futures, thread = list(self._futures.values()), self._thread
+            self._is_shut_down = True
+            futures = list(self._futures.values())
+            thread = self._thread
         if cancel_futures:
             for future in reversed(futures):  # From the back, so that none moves up and starts.
                 future.cancel()
@@ -122,44 +140,43 @@ class Executor(concurrent.futures.Executor):
         self.shutdown()
 
     def _collect(self) -> None:
+        """In the executor's thread: update the futures until no job is left."""
         while True:
             try:
-                for handle, status in self._tracker.poll(0.05):
+                for handle, status in self._tracker.poll(_POLL_TIMEOUT):
                     self._update(handle, status)
             except Exception as problem:  # The jobs go on, but nobody may wait here for ever.
                 self._abandon(problem)
             if not len(self._tracker):
                 with self._lock:
-                    if not len(self._tracker):
+                    if not len(self._tracker):  # A submit may have held the lock.
                         self._tracker.close()
                         self._thread = None
                         return
 
     def _update(self, handle: Handle, status: Status) -> None:
-        if not status.state.final:
-            if status.state != State.QUEUED:
-                self._futures[handle.id].begin()
+        """Bring a job's future up to date. The output of a job that has ended is shown first."""
+        if status.state == State.QUEUED:
             return
         future = self._futures[handle.id]
+        if not status.state.final:
+            future.begin()
+            return
         with contextlib.suppress(OSError, ValueError):  # Our own streams may be closed.
             Relay(tracebacks=False).write(Tail(handle).read(status))
         if status.state == State.CANCELLED:
             future.mark_cancelled()
         if future.begin():
-            _settle(future, outcomes(handle, status)[0])
+            future.set_outcome(outcomes(handle, status)[0])
         del self._futures[handle.id]
 
     def _abandon(self, problem: Exception) -> None:
+        """Stop following the present jobs, and fail their futures with an error of our own."""
         with self._lock:
             self._tracker.close()
-            futures, self._futures, self._tracker = self._futures, {}, Tracker()
+            self._tracker = Tracker()
+            futures = self._futures
+            self._futures = {}
         for future in futures.values():
             if future.begin() and not future.done():
                 future.set_exception(problem)
-
-
-def _settle(future: Future[Any], outcome: Outcome) -> None:
-    if outcome.error is None:
-        future.set_result(outcome.value)
-    else:
-        future.set_exception(outcome.error)

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import functools
-import opcode
 import os
 import re
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from types import CodeType, FunctionType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+from farside.client.bytecode import imports_in, sets_variables, texts_in
 from farside.client.payload import Arguments, Batch, Payload
 from farside.client.placement import this_python
 from farside.model.errors import SpecError
@@ -23,28 +23,47 @@ from farside.pack.project import find_project
 from farside.pack.snapshot import CodeReferences, PackedCode
 from farside.state.files import within
 from farside.state.job_folder import ARGUMENTS, FUNCTION
+from farside.state.job_index import Chunks
 
 if TYPE_CHECKING:
     from farside.node.function.pickling import Pickler
 
+# The parts of a value that may hold what cannot be pickled, each after the words that name it.
 Holders = Iterable[tuple[str, object]]
 
 
-def _plain(function: Any) -> Any:
+def _unwrapped(function: Any) -> Any:
     """The function or class behind partials, methods, decorators and callable objects."""
     if isinstance(function, functools.partial):
-        return _plain(function.func)
-    for link in ("__func__", "__wrapped__"):
-        if link in dir(function):
-            return _plain(getattr(function, link))
-    return function if isinstance(getattr(function, "__qualname__", None), str) else type(function)
+        return _unwrapped(function.func)
+    for attribute in ("__func__", "__wrapped__"):
+        if attribute in dir(function):
+            return _unwrapped(getattr(function, attribute))
+    has_own_name = isinstance(getattr(function, "__qualname__", None), str)
+    return function if has_own_name else type(function)
 
 
 def title_of(function: Any) -> str:
-    return str(_plain(function).__name__).strip("<>")
+    """A short name for any callable, which its jobs have unless they are given one."""
+    return str(_unwrapped(function).__name__).strip("<>")
+
+
+# Pickling.
+
+
+class _PickledCalls(NamedTuple):
+    """A function and its jobs' arguments as pickles, and what was found in them."""
+
+    function: Chunks
+    arguments: list[Chunks]  # For each job.
+    code: set[CodeType]  # All that travels by value, and the function's own.
+    modules: set[str]  # Those that loading the pickles imports.
+    trials: list[Any]  # Optuna's.
+    notes: list[str]
 
 
 def _pickle(value: object, holders: Callable[[], Holders]) -> Pickler:
+    """Pickle a value for a job. If that fails, the error names the one of `holders` at fault."""
     from farside.node.function.pickling import dump_for_job
 
     try:
@@ -62,33 +81,69 @@ def _pickle(value: object, holders: Callable[[], Holders]) -> Pickler:
 def _argument_holders(function: object, calls: list[Arguments]) -> Holders:
     from farside.node.function.unpicklable import arguments
 
-    return (holder for args, kwargs in calls for holder in arguments(function, args, kwargs))
+    for args, kwargs in calls:
+        yield from arguments(function, args, kwargs)
 
 
-def _texts(code: CodeType) -> str:
-    groups = (c if isinstance(c, (tuple, frozenset)) else [c] for c in code.co_consts)
-    return " ".join(text for group in groups for text in group if isinstance(text, str))
+def _no_holders() -> Holders:
+    return ()
 
 
-def _sets_variables(code: CodeType) -> bool:
-    names = set(code.co_names)
-    stores = opcode.opmap["STORE_SUBSCR"] in code.co_code[::2] or names & {"setdefault", "update"}
-    return "putenv" in names or ("environ" in names and bool(stores))
+def _with_nested_code(outer: Iterable[CodeType]) -> set[CodeType]:
+    from farside.node.function.pickling import code_within
+
+    return {inner for code in outer for inner in code_within(code)}
 
 
-def _imports(code: CodeType) -> Iterator[tuple[str, bool]]:
-    """The modules that some code imports, and whether it counts on having each."""
-    if opcode.opmap["IMPORT_NAME"] in code.co_code[::2]:
-        import dis
+def _pickle_calls(function: Callable[..., Any], batch: Batch, title: str) -> _PickledCalls:
+    """Pickle a function once, and the arguments of each job."""
+    pickler = _pickle(function, lambda: [(f"the callable `{title}`", function)])
+    pickled_function = pickler.pickle_file.chunks()
+    code = set(pickler.code)
+    modules = set(pickler.modules)
+    trials = list(pickler.trials)
 
-        wary = {"ImportError", "ModuleNotFoundError", "platform"} & set(code.co_names)
-        source = ""
-        for step in dis.get_instructions(code):
-            source = step.argval if step.opname == "IMPORT_NAME" else source
-            if step.opname in ("IMPORT_NAME", "IMPORT_FROM"):
-                yield source + f".{step.argval}" * (step.opname == "IMPORT_FROM"), not wary
-    if {"import_module", "__import__"} & set(code.co_names):
-        yield from ((word, False) for word in _texts(code).split() if word[0] != ".")
+    pickled_arguments = []
+    for calls in batch:
+        pickler = _pickle(calls, functools.partial(_argument_holders, function, calls))
+        code.update(pickler.code)
+        modules.update(pickler.modules)
+        trials += pickler.trials
+        chunks = pickler.pickle_file.chunks()
+        check_pickles(sum(memoryview(chunk).nbytes for chunk in (*pickled_function, *chunks)))
+        pickled_arguments.append(chunks)
+
+    plain_function = _unwrapped(function)
+    if isinstance(plain_function, FunctionType):  # Its code counts even if it travels by name.
+        code.add(plain_function.__code__)
+    return _PickledCalls(
+        function=pickled_function,
+        arguments=pickled_arguments,
+        code=_with_nested_code(code),
+        modules=modules,
+        trials=trials,
+        notes=[],
+    )
+
+
+def _with_script_state(pickled: _PickledCalls, function: Callable[..., Any]) -> _PickledCalls:
+    """The same calls, with the function pickled again if its script has set anything up for it."""
+    from farside.client.script.state import script_state
+
+    imported_by_code = [found.module for code in pickled.code for found in imports_in(code)]
+    state = script_state(_unwrapped(function), [*pickled.modules, *imported_by_code])
+    pickled = pickled._replace(notes=state.notes)
+    if not (state.early or state.late):
+        return pickled
+    pickler = _pickle(state.around(function), _no_holders)
+    return pickled._replace(
+        function=pickler.pickle_file.chunks(),
+        code=pickled.code | _with_nested_code(pickler.code),
+        modules=pickled.modules | pickler.modules | state.modules,
+    )
+
+
+# What cannot be a job.
 
 
 def _refuse_generator(function: Callable[..., Any], title: str) -> None:
@@ -114,7 +169,11 @@ def _check_trial(trial: Any, title: str, *, is_copied: bool) -> None:
         )
 
 
-def _logging() -> dict[str, Any] | None:
+# What the job needs of this process.
+
+
+def _logging_setup() -> dict[str, Any] | None:
+    """This process's loggers and handlers, described for the job. None if it has not used any."""
     if "logging" not in sys.modules:
         return None
     from farside.node.function.loggers import describe
@@ -125,8 +184,9 @@ def _logging() -> dict[str, Any] | None:
 def _import_path(cwd: str, python_path: str) -> list[str]:
     """Return `sys.path`, with the job's own PYTHONPATH where Python would put that."""
     path = [os.path.abspath(entry) for entry in sys.path if isinstance(entry, str)]
-    given = [os.path.normpath(os.path.join(cwd, e)) for e in python_path.split(os.pathsep) if e]
-    return [*path[:1], *given, *path[1:]]
+    entries = [entry for entry in python_path.split(os.pathsep) if entry]
+    added = [os.path.normpath(os.path.join(cwd, entry)) for entry in entries]
+    return [*path[:1], *added, *path[1:]]
 
 
 def _within_project(python_path: str, cwd: str) -> str:
@@ -134,78 +194,106 @@ def _within_project(python_path: str, cwd: str) -> str:
     root = find_project(cwd) or cwd
     entries = python_path.split(os.pathsep)
     return os.pathsep.join(
-        each for each in entries if not os.path.isabs(each) or within(each, root)
+        entry for entry in entries if not os.path.isabs(entry) or within(entry, root)
     )
+
+
+class _FunctionNeeds:
+    """What a function's pickles and code say that its job needs."""
+
+    def __init__(
+        self, function: object, pickled: _PickledCalls, cwd: str, python_path: str
+    ) -> None:
+        self._plain_function = _unwrapped(function)
+        self._title = title_of(function)
+        self._pickled = pickled
+        self._cwd = cwd
+        self._python_path = python_path
+        self._import_path = _import_path(cwd, python_path)
+
+        names_in_code = [name for code in pickled.code for name in code.co_names]
+        self._names = words_of(" ".join([*pickled.modules, *names_in_code]))
+        self._texts = " ".join(texts_in(code) for code in pickled.code)
+        # For each module that it may import, whether it counts on having that.
+        self._modules = {
+            found.module: found.is_required for code in pickled.code for found in imports_in(code)
+        }
+        self._modules.update(dict.fromkeys(pickled.modules, True))
+
+    def references(self) -> CodeReferences:
+        """What points to the code that must be packed."""
+        sent_path = self._import_path
+        if self._python_path:
+            sent_path = _import_path(self._cwd, _within_project(self._python_path, self._cwd))
+        return CodeReferences(
+            path=[*sent_path, self._cwd],
+            exported=sent_path,
+            words=self._names | words_of(self._texts),
+            modules=self._modules,
+            quoted=sorted({code.co_filename for code in self._pickled.code}),
+        )
+
+    def call(self, packed: PackedCode, spec: JobSpec) -> Call:
+        """The function's part of a job's record, once its code has been packed."""
+        for trial in self._pickled.trials:
+            _check_trial(trial, self._title, is_copied=packed.code.copied)
+        return Call(
+            title=self._full_name(),
+            python=this_python(),
+            path=self._import_path,
+            argv=list(sys.argv),
+            library_path=self._library_path(packed, spec),
+            imports=named_by(self._names),
+            warm_key=None if self._must_start_cold(packed) else self._warm_key(packed),
+            modules=sorted(self._modules),
+            logging=_logging_setup(),
+        )
+
+    def _full_name(self) -> str:
+        function = self._plain_function
+        return f"{getattr(function, '__module__', '')}.{function.__qualname__}"
+
+    def _library_path(self, packed: PackedCode, spec: JobSpec) -> list[str] | None:
+        """The import path less the project's folders. None if `preload` names the user's code."""
+        if any(module.partition(".")[0] in packed.modules for module in spec.named_preloads):
+            return None
+        return [entry for entry in self._import_path if entry not in packed.folders]
+
+    def _must_start_cold(self, packed: PackedCode) -> bool:
+        """Whether the job must import its libraries itself, and not find them loaded."""
+        may_set_variables = any(sets_variables(code) for code in self._pickled.code)
+        configures_libraries = may_set_variables and re.search(IMPORT_TIME_VARIABLES, self._texts)
+        # A project's own numpy.py or secrets.py must win over what a library would have loaded.
+        shadows_a_library = fork_safe(packed.modules) or packed.modules & sys.stdlib_module_names
+        return bool(configures_libraries or packed.configures_libraries or shadows_a_library)
+
+    def _warm_key(self, packed: PackedCode) -> str:
+        """What tells this function from others, to an agent that remembers what each imports."""
+        parts = [packed.code.root, self._full_name()]
+        if self._plain_function.__name__ == "<lambda>":
+            # Lambdas all have one name, so they are told apart by what they mention.
+            parts += self._plain_function.__code__.co_names
+        return " ".join(parts)
 
 
 def function_payload(
     function: Callable[..., Any], batch: Batch, cwd: str, python_path: str
 ) -> Payload:
-    """`python_path` is the PYTHONPATH that the job's options set, or empty."""
-    from farside.client.script.state import script_state
-    from farside.node.function.pickling import code_within
+    """The payload of a function's jobs. Raises `SpecError` for what cannot be sent.
 
-    plain, title = _plain(function), title_of(function)
+    `python_path` is the PYTHONPATH that the job's options set, or empty.
+    """
+    title = title_of(function)
     _refuse_generator(function, title)
-    sent = _pickle(function, lambda: [(f"the callable `{title}`", function)])
-    code, modules, shared, own = set(sent.code), set(sent.modules), sent.pickle_file.chunks(), []
-    trials = list(sent.trials)
-    for calls in batch:
-        pickler = _pickle(calls, functools.partial(_argument_holders, function, calls))
-        code.update(pickler.code)
-        modules |= pickler.modules
-        trials += pickler.trials
-        own.append({ARGUMENTS: pickler.pickle_file.chunks()})
-        check_pickles(sum(memoryview(chunk).nbytes for chunk in (*shared, *own[-1][ARGUMENTS])))
-    if isinstance(plain, FunctionType):
-        code.add(plain.__code__)
-    code = {inner for outer in code for inner in code_within(outer)}
-    named = [name for each in code for name, _ in _imports(each)]
-    state = script_state(plain, [*modules, *named])
-    if state.early or state.late:
-        sent = _pickle(state.around(function), list)
-        shared = sent.pickle_file.chunks()
-        code |= {inner for outer in sent.code for inner in code_within(outer)}
-        modules |= sent.modules | state.modules
-    names = words_of(" ".join([*modules, *(name for each in code for name in each.co_names)]))
-    texts = " ".join(map(_texts, code))
-    configures = any(map(_sets_variables, code)) and re.search(IMPORT_TIME_VARIABLES, texts)
-    path = _import_path(cwd, python_path)
-    full_name = f"{getattr(plain, '__module__', '')}.{plain.__qualname__}"
-    # Lambdas all have one name, so they are told apart by what they mention.
-    mentions = plain.__code__.co_names if plain.__name__ == "<lambda>" else ()
-
-    imported = {
-        **{name: sure for each in code for name, sure in _imports(each)},
-        **dict.fromkeys(modules, True),
-    }
-
-    def call(frozen: PackedCode, spec: JobSpec) -> Call:
-        for trial in trials:
-            _check_trial(trial, title, is_copied=frozen.code.copied)
-        own = any(module.partition(".")[0] in frozen.modules for module in spec.named_preloads)
-        # A project's own numpy.py or secrets.py must win over what a library would have loaded.
-        shadows = fork_safe(frozen.modules) or frozen.modules & sys.stdlib_module_names
-        cold = configures or frozen.configures_libraries or shadows
-        return Call(
-            title=full_name,
-            python=this_python(),
-            path=path,
-            argv=list(sys.argv),
-            library_path=None if own else [entry for entry in path if entry not in frozen.folders],
-            imports=named_by(names),
-            warm_key=None if cold else " ".join([frozen.code.root, full_name, *mentions]),
-            modules=sorted(imported),
-            logging=_logging(),
-        )
-
-    quoted = sorted({each.co_filename for each in code})
-    sent_from = path
-    if python_path:
-        sent_from = _import_path(cwd, _within_project(python_path, cwd))
-    references = CodeReferences(
-        [*sent_from, cwd], sent_from, names | words_of(texts), imported, quoted=quoted
-    )
+    pickled = _pickle_calls(function, batch, title)
+    pickled = _with_script_state(pickled, function)
+    needs = _FunctionNeeds(function, pickled, cwd, python_path)
     return Payload(
-        title, references, [None] * len(batch), own, {FUNCTION: shared}, call, state.notes
+        name=title,
+        references=needs.references(),
+        commands=[None] * len(batch),
+        own_files=[{ARGUMENTS: chunks} for chunks in pickled.arguments],
+        shared_files={FUNCTION: pickled.function},
+        make_call=needs.call,
+        notes=pickled.notes,
     )

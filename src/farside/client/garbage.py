@@ -4,23 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
+from typing import NamedTuple
 
 from farside.backends.api import Garbage
 from farside.backends.host import garbage as host_garbage
 from farside.client.console import say
-from farside.client.handle import Handle, statuses
-from farside.client.removal import (
-    Removal,
-    by_backend,
-    driver_of,
-    ended_for,
-    is_driver,
-    readable,
-    users_of,
-)
+from farside.client.handle import Handle, by_backend, statuses
+from farside.client.removal import Removal, driver_of, ended_for, is_driver, readable, users_of
 from farside.client.targets import Target, named_targets
+from farside.model.debug_log import debug
 from farside.model.errors import Error, Unreachable
 from farside.model.units import format_duration, format_size
 from farside.node import garbage
@@ -31,115 +25,207 @@ from farside.state.job_index import RECORD_ERRORS, JobStore
 _HERE = "this machine"
 
 
+class _EndedUnit(NamedTuple):
+    """Ended jobs that are deleted together: a sweep, a group, or a job that is in neither."""
+
+    age: float  # Seconds since the last of them ended.
+    ids: list[str]
+
+
+def _ended_units(handles: Sequence[Handle], ages: Mapping[str, float]) -> list[_EndedUnit]:
+    """The units whose jobs all have an age, the oldest first."""
+    drivers = {handle.id for handle in handles if is_driver(handle)}
+    members: dict[str, list[str]] = {}
+    for handle in handles:
+        driver = driver_of(handle)
+        sweep = driver if driver in drivers else None  # A trial may outlive its driver.
+        unit_id = sweep or handle.record.group or handle.id
+        members.setdefault(unit_id, []).append(handle.id)
+
+    units = []
+    for ids in members.values():
+        if all(id in ages for id in ids):
+            units.append(_EndedUnit(age=min(ages[id] for id in ids), ids=ids))
+    return sorted(units, reverse=True)
+
+
+def _is_needed(unit: _EndedUnit, users: Mapping[str, list[Handle]], deleted: set[str]) -> bool:
+    """Whether a job outside the unit needs one of its jobs, and is not to be `deleted` itself."""
+    user_ids = {user.id for id in unit.ids for user in users.get(id, ())}
+    return bool(user_ids.difference(unit.ids) - deleted)
+
+
 def past_limits(
     handles: Sequence[Handle],
-    ages: dict[str, float],
-    sizes: dict[str, int],
-    age: float,
-    size: float,
+    ages: Mapping[str, float],
+    sizes: Mapping[str, int],
+    *,
+    max_age: float,
+    max_size: float,
 ) -> list[str]:
-    """Of those that have `ages`, the oldest first. A sweep or group goes whole or not at all."""
-    drivers = {handle.id for handle in handles if is_driver(handle)}
-    units: dict[str | None, list[str]] = {}
-    for handle in handles:
-        sweep = driver_of(handle) if driver_of(handle) in drivers else None
-        units.setdefault(sweep or handle.record.group or handle.id, []).append(handle.id)
-    ended = (ids for ids in units.values() if all(id in ages for id in ids))
-    left = sorted(((min(ages[id] for id in ids), ids) for ids in ended), reverse=True)
-    users, total, doomed = users_of(handles), sum(sizes.values()), set[str]()
-    while True:  # A job's turn may come only once those that need it have gone.
-        before = len(doomed)
-        for seconds, ids in (unit for unit in left if unit[1][0] not in doomed):
-            others = {user.id for id in ids for user in users.get(id, ())}.difference(ids)
-            if others <= doomed and (total > size or seconds >= age):
-                doomed.update(ids)
-                total -= sum(sizes[id] for id in ids)
-        if len(doomed) == before:
-            return [id for _, ids in left for id in ids if id in doomed]
+    """The jobs to delete so that the rest are within both limits, the oldest first.
+
+    Only jobs that are in `ages` may go, and none that a remaining job needs. A sweep or group goes
+    whole or not at all.
+    """
+    units = _ended_units(handles, ages)
+    users = users_of(handles)
+    size_left = sum(sizes.values())
+    deleted: set[str] = set()
+    look_again = True
+    while look_again:
+        look_again = False
+        for unit in units:
+            if deleted.issuperset(unit.ids):
+                continue
+            is_past_a_limit = size_left > max_size or unit.age >= max_age
+            if is_past_a_limit and not _is_needed(unit, users, deleted):
+                deleted.update(unit.ids)
+                size_left -= sum(sizes[id] for id in unit.ids)
+                look_again = True  # An older unit may have been kept only for this one.
+    return [id for unit in units for id in unit.ids if id in deleted]
+
+
+def _identity(found: Garbage) -> tuple[str, str, str]:
+    """What is equal for one thing that several targets have found."""
+    return found.kind, found.name, found.place
+
+
+def _configured_targets() -> list[Target]:
+    """The targets that a config file says something about, unlike the bare built-in ones."""
+    return [target for name, target in named_targets().items() if target != Target(name, name)]
 
 
 class Collection:
-    """Only `targets` are looked at beyond this machine, and the clouds that are configured."""
+    """One run of `farside gc`. It finds what may be deleted, and its caller deletes that.
+
+    Beyond this machine it looks only at `targets`; with none, at the clouds that are configured.
+    """
 
     def __init__(self, home: Home, targets: Sequence[Target], removal: Removal) -> None:
-        self._home, self._targets, self._removal = home, targets, removal
-        self.failed = False
+        self._home = home
+        self._targets = targets
+        self._removal = removal
+        self._unreachable_urls: set[str] = set()
+        self.failed = False  # Whether a place that had to be cleaned could not be.
 
     @contextlib.contextmanager
     def trying(self, *, needed: bool = True) -> Iterator[None]:
-        """One place's trouble keeps no other from being cleaned."""
+        """Report an error and go on, so that one place's trouble spares no other its cleaning.
+
+        If the work was `needed`, the collection as a whole has then failed.
+        """
         try:
             yield
         except (Error, OSError) as problem:
             say(str(problem))
-            self.failed |= needed
+            if needed:
+                self.failed = True
 
-    def _jobs(self, age: float, size: float) -> list[Garbage]:
-        home, names = self._home, {target.name for target in self._targets}
-        handles = readable(home, JobStore(home).newest())
-        theirs = {h.id: h for h in handles if not names or h.record.target in names}
-        ages, sizes = dict[str, float](), {id: garbage.size_of(home.job(id).path) for id in theirs}
-        for batch in by_backend(theirs.values()):
+    def find(self, age: float = math.inf, size: float = math.inf) -> list[Garbage]:
+        """All that may be deleted, in the order in which to delete it.
+
+        That includes the jobs that ended at least `age` seconds ago, and as many of the oldest as
+        must go for the rest to fit in `size` bytes.
+        """
+        has_limit = age < math.inf or size < math.inf
+        jobs = self._old_jobs(max_age=age, max_size=size) if has_limit else []
+        job_ids = [job.name for job in jobs]
+        found = self._billed_resources() + jobs
+        for target in self._targets:
+            with self.trying():
+                found.extend(target.backend(self._home).garbage(job_ids, say))
+        with self.trying():
+            found.extend(self._on_this_machine(job_ids))
+        # Targets may share a host or a store.
+        return list({_identity(each): each for each in found}.values())
+
+    def _old_jobs(self, *, max_age: float, max_size: float) -> list[Garbage]:
+        """The jobs that are past a limit. If targets are named, only theirs count."""
+        handles = readable(self._home, JobStore(self._home).newest())
+        names = {target.name for target in self._targets}
+        candidates = {
+            handle.id: handle for handle in handles if not names or handle.record.target in names
+        }
+        ages, sizes = self._ages_and_sizes(list(candidates.values()))
+        # It is given all jobs: those of other targets stay, and so does what they need.
+        old_ids = past_limits(handles, ages, sizes, max_age=max_age, max_size=max_size)
+        size_left = sum(sizes.values()) - sum(sizes[id] for id in old_ids)
+        if size_left > max_size:
+            say(f"{format_size(size_left)} of jobs stay: they have not ended, or others need them")
+        return [self._as_garbage(candidates[id], ages[id], sizes[id]) for id in old_ids]
+
+    def _ages_and_sizes(self, handles: Sequence[Handle]) -> tuple[dict[str, float], dict[str, int]]:
+        """By id, the seconds since each job that is known to have ended did, and each job's bytes.
+
+        What a job takes up on its target counts only if targets are named.
+        """
+        ages: dict[str, float] = {}
+        sizes = {handle.id: garbage.size_of(self._home.job(handle.id).path) for handle in handles}
+        for backend, batch in by_backend(handles).items():
+            # Each of the two gains a whole batch or nothing, so a batch with an error stays.
             with self.trying(), contextlib.suppress(*RECORD_ERRORS):
-                seen = [(h, ended_for(h, status)) for h, status in zip(batch, statuses(batch))]
-                if names:
-                    sizes.update({h.id: sizes[h.id] + h.backend.size_of(h.id) for h in batch})
-                ages.update({handle.id: seconds for handle, seconds in seen if seconds >= 0})
-        # Those of other targets stay, and so does what they need.
-        doomed = past_limits(handles, ages, sizes, age, size)
-        if (rest := sum(sizes.values()) - sum(sizes[id] for id in doomed)) > size:
-            say(f"{format_size(rest)} of jobs stay: they have not ended, or others need them")
+                batch_ages = {
+                    handle.id: ended_for(handle, status)
+                    for handle, status in zip(batch, statuses(batch))
+                    if status.state.final
+                }
+                if self._targets:
+                    ids = [handle.id for handle in batch]
+                    sizes.update({id: sizes[id] + backend.size_of(id) for id in ids})
+                ages.update(batch_ages)
+        return ages, sizes
 
-        silent: set[str] = set()
+    def _as_garbage(self, job: Handle, age: float, size: int) -> Garbage:
+        shown_age = format_duration(max(1, round(age)))
+        return Garbage(
+            kind="job",
+            name=job.id,
+            place=job.record.target,
+            about=f"{job.record.name}, ended {shown_age} ago",
+            size=size,
+            delete=partial(self._delete_job, job),
+        )
 
-        def delete(id: str) -> bool:
+    def _delete_job(self, job: Handle) -> bool:
+        """Remove a job unless it has come into use, and say whether it is gone.
+
+        A target that could not be reached for one job is not tried for the others.
+        """
+        store = JobStore(self._home)
+        url = job.record.url
+        if store.exists(job.id) and url not in self._unreachable_urls:
             try:
-                there = JobStore(home).exists(id) and theirs[id].record.url not in silent
-                if there and not self._removal.in_use([theirs[id]]):
-                    self._removal.remove([id])
+                if self._removal.in_use([job]):
+                    debug(f"keeping job {job.id}: it has come into use")
+                else:
+                    self._removal.remove([job.id])
             except Unreachable:
-                silent.add(theirs[id].record.url)
+                self._unreachable_urls.add(url)
                 raise
-            return not JobStore(home).exists(id)
+        return not store.exists(job.id)
 
-        return [
-            Garbage("job", id, job.target, about, sizes[id], partial(delete, id))
-            for id in doomed
-            for job in [theirs[id].record]
-            for about in [f"{job.name}, ended {format_duration(max(1, round(ages[id])))} ago"]
-        ]
-
-    def _here(self, without: Sequence[str]) -> list[Garbage]:
-        home, runtime_bundle = self._home, runtime_bundle_key()
-        found = garbage.survey(home, runtime_bundle, without)
-        return [
-            *host_garbage.containers(
-                _HERE, host_garbage.stray_containers(home), host_garbage.remove_container
-            ),
-            *host_garbage.in_home(
-                _HERE, found, partial(garbage.collect, home, runtime_bundle), say
-            ),
-        ]
-
-    def _rented(self) -> list[Garbage]:
-        configured = [target for n, target in named_targets().items() if target != Target(n, n)]
-        found: dict[object, Garbage] = {}
+    def _billed_resources(self) -> list[Garbage]:
+        """What costs money. Trouble with a target that was not named is no failure."""
+        configured = _configured_targets()
+        found: dict[tuple[str, str, str], Garbage] = {}
         for target in self._targets or configured:
             backend = target.backend(self._home)
             with self.trying(needed=bool(self._targets)):
-                for each in backend.billed_resources(say):
-                    if each[:3] not in found or each.stray or not found[each[:3]].known:
-                        found[each[:3]] = each
+                for resource in backend.billed_resources(say):
+                    # Of the targets that find one resource, take the word of one that knows more.
+                    earlier = found.get(_identity(resource))
+                    if earlier is None or resource.stray or not earlier.known:
+                        found[_identity(resource)] = resource
         return list(found.values())
 
-    def find(self, age: float = math.inf, size: float = math.inf) -> list[Garbage]:
-        """In the order in which to delete them."""
-        jobs = self._jobs(age, size) if min(age, size) < math.inf else []
-        found, without = self._rented() + jobs, [job.name for job in jobs]
-        for target in self._targets:
-            with self.trying():
-                found.extend(target.backend(self._home).garbage(without, say))
-        with self.trying():
-            found += self._here(without)
-        # Targets may share a host or a store.
-        return list({each[:3]: each for each in found}.values())
+    def _on_this_machine(self, without: Sequence[str]) -> list[Garbage]:
+        """The containers and files that nothing needs, once the jobs `without` are removed."""
+        runtime_bundle = runtime_bundle_key()
+        survey = garbage.survey(self._home, runtime_bundle, without)
+        strays = host_garbage.stray_containers(self._home)
+        collect = partial(garbage.collect, self._home, runtime_bundle)
+        return [
+            *host_garbage.containers(_HERE, strays, host_garbage.remove_container),
+            *host_garbage.in_home(_HERE, survey, collect, say),
+        ]

@@ -25,11 +25,18 @@ from farside.state.job_index import JobStore, new_id
 R = TypeVar("R", covariant=True)
 
 
+def _show_nothing(calls_done: int, jobs_failed: int) -> None:
+    """Stands for a progress bar where there is no terminal."""
+
+
 @contextlib.contextmanager
 def _progress_bar(title: str, total: int) -> Iterator[Callable[[int, int], None]]:
-    """Yields a function that takes the numbers of calls done and of jobs that did not succeed."""
+    """Show a bar if stderr is a terminal, and yield the function that updates it.
+
+    That takes the numbers of calls done and of jobs that did not succeed.
+    """
     if not (sys.stderr and sys.stderr.isatty()):
-        yield lambda done, failed: None
+        yield _show_nothing
         return
     from rich import progress
     from rich.console import Console
@@ -44,21 +51,29 @@ def _progress_bar(title: str, total: int) -> Iterator[Callable[[int, int], None]
     console = Console(file=sys.stderr)
     with progress.Progress(*columns, console=console, redirect_stdout=sys.stdout.isatty()) as bar:
         row = bar.add_task(title, total=total, failed="")
-        yield lambda done, n: bar.update(row, completed=done, failed=f"{n} failed" if n else "")
+
+        def show(calls_done: int, jobs_failed: int) -> None:
+            failed = f"{jobs_failed} failed" if jobs_failed else ""
+            bar.update(row, completed=calls_done, failed=failed)
+
+        yield show
 
 
 class Group(Generic[R]):
-    """Iterate it for the results in order. Each job's output is shown as its results are given."""
+    """The jobs of one `map`. Iterate it for the results in order.
+
+    Each job's output is shown as its results are given.
+    """
 
     def __init__(self, home: Home, record: GroupRecord, handles: list[Handle]) -> None:
         self._home = home
         self._record = record
         self._handles = handles
-        self._shown: set[str] = set()
+        self._shown: set[str] = set()  # The jobs whose output has been shown.
 
     @property
     def id(self) -> str:
-        """For `farside.group`, and for the commands `ls --group`, `wait`, `cancel` and `rerun`."""
+        """Its id, for `farside.group`, and for `ls --group`, `wait`, `cancel` and `rerun`."""
         return self._record.id
 
     @property
@@ -69,23 +84,24 @@ class Group(Generic[R]):
         return sum(self._record.calls)
 
     def __iter__(self) -> Iterator[R]:
-        ended, due = set(), 0
-        with contextlib.closing(self._ending(None)) as ending:
-            for position in ending:
+        ended = set()
+        next_position = 0
+        with contextlib.closing(self._positions_as_ended(None)) as positions:
+            for position in positions:
                 ended.add(position)
-                while due in ended:
-                    yield from self._results(due)
-                    due += 1
+                while next_position in ended:
+                    yield from self._results(next_position)
+                    next_position += 1
 
     def as_completed(self, timeout: float | None = None) -> Iterator[R]:
         """The results as their jobs end."""
-        with contextlib.closing(self._ending(timeout)) as ending:
-            for position in ending:
+        with contextlib.closing(self._positions_as_ended(timeout)) as positions:
+            for position in positions:
                 yield from self._results(position)
 
     def wait(self, timeout: float | None = None) -> list[Status]:
         """Wait for every job to end, and return how each did."""
-        for _ in self._ending(timeout):
+        for _ in self._positions_as_ended(timeout):
             pass
         return statuses(self._handles)
 
@@ -94,43 +110,56 @@ class Group(Generic[R]):
         cancel_all(self._handles)
 
     def rerun(self, **options: Any) -> Group[R]:
-        """Put a new job, with these options over the old, in the place of each one that failed or
-        was cancelled. Returns this group."""
+        """Put a new job in the place of each one that failed or was cancelled.
+
+        The new ones have these options over the old. Returns this group.
+        """
         failed = [
             position
             for position, status in enumerate(statuses(self._handles))
             if status.state in (State.FAILED, State.CANCELLED)
         ]
-        again = rerun([self._handles[position] for position in failed], parse_options(options))
-        for position, handle in zip(failed, again):
+        old_jobs = [self._handles[position] for position in failed]
+        new_jobs = rerun(old_jobs, parse_options(options))
+        for position, handle in zip(failed, new_jobs):
             self._handles[position] = handle
         self._record = self._record._replace(jobs=[handle.id for handle in self._handles])
         write_group(self._home, self._record)
         return self
 
-    def _ending(self, timeout: float | None) -> Generator[int, None, None]:
-        """The position of each job as it ends."""
+    def _positions_as_ended(self, timeout: float | None) -> Generator[int, None, None]:
+        """The position of each job as it ends, with a progress bar meanwhile."""
         positions = {handle.id: position for position, handle in enumerate(self._handles)}
         if not positions:
             return
-        done = failed = 0
+        calls_done = 0
+        jobs_failed = 0
         with _progress_bar(f"{self._handles[0].record.name} {self.id}", len(self)) as show:
             for news in updates(self._handles, timeout):
-                ended = sorted((positions[h.id], s.state) for h, s in news if s.state.final)
-                done += sum(self._record.calls[position] for position, _ in ended)
-                failed += sum(state != State.SUCCEEDED for _, state in ended)
-                show(done, failed)
-                yield from (position for position, _ in ended)
+                ended = []
+                for handle, status in news:
+                    if not status.state.final:
+                        continue
+                    position = positions[handle.id]
+                    ended.append(position)
+                    calls_done += self._record.calls[position]
+                    if status.state != State.SUCCEEDED:
+                        jobs_failed += 1
+                show(calls_done, jobs_failed)
+                yield from sorted(ended)
 
     def _results(self, position: int) -> Iterator[Any]:
+        """The results of one job's calls. The first time, its output is shown before them."""
         handle = self._handles[position]
         status = handle.status()
         if handle.id not in self._shown:
             self._shown.add(handle.id)
             Relay(tracebacks=False).write(Tail(handle).read(status))
         for outcome in outcomes(handle, status, self._record.calls[position]):
-            keep = self._record.return_exceptions and outcome.error is not None
-            yield outcome.error if keep else outcome.get()
+            if self._record.return_exceptions and outcome.error is not None:
+                yield outcome.error
+            else:
+                yield outcome.get()
 
     def __repr__(self) -> str:
         return f"<farside.Group {self.id} of {len(self)} calls>"
@@ -139,13 +168,21 @@ class Group(Generic[R]):
 def start_group(
     submission: Submission,
     payload: Payload,
-    calls: list[int],
+    *,
+    calls_per_job: list[int],
     parallel: int | None,
     return_exceptions: bool,
 ) -> Group[Any]:
-    home, id = submission.home, new_id()
-    drafts = submission.drafts(payload, id, parallel) if calls else []
-    record = GroupRecord(id, [job.id for job, _, _ in drafts], calls, return_exceptions)
+    """Store a new group and queue its jobs. If that fails, the group is removed."""
+    home = submission.home
+    id = new_id()
+    drafts = submission.drafts(payload, id, parallel) if calls_per_job else []
+    record = GroupRecord(
+        id=id,
+        jobs=[job.id for job, _, _ in drafts],
+        calls=calls_per_job,
+        return_exceptions=return_exceptions,
+    )
     with submission.storing():
         write_group(home, record)
     try:
@@ -162,7 +199,8 @@ def group(id: str) -> Group[Any]:
         raise SpecError(
             f"No group in {home.path} has the id {id!r}; `farside show JOB` names a job's."
         )
-    record, store = read_group(home, id), JobStore(home)
+    record = read_group(home, id)
+    store = JobStore(home)
     left = [(job, calls) for job, calls in zip(record.jobs, record.calls) if store.exists(job)]
     record = record._replace(jobs=[job for job, _ in left], calls=[calls for _, calls in left])
     return Group(home, record, [Handle(home, store.record(job)) for job in record.jobs])

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cache
 from typing import Any
 
 from farside.backends.api import Backend
 from farside.client.status import status_of
-from farside.client.targets import Target, needing_room
+from farside.client.targets import Target, full_disk_as_unreachable
 from farside.model import debug_log, endings
 from farside.model.errors import SpecError, Unreachable
 from farside.model.presence import Absent, Presence, Waiting
@@ -24,30 +24,41 @@ from farside.state.home import Home
 from farside.state.job_folder import OUTPUT, Progress, in_attempt, read_progress
 from farside.state.log_frames import FrameReader, RankFilter
 
-_CHUNK = 2**20
+_CHUNK = 2**20  # Bytes of a log that are read at once.
+_MOST_GPUS = 128  # That a node may have, for a job that asks for all of them.
 
 
 @cache
 def backend_at(home: Home, url: str) -> Backend[Any]:
-    """Reading a job does not depend on its target's name still being configured."""
-    return Target(url, url).backend(home)
+    """This process's one backend for a URL.
+
+    It is made from the URL alone, so that a job can be read once its target's name is no longer
+    configured.
+    """
+    return Target(name=url, url=url).backend(home)
 
 
 class Handle:
+    """A job's record and backend, and what was last seen of the job."""
+
     def __init__(self, home: Home, record: Record) -> None:
         self.home = home
         self.record = record
         self.id = record.id
         self.backend = backend_at(home, record.url)
-        self.final: Status | None = None
+        self.final: Status | None = None  # Its ending, once that has been seen.
         self.unfetched = False  # Whether `run` failed to bring its outputs home.
         self.hint: str | None = None  # On a failure, from what this machine knows.
         self._progress = Progress()
-        self._last_logged = ""
+        self._last_logged = ""  # The message of the last status in the debug log.
 
     def read(self, name: str, offset: int = 0, size: int = -1) -> bytes:
+        """Bytes of one of an attempt's own files. A file that is not there has none."""
         try:
-            with needing_room(self.home), self.backend.open(self.id, name, offset) as file:
+            with (
+                full_disk_as_unreachable(self.home),
+                self.backend.open(self.id, name, offset) as file,
+            ):
                 return file.read(size)
         except FileNotFoundError:
             return b""
@@ -55,36 +66,48 @@ class Handle:
     def status(self) -> Status:
         return statuses([self])[0]
 
-    def judge(self, presence: Presence) -> Status:
+    def refresh(self, presence: Presence) -> Status:
+        """Read the job's events, and return its status given what its backend has just said."""
         self._progress = read_progress(self.read)
-        if isinstance(presence, Absent) and self._progress == Progress():
-            if is_being_submitted(self.home, self.id):
-                presence = Waiting("Being submitted.")
-            else:  # Its submit may have finished since it was looked for.
-                (presence,) = self.backend.observe([self.id])
-                self._progress = read_progress(self.read)
+        has_no_trace = isinstance(presence, Absent) and self._progress == Progress()
+        if has_no_trace:
+            presence = self._look_again()
         status = status_of(self._progress, presence)
         if status.state.final and self._progress.missing:
-            from farside.client.hints import hint
-
-            with contextlib.suppress(OSError):  # Its snapshot may have been cleared away.
-                self.hint = hint(self.home, self.record, self._progress.missing)
-            if self.hint:
-                status = replace(status, message=f"{status.message.rstrip('.')}. {self.hint}")
+            status = self._with_hint(status)
         if debug_log.is_on() and status.message != self._last_logged:
             self._last_logged = status.message
             debug_log.debug(f"job {self.id} is {status.headline}, in attempt {status.attempt}")
         if status.state.final:
             self.final = status
             if self.record.spec.notify:
-                from farside.client.watcher import remind
+                from farside.client.watcher import send_leftover_notification
 
-                remind(self.home, self.id)
+                send_leftover_notification(self.home, self.id)
         return status
+
+    def _look_again(self) -> Presence:
+        """The presence of a job that has no events, and that its backend did not know."""
+        if is_being_submitted(self.home, self.id):
+            return Waiting("Being submitted.")
+        # Its submit may have finished since it was looked for.
+        (presence,) = self.backend.observe([self.id])
+        self._progress = read_progress(self.read)
+        return presence
+
+    def _with_hint(self, status: Status) -> Status:
+        """A failure's status, with any hint at why the job did not find a file or a module."""
+        from farside.client.hints import hint
+
+        with contextlib.suppress(OSError):  # Its snapshot may have been cleared away.
+            self.hint = hint(self.home, self.record, self._progress.missing)
+        if not self.hint:
+            return status
+        return replace(status, message=f"{status.message.rstrip('.')}. {self.hint}")
 
     @property
     def resources(self) -> Resources:
-        """Those of the attempt last seen, which a retry may have raised."""
+        """The resources of the attempt last seen, which a retry may have raised."""
         return self._progress.resources(self.record.spec)
 
     @property
@@ -98,26 +121,35 @@ class Handle:
         return self._progress.failed_rank
 
 
-def statuses(handles: Sequence[Handle], *, waiting: bool = False) -> list[Status]:
-    """The status of each job, once its backend has caught up with it. Each is asked once."""
-    unsettled: dict[Backend[Any], list[Handle]] = {}
+def by_backend(handles: Iterable[Handle]) -> dict[Backend[Any], list[Handle]]:
+    """Some jobs in a batch for each backend, in their order."""
+    batches: dict[Backend[Any], list[Handle]] = {}
     for handle in handles:
-        if handle.final is None:
-            unsettled.setdefault(handle.backend, []).append(handle)
+        batches.setdefault(handle.backend, []).append(handle)
+    return batches
+
+
+def statuses(handles: Sequence[Handle], *, waiting: bool = False) -> list[Status]:
+    """The status of each job, once its backend has caught up with it. Each is asked once.
+
+    `waiting` says that the caller is blocked until these jobs end.
+    """
+    unended = [handle for handle in handles if handle.final is None]
     found: dict[Handle, Status] = {}
-    for backend, batch in unsettled.items():
-        with needing_room(batch[0].home):
-            found.update(zip(batch, _judged(backend, batch, waiting)))
+    for backend, batch in by_backend(unended).items():
+        with full_disk_as_unreachable(batch[0].home):
+            found.update(zip(batch, _ask_backend(backend, batch, waiting=waiting)))
     return [handle.final or found[handle] for handle in handles]
 
 
-def _judged(backend: Backend[Any], batch: list[Handle], waiting: bool) -> list[Status]:
+def _ask_backend(backend: Backend[Any], batch: list[Handle], *, waiting: bool) -> list[Status]:
+    """The statuses of one backend's jobs. One whose files are damaged counts as lost."""
     try:
-        seen = backend.reconcile([handle.id for handle in batch], waiting=waiting)
-        return [handle.judge(presence) for handle, presence in zip(batch, seen)]
+        presences = backend.reconcile([handle.id for handle in batch], waiting=waiting)
+        return [handle.refresh(presence) for handle, presence in zip(batch, presences)]
     except Damaged as problem:
         if len(batch) > 1:  # One damaged job hides no other.
-            return [_judged(backend, [handle], waiting)[0] for handle in batch]
+            return [_ask_backend(backend, [handle], waiting=waiting)[0] for handle in batch]
         (handle,) = batch
         handle.final = endings.lost(
             f"It cannot be followed, since {problem}; `farside rm --force {handle.id}` forgets it."
@@ -125,21 +157,36 @@ def _judged(backend: Backend[Any], batch: list[Handle], waiting: bool) -> list[S
         return [handle.final]
 
 
+def _most_ranks(record: Record) -> int:
+    """How many ranks a job can have. The true number may depend on its machines' GPUs."""
+    spec = record.spec
+    if is_torchrun(record.command or ()):
+        workers_per_node = 1
+    else:
+        gpus = max((request.count or _MOST_GPUS for request in spec.resources.gpus), default=0)
+        workers_per_node = spec.workers(gpus)
+    return spec.servers + spec.node_count * workers_per_node
+
+
+def _rank_filter(handle: Handle, rank: int) -> RankFilter | None:
+    """The filter for one rank's lines. A job of one process has no marks, and needs none."""
+    most = _most_ranks(handle.record)
+    if rank not in range(most):
+        raise SpecError(
+            f"Job {handle.id} has no rank {rank!r}. It has at most {most}; they count from 0, "
+            "and each torchrun is one."
+        )
+    return RankFilter(rank) if most > 1 else None
+
+
 class Tail:
-    """A place in a job's output, across its attempts; with `rank`, in that rank's lines."""
+    """A reader of a job's output that keeps its place, across the job's attempts.
+
+    With `rank` it gives that rank's lines alone.
+    """
 
     def __init__(self, handle: Handle, rank: int | None = None) -> None:
-        spec, self._filter = handle.record.spec, None
-        gpus = max((ask.count or 128 for ask in spec.resources.gpus), default=0)
-        each = 1 if is_torchrun(handle.record.command or ()) else spec.workers(gpus)
-        most = spec.servers + spec.node_count * each
-        if rank is not None and rank not in range(most):
-            raise SpecError(
-                f"Job {handle.id} has no rank {rank!r}. It has at most {most}; they count from 0, "
-                "and each torchrun is one."
-            )
-        if rank is not None and most > 1:
-            self._filter = RankFilter(rank)
+        self._filter = None if rank is None else _rank_filter(handle, rank)
         self._handle = handle
         self._attempt = 1
         self._offset = 0
@@ -156,8 +203,17 @@ class Tail:
                 return  # The next read goes on from here.
             self._offset += len(data)
             pieces = self._frames.feed(data)
-            yield from self._filter.of(pieces) if self._filter else pieces
-            if len(data) < _CHUNK:
+            if self._filter:
+                pieces = self._filter.of(pieces)
+            yield from pieces
+
+            is_at_end_of_file = len(data) < _CHUNK
+            if is_at_end_of_file:
                 if self._attempt >= status.attempt:
                     return
-                self._attempt, self._offset, self._frames = self._attempt + 1, 0, FrameReader()
+                self._go_to_next_attempt()
+
+    def _go_to_next_attempt(self) -> None:
+        self._attempt += 1
+        self._offset = 0
+        self._frames = FrameReader()

@@ -10,55 +10,81 @@ from farside.node.runner.project_copy import snapshot_files
 from farside.state.files import within
 from farside.state.home import Home
 
-
-def _left_behind(home: Home, record: Record, paths: Sequence[str]) -> str | None:
-    """The first of the user's own paths that exists here and did not travel, or led nowhere."""
-    own = (record.code.root, os.path.expanduser("~"), os.path.dirname(record.code.root))
-    given = [os.path.join(record.cwd, name) for name in (*record.spec.inputs, *record.spec.mounts)]
-    for name in paths:
-        path = os.path.normpath(os.path.join(record.cwd, name))
-        real = os.path.realpath(path)
-        mine = any(within(path, top) for top in own) or not within(real, "/usr")
-        if (
-            mine
-            and os.path.exists(real)
-            and not any(within(path, at) for at in [home.path, *given])
-        ):
-            sent = snapshot_files(record.code, home.blobs)
-            if not any(within(file, real) for file in sent) and not within(record.cwd, real):
-                return path
-    return None
+_MODULE_PREFIX = "import "  # Marks the modules among the names that a job did not find.
 
 
 def hint(home: Home, record: Record, missing: Sequence[str]) -> str | None:
-    """`missing` is what `endings.not_found` saw in the job's last words."""
-    modules = [name.removeprefix("import ") for name in missing if name.startswith("import ")]
-    folders = dict.fromkeys([*record.code.path, record.cwd])
-    stems = [f"{folder}/{module.replace('.', '/')}" for module in modules for folder in folders]
-    files = [*missing, *(stem + end for stem in stems for end in (".py", "/__init__.py"))]
-    if record.code.copied and (path := _left_behind(home, record, files)):
-        path = path.removesuffix("/__init__.py")
-        inside = within(path, record.code.root)
-        name = os.path.relpath(path, record.cwd) if inside else path
-        cure = f"pass it in `inputs` (--inputs {name})"
-        if not inside:
-            cure = "pass it in `inputs` and open it from there, or name it in `mounts`"
-        return f"{name} is on this machine, but was left behind; {cure}."
-    above = [folder for name in missing if (folder := os.path.dirname(name))]
-    if (
-        record.code.copied
-        and (path := _left_behind(home, record, above))
-        and within(path, record.code.root)
-    ):
-        return (
-            f"The folder {os.path.relpath(path, record.cwd)} was left behind; have the job create "
-            "it, name it in `outputs`, or pass it in `inputs`."
-        )
+    """A sentence on why a job did not find a file or a module, and what to do; or None.
+
+    `missing` is what `endings.not_found` saw in the job's last words.
+    """
+    modules = [
+        name.removeprefix(_MODULE_PREFIX) for name in missing if name.startswith(_MODULE_PREFIX)
+    ]
+    if record.code.copied:
+        files = [*missing, *_possible_files_of(modules, record)]
+        if path := _first_left_behind(home, record, files):
+            return _file_hint(record, path.removesuffix("/__init__.py"))
+        parents = [os.path.dirname(name) for name in missing]
+        folder = _first_left_behind(home, record, [parent for parent in parents if parent])
+        if folder and within(folder, record.code.root):
+            return (
+                f"The folder {os.path.relpath(folder, record.cwd)} was left behind; have the job "
+                "create it, name it in `outputs`, or pass it in `inputs`."
+            )
     if modules:
-        spec, top = record.spec, modules[0].partition(".")[0]
-        chosen = spec.packages is not None or spec.image or not record.code.copied
-        cure = "add its package to `packages`"
-        if not chosen:
-            cure = "import it in your own code, declare it in the project, or set `packages`"
-        return f"The job's environment has no {top}; {cure}."
+        return _package_hint(record, modules[0])
     return None
+
+
+def _possible_files_of(modules: Sequence[str], record: Record) -> list[str]:
+    """The files from which a job would import some modules, if they are the user's own."""
+    folders = dict.fromkeys([*record.code.path, record.cwd])
+    files = []
+    for module in modules:
+        for folder in folders:
+            stem = f"{folder}/{module.replace('.', '/')}"
+            files += [f"{stem}.py", f"{stem}/__init__.py"]
+    return files
+
+
+def _first_left_behind(home: Home, record: Record, names: Sequence[str]) -> str | None:
+    """The first of the user's own paths that exists here and did not travel, or led nowhere."""
+    root = record.code.root
+    own_folders = (root, os.path.expanduser("~"), os.path.dirname(root))
+    attached = [*record.spec.inputs, *record.spec.mounts]
+    provided = [home.path, *(os.path.join(record.cwd, name) for name in attached)]
+    for name in names:
+        path = os.path.normpath(os.path.join(record.cwd, name))
+        real_path = os.path.realpath(path)
+        is_in_own_folder = any(within(path, folder) for folder in own_folders)
+        is_the_systems = within(real_path, "/usr") and not is_in_own_folder
+        if is_the_systems or not os.path.exists(real_path):
+            continue
+        if any(within(path, folder) for folder in provided):
+            continue
+        sent_files = snapshot_files(record.code, home.blobs)
+        was_sent = any(within(file, real_path) for file in sent_files)
+        if not was_sent and not within(record.cwd, real_path):
+            return path
+    return None
+
+
+def _file_hint(record: Record, path: str) -> str:
+    if within(path, record.code.root):
+        name = os.path.relpath(path, record.cwd)
+        advice = f"pass it in `inputs` (--inputs {name})"
+    else:
+        name = path
+        advice = "pass it in `inputs` and open it from there, or name it in `mounts`"
+    return f"{name} is on this machine, but was left behind; {advice}."
+
+
+def _package_hint(record: Record, module: str) -> str:
+    spec = record.spec
+    packages_were_inferred = record.code.copied and spec.packages is None and not spec.image
+    if packages_were_inferred:
+        advice = "import it in your own code, declare it in the project, or set `packages`"
+    else:
+        advice = "add its package to `packages`"
+    return f"The job's environment has no {module.partition('.')[0]}; {advice}."

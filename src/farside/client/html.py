@@ -9,6 +9,7 @@ from farside.model.receipt import advice, used
 from farside.model.status import State, Status
 
 _COLOURS = {State.SUCCEEDED: "#1a7f37", State.FAILED: "#cf222e", State.RUNNING: "#0969da"}
+_OTHER_COLOUR = "#6e7781"
 
 
 def facts(handle: Handle, status: Status) -> dict[str, str]:
@@ -17,23 +18,25 @@ def facts(handle: Handle, status: Status) -> dict[str, str]:
     if status.attempt > 1:
         rows["attempt"] = str(status.attempt)
     rows.update(used(status, handle.resources))
-    if better := advice(status, handle.resources):
-        rows["advice"] = better
+    if suggestion := advice(status, handle.resources):
+        rows["advice"] = suggestion
     return rows
 
 
 def card(handle: Handle) -> str:
+    """HTML with a job's name, its present status and its figures."""
     status = handle.status()
     rows = "".join(
         f'<div style="opacity:.65">{escape(name)}</div><div>{escape(value)}</div>'
         for name, value in facts(handle, status).items()
     )
-    pill = f"background:{_COLOURS.get(status.state, '#6e7781')};color:#fff;border-radius:1em"
+    colour = _COLOURS.get(status.state, _OTHER_COLOUR)
+    badge_style = f"background:{colour};color:#fff;border-radius:1em"
     return (
         '<div style="display:inline-block;max-width:44em;border:1px solid #8886;'
         'border-radius:.5em;padding:.7em 1em;line-height:1.5">'
         f"<div><b>{escape(handle.record.name)}</b> <code>{handle.id}</code> "
-        f'<span style="{pill};padding:.1em .7em">{status.headline}</span></div>'
+        f'<span style="{badge_style};padding:.1em .7em">{status.headline}</span></div>'
         f'<div style="margin:.4em 0">{escape(status.message)}</div>'
         f'<div style="display:grid;grid-template-columns:auto 1fr;column-gap:1.2em">{rows}</div>'
         "</div>"

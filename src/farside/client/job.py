@@ -8,9 +8,10 @@ import os
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
+from farside.backends.api import Backend
 from farside.client import waiting
 from farside.client.console import Relay, say
-from farside.client.handle import Handle, Tail, backend_at, statuses
+from farside.client.handle import Handle, Tail, backend_at, by_backend, statuses
 from farside.client.results import other_ranks, outcomes, value_of
 from farside.client.targets import current_home, named_targets
 from farside.client.waiting import TICK
@@ -29,7 +30,28 @@ if TYPE_CHECKING:
 
 R = TypeVar("R", covariant=True)
 
-_LONGEST_LINE = 2**20
+_LONGEST_LINE = 2**20  # Bytes.
+_ASYNC_TURN = 0.25  # Seconds that an `await` blocks a thread for at a time.
+_MOST_SUGGESTED_FROM = 200  # The newest jobs, among which a mistyped name is looked for.
+_STATUS_BATCH = 64  # Jobs that a listing asks about at once.
+_MOST_NAMED = 5  # Of the jobs that a listing leaves out.
+
+
+def _lines_in(pieces: Iterable[tuple[int, bytes]]) -> Iterator[bytes]:
+    """Join the pieces of each stream of a log into lines. farside's own notes are left out."""
+    unfinished: dict[int, bytes] = {}  # By stream, the start of a line.
+    for stream, data in pieces:
+        if stream == NOTE:
+            continue
+        *lines, rest = (unfinished.pop(stream, b"") + data).split(b"\n")
+        if len(rest) > _LONGEST_LINE:
+            lines.append(rest)
+        else:
+            unfinished[stream] = rest
+        yield from lines
+    for rest in unfinished.values():
+        if rest:
+            yield rest
 
 
 class Job(Generic[R]):
@@ -58,7 +80,9 @@ class Job(Generic[R]):
 
         Raises what the function raised, `JobFailed`, `JobCancelled` or `WaitTimeout`.
         """
-        return value_of(outcomes(self._handle, self.wait(timeout)))  # type: ignore[no-any-return]
+        ending = self.wait(timeout)
+        value: R = value_of(outcomes(self._handle, ending))
+        return value
 
     def rank_results(self, timeout: float | None = None) -> list[R]:
         """Like `result`, which is rank 0's, but with the value of every worker, by rank."""
@@ -70,17 +94,11 @@ class Job(Generic[R]):
         Bytes that are not UTF-8 become U+FFFD, and a line of over 1 MiB comes in pieces. Those of
         several ranks begin with `[RANK] `; `rank` gives one's alone, unmarked.
         """
-        tail, unfinished = Tail(self._handle, rank), dict[int, bytes]()
-        for status in waiting.follow(self._handle, tick=TICK) if follow else [self.status()]:
-            for stream, data in tail.read(status):
-                if stream != NOTE:
-                    *lines, rest = (unfinished.pop(stream, b"") + data).split(b"\n")
-                    if len(rest) > _LONGEST_LINE:
-                        lines.append(rest)
-                    else:
-                        unfinished[stream] = rest
-                    yield from (line.decode(errors="replace") for line in lines)
-        yield from (rest.decode(errors="replace") for rest in unfinished.values() if rest)
+        tail = Tail(self._handle, rank)
+        moments = waiting.follow(self._handle, tick=TICK) if follow else [self.status()]
+        pieces = (piece for status in moments for piece in tail.read(status))
+        for line in _lines_in(pieces):
+            yield line.decode(errors="replace")
 
     def cancel(self) -> None:
         """End the job unless it has ended, and return once all of its processes are gone."""
@@ -94,7 +112,7 @@ class Job(Generic[R]):
         """
         from farside.client.download import view_of
 
-        self.status()
+        self.status()  # So that its backend has caught up with it.
         view = view_of(self._handle)
         return {path: view.manifest[name].size for path, name in view.everything().items()}
 
@@ -118,14 +136,15 @@ class Job(Generic[R]):
             paths = [paths]
         patterns = None if paths is None else [os.fspath(pattern) for pattern in paths]
         folder = os.fspath(dest) or "."
-        return list(map(Path, download(self._handle, folder, patterns, checkpoint, Relay())))
+        copies = download(self._handle, folder, patterns, checkpoint, Relay())
+        return [Path(copy) for copy in copies]
 
     def metrics(self) -> list[dict[str, Any]]:
         """What each call of `report` recorded, in order, over all attempts."""
-        attempts = range(1, self.status().attempt + 1)
-        return [
-            row for n in attempts for row in json_lines(self._handle.read(in_attempt(n, METRICS)))
-        ]
+        rows = []
+        for attempt in range(1, self.status().attempt + 1):
+            rows += json_lines(self._handle.read(in_attempt(attempt, METRICS)))
+        return rows
 
     def __await__(self) -> Generator[Any, None, R]:
         return self._result_later().__await__()
@@ -135,7 +154,7 @@ class Job(Generic[R]):
 
         while not self._handle.final:  # In short turns, so that the wait can be cancelled.
             with contextlib.suppress(WaitTimeout):
-                await asyncio.to_thread(self.wait, 0.25)
+                await asyncio.to_thread(self.wait, _ASYNC_TURN)
         return await asyncio.to_thread(self.result)
 
     def __eq__(self, other: object) -> bool:
@@ -157,6 +176,7 @@ class Job(Generic[R]):
 
 
 def _project_here() -> str | None:
+    """The root of the project that this process works in, if there is one."""
     from farside.pack.project import find_project
 
     if "FARSIDE_CODE_ROOT" in os.environ:  # A job's own directory stands for its project.
@@ -165,10 +185,12 @@ def _project_here() -> str | None:
 
 
 def _newest_named(store: JobStore, name: str) -> str | None:
-    """This project's newest job of a name, else the newest of any."""
+    """The id of this project's newest job of a name, else of the newest of any project."""
     ids = store.newest(name)
     newest = next(ids, None)
-    if newest and (project := _project_here()):
+    if not newest:
+        return None
+    if project := _project_here():
         for id in itertools.chain([newest], ids):
             with contextlib.suppress(Error):
                 if store.record(id).code.root == project:
@@ -183,8 +205,10 @@ def find_source(home: Home, reference: str) -> Handle:
     handle = find_handle(home, reference)
     if reference == handle.id:
         return handle
-    ours, root = _project_here(), handle.record.code.root
-    if ours and root != ours and find_project(root) == root:
+    project = _project_here()
+    root = handle.record.code.root
+    is_another_projects = project and root != project and find_project(root) == root
+    if is_another_projects:
         raise SpecError(
             f"This project has no job named {reference!r}. The project at {root} has one; "
             f"to use that, give its id, {handle.id}."
@@ -194,6 +218,7 @@ def find_source(home: Home, reference: str) -> Handle:
 
 
 def find_id(home: Home, reference: str) -> str:
+    """The id of the job that an id or a name stands for. Raises `SpecError` if there is none."""
     store = JobStore(home)
     if store.exists(reference):
         return reference
@@ -201,21 +226,25 @@ def find_id(home: Home, reference: str) -> str:
         return found
     if has_group(home, reference):
         raise SpecError(f"{reference} is a group: use farside.group(), or `farside ls --group`.")
+    advice = _suggest_job(home, reference)
+    raise SpecError(f"No job in {home.path} has the id or name {reference!r}. {advice}")
+
+
+def _suggest_job(home: Home, reference: str) -> str:
+    """A sentence with the recent id or name that is most like a mistyped one."""
     import difflib
 
-    recent = {
-        text
-        for handle in itertools.islice(stored(home), 200)
-        for text in (handle.id, handle.record.name)
-    }
-    near = difflib.get_close_matches(reference, recent, n=1)
-    cure = f"Did you mean {near[0]!r}?" if near else "`farside ls` lists them."
-    raise SpecError(f"No job in {home.path} has the id or name {reference!r}. {cure}")
+    ids_and_names: set[str] = set()
+    for handle in itertools.islice(stored(home), _MOST_SUGGESTED_FROM):
+        ids_and_names.update((handle.id, handle.record.name))
+    closest = difflib.get_close_matches(reference, ids_and_names, n=1)
+    return f"Did you mean {closest[0]!r}?" if closest else "`farside ls` lists them."
 
 
 def expand(home: Home, references: Iterable[str]) -> list[str]:
     """The ids of the jobs meant, where a group's id means all of its jobs that are left."""
-    ids, store = list[str](), JobStore(home)
+    store = JobStore(home)
+    ids: list[str] = []
     for reference in references:
         if has_group(home, reference):
             ids += filter(store.exists, read_group(home, reference).jobs)
@@ -225,6 +254,7 @@ def expand(home: Home, references: Iterable[str]) -> list[str]:
 
 
 def find_handle(home: Home, reference: str) -> Handle:
+    """The job that an id or a name stands for. Raises `SpecError` if there is none."""
     return Handle(home, JobStore(home).record(find_id(home, reference)))
 
 
@@ -239,12 +269,18 @@ def job(id_or_name: str) -> Job[Any]:
 
 
 def stored(home: Home, name: str | None = None, live: bool = False) -> Iterator[Handle]:
-    """Every job, newest first; or those that have not ended, in any order."""
+    """Every job, or those with a `name`, newest first.
+
+    With `live` it is instead all that may not have ended, of any name and in any order.
+    """
     store = JobStore(home)
-    ids = store.newest(name)
+    ids: Iterable[str]
     if live:  # Asked of the backends, so that the cost does not grow with the past.
         urls = {target.url for target in named_targets().values()}
-        ids = filter(store.exists, {id for url in urls for id in backend_at(home, url).owned()})
+        owned = {id for url in urls for id in backend_at(home, url).owned()}
+        ids = filter(store.exists, owned)
+    else:
+        ids = store.newest(name)
     for id in ids:
         try:
             yield Handle(home, store.record(id))
@@ -255,12 +291,17 @@ def stored(home: Home, name: str | None = None, live: bool = False) -> Iterator[
 def matcher(
     name: str | None, labels: Mapping[str, str] | None, group: str | None
 ) -> Callable[[Record], bool]:
-    wanted = {key: str(value) for key, value in (labels or {}).items()}
-    return lambda record: (
-        name in (None, record.name)
-        and group in (None, record.group)
-        and wanted.items() <= record.spec.labels.items()
-    )
+    """A test of whether a job has the name, all of the labels and the group that are given."""
+    wanted_labels = {key: str(value) for key, value in (labels or {}).items()}
+
+    def matches(record: Record) -> bool:
+        return (
+            name in (None, record.name)
+            and group in (None, record.group)
+            and wanted_labels.items() <= record.spec.labels.items()
+        )
+
+    return matches
 
 
 def select(
@@ -276,23 +317,37 @@ def select(
         found = iter(sorted(found, key=lambda handle: -handle.record.submitted))
     matches = matcher(name, labels, group)
     matching = (handle for handle in found if matches(handle.record))
-    silent: set[object] = set()
-    while batch := list(itertools.islice(matching, 64)):
-        seen: dict[Handle, Status] = {}
-        # Those that are known here to have ended go apart, since they need no target.
-        fetched = [
-            handle for handle in batch if os.path.exists(handle.home.job(handle.id) / FETCHED)
-        ]
-        seen.update(zip(fetched, statuses(fetched)))
-        for backend in {handle.backend for handle in batch} - silent:
-            theirs = [handle for handle in batch if handle.backend is backend and not handle.final]
-            try:
-                seen.update(zip(theirs, statuses(theirs)))
-            except TargetError as problem:  # One dead server hides no other target's jobs.
-                silent.add(backend)
-                ids = " ".join(handle.id for handle in theirs[:5]) + " …" * (len(theirs) > 5)
-                say(f"{problem} So these jobs are left out: {ids}")
-        yield from ((h, seen[h]) for h in batch if h in seen and state in (None, seen[h].state))
+    failed_backends: set[Backend[Any]] = set()
+    while batch := list(itertools.islice(matching, _STATUS_BATCH)):
+        known = _statuses_where_possible(batch, failed_backends)
+        for handle in batch:
+            if handle in known and state in (None, known[handle].state):
+                yield handle, known[handle]
+
+
+def _statuses_where_possible(
+    handles: list[Handle], failed_backends: set[Backend[Any]]
+) -> dict[Handle, Status]:
+    """The status of each job whose target answers, so that one dead server hides no other's jobs.
+
+    A backend that fails is reported and added to `failed_backends`, which are not asked.
+    """
+    # Those that are known here to have ended go apart, since they need no target.
+    fetched = [handle for handle in handles if os.path.exists(handle.home.job(handle.id) / FETCHED)]
+    known = dict(zip(fetched, statuses(fetched)))
+    for backend, batch in by_backend(handles).items():
+        if backend in failed_backends:
+            continue
+        unended = [handle for handle in batch if not handle.final]
+        try:
+            known.update(zip(unended, statuses(unended)))
+        except TargetError as problem:
+            failed_backends.add(backend)
+            named = [handle.id for handle in unended[:_MOST_NAMED]]
+            if len(unended) > _MOST_NAMED:
+                named.append("…")
+            say(f"{problem} So these jobs are left out: {' '.join(named)}")
+    return known
 
 
 def jobs(
@@ -303,4 +358,5 @@ def jobs(
     limit: int | None = None,
 ) -> list[Job[Any]]:
     """The jobs that match all that is given, newest first."""
-    return [Job(handle) for handle, _ in itertools.islice(select(state, name, labels, None), limit)]
+    matching = select(state, name, labels, group=None)
+    return [Job(handle) for handle, _ in itertools.islice(matching, limit)]

@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import sys
-import time
 from collections.abc import Iterable
 from typing import Any
 
-_RESTART = 1.0  # Seconds from Jupyter's interrupt to its request to shut down, at the most.
+from farside.model.backoff import backoff
+
+_SHUTDOWN_DELAY = 1.0  # Seconds from Jupyter's interrupt to its request to shut down, at the most.
 
 
 def _shell() -> Any:
+    """IPython's shell if this process is a kernel, and else None."""
     ipython = sys.modules.get("IPython")
-    shell = ipython and ipython.get_ipython()
+    if not ipython:
+        return None
+    shell = ipython.get_ipython()
     return shell if hasattr(shell, "kernel") else None
 
 
@@ -22,12 +26,10 @@ def is_in_kernel() -> bool:
 
 def is_shutting_down() -> bool:
     """Whether an interrupt is the one that Jupyter sends before it restarts or ends the kernel."""
-    if not (shell := _shell()):
+    shell = _shell()
+    if not shell:
         return False
-    deadline = time.monotonic() + _RESTART
-    while not shell.exit_now and time.monotonic() < deadline:
-        time.sleep(0.02)
-    return bool(shell.exit_now)
+    return any(shell.exit_now for _ in backoff(first=0.02, longest=0.02, deadline=_SHUTDOWN_DELAY))
 
 
 def show_pictures(pictures: Iterable[bytes]) -> None:

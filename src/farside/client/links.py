@@ -17,21 +17,24 @@ def keep_links(
     if its target comes too. It is also kept if there is a link at its place already, since copies
     would be written through that one; its target is then added. The result has each link's text.
     """
-    ordered = sorted(files) if links else []
+    if not links:
+        return {}
+    sorted_paths = sorted(files)
     kept = {}
     for link, target in links.items():
         if within(link, target):  # It leads in a circle.
             continue
-        through_link = [link] if link in files else paths_below(ordered, link)
+        through_link = [link] if link in files else paths_below(sorted_paths, link)
         copies = [
             path for path in through_link if destinations.get(f"{folder}/{path}") == files[path]
         ]
-        originals = {f"{folder}/{target}{path[len(link) :]}": files[path] for path in copies}
-        has_target = originals.items() <= destinations.items()
-        if not copies or not (has_target or os.path.islink(f"{folder}/{link}")):
+        if not copies:
             continue
-        for path in copies:
-            del destinations[f"{folder}/{path}"]
-        destinations.update(originals)
-        kept[f"{folder}/{link}"] = os.path.relpath(f"/{target}", os.path.dirname(f"/{link}"))
+        originals = {f"{folder}/{target}{path[len(link) :]}": files[path] for path in copies}
+        target_comes_too = originals.items() <= destinations.items()
+        if target_comes_too or os.path.islink(f"{folder}/{link}"):
+            for path in copies:
+                del destinations[f"{folder}/{path}"]
+            destinations.update(originals)
+            kept[f"{folder}/{link}"] = os.path.relpath(f"/{target}", os.path.dirname(f"/{link}"))
     return kept

@@ -1,11 +1,13 @@
-"""What became of a job's notifications, and the sending of those that its target could not."""
+"""What became of a job's notifications, and the sending of those that its target could not.
+
+An attempt's *notices* are the lines of its file NOTICES, which say how each delivery stands.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import os
 import time
-from functools import partial
 
 from farside.client.handle import Handle
 from farside.model.errors import Error, TargetError
@@ -16,62 +18,91 @@ from farside.state.files import json_lines, read_bytes, write_whole
 from farside.state.home import Home
 from farside.state.job_folder import FETCHED, NOTICES, OUTPUT, RECORD, in_attempt
 
+_LONGEST_SILENCE = 2 * HURRY  # Seconds, after which a pod or machine is no longer sending.
 
-def _under_way(notices: bytes) -> bool:
-    return any(each.state == "pending" for each in deliveries(notices))
+
+def _has_pending(notices: bytes) -> bool:
+    return any(delivery.state == "pending" for delivery in deliveries(notices))
 
 
 def _age(notices: bytes) -> float:
+    """The seconds since the last of the notices."""
     return float(time.time() - json_lines(notices)[-1]["time"])
 
 
 def delivered(handle: Handle, status: Status) -> list[Delivery]:
-    """Empty unless the job has ended in a way that its `notify_on` names."""
+    """How the notification of each of a job's recipients stands.
+
+    Empty unless the job has ended in a way that its `notify_on` names.
+    """
     spec = handle.record.spec
     if not (spec.notify and status.state.final and is_due(spec.notify_on, status)):
         return []
-    name = in_attempt(status.attempt, NOTICES)
-    notices = read_bytes(path := handle.home.job(handle.id) / name)
-    if not notices or _under_way(notices):
-        try:
-            notices = handle.read(name)
-        except TargetError:
-            return [Delivery(str(to), "unknown") for to in spec.notify]
-        if notices and not _under_way(notices) and not os.path.exists(path):
-            with contextlib.suppress(OSError):  # So that its server need not be asked again.
-                write_whole(path, [notices])
-    found = deliveries(notices)
-    if found and _age(notices) > LEISURE:
-        return given_up(found, "its sender was cut off")
-    return found or [Delivery(str(to)) for to in spec.notify]
+    try:
+        notices = _latest_notices(handle, status.attempt)
+    except TargetError:
+        return [Delivery(to=str(name), state="unknown") for name in spec.notify]
+    recorded = deliveries(notices)
+    if not recorded:
+        return [Delivery(to=str(name)) for name in spec.notify]
+    if _age(notices) > LEISURE:
+        return given_up(recorded, "its sender was cut off")
+    return recorded
 
 
-def _left_to_us(home: Home, job: str) -> bool:
-    """Whether it has ended, and its pod or machine has done what it will."""
-    if os.path.exists((folder := home.job(job)) / FETCHED):
-        with contextlib.suppress(Error, OSError):  # It is being removed.
-            handle = Handle(home, folder.record())
-            at = partial(in_attempt, folder.progress().attempt)
-            with contextlib.suppress(TargetError):  # These fetch what only its store has.
-                states = {each.state for each in deliveries(handle.read(at(NOTICES)))}
-                if states != {"delivered"}:
-                    handle.read(at(OUTPUT), size=0)
-            notices = read_bytes(folder / at(NOTICES))
-            return not _under_way(notices) or _age(notices) > 2 * HURRY
-    return False
+def _latest_notices(handle: Handle, attempt: int) -> bytes:
+    """An attempt's notices. Its target is asked unless the copy on this machine is final."""
+    name = in_attempt(attempt, NOTICES)
+    path = handle.home.job(handle.id) / name
+    notices = read_bytes(path)
+    if notices and not _has_pending(notices):
+        return notices
+    notices = handle.read(name)
+    if notices and not _has_pending(notices) and not os.path.exists(path):
+        with contextlib.suppress(OSError):  # So that its server need not be asked again.
+            write_whole(path, [notices])
+    return notices
 
 
-def follow_up(home: Home, outbox: Outbox) -> None:
-    """In the watcher. Its notification goes to those whom a pod or machine did not reach."""
+def _is_left_to_watcher(home: Home, job: str) -> bool:
+    """Whether a job has ended, and its pod or machine has sent all that it will."""
+    folder = home.job(job)
+    if not os.path.exists(folder / FETCHED):
+        return False
+    try:
+        handle = Handle(home, folder.record())
+        attempt = folder.progress().attempt
+        _fetch_for_notification(handle, attempt)
+        notices = read_bytes(folder / in_attempt(attempt, NOTICES))
+        return not _has_pending(notices) or _age(notices) > _LONGEST_SILENCE
+    except (Error, OSError):  # It is being removed.
+        return False
+
+
+def _fetch_for_notification(handle: Handle, attempt: int) -> None:
+    """Fetch an attempt's notices, and its log if a notification may yet have to quote that.
+
+    Reading a file fetches what only the job's store has of it.
+    """
+    with contextlib.suppress(TargetError):
+        notices = handle.read(in_attempt(attempt, NOTICES))
+        states = {delivery.state for delivery in deliveries(notices)}
+        if states != {"delivered"}:
+            handle.read(in_attempt(attempt, OUTPUT), size=0)
+
+
+def send_overdue(home: Home, outbox: Outbox) -> None:
+    """Send the watcher's notifications to those whom a pod or machine did not reach."""
     for job in outbox.jobs():
         if not os.path.exists(home.job(job) / RECORD):
             outbox.drop(job)
-        elif _left_to_us(home, job):
+        elif _is_left_to_watcher(home, job):
             outbox.post(job)
-    outbox.post()
+    outbox.post()  # Any that had to wait for their turn.
 
 
-def send_last(home: Home, job: str) -> None:
-    """Do what the watcher has yet to do for a job that is about to be removed."""
-    if (outbox := Outbox.of_watcher(home)).holds(job) and _left_to_us(home, job):
+def send_before_removal(home: Home, job: str) -> None:
+    """Send any notification that the watcher has yet to, for a job that is about to be removed."""
+    outbox = Outbox.of_watcher(home)
+    if outbox.holds(job) and _is_left_to_watcher(home, job):
         outbox.clear(job)

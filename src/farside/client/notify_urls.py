@@ -1,4 +1,4 @@
-"""At submit: from what `notify` names to URLs that Apprise accepts, and that nothing shows."""
+"""Turns what `notify` names into URLs at submit, checks them, and keeps them out of sight."""
 
 from __future__ import annotations
 
@@ -18,8 +18,12 @@ from farside.model.notification import WITHHELD, Recipients, Withheld
 from farside.model.text import items
 from farside.state.files import read_bytes
 
+# The place of `arg_start` in /proc/self/stat, among the fields after the program's name.
+_ARGUMENTS_ADDRESS_FIELD = 45
 
-def _entries() -> dict[str, list[str]]:
+
+def _config_entries() -> dict[str, list[str]]:
+    """The URLs under [notify] in config.toml, by their names."""
     table = read_toml(config_path()).get("notify", {})
     if isinstance(table, dict):
         entries = {name: items(value) for name, value in table.items()}
@@ -29,6 +33,7 @@ def _entries() -> dict[str, list[str]]:
 
 
 def _urls(name: str, environment: Mapping[str, str]) -> list[str]:
+    """The URLs for one item of `notify`: a URL itself, an entry of config.toml, or a variable."""
     if isinstance(name, Withheld):
         return [name.url]
     if name.endswith(WITHHELD):
@@ -36,31 +41,35 @@ def _urls(name: str, environment: Mapping[str, str]) -> list[str]:
             f"notify: the URL {name} stayed in the process that was given it; give it again here, "
             "or name a variable or an entry of config.toml."
         )
-    entries = _entries()
-    if urls := entries.get(name) or environment.get(name, "").split():
+    entries = _config_entries()
+    urls = entries.get(name) or environment.get(name, "").split()
+    if urls:
         return urls
+    advice = suggest(name, entries) if entries else "Set one to an Apprise URL."
     raise SpecError(
         f"notify: {name} is neither a variable that is set here nor an entry under [notify] in "
-        f"{config_path()}. " + (suggest(name, entries) if entries else "Set one to an Apprise URL.")
+        f"{config_path()}. {advice}"
     )
 
 
 @contextlib.contextmanager
-def _silenced() -> Iterator[None]:
-    """Apprise would log a URL that it cannot read."""
+def _apprise_silenced() -> Iterator[None]:
+    """Turn off Apprise's log, in which it would show a URL that it cannot read."""
     log = logging.getLogger("apprise")
-    before, log.disabled = log.disabled, True
+    was_disabled = log.disabled
+    log.disabled = True
     try:
         yield
     finally:
-        log.disabled = before
+        log.disabled = was_disabled
 
 
 @lru_cache(maxsize=64)
 def _fault(url: str) -> str | None:
+    """What is wrong with a URL, as the rest of a sentence about it. None if nothing is."""
     import apprise
 
-    with _silenced():
+    with _apprise_silenced():
         service = apprise.Apprise.instantiate(url)
     if service is None and url.startswith(("http://", "https://")):
         return "is of no service that Apprise knows; for a plain webhook, write jsons:// or json://"
@@ -70,17 +79,28 @@ def _fault(url: str) -> str | None:
 
 
 def _blank_in_process_list(urls: Sequence[str]) -> None:
-    """On Linux. Python has its own copy of the arguments."""
-    shown = blanked = read_bytes("/proc/self/cmdline")
+    """Overwrite some URLs in this process's arguments as `ps` shows them, on Linux.
+
+    That does no harm, since Python has its own copy of the arguments.
+    """
+    shown = read_bytes("/proc/self/cmdline")
+    blanked = shown
     for url in map(os.fsencode, urls):
-        blanked = blanked.replace(url, (url.partition(b"://")[0] + b"://").ljust(len(url), b"."))
-    if blanked != shown:
-        with contextlib.suppress(OSError, IndexError), open("/proc/self/mem", "r+b", 0) as memory:
-            memory.seek(int(read_bytes("/proc/self/stat").rpartition(b")")[2].split()[45]))
-            memory.write(blanked)
+        scheme = url.partition(b"://")[0] + b"://"
+        blanked = blanked.replace(url, scheme.ljust(len(url), b"."))
+    if blanked == shown:
+        return
+    with (
+        contextlib.suppress(OSError, IndexError),
+        open("/proc/self/mem", "r+b", buffering=0) as memory,
+    ):
+        fields = read_bytes("/proc/self/stat").rpartition(b")")[2].split()
+        memory.seek(int(fields[_ARGUMENTS_ADDRESS_FIELD]))
+        memory.write(blanked)
 
 
 def _owner() -> str:
+    """What a notification calls the user who submitted the job."""
     try:
         return getpass.getuser()
     except (KeyError, OSError):  # A container's user may have no name.
@@ -88,7 +108,8 @@ def _owner() -> str:
 
 
 def find_recipients(names: Sequence[str], environment: Mapping[str, str]) -> Recipients:
-    labels: dict[str, str] = {}
+    """The URLs that `notify` names. Raises `SpecError`, which shows none, if one is wrong."""
+    labels: dict[str, str] = {}  # By URL, what may be shown in its place.
     for name in names:
         for url in _urls(name, environment):
             labels.setdefault(url, str(name))
@@ -103,16 +124,21 @@ def find_recipients(names: Sequence[str], environment: Mapping[str, str]) -> Rec
 
 
 def without_urls(words: Sequence[str], recipients: Recipients) -> list[str]:
-    """For a script's own arguments, which are stored with its function."""
+    """A script's own arguments with the URLs withheld, since they are stored with its function."""
     for _, url in recipients["urls"]:
-        words = [word.replace(url, url.partition("://")[0] + WITHHELD) for word in words]
+        withheld = url.partition("://")[0] + WITHHELD
+        words = [word.replace(url, withheld) for word in words]
     return list(words)
 
 
 def for_rerun(names: Sequence[str]) -> list[str]:
-    """Names are looked up afresh. A URL that was given as such is gone."""
+    """The `notify` of a job that is run again.
+
+    Names are looked up afresh. A URL that was given as such is gone, and the user is told.
+    """
     from farside.client.console import say
 
-    for name in (gone := dict.fromkeys(name for name in names if name.endswith(WITHHELD))):
+    gone = dict.fromkeys(name for name in names if name.endswith(WITHHELD))
+    for name in gone:
         say(f"the URL {name} was not kept, so it is not notified; give `notify` again")
     return [name for name in names if name not in gone]

@@ -9,6 +9,7 @@ from farside.client.command_payload import command_references
 from farside.client.placement import Placement
 from farside.model.errors import SpecError, missing_extra
 from farside.model.record import Code, Record
+from farside.model.spec import JobSpec
 from farside.pack.name_scan import words_of
 from farside.pack.snapshot import CodeReferences, PackedCode, freeze
 
@@ -16,57 +17,77 @@ if TYPE_CHECKING:
     from farside.pack.project_bundle import BundlePreview, ProjectBundle
 
 
-def pack(at: Placement, references: CodeReferences, kept: Code | None = None) -> PackedCode:
-    """`kept` is an earlier snapshot to use in place of a new one."""
-    spec, to = at.spec, at.offer.destination
-    references = references._replace(
-        words=references.words | words_of(" ".join(spec.named_preloads))
-    )
+def pack(
+    placement: Placement, references: CodeReferences, earlier: Code | None = None
+) -> PackedCode:
+    """Store a job's code, and choose its packages unless it uses those of this Python.
 
-    def bundle() -> ProjectBundle:
-        from farside.pack.project_bundle import ProjectBundle
+    `earlier` is a snapshot to use in place of a new one.
+    """
+    destination = placement.offer.destination
+    preload_words = words_of(" ".join(placement.spec.named_preloads))
+    references = references._replace(words=references.words | preload_words)
 
-        return ProjectBundle(at.home, at.cwd, references, spec, to)
-
-    if kept:
-        frozen = PackedCode(kept._replace(copied=to.copied, environment=None))
-    elif to.copied:
-        return bundle().frozen()
+    if earlier:
+        packed = PackedCode(earlier._replace(copied=destination.copied, environment=None))
+    elif destination.copied:
+        return _bundle(placement, references).frozen()
     else:
-        frozen = freeze(at.home, at.cwd, references)
-    if to.other_python or spec.packages:
-        chosen = bundle()
-        code = frozen.code._replace(environment=chosen.environment())
-        if not kept:
-            code = code._replace(path=[*code.path, *chosen.roots])
-        return frozen._replace(code=code)
-    if not all(map(find_spec, references.packages)):
-        raise SpecError(missing_extra("notebook", "Running a notebook here"))
-    return frozen
+        packed = freeze(placement.home, placement.cwd, references)
+
+    if not _needs_own_environment(placement):
+        if not all(find_spec(package) for package in references.packages):
+            raise SpecError(missing_extra("notebook", "Running a notebook here"))
+        return packed
+    bundle = _bundle(placement, references)
+    code = packed.code._replace(environment=bundle.environment())
+    if not earlier:
+        code = code._replace(path=[*code.path, *bundle.roots])
+    return packed._replace(code=code)
 
 
-def preview(at: Placement, references: CodeReferences) -> BundlePreview | None:
+def preview(placement: Placement, references: CodeReferences) -> BundlePreview | None:
     """What `pack` would send. None for a job that has this machine's own files and packages."""
-    to = at.offer.destination
-    if not (to.copied or to.other_python or at.spec.packages):
-        return None
+    if placement.offer.destination.copied or _needs_own_environment(placement):
+        return _bundle(placement, references).preview()
+    return None
+
+
+def repack(placement: Placement, old: Record) -> PackedCode:
+    """An old job's code, with packages that suit its new place and options."""
+    has_same_needs = _package_options(old.spec) == _package_options(placement.spec)
+    if has_same_needs and placement.target.name == old.target:
+        return PackedCode(old.code)
+
+    references = _references_of(old, placement)
+    snapshot_is_enough = old.code.copied or not placement.offer.destination.copied
+    if snapshot_is_enough:
+        return pack(placement, references, earlier=old.code)
+    packed = pack(placement, references)
+    note = f"Job {old.id} kept only its code and configs, so the project is sent as it is now."
+    return packed._replace(notes=[note, *packed.notes])
+
+
+def _needs_own_environment(placement: Placement) -> bool:
+    return bool(placement.offer.destination.other_python or placement.spec.packages)
+
+
+def _bundle(placement: Placement, references: CodeReferences) -> ProjectBundle:
     from farside.pack.project_bundle import ProjectBundle
 
-    return ProjectBundle(at.home, at.cwd, references, at.spec, to).preview()
+    destination = placement.offer.destination
+    return ProjectBundle(placement.home, placement.cwd, references, placement.spec, destination)
 
 
-def repack(at: Placement, old: Record) -> PackedCode:
-    """An old job's code, with packages that suit its new place and options."""
-    before, now = ((spec.packages, spec.image, bool(spec.gpus)) for spec in (old.spec, at.spec))
-    if before == now and at.target.name == old.target:
-        return PackedCode(old.code)
-    if old.call:
-        path = list(old.call.path)
-        references = CodeReferences(path, path, set(), dict.fromkeys(old.call.modules, False))
-    else:
-        references = command_references(old.command or (), at.cwd, at.environment)
-    if old.code.copied or not at.offer.destination.copied:
-        return pack(at, references, old.code)
-    note = f"Job {old.id} kept only its code and configs, so the project is sent as it is now."
-    frozen = pack(at, references)
-    return frozen._replace(notes=[note, *frozen.notes])
+def _package_options(spec: JobSpec) -> tuple[object, ...]:
+    """All of a job's options that bear on which packages it gets."""
+    return spec.packages, spec.image, bool(spec.gpus)
+
+
+def _references_of(old: Record, placement: Placement) -> CodeReferences:
+    """What points to an old job's code, as far as its record tells."""
+    if not old.call:
+        return command_references(old.command or (), placement.cwd, placement.environment)
+    path = list(old.call.path)
+    optional_modules = dict.fromkeys(old.call.modules, False)
+    return CodeReferences(path=path, exported=path, words=set(), modules=optional_modules)

@@ -10,15 +10,18 @@ from farside.model.spec import JobSpec
 from farside.pack.snapshot import CodeReferences, PackedCode
 from farside.state.job_index import Chunks
 
-Arguments = tuple[Sequence[Any], Mapping[str, Any]]
+Arguments = tuple[Sequence[Any], Mapping[str, Any]]  # Of one call: by position, and by keyword.
 Batch = list[list[Arguments]]  # For each job, its calls.
 
 
 class Payload(NamedTuple):
-    name: str
+    """The commands or the pickled calls of some jobs, and what points to the code they need."""
+
+    name: str  # For jobs whose options give none.
     references: CodeReferences
-    commands: Sequence[Sequence[str] | None]  # One for each job, as is `own`.
-    own: Sequence[dict[str, Chunks]]
-    shared: Mapping[str, Chunks] = {}  # Files that every job has.
-    call: Callable[[PackedCode, JobSpec], Call] | None = None
+    commands: Sequence[Sequence[str] | None]  # One for each job; None for a function.
+    own_files: Sequence[dict[str, Chunks]]  # For each job, its files by name.
+    shared_files: Mapping[str, Chunks] = {}  # Those that every job has.
+    # For a function: describes it for the record, once the code has been packed.
+    make_call: Callable[[PackedCode, JobSpec], Call] | None = None
     notes: Sequence[str] = ()  # What the user should know.

@@ -1,4 +1,4 @@
-"""What a submit would create."""
+"""What a submit would create, and the descriptions that a plan and a job have in common."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import os
 import re
 import shlex
 from collections import Counter
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 from farside.backends.api import Request
@@ -18,72 +19,107 @@ if TYPE_CHECKING:
     from farside.pack.project_bundle import BundlePreview
 
 _MOST_NAMED = 20  # Files and folders, in a plan's text.
+_OPTIONS_SHOWN_ELSEWHERE = ("name", "on", "workdir", "cpus", "memory", "gpus")
+_DURATION_OPTIONS = ("timeout", "queue_timeout", "keep_warm")
+_SIZE_OPTIONS = ("gpu_memory", "disk", "shm", "max_project_size", "max_log_size")
 
 
 def what_runs(record: Record) -> dict[str, str]:
+    """The row of a table that names a job's command or its function."""
     if record.command:
         return {"command": shlex.join(record.command)}
     return {"function": record.call.title if record.call else ""}
 
 
 def table(rows: dict[str, str]) -> str:
-    width = max(map(len, rows))
+    """Names and their values in two columns, safe to print."""
+    width = max(len(name) for name in rows)
     return "\n".join(printable(f"{name:{width}}  {value}") for name, value in rows.items())
 
 
-def spelt(value: object) -> str:
-    """An option's value, for reading."""
-    if isinstance(value, dict):
-        return ", ".join(f"{name}={text}" for name, text in value.items())
-    return ", ".join(value) if isinstance(value, (list, tuple)) else str(value)
-
-
 def further_options(record: Record) -> dict[str, str]:
-    """The options that the name, target, folder and resources do not already show."""
-    shown = ("name", "on", "workdir", "cpus", "memory", "gpus")
-    options = {name: value for name, value in record.options.items() if name not in shown}
-    figures: dict[str, str] = {
-        n: format_duration(options[n])
-        for n in ("timeout", "queue_timeout", "keep_warm")
-        if n in options
+    """Rows for the options that the name, target, folder and resources do not already show."""
+    return {
+        name: _format_option(name, value)
+        for name, value in record.options.items()
+        if name not in _OPTIONS_SHOWN_ELSEWHERE
     }
-    figures |= {
-        n: format_size(options[n])
-        for n in ("gpu_memory", "disk", "shm", "max_project_size", "max_log_size")
-        if n in options
-    }
-    return {name: figures.get(name) or spelt(value) for name, value in options.items()}
 
 
-def _summary(files: dict[str, int]) -> str:
-    """Their number and size, and their names: where they are many, by folder."""
-    names = list(files)
+def _format_option(name: str, value: Any) -> str:
+    if name in _DURATION_OPTIONS:
+        return format_duration(value)
+    if name in _SIZE_OPTIONS:
+        return format_size(value)
+    if isinstance(value, dict):
+        return ", ".join(f"{key}={text}" for key, text in value.items())
+    if isinstance(value, (list, tuple)):
+        return ", ".join(value)
+    return str(value)
+
+
+def described(record: Record, resources: Resources) -> dict[str, Any]:
+    """The JSON fields that a plan and a job have in common."""
+    return {
+        "name": record.name,
+        "target": record.target,
+        "command": record.command,
+        "function": record.call.title if record.call else None,
+        "workdir": record.cwd,
+        "resources": {
+            "cpus": resources.cpus,
+            "cpu_limit": resources.cpu_limit,
+            "memory": resources.memory,
+            "memory_limit": resources.memory_limit,
+            "gpus": [str(request) for request in resources.gpus],
+        },
+        "options": record.options,
+    }
+
+
+def _describe_files(sizes: dict[str, int]) -> str:
+    """Some files' number and size, and their names: where they are many, by folder."""
+    names = list(sizes)
     if len(names) > _MOST_NAMED:
-        tops = Counter(re.sub(r"^((?:\.\./)*[^/]+/).*", r"\1", name) for name in names)
-        names = [f"{top} ({count})" if top.endswith("/") else top for top, count in tops.items()]
+        names = _by_top_folder(names)
     if len(names) > _MOST_NAMED:
         names = [*names[:_MOST_NAMED], "… (--json lists all)"]
-    return f"{count_of(len(files), 'file')}, {format_size(sum(files.values()))}: {', '.join(names)}"
+    total_size = format_size(sum(sizes.values()))
+    return f"{count_of(len(sizes), 'file')}, {total_size}: {', '.join(names)}"
+
+
+def _by_top_folder(paths: Iterable[str]) -> list[str]:
+    """Paths with those below each top folder as one, such as `data/ (12)` or `../lib/ (3)`."""
+    counts = Counter(re.sub(r"^((?:\.\./)*[^/]+/).*", r"\1", path) for path in paths)
+    return [f"{top} ({count})" if top.endswith("/") else top for top, count in counts.items()]
 
 
 class Plan:
-    """Print it to read it. `price` is in USD an hour."""
+    """What a submit would create. Print it to read it. `price` is in USD an hour."""
 
     def __init__(
         self, record: Record, request: Request[Any], preview: BundlePreview | None
     ) -> None:
-        environment, files, notes = preview or (None, {}, [])
-        self._packages = list(environment.required) if environment else []
-        self._optional = list(environment.optional) if environment else []
-        self._files = {os.path.relpath(path, record.cwd): size for path, size in files.items()}
-        self._notes = [*request.offer.notes, *request.offer.detached_notes, *notes]
         self._record = record
         self._request = request
         self.target = record.target
         self.resources = record.spec.resources
         self.price = request.offer.price
 
+        self._notes = [*request.offer.notes, *request.offer.detached_notes]
+        self._files: dict[str, int] = {}  # Sizes, by the path from the job's directory.
+        self._packages: list[str] = []
+        self._optional: list[str] = []  # Packages that are installed if they can be.
+        if preview:
+            self._notes += preview.notes
+            for path, size in preview.files.items():
+                self._files[os.path.relpath(path, record.cwd)] = size
+            if preview.environment:
+                self._packages = list(preview.environment.required)
+                self._optional = list(preview.environment.optional)
+
     def _json(self) -> dict[str, Any]:
+        """What `farside plan --json` prints."""
         return {
             **described(self._record, self.resources),
             "place": self._request.offer.place,
@@ -95,48 +131,32 @@ class Plan:
             "files": [{"path": path, "size": size} for path, size in self._files.items()],
         }
 
-    def _what_travels(self) -> dict[str, str]:
-        rows = {
-            "packages": ", ".join(self._packages),
-            "if possible": ", ".join(self._optional),
-            "files": self._files and _summary(self._files),
-        }
-        return {name: text for name, text in rows.items() if text}
-
-    def __repr__(self) -> str:
-        record, offer = self._record, self._request.offer
+    def _rows(self) -> dict[str, str]:
+        record = self._record
         rows = {
             "name": record.name,
             **what_runs(record),
             "directory": record.cwd,
-            "target": f"{record.target} ({offer.place})",
+            "target": f"{record.target} ({self._request.offer.place})",
             "resources": str(self.resources),
             **further_options(record),
-            **self._what_travels(),
-            "price": f"{format_cost(self.price)} an hour" if self.price else "free",
         }
-        notes = map(printable, self._notes)
+        if self._packages:
+            rows["packages"] = ", ".join(self._packages)
+        if self._optional:
+            rows["if possible"] = ", ".join(self._optional)
+        if self._files:
+            rows["files"] = _describe_files(self._files)
+        rows["price"] = f"{format_cost(self.price)} an hour" if self.price else "free"
+        return rows
+
+    def __repr__(self) -> str:
+        summary = table(self._rows())
+        notes = [printable(note) for note in self._notes]
         if self._request.document:  # So that the platform's own tool can read all of it.
             from farside.config.documents import to_yaml
 
-            return to_yaml(self._request.body, "\n".join([table(rows), *notes]))
-        return "\n".join(filter(None, [table(rows), printable_lines(self._request.text), *notes]))
-
-
-def described(record: Record, resources: Resources) -> dict[str, Any]:
-    """The JSON fields that a plan and a job have in common."""
-    return {
-        "name": record.name,
-        "target": record.target,
-        "command": record.command,
-        "function": record.call and record.call.title,
-        "workdir": record.cwd,
-        "resources": {
-            "cpus": resources.cpus,
-            "cpu_limit": resources.cpu_limit,
-            "memory": resources.memory,
-            "memory_limit": resources.memory_limit,
-            "gpus": [str(request) for request in resources.gpus],
-        },
-        "options": record.options,
-    }
+            comment = "\n".join([summary, *notes])
+            return to_yaml(self._request.body, comment)
+        parts = [summary, printable_lines(self._request.text), *notes]
+        return "\n".join(part for part in parts if part)

@@ -10,11 +10,13 @@ from typing import Any
 
 from farside.backends.api import Backend
 from farside.client.console import say
-from farside.client.handle import Handle, statuses
-from farside.client.notifications import send_last
-from farside.client.waiting import cancel_all, updates
+from farside.client.handle import Handle, by_backend, statuses
+from farside.client.notifications import send_before_removal
+from farside.client.waiting import cancel_all, wait_for_all
 from farside.model.attachments import job_reference
+from farside.model.debug_log import debug
 from farside.model.errors import Error, SpecError, TargetError, Unreachable
+from farside.model.spec import JobSpec
 from farside.model.status import Status
 from farside.model.units import count_of
 from farside.node.agent.outbox import Outbox
@@ -24,60 +26,97 @@ from farside.state.home import Home
 from farside.state.job_folder import AGENT_EVENTS, RUNNER_EVENTS, brief_events, in_attempt
 from farside.state.job_index import RECORD_ERRORS, JobStore
 
+_DAMAGE_ERRORS = (ValueError, KeyError, TypeError)  # What a damaged file of a job leads to.
+_FORCE_ADVICE = "With `rm --force`, it is forgotten here."
+
 
 def readable(home: Home, ids: Iterable[str]) -> list[Handle]:
-    """A damaged job has no status, and a linked folder is not ours to write in. Both can go."""
-    store, handles = JobStore(home), []
+    """The handles of some jobs, less those that are damaged or whose folder is a link.
+
+    A damaged job has no status, and a linked folder is not ours to write in. Both can be removed.
+    """
+    store = JobStore(home)
+    handles = []
     for id in ids:
         with contextlib.suppress(Error, AttributeError, *RECORD_ERRORS):
-            if not store.is_link(id) and (record := store.record(id)).spec:
-                handles.append(Handle(home, record))
+            if store.is_link(id):
+                continue
+            record = store.record(id)
+            _ = record.spec  # Raises if its options are damaged.
+            handles.append(Handle(home, record))
     return handles
 
 
 def ended_for(handle: Handle, status: Status) -> float:
-    """Seconds; negative for a job that has not ended."""
+    """The seconds since a job's last event. Negative for a job that has not ended."""
     if not status.state.final:
         return -1
-    files = (handle.read(in_attempt(status.attempt, n)) for n in (AGENT_EVENTS, RUNNER_EVENTS))
-    times = [event.get("time", 0) for data in files for event in json_lines(brief_events(data))]
-    return float(max(0, time.time() - max([handle.record.submitted, *times])))
+    times = [handle.record.submitted]
+    for file in (AGENT_EVENTS, RUNNER_EVENTS):
+        events = json_lines(brief_events(handle.read(in_attempt(status.attempt, file))))
+        times += [event.get("time", 0) for event in events]
+    return float(max(0, time.time() - max(times)))
 
 
 def is_driver(handle: Handle) -> bool:
+    """Whether a job is the driver of a sweep."""
     return handle.record.spec.labels.get("farside.sweep") == "driver"
 
 
 def driver_of(handle: Handle) -> str | None:
+    """The id of the driver whose trial a job is, if it is one."""
     return handle.record.spec.labels.get("sweep")
 
 
+def _jobs_named_by(spec: JobSpec, *, has_ended: bool) -> list[str]:
+    """The jobs that a spec reads from, resumes from, or has yet to wait for."""
+    ids: list[str | None] = []
+    for source in spec.inputs.values():
+        if reference := job_reference(source):
+            job, _ = reference
+            ids.append(job)
+    if not has_ended:  # A rerun does not wait again.
+        ids += spec.after
+    ids.append(spec.resume_from)
+    return [id for id in ids if id]
+
+
+def _jobs_needed_by(handle: Handle) -> list[str]:
+    """The jobs that one names, itself or in the templates of the trials that it would make."""
+    templates = []
+    with contextlib.suppress(Error, *RECORD_ERRORS):
+        templates = handle.home.job(handle.id).trial_templates()
+    ids = _jobs_named_by(handle.record.spec, has_ended=handle.final is not None)
+    for template in templates:
+        ids += _jobs_named_by(template.spec, has_ended=False)
+    return ids
+
+
 def users_of(handles: Iterable[Handle]) -> dict[str, list[Handle]]:
-    """By a job's id, those of these that could not run without it, or be run again."""
+    """By a job's id, those of these jobs that could not run without it, or be run again."""
     users: dict[str, list[Handle]] = {}
     for handle in handles:
-        records = [handle.record]
-        with contextlib.suppress(Error, *RECORD_ERRORS):
-            records += handle.home.job(handle.id).trial_templates()
-        for spec in (record.spec for record in records):
-            read = (job[0] for job in map(job_reference, spec.inputs.values()) if job)
-            after = () if handle.final and spec is handle.record.spec else spec.after
-            for id in filter(None, [*read, *after, spec.resume_from]):
-                users.setdefault(id, []).append(handle)
+        for id in _jobs_needed_by(handle):
+            users.setdefault(id, []).append(handle)
     return users
 
 
-def by_backend(handles: Iterable[Handle]) -> list[list[Handle]]:
-    batches: dict[Backend[Any], list[Handle]] = {}
-    for handle in handles:
-        batches.setdefault(handle.backend, []).append(handle)
-    return list(batches.values())
+def _cancel_where_possible(batch: Sequence[Handle]) -> None:
+    """Cancel the jobs of one backend, and pass over those that it refuses to."""
+    try:
+        cancel_all(batch)
+    except TargetError:  # One that is another host's must not spare the rest.
+        for handle in batch:
+            with contextlib.suppress(TargetError):
+                cancel_all([handle])
 
 
 class Removal:
-    """With `force` it cancels what has not ended, and forgets what cannot be reached.
+    """Removes jobs. By default it refuses one that has not ended, or that such a job needs.
 
-    `adopt` is given a sweep's driver, and puts on record the trials that it submitted elsewhere.
+    With `wait` it waits for those. With `force` it cancels what has not ended, and forgets what
+    cannot be reached. `adopt` is given a sweep's driver, and puts on record the trials that it
+    submitted elsewhere.
     """
 
     def __init__(
@@ -88,108 +127,172 @@ class Removal:
         force: bool = False,
         wait: bool = False,
     ) -> None:
-        self._home, self._adopt, self._force, self._wait = home, adopt, force, wait
-        self._silent: set[Backend[Any]] = set()
+        self._home = home
+        self._adopt = adopt
+        self._force = force
+        self._wait = wait
+        self._unreachable: set[Backend[Any]] = set()  # With `force`, those not to ask again.
 
-    @contextlib.contextmanager
-    def _reaching(self, handle: Handle) -> Iterator[None]:
-        try:
-            yield
-        except TargetError as problem:
-            if not self._force:
-                kind = Unreachable if isinstance(problem, Unreachable) else TargetError
-                raise kind(f"{problem} With `rm --force`, it is forgotten here.") from None
-            if isinstance(problem, Unreachable):
-                self._silent.add(handle.backend)
-            say(f"{problem} What it has of the job stays there, and may still run.")
-        except (ValueError, KeyError, TypeError) as problem:
-            cause = f"The folder of job {handle.id} is damaged ({problem})."
-            if not self._force:
-                raise Error(f"{cause} With `rm --force`, it is forgotten here.") from None
-            say(f"{cause} What its target has of it may stay there.")
+    def remove(self, ids: Sequence[str]) -> list[str]:
+        """Remove some jobs with the trials of any sweeps among them, and return the ids of all.
 
-    def _live(self, batch: Sequence[Handle]) -> list[Handle]:
-        with self._reaching(batch[0]):
-            try:
-                return [h for h, status in zip(batch, statuses(batch)) if not status.state.final]
-            except (ValueError, KeyError, TypeError):
-                if len(batch) == 1:
-                    raise
-        # One of them is damaged.
-        alone = batch if len(batch) > 1 and batch[0].backend not in self._silent else ()
-        return [each for handle in alone for each in self._live([handle])]
+        Nothing is deleted until all have ended.
+        """
+        named = readable(self._home, ids)
+        self._ensure_ended(named)
+        trials = self.trials_of(named)  # Only now, since a driver that runs may submit more.
+        self._ensure_ended(trials)
+        handles = {handle.id: handle for handle in (*trials, *named)}
+        if not self._force:
+            self._ensure_unused(list(handles.values()))
 
-    def _end(self, handles: Sequence[Handle]) -> None:
-        live = [handle for batch in by_backend(handles) for handle in self._live(batch)]
-        if live and self._wait:
-            say(f"waiting for {count_of(len(live), 'job')} to end; Ctrl-C removes nothing")
-            for _ in updates(live):
-                pass
-        elif live and not self._force:
-            raise SpecError(
-                f"Job {live[0].id} has not ended; cancel it first, or add --wait or --force."
-            )
-        else:
-            for batch in by_backend(reversed(live)):
-                try:
-                    cancel_all(batch)
-                except TargetError:  # One that is another host's must not spare the rest.
-                    for handle in batch:
-                        with contextlib.suppress(TargetError):
-                            cancel_all([handle])
+        # A driver goes last, so that a removal that is cut off can be repeated.
+        all_ids = list(dict.fromkeys([*ids, *handles]))
+        drivers = {id for id, handle in handles.items() if is_driver(handle)}
+        for id in sorted(all_ids, key=lambda id: id in drivers):
+            if id in handles:
+                self._release(handles[id])
+            self._delete_here(id)
+        return all_ids
 
     def trials_of(self, handles: Sequence[Handle]) -> list[Handle]:
-        """Those of the sweeps that any of these jobs drive."""
+        """The trials of the sweeps that any of these jobs drive, the oldest first."""
         drivers = {handle.id: handle for handle in handles if is_driver(handle)}
-        for driver in (each for each in drivers.values() if each.backend not in self._silent):
-            with self._reaching(driver):
-                self._adopt(driver)
-        others = readable(self._home, JobStore(self._home).newest() if drivers else ())
-        return [each for each in reversed(others) if driver_of(each) in drivers]
+        if not drivers:
+            return []
+        for driver in drivers.values():
+            if driver.backend not in self._unreachable:
+                with self._asking_target_of(driver):
+                    self._adopt(driver)
+        newest_first = readable(self._home, JobStore(self._home).newest())
+        return [handle for handle in reversed(newest_first) if driver_of(handle) in drivers]
+
+    def in_use(self, handles: Sequence[Handle]) -> dict[str, list[Handle]]:
+        """By id, for those of these jobs that have any, the unended jobs that need them.
+
+        A trial is needed by its driver. These jobs and their trials do not count as users.
+        """
+        removed_ids = {handle.id for handle in handles}
+        possible_users = {
+            handle.id: self._possible_users(handle, removed_ids) for handle in handles
+        }
+        to_ask_about = {user for users in possible_users.values() for user in users}
+        for batch in by_backend(to_ask_about).values():
+            with contextlib.suppress(TargetError, *RECORD_ERRORS):  # Then they may be running.
+                statuses(batch)  # This sets `final` for those that have ended.
+
+        live_users = {}
+        for id, users in possible_users.items():
+            if unended := [user for user in users if not user.final]:
+                live_users[id] = unended
+        return live_users
+
+    def _possible_users(self, handle: Handle, removed_ids: set[str]) -> list[Handle]:
+        """The jobs that need one and may not have ended, less those that are removed too."""
+        users = list(self._users_by_job.get(handle.id, ()))
+        driver = driver_of(handle)
+        if driver and driver in self._possibly_unended:
+            users.append(self._possibly_unended[driver])
+        return [
+            user
+            for user in users
+            if user.id not in removed_ids and driver_of(user) not in removed_ids
+        ]
 
     @cached_property
-    def _unended(self) -> dict[str | None, Handle]:
-        """As far as is known without asking any target."""
-        ids = *queue_entries_in(self._home), *self._home.jobs_away()
+    def _possibly_unended(self) -> dict[str, Handle]:
+        """By id, the jobs that have not ended as far as is known without asking any target."""
+        ids = [*queue_entries_in(self._home), *self._home.jobs_away()]
         return {handle.id: handle for handle in readable(self._home, ids)}
 
     @cached_property
-    def _users(self) -> dict[str, list[Handle]]:
-        return users_of(self._unended.values())
+    def _users_by_job(self) -> dict[str, list[Handle]]:
+        return users_of(self._possibly_unended.values())
 
-    def in_use(self, handles: Sequence[Handle]) -> dict[str, list[Handle]]:
-        """For each of these, any other jobs that need it and have not ended, such as its driver."""
-        going, users = {handle.id for handle in handles}, dict[str, list[Handle]]()
-        for handle in handles:
-            found = [*self._users.get(handle.id, ()), self._unended.get(driver_of(handle))]
-            users[handle.id] = [u for u in found if u and going.isdisjoint([u.id, driver_of(u)])]
-        for batch in by_backend({user for found in users.values() for user in found}):
-            with contextlib.suppress(TargetError, *RECORD_ERRORS):  # Then they may be running.
-                statuses(batch)
-        live = {id: [user for user in found if not user.final] for id, found in users.items()}
-        return {id: found for id, found in live.items() if found}
-
-    def remove(self, ids: Sequence[str]) -> list[str]:
-        """Returns them with their trials. Nothing is deleted until all have ended."""
-        self._end(handles := readable(self._home, ids))
-        # Only now, since a driver that runs may submit more.
-        self._end(trials := self.trials_of(handles))
-        found = {handle.id: handle for handle in (*trials, *handles)}
-        needed = {} if self._force else self.in_use(list(found.values()))
-        if needed and not self._wait:
-            id, (user, *_) = next(iter(needed.items()))
+    def _ensure_unused(self, handles: Sequence[Handle]) -> None:
+        """Wait for the unended jobs that need these, or else refuse if there are any."""
+        users_by_job = self.in_use(handles)
+        if users_by_job and not self._wait:
+            id, users = next(iter(users_by_job.items()))
             raise SpecError(
-                f"Job {id} is needed by {user.id}, which has not ended; add --wait or --force."
+                f"Job {id} is needed by {users[0].id}, which has not ended; add --wait or --force."
             )
-        self._end(list({user for users in needed.values() for user in users}))
-        # A driver goes last, so that a removal that is cut off can be repeated.
-        order = sorted({*found, *ids}, key=lambda id: id in found and is_driver(found[id]))
-        for id in order:
-            if (handle := found.get(id)) and handle.backend not in self._silent:
-                with self._reaching(handle):
-                    send_last(self._home, id)
-                    handle.backend.release(id)
-            Outbox.of_watcher(self._home).drop(id)
-            JobStore(self._home).remove(id)
-            discard(self._home.away(id))
-        return list(dict.fromkeys([*ids, *found]))
+        all_users = {user for users in users_by_job.values() for user in users}
+        self._ensure_ended(list(all_users))
+
+    def _ensure_ended(self, handles: Sequence[Handle]) -> None:
+        """Wait for those that have not ended, or cancel them, or else refuse if there are any."""
+        unended = []
+        for batch in by_backend(handles).values():
+            unended += self._unended_in(batch)
+        if not unended:
+            return
+        if self._wait:
+            say(f"waiting for {count_of(len(unended), 'job')} to end; Ctrl-C removes nothing")
+            wait_for_all(unended)
+        elif self._force:
+            debug(f"cancelling {count_of(len(unended), 'job')} for a forced removal")
+            for batch in by_backend(reversed(unended)).values():
+                _cancel_where_possible(batch)
+        else:
+            raise SpecError(
+                f"Job {unended[0].id} has not ended; cancel it first, or add --wait or --force."
+            )
+
+    def _unended_in(self, batch: Sequence[Handle]) -> list[Handle]:
+        """Those of one backend's jobs that have not ended.
+
+        With `force`, a job whose status cannot be had is left out.
+        """
+        with self._asking_target_of(batch[0]):
+            try:
+                return [
+                    handle
+                    for handle, status in zip(batch, statuses(batch))
+                    if not status.state.final
+                ]
+            except _DAMAGE_ERRORS:
+                if len(batch) == 1:
+                    raise
+
+        # The question failed. If that may be the fault of one job, ask about each by itself.
+        if len(batch) == 1 or batch[0].backend in self._unreachable:
+            return []
+        unended = []
+        for handle in batch:
+            unended += self._unended_in([handle])
+        return unended
+
+    def _release(self, handle: Handle) -> None:
+        """Free what a job holds on its target, once any notification of it has been sent."""
+        if handle.backend in self._unreachable:
+            return
+        debug(f"releasing job {handle.id} on {handle.record.target}")
+        with self._asking_target_of(handle):
+            send_before_removal(self._home, handle.id)
+            handle.backend.release(handle.id)
+
+    def _delete_here(self, id: str) -> None:
+        debug(f"deleting job {id} from this machine")
+        Outbox.of_watcher(self._home).drop(id)
+        JobStore(self._home).remove(id)
+        discard(self._home.away(id))
+
+    @contextlib.contextmanager
+    def _asking_target_of(self, handle: Handle) -> Iterator[None]:
+        """Handle trouble with a job's target or folder: go on with `force`, and else suggest it."""
+        try:
+            yield
+        except TargetError as problem:
+            is_unreachable = isinstance(problem, Unreachable)
+            if not self._force:
+                error_class = Unreachable if is_unreachable else TargetError
+                raise error_class(f"{problem} {_FORCE_ADVICE}") from None
+            if is_unreachable:
+                self._unreachable.add(handle.backend)
+            say(f"{problem} What it has of the job stays there, and may still run.")
+        except _DAMAGE_ERRORS as problem:
+            cause = f"The folder of job {handle.id} is damaged ({problem})."
+            if not self._force:
+                raise Error(f"{cause} {_FORCE_ADVICE}") from None
+            say(f"{cause} What its target has of it may stay there.")

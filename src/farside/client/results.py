@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import io
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, BinaryIO, NamedTuple
 
 from farside.client.handle import Handle
 from farside.client.kernel import show_pictures
-from farside.client.targets import needing_room
+from farside.client.targets import full_disk_as_unreachable
 from farside.model.errors import Error, JobCancelled, JobFailed, OutOfMemory, TargetError
 from farside.model.status import Reason, State, Status
 from farside.state.files import json_lines
@@ -20,85 +20,97 @@ class RemoteTraceback(Exception):
 
 
 class Outcome(NamedTuple):
+    """How one call came out: with a value, or with an error."""
+
     value: Any = None
     error: BaseException | None = None
 
     def get(self) -> Any:
+        """Return the value, or raise the error."""
         if self.error is not None:
             raise self.error
         return self.value
 
 
-def _failure(handle: Handle, status: Status, trace: str = "") -> JobFailed | JobCancelled:
-    kind: Any = {Reason.OUT_OF_MEMORY: OutOfMemory, None: JobCancelled}.get(
-        status.reason, JobFailed
-    )
-    message = f"Job {handle.id} ({handle.record.name}) {status.headline}. {status.message}"
-    return kind(f"{message}\n\n{trace}".rstrip(), status)  # type: ignore[no-any-return]
-
-
-def _exception(handle: Handle, status: Status, trace: str, pickled: bytes | None) -> BaseException:
-    from farside.node.function import pickling
-
-    try:
-        error = pickled and pickling.load(io.BytesIO(pickled))
-    except Exception:
-        error = None
-    if not isinstance(error, BaseException):
-        return _failure(handle, status, trace)
-    where = f"in job {handle.id} ({handle.record.name})"
-    if handle.failed_rank:
-        where += f", {handle.failed_rank.lower()}"
-    parts = where, trace.rstrip(), handle.hint
-    cause = RemoteTraceback("\n\n".join(filter(None, parts)))
-    object.__setattr__(error, "__cause__", cause)
-    return error
-
-
 def outcomes(handle: Handle, status: Status, calls: int = 1) -> list[Outcome]:
-    """One for each of the job's calls. A failure of the job as a whole is that of every call."""
-    if status.state == State.SUCCEEDED or status.reason == Reason.EXCEPTION:
-        return [Outcome(0)] if handle.record.command else _stored(handle, status, calls)
-    failures = json_lines(handle.read(in_attempt(status.attempt, FAILURE)))
-    trace = failures[0].get("traceback", "") if failures else ""
-    returned = handle.read(in_attempt(status.attempt, RESULT), size=1)
-    failed = []
-    for outcome in _stored(handle, status, calls) if returned else [Outcome()] * calls:
-        error = _failure(handle, status, trace)
-        error.value = outcome.value
-        failed.append(Outcome(error=error))
-    return failed
+    """The outcome of each of a job's calls. A command that has succeeded has the value 0.
+
+    A failure of the job as a whole is that of every call.
+    """
+    ran_its_calls = status.state == State.SUCCEEDED or status.reason == Reason.EXCEPTION
+    if not ran_its_calls:
+        return _outcomes_of_failed_job(handle, status, calls)
+    if handle.record.command:
+        return [Outcome(value=0)]
+    return _stored_outcomes(handle, status, calls)
+
+
+def value_of(call_outcomes: list[Outcome]) -> Any:
+    """A job's value, which is a list if it made several calls. Raises the first call's error."""
+    values = [outcome.get() for outcome in call_outcomes]
+    return values[0] if len(values) == 1 else values
 
 
 def other_ranks(handle: Handle, status: Status) -> Iterator[Any]:
     """The values of the ranks from 1 on, of a job that has succeeded."""
-    if handle.record.spec.distributed:
-        import zipfile
+    if not handle.record.spec.distributed:
+        return
+    import zipfile
 
-        bundle = io.BytesIO(handle.read(in_attempt(status.attempt, RESULTS)))
-        with zipfile.ZipFile(bundle) as archive:
-            for pickle_file in map(io.BytesIO, map(archive.read, archive.namelist())):
-                stored = (
-                    _stored(handle, status, 1, pickle_file) if handle.record.call else [Outcome(0)]
-                )
-                yield value_of(stored)
-
-
-def value_of(found: list[Outcome]) -> Any:
-    """A job that made several calls has a list."""
-    values = [outcome.get() for outcome in found]
-    return values[0] if len(values) == 1 else values
+    zipped = io.BytesIO(handle.read(in_attempt(status.attempt, RESULTS)))
+    with zipfile.ZipFile(zipped) as archive:
+        for name in archive.namelist():
+            if handle.record.call:
+                pickle_file = io.BytesIO(archive.read(name))
+                yield value_of(_stored_outcomes(handle, status, calls=1, pickle_file=pickle_file))
+            else:
+                yield 0
 
 
-def _stored(
+def _outcomes_of_failed_job(handle: Handle, status: Status, calls: int) -> list[Outcome]:
+    """The job's failure for each call. If the call had returned, the error has that as `value`."""
+    failures = json_lines(handle.read(in_attempt(status.attempt, FAILURE)))
+    traceback = failures[0].get("traceback", "") if failures else ""
+    has_result = bool(handle.read(in_attempt(status.attempt, RESULT), size=1))
+    if has_result:
+        values = [outcome.value for outcome in _stored_outcomes(handle, status, calls)]
+    else:
+        values = [None] * calls
+
+    failed = []
+    for value in values:
+        error = _job_error(handle, status, traceback)
+        error.value = value
+        failed.append(Outcome(error=error))
+    return failed
+
+
+def _job_error(handle: Handle, status: Status, traceback: str) -> JobFailed | JobCancelled:
+    """farside's own error for a job that has not succeeded."""
+    summary = f"Job {handle.id} ({handle.record.name}) {status.headline}. {status.message}"
+    message = f"{summary}\n\n{traceback}".rstrip()
+    if status.reason is None:
+        return JobCancelled(message, status)
+    if status.reason == Reason.OUT_OF_MEMORY:
+        return OutOfMemory(message, status)
+    return JobFailed(message, status)
+
+
+def _stored_outcomes(
     handle: Handle, status: Status, calls: int, pickle_file: BinaryIO | None = None
 ) -> list[Outcome]:
+    """The outcomes in a job's result, or in another rank's `pickle_file`.
+
+    If that cannot be loaded, each call has an error that says why.
+    """
     from farside.node.function import pickling
 
     name = in_attempt(status.attempt, RESULT)
     try:
-        with needing_room(handle.home), pickle_file or handle.backend.open(handle.id, name) as file:
-            stored = pickling.load(file)
+        with full_disk_as_unreachable(handle.home):
+            file = pickle_file or handle.backend.open(handle.id, name)
+            with file:
+                entries = pickling.load(file)
     except TargetError:
         raise
     except FileNotFoundError as problem:
@@ -112,14 +124,46 @@ def _stored(
         )
         error.__cause__ = problem
         return [Outcome(error=error)] * calls
-    found = []
-    for kind, *entry in stored:
-        if kind == "returned":
-            value, *pictures = entry
-            found.append(Outcome(value))
-        else:
-            _, trace, pickled, *pictures = entry
-            found.append(Outcome(error=_exception(handle, status, trace, pickled)))
-        if pictures:
-            show_pictures(pictures[0])
-    return found
+    return [_outcome_in(handle, status, entry) for entry in entries]
+
+
+def _outcome_in(handle: Handle, status: Status, entry: Sequence[Any]) -> Outcome:
+    """The outcome in one entry of a result, whose figures are shown if this is a notebook.
+
+    `node/function/call.py` describes the entries.
+    """
+    if entry[0] == "returned":
+        _, value, *rest = entry
+        outcome = Outcome(value=value)
+    else:
+        _, _summary, traceback, pickled, *rest = entry
+        outcome = Outcome(error=_raised_error(handle, status, traceback, pickled))
+    if rest:
+        show_pictures(rest[0])
+    return outcome
+
+
+def _raised_error(
+    handle: Handle, status: Status, traceback: str, pickled: bytes | None
+) -> BaseException:
+    """The exception that a call raised, or farside's own if that one cannot be loaded here."""
+    error = _load_exception(pickled) if pickled else None
+    if error is None:
+        return _job_error(handle, status, traceback)
+    where = f"in job {handle.id} ({handle.record.name})"
+    if handle.failed_rank:
+        where += f", {handle.failed_rank.lower()}"
+    paragraphs = [text for text in (where, traceback.rstrip(), handle.hint) if text]
+    # Its class may forbid assignment, as a frozen dataclass does.
+    object.__setattr__(error, "__cause__", RemoteTraceback("\n\n".join(paragraphs)))
+    return error
+
+
+def _load_exception(pickled: bytes) -> BaseException | None:
+    from farside.node.function import pickling
+
+    try:
+        loaded = pickling.load(io.BytesIO(pickled))
+    except Exception:
+        return None
+    return loaded if isinstance(loaded, BaseException) else None

@@ -13,23 +13,24 @@ _UNKNOWN = "Its target knows nothing of it, and no ending was recorded."
 
 
 def status_of(progress: Progress, presence: Presence) -> Status:
-    """`presence` must have been observed before `progress` was read."""
+    """A job's status. `presence` must have been observed before `progress` was read."""
     # A job that is over but still holds its share has not ended yet for those who wait.
     if progress.ended and not isinstance(presence, Active):
         return progress.ended
     if isinstance(presence, Absent):
-        begun = progress.granted or progress.previous
-        ending = endings.lost(_UNKNOWN) if begun else endings.not_handed_over()
+        has_begun = progress.granted or progress.previous
+        ending = endings.lost(_UNKNOWN) if has_begun else endings.not_handed_over()
         return endings.of_attempt(ending, progress.attempt, progress.usage)
-    if progress.started and not (isinstance(presence, Waiting) and presence.code == "paused"):
-        running = f"Running on {progress.started['host']}. {progress.losses}"
-        status = Status(State.RUNNING, running.strip())
+
+    is_paused = isinstance(presence, Waiting) and presence.code == "paused"
+    if progress.started and not is_paused:
+        message = f"Running on {progress.started['host']}. {progress.losses}"
+        status = Status(State.RUNNING, message.strip())
     elif isinstance(presence, Waiting):
         status = Status(State.QUEUED, presence.why)
     else:
         status = Status(State.STARTING, "Starting.")
-    if before := progress.previous:
-        status = replace(
-            status, message=f"Attempt {before.attempt} {before.headline}. {status.message}"
-        )
+    if previous := progress.previous:
+        message = f"Attempt {previous.attempt} {previous.headline}. {status.message}"
+        status = replace(status, message=message)
     return endings.of_attempt(status, progress.attempt, progress.usage)

@@ -37,13 +37,16 @@ T = TypeVar("T")
 
 
 def positive(name: str, value: int | None) -> None:
+    """Refuse an argument that is given and is not a whole number of at least one."""
     if value is not None and (not isinstance(value, int) or value < 1):
         raise SpecError(f"{name}: {value!r} must be a whole number, one or more.")
 
 
 def _calls(iterables: Iterable[Iterable[Any]], chunksize: int) -> list[Arguments]:
+    """The arguments of each call of a `map`. Too many are refused, even if they are endless."""
     most = min(limits.JOBS * chunksize, limits.CALLS)
-    if len(taken := list(itertools.islice(zip(*iterables), most + 1))) > most:
+    taken = list(itertools.islice(zip(*iterables), most + 1))
+    if len(taken) > most:
         raise SpecError(
             f"A map makes at most {limits.JOBS:,} jobs and {limits.CALLS:,} calls. Raise "
             "`chunksize`, so that calls of a function share a job, or map over a part at a time."
@@ -52,16 +55,23 @@ def _calls(iterables: Iterable[Iterable[Any]], chunksize: int) -> list[Arguments
 
 
 class Task(Generic[P, R]):
-    """Immutable. Calling it runs the plain function, here and now; its methods make jobs of it."""
+    """A function or a command, with its options. It cannot be changed.
+
+    Calling it runs the plain function, here and now; its methods make jobs of it.
+    """
 
     _work: Callable[P, R] | tuple[str, ...]
     _options: Options
 
     def __init__(self, work: Callable[P, R] | tuple[str, ...], options: Options) -> None:
-        vars(self).update(_work=work, _options=options)
-        if callable(work):
-            copied = (name for name in functools.WRAPPER_ASSIGNMENTS if hasattr(work, name))
-            vars(self).update({name: getattr(work, name) for name in copied}, __wrapped__=work)
+        attributes = vars(self)  # Since `__setattr__` refuses.
+        attributes["_work"] = work
+        attributes["_options"] = options
+        if callable(work):  # Take its name and docstring, as `functools.wraps` would.
+            for name in functools.WRAPPER_ASSIGNMENTS:
+                if hasattr(work, name):
+                    attributes[name] = getattr(work, name)
+            attributes["__wrapped__"] = work
 
     def __setattr__(self, name: str, value: object) -> None:
         raise AttributeError("A Task cannot be changed; options() returns a new one.")
@@ -83,6 +93,7 @@ class Task(Generic[P, R]):
     def run(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         """Run as a job, stream its output, and return its value. Ctrl-C cancels it."""
         handle = self._start((args, kwargs), watched=True)
+        # Only now, so that these load while the job starts.
         from farside.client import attach, console
         from farside.client.job import Job
 
@@ -100,9 +111,8 @@ class Task(Generic[P, R]):
         """What `submit` would create, and its price. Nothing is created or packed."""
         from farside.client.placement import Placement
 
-        submission, payload = self._pack(
-            Placement(self._options), [[(args, kwargs)]], prepare=False
-        )
+        placement = Placement(self._options)
+        submission, payload = self._pack(placement, [[(args, kwargs)]], prepare=False)
         return submission.plan(payload)
 
     def map(
@@ -125,19 +135,26 @@ class Task(Generic[P, R]):
             raise SpecError("chunksize: only calls of a function can share a job.")
         calls = _calls(iterables, chunksize)
         batch = [calls[start : start + chunksize] for start in range(0, len(calls), chunksize)]
-        from farside.client.placement import placed
+        from farside.client.placement import place_and_submit
 
         def start(placement: Placement) -> Group[R]:
-            packed = self._pack(placement, batch)
+            submission, payload = self._pack(placement, batch)
             from farside.client.group import start_group
 
-            return start_group(*packed, list(map(len, batch)), parallel, return_exceptions)
+            return start_group(
+                submission,
+                payload,
+                calls_per_job=[len(chunk) for chunk in batch],
+                parallel=parallel,
+                return_exceptions=return_exceptions,
+            )
 
-        return placed(self._options, start, many=True)
+        return place_and_submit(self._options, start, many=True)
 
     def _pack(
         self, placement: Placement, batch: Batch, *, prepare: bool = True
     ) -> tuple[Submission, Payload]:
+        """The payload of some jobs, and the submission that can store and start them."""
         if prepare:  # First, so that the target gets ready while the rest loads and packs.
             placement.prepare(function=callable(self._work))
         from farside.client.command_payload import command_payload
@@ -147,9 +164,10 @@ class Task(Generic[P, R]):
         if callable(self._work):
             python_path = placement.variables.get("PYTHONPATH", "")
             payload = function_payload(self._work, batch, placement.cwd, python_path)
-            return Submission(placement), payload
-        environment = {**placement.environment, **placement.spec.env}
-        return Submission(placement), command_payload(self._work, batch, placement.cwd, environment)
+        else:
+            environment = {**placement.environment, **placement.spec.env}
+            payload = command_payload(self._work, batch, placement.cwd, environment)
+        return Submission(placement), payload
 
     def _start(
         self,
@@ -159,30 +177,38 @@ class Task(Generic[P, R]):
         group: str | None = None,
         parallel: int | None = None,
     ) -> Handle:
-        from farside.client.placement import placed
+        """Submit one call as a job. It is `watched` if the caller stays attached to it."""
+        from farside.client.placement import place_and_submit
 
         def start(placement: Placement) -> Handle:
             submission, payload = self._pack(placement, [[call]])
-            return submission.start(submission.drafts(payload, group, parallel), watched=watched)[0]
+            drafts = submission.drafts(payload, group, parallel)
+            (handle,) = submission.start(drafts, watched=watched)
+            return handle
 
-        return placed(self._options, start, many=group is not None)
+        return place_and_submit(self._options, start, many=group is not None)
 
     @overload
     def __get__(self, instance: None, owner: type) -> Task[P, R]: ...
     @overload
     def __get__(self, instance: object, owner: type | None = None) -> Task[..., R]: ...
     def __get__(self, instance: object, owner: type | None = None) -> Task[..., R]:
-        """A decorated method binds like a plain one."""
+        """Bind a decorated method to its instance, like a plain one."""
         if instance is None or not isinstance(self._work, types.FunctionType):
             return self
         return Task(functools.partial(self._work, instance), self._options)
 
     def __reduce__(self) -> str | tuple[object, ...]:
+        """Pickle it by name, like a plain function, if its name leads to it."""
         from farside.node.function.pickling import found_by_name
 
-        return vars(self)["__qualname__"] if found_by_name(self) is self else self._by_value()
+        if found_by_name(self) is self:
+            name: str = vars(self)["__qualname__"]
+            return name
+        return self._by_value()
 
     def _by_value(self) -> tuple[object, ...]:
+        """How to pickle it by value. `node/function/pickling.py` looks for this method too."""
         return Task, (self._work, self._options)
 
     def __repr__(self) -> str:
@@ -204,8 +230,9 @@ def task(function: Callable[..., Any] | None = None, /, **options: Any) -> Any:
     def make(function: Callable[..., Any]) -> Task[..., Any]:
         if isinstance(function, Task):
             return Task(function._work, merge_options(function._options, parsed))
-        if isinstance(function, functools.partial) and isinstance(inner := function.func, Task):
-            work = inner._work if callable(inner._work) else inner
+        if isinstance(function, functools.partial) and isinstance(function.func, Task):
+            inner = function.func
+            work = inner._work if callable(inner._work) else inner  # A command is not callable.
             bound = functools.partial(work, *function.args, **function.keywords)
             return Task(bound, merge_options(inner._options, parsed))
         if not callable(function):

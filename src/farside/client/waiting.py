@@ -11,28 +11,38 @@ from functools import partial
 from typing import Any
 
 from farside.backends.api import Backend, Watch
-from farside.client.handle import Handle, statuses
-from farside.client.targets import needing_room
+from farside.client.handle import Handle, by_backend, statuses
+from farside.client.targets import full_disk_as_unreachable
+from farside.model.debug_log import debug
 from farside.model.errors import Unreachable, WaitTimeout
 from farside.model.resources import parse_named
 from farside.model.status import Status
-from farside.model.units import format_duration, parse_duration
+from farside.model.units import count_of, format_duration, parse_duration
 from farside.state.files import Damaged
 
-TICK = 0.03  # Seconds between reads of the output of a job that is followed.
+# Times are in seconds.
+TICK = 0.03  # Between reads of the output of a job that is followed.
+_SHORTEST_RECHECK_PAUSE = 0.5  # Between two looks at all jobs, whatever has been announced.
+_RECHECKS_PER_SECOND = 200  # Jobs. The pause is longer where there are many.
+_WATCH_TURN = 0.05  # That one of several backends is waited for, before the next has its turn.
+_RECONNECT_PAUSE = 1
+_RECONNECT_PAUSE_BESIDE_OTHERS = 15  # A try may be slow, and holds up the other backends.
+
+_MOST_NAMED = 5  # Of the jobs that could not be cancelled.
 
 
 class Tracker:
-    """Jobs that have not ended. Other threads may `add` while one polls."""
+    """Follows some jobs until each has ended. Other threads may `add` while one polls."""
 
     def __init__(self, handles: Iterable[Handle] = ()) -> None:
-        self._pending = {handle.id: handle for handle in handles}
-        self._due = set(self._pending)
+        self._pending = {handle.id: handle for handle in handles}  # Those that have not ended.
+        self._due = set(self._pending)  # Those that the next poll looks at in any case.
         self._lock = threading.Lock()
-        self._watches: dict[Backend[Any], Watch] = {}
         self._backends = {handle.backend for handle in self._pending.values()}
-        self._retry_at: dict[Backend[Any], float] = {}
-        self._checked = time.monotonic()
+        self._watches: dict[Backend[Any], Watch] = {}
+        self._has_answered: set[Backend[Any]] = set()
+        self._reconnect_at: dict[Backend[Any], float] = {}  # For those that are out of reach.
+        self._rechecked_at = time.monotonic()
 
     def __len__(self) -> int:
         return len(self._pending)
@@ -41,90 +51,126 @@ class Tracker:
         with self._lock:
             self._pending[handle.id] = handle
             self._due.add(handle.id)
+            # A new set, since a poll may be going through the old one.
             self._backends = {*self._backends, handle.backend}
 
-    def doubt(self) -> None:
+    def mark_all_due(self) -> None:
         """Have the next poll look at every job."""
         with self._lock:
             self._due.update(self._pending)
 
     def poll(self, timeout: float) -> list[tuple[Handle, Status]]:
         """The jobs that may have changed, waiting this long at most for there to be one."""
-        # Not every change is announced: a job's place in the queue, or one on another host.
-        period = max(0.5, len(self._pending) / 200)
-        waits = self._pending and not self._due
-        changed = self._changes(min(timeout, period)) if waits else ()
+        due = by_backend(self._wait_for_due_jobs(timeout))
+        news: list[tuple[Handle, Status]] = []
+        for backend in self._worth_asking(due):
+            with self._outlasting_outage(backend):
+                news += zip(due[backend], statuses(due[backend], waiting=True))
+                self._has_answered.add(backend)
+                self._reconnect_at.pop(backend, None)
         with self._lock:
-            if changed is None or time.monotonic() > self._checked + period:
-                changed, self._checked = self._pending, time.monotonic()
-            due = [self._pending[id] for id in {*changed, *self._due} if id in self._pending]
-            self._due.clear()
-        found: list[tuple[Handle, Status]] = []
-        for backend in self._reachable({handle.backend for handle in due}):
-            with self._tolerating(backend):
-                theirs = [handle for handle in due if handle.backend is backend]
-                found += zip(theirs, statuses(theirs, waiting=True))
-                self._retry_at[backend] = 0
-        with self._lock:
-            for handle, status in found:
+            for handle, status in news:
                 if status.state.final:
                     del self._pending[handle.id]
-        return found
+        return news
 
-    def _changes(self, timeout: float) -> Iterable[str] | None:
+    def _wait_for_due_jobs(self, timeout: float) -> list[Handle]:
+        """The jobs to look at next: those that are due or have changed, and now and then all."""
+        # Not every change is announced: a job's place in the queue, or one on another host.
+        recheck_pause = max(_SHORTEST_RECHECK_PAUSE, len(self._pending) / _RECHECKS_PER_SECOND)
         changed: set[str] | None = set()
-        if not (backends := self._reachable(self._backends)):
-            time.sleep(timeout)
-        for backend in backends:
-            with self._tolerating(backend):
-                watch = self._watches.setdefault(
-                    backend, self._watches.get(backend) or backend.watch()
-                )
-                news = watch.changes(timeout if len(backends) == 1 else min(timeout, 0.05))
-                changed = None if news is None or changed is None else {*changed, *news}
-        return changed
+        if self._pending and not self._due:
+            changed = self._wait_for_changes(min(timeout, recheck_pause))
+        with self._lock:
+            if changed is None or time.monotonic() > self._rechecked_at + recheck_pause:
+                changed = set(self._pending)
+                self._rechecked_at = time.monotonic()
+            due = [self._pending[id] for id in changed | self._due if id in self._pending]
+            self._due.clear()
+        return due
 
-    def _reachable(self, backends: Iterable[Backend[Any]]) -> list[Backend[Any]]:
-        return [each for each in backends if self._retry_at.get(each, 0) <= time.monotonic()]
+    def _wait_for_changes(self, timeout: float) -> set[str] | None:
+        """The jobs that their backends say have changed. None means that any may have."""
+        backends = self._worth_asking(self._backends)
+        if not backends:
+            time.sleep(timeout)
+        if len(backends) > 1:
+            timeout = min(timeout, _WATCH_TURN)
+        changed: set[str] = set()
+        any_may_have_changed = False
+        for backend in backends:
+            with self._outlasting_outage(backend):
+                if backend not in self._watches:
+                    self._watches[backend] = backend.watch()
+                ids = self._watches[backend].changes(timeout)
+                if ids is None:
+                    any_may_have_changed = True
+                else:
+                    changed.update(ids)
+        return None if any_may_have_changed else changed
+
+    def _worth_asking(self, backends: Iterable[Backend[Any]]) -> list[Backend[Any]]:
+        """Those that are not out of reach, or are due another try."""
+        now = time.monotonic()
+        return [backend for backend in backends if self._reconnect_at.get(backend, now) <= now]
 
     @contextlib.contextmanager
-    def _tolerating(self, backend: Backend[Any]) -> Iterator[None]:
-        """A connection that is lost during a wait is waited for too, and holds up no other."""
+    def _outlasting_outage(self, backend: Backend[Any]) -> Iterator[None]:
+        """If a backend that has answered before cannot be reached, plan another try and go on.
+
+        So a connection that is lost during a wait is waited for too, and holds up no other.
+        """
         try:
             yield
         except Unreachable as problem:
-            if backend not in self._retry_at:  # It has never answered.
+            if backend not in self._has_answered:
                 raise
-            if not self._retry_at[backend]:
+            is_new_outage = backend not in self._reconnect_at
+            if is_new_outage:
                 from farside.client.console import say
 
                 say(f"{problem} Its jobs go on; trying again.")
-            self._retry_at[backend] = time.monotonic() + (1 if len(self._backends) == 1 else 15)
+            is_only_backend = len(self._backends) == 1
+            pause = _RECONNECT_PAUSE if is_only_backend else _RECONNECT_PAUSE_BESIDE_OTHERS
+            self._reconnect_at[backend] = time.monotonic() + pause
 
     def close(self) -> None:
         for watch in self._watches.values():
             watch.close()
 
 
+def _seconds_in(timeout: float | str | None) -> float:
+    if timeout is None:
+        return math.inf
+    if isinstance(timeout, (int, float)):
+        return timeout
+    return float(parse_named("timeout", partial(parse_duration, zero=True), timeout))
+
+
 def updates(
     handles: Iterable[Handle], timeout: float | str | None = None, tick: float = math.inf
 ) -> Iterator[list[tuple[Handle, Status]]]:
-    """News of the jobs until all have ended, at least once a `tick` even if there is none."""
-    seconds = math.inf if timeout is None else timeout
-    if not isinstance(seconds, (int, float)):
-        seconds = float(parse_named("timeout", partial(parse_duration, zero=True), timeout))
+    """News of the jobs until all have ended, at least once a `tick` even if there is none.
+
+    Raises `WaitTimeout` if some have not ended in time.
+    """
+    seconds = _seconds_in(timeout)
     deadline = time.monotonic() + seconds
     with contextlib.closing(Tracker(handles)) as tracker:
         while len(tracker):
-            yield tracker.poll(max(0, min(tick, deadline - time.monotonic())))
+            time_left = deadline - time.monotonic()
+            yield tracker.poll(max(0, min(tick, time_left)))
             if len(tracker) and time.monotonic() >= deadline:
-                tracker.doubt()  # The consumer may have been the slow one.
+                tracker.mark_all_due()  # The consumer may have been the slow one.
                 yield tracker.poll(0)
-                if not len(tracker):
-                    return
-                which = "The job has" if len(tracker) == 1 else f"{len(tracker)} jobs have"
-                waited = format_duration(max(0, seconds))
-                raise WaitTimeout(f"{which} not ended after {waited}, and will go on.")
+                if len(tracker):
+                    raise _timeout_error(len(tracker), seconds)
+
+
+def _timeout_error(unended: int, seconds: float) -> WaitTimeout:
+    subject = "The job has" if unended == 1 else f"{unended} jobs have"
+    waited = format_duration(max(0, seconds))
+    return WaitTimeout(f"{subject} not ended after {waited}, and will go on.")
 
 
 def follow(
@@ -133,30 +179,39 @@ def follow(
     """The job's latest status, at least once a `tick`. The last is final."""
     status = None
     for news in updates([handle], timeout, tick):
-        status = news[0][1] if news else status
-        assert status is not None
+        if news:
+            _, status = news[0]
+        assert status is not None  # The first poll looks at every job.
         yield status
 
 
-def wait(handle: Handle, timeout: float | None = None) -> Status:
-    for _ in follow(handle, timeout):
+def wait_for_all(handles: Iterable[Handle], timeout: float | None = None) -> None:
+    for _ in updates(handles, timeout):
         pass
+
+
+def wait(handle: Handle, timeout: float | None = None) -> Status:
+    """Wait for a job to end, and return how it did."""
+    wait_for_all([handle], timeout)
     return handle.status()
 
 
 def stop_all(handles: Sequence[Handle]) -> None:
-    """A target that cannot be reached is an error, but only once the others have been told."""
+    """Tell the jobs that have not ended to stop, and do not wait for them.
+
+    A target that cannot be reached is an error, but only once the others have been told.
+    """
     problems = []
-    for backend in {handle.backend for handle in handles}:
-        jobs = [handle.id for handle in handles if handle.backend is backend and not handle.final]
+    for backend, batch in by_backend(handles).items():
+        jobs = [handle.id for handle in batch if not handle.final]
+        debug(f"stopping {count_of(len(jobs), 'job')} on {batch[0].record.target}")
         try:
             # The next look tells of a damaged job, and ends the others.
-            with needing_room(handles[0].home), contextlib.suppress(Damaged):
+            with full_disk_as_unreachable(handles[0].home), contextlib.suppress(Damaged):
                 backend.stop(jobs)
         except Unreachable as problem:
-            problems.append(
-                f"{problem} Not cancelled: {' '.join(jobs[:5])}; try `farside cancel` later."
-            )
+            named = " ".join(jobs[:_MOST_NAMED])
+            problems.append(f"{problem} Not cancelled: {named}; try `farside cancel` later.")
     if problems:
         raise Unreachable(" ".join(problems))
 
@@ -164,6 +219,5 @@ def stop_all(handles: Sequence[Handle]) -> None:
 def cancel_all(handles: Sequence[Handle]) -> list[Status]:
     """Stop the jobs, wait for them to be gone, and return how each ended."""
     stop_all(handles)
-    for _ in updates(handles):
-        pass
+    wait_for_all(handles)
     return statuses(handles)

@@ -9,6 +9,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Mapping
 
+from farside.model.debug_log import debug
 from farside.node.agent.agent_client import detach
 from farside.node.agent.outbox import Outbox
 from farside.node.runner.launch import outer_environment, python_command
@@ -19,22 +20,28 @@ _PROCESS = "farside.client.watcher_process"
 
 
 def marks_folder(home: Home) -> str:
+    """The folder with an empty file for each job that is watched."""
     return f"{home.path}/watched"
 
 
 def watch_jobs(home: Home, jobs: list[str], environment: Mapping[str, str]) -> None:
-    """Have a watcher look after some jobs. It needs the variables that lead to credentials."""
+    """Have the watcher look after some jobs, and start it unless one runs.
+
+    Its `environment` must have the variables that lead to the targets' credentials.
+    """
     home.make(marks_folder(home))
     for job in jobs:
         append(f"{marks_folder(home)}/{job}", b"")
     with lock_if_free(f"{home.lock}.watcher") as lock:
-        if lock:
-            words = python_command([sys.executable], _PROCESS, str(lock.fileno()), home.path)
-            with open(f"{home.path}/watcher.log", "wb", opener=open_private) as log:
-                detach(words, log, [lock.fileno()], {**environment, "FARSIDE_HOME": home.path})
+        if not lock:  # A watcher holds it, and will find the marks.
+            return
+        debug("starting the watcher")
+        command = python_command([sys.executable], _PROCESS, str(lock.fileno()), home.path)
+        with open(f"{home.path}/watcher.log", "wb", opener=open_private) as log:
+            detach(command, log, [lock.fileno()], {**environment, "FARSIDE_HOME": home.path})
 
 
-def remind(home: Home, job: str) -> None:
-    """Of a job that has ended, and whose notification a watcher that is gone may have left."""
+def send_leftover_notification(home: Home, job: str) -> None:
+    """See that a watcher runs if an ended job's notification waits, since the last may be gone."""
     if Outbox.of_watcher(home).holds(job):
         watch_jobs(home, [], outer_environment())

@@ -8,62 +8,91 @@ import sys
 import time
 
 from farside.client.watcher import marks_folder, watch_jobs
+from farside.model.backoff import backoff
 from farside.node.agent.outbox import Outbox
 from farside.state.disk_full import log_exception
 from farside.state.files import discard
 from farside.state.home import Home
 from farside.state.job_folder import FETCHED, RECORD
 
-_HEAD_START = 2.0  # Seconds. A short job is over, and seen to be, before anything is imported.
+# Times are in seconds.
+_HEAD_START = 2.0  # A short job is over, and seen to be, before anything is imported.
+_POLL_TIMEOUT = 0.2  # For each target, in each round.
+_SHORTEST_ROUND = 0.5
+_PAUSE_AFTER_ERROR = 20  # Before that target is asked again.
 
 
-def _watched(home: Home) -> set[str]:
-    """The jobs that are on record and not known to have ended, or whose notification waits."""
-    jobs = set(os.listdir(marks_folder(home)) if os.path.isdir(marks_folder(home)) else ())
-    for job in list(jobs):
-        if os.path.exists(home.job(job) / FETCHED) or not os.path.exists(home.job(job) / RECORD):
-            discard(f"{marks_folder(home)}/{job}")
-            jobs.remove(job)
+def _unmark(home: Home, job: str) -> None:
+    discard(f"{marks_folder(home)}/{job}")
+
+
+def _jobs_to_watch(home: Home) -> set[str]:
+    """The marked jobs that may not have ended, and those whose notification waits.
+
+    The marks of jobs that have ended or been removed are deleted.
+    """
+    marked = os.listdir(marks_folder(home)) if os.path.isdir(marks_folder(home)) else []
+    jobs = set()
+    for job in marked:
+        folder = home.job(job)
+        if os.path.exists(folder / FETCHED) or not os.path.exists(folder / RECORD):
+            _unmark(home, job)
+        else:
+            jobs.add(job)
     return jobs.union(Outbox.of_watcher(home).jobs())
 
 
 def _watch(home: Home) -> None:
+    """Look at the jobs and send their notifications, in rounds, until none is left."""
     from farside.client.handle import Handle
-    from farside.client.notifications import follow_up
+    from farside.client.notifications import send_overdue
     from farside.client.waiting import Tracker
     from farside.state.job_index import JobStore
 
-    trackers, known, resting = dict[str, Tracker](), set[str](), dict[str, float]()
     outbox = Outbox.of_watcher(home)
-    while jobs := _watched(home):
-        for job in jobs - known:
-            with contextlib.suppress(Exception):  # It has been removed.
-                handle = Handle(home, JobStore(home).record(job))
-                trackers.setdefault(handle.record.url, Tracker()).add(handle)
-                known.add(job)
+    tracked: set[str] = set()
+    # Both are by a target's URL, so that one target's trouble holds up no other.
+    trackers: dict[str, Tracker] = {}
+    paused_until: dict[str, float] = {}
+
+    def track(job: str) -> None:
+        with contextlib.suppress(Exception):  # It has been removed.
+            handle = Handle(home, JobStore(home).record(job))
+            trackers.setdefault(handle.record.url, Tracker()).add(handle)
+            tracked.add(job)
+
+    def poll(tracker: Tracker) -> None:
+        for handle, status in tracker.poll(_POLL_TIMEOUT):
+            if status.state.final:
+                _unmark(home, handle.id)
+
+    while jobs := _jobs_to_watch(home):
+        for job in jobs - tracked:
+            track(job)
         began = time.monotonic()
-        for url, tracker in list(trackers.items()):
-            try:  # One target's trouble holds up no other.
-                if len(tracker) and resting.get(url, 0) < began:
-                    for handle, status in tracker.poll(0.2):
-                        if status.state.final:
-                            discard(f"{marks_folder(home)}/{handle.id}")
+        for url, tracker in trackers.items():
+            if not len(tracker) or paused_until.get(url, 0) >= began:
+                continue
+            try:
+                poll(tracker)
             except Exception:
                 log_exception()
-                tracker.doubt()
-                resting[url] = began + 20
-        follow_up(home, outbox)
-        time.sleep(max(0, began + 0.5 - time.monotonic()))
+                tracker.mark_all_due()
+                paused_until[url] = began + _PAUSE_AFTER_ERROR
+        send_overdue(home, outbox)
+        time.sleep(max(0, began + _SHORTEST_ROUND - time.monotonic()))
 
 
 def main() -> None:
-    lock, home = int(sys.argv[1]), Home(sys.argv[2])
-    deadline = time.monotonic() + _HEAD_START
-    while time.monotonic() < deadline and _watched(home):
-        time.sleep(0.25)
-    if _watched(home):
+    """Its arguments are the descriptor of the watcher's lock, which is held, and the home."""
+    lock = int(sys.argv[1])
+    home = Home(sys.argv[2])
+    for _ in backoff(first=0.25, longest=0.25, deadline=_HEAD_START):
+        if not _jobs_to_watch(home):
+            break
+    if _jobs_to_watch(home):
         _watch(home)
     os.close(lock)
-    if jobs := _watched(home):  # One came as the lock was being given up.
+    if jobs := _jobs_to_watch(home):  # One came as the lock was being given up.
         watch_jobs(home, list(jobs), os.environ)
     os._exit(0)
