@@ -19,31 +19,40 @@ from farside.tuning.ledger import LedgerRow, Run
 
 
 class DriverSite:
-    """On the submitter's machine, where the driver is a client like any other."""
+    """The site of a driver on the submitter's machine, where it is a client like any other.
+
+    It is made inside the driver's job.
+    """
 
     keeps_outputs = True  # Whether its trials' outputs outlast it.
 
     def __init__(self, target: Target) -> None:
-        self.id, self.target = os.environ["FARSIDE_JOB_ID"], target
-        self.home = Home(os.environ["FARSIDE_ATTEMPT_DIR"].rsplit("/", 3)[0])
+        self.id = os.environ["FARSIDE_JOB_ID"]
+        self.target = target
+        attempt_folder = os.environ["FARSIDE_ATTEMPT_DIR"]  # It is HOME/jobs/ID/attempt-N.
+        self.home = Home(attempt_folder.rsplit("/", 3)[0])
         self.folder = self.home.job(self.id)
 
     def read_ledger(self) -> list[LedgerRow]:
         """The rows of the driver's earlier attempts."""
-        files = (self.folder / in_attempt(n, METRICS) for n in range(1, context().attempt))
-        return [row for file in files for row in json_lines(read_bytes(file))]
+        rows: list[LedgerRow] = []
+        for attempt in range(1, context().attempt):
+            rows += json_lines(read_bytes(self.folder / in_attempt(attempt, METRICS)))
+        return rows
 
     def note(self, row: LedgerRow) -> None:
+        """Add a row to the ledger."""
         report(**row)
 
     def placed(self, job: str) -> dict[str, Any] | None:
-        """What else than its record a client elsewhere needs, to follow a job."""
+        """What a client elsewhere needs beside a trial's record, to follow its job."""
         return None
 
     def clean_up_trial(self, run: Run) -> None:
-        """Once a trial's ending is in the ledger."""
+        """Free what a trial no longer needs, once its ending is in the ledger."""
 
     def place(self, options: Options) -> Placement:
+        """Place a trial on the sweep's target."""
         return Placement(options, self.home, target=self.target)
 
     def setup_resources(self) -> SetupResources | None:
@@ -52,10 +61,13 @@ class DriverSite:
 
 
 class RemoteDriverSite(DriverSite):
-    """On the trials' own target. The two static methods are for the submitter."""
+    """The site of a driver that runs on its trials' own target.
+
+    The two static methods are for the submitter.
+    """
 
     @staticmethod
-    def required_options(at: Placement, asked: Options) -> dict[str, Any]:
+    def required_options(trial_placement: Placement, user_options: Options) -> dict[str, Any]:
         """Options that the driver must have there. Raises `SpecError` if it cannot run there."""
         return {}
 
@@ -64,15 +76,18 @@ class RemoteDriverSite(DriverSite):
         """Store what `placed` gave for a trial, beside its record."""
 
     def place(self, options: Options) -> Placement:
-        """The submitter's paths are not here, but the driver has been given the same inputs."""
-        given = {name: os.path.realpath(path) for name, path in context().inputs.items()}
-        inputs = {**options.get("inputs", {}), **given}
-        unused = dict.fromkeys(["workdir", "env_file"])  # It has that file's variables as secrets.
-        return super().place({**options, **unused, "inputs": inputs or None})
+        """Place a trial without the submitter's paths, which are not here.
+
+        The driver has been given the same inputs, and the variables of `env_file` as secrets.
+        """
+        own_inputs = {name: os.path.realpath(path) for name, path in context().inputs.items()}
+        inputs = {**options.get("inputs", {}), **own_inputs}
+        changes = {"workdir": None, "env_file": None, "inputs": inputs or None}
+        return super().place({**options, **changes})
 
 
 def remote_site_class(url: str) -> type[RemoteDriverSite] | None:
     """The site of a driver that runs on its trials' target, if that kind can run one."""
-    kind = registry.backend_class(url)
-    key = kind.capabilities.sweep_driver if kind else None
+    backend_class = registry.backend_class(url)
+    key = backend_class.capabilities.sweep_driver if backend_class else None
     return resolve(key) if key else None
