@@ -14,6 +14,7 @@ from click.testing import CliRunner
 from support import MIB, containers, kill_watcher, logged, wait_for, wheel, write
 
 import farside
+from farside.backends.api import ignore
 from farside.backends.host.garbage import in_store
 from farside.backends.host.shared_server import ServerBackend
 from farside.backends.rpc.client import RpcClient
@@ -32,32 +33,34 @@ KEY = "0" * 24
 
 
 def cli(*words, status=0):
-    """In this process, which is quicker."""
+    """Run a farside command in this process, which is quicker."""
     result = CliRunner().invoke(main, words, catch_exceptions=False)
     assert result.exit_code == status, result.output
     return result
 
 
 def gc(*words):
-    """The kinds that it deleted."""
-    return {e["kind"] for e in json.loads(cli("gc", "-y", "--json", *words).stdout) if e["deleted"]}
+    """Run `farside gc`, and return the kinds of garbage that it deleted."""
+    found = json.loads(cli("gc", "-y", "--json", *words).stdout)
+    return {each["kind"] for each in found if each["deleted"]}
 
 
-def ended(command="true", **options):
+def ended_job(command="true", **options):
     job = farside.command(command, **options).submit()
     job.wait()
     return job
 
 
-def left():
+def remaining_ids():
     return {job.id for job in farside.jobs()}
 
 
 def tree(folder):
+    """All that is below a folder, with the contents of each file."""
     return {str(path): path.is_file() and path.read_bytes() for path in Path(folder).rglob("*")}
 
 
-def has(home, text):
+def is_in_a_blob(home, text):
     return any(text.encode() in blob.read_bytes() for blob in home.glob("blobs/*"))
 
 
@@ -67,6 +70,7 @@ def edit_record(home, job, **fields):
 
 
 def backdate(home, job, days):
+    """Make a job look as if it had run so many days ago."""
     edit_record(home, job, submitted=time.time() - days * 86400)
     for path in home.glob(f"jobs/{job.id}/attempt-1/*.jsonl"):
         events = [json.loads(line) for line in path.read_text().splitlines()]
@@ -74,16 +78,23 @@ def backdate(home, job, days):
         path.write_text("\n".join(lines) + "\n")
 
 
-def test_rm_takes_filters_and_an_empty_one_removes_nothing(home):
-    old, bad, tagged = ended(name="a"), ended("false", name="a"), ended(labels={"k": "v"})
-    backdate(home, old, 3)
-    empty = ["--name=", "--labels=", "--labels=,", "--group=", "--older-than=", "--force", ""]
-    for words in ([], *([word] for word in empty)):
-        cli("rm", *words, status=125)
+def test_rm_with_an_empty_or_repeated_filter_removes_nothing(home):
+    job = ended_job(name="a", labels={"k": "v"})
+    cli("rm", status=125)
+    for word in ("--name=", "--labels=", "--labels=,", "--group=", "--older-than=", "--force", ""):
+        cli("rm", word, status=125)
     assert "give it once" in cli("rm", "--name=a", "--name=b", status=125).stderr
+    assert remaining_ids() == {job.id}
+
+
+def test_rm_takes_the_jobs_that_match_its_filters(home):
+    old = ended_job(name="a")
+    bad = ended_job("false", name="a")
+    tagged = ended_job(labels={"k": "v"})
+    backdate(home, old, 3)
     assert cli("rm", "--name=a", "--dry-run").stdout.split() == [old.id, "a", bad.id, "a"]
     assert "no jobs match" in cli("rm", tagged.id, "--name=a").stderr
-    assert left() == {old.id, bad.id, tagged.id}
+    assert remaining_ids() == {old.id, bad.id, tagged.id}
     for words, job in (("--older-than=2d", old), ("--state=failed", bad), ("--labels=k=v", tagged)):
         assert json.loads(cli("rm", words, "--json").stdout) == [job.id]
     assert list(home.glob("jobs/*")) == []
@@ -91,20 +102,21 @@ def test_rm_takes_filters_and_an_empty_one_removes_nothing(home):
 
 def test_rm_waits_for_a_driver_and_takes_its_trials(home, user, gate):
     driver = farside.task(gate, labels=DRIVER_LABELS).submit()
-    other = ended(labels={"sweep": "00000000"})
+    other = ended_job(labels={"sweep": "00000000"})
     with user.start("-m", "farside", "rm", "--wait", driver.id) as removing:
         assert "waiting for 1 job" in removing.stderr.readline()
-        ended(labels={"sweep": driver.id})
+        ended_job(labels={"sweep": driver.id})
         assert driver.status().state in ("starting", "running")
         gate.open()
         assert removing.wait() == 0
-    assert left() == {other.id}
+    assert remaining_ids() == {other.id}
 
 
 def test_rm_spares_what_an_unended_job_needs(home, user, gate):
-    source, loose = ended(), ended()
+    source = ended_job()
+    loose = ended_job()
     driver = farside.task(gate, labels=DRIVER_LABELS, inputs={"x": source}).submit()
-    trial = ended(labels={"sweep": driver.id})
+    trial = ended_job(labels={"sweep": driver.id})
     again = farside.job(cli("rerun", "-d", trial.id).stdout.strip())
     for job in (source, trial):
         assert f"is needed by {driver.id}" in cli("rm", job.id, status=125).stderr
@@ -114,31 +126,33 @@ def test_rm_spares_what_an_unended_job_needs(home, user, gate):
         gate.open()
         assert removing.wait() == 0
     cli("rm", driver.id)
-    assert left() == {again.id}
+    assert remaining_ids() == {again.id}
 
 
 def test_gc_leaves_a_users_own_files(home):
     names = "inputs/a.csv", "inputs/web/a", "environments/torch/a", "images/torch.sif", "blobs/a"
     more = "kits/a", "layers/a", "tools/a.part", "jobs/20240101/a", "jobs/training/a", "watched/a"
     files = [write(home / name, "mine") for name in (*names, *more)]
-    assert (gc(), all(map(Path.exists, files))) == (set(), True)
+    assert gc() == set()
+    assert all(file.exists() for file in files)
 
 
 def test_a_group_goes_whole_and_a_job_that_came_into_use_stays(home, gate, monkeypatch):
-    group, source = farside.command("true").map("ab"), ended()
+    group = farside.command("true").map("ab")
+    source = ended_job()
     assert list(group) == [0, 0]
     for job in (group.jobs[0], source):
         backdate(home, job, 2)
     reader = farside.task(gate, inputs={"x": source})
     monkeypatch.setattr("farside.cli.cleaning.agreed", lambda *_: reader.submit())
     assert "has come into use" in cli("gc", "--older-than=1d").stderr
-    assert left() > {source.id, *(job.id for job in group.jobs)}
+    assert remaining_ids() > {source.id, *(job.id for job in group.jobs)}
 
 
-def test_neither_is_led_outside(home, tmp_path):
+def test_rm_and_gc_are_not_led_outside_the_state_folder(home, tmp_path):
     outside = write(tmp_path / "outside/job.json", "{}").parent
     write(outside / "deep/file", "mine")
-    linking, linked, lying, sound = (ended() for _ in range(4))
+    linking, linked, lying, sound = (ended_job() for _ in range(4))
     (home / "jobs" / linking.id / "out").symlink_to(outside)
     shutil.move(home / "jobs" / linked.id, outside / "moved")
     (home / "jobs" / linked.id).symlink_to(outside / "moved")
@@ -157,14 +171,13 @@ def test_neither_is_led_outside(home, tmp_path):
             RpcServer(Home(str(home))).remove(HandlerSpec.of(ServerBackend), odd)
     cli("rm", linking.id, linked.id, lying.id, "0000000a")
     assert {"blobs", "drafts"} <= gc()
-    assert (tree(outside), os.listdir(home / "jobs")) == (before, [sound.id])
+    assert tree(outside) == before
+    assert os.listdir(home / "jobs") == [sound.id]
 
 
 def test_a_store_is_not_left_by_a_link_or_a_longer_name(tmp_path):
-    store, outside = (
-        FolderStore(str(tmp_path / "store")),
-        write(tmp_path / "outside/a", "mine").parent,
-    )
+    store = FolderStore(str(tmp_path / "store"))
+    outside = write(tmp_path / "outside/a", "mine").parent
     for name in ("jobs/0000000a/x", "jobs/0000000a.1/x"):
         store.put(name, b"x")
     (tmp_path / "store/jobs/0000000a/link").symlink_to(outside)
@@ -173,15 +186,16 @@ def test_a_store_is_not_left_by_a_link_or_a_longer_name(tmp_path):
         with pytest.raises(farside.TargetError, match="leads out"):
             store.remove(odd)
     store.remove("jobs/0000000a")
-    assert (list(store.sizes("jobs")), os.listdir(outside)) == (["0000000a.1/x"], ["a"])
+    assert list(store.sizes("jobs")) == ["0000000a.1/x"]
+    assert os.listdir(outside) == ["a"]
 
 
 def test_gc_shows_first_and_keeps_what_jobs_have(home):
     write("pyproject.toml", "")
     write("a.py", "print('first')")
-    first = ended([sys.executable, "a.py"])
+    first = ended_job([sys.executable, "a.py"])
     write("a.py", "print('second')")
-    second = ended([sys.executable, "a.py"])
+    second = ended_job([sys.executable, "a.py"])
     assert gc() == set()
     group = farside.task(abs).map([1])
     assert list(group) == [1]
@@ -189,71 +203,77 @@ def test_gc_shows_first_and_keeps_what_jobs_have(home):
     for name in ("blobs/.{}.part", "layers/{}/b", "kits/{}/c", "inputs/git/{}/e"):
         write(home / name.format(KEY), "x" * 100)
     shown = cli("gc")
-    assert ("add --yes" in shown.stderr, "blobs" in shown.stdout) == (True, True)
+    assert "add --yes" in shown.stderr
+    assert "blobs" in shown.stdout
     cli("gc", "--dry-run", "--yes")
-    assert has(home, "second")
+    assert is_in_a_blob(home, "second")
     assert gc() == {"blobs", "drafts", "layers", "kits", "inputs", "records"}
-    assert (has(home, "second"), list(home.glob("groups/*"))) == (False, [])
-    assert (JobStore(Home(str(home))).indexed(), gc()) == ([first.id], set())
+    assert not is_in_a_blob(home, "second")
+    assert list(home.glob("groups/*")) == []
+    assert JobStore(Home(str(home))).indexed() == [first.id]
+    assert gc() == set()
     # This process remembers having stored the second version.
-    assert list(ended([sys.executable, "a.py"]).logs()) == ["second"]
+    assert list(ended_job([sys.executable, "a.py"]).logs()) == ["second"]
     again = farside.job(cli("rerun", "-d", first.id).stdout.strip())
     assert list(again.logs(follow=True)) == ["first"]
 
 
 def test_limits_take_the_oldest_and_spare_what_is_needed(home, gate):
     fill = "head -c 2000000 /dev/zero > $FARSIDE_OUTPUT_DIR/x"
-    source, oldest, older, new = (ended(fill) for _ in range(4))
-    reader = ended(inputs={"x": source})
+    source, oldest, older, new = (ended_job(fill) for _ in range(4))
+    reader = ended_job(inputs={"x": source})
     running = farside.task(gate, labels=DRIVER_LABELS).submit()
     logged(running, "at the gate")
-    trial = ended(labels={"sweep": running.id})
+    trial = ended_job(labels={"sweep": running.id})
     for days, job in enumerate((older, oldest, source, trial), 1):
         backdate(home, job, days)
     assert "job" not in gc()
     gc("--older-than=36h")
-    assert left() == {job.id for job in (source, older, new, reader, running, trial)}
+    assert remaining_ids() == {job.id for job in (source, older, new, reader, running, trial)}
     gc("--max-size=5M")
-    assert left() == {job.id for job in (source, new, reader, running, trial)}
+    assert remaining_ids() == {job.id for job in (source, new, reader, running, trial)}
     gc("--older-than=0")
-    assert left() == {running.id, trial.id}
+    assert remaining_ids() == {running.id, trial.id}
     gate.open()
     assert running.wait().state == "succeeded"
 
 
 def test_a_job_that_cannot_be_read_keeps_all_blobs(home):
     write("a.py", "print('kept')")
-    job = ended([sys.executable, "a.py"])
+    job = ended_job([sys.executable, "a.py"])
     edit_record(home, job, format=99)
     assert f"job {job.id} cannot be read" in cli("gc", "-y", "--older-than=0").stderr
-    assert has(home, "kept")
+    assert is_in_a_blob(home, "kept")
 
 
 def test_gc_makes_way_for_a_submit_that_has_no_record_yet(home, monkeypatch):
     write("a.py", "print('safe')")
-    add, said = JobStore.add, []
+    add = JobStore.add
+    refusals = []
 
     def collecting_first(*arguments):
-        said.append(cli("gc", "--yes", status=125).stderr)
+        refusals.append(cli("gc", "--yes", status=125).stderr)
         add(*arguments)
 
     monkeypatch.setattr(gc_lock, "PATIENCE", 0.1)
     monkeypatch.setattr(JobStore, "add", collecting_first)
-    assert list(ended([sys.executable, "a.py"]).logs()) == ["safe"]
-    assert "A submit is using" in said[0]
+    assert list(ended_job([sys.executable, "a.py"]).logs()) == ["safe"]
+    assert "A submit is using" in refusals[0]
 
 
 def test_a_submit_waits_for_gc_and_what_it_took_up_stays(home):
     write("a.py", "print('again')")
-    cli("rm", ended([sys.executable, "a.py"]).id)
+    cli("rm", ended_job([sys.executable, "a.py"]).id)
     ours = Home(str(home))
-    shown, marks = garbage.survey(ours, "").names["blobs"], gc_lock.gc_lock_of(ours)
+    shown = garbage.survey(ours, "").names["blobs"]
+    marks = gc_lock.gc_lock_of(ours)
     with concurrent.futures.ThreadPoolExecutor() as threads, marks.collecting():
-        job = threads.submit(ended, [sys.executable, "a.py"])
+        job = threads.submit(ended_job, [sys.executable, "a.py"])
         wait_for(lambda: any(mark.kind == gc_lock.SUBMIT for mark in marks.marks()))
-        assert left() == set()
-        for mark in (mark for mark in marks.marks() if mark.kind == gc_lock.COLLECTION):
-            marks.drop(mark.name)
+        assert remaining_ids() == set()
+        for mark in marks.marks():
+            if mark.kind == gc_lock.COLLECTION:
+                marks.drop(mark.name)
         job.result()
     assert garbage.collect(ours, "", shown) == []
 
@@ -270,11 +290,9 @@ def test_the_mark_of_a_killed_submit_holds_nothing_up(home, user):
             os._exit(0)
         """
     )
-    assert (len(os.listdir(home / "holds")), gc(), os.listdir(home / "holds")) == (
-        1,
-        {"layers"},
-        [],
-    )
+    assert len(os.listdir(home / "holds")) == 1
+    assert gc() == {"layers"}
+    assert os.listdir(home / "holds") == []
 
 
 def test_a_store_keeps_what_any_users_job_needs(tmp_path, monkeypatch):
@@ -283,7 +301,7 @@ def test_a_store_keeps_what_any_users_job_needs(tmp_path, monkeypatch):
     monkeypatch.setattr(gc_lock, "PATIENCE", 0.1)
     for job in ("0000000a", "0000000b"):
         with gc_lock_in(store).submitting():
-            uploader = ArtifactUploader(store, str)
+            uploader = ArtifactUploader(store, ignore)
             stored_artifacts = uploader.ship({job: str(write(tmp_path / job, job))})
             with pytest.raises(farside.TargetError, match="A submit is using"):
                 in_store(store, "it", "", ())[0].delete()
@@ -301,21 +319,27 @@ def test_a_store_keeps_what_any_users_job_needs(tmp_path, monkeypatch):
 def test_an_environment_stays_for_a_queued_job_and_is_built_again(home, gate):
     wheel("../wheels", "spice", "2.0")
     look = farside.task(lambda: __import__("spice").VERSION, packages="spice")
-    built = lambda: list(home.glob("environments/*/pyvenv.cfg"))  # noqa: E731
+
+    def built():
+        return list(home.glob("environments/*/pyvenv.cfg"))
+
     logged(farside.task(gate, cpus=2).submit(), "at the gate")
     queued = look.submit()
     wait_for(built)
     assert "environments" not in gc()
     gate.open()
-    assert (queued.result(), "environments" in gc()) == ("2.0", False)
+    assert queued.result() == "2.0"
+    assert "environments" not in gc()
     cli("rm", queued.id)
-    assert ("environments" in gc(), built(), look.run()) == (True, [], "2.0")
+    assert "environments" in gc()
+    assert built() == []
+    assert look.run() == "2.0"
 
 
 @pytest.mark.slow
 def test_a_sweep_that_is_run_again_keeps_what_its_trials_will_need(home, gate):
     wheel("../wheels", "spice", "2.0")
-    source = ended("touch $FARSIDE_OUTPUT_DIR/n")
+    source = ended_job("touch $FARSIDE_OUTPUT_DIR/n")
     write("model.py", "import farside, spice; farside.report(loss=len(farside.context().inputs))")
     options = {"packages": "spice", "inputs": {"x": source}, "minimize": "loss"}
     logged(farside.task(gate, cpus=2).submit(), "at the gate")
@@ -324,16 +348,19 @@ def test_a_sweep_that_is_run_again_keeps_what_its_trials_will_need(home, gate):
     cli("rm", "--force", first.id)
     gc("--older-than=0")
     gate.open()
-    assert (again.wait().state, again.best.value) == ("succeeded", 1)
+    assert again.wait().state == "succeeded"
+    assert again.best.value == 1
 
 
 @pytest.mark.slow
 def test_rm_takes_the_trials_that_a_driver_submitted_on_a_server(servers, index):
     on = servers.target("far", "ssh://host-a")
     sweep = farside.sweep(lambda x: x, {"x": [1]}, minimize="loss", on=on, driver="target")
-    assert (sweep.wait().state, left()) == ("succeeded", {sweep.id})
+    assert sweep.wait().state == "succeeded"
+    assert remaining_ids() == {sweep.id}
     cli("rm", sweep.id)
-    assert (left(), list(servers.far_home().glob("jobs/*"))) == (set(), [])
+    assert remaining_ids() == set()
+    assert list(servers.far_home().glob("jobs/*")) == []
 
 
 @pytest.mark.slow
@@ -352,7 +379,7 @@ def test_submits_and_collections_side_by_side(home, user):
         collector.stdout.readline()
         for number in range(12):
             write("a.py", f"print({number % 2})")
-            job = ended([sys.executable, "a.py"])
+            job = ended_job([sys.executable, "a.py"])
             assert list(job.logs()) == [str(number % 2)]
             cli("rm", job.id)
         write("stop", "")
@@ -367,7 +394,8 @@ def submits_again_after_a_collection(on, far, **options):
     write("a.py", "print(open('data').read())")
     task = farside.command(["python", "a.py"], on=on, inputs={"data": "../data"}, **options)
     first = task.submit()
-    assert (first.result(), gc(on) & {"environments", "inputs"}) == (0, set())
+    assert first.result() == 0
+    assert gc(on) & {"environments", "inputs"} == set()
     assert farside.job(cli("rerun", "-d", first.id).stdout.strip()).result() == 0
     assert {"job", "blobs", "inputs"} <= gc(on, "--older-than=0")
     assert [p for top in tops for p in far.glob(f"{top}/*")] == []
@@ -376,20 +404,24 @@ def submits_again_after_a_collection(on, far, **options):
 
 @pytest.mark.slow
 def test_a_server_is_cleaned_beside_uploads_and_warm_interpreters(servers, monkeypatch):
-    on, call, said = servers.target("far", "ssh://host-a"), RpcClient.call, []
+    on = servers.target("far", "ssh://host-a")
+    call = RpcClient.call
+    marks_at_start = []
     submits_again_after_a_collection(on, servers.far_home())
 
     def looking(self, method, *arguments, **options):
         if method == "call" and arguments[2] == "start":
-            said.extend(path.name.split(".")[0] for path in servers.far_home().glob("holds/*"))
+            marks = servers.far_home().glob("holds/*")
+            marks_at_start.extend(path.name.split(".")[0] for path in marks)
         return call(self, method, *arguments, **options)
 
     monkeypatch.setattr(RpcClient, "call", looking)
     warm = farside.task(lambda: os.path.isdir(sys.prefix) and sys.prefix, on=on, keep_warm=100)
     environment = warm.run()
-    assert gc_lock.SUBMIT in said
+    assert gc_lock.SUBMIT in marks_at_start
     assert "job" in gc(on, "--older-than=0")
-    assert (os.path.isdir(environment), warm.run()) == (True, environment)
+    assert os.path.isdir(environment)
+    assert warm.run() == environment
 
 
 @pytest.mark.slow
@@ -400,7 +432,7 @@ def test_a_cluster_is_cleaned(cluster):
 @pytest.mark.slow
 def test_rm_takes_the_parts_of_a_job_on_several_hosts(servers):
     on = servers.target("pair", "ssh", hosts=["ada@host-a", "bob@host-b"])
-    job = ended(on=on, nodes=2)
+    job = ended_job(on=on, nodes=2)
     assert (servers.far_home("bob") / f"jobs/{job.id}.1").is_dir()
     cli("rm", job.id)
     assert [p for user in ("ada", "bob") for p in servers.far_home(user).glob("jobs/*")] == []
@@ -422,7 +454,9 @@ def test_only_this_homes_stray_containers_go(home, engines):
             subprocess.run(["docker", "create", *words], check=True, capture_output=True)
         assert "container" in gc()
         names = subprocess.check_output(["docker", "ps", "-a", "--format={{.Names}}"], text=True)
-        assert (ours in names, theirs in names, job.status().state) == (False, True, "running")
+        assert ours not in names
+        assert theirs in names
+        assert job.status().state == "running"
     finally:
         subprocess.run(["docker", "rm", ours, theirs], capture_output=True)
 
@@ -441,7 +475,8 @@ def test_a_claim_is_cleaned_through_one_pod(kube, home):
     labels = {"farside/job": "0000000a", "farside/home": "another"}
     spec = {"suspend": True, "template": {"spec": theirs}}
     kube.apply(kube.thing("Job", "theirs", labels, apiVersion="batch/v1", spec=spec))
-    assert ("Job" in gc(on), len(list(folder.glob("blobs/*")))) == (True, 2)
+    assert "Job" in gc(on)
+    assert len(list(folder.glob("blobs/*"))) == 2
     cli("rm", "--state=succeeded")
     gc(on)
     assert [path for top in ("jobs", "blobs") for path in folder.glob(f"{top}/*")] == []
@@ -453,13 +488,17 @@ def test_a_claim_is_cleaned_through_one_pod(kube, home):
 def test_a_bucket_is_cleaned_and_its_neighbours_stay(rent, bucket, home):
     import boto3
 
-    account, objects = rent("ec2", boot=False), boto3.resource("s3").Bucket(bucket[5:])
+    account = rent("ec2", boot=False)
+    objects = boto3.resource("s3").Bucket(bucket.removeprefix("s3://"))
     on = account.target("mine", store=f"{bucket}/a")
     job = farside.command("true", on=on).submit()
     others = {f"ab/blobs/{'0' * 64}", f"ab/jobs/{job.id}/x", f"a/jobs/{job.id}0/x"}
     for key in (*others, f"a/kits/{'0' * 24}.zip"):
         objects.put_object(Key=key, Body=b"x")
-    keys = lambda: {each.key for each in objects.objects.all()}  # noqa: E731
+
+    def keys():
+        return {each.key for each in objects.objects.all()}
+
     before = keys()
     gc(on)
     assert before - keys() == {f"a/kits/{'0' * 24}.zip"}
@@ -469,7 +508,9 @@ def test_a_bucket_is_cleaned_and_its_neighbours_stay(rent, bucket, home):
 
 
 def test_the_far_side_collects_on_python_39(request, home):
-    python = request.config.getoption("--python39") or pytest.skip("no --python39 was given")
+    python = request.config.getoption("--python39")
+    if not python:
+        pytest.skip("no --python39 was given")
     write(home / "layers" / KEY, "x")
     program = """if True:
         import sys
@@ -478,6 +519,6 @@ def test_the_far_side_collects_on_python_39(request, home):
         server = RpcServer(Home(sys.argv[1]))
         print(*server.collect(server.survey(())[0].names["layers"]))
         """
-    found = {"PYTHONPATH": str(Path(farside.__file__).parent.parent)}
-    said = subprocess.check_output([python, "-Bc", program, home], env=found, text=True)
-    assert said == f"layers/{KEY}\n"
+    environment = {"PYTHONPATH": str(Path(farside.__file__).parent.parent)}
+    output = subprocess.check_output([python, "-Bc", program, home], env=environment, text=True)
+    assert output == f"layers/{KEY}\n"

@@ -17,25 +17,30 @@ def states(group):
 
 
 def test_results_in_order_or_as_completed(gate, capfd):
-    group = farside.task(lambda a, b: (gate() if a == 0 else None) or a + b).map(
-        [0, 1, 2], [10, 20, 30]
-    )
+    def add(a, b):
+        if a == 0:
+            gate()
+        return a + b
+
+    group = farside.task(add).map([0, 1, 2], [10, 20, 30])
     completed = group.as_completed()
     assert [next(completed), next(completed)] == [21, 32]
     gate.open()
     assert list(completed) == [10]
-    assert (list(group), list(farside.group(group.id)), len(group)) == (
-        [10, 21, 32],
-        [10, 21, 32],
-        3,
-    )
+    assert list(group) == [10, 21, 32]
+    assert list(farside.group(group.id)) == [10, 21, 32]
+    assert len(group) == 3
     assert capfd.readouterr().out == "at the gate\n" * 2
+
+
+def test_a_map_over_nothing_has_no_results(home):
     assert list(farside.task(abs).map([])) == []
 
 
 def test_each_job_has_its_own_process_and_one_cpu(home):
     seen = list(farside.task(lambda _: (os.getpid(), os.cpu_count())).map(range(6)))
-    assert (len({pid for pid, _ in seen}), {cpus for _, cpus in seen}) == (6, {1})
+    assert len({pid for pid, _ in seen}) == 6
+    assert {cpus for _, cpus in seen} == {1}
 
 
 def test_the_function_is_stored_once(home):
@@ -64,8 +69,11 @@ def test_chunks_share_a_process_and_fail_call_by_call(home):
     assert [result[1] for result in (first, third, fourth, fifth)] == [6, 3, 2, 1]
     assert first[0] == third[0] != fourth[0] == fifth[0]
     assert states(group) == ["failed", "succeeded"]
-    results = iter(task.map([1, 0, 2], chunksize=3))
-    assert next(results)[1] == 6
+
+
+def test_a_chunk_gives_its_results_up_to_a_call_that_raises(home):
+    results = iter(farside.task(lambda n: 6 // n).map([1, 0, 2], chunksize=3))
+    assert next(results) == 6
     with pytest.raises(ZeroDivisionError):
         next(results)
 
@@ -117,11 +125,9 @@ def test_queued_jobs_need_no_process(home, gate):
 def test_executor_works_with_the_standard_functions(gate):
     with farside.Executor(cpus=1) as executor:
         assert isinstance(executor, cf.Executor)
-        slow, quick, failing = (
-            executor.submit(gate, 1),
-            executor.submit(abs, -2),
-            executor.submit(int, "x"),
-        )
+        slow = executor.submit(gate, 1)
+        quick = executor.submit(abs, -2)
+        failing = executor.submit(int, "x")
         called = []
         slow.add_done_callback(lambda future: called.append(future.result()))
         assert cf.wait([slow, quick], return_when=cf.FIRST_COMPLETED).done == {quick}
@@ -130,9 +136,18 @@ def test_executor_works_with_the_standard_functions(gate):
             slow.result(0.01)
         gate.open()
         assert set(cf.as_completed([slow, quick])) == {slow, quick}
+    assert called == [1]
+
+
+def test_an_executor_maps_with_and_without_chunks(home):
+    with farside.Executor(cpus=1) as executor:
         assert list(executor.map(pow, [2, 3], [2, 2])) == [4, 9]
         assert list(executor.map(abs, range(-5, 0), chunksize=2)) == [5, 4, 3, 2, 1]
-    assert called == [1]
+
+
+def test_an_executor_takes_no_call_after_its_block(home):
+    with farside.Executor(cpus=1) as executor:
+        executor.submit(abs, 1)
     with pytest.raises(RuntimeError, match="after shutdown"):
         executor.submit(abs, 1)
 
@@ -141,7 +156,9 @@ def test_a_future_can_be_cancelled_only_before_it_runs(gate):
     executor = farside.Executor(max_workers=1)
     running, waiting, last = (executor.submit(gate, n) for n in range(3))
     wait_for(running.running)
-    assert (running.cancel(), waiting.cancel(), waiting.cancel()) == (False, True, True)
+    assert running.cancel() is False
+    assert waiting.cancel() is True
+    assert waiting.cancel() is True  # Again.
     assert cf.wait([waiting], 0).done == {waiting}
     executor.shutdown(wait=False, cancel_futures=True)
     assert last.cancelled()
@@ -153,7 +170,8 @@ def test_a_future_can_be_cancelled_only_before_it_runs(gate):
 
 def test_a_future_learns_that_its_job_was_cancelled_elsewhere(gate):
     with farside.Executor(max_workers=1) as executor:
-        running, waiting = executor.submit(gate), executor.submit(gate)
+        running = executor.submit(gate)
+        waiting = executor.submit(gate)
         wait_for(running.running)
         for job in farside.jobs():
             job.cancel()
@@ -182,10 +200,11 @@ def test_a_program_waits_for_its_futures_at_exit(user):
 
 
 def test_submitting_from_many_threads(home):
+    def run_job(number):
+        return farside.task(abs).submit(-number).result()
+
     with cf.ThreadPoolExecutor(6) as threads:
-        assert list(
-            threads.map(lambda n: farside.task(abs).submit(-n).result(), range(18))
-        ) == list(range(18))
+        assert list(threads.map(run_job, range(18))) == list(range(18))
 
 
 def test_a_cancelled_future_never_runs(home):
@@ -207,7 +226,8 @@ def test_an_executor_outlives_a_failure_of_its_own(gate, monkeypatch):
 
 def test_ctrl_c_in_an_executors_block_cancels_its_jobs(gate):
     with pytest.raises(KeyboardInterrupt), farside.Executor(1) as executor:
-        first, _ = executor.submit(gate), executor.submit(gate)
+        first = executor.submit(gate)
+        executor.submit(gate)
         wait_for(first.running)
         raise KeyboardInterrupt
     assert [job.status().state for job in farside.jobs()] == ["cancelled"] * 2

@@ -37,8 +37,8 @@ MODEL = """
     """
 
 
-def both(user, setup, call="work", status=0):
-    """What a plain call gives after some set-up, and what its job gives."""
+def plain_and_job(user, setup, call="work", status=0):
+    """What a plain call prints after some set-up, and what its job does; or stderr on failure."""
     lines = [f"print({call}())", f"print(farside.task({call}).run())"]
     script = "\n".join([textwrap.dedent(setup), "import farside", *lines])
     done = user.script(script, status=status)
@@ -65,7 +65,7 @@ def both(user, setup, call="work", status=0):
 )
 def test_a_change_to_a_module_reaches_the_job(user, change):
     write("model.py", MODEL)
-    plain, job = both(user, f"import model\n{change}", "model.train")
+    plain, job = plain_and_job(user, f"import model\n{change}", "model.train")
     assert plain == job != "(0.001, 8, {'depth': 1, 'act': 'relu'}, 0.0, 0, 'mse')"
 
 
@@ -80,12 +80,12 @@ def test_a_change_to_a_module_reaches_the_job(user, change):
 def test_a_change_keeps_its_place_among_the_imports(user, setup, rate):
     write("model.py", MODEL)
     write("trainer.py", "from model import LR\ndef rate(): return LR")
-    assert both(user, setup, "trainer.rate") == [rate, rate]
+    assert plain_and_job(user, setup, "trainer.rate") == [rate, rate]
 
 
 def test_what_a_module_computes_is_computed_in_the_job(user):
     write("model.py", MODEL)
-    assert both(user, "import model", "model.place") == ["here", "in a job"]
+    assert plain_and_job(user, "import model", "model.place") == ["here", "in a job"]
 
 
 UNTOUCHED = {
@@ -133,7 +133,7 @@ def test_a_change_that_the_function_makes_itself_need_not_travel(user):
             m.lock = threading.Lock()
             return m.lock.locked()
         """
-    assert both(user, setup) == ["False"] * 2
+    assert plain_and_job(user, setup) == ["False"] * 2
 
 
 def test_a_change_in_a_function_that_is_under_way_reaches_the_job(user):
@@ -170,7 +170,7 @@ def test_a_change_through_a_property_or_to_a_class_reaches_the_job(user):
         setattr(Model, "width", 3)
         Model.scale = staticmethod(lambda x: 2 * x)
         """
-    assert both(user, setup) == ["(5, 3, 4)"] * 2
+    assert plain_and_job(user, setup) == ["(5, 3, 4)"] * 2
 
 
 def test_a_change_reaches_the_job_of_a_job(user):
@@ -180,19 +180,25 @@ def test_a_change_reaches_the_job_of_a_job(user):
         model.WIDTH = int("3")
         work = lambda: farside.task(model.train).submit().result()[1]
         """
-    assert both(user, setup) == ["3", "3"]
+    assert plain_and_job(user, setup) == ["3", "3"]
 
 
 def test_a_credential_that_the_script_assigns_is_not_stored(user, home, monkeypatch):
     monkeypatch.setenv("MY_API_KEY", "correct-horse")
     write("m.py", "KEY = None\nwork = lambda: len(KEY)\ndef run(): return work()")
-    assert both(user, "import m, os\nm.KEY = os.environ['MY_API_KEY']", "m.run") == ["13", "13"]
+    assert plain_and_job(user, "import m, os\nm.KEY = os.environ['MY_API_KEY']", "m.run") == [
+        "13",
+        "13",
+    ]
     assert not [path for path in home.glob("jobs/*/function") if b"horse" in path.read_bytes()]
 
 
 def test_an_own_module_may_have_a_librarys_name(user):
     write("hydra.py", "def heads(): return 9")
-    assert both(user, "import hydra, sys\nsys.modules['torch'] = None", "hydra.heads") == ["9"] * 2
+    assert (
+        plain_and_job(user, "import hydra, sys\nsys.modules['torch'] = None", "hydra.heads")
+        == ["9"] * 2
+    )
 
 
 def test_a_sink_that_a_module_adds_is_not_doubled(user):
@@ -220,14 +226,16 @@ def test_an_edit_after_the_import_is_not_undone(user):
         path.write_text(path.read_text().replace("0.001", "0.25"))
         work = lambda: model.train()[0]
         """
-    assert both(user, setup) == ["0.001", "0.25"]
+    assert plain_and_job(user, setup) == ["0.001", "0.25"]
 
 
 def test_a_change_that_cannot_travel_is_refused_by_name_if_the_job_needs_it(user):
     write("model.py", MODEL)
     setup = "import model, threading\nmodel.lock = threading.Lock()\nwork = lambda: 1"
-    assert "this script has changed `model.lock`" in both(user, setup, "model.train", status=1)
-    assert both(user, setup) == ["1", "1"]
+    assert "this script has changed `model.lock`" in plain_and_job(
+        user, setup, "model.train", status=1
+    )
+    assert plain_and_job(user, setup) == ["1", "1"]
 
 
 def test_loguru_writes_to_the_scripts_sinks(user):
@@ -293,5 +301,5 @@ SETTINGS = {
 @pytest.mark.parametrize("library", SETTINGS)
 def test_a_librarys_settings_hold_in_the_job(user, library):
     pytest.importorskip(library)
-    plain, job = both(user, SETTINGS[library])
+    plain, job = plain_and_job(user, SETTINGS[library])
     assert plain == job

@@ -22,8 +22,8 @@ def test_mypy_sees_through_a_task(user, monkeypatch):
     alone = "--no-site-packages", "--follow-imports=silent", "--ignore-missing-imports"
     done = user.run("-m", "mypy", *alone, write("program.py", PROGRAM), status=1)
     lines = done.stdout.splitlines()
-    said = [line.replace("builtins.", "") for line in lines]
-    assert 'Revealed type is "str"' in said[0]
-    assert 'Revealed type is "list[str]"' in said[1]
-    assert 'expected "float"' in said[2]
-    assert 'no attribute "tsak"' in said[3]
+    findings = [line.replace("builtins.", "") for line in lines]
+    assert 'Revealed type is "str"' in findings[0]
+    assert 'Revealed type is "list[str]"' in findings[1]
+    assert 'expected "float"' in findings[2]
+    assert 'no attribute "tsak"' in findings[3]
