@@ -405,17 +405,17 @@ def submits_again_after_a_collection(on, far, **options):
 @pytest.mark.slow
 def test_a_server_is_cleaned_beside_uploads_and_warm_interpreters(servers, monkeypatch):
     on = servers.target("far", "ssh://host-a")
-    call = RpcClient.call
+    send = RpcClient._call
     marks_at_start = []
     submits_again_after_a_collection(on, servers.far_home())
 
-    def looking(self, method, *arguments, **options):
-        if method == "call" and arguments[2] == "start":
+    def looking(self, call, **options):
+        if call.method == "start":
             marks = servers.far_home().glob("holds/*")
             marks_at_start.extend(path.name.split(".")[0] for path in marks)
-        return call(self, method, *arguments, **options)
+        return send(self, call, **options)
 
-    monkeypatch.setattr(RpcClient, "call", looking)
+    monkeypatch.setattr(RpcClient, "_call", looking)
     warm = farside.task(lambda: os.path.isdir(sys.prefix) and sys.prefix, on=on, keep_warm=100)
     environment = warm.run()
     assert gc_lock.SUBMIT in marks_at_start

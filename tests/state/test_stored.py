@@ -78,10 +78,11 @@ def test_no_pickle_names_a_module_of_farsides(user, home):
         first = farside.task(train).submit(1)
         farside.task(train, after=first).run(2, first)
         farside.sweep(train, {"rate": farside.uniform(1, 2)}, minimize="loss", trials=1).wait()
+        list(farside.Executor().map(abs, [1, 2], chunksize=2))
         """
     user.script(script)
     paths = [path for name in PICKLES for path in home.glob(f"jobs/*/{name}")]
-    assert len(paths) == 12
+    assert len(paths) == 15
     assert set().union(*map(private_names, paths)) == set()
 
 

@@ -11,7 +11,7 @@ import time
 from collections.abc import Iterable
 from typing import TextIO
 
-from farside.state.log_frames import ABOUT_OWN_FILES, LOST, NOTE, STDOUT, TRACEBACK
+from farside.state.log_frames import GAP, NOTES, STDOUT, TRACEBACK, URGENT_NOTE
 
 # Controls, line breaks, what reverses the direction of text, and bytes that are not UTF-8.
 _UNPRINTABLE = r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]"
@@ -78,19 +78,19 @@ class Relay:
     def write(self, pieces: Iterable[tuple[int, bytes]]) -> None:
         """Show pieces of a job's log, each a stream and its data."""
         for stream, data in pieces:
-            if stream == NOTE:
-                self._write_note(data)
+            if stream in NOTES:
+                self._write_note(stream, data)
             elif stream != TRACEBACK or self._shows_tracebacks:
                 self.end_progress()
                 self._write_output(stream, data)
 
-    def _write_note(self, note: bytes) -> None:
+    def _write_note(self, kind: int, note: bytes) -> None:
         sentence = note.decode(errors="replace").removeprefix("farside: ").rstrip("\n")
-        if note.endswith(LOST):
+        if kind == GAP:
             self.loss = sentence
         if not self.quiet:
             self.say(sentence)
-        elif sentence.startswith(ABOUT_OWN_FILES):  # The user must hear of these in any case.
+        elif kind == URGENT_NOTE:
             say(sentence)
 
     def _write_output(self, stream: int, data: bytes) -> None:

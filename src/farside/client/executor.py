@@ -65,7 +65,7 @@ class _JobFuture(Future[T]):
             self.set_exception(outcome.error)
 
 
-def _each(function: Callable[..., T], chunk: list[tuple[Any, ...]]) -> list[T]:
+def call_each(function: Callable[..., T], chunk: list[tuple[Any, ...]]) -> list[T]:
     """In a job of `Executor.map`: call the function with each of a chunk's arguments."""
     return [function(*args) for args in chunk]
 
@@ -119,7 +119,7 @@ class Executor(concurrent.futures.Executor):
         options = task(fn, **self._options)._options
         chunks = (calls[start : start + chunksize] for start in range(0, len(calls), chunksize))
         function = getattr(fn, "_work", fn)  # It may be a task already.
-        chunk_task = Task(functools.partial(_each, function), {"name": title_of(fn), **options})
+        chunk_task = Task(functools.partial(call_each, function), {"name": title_of(fn), **options})
         results = super().map(chunk_task, chunks, timeout=timeout, **more)
         return (value for chunk in results for value in chunk)
 

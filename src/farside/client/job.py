@@ -23,7 +23,7 @@ from farside.state.groups import has_group, read_group
 from farside.state.home import Home
 from farside.state.job_folder import FETCHED, METRICS, in_attempt
 from farside.state.job_index import JobStore
-from farside.state.log_frames import NOTE
+from farside.state.log_frames import NOTES
 
 if TYPE_CHECKING:
     from pathlib import Path
@@ -41,7 +41,7 @@ def _lines_in(pieces: Iterable[tuple[int, bytes]]) -> Iterator[bytes]:
     """Join the pieces of each stream of a log into lines. farside's own notes are left out."""
     unfinished: dict[int, bytes] = {}  # By stream, the start of a line.
     for stream, data in pieces:
-        if stream == NOTE:
+        if stream in NOTES:
             continue
         *lines, rest = (unfinished.pop(stream, b"") + data).split(b"\n")
         if len(rest) > _LONGEST_LINE:

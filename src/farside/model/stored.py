@@ -44,6 +44,7 @@ PLACES = {
     "Usage": "farside.model.status:Usage",
     # What rebuilds the values in a pickle.
     "pickle.cached": "farside.node.function.reducers:_cached",
+    "pickle.chunk": "farside.client.executor:call_each",
     "pickle.class": "farside.node.function.reducers:_skeleton",
     "pickle.class-state": "farside.node.function.reducers:_settle",
     "pickle.exception": "farside.node.function.reducers:_exception",
@@ -101,6 +102,7 @@ NAMES_IN_FORMAT_1 = {
     "farside.backends.slurm.enclosures:Pyxis": "isolation.pyxis",
     "farside.backends.slurm.queue": "queue.batch",
     "farside.client.executor:Executor": "Executor",
+    "farside.client.executor:_each": "pickle.chunk",
     "farside.client.group:Group": "Group",
     "farside.client.group:group": "group",
     "farside.client.job:Job": "Job",

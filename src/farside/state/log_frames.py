@@ -12,11 +12,9 @@ STDOUT = 1
 STDERR = 2
 TRACEBACK = 3  # A function's exception. Those who get the exception itself leave this out.
 NOTE = 4  # A line of farside's own.
-_GAP = 5  # Stands where bytes of the file were lost on their way.
-
-LOST = b" of the log was lost here before it was fetched; a `store` keeps all.\n"
-# How the notes begin that tell what became of the user's own files.
-ABOUT_OWN_FILES = ("Replaced ", "Moved away ", "Kept your ", "Its files could not ")
+GAP = 5  # Stands where bytes of the file were lost on their way. A reader makes a note of it.
+URGENT_NOTE = 6  # One on what became of the user's files, which is shown even with `--quiet`.
+NOTES = (NOTE, GAP, URGENT_NOTE)
 
 _LARGEST_FRAME = 2**19
 _LONGEST_LINE = 2**22
@@ -34,9 +32,10 @@ def frames(stream: int, data: bytes) -> Iterator[bytes]:
         yield frame(stream, data[start : start + _LARGEST_FRAME])
 
 
-def note(sentence: str) -> bytes:
+def note(sentence: str, *, is_urgent: bool = False) -> bytes:
     """A frame with a line of farside's own."""
-    return frame(NOTE, f"farside: {sentence}\n".encode(errors="replace"))
+    line = f"farside: {sentence}\n".encode(errors="replace")
+    return frame(URGENT_NOTE if is_urgent else NOTE, line)
 
 
 def whole_frames(data: bytes) -> Iterator[tuple[int, bytes]]:
@@ -106,7 +105,7 @@ class RankFilter:
 
 def gap(size: int) -> bytes:
     """The header of a frame that stands for lost bytes, and takes up `size` bytes in all."""
-    return _HEADER.pack(_GAP, min(size - _HEADER.size, _LARGEST_SIZE))
+    return _HEADER.pack(GAP, min(size - _HEADER.size, _LARGEST_SIZE))
 
 
 class FrameReader:
@@ -127,13 +126,15 @@ class FrameReader:
                 piece = data[offset : offset + self._left]
                 offset += len(piece)
                 self._left -= len(piece)
-                if self._stream != _GAP:
+                if self._stream != GAP:
                     yield self._stream, piece
             elif len(data) - offset >= _HEADER.size:
                 self._stream, self._left = _HEADER.unpack_from(data, offset)
                 offset += _HEADER.size
-                if self._stream == _GAP:
-                    yield NOTE, f"farside: About {format_size(self._left)}".encode() + LOST
+                if self._stream == GAP:
+                    loss = f"About {format_size(self._left)} of the log was lost here"
+                    cure = "a `store` keeps all"
+                    yield GAP, f"farside: {loss} before it was fetched; {cure}.\n".encode()
             else:
                 self._cut_header = data[offset:]
                 return

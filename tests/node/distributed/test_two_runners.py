@@ -23,7 +23,7 @@ RUNNER = """
     import os, socket, sys
     from dataclasses import replace
     from farside.node.distributed import rendezvous
-    from farside.node.distributed.start import assemble
+    from farside.node.distributed.start import claim_distributed
     from farside.node.isolation.process import Isolation
     from farside.node.runner import child
     from farside.node.runner.launch import Launch, Rendezvous, SubmitContext
@@ -73,7 +73,7 @@ RUNNER = """
             raise OSError(os.environ["NODE_1_ERROR"])
 
     is_faulty = node == 1 and "NODE_1_ERROR" in os.environ
-    supervisor = assemble(launch, Faulty if is_faulty else Isolation)
+    supervisor = claim_distributed(launch, Faulty if is_faulty else Isolation)
     if supervisor.start():
         child.execute(supervisor.isolation)
     supervisor.finish()

@@ -289,7 +289,8 @@ def _close_directory(job: QueuedJob) -> None:
     home = os.path.dirname(os.path.dirname(job.folder.path))
     for remark in close_directory(home, job.folder, succeeded=False):
         with contextlib.suppress(OSError):
-            append(job.folder / in_attempt(job.progress.attempt, OUTPUT), note(remark))
+            log = job.folder / in_attempt(job.progress.attempt, OUTPUT)
+            append(log, note(remark.text, is_urgent=remark.is_urgent))
 
 
 def _record_agent_failure(folder: JobFolder, problem: Exception) -> None:

@@ -21,7 +21,7 @@ from farside.node.agent.outbox import PendingNotification, given_up, record_deli
 from farside.node.staging.main import Stager
 from farside.state.home import Home
 from farside.state.job_folder import Progress
-from farside.state.log_frames import NOTE, FrameReader
+from farside.state.log_frames import NOTES, FrameReader
 from farside.state.staging_spec import Staging
 
 _PAUSES = (0, 1, 4, 15, 60, 240)  # Seconds before each try, for as long as there is time.
@@ -40,7 +40,7 @@ def _end_of_output(log: int) -> bytes:
     frames = FrameReader()
     end = b""
     while data := os.read(log, _READ_SIZE):
-        pieces = (piece for stream, piece in frames.feed(data) if stream != NOTE)
+        pieces = (piece for stream, piece in frames.feed(data) if stream not in NOTES)
         end = b"".join([end, *pieces])[-_OUTPUT_KEPT:]
     return end
 

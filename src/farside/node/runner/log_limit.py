@@ -53,9 +53,9 @@ class Log:
             self._tail_size -= len(oldest)
             self._dropped_for_limit += len(oldest)
 
-    def note(self, sentence: str) -> None:
+    def note(self, sentence: str, *, is_urgent: bool = False) -> None:
         """Add a line of farside's own, to which the limit does not apply."""
-        self._append(note(sentence))
+        self._append(note(sentence, is_urgent=is_urgent))
 
     def _append(self, framed: bytes) -> None:
         """Write to the file. What the disk does not take waits here, up to a point."""

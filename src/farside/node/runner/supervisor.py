@@ -420,7 +420,7 @@ class Supervisor:
 
             succeeded = status.state == State.SUCCEEDED
             for remark in close_directory(launch.home, launch.folder, succeeded=succeeded):
-                self._log.note(remark)
+                self._log.note(remark.text, is_urgent=remark.is_urgent)
 
     def _not_found(self, status: Status) -> list[str]:
         """The files and modules that a staged job which failed says it did not find."""

@@ -6,6 +6,7 @@ import contextlib
 import os
 import stat
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from farside.model.errors import Error
 from farside.model.record import Record
@@ -21,10 +22,17 @@ from farside.state.job_folder import DELETED, EPHEMERAL, HAS_GUESTS, WORK, JobFo
 _MOST_SHOWN = 3  # Paths in one sentence.
 
 
-def close_directory(home: str, folder: JobFolder, *, succeeded: bool) -> Iterator[str]:
+class Remark(NamedTuple):
+    """A sentence for a job's log."""
+
+    text: str
+    is_urgent: bool = False  # Whether it tells what became of the user's own files.
+
+
+def close_directory(home: str, folder: JobFolder, *, succeeded: bool) -> Iterator[Remark]:
     """Put a local job's files in place, and clear away what the job did not write.
 
-    Yields sentences for the job's log. Safe to repeat.
+    Safe to repeat.
     """
     work = folder / WORK
     if not is_laid_out(work):
@@ -34,16 +42,16 @@ def close_directory(home: str, folder: JobFolder, *, succeeded: bool) -> Iterato
         if record.spec.inputs:
             evict_damaged(home, work)
         if not record.code.copied:
-            yield from LocalEnding(home, folder, record, succeeded).run()
+            for text in LocalEnding(home, folder, record, succeeded).run():
+                yield Remark(text, is_urgent=True)
         view = FileView.of(record, list_files(folder))
         if record.code.copied:
             _record_deletions(folder, record, view)
-        yield from _remarks(record, view)
+        yield from map(Remark, _remarks(record, view))
     except (Error, OSError) as problem:
-        yield (
-            f"Its files could not all be put in place ({problem}); "
-            f"`farside get {os.path.basename(folder.path)} --all` fetches them."
-        )
+        cure = f"`farside get {os.path.basename(folder.path)} --all` fetches them"
+        text = f"Its files could not all be put in place ({problem}); {cure}."
+        yield Remark(text, is_urgent=True)
     # A machine that passes keeps them for its last save, and jobs that this one submitted use them.
     if not os.path.exists(folder / EPHEMERAL) and not os.path.exists(folder / HAS_GUESTS):
         prune(work)

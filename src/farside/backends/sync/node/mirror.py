@@ -104,7 +104,8 @@ class Mirror:
                 self._note_once("limit", saves.describe_loss(save))
         except (Error, OSError) as problem:
             cause = str(problem).rstrip(".")
-            self._note_once("failure", f"Its files could not be saved just now: {cause}.")
+            sentence = f"Its files could not be saved just now: {cause}."
+            self._note_once("failure", sentence, is_urgent=True)
         now = time.monotonic()
         age = now - self._began
         pause = max(age / 10, _PAUSE_PER_SECOND_SAVING * (now - began))
@@ -117,11 +118,12 @@ class Mirror:
         if loss := saves.describe_loss(self.final_save):
             add_to_message(self._folder, self._attempt, loss)
 
-    def _note_once(self, topic: str, sentence: str | None) -> None:
+    def _note_once(self, topic: str, sentence: str | None, *, is_urgent: bool = False) -> None:
         """Add a sentence to the job's log, unless that has had one on this topic."""
         if sentence and topic not in self._topics_noted:
             self._topics_noted.add(topic)
-            append(self._folder / in_attempt(self._attempt, OUTPUT), note(sentence))
+            framed = note(sentence, is_urgent=is_urgent)
+            append(self._folder / in_attempt(self._attempt, OUTPUT), framed)
 
     def _save(self, saves: Saves, *, over: bool) -> Save:
         self._delete_unused()  # No sooner, since a client may have been reading the save before.
