@@ -1,6 +1,10 @@
 """What is worked out for Kubernetes with no cluster at hand."""
 
+import fnmatch
+import io
 import json
+import re
+import zipfile
 from fractions import Fraction
 
 import pytest
@@ -12,6 +16,7 @@ from farside.backends.kubernetes.inventory import GKE, KARPENTER, PRODUCT, Node
 from farside.backends.kubernetes.log_reader import whole_second
 from farside.backends.kubernetes.node_selection import fit
 from farside.backends.kubernetes.quantities import parse_quantity, spell_cpus, spell_size
+from farside.backends.kubernetes.submit import shared_secrets
 from farside.model.presence import Waiting
 from farside.model.spec import parse_options, spec_of
 
@@ -92,6 +97,15 @@ def pod_for(settings=None, **options):
     return manifest.pod_of(
         spec(**options), settings or {}, fit(spec(**options), [], {}, False), "kit"
     )
+
+
+def test_a_pod_looks_for_the_runtime_bundle_under_the_names_that_it_is_sent_by():
+    boot_program = manifest.main_container(pod_for())["command"][2]
+    pattern = re.search(r'glob\(".*/(.*?)"\)', boot_program)[1]
+    secrets = shared_secrets("job", b"code").values()
+    files = {name: data for secret in secrets for name, data in secret.items()}
+    found = b"".join(files[name] for name in sorted(fnmatch.filter(files, pattern)))
+    assert "farside/__init__.py" in zipfile.ZipFile(io.BytesIO(found)).namelist()
 
 
 def test_tpus_of_both_kinds():

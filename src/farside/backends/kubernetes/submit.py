@@ -78,6 +78,11 @@ def _secrets(name: str, **parcels: bytes) -> dict[str, dict[str, bytes]]:
     return {name + f"-{'abcdefgh'[n]}" * bool(n): files for n, files in enumerate(secrets)}
 
 
+def shared_secrets(first_job: str, code: bytes) -> dict[str, dict[str, bytes]]:
+    """The Secrets that the jobs of a batch share. A pod finds the runtime bundle as `kit-*`."""
+    return _secrets(f"{job_name(first_job)}-code", kit=zipped_runtime_bundle(), code=code)
+
+
 def shown(job: Record, terms: KubernetesOffer) -> Json:
     """The Job of a project that one Secret holds."""
     name = job_name(job.id)
@@ -270,9 +275,7 @@ class Submitter:
         stored_artifacts: list[StoredArtifact] = (
             uploader.ship(artifacts.shared) if uploader and not code else []
         )
-        shared = _secrets(
-            f"{job_name(jobs[0].id)}-code", runtime_bundle=zipped_runtime_bundle(), code=code or b""
-        )
+        shared = shared_secrets(jobs[0].id, code or b"")
         made = []
         for job in jobs:
             own = uploader.ship_own(self._home, job) if uploader and not calls[job.id] else []
