@@ -23,13 +23,16 @@ _SHORT = {"pvc": "persistentvolumeclaims", "quota": "resourcequotas"}
 
 @functools.cache
 def _image_with_obstore(base):
-    """It spares each pod that has a bucket the seconds of installing uv, and then this."""
-    name, context = f"{base.partition('/')[0]}/obstore:{version('obstore')}", io.BytesIO()
+    """An image with obstore. It spares a pod that has a bucket the installing of uv and that."""
+    registry = base.partition("/")[0]
+    name = f"{registry}/obstore:{version('obstore')}"
+    context = io.BytesIO()
     recipe = f"FROM {base}\nCOPY lib /usr/lib/python3/dist-packages".encode()
     with tarfile.open(fileobj=context, mode="w", format=tarfile.GNU_FORMAT) as archive:
         archive.add(Path(find_spec("obstore").origin).parent, "lib/obstore")
         archive.add(find_spec("typing_extensions").origin, "lib/typing_extensions.py")
-        (entry := tarfile.TarInfo("Dockerfile")).size = len(recipe)
+        entry = tarfile.TarInfo("Dockerfile")
+        entry.size = len(recipe)
         archive.addfile(entry, io.BytesIO(recipe))
     subprocess.run(["docker", "build", "-qt", name, "-"], input=context.getvalue(), check=True)
     subprocess.run(["docker", "push", "-q", name], check=True)
@@ -37,7 +40,7 @@ def _image_with_obstore(base):
 
 
 class Namespace:
-    """It enforces the `restricted` level of pod security. The target `k8s` is set to suit it."""
+    """A new namespace with `restricted` pod security, and the target `k8s` set to suit it."""
 
     def __init__(self, home, testbed):
         from ruamel.yaml import YAML
@@ -45,7 +48,9 @@ class Namespace:
         from farside.backends.kubernetes.api import Api
         from farside.backends.kubernetes.rbac import role
 
-        self.home, self.name, self._kubectl = home, f"t{os.urandom(4).hex()}", testbed("KUBECTL")
+        self.home = home
+        self.name = f"t{os.urandom(4).hex()}"
+        self._kubectl = testbed("KUBECTL")
         self._image = testbed("IMAGE")
         self._api = Api(ADMIN, f"/{self.name}")  # Each start of kubectl costs tenths of a second.
         labels = {"pod-security.kubernetes.io/enforce": "restricted"}
@@ -66,16 +71,20 @@ class Namespace:
         self.target("k8s")
 
     def __call__(self, *words, input=None):
-        """kubectl, as the administrator."""
+        """Run kubectl as the administrator, and return its stdout."""
         command = [self._kubectl, "--kubeconfig", ADMIN, "--namespace", self.name, *words]
         done = subprocess.run(command, input=input, capture_output=True, text=True)
         assert not done.returncode, done.stderr
         return done.stdout
 
     def token(self):
-        return self._api.ask("POST", "serviceaccounts/user/token", {"spec": {}})["status"]["token"]
+        """A new token for the user."""
+        return self._api.request("POST", "serviceaccounts/user/token", {"spec": {}})["status"][
+            "token"
+        ]
 
     def log_in(self, server=None, **user):
+        """Write the user's kubeconfig, and return its path."""
         config = json.loads(json.dumps(self.config))
         config["users"][0]["user"] = user
         if server:
@@ -83,6 +92,7 @@ class Namespace:
         return write(self.home.parent / "kubeconfig", json.dumps(config))
 
     def thing(self, kind, name, labels=None, **fields):
+        """The manifest of an object."""
         return {
             "apiVersion": "v1",
             "kind": kind,
@@ -91,28 +101,26 @@ class Namespace:
         }
 
     def apply(self, *things):
-        self(
-            "apply",
-            "-f",
-            "-",
-            input=json.dumps({"apiVersion": "v1", "kind": "List", "items": things}),
-        )
+        manifest = {"apiVersion": "v1", "kind": "List", "items": things}
+        self("apply", "-f", "-", input=json.dumps(manifest))
 
     def get(self, kinds, job=None):
-        """`kinds` are in the plural, with commas between them."""
+        """All objects of some kinds, or a job's. `kinds` are plural, with commas between them."""
         time.sleep(0.04)  # Tests poll this, and the pods need the CPUs.
         selector = f"farside/job={job.id}" if job else None
-        paths = (_SHORT.get(kind, kind) for kind in kinds.split(","))
-        return [each for path in paths for each in self._api.list(path, labelSelector=selector)[0]]
+        found = []
+        for kind in kinds.split(","):
+            found += self._api.list_all(_SHORT.get(kind, kind), labelSelector=selector)
+        return found
 
     def log(self, job, **query):
-        """Of its latest pod, once that has started."""
+        """The log of a job's latest pod, once that has started."""
         wait_for(lambda: self.pod(job)["status"]["phase"] != "Pending", 60)
         path = f"pods/{self.pod(job)['metadata']['name']}/log"
         return b"\n".join(self._api.lines(path, **query)).decode()
 
     def pod(self, job, node=0):
-        """Its latest."""
+        """A job's latest pod for one of its nodes, once there is one."""
 
         def index(pod):
             return pod["metadata"]["labels"].get("batch.kubernetes.io/job-completion-index", "0")
@@ -123,7 +131,7 @@ class Namespace:
     def evict(self, job, node=0):
         name = self.pod(job, node)["metadata"]["name"]
         body = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": name}}
-        self._api.ask("POST", f"pods/{name}/eviction", body)
+        self._api.request("POST", f"pods/{name}/eviction", body)
 
     def finished(self, job):
         """Wait for its Job to end without asking farside, and say how: Complete or Failed."""
@@ -135,26 +143,29 @@ class Namespace:
         return wait_for(kinds, 90).pop()
 
     def running(self):
+        """The names of the pods that have not ended."""
         phases = ("Pending", "Running")
         return [
             pod["metadata"]["name"] for pod in self.get("pods") if pod["status"]["phase"] in phases
         ]
 
     def claim(self, name):
-        """Returns the folder that stands behind it."""
+        """Create a claim that is bound to a new folder, and return that folder."""
         folder = Path(self.home.parent, f"claim-{name}")
         folder.mkdir()
-        terms = {"accessModes": ["ReadWriteOnce"], "storageClassName": self.name}
+        common = {"accessModes": ["ReadWriteOnce"], "storageClassName": self.name}
         node = {"matchExpressions": [{"key": "kubernetes.io/hostname", "operator": "Exists"}]}
-        where = {
+        location = {
             "local": {"path": str(folder)},
             "nodeAffinity": {"required": {"nodeSelectorTerms": [node]}},
         }
-        size, volume = {"storage": "1Gi"}, f"{self.name}-{name}"
-        given = self.thing("PersistentVolume", volume, spec={**terms, **where, "capacity": size})
-        self._api.create("/api/v1/persistentvolumes", given)
-        asked = {**terms, "volumeName": volume, "resources": {"requests": size}}
-        self._api.create(_SHORT["pvc"], self.thing("PersistentVolumeClaim", name, spec=asked))
+        size = {"storage": "1Gi"}
+        volume_name = f"{self.name}-{name}"
+        volume_spec = {**common, **location, "capacity": size}
+        volume = self.thing("PersistentVolume", volume_name, spec=volume_spec)
+        self._api.create("/api/v1/persistentvolumes", volume)
+        claim_spec = {**common, "volumeName": volume_name, "resources": {"requests": size}}
+        self._api.create(_SHORT["pvc"], self.thing("PersistentVolumeClaim", name, spec=claim_spec))
         wait_for(lambda: all(claim["status"]["phase"] == "Bound" for claim in self.get("pvc")))
         return folder
 
@@ -165,7 +176,7 @@ class Namespace:
         probe = self.thing("PersistentVolumeClaim", "probe", spec=spec)
 
         def claims_get_no_class():
-            reply = self._api.ask("POST", "persistentvolumeclaims", probe, dryRun="All")
+            reply = self._api.request("POST", "persistentvolumeclaims", probe, dryRun="All")
             return "storageClassName" not in reply["spec"]
 
         wait_for(claims_get_no_class)
@@ -180,11 +191,12 @@ class Namespace:
             "metadata": {"name": "probe", "labels": {"a": "b"}},
             "spec": {"template": template},
         }
-        wait_for(
-            lambda: (
-                QUEUE in self._api.ask("POST", "jobs", probe, dryRun="All")["metadata"]["labels"]
-            )
-        )
+
+        def jobs_get_a_queue():
+            reply = self._api.request("POST", "jobs", probe, dryRun="All")
+            return QUEUE in reply["metadata"]["labels"]
+
+        wait_for(jobs_get_a_queue)
         over = threading.Event()
 
         def admit():
@@ -204,6 +216,7 @@ class Namespace:
             admitter.join()
 
     def target(self, name, **settings):
+        """Add a target for this namespace, and return its name."""
         if settings.get("store", "").startswith("s3:"):
             container = {"name": "job", "image": _image_with_obstore(self._image)}
             settings.setdefault("pod", {"containers": [container]})
@@ -216,7 +229,7 @@ class Namespace:
         kill_watcher(self.home)
         at_once = {"propagationPolicy": "Background", "gracePeriodSeconds": 0}
         for kind in ("jobs", "pods"):
-            self._api.ask("DELETE", kind, at_once)
+            self._api.request("DELETE", kind, at_once)
         self._api.delete(f"/api/v1/namespaces/{self.name}")
         for mark in self.home.glob("away/*"):  # Nobody is left to ask about them.
             mark.unlink()

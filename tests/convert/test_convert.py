@@ -12,8 +12,9 @@ from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 from support import write
 
-from farside.backends.kubernetes.manifest import main_container, pod_of
-from farside.backends.kubernetes.node_selection import Fit
+from farside.backends.kubernetes.manifest import main_container
+from farside.backends.kubernetes.node_selection import NodeRequirements
+from farside.backends.kubernetes.pod_template import pod_template
 from farside.backends.kubernetes.settings import OF_A_JOB
 from farside.backends.settings import parse_settings
 from farside.config.job_file import read_job_file
@@ -168,7 +169,7 @@ def test_a_job_manifest_comes_back_as_the_same_pod():
 
     settings = parse_settings("", OF_A_JOB, spec.kubernetes)
     assert (settings["queue"], settings["node_selector"]) == ("q", {"pool": "gpu", "zone": "a"})
-    pod = pod_of(spec, settings, Fit(), "kit")
+    pod = pod_template(spec, settings, NodeRequirements(), "kit")
     assert pod["spec"]["imagePullSecrets"] == [{"name": "one"}, {"name": "two"}]
     assert pod["spec"]["tolerations"] == [
         {"key": "spot", "operator": "Equal", "value": "1", "tolerationSeconds": 30}

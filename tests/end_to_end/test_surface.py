@@ -155,7 +155,7 @@ def settings():
         "podman": docker.DockerBackend.SETTINGS,
         "ssh": backend.SshBackend.SETTINGS,
         "slurm": BatchBackend.SETTINGS,
-        "k8s": kubernetes._OF_A_TARGET,
+        "k8s": kubernetes.TARGET_SETTINGS,
         **{name: [*terms._OWN, *kind.SETTINGS] for name, kind in terms.PROVIDERS.items()},
     }
     return [f"{kind}: {name}" for kind, names in kinds.items() for name in sorted(names)]

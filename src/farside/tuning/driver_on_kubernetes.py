@@ -1,4 +1,4 @@
-"""A driver in a pod."""
+"""The site of a sweep's driver that runs in a pod, in the cluster of its trials."""
 
 from __future__ import annotations
 
@@ -10,33 +10,38 @@ from typing import Any
 
 from farside.backends.api import SetupResources
 from farside.backends.kubernetes.api import Api, api_at
-from farside.backends.kubernetes.informer import select
-from farside.backends.kubernetes.manifest import JOB, OURS, owner
-from farside.backends.kubernetes.node.main import own_order
+from farside.backends.kubernetes.manifest import JOB_LABEL, MANAGED_LABELS, owner_reference
+from farside.backends.kubernetes.node.main import own_instructions
 from farside.backends.kubernetes.submit_record import SubmitRecord
 from farside.backends.sync.replica import Replica
 from farside.client.placement import Placement
 from farside.client.targets import Target
+from farside.model.debug_log import debug
 from farside.model.errors import SpecError
 from farside.model.spec import Options
-from farside.model.stored import from_fields
+from farside.model.stored import from_fields, to_fields
 from farside.state.home import Home
 from farside.tuning.driver_site import RemoteDriverSite
 from farside.tuning.ledger import LedgerRow, Run
 
-_PAGE = 250  # Rows in one Secret.
-_UNTIL_FETCHED = 10 * 365 * 86400  # Seconds. The submitter shortens it once it has a trial.
+_ROWS_PER_SECRET = 250
+_TTL_UNTIL_FETCHED = 10 * 365 * 86400  # Seconds. The submitter shortens it once it has a trial.
 
 
 class PodDriverSite(RemoteDriverSite):
-    """A pod's disk goes with it, so the ledger is also in Secrets that the driver's Job owns."""
+    """A driver's site in a pod.
+
+    A pod's disk goes with it, so the ledger is also in Secrets that the driver's Job owns.
+    """
 
     def __init__(self, target: Target) -> None:
-        # With no store, a finished Job is all that the submitter can read a trial from.
         self.keeps_outputs = "store" in target.settings
-        kept = {} if self.keeps_outputs else {"ttl": _UNTIL_FETCHED}
-        super().__init__(target._replace(url="k8s", settings={**kept, **target.settings}))
-        self._rows = 0
+        settings = dict(target.settings)
+        if not self.keeps_outputs:
+            # With no store, a finished Job is all that the submitter can read a trial from.
+            settings.setdefault("ttl", _TTL_UNTIL_FETCHED)
+        super().__init__(target._replace(url="k8s", settings=settings))
+        self._rows = 0  # In the Secrets.
 
     @staticmethod
     def required_options(at: Placement, asked: Options) -> dict[str, Any]:
@@ -47,62 +52,84 @@ class PodDriverSite(RemoteDriverSite):
                 "doctor` prints. Name one in the target's `service_account`, or in "
                 "driver={'on': 'target', 'kubernetes': {'service_account': NAME}}."
             )
-        bucket = "://" in (at.offer.detail.store or "").removeprefix("pvc://")
-        connected = settings.get("store") in settings.get("connections", {})
-        return {
-            "packages": ["optuna", "kubernetes", *["boto3", "obstore"] * bucket],
+        packages = ["optuna", "kubernetes"]
+        store_url = at.offer.detail.store
+        is_store_a_bucket = store_url and not store_url.startswith("pvc://")
+        if is_store_a_bucket:
+            packages += ["boto3", "obstore"]
+        options = {
+            "packages": packages,
             "kubernetes": {"service_account": settings["service_account"]},
             "image": at.target.defaults.get("image"),
-            **({"connections": [settings["store"]]} if connected else {}),
         }
+        is_store_a_connection = settings.get("store") in settings.get("connections", {})
+        if is_store_a_connection:
+            options["connections"] = [settings["store"]]
+        return options
 
     @staticmethod
     def adopt(home: Home, run: Run) -> None:
-        if run.placed:
-            from_fields(SubmitRecord, run.placed).write(home, run.job)
-            ending = run.ending
-            # It left no trace.
-            if ending and ending.attempt == 1 and not ending.usage.wall_seconds:
-                Replica(home, run.job, None).end(ending, 1, 0, was_placed=False, again=False)
+        if not run.placed:
+            return
+        from_fields(SubmitRecord, run.placed).write(home, run.job)
+        ending = run.ending
+        # A trial that never ran has left no trace in the cluster, so its ending is the ledger's.
+        if ending and ending.attempt == 1 and not ending.usage.wall_seconds:
+            replica = Replica(home, run.job, source=None)
+            replica.end(ending, attempt=1, most_memory=0, was_placed=False, again=False)
 
     @cached_property
     def _api(self) -> Api:
-        return api_at(None, "")
+        """The client for the pod's own namespace, as its service account."""
+        return api_at(kubeconfig=None, place="")
 
-    def _page(self, number: int) -> str:
+    def _secret_name(self, number: int) -> str:
         return f"farside-{self.id}-ledger-{number}"
 
     def read_ledger(self) -> list[LedgerRow]:
         rows: list[LedgerRow] = []
         for number in itertools.count():
-            if not (page := self._api.patch(f"secrets/{self._page(number)}", {})):
+            secret = self._api.read(f"secrets/{self._secret_name(number)}")
+            if not secret:
                 break
-            rows += [json.loads(base64.b64decode(page["data"][n])) for n in sorted(page["data"])]
+            for key in sorted(secret["data"]):
+                rows.append(json.loads(base64.b64decode(secret["data"][key])))
         for row in rows:  # The last pod's log may be gone too.
             super().note(row)
         self._rows = len(rows)
         return rows
 
     def note(self, row: LedgerRow) -> None:
-        number, line = divmod(self._rows, _PAGE)
-        brief = json.dumps({name: value for name, value in row.items() if name != "curve"})
-        body: dict[str, Any] = {"data": {f"{line:04}": base64.b64encode(brief.encode()).decode()}}
-        if not self._api.patch(f"secrets/{self._page(number)}", body):
-            owners = list(map(owner, select(self._api, "jobs", JOB, [self.id])))
-            about = {"name": self._page(number), "labels": OURS, "ownerReferences": owners}
-            self._api.create("secrets", {**body, "metadata": about})
-        self._rows += 1
+        self._add_to_secrets({name: value for name, value in row.items() if name != "curve"})
         super().note(row)
 
+    def _add_to_secrets(self, row: LedgerRow) -> None:
+        """Add a row to the last Secret, or begin the next with it."""
+        number, position = divmod(self._rows, _ROWS_PER_SECRET)
+        name = self._secret_name(number)
+        data = {f"{position:04}": base64.b64encode(json.dumps(row).encode()).decode()}
+        if not self._api.patch(f"secrets/{name}", {"data": data}):
+            own_jobs = self._api.select("jobs", JOB_LABEL, [self.id])
+            owners = [owner_reference(job) for job in own_jobs]
+            metadata = {"name": name, "labels": MANAGED_LABELS, "ownerReferences": owners}
+            self._api.create("secrets", {"data": data, "metadata": metadata})
+        self._rows += 1
+
     def placed(self, job: str) -> dict[str, Any] | None:
-        placed = SubmitRecord.read(self.home, job)
-        if placed and placed.ttl == _UNTIL_FETCHED:
-            placed = placed._replace(usual_ttl=True, ttl=None)
-        return placed and placed._asdict()
+        submitted = SubmitRecord.read(self.home, job)
+        if not submitted:
+            return None
+        if submitted.ttl == _TTL_UNTIL_FETCHED:
+            submitted = submitted._replace(usual_ttl=True, ttl=None)
+        return to_fields(submitted)
 
     def clean_up_trial(self, run: Run) -> None:
-        for secret in (run.placed or {}).get("secrets", ()):  # Each has its own copy of the code.
+        """Delete a trial's Secrets, since each trial has its own copy of the code."""
+        if not run.placed:
+            return
+        for secret in run.placed.get("secrets", ()):
+            debug(f"job {run.job}: deleting the Secret {secret}, since the trial has ended")
             self._api.delete(f"secrets/{secret}")
 
     def setup_resources(self) -> SetupResources:
-        return SetupResources(indexes=own_order().indexes)
+        return SetupResources(indexes=own_instructions().indexes)

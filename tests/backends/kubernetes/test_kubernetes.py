@@ -4,6 +4,7 @@ import io
 import json
 import os
 import socket
+import time
 import urllib.request
 from pathlib import Path
 
@@ -28,17 +29,21 @@ def shell(line, **options):
 
 @pytest.fixture(params=["bucket", "claim"])
 def store(request, kube, index, bucket):
-    """A target with one, and a way to list what that holds."""
+    """A target with a store, and a function that lists what that holds."""
     if request.param == "claim":
         folder = kube.claim("work")
-        return kube.target("kept", store="pvc://work/farside", fs_group=True), lambda: list(
-            map(str, folder.rglob("*"))
-        )
+
+        def list_claim():
+            return [str(path) for path in folder.rglob("*")]
+
+        return kube.target("kept", store="pvc://work/farside", fs_group=True), list_claim
     import boto3
 
-    s3 = boto3.client("s3")
-    keys = lambda: [o["Key"] for o in s3.list_objects_v2(Bucket=bucket[5:]).get("Contents", ())]  # noqa: E731
-    return kube.target("kept", store=f"{bucket}/farside"), keys
+    def list_bucket():
+        listing = boto3.client("s3").list_objects_v2(Bucket=bucket.removeprefix("s3://"))
+        return [entry["Key"] for entry in listing.get("Contents", ())]
+
+    return kube.target("kept", store=f"{bucket}/farside"), list_bucket
 
 
 def test_the_plan_is_a_job_that_the_server_accepts(kube, user):
@@ -131,16 +136,35 @@ def test_claims_secrets_and_config_maps_are_given_and_a_function_edits_the_pod(k
     )
 
 
-def test_gpus_are_chosen_by_the_labels_that_the_nodes_have(kube, user, monkeypatch):
-    look = task(lambda: farside.context().gpus, gpus=["H100:2", "L4:2"], gpu_memory="24G")
-    assert look.run() == ["0", "1"]  # By the labels that such cards are known to have.
+def gpus_task():
+    return task(lambda: farside.context().gpus, gpus=["H100:2", "L4:2"], gpu_memory="24G")
+
+
+@pytest.fixture
+def as_admin(kube, monkeypatch):
+    """The URL of the test's namespace, with a login that may list the nodes."""
     monkeypatch.setenv("KUBECONFIG", ADMIN)
-    look = look.options(on=f"k8s:///{kube.name}", cpus=1)
-    assert "values:\n                - NVIDIA-L4\n      tolerations" in str(look.plan())
+    return f"k8s:///{kube.name}"
+
+
+def test_gpus_are_chosen_by_the_labels_that_such_cards_are_known_to_have(kube):
+    assert gpus_task().run() == ["0", "1"]
+
+
+def test_gpus_are_chosen_by_the_labels_that_the_nodes_have(as_admin):
+    plan = gpus_task().options(on=as_admin, cpus=1).plan()
+    assert "values:\n                - NVIDIA-L4\n      tolerations" in str(plan)
+
+
+def test_what_no_node_has_is_refused_at_once(as_admin):
+    look = gpus_task().options(on=as_admin, cpus=1)
     with pytest.raises(farside.Unsatisfiable, match=r"2 H100 GPUs.*nodes have 4 x NVIDIA-L4"):
         look.options(gpus="H100:2").submit()
     with pytest.raises(farside.Unsatisfiable, match="3 CPUs, but the largest node has 2 CPUs"):
         look.options(cpus=3).submit()
+
+
+def test_targets_lists_the_nodes(as_admin, user):
     [node] = user.json("targets", "k8s")
     assert (node["name"], node["cpus"], len(node["gpus"])) == ("testbed", 2, 4)
 
@@ -148,7 +172,9 @@ def test_gpus_are_chosen_by_the_labels_that_the_nodes_have(kube, user, monkeypat
 def test_inputs_are_fetched_by_a_small_init_container(kube, index, bucket, testbed):
     import boto3
 
-    boto3.client("s3").put_object(Bucket=bucket[5:], Key="set/a", Body=b"x" * 40 * MIB)
+    boto3.client("s3").put_object(
+        Bucket=bucket.removeprefix("s3://"), Key="set/a", Body=b"x" * 40 * MIB
+    )
     kube(
         "create",
         "secret",
@@ -181,8 +207,12 @@ def test_inputs_are_fetched_by_a_small_init_container(kube, index, bucket, testb
     assert (
         kube.pod(job)["status"]["initContainerStatuses"][0]["state"]["terminated"]["exitCode"] == 0
     )
-    status = task(look, inputs=f"{testbed('INDEX')}/none").submit().wait()
-    assert (status.reason, "404" in status.message) == ("setup", True)
+
+
+def test_an_input_that_cannot_be_fetched_fails_the_set_up(kube, index, testbed):
+    status = task(print, inputs=f"{testbed('INDEX')}/none").submit().wait()
+    assert status.reason == "setup"
+    assert "404" in status.message
 
 
 def test_with_a_registry_the_environment_is_a_layer_built_once(kube, home, testbed, monkeypatch):
@@ -200,8 +230,9 @@ def test_with_a_registry_the_environment_is_a_layer_built_once(kube, home, testb
 
 
 def test_a_store_carries_any_size_and_outlives_the_pod(kube, home, user, store):
-    on, listed = store
-    Path("weights").write_bytes(weights := os.urandom(5 * MIB))
+    on, list_store = store
+    weights = os.urandom(5 * MIB)
+    Path("weights").write_bytes(weights)
     write("pyproject.toml", "")
     data = os.urandom(9 * MIB)
 
@@ -220,17 +251,19 @@ def test_a_store_carries_any_size_and_outlives_the_pod(kube, home, user, store):
     assert [path.read_bytes() for path in job.download("../got")] == [data[::-1]]
     second = shell("cat first/a* | wc -c", on=on, inputs={"first": job}).submit()
     assert (second.result(), list(second.logs())) == (0, [str(len(data))])
-    assert any(job.id in name for name in listed())
+    assert any(job.id in name for name in list_store())
     user.farside("rm", job.id)
-    assert not any(job.id in name for name in listed())
+    assert not any(job.id in name for name in list_store())
 
 
 def test_with_no_store_a_large_project_needs_a_client(kube):
-    Path("weights").write_bytes(weights := os.urandom(5 * MIB))
+    weights = os.urandom(5 * MIB)
+    Path("weights").write_bytes(weights)
     write("pyproject.toml", "")
 
     def work():
-        (farside.context().output_dir / "copy").write_bytes(data := Path("weights").read_bytes())
+        data = Path("weights").read_bytes()
+        (farside.context().output_dir / "copy").write_bytes(data)
         return data
 
     with pytest.raises(SpecError, match=r"more than the 3 MiB.*`store`"):
@@ -240,25 +273,27 @@ def test_with_no_store_a_large_project_needs_a_client(kube):
 
 
 def test_the_watcher_brings_home_what_the_cluster_would_drop(kube, home):
-    job = task(lambda: print("said") or b"x" * 2 * MIB).submit()
+    def work():
+        print("said")
+        return b"x" * 2 * MIB
+
+    job = task(work).submit()
     wait_for(lambda: not list(home.glob("away/*")))
     kube("delete", "jobs", "--all")
     assert (job.result(), list(job.logs())) == (b"x" * 2 * MIB, ["said"])
 
 
 def test_after_and_parallel_hold_jobs_back(kube):
-    spans = task(
-        lambda _: [
-            __import__("time").time(),
-            __import__("time").sleep(0.5),
-            __import__("time").time(),
-        ]
-    )
-    group = spans.map(range(2), parallel=1)
+    def span(_):
+        began = time.time()
+        time.sleep(0.5)
+        return began, time.time()
+
+    group = task(span).map(range(2), parallel=1)
     last = shell("exit 3", after=group.jobs[1]).submit()
     never = shell("true", after=last).submit()
     assert last.status().message == f"Waiting for {group.jobs[1].id} to succeed."
-    times = [moment for span in group for moment in span if moment]
+    times = [moment for began_and_ended in group for moment in began_and_ended]
     assert times == sorted(times)
     assert never.wait().message.endswith(f"after {last.id}, whose state is failed (exit).")
 

@@ -19,6 +19,7 @@ from support import MIB, ROOT, kill_watcher, logged, reaches, wait_for, write
 
 import farside
 from farside.backends.kubernetes import api, diagnosis
+from farside.model.presence import Waiting
 
 pytestmark = pytest.mark.slow
 
@@ -28,6 +29,7 @@ def shell(line, **options):
 
 
 def up(**options):
+    """Submit a job that stays, and return it once it is running."""
     job = shell("echo up; exec sleep 600", **options).submit()
     logged(job, "up")
     return job
@@ -38,27 +40,52 @@ def ending(job):
     return f"{status.reason}: {status.message}"
 
 
-def test_what_is_hopeless_fails_fast_and_is_removed(kube, testbed, monkeypatch):
-    monkeypatch.setattr(diagnosis, "SCALE_UP", 3)
-    own = lambda **settings: {"kubernetes": settings}  # noqa: E731
-    cases = {
-        "could not be pulled: not found": {"image": f"{testbed('REGISTRY')}/missing"},
-        'secret "keys" not found; create it': own(env_from="secret://keys"),
-        'configmap "conf" not found; create it': {"mounts": "configmap://conf:/conf"},
-        'persistentvolumeclaim "sets" not found': {"mounts": "pvc://sets:/sets"},
-        "No node can ever take 64 CPUs and 400 MiB of memory (0/1 nodes are": {"cpus": 64},
-        "didn't match Pod's node affinity/selector": own(node_selector="a=b", autoscaling=False),
-        'violates PodSecurity "restricted': own(user=0),
-        'serviceaccount "nobody" not found': own(service_account="nobody"),
-    }
-    jobs = {cause: shell("true", **options).submit() for cause, options in cases.items()}
-    for cause, job in jobs.items():
-        assert ending(job).startswith("setup: ")
-        assert cause in job.status().message
+def assert_fails_in_set_up_and_is_removed(kube, job, cause):
+    assert ending(job).startswith("setup: ")
+    assert cause in job.status().message
     wait_for(lambda: not kube.get("jobs,pods,secrets,pvc"))
-    assert "setup: Its image has no python3" in ending(
-        shell("true", image=testbed("BARE_IMAGE")).submit()
-    )
+
+
+HOPELESS = {
+    "missing secret": (
+        {"kubernetes": {"env_from": "secret://keys"}},
+        'secret "keys" not found; create it',
+    ),
+    "missing config map": (
+        {"mounts": "configmap://conf:/conf"},
+        'configmap "conf" not found; create it',
+    ),
+    "missing claim": ({"mounts": "pvc://sets:/sets"}, 'persistentvolumeclaim "sets" not found'),
+    "too large": (
+        {"cpus": 64},
+        "No node can ever take 64 CPUs and 400 MiB of memory (0/1 nodes are",
+    ),
+    "no such node": (
+        {"kubernetes": {"node_selector": "a=b", "autoscaling": False}},
+        "didn't match Pod's node affinity/selector",
+    ),
+    "root": ({"kubernetes": {"user": 0}}, 'violates PodSecurity "restricted'),
+    "missing account": (
+        {"kubernetes": {"service_account": "nobody"}},
+        'serviceaccount "nobody" not found',
+    ),
+}
+
+
+@pytest.mark.parametrize(("options", "cause"), HOPELESS.values(), ids=HOPELESS)
+def test_what_is_hopeless_fails_fast_and_is_removed(kube, monkeypatch, options, cause):
+    monkeypatch.setattr(diagnosis, "AUTOSCALER_PATIENCE", 3)
+    assert_fails_in_set_up_and_is_removed(kube, shell("true", **options).submit(), cause)
+
+
+def test_a_missing_image_fails_fast_and_is_removed(kube, testbed):
+    job = shell("true", image=f"{testbed('REGISTRY')}/missing").submit()
+    assert_fails_in_set_up_and_is_removed(kube, job, "could not be pulled: not found")
+
+
+def test_an_image_with_no_python_fails_in_set_up(kube, testbed):
+    job = shell("true", image=testbed("BARE_IMAGE")).submit()
+    assert "setup: Its image has no python3" in ending(job)
 
 
 def test_a_cluster_that_may_grow_is_waited_for_and_timeout_counts_only_running(kube):
@@ -77,11 +104,9 @@ def test_a_cluster_that_may_grow_is_waited_for_and_timeout_counts_only_running(k
 def test_a_quota_is_waited_for_unless_it_is_too_small(kube):
     kube("create", "quota", "q", "--hard=requests.nvidia.com/gpu=1")
     wait_for(lambda: kube.get("quota")[0]["status"])
-    first, second, large = (
-        up(gpus=1),
-        shell("true", gpus=1).submit(),
-        shell("true", gpus=2).submit(),
-    )
+    first = up(gpus=1)
+    second = shell("true", gpus=1).submit()
+    large = shell("true", gpus=2).submit()
     assert "setup: It asks for more than the namespace's whole quota" in ending(large)
     wait_for(
         lambda: second.status().message.startswith("Waiting for room in the namespace's quota")
@@ -91,17 +116,30 @@ def test_a_quota_is_waited_for_unless_it_is_too_small(kube):
     assert second.result() == 0
 
 
-def test_endings_that_only_the_cluster_can_explain(kube):
-    plain = [shell("echo up; exec sleep 600").submit() for _ in range(4)]
-    late = shell("sleep 600", kubernetes={"pod": {"activeDeadlineSeconds": 4}}).submit()
-    full = shell("head -c 60000000 /dev/zero > big; sleep 600", disk="20M").submit()
-    for job in plain:
-        logged(job, "up")
-    evicted, deleted, removed, killed = plain
-    kube.evict(evicted)
-    kube("delete", "pod", kube.pod(deleted)["metadata"]["name"], "--wait=false")
-    kube("delete", "job", f"farside-{removed.id}", "--wait=false")
-    uid = kube.pod(killed)["metadata"]["uid"]
+def test_an_evicted_pod_is_preempted_and_its_log_is_kept(kube):
+    job = up()
+    kube.evict(job)
+    assert "preempted: Stopped from outside: its pod was evicted" in ending(job)
+    assert list(job.logs()) == ["up"]
+
+
+def test_a_deleted_pod_is_preempted(kube):
+    job = up()
+    kube("delete", "pod", kube.pod(job)["metadata"]["name"], "--wait=false")
+    assert ending(job) == "preempted: Stopped from outside: its pod was deleted by someone else."
+
+
+def test_a_deleted_job_is_lost(kube):
+    job = up()
+    kube("delete", "job", f"farside-{job.id}", "--wait=false")
+    assert ending(job).startswith(
+        "lost: Its Kubernetes Job is gone: it was deleted by someone else"
+    )
+
+
+def test_a_pod_whose_processes_are_all_killed_is_lost(kube):
+    job = up()
+    uid = kube.pod(job)["metadata"]["uid"]
     for process in psutil.process_iter():  # As the kernel does, where it kills a whole cgroup.
         with (
             contextlib.suppress(OSError, psutil.Error),
@@ -109,17 +147,17 @@ def test_endings_that_only_the_cluster_can_explain(kube):
         ):
             if uid in file.read() and "job" in process.cmdline():
                 process.kill()
-    assert "preempted: Stopped from outside: its pod was evicted" in ending(evicted)
-    assert (
-        ending(deleted) == "preempted: Stopped from outside: its pod was deleted by someone else."
-    )
-    assert ending(removed).startswith(
-        "lost: Its Kubernetes Job is gone: it was deleted by someone else"
-    )
-    assert ending(killed) == "lost: Its pod ended with status 137, and no ending."
-    assert ending(late).startswith("timeout: Stopped at its pod's deadline")
-    assert ending(full).startswith("lost: Evicted for the disk that it used")
-    assert list(evicted.logs()) == ["up"]
+    assert ending(job) == "lost: Its pod ended with status 137, and no ending."
+
+
+def test_a_pod_that_passes_its_own_deadline_times_out(kube):
+    job = shell("sleep 600", kubernetes={"pod": {"activeDeadlineSeconds": 4}}).submit()
+    assert ending(job).startswith("timeout: Stopped at its pod's deadline")
+
+
+def test_a_pod_that_fills_its_disk_is_lost(kube):
+    job = shell("head -c 60000000 /dev/zero > big; sleep 600", disk="20M").submit()
+    assert ending(job).startswith("lost: Evicted for the disk that it used")
 
 
 def test_a_pod_that_the_kernel_kills_for_memory_is_retried_with_more(kube):
@@ -170,7 +208,8 @@ while not os.path.exists("/tmp/go"):
 """
     expected = [f"{n} {'.' * 90}" for n in range(150_000)]
     options = {"env": {"PYTHONUNBUFFERED": ""}, "kubernetes": {"volume": False}}
-    seen, unseen = (shell(["python", "-c", program], **options).submit() for _ in range(2))
+    seen = shell(["python", "-c", program], **options).submit()
+    unseen = shell(["python", "-c", program], **options).submit()
     kill_watcher(home)
     for job in (seen, unseen):
         wait_for(lambda job=job: kube.pod(job)["status"]["phase"] == "Running")
@@ -216,7 +255,7 @@ def test_following_goes_on_across_a_restart_of_the_api_server(kube, testbed):
 
 @contextlib.contextmanager
 def proxy(kube, meddle):
-    """Stands before the API server. `meddle(request)` may answer with a status and a body."""
+    """A proxy for the API server. `meddle(request)` may answer with a status and a body."""
     server = urllib.parse.urlsplit(kube.config["clusters"][0]["cluster"]["server"])
 
     class Handler(http.server.BaseHTTPRequestHandler):
@@ -224,13 +263,15 @@ def proxy(kube, meddle):
 
         def answer(self):
             body = self.rfile.read(int(self.headers.get("content-length", 0)))
-            if own := meddle(self):
-                status, pieces = own[0], [json.dumps(own[1]).encode() + b"\n"]
+            if own_answer := meddle(self):
+                status, own_body = own_answer
+                pieces = [json.dumps(own_body).encode() + b"\n"]
             else:
                 link = HTTPSConnection(server.netloc, context=ssl._create_unverified_context())
                 link.request(self.command, self.path, body, dict(self.headers))
                 reply = link.getresponse()
-                status, pieces = reply.status, iter(reply.read1, b"")
+                status = reply.status
+                pieces = iter(reply.read1, b"")
             self.send_response(status)
             self.send_header("transfer-encoding", "chunked")
             self.send_header("retry-after", "0")
@@ -255,7 +296,7 @@ def proxy(kube, meddle):
 def test_the_client_outlasts_throttling_expired_versions_and_expired_tokens(
     kube, home, monkeypatch
 ):
-    monkeypatch.setattr(api, "PAGE", 2)
+    monkeypatch.setattr(api, "PAGE_SIZE", 2)
     plugin = write(
         "../plugin.py",
         f"""
@@ -265,7 +306,8 @@ def test_the_client_outlasts_throttling_expired_versions_and_expired_tokens(
         print(json.dumps(dict(apiVersion=version, kind="ExecCredential", status=dict(token=token))))
         """,
     )
-    token, asked = write("../token", kube.token()), []
+    token = write("../token", kube.token())
+    paths = []
     faults = {
         "/jobs?field": (429, {}),
         "/secrets?": (503, {}),
@@ -274,10 +316,13 @@ def test_the_client_outlasts_throttling_expired_versions_and_expired_tokens(
     }
 
     def meddle(request):
-        asked.append(request.path)
+        paths.append(request.path)
         if request.headers["authorization"] != f"Bearer {token.read_text()}":
             return 401, {}
-        return next((faults.pop(word) for word in list(faults) if word in request.path), None)
+        for part_of_path in list(faults):
+            if part_of_path in request.path:
+                return faults.pop(part_of_path)  # Each happens once.
+        return None
 
     with proxy(kube, meddle) as server:
         login = {"apiVersion": "client.authentication.k8s.io/v1", "command": sys.executable}
@@ -287,7 +332,7 @@ def test_the_client_outlasts_throttling_expired_versions_and_expired_tokens(
         token.write_text(kube.token())
         assert list(group) == [5, 4, 3, 2, 1]
     assert faults == {}
-    assert sum("watch=" in path for path in asked) == 2
+    assert sum("watch=" in path for path in paths) == 2
 
 
 def test_a_suspended_job_goes_on_with_its_next_attempt(kube):
@@ -371,12 +416,43 @@ def test_a_pod_that_cannot_start_is_retried_if_that_is_asked(kube, testbed):
 
 
 def test_a_job_is_withdrawn_only_while_its_pod_has_no_node(kube):
-    unplaced = shell("true", kubernetes={"node_selector": "a=b", "autoscaling": True}).submit()
-    placed = shell("true", mounts="secret://late:/late").submit()
-    wait_for(lambda: kube.pod(placed)["spec"].get("nodeName"))
-    backend = placed._handle.backend
-    assert (backend.withdraw(unplaced.id), backend.withdraw(placed.id)) == (True, False)
-    assert unplaced.wait().state == "cancelled"
+    without_node = shell("true", kubernetes={"node_selector": "a=b", "autoscaling": True}).submit()
+    with_node = shell("true", mounts="secret://late:/late").submit()
+    wait_for(lambda: kube.pod(with_node)["spec"].get("nodeName"))
+    backend = with_node._handle.backend
+    assert backend.withdraw(without_node.id) is True
+    assert backend.withdraw(with_node.id) is False
+    assert without_node.wait().state == "cancelled"
+
+
+def test_observe_changes_nothing_in_the_cluster_and_reconcile_does(kube, home):
+    first = shell("until [ -e /tmp/go ]; do sleep 0.1; done").submit()
+    held = shell("true", after=first).submit()
+    kill_watcher(home)
+    wait_for(lambda: kube.pod(first)["status"]["phase"] == "Running")
+    kube("exec", kube.pod(first)["metadata"]["name"], "--", "touch", "/tmp/go")
+    assert kube.finished(first) == "Complete"
+
+    def cluster():
+        """All that a client can change, by the uid of each object."""
+        return {
+            found["metadata"]["uid"]: (found.get("spec"), "deletionTimestamp" in found["metadata"])
+            for found in kube.get("jobs,pods,secrets,pvc")
+        }
+
+    backend = held._handle.backend
+    before = cluster()
+    for _ in range(2):  # The second look begins with the first job's ending in its folder.
+        _, of_held = backend.observe([first.id, held.id])
+        assert of_held == Waiting("Waiting for Kubernetes to create its pod.")
+    assert cluster() == before
+    assert kube.get("jobs", held)[0]["spec"]["parallelism"] == 0
+
+    backend.reconcile([first.id, held.id])
+    assert kube.get("jobs", held)[0]["spec"]["parallelism"] == 1
+    secrets = [secret["metadata"]["name"] for secret in kube.get("secrets")]
+    assert f"farside-{first.id}" not in secrets
+    assert held.result() == 0
 
 
 def test_a_map_with_parallel_says_that_it_needs_this_computer(kube, user):

@@ -10,6 +10,7 @@ import farside
 
 pytestmark = pytest.mark.slow
 
+# Counts its attempts in a file, writes that count to `m`, and succeeds the second time.
 COUNT = "echo run >> runs; runs=$(wc -l < runs); echo $runs > m; test $runs = 2"
 
 
@@ -86,13 +87,16 @@ def test_a_writable_claim_keeps_its_group(kube):
     assert (folder.stat().st_gid, (folder / "theirs").stat().st_gid) == (0, 0)
 
 
-def test_a_store_on_a_claim_gets_a_new_group_only_when_asked(kube):
+def test_a_store_on_a_claim_gets_no_new_group_unasked(kube):
     folder = kube.claim("team")
     on = kube.target("kept", store="pvc://team/farside")
     status = farside.command("true", on=on).submit().wait()
     assert status.reason == "setup"
     assert "`fs_group = true`" in status.message
     assert folder.stat().st_gid == 0
+
+
+def test_a_store_on_a_claim_gets_a_new_group_when_asked(kube):
     folder = kube.claim("mine")
     on = kube.target("mine", store="pvc://mine/farside", fs_group=True)
     assert farside.command("true", on=on).run() == 0

@@ -12,11 +12,17 @@ from support import shared_data, write
 
 import farside
 from farside.backends.kubernetes import diagnosis, manifest
-from farside.backends.kubernetes.inventory import GKE, KARPENTER, PRODUCT, Node
+from farside.backends.kubernetes.inventory import (
+    GKE_LABEL,
+    KARPENTER_LABELS,
+    NVIDIA_LABEL,
+    ClusterNode,
+)
 from farside.backends.kubernetes.log_reader import whole_second
-from farside.backends.kubernetes.node_selection import fit
+from farside.backends.kubernetes.node_selection import node_requirements
+from farside.backends.kubernetes.pod_secrets import shared_secrets
+from farside.backends.kubernetes.pod_template import pod_template
 from farside.backends.kubernetes.quantities import parse_quantity, spell_cpus, spell_size
-from farside.backends.kubernetes.submit import shared_secrets
 from farside.model.presence import Waiting
 from farside.model.spec import parse_options, spec_of
 
@@ -26,7 +32,8 @@ def spec(**options):
 
 
 def node(cards, labels, resource="nvidia.com/gpu"):
-    return Node("n", labels, {"cpu": 8, "memory": 2**35, resource: cards}, False, None)
+    allocatable = {"cpu": 8, "memory": 2**35, resource: cards}
+    return ClusterNode(name="n", labels=labels, allocatable=allocatable)
 
 
 def test_quantities_are_read_as_kubernetes_reads_them():
@@ -48,55 +55,70 @@ def test_amounts_are_never_rounded_down():
 
 
 NODES = [
-    node(8, {PRODUCT: "NVIDIA-A100-SXM4-80GB", "nvidia.com/gpu.memory": "81920"}),
-    node(4, {GKE: "nvidia-tesla-a100"}),
-    node(1, {KARPENTER[0]: "a10g", "karpenter.k8s.aws/instance-gpu-memory": "22888"}),
+    node(8, {NVIDIA_LABEL: "NVIDIA-A100-SXM4-80GB", "nvidia.com/gpu.memory": "81920"}),
+    node(4, {GKE_LABEL: "nvidia-tesla-a100"}),
+    node(1, {KARPENTER_LABELS[0]: "a10g", "karpenter.k8s.aws/instance-gpu-memory": "22888"}),
     node(2, {}, "amd.com/gpu"),
 ]
 
 
+def on_fixed_cluster(**options):
+    """What a job requires of a cluster that will always have just `NODES`."""
+    return node_requirements(spec(**options), NODES, {}, is_fixed=True)
+
+
+def on_unseen_cluster(**options):
+    """What a job requires of a cluster whose nodes cannot be listed."""
+    return node_requirements(spec(**options), [], {}, is_fixed=False)
+
+
 @pytest.mark.parametrize(
-    ("options", "devices", "choices"),
+    ("options", "devices", "model_labels"),
     [
         ({"gpus": 2}, {"nvidia.com/gpu": 2}, {}),
         ({"gpus": "amd:2"}, {"amd.com/gpu": 2}, {}),
         (
             {"gpus": "a100"},
             {"nvidia.com/gpu": 1},
-            {PRODUCT: ["NVIDIA-A100-SXM4-80GB"], GKE: ["nvidia-tesla-a100"]},
+            {NVIDIA_LABEL: ["NVIDIA-A100-SXM4-80GB"], GKE_LABEL: ["nvidia-tesla-a100"]},
         ),
         (
             {"gpus": "A100:all"},
             {"nvidia.com/gpu": 8},
-            {PRODUCT: ["NVIDIA-A100-SXM4-80GB"], GKE: ["nvidia-tesla-a100"]},
+            {NVIDIA_LABEL: ["NVIDIA-A100-SXM4-80GB"], GKE_LABEL: ["nvidia-tesla-a100"]},
         ),
-        ({"gpu_memory": "48G"}, {"nvidia.com/gpu": 1}, {PRODUCT: ["NVIDIA-A100-SXM4-80GB"]}),
+        ({"gpu_memory": "48G"}, {"nvidia.com/gpu": 1}, {NVIDIA_LABEL: ["NVIDIA-A100-SXM4-80GB"]}),
         (
             {"gpus": ["T4", "A10G"], "gpu_memory": "24G"},
             {"nvidia.com/gpu": 1},
-            {KARPENTER[0]: ["a10g"]},
+            {KARPENTER_LABELS[0]: ["a10g"]},
         ),
     ],
 )
-def test_a_model_is_chosen_by_the_labels_that_nodes_have(options, devices, choices):
-    assert fit(spec(**options), NODES, {}, True)[:2] == (devices, choices)
+def test_a_model_is_chosen_by_the_labels_that_nodes_have(options, devices, model_labels):
+    requirements = on_fixed_cluster(**options)
+    assert (requirements.devices, requirements.model_labels) == (devices, model_labels)
 
 
 def test_a_cluster_that_grows_is_asked_for_every_known_label():
-    assert fit(spec(gpus="L4"), NODES, {}, False).choices == {
-        PRODUCT: ["NVIDIA-L4"],
-        GKE: ["nvidia-l4"],
-        **{key: ["l4"] for key in KARPENTER},
+    assert node_requirements(spec(gpus="L4"), NODES, {}, is_fixed=False).model_labels == {
+        NVIDIA_LABEL: ["NVIDIA-L4"],
+        GKE_LABEL: ["nvidia-l4"],
+        **{key: ["l4"] for key in KARPENTER_LABELS},
     }
-    assert KARPENTER[0] not in fit(spec(gpus="A100", gpu_memory="80G"), [], {}, False).choices
+
+
+def test_karpenter_is_not_asked_for_a_name_that_a_smaller_card_shares():
+    assert KARPENTER_LABELS[0] not in on_unseen_cluster(gpus="A100", gpu_memory="80G").model_labels
+
+
+def test_a_fixed_cluster_refuses_a_model_that_it_lacks():
     with pytest.raises(farside.Unsatisfiable, match="1 A10 GPU, but the cluster's nodes have"):
-        fit(spec(gpus="A10"), NODES, {}, True)
+        on_fixed_cluster(gpus="A10")
 
 
 def pod_for(settings=None, **options):
-    return manifest.pod_of(
-        spec(**options), settings or {}, fit(spec(**options), [], {}, False), "kit"
-    )
+    return pod_template(spec(**options), settings or {}, on_unseen_cluster(**options), "kit")
 
 
 def test_a_pod_looks_for_the_runtime_bundle_under_the_names_that_it_is_sent_by():
@@ -108,26 +130,34 @@ def test_a_pod_looks_for_the_runtime_bundle_under_the_names_that_it_is_sent_by()
     assert "farside/__init__.py" in zipfile.ZipFile(io.BytesIO(found)).namelist()
 
 
-def test_tpus_of_both_kinds():
+def test_tpus_are_selected_by_their_generation_and_topology():
     pod = pod_for(tpus="v5e:4")["spec"]
     assert pod["containers"][0]["resources"]["limits"]["google.com/tpu"] == "4"
     assert list(pod["nodeSelector"].values()) == ["tpu-v5-lite-podslice", "2x2"]
     assert pod["tolerations"] == [{"key": "google.com/tpu", "operator": "Exists"}]
-    old = pod_for(tpus="v2:8")
-    assert old["spec"]["containers"][0]["resources"]["limits"]["cloud-tpus.google.com/v2"] == "8"
-    assert "tf-version.cloud-tpus.google.com" in old["metadata"]["annotations"]
-    with pytest.raises(
-        farside.Unsatisfiable, match="one node has 1 or 4 or 8 chips of v5e, not 16"
-    ):
+
+
+def test_legacy_tpus_have_a_resource_and_an_annotation_of_their_own():
+    pod = pod_for(tpus="v2:8")
+    assert pod["spec"]["containers"][0]["resources"]["limits"]["cloud-tpus.google.com/v2"] == "8"
+    assert "tf-version.cloud-tpus.google.com" in pod["metadata"]["annotations"]
+
+
+def test_more_tpus_than_one_node_has_are_refused():
+    complaint = "one node has 1 or 4 or 8 chips of v5e, not 16"
+    with pytest.raises(farside.Unsatisfiable, match=complaint):
         pod_for(tpus="v5e:4x4")
 
 
-def test_defaults_follow_the_gpus_and_the_largest_node():
-    unset = {"cpus": None, "memory": None}
-    assert fit(spec(**unset), [], {}, False).options == {"cpus": 1, "memory": 2**32}
-    assert fit(spec(**unset, gpus=2), [], {}, False).options == {"cpus": 8, "memory": 2**35}
-    capped = fit(spec(**unset, gpus=8), NODES, {}, True).options
-    assert (capped["cpus"], capped["memory"] < 2**35) == (7, True)
+def test_defaults_follow_the_gpus():
+    assert on_unseen_cluster(cpus=None, memory=None).options == {"cpus": 1, "memory": 2**32}
+    assert on_unseen_cluster(cpus=None, memory=None, gpus=2).options == {"cpus": 8, "memory": 2**35}
+
+
+def test_defaults_stay_within_the_largest_node():
+    options = on_fixed_cluster(cpus=None, memory=None, gpus=8).options
+    assert options["cpus"] == 7
+    assert options["memory"] < 2**35
 
 
 def test_a_patch_merges_by_name_and_none_removes():
@@ -156,41 +186,58 @@ def test_a_patch_merges_by_name_and_none_removes():
     ],
 )
 def test_an_autoscaler_decides_whether_a_pod_is_hopeless(reason, message, waits):
-    said = "0/3 nodes are available: 3 Insufficient cpu. preemption: "
-    said += "0/3 nodes are available: 3 Preemption is not helpful for scheduling."
-    pod = {"status": {"conditions": [{"type": "PodScheduled", "status": "False", "message": said}]}}
-    found = diagnosis.of_pending(
-        pod, [{"reason": reason, "message": message}], 600, spec().resources, None
+    of_scheduler = (
+        "0/3 nodes are available: 3 Insufficient cpu. preemption: "
+        "0/3 nodes are available: 3 Preemption is not helpful for scheduling."
+    )
+    unscheduled = {"type": "PodScheduled", "status": "False", "message": of_scheduler}
+    pod = {"status": {"conditions": [unscheduled]}}
+    events = [{"reason": reason, "message": message}]
+    found = diagnosis.of_pending_pod(
+        pod, events, age=600, wanted=spec().resources, autoscaling=None
     )
     assert isinstance(found, Waiting) == waits
 
 
-def test_only_a_refusal_that_will_last_ends_a_job_that_has_no_pod():
-    def waits(said, before="Error creating: "):
-        event = {"reason": "FailedCreate", "message": before + said}
-        return isinstance(diagnosis.of_podless({"spec": {}}, [event]), Waiting)
-
-    forbidden = 'pods "farside-a-x" is forbidden: '
-    many = ",".join(f"requests.example.org/device-{n}=1" for n in range(9))
-    full = f"{forbidden}exceeded quota: q, requested: {many}, used: {many}, limited: {many}"
-    assert waits(full) and waits(full, "(combined from similar events): Error creating: ")
-    assert not waits(f"{forbidden}exceeded quota: q, requested: cpu=2, used: cpu=0, limited: cpu=1")
-    assert waits('Post "https://server/pods": connection refused')
-    assert waits(f"{forbidden}not yet ready to handle request")
-    assert not waits(f"{forbidden}no PriorityClass with name low was found")
-    assert not waits('admission webhook "policy" denied the request: no team label')
+FORBIDDEN = 'Error creating: pods "farside-a-x" is forbidden: '
+DEVICES = ",".join(f"requests.example.org/device-{n}=1" for n in range(9))
+QUOTA_IS_FULL = f"exceeded quota: q, requested: {DEVICES}, used: {DEVICES}, limited: {DEVICES}"
 
 
-def test_a_cluster_that_would_drop_a_field_is_refused():
+@pytest.mark.parametrize(
+    ("message", "waits"),
+    [
+        (f"{FORBIDDEN}{QUOTA_IS_FULL}", True),
+        (f"(combined from similar events): {FORBIDDEN}{QUOTA_IS_FULL}", True),
+        (f"{FORBIDDEN}exceeded quota: q, requested: cpu=2, used: cpu=0, limited: cpu=1", False),
+        ('Error creating: Post "https://server/pods": connection refused', True),
+        (f"{FORBIDDEN}not yet ready to handle request", True),
+        (f"{FORBIDDEN}no PriorityClass with name low was found", False),
+        ('Error creating: admission webhook "policy" denied the request: no team label', False),
+    ],
+    ids=["full quota", "combined", "small quota", "down", "starting", "no class", "webhook"],
+)
+def test_only_a_refusal_that_will_last_ends_a_job_that_has_no_pod(message, waits):
+    events = [{"reason": "FailedCreate", "message": message}]
+    assert isinstance(diagnosis.of_job_without_pod({"spec": {}}, events), Waiting) == waits
+
+
+def test_the_oldest_cluster_that_has_a_field_is_accepted():
     manifest.check_version(spec(), "v1.26.0")
     manifest.check_version(spec(retries=1, nodes=2), "v1.29.1-gke.100")
-    for options, version, complaint in [
+
+
+@pytest.mark.parametrize(
+    ("options", "version", "complaint"),
+    [
         ({}, "v1.25.9", "A job needs Kubernetes 1.26"),
         ({"retries": 1}, "v1.28.3-eks-1", "`retries` needs Kubernetes 1.29"),
         ({"nodes": 2}, "v1.28.3+k3s1", "`nodes` needs Kubernetes 1.29"),
-    ]:
-        with pytest.raises(farside.Unsatisfiable, match=complaint):
-            manifest.check_version(spec(**options), version)
+    ],
+)
+def test_a_cluster_that_would_drop_a_field_is_refused(options, version, complaint):
+    with pytest.raises(farside.Unsatisfiable, match=complaint):
+        manifest.check_version(spec(**options), version)
 
 
 def test_a_log_is_taken_up_again_in_its_nodes_time_zone():
@@ -216,14 +263,17 @@ def test_a_wrong_setting_is_named_with_its_line(home, line, complaint):
 
 def test_with_no_kubeconfig_the_error_says_where_one_goes(home, monkeypatch):
     monkeypatch.setenv("KUBECONFIG", str(home / "none"))
-    monkeypatch.setattr("farside.backends.kubernetes.api.ACCOUNT", str(home))
+    monkeypatch.setattr("farside.backends.kubernetes.api.SERVICE_ACCOUNT_FOLDER", str(home))
     with pytest.raises(farside.TargetError, match=f"no kubeconfig at {home}/none"):
         farside.command(["true"], on="k8s").plan()
 
 
 def test_several_nodes_need_room_for_all_their_pods():
-    assert fit(spec(nodes=3, gpus=4), NODES, {}, True).gpus == ("nvidia", 4)
+    assert on_fixed_cluster(nodes=3, gpus=4).gpus == ("nvidia", 4)
     with pytest.raises(farside.Unsatisfiable, match="4 nodes, but the cluster has room for 3"):
-        fit(spec(nodes=4, gpus=4), NODES, {}, True)
+        on_fixed_cluster(nodes=4, gpus=4)
+
+
+def test_a_node_that_cannot_be_seen_is_taken_to_have_at_most_eight_gpus():
     with pytest.raises(farside.Unsatisfiable, match="at most 8"):
-        fit(spec(total_gpus=16, gpus=16), [], {}, False)
+        on_unseen_cluster(total_gpus=16, gpus=16)

@@ -3,41 +3,77 @@
 from __future__ import annotations
 
 import json
+import math
 import os
 import re
 import threading
 import time
 import urllib.parse
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from email.utils import parsedate_to_datetime
 from functools import cache, cached_property
-from typing import Any
+from http import HTTPStatus
+from typing import Any, NamedTuple
 
+from farside.model.backoff import pause_after
+from farside.model.debug_log import debug
 from farside.model.errors import SpecError, TargetError, Unreachable, missing_extra, suggest
 
 Json = dict[str, Any]
 
-ACCOUNT = "/var/run/secrets/kubernetes.io/serviceaccount"
-PAGE = 500
-_PAUSES = (0.1, 0.5, 1, 2, 4)
-_GROUPS = {"jobs": "apis/batch/v1"}
+SERVICE_ACCOUNT_FOLDER = "/var/run/secrets/kubernetes.io/serviceaccount"  # In a pod.
+PAGE_SIZE = 500
+
+_VALUES_PER_SELECTOR = 200
+_MOST_CONNECTIONS = 64
+_CHUNK_SIZE = 2**16
+_RETRIES = 5
+_MOST_THROTTLED = 30  # How often one request may be told to come back later.
+_LONGEST_RETRY_AFTER = 10  # Seconds.
+_SERVER_STARTUP = 30  # Seconds for which a server that was down may still lack its roles.
+_NO_ANSWER = 0  # In the place of an HTTP status.
 
 
 class Refused(TargetError):
-    """The server's answer, with its HTTP status."""
+    """The server has refused a request. `status` is that of HTTP."""
 
     def __init__(self, message: str, status: int = 0) -> None:
         super().__init__(message)
         self.status = status
 
 
-def kubeconfig_paths(given: str | None) -> str | None:
-    """In full, so that another shell finds them. None if there are none, as in a pod."""
-    named = (given or os.environ.get("KUBECONFIG") or "~/.kube/config").split(os.pathsep)
-    paths = [os.path.abspath(os.path.expanduser(path)) for path in named if path]
-    if any(map(os.path.exists, paths)):
+class Listing(NamedTuple):
+    """All the pages of a list, and the version from which to watch for changes to it."""
+
+    items: list[Json]
+    version: str
+
+
+class _Failure(NamedTuple):
+    """How one try at a request went wrong."""
+
+    status: int
+    message: str
+    retry_after: str = ""  # The header.
+
+    def throttling_pause(self) -> int:
+        if not self.retry_after.isdigit():
+            return 1
+        return min(_LONGEST_RETRY_AFTER, int(self.retry_after))
+
+
+def kubeconfig_paths(setting: str | None) -> str | None:
+    """The kubeconfig files, as absolute paths so that another shell finds them.
+
+    None if there are none and this is a pod, whose service account will do.
+    """
+    search_path = setting or os.environ.get("KUBECONFIG") or "~/.kube/config"
+    paths = [
+        os.path.abspath(os.path.expanduser(path)) for path in search_path.split(os.pathsep) if path
+    ]
+    if any(os.path.exists(path) for path in paths):
         return os.pathsep.join(paths)
-    if given or not os.path.exists(f"{ACCOUNT}/token"):
+    if setting or not os.path.exists(f"{SERVICE_ACCOUNT_FOLDER}/token"):
         raise TargetError(
             f"There is no kubeconfig at {paths[0]}; get one from the cluster's administrator, or "
             "name it in KUBECONFIG or the target's `kubeconfig`."
@@ -46,7 +82,10 @@ def kubeconfig_paths(given: str | None) -> str | None:
 
 
 class Api:
-    """`place` is nothing, CONTEXT, CONTEXT/NAMESPACE or /NAMESPACE."""
+    """A client for one namespace. `place` is nothing, CONTEXT, CONTEXT/NAMESPACE or /NAMESPACE.
+
+    A path that does not start with a slash is that of a resource in the namespace.
+    """
 
     def __init__(self, kubeconfig: str | None, place: str) -> None:
         try:
@@ -55,212 +94,320 @@ class Api:
             raise SpecError(missing_extra("kubernetes", "A k8s target")) from None
         self._library: Any = kubernetes
         self.kubeconfig = kubeconfig
-        self._lock, self._was_down = threading.Lock(), float("-inf")
-        self._ahead = time.time() - time.monotonic()
+        self._login_lock = threading.Lock()
+        self._last_down = -math.inf  # When the server last gave no answer.
+        self._clock_offset = time.time() - time.monotonic()
         try:
             self.context, self.namespace = self._locate(urllib.parse.unquote(place))
             self._log_in()
         except SpecError:
             raise
         except Exception as problem:  # Those of YAML, of base64 and of the library's own checks.
-            said = " ".join(str(problem).split()).rstrip(".")
-            raise TargetError(f"The kubeconfig {kubeconfig} cannot be used: {said}.") from problem
+            cause = " ".join(str(problem).split()).rstrip(".")
+            raise TargetError(f"The kubeconfig {kubeconfig} cannot be used: {cause}.") from problem
         self.name = f"{self.context or 'this cluster'}/{self.namespace}"
 
+    # Logging in.
+
     def _locate(self, place: str) -> tuple[str, str]:
+        """The context and the namespace that a place stands for."""
         if not self.kubeconfig:
-            with open(f"{ACCOUNT}/namespace") as file:
+            with open(f"{SERVICE_ACCOUNT_FOLDER}/namespace") as file:
                 return "", place.partition("/")[2] or file.read()
+
         merged = self._library.config.kube_config.KubeConfigMerger(self.kubeconfig)
-        usual = {
-            each["name"]: each["context"].safe_get("namespace")
-            for each in merged.config["contexts"].value
+        namespace_by_context = {
+            entry["name"]: entry["context"].safe_get("namespace")
+            for entry in merged.config["contexts"].value
         }
-        # The first file to name a current context wins, as with kubectl.
-        current = (each.get("current-context") for each in merged.config_files.values())
-        # A context's own name may have slashes.
-        context, _, namespace = (place, "", "") if place in usual else place.rpartition("/")
-        context = context or ("" if "/" in place else place) or next(filter(None, current), "")
-        if context not in usual:
-            raise SpecError(f"The kubeconfig has no context {context!r}. {suggest(context, usual)}")
+        if place in namespace_by_context or "/" not in place:  # A context's name may have slashes.
+            context = place
+            namespace = ""
+        else:
+            context, _, namespace = place.rpartition("/")
+        context = context or _current_context(merged.config_files.values())
+
+        if context not in namespace_by_context:
+            hint = suggest(context, namespace_by_context)
+            raise SpecError(f"The kubeconfig has no context {context!r}. {hint}")
         if not re.fullmatch(r"[-a-z0-9]{0,63}", namespace):
             raise SpecError(f"{namespace!r} is not the name of a namespace.")
-        return context, namespace or usual[context] or "default"
+        return context, namespace or namespace_by_context[context] or "default"
 
     def _log_in(self) -> None:
-        config, fresh = self._library.config, self._library.client.Configuration()
+        configuration = self._library.client.Configuration()
         if self.kubeconfig:
-            config.load_kube_config(self.kubeconfig, self.context, fresh)
+            self._library.config.load_kube_config(self.kubeconfig, self.context, configuration)
         else:
-            config.load_incluster_config(fresh)
-        fresh.connection_pool_maxsize, fresh.retries = 64, False
-        self.configuration = fresh
-        self._pool = self._library.client.ApiClient(fresh).rest_client.pool_manager
+            self._library.config.load_incluster_config(configuration)
+        configuration.connection_pool_maxsize = _MOST_CONNECTIONS
+        configuration.retries = False
+        self.configuration = configuration
+        self._pool = self._library.client.ApiClient(configuration).rest_client.pool_manager
 
-    def headers(self, *, anew: bool = False) -> dict[str, str]:
-        """Credentials that are about to expire are renewed on the way."""
-        with self._lock:
-            if anew:
+    def auth_headers(self, *, log_in_again: bool = False) -> dict[str, str]:
+        """The headers with the credentials. Any that are about to expire are renewed on the way."""
+        with self._login_lock:
+            if log_in_again:
                 self._log_in()
             token = self.configuration.auth_settings().get("BearerToken", {}).get("value")
         return {"authorization": token} if token else {}
 
-    def url(self, path: str, **query: Any) -> str:
-        """A path that does not start with a slash is that of a resource in the namespace."""
-        if not path.startswith("/"):
-            group = _GROUPS.get(path.partition("/")[0], "api/v1")
-            path = f"/{group}/namespaces/{self.namespace}/{path}"
-        given = {name: value for name, value in query.items() if value is not None}
-        return f"{self.configuration.host}{path}?{urllib.parse.urlencode(given, doseq=True)}"
+    # Sending a request.
 
-    def _send(self, method: str, path: str, body: object, **query: Any) -> Any:
-        """Every request is safe to repeat, so a busy or restarting server is asked again."""
+    def url(self, path: str, **query: Any) -> str:
+        """The URL of a path. A parameter that is None is left out."""
+        if not path.startswith("/"):
+            resource = path.partition("/")[0]
+            group = "apis/batch/v1" if resource == "jobs" else "api/v1"
+            path = f"/{group}/namespaces/{self.namespace}/{path}"
+        parameters = {name: value for name, value in query.items() if value is not None}
+        return f"{self.configuration.host}{path}?{urllib.parse.urlencode(parameters, doseq=True)}"
+
+    def _send(self, method: str, path: str, body: object, query: Json) -> Any:
+        """Send a request, and return the reply with its body unread.
+
+        Every request is safe to repeat, so a busy or restarting server is asked again.
+        """
+        data = None if body is None else json.dumps(body).encode()
+        log_in_again = False
+        times_throttled = 0
+        pauses = _retry_pauses()
+        while True:
+            outcome = self._send_once(method, path, data, query, log_in_again=log_in_again)
+            if not isinstance(outcome, _Failure):
+                return outcome
+            failure = outcome
+            debug(f"{self.name}: {method} {path} failed: {failure.status or 'no answer'}")
+
+            may_have_expired = failure.status == HTTPStatus.UNAUTHORIZED or "SSL" in failure.message
+            if may_have_expired and not log_in_again:
+                log_in_again = True
+                continue
+            if failure.status == HTTPStatus.TOO_MANY_REQUESTS:
+                times_throttled += 1
+                if times_throttled < _MOST_THROTTLED:
+                    time.sleep(failure.throttling_pause())
+                    continue
+            if self._is_final(failure, path):
+                raise self.refusal(failure.status, failure.message)
+            if not pauses:
+                raise Unreachable(f"The cluster {self.name} cannot be reached: {failure.message}.")
+            time.sleep(pauses.pop(0))
+
+    def _send_once(
+        self, method: str, path: str, data: bytes | None, query: Json, *, log_in_again: bool
+    ) -> Any:
+        """urllib3's reply if that is a success, or else a `_Failure`."""
         import urllib3
 
-        kind = "application/strategic-merge-patch+json" if method == "PATCH" else "application/json"
-        data = None if body is None else json.dumps(body).encode()
-        anew, pauses, throttled = False, list(_PAUSES), 0
-        while True:
-            try:
-                reply = self._pool.request(
-                    method,
-                    self.url(path, **query),
-                    body=data,
-                    headers={**self.headers(anew=anew), "content-type": kind},
-                    timeout=urllib3.Timeout(connect=5, read=45),
-                    preload_content=False,
-                )
-                if date := reply.headers.get("date"):
-                    self._ahead = parsedate_to_datetime(date).timestamp() - time.monotonic()
-                if reply.status < 300:
-                    return reply
-                status, said = reply.status, _message(reply.data)
-                wait = reply.headers.get("retry-after", "")
-            except (urllib3.exceptions.HTTPError, OSError) as error:
-                status, said, wait, self._was_down = 0, _cause(error), "", time.monotonic()
-                if "CERTIFICATE_VERIFY_FAILED" in said:
-                    raise TargetError(
-                        f"{self.name} is not whom the kubeconfig trusts: {said}."
-                    ) from None
-            if (status == 401 or "SSL" in said) and not anew:
-                anew = True
-            elif status == 429 and (throttled := throttled + 1) < 30:
-                time.sleep(min(10, int(wait)) if wait.isdigit() else 1)
-            elif self._is_final(status, path, said):
-                raise self.refusal(status, said)
-            elif pauses:
-                time.sleep(pauses.pop(0))
-            else:
-                raise Unreachable(f"The cluster {self.name} cannot be reached: {said}.")
+        content_type = "application/json"
+        if method == "PATCH":
+            content_type = "application/strategic-merge-patch+json"
+        debug(f"{self.name}: {method} {path}")
+        try:
+            reply = self._pool.request(
+                method,
+                self.url(path, **query),
+                body=data,
+                headers={
+                    **self.auth_headers(log_in_again=log_in_again),
+                    "content-type": content_type,
+                },
+                timeout=urllib3.Timeout(connect=5, read=45),
+                preload_content=False,
+            )
+            if date := reply.headers.get("date"):
+                self._clock_offset = parsedate_to_datetime(date).timestamp() - time.monotonic()
+            if reply.status < HTTPStatus.MULTIPLE_CHOICES:
+                return reply
+            retry_after = reply.headers.get("retry-after", "")
+            return _Failure(reply.status, _error_message(reply.data), retry_after)
+        except (urllib3.exceptions.HTTPError, OSError) as error:
+            self._last_down = time.monotonic()
+            cause = _root_cause(error)
+            if "CERTIFICATE_VERIFY_FAILED" in cause:
+                message = f"{self.name} is not whom the kubeconfig trusts: {cause}."
+                raise TargetError(message) from None
+            return _Failure(_NO_ANSWER, cause)
 
-    def now(self) -> float:
-        """By the server's clock, to the second. This computer's may be wrong."""
-        return time.monotonic() + self._ahead
+    def _is_final(self, failure: _Failure, path: str) -> bool:
+        """Whether another try would only get the same answer."""
+        if failure.status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
+            # A server that has just started denies all, until it has its roles.
+            was_just_down = time.monotonic() <= self._last_down + _SERVER_STARTUP
+            return not was_just_down and "not yet ready" not in failure.message
+        if failure.status == HTTPStatus.INTERNAL_SERVER_ERROR:
+            return path.endswith("/log")  # The fault is then the node's, and not the server's.
+        if failure.status in (_NO_ANSWER, HTTPStatus.TOO_MANY_REQUESTS):
+            return False
+        return failure.status < HTTPStatus.INTERNAL_SERVER_ERROR
 
-    def _is_final(self, status: int, path: str, said: str) -> bool:
-        if status in (401, 403):  # A server that has just started denies all, until it has roles.
-            return time.monotonic() > self._was_down + 30 and "not yet ready" not in said
-        of_the_node = status == 500 and path.endswith("/log")
-        return of_the_node or (0 < status < 500 and status != 429)
-
-    def refusal(self, status: int, said: str) -> Refused:
-        if right := re.search(r'cannot (\w+) resource "(.*?)"', said):
-            said = (
-                f"You may not {right[1]} {right[2]} in {self.name}; "
+    def refusal(self, status: int, server_message: str) -> Refused:
+        """The error for a refusal, with what the user can do about it."""
+        if right := re.search(r'cannot (\w+) resource "(.*?)"', server_message):
+            verb, resource = right.groups()
+            message = (
+                f"You may not {verb} {resource} in {self.name}; "
                 "`farside doctor TARGET` prints the Role to ask for"
             )
-        elif status == 401:
-            said = f"{self.name} refused your credentials; log in to the cluster again"
+        elif status == HTTPStatus.UNAUTHORIZED:
+            message = f"{self.name} refused your credentials; log in to the cluster again"
         else:
-            said = f"Kubernetes refused: {said}"
-        return Refused(f"{said.rstrip('.')}.", status)
+            message = f"Kubernetes refused: {server_message}"
+        return Refused(f"{message.rstrip('.')}.", status)
 
-    def ask(self, method: str, path: str, body: object = None, **query: Any) -> Json:
+    def lines(
+        self, path: str, method: str = "GET", body: object = None, **query: Any
+    ) -> Iterator[bytes]:
+        """The lines of an answer, as they come.
+
+        Raises `Unreachable` if it breaks off or falls silent.
+        """
+        import urllib3
+
+        reply = self._send(method, path, body, query)
+        unfinished: list[bytes] = []  # The pieces of a line whose end has yet to come.
+        try:
+            for chunk in reply.stream(_CHUNK_SIZE):
+                *finished, rest = chunk.split(b"\n")
+                if finished:
+                    finished[0] = b"".join([*unfinished, finished[0]])
+                    unfinished = []
+                    yield from finished
+                unfinished.append(rest)
+            if last_line := b"".join(unfinished):
+                yield last_line
+        except (urllib3.exceptions.HTTPError, OSError) as error:
+            cause = _root_cause(error)
+            raise Unreachable(f"The cluster {self.name} broke off: {cause}.") from error
+        finally:
+            if reply.connection:
+                reply.close()
+
+    def request(self, method: str, path: str, body: object = None, **query: Any) -> Json:
+        """Send a request whose answer is one object."""
         try:
             return dict(json.loads(b"\n".join(self.lines(path, method, body, **query))))
         except ValueError:
             raise Unreachable(f"Something other than {self.name} answers at its address.") from None
 
-    def lines(
-        self, path: str, method: str = "GET", body: object = None, **query: Any
-    ) -> Iterator[bytes]:
-        """Of an answer, as they come. Raises `Unreachable` if it breaks off or falls silent."""
-        import urllib3
-
-        reply, rest = self._send(method, path, body, **query), list[bytes]()
+    def _request_or_none(
+        self, expected: HTTPStatus, method: str, path: str, body: object = None, **query: Any
+    ) -> Json | None:
+        """Send a request. None if it is refused with the `expected` status."""
         try:
-            for chunk in reply.stream(2**16):
-                *whole, last = chunk.split(b"\n")
-                if whole:
-                    whole[0], rest = b"".join([*rest, whole[0]]), []
-                    yield from whole
-                rest.append(last)
-            yield from filter(None, [b"".join(rest)])
-        except (urllib3.exceptions.HTTPError, OSError) as error:
-            raise Unreachable(f"The cluster {self.name} broke off: {_cause(error)}.") from error
-        finally:
-            reply.close() if reply.connection else None
-
-    @cached_property
-    def version(self) -> str:
-        """Such as v1.31.4-eks-2d5f260."""
-        return str(self.ask("GET", "/version")["gitVersion"])
-
-    def create(self, kind: str, body: Json) -> Json:
-        """Or find what an earlier try created."""
-        for pause in _PAUSES:  # A quota that two requests meet at once answers with a conflict too.
-            made = self._unless(409, "POST", kind, body, fieldValidation="Strict")
-            if made := made or self.patch(f"{kind}/{body['metadata']['name']}", {}):
-                return made
-            time.sleep(pause)
-        return self.ask("POST", kind, body, fieldValidation="Strict")
-
-    def patch(self, path: str, changes: Json) -> Json | None:
-        return self._unless(404, "PATCH", path, changes)
-
-    def delete(self, path: str) -> None:
-        self._unless(404, "DELETE", path, {"propagationPolicy": "Background"})
-
-    def _unless(self, status: int, *request: Any, **query: Any) -> Json | None:
-        try:
-            return self.ask(*request, **query)
+            return self.request(method, path, body, **query)
         except Refused as refusal:
-            if refusal.status != status:
+            if refusal.status != expected:
                 raise
         return None
 
-    def list(self, path: str, **query: Any) -> tuple[list[Json], str]:
-        """All pages, and the version from which to watch."""
-        found: list[Json] = []
+    # The server.
+
+    def now(self) -> float:
+        """The time by the server's clock, to the second. This computer's may be wrong."""
+        return time.monotonic() + self._clock_offset
+
+    @cached_property
+    def version(self) -> str:
+        """The server's version, such as v1.31.4-eks-2d5f260."""
+        return str(self.request("GET", "/version")["gitVersion"])
+
+    # Its objects.
+
+    def create(self, resource: str, body: Json) -> Json:
+        """Create an object, or find the one that an earlier try created."""
+        for pause in _retry_pauses():
+            created = self._request_or_none(
+                HTTPStatus.CONFLICT, "POST", resource, body, fieldValidation="Strict"
+            )
+            if created:
+                return created
+            if existing := self.read(f"{resource}/{body['metadata']['name']}"):
+                return existing
+            time.sleep(pause)  # A quota that two requests meet at once answers with a conflict too.
+        return self.request("POST", resource, body, fieldValidation="Strict")
+
+    def read(self, path: str) -> Json | None:
+        """An object, or None if there is none. An empty patch needs no right to `get`."""
+        return self.patch(path, {})
+
+    def patch(self, path: str, changes: Json) -> Json | None:
+        """Change an object, and return it as it then is. None if there is none."""
+        return self._request_or_none(HTTPStatus.NOT_FOUND, "PATCH", path, changes)
+
+    def delete(self, path: str) -> None:
+        """Delete an object, and in the background all that it owns. Succeeds if it is gone."""
+        options = {"propagationPolicy": "Background"}
+        self._request_or_none(HTTPStatus.NOT_FOUND, "DELETE", path, options)
+
+    def listing(self, path: str, **query: Any) -> Listing:
+        items: list[Json] = []
         token = None
         while True:
-            page = self._unless(410, "GET", path, **query, limit=PAGE, **{"continue": token})
-            if page is None:  # The token has expired.
-                found, token = [], None
-            else:
-                found += page["items"] or ()
-                if not (token := page["metadata"].get("continue")):
-                    return found, page["metadata"]["resourceVersion"]
+            paging: Json = {"limit": PAGE_SIZE, "continue": token}
+            page = self._request_or_none(HTTPStatus.GONE, "GET", path, **query, **paging)
+            if page is None:  # The token has expired, so the list begins again.
+                items = []
+                token = None
+                continue
+            items += page["items"] or ()
+            token = page["metadata"].get("continue")
+            if not token:
+                return Listing(items, page["metadata"]["resourceVersion"])
+
+    def list_all(self, path: str, **query: Any) -> list[Json]:
+        return self.listing(path, **query).items
+
+    def select(self, resource: str, label: str, values: Collection[str]) -> list[Json]:
+        """The objects whose label has one of some values."""
+        ordered = sorted(values)
+        found = []
+        for start in range(0, len(ordered), _VALUES_PER_SELECTOR):
+            batch = ",".join(ordered[start : start + _VALUES_PER_SELECTOR])
+            found += self.list_all(resource, labelSelector=f"{label} in ({batch})")
+        return found
 
 
-def _message(data: bytes) -> str:
+def _current_context(config_files: Collection[Json]) -> str:
+    """The first file to name a current context wins, as with kubectl."""
+    for config in config_files:
+        if context := config.get("current-context"):
+            return str(context)
+    return ""
+
+
+def _retry_pauses() -> list[float]:
+    """The pauses between the tries at a request, eight seconds in all.
+
+    They are counted, with no deadline, since one try that hangs would use that up.
+    """
+    pauses: list[float] = []
+    for _ in range(_RETRIES):
+        pauses.append(pause_after(sum(pauses), shortest=0.1, longest=4, share=2))
+    return pauses
+
+
+def _error_message(body: bytes) -> str:
+    """The message in the server's answer, or else the beginning of whatever has answered."""
     try:
-        return str(json.loads(data)["message"])
+        return str(json.loads(body)["message"])
     except (ValueError, KeyError, TypeError):
-        return " ".join(data.decode(errors="replace").split())[:300]
+        return " ".join(body.decode(errors="replace").split())[:300]
 
 
-def _cause(error: BaseException) -> str:
+def _root_cause(error: BaseException) -> str:
     while inner := error.__cause__ or error.__context__:
         error = inner
     return str(getattr(error, "strerror", None) or error)
 
 
 @cache
-def _api(kubeconfig: str | None, place: str, pid: int) -> Api:
+def _api_of_process(kubeconfig: str | None, place: str, pid: int) -> Api:
     return Api(kubeconfig, place)
 
 
 def api_at(kubeconfig: str | None, place: str) -> Api:
-    """This process's own."""
-    return _api(kubeconfig, place, os.getpid())
+    """This process's client for a namespace."""
+    return _api_of_process(kubeconfig, place, os.getpid())

@@ -5,8 +5,8 @@ from __future__ import annotations
 import contextlib
 
 from farside.backends.kubernetes.api import Api, Json, Refused
-from farside.backends.kubernetes.log_reader import rpc_in
 from farside.backends.kubernetes.node.rpc_handler import PodRpcHandler
+from farside.backends.kubernetes.pod_rpc import rpc_in
 from farside.backends.rpc.upload import Upload
 from farside.backends.sync.replica import Replica
 from farside.model.record import Record

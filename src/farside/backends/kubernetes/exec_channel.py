@@ -13,155 +13,235 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import IO, Any
+from http import HTTPStatus
+from typing import IO, Any, NamedTuple
 
-from farside.backends.kubernetes.api import Api, api_at
+from farside.backends.kubernetes.api import Api, Json, api_at
+from farside.backends.kubernetes.node.contract import JOB_CONTAINER
+from farside.model.debug_log import debug
 from farside.model.errors import Error, TargetError, Unreachable
 from farside.model.status import EXIT_REFUSED
 
-_STDIN, _STDOUT, _STDERR, _STATUS, _RESIZE, _CLOSE = 0, 1, 2, 3, 4, 255
-_QUIET = 20.0  # Seconds before a ping, and again before its answer is given up on.
+# The first byte of a message names its channel.
+_STDIN = 0
+_STDERR = 2
+_STATUS = 3
+_RESIZE = 4
+_CLOSE = 255
+
+_PROTOCOLS = "v5.channel.k8s.io,v4.channel.k8s.io"
+_READ_SIZE = 2**18
+
+# In seconds.
+_PING_INTERVAL = 20.0
+_LONGEST_SILENCE = 3 * _PING_INTERVAL
+_RESIZE_INTERVAL = 1  # Between looks at a terminal's size.
 
 
-def _connect(api: Api, pod: str, words: Sequence[str], terminal: bool) -> Any:
+def _connect(api: Api, pod: str, command: Sequence[str], *, terminal: bool) -> Any:
+    """Start a command in a pod, and return the WebSocket to it."""
     import websocket
     from kubernetes.stream import ws_client
 
-    streams = {"stdin": True, "stdout": True, "tty" if terminal else "stderr": True}
-    url = api.url(f"pods/{pod}/exec", container="job", command=words, **streams)
-    protocols = {"sec-websocket-protocol": "v5.channel.k8s.io,v4.channel.k8s.io"}
-    for anew in (False, True):
+    path = f"pods/{pod}/exec"
+    streams = {"stdin": True, "stdout": True}
+    streams["tty" if terminal else "stderr"] = True
+    http_url = api.url(path, container=JOB_CONTAINER, command=command, **streams)
+    url = "ws" + http_url.removeprefix("http")
+
+    log_in_again = False
+    while True:
+        debug(f"{api.name}: GET {path}")
         try:
-            headers = {**api.headers(anew=anew), **protocols}
-            link = ws_client.create_websocket(api.configuration, f"ws{url[4:]}", headers)
-            link.settimeout(3 * _QUIET)
-            return link
+            headers = api.auth_headers(log_in_again=log_in_again)
+            headers["sec-websocket-protocol"] = _PROTOCOLS
+            connection = ws_client.create_websocket(api.configuration, url, headers)
+            connection.settimeout(_LONGEST_SILENCE)
+            return connection
         except websocket.WebSocketBadStatusException as error:
-            said = (error.resp_body or b"").decode(errors="replace").replace("\\", "")
-            if error.status_code == 403 or (error.status_code == 401 and anew):
-                raise api.refusal(error.status_code, said) from None
-            if error.status_code != 401:
-                raise TargetError(f"The pod {pod} cannot be entered; it may have ended.") from None
+            if error.status_code == HTTPStatus.UNAUTHORIZED and not log_in_again:
+                log_in_again = True
+                continue
+            if error.status_code in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
+                message = (error.resp_body or b"").decode(errors="replace").replace("\\", "")
+                raise api.refusal(error.status_code, message) from None
+            raise TargetError(f"The pod {pod} cannot be entered; it may have ended.") from None
         except (websocket.WebSocketException, OSError) as error:
             raise Unreachable(f"The cluster {api.name} cannot be reached: {error}.") from error
-    raise AssertionError
 
 
-def _pump(link: Any, source: int, sinks: tuple[int, int], size: Callable[[], object]) -> int:
-    """Carry bytes both ways, in one thread since TLS allows no more. Returns the exit status."""
-    import websocket
+class _StreamRelay:
+    """Carries bytes both ways between a WebSocket and three file descriptors.
 
-    sources, heard, shown = [source, link.sock], time.monotonic(), None
-    with contextlib.suppress(websocket.WebSocketException, OSError), contextlib.closing(link.sock):
-        while time.monotonic() < heard + 3 * _QUIET:
-            if (now := size()) != shown:
-                link.send_binary(bytes([_RESIZE]) + json.dumps(shown := now).encode())
-            pending = getattr(link.sock, "pending", int)()
-            ready = (
-                [link.sock] if pending else select.select(sources, [], [], 1 if now else _QUIET)[0]
-            )
-            if not ready:
-                link.ping()
-            if source in ready:
-                data, heard = os.read(source, 2**18), time.monotonic()
-                link.send_binary(bytes([_STDIN]) + data if data else bytes([_CLOSE, _STDIN]))
-                sources = sources if data else [link.sock]
-            if link.sock in ready:
-                kind, data = link.recv_data(control_frame=True)
-                heard = time.monotonic()
-                if kind == websocket.ABNF.OPCODE_CLOSE:
-                    break
-                if kind == websocket.ABNF.OPCODE_BINARY and len(data) > 1:
-                    if data[0] == _STATUS:
-                        return _exit_status(json.loads(data[1:]), sinks[1])
-                    rest = memoryview(data)[1:]
-                    while rest:
-                        rest = rest[os.write(sinks[data[0] == _STDERR], rest) :]
-    return EXIT_REFUSED
+    It does so in one thread, since TLS allows no more.
+    """
+
+    def __init__(
+        self, connection: Any, *, stdin: int, stdout: int, stderr: int, terminal: bool = False
+    ) -> None:
+        self._connection = connection
+        self._stdin = stdin
+        self._stdout = stdout
+        self._stderr = stderr
+        self._is_terminal = terminal
+        self._is_stdin_open = True
+        self._terminal_size: os.terminal_size | None = None  # As it was last sent.
+
+    def run(self) -> int:
+        """Relay until the program ends or the connection does. Returns the exit status."""
+        import websocket
+
+        connection = self._connection
+        last_activity = time.monotonic()
+        broken = (websocket.WebSocketException, OSError)
+        with contextlib.suppress(*broken), contextlib.closing(connection.sock):
+            while time.monotonic() < last_activity + _LONGEST_SILENCE:
+                if self._is_terminal:
+                    self._send_any_new_size()
+                ready = self._wait_for_input()
+                if not ready:
+                    connection.ping()
+                if self._stdin in ready:
+                    data = os.read(self._stdin, _READ_SIZE)
+                    last_activity = time.monotonic()
+                    self._send_stdin(data)
+                if connection.sock in ready:
+                    opcode, message = connection.recv_data(control_frame=True)
+                    last_activity = time.monotonic()
+                    if opcode == websocket.ABNF.OPCODE_CLOSE:
+                        break
+                    if opcode != websocket.ABNF.OPCODE_BINARY or len(message) <= 1:
+                        continue
+                    if message[0] == _STATUS:
+                        return self._exit_status(json.loads(message[1:]))
+                    self._write_output(message)
+        return EXIT_REFUSED
+
+    def _wait_for_input(self) -> list[Any]:
+        """Those of stdin and the socket that can be read. Empty after a while with neither."""
+        sock = self._connection.sock
+        if hasattr(sock, "pending") and sock.pending():  # `select` cannot see what TLS has read.
+            return [sock]
+        sources = [self._stdin, sock] if self._is_stdin_open else [sock]
+        timeout = _RESIZE_INTERVAL if self._is_terminal else _PING_INTERVAL
+        ready, _, _ = select.select(sources, [], [], timeout)
+        return ready
+
+    def _send_any_new_size(self) -> None:
+        size = os.get_terminal_size()
+        if size != self._terminal_size:
+            self._terminal_size = size
+            message = json.dumps({"Width": size.columns, "Height": size.lines})
+            self._connection.send_binary(bytes([_RESIZE]) + message.encode())
+
+    def _send_stdin(self, data: bytes) -> None:
+        if data:
+            self._connection.send_binary(bytes([_STDIN]) + data)
+        else:
+            self._connection.send_binary(bytes([_CLOSE, _STDIN]))
+            self._is_stdin_open = False
+
+    def _write_output(self, message: bytes) -> None:
+        descriptor = self._stderr if message[0] == _STDERR else self._stdout
+        unwritten = memoryview(message)[1:]
+        while unwritten:
+            written = os.write(descriptor, unwritten)
+            unwritten = unwritten[written:]
+
+    def _exit_status(self, status: Json) -> int:
+        """The exit status in the server's last message. A failure with none goes to stderr."""
+        for cause in status.get("details", {}).get("causes", ()):
+            if cause.get("reason") == "ExitCode":
+                return int(cause["message"])
+        if status.get("status") == "Success":
+            return 0
+        os.write(self._stderr, f"{status.get('message')}\n".encode())
+        return EXIT_REFUSED
 
 
-def _exit_status(status: dict[str, Any], stderr: int) -> int:
-    for cause in status.get("details", {}).get("causes", ()):
-        if cause.get("reason") == "ExitCode":
-            return int(cause["message"])
-    if status.get("status") == "Success":
-        return 0
-    os.write(stderr, f"{status.get('message')}\n".encode())
-    return EXIT_REFUSED
+class _PodProcess:
+    """A program in a pod, with as much of the interface of `Popen` as an RPC client needs."""
 
-
-class _Process:
-    def __init__(self, link: Any, stderr: IO[bytes]) -> None:
-        self._ours, self._theirs = socket.socketpair()
-        self._link, self._status = link, EXIT_REFUSED
-        self.stdin, self.stdout = self._ours.makefile("wb"), self._ours.makefile("rb")
-        self._thread = threading.Thread(target=self._run, args=[stderr], daemon=True)
+    def __init__(self, connection: Any, stderr: IO[bytes]) -> None:
+        self._connection = connection
+        self._exit_status = EXIT_REFUSED
+        self._caller_end, self._relay_end = socket.socketpair()
+        self.stdin = self._caller_end.makefile("wb")
+        self.stdout = self._caller_end.makefile("rb")
+        self._thread = threading.Thread(target=self._relay, args=[stderr], daemon=True)
         self._thread.start()
 
-    def _run(self, stderr: IO[bytes]) -> None:
-        with self._theirs as end:
-            self._status = _pump(self._link, end.fileno(), (end.fileno(), stderr.fileno()), _none)
+    def _relay(self, stderr: IO[bytes]) -> None:
+        with self._relay_end as end:
+            relay = _StreamRelay(
+                self._connection, stdin=end.fileno(), stdout=end.fileno(), stderr=stderr.fileno()
+            )
+            self._exit_status = relay.run()
 
     def wait(self, timeout: float | None = None) -> int:
         self._thread.join(timeout)
         if self._thread.is_alive():
             raise subprocess.TimeoutExpired("exec", timeout or 0)
-        return self._status
+        return self._exit_status
 
     def kill(self) -> None:
-        for each in (self._ours, self._link.sock):
+        for sock in (self._caller_end, self._connection.sock):
+            # Below TLS, whose state belongs to the relay's thread.
             with contextlib.suppress(OSError, AttributeError):
-                socket.socket.shutdown(each, socket.SHUT_RDWR)
-        self._ours.close()
+                socket.socket.shutdown(sock, socket.SHUT_RDWR)
+        self._caller_end.close()
 
 
-def _none() -> None:
-    return None
+class PodPython(NamedTuple):
+    """The name of a pod, and the command for its Python."""
+
+    pod: str
+    python: str
 
 
 @dataclass(frozen=True)
 class ExecTransport:
-    """Starts an RPC server in a pod. `find` gives the pod's name and its Python, at each try."""
+    """Starts an RPC server in a pod. `find_pod` is asked which, at each try."""
 
     name: str
     api: Api
-    find: Callable[[], tuple[str, str]] = field(compare=False)
+    find_pod: Callable[[], PodPython] = field(compare=False)
 
-    def start(self, program: str, stderr: IO[bytes]) -> _Process:
-        pod, python = self.find()
-        return _Process(_connect(self.api, pod, [python, "-Ic", program], False), stderr)
+    def start(self, program: str, stderr: IO[bytes]) -> _PodProcess:
+        pod, python = self.find_pod()
+        connection = _connect(self.api, pod, [python, "-Ic", program], terminal=False)
+        return _PodProcess(connection, stderr)
 
-    def diagnose(self, said: str) -> None:
-        last = said.strip().rpartition("\n")[2] or "it may have ended"
-        raise TargetError(f"farside could not start its helper in {self.name}: {last}.")
+    def diagnose(self, stderr: str) -> None:
+        cause = stderr.strip().rpartition("\n")[2] or "it may have ended"
+        raise TargetError(f"farside could not start its helper in {self.name}: {cause}.")
 
 
-def command_for(api: Api, pod: str, words: Sequence[str], *, terminal: bool) -> list[str]:
-    """A command of this machine whose streams are those of a program in a pod."""
+def command_for(api: Api, pod: str, command: Sequence[str], *, terminal: bool) -> list[str]:
+    """A command of this machine whose streams are those of a program in a pod. It runs `main`."""
     from farside.node.runner.launch import python_command
 
-    order = [api.kubeconfig, f"{api.context}/{api.namespace}", pod, words, terminal]
-    return python_command([sys.executable], __name__, json.dumps(order))
+    arguments = [api.kubeconfig, f"{api.context}/{api.namespace}", pod, command, terminal]
+    return python_command([sys.executable], __name__, json.dumps(arguments))
 
 
 def main() -> None:
     import termios
     import tty
 
-    kubeconfig, place, pod, words, terminal = json.loads(sys.argv[1])
+    kubeconfig, place, pod, command, terminal = json.loads(sys.argv[1])
     try:
-        link = _connect(api_at(kubeconfig, place), pod, words, terminal)
+        connection = _connect(api_at(kubeconfig, place), pod, command, terminal=terminal)
     except Error as problem:
         print(f"farside: {problem}", file=sys.stderr)
         sys.exit(EXIT_REFUSED)
+    relay = _StreamRelay(connection, stdin=0, stdout=1, stderr=2, terminal=terminal)
     if not terminal:
-        sys.exit(_pump(link, 0, (1, 2), _none))
-    before = termios.tcgetattr(0)
+        sys.exit(relay.run())
+    terminal_settings = termios.tcgetattr(0)
     try:
         tty.setraw(0)
-        status = _pump(
-            link, 0, (1, 2), lambda: dict(zip(("Width", "Height"), os.get_terminal_size()))
-        )
+        exit_status = relay.run()
     finally:
-        termios.tcsetattr(0, termios.TCSADRAIN, before)
-    sys.exit(status)
+        termios.tcsetattr(0, termios.TCSADRAIN, terminal_settings)
+    sys.exit(exit_status)

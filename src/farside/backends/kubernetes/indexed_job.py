@@ -8,8 +8,9 @@ from dataclasses import replace
 
 from farside.backends.kubernetes import diagnosis
 from farside.backends.kubernetes.api import Json
-from farside.backends.kubernetes.diagnosis import Diagnosis, is_over, state_of
+from farside.backends.kubernetes.diagnosis import Diagnosis
 from farside.backends.kubernetes.node import contract
+from farside.backends.kubernetes.pod_status import is_over_or_gone, is_running, termination_of
 from farside.model import endings
 from farside.model.presence import Waiting
 from farside.model.status import Status
@@ -19,63 +20,77 @@ _INDEX = "batch.kubernetes.io/job-completion-index"
 
 
 def node_of(pod: Json) -> int:
+    """Which of its job's nodes a pod is. The only pod of a job is node 0."""
     return int(pod["metadata"].get("annotations", {}).get(_INDEX, 0))
 
 
-def _exit(pod: Json) -> Json:
-    return state_of(pod, "job", "terminated") or {}
-
-
 def gave_way(pod: Json) -> bool:
-    """Such a pod has used up no attempt, and the cluster makes another."""
-    return _exit(pod).get("exitCode") == contract.GAVE_WAY
+    """Whether a pod left since the others did not come. It used no attempt, and is made again."""
+    return termination_of(pod).get("exitCode") == contract.EXIT_GAVE_WAY
 
 
 def is_spent(job: Json, node: int) -> bool:
     """Whether the Job will make no more pods for a node."""
     status = job.get("status", {})
-    listed = f"{status.get('completedIndexes', '')},{status.get('failedIndexes', '')}"
-    spans = re.findall(r"(\d+)(?:-(\d+))?", listed)
-    return any(int(low) <= node <= int(high or low) for low, high in spans)
+    indexes = f"{status.get('completedIndexes', '')},{status.get('failedIndexes', '')}"
+    ranges = re.findall(r"(\d+)(?:-(\d+))?", indexes)  # They are written like 1,3-5.
+    return any(int(low) <= node <= int(high or low) for low, high in ranges)
 
 
-def _absent(node: int, ending: Status) -> Status:
+def _ending_for_node(node: int, ending: Status) -> Status:
     return replace(ending, message=f"Node {node} could not take part. {ending.message}")
 
 
-def _of_node(node: int, found: Diagnosis) -> Diagnosis:
+def _naming_node(node: int, found: Diagnosis) -> Diagnosis:
     if isinstance(found, Waiting):
         return Waiting(f"Node {node}: {found.why}")
-    return _absent(node, found)
+    return _ending_for_node(node, found)
 
 
-def failure_among(pods: Sequence[Json]) -> Status | None:
-    """The last words of a pod other than the first that could not be set up."""
-    for pod in pods:
-        if node_of(pod) and _exit(pod).get("exitCode") == contract.FAILED:
-            said = json_lines(_exit(pod).get("message", "").encode())
-            events = (e for told in said for each in told.get("events", {}).values() for e in each)
-            endings_told = (
-                Status.from_json(event["status"]) for event in events if "status" in event
-            )
-            return _absent(node_of(pod), next(endings_told, endings.not_set_up("Its pod failed.")))
+def _ending_in(termination_message: str) -> Status | None:
+    for summary in json_lines(termination_message.encode()):
+        for events in summary.get("events", {}).values():
+            for event in events:
+                if "status" in event:
+                    return Status.from_json(event["status"])
     return None
 
 
-def of_others(
-    nodes: int,
+def failure_among(pods: Sequence[Json]) -> Status | None:
+    """The ending of a pod other than the first that could not be set up, if there is one."""
+    for pod in pods:
+        termination = termination_of(pod)
+        if node_of(pod) != 0 and termination.get("exitCode") == contract.EXIT_FAILED:
+            ending = _ending_in(termination.get("message", ""))
+            return _ending_for_node(node_of(pod), ending or endings.not_set_up("Its pod failed."))
+    return None
+
+
+def of_other_nodes(
+    node_count: int,
     pods: Sequence[Json],
-    job: Callable[[], Json | None],
-    of_pending: Callable[[Json], Diagnosis | None],
-    events: Callable[[Json], Sequence[Json]],
+    *,
+    read_job: Callable[[], Json | None],
+    diagnose_pending: Callable[[Json], Diagnosis | None],
+    events_of: Callable[[Json], Sequence[Json]],
 ) -> Diagnosis | None:
-    """What the first pod waits for. An ending goes before any reason to wait."""
-    live, found = {node_of(pod): pod for pod in pods if not (is_over(pod) or pod.get("gone"))}, []
-    for node, pod in sorted(live.items()):
-        if node and not state_of(pod, "job", "running") and (finding := of_pending(pod)):
-            found.append(_of_node(node, finding))
-    if (missing := [n for n in range(1, nodes) if n not in live]) and (known := job()):
-        spent = [node for node in missing if is_spent(known, node)]
-        found += [_of_node(node, endings.lost("Its pods have all ended.")) for node in spent]
-        found.append(_of_node(missing[0], diagnosis.of_podless(known, events(known))))
-    return min(found, key=lambda finding: isinstance(finding, Waiting), default=None)
+    """What the first pod waits for, if anything. An ending goes before any reason to wait."""
+    live_pods = {node_of(pod): pod for pod in pods if not is_over_or_gone(pod)}
+    diagnoses = []
+    for node in sorted(live_pods):
+        is_pending = node != 0 and not is_running(live_pods[node])
+        if is_pending and (found := diagnose_pending(live_pods[node])):
+            diagnoses.append(_naming_node(node, found))
+
+    podless = [node for node in range(1, node_count) if node not in live_pods]
+    if podless and (job := read_job()):
+        for node in podless:
+            if is_spent(job, node):
+                diagnoses.append(_ending_for_node(node, endings.lost("Its pods have all ended.")))
+        found = diagnosis.of_job_without_pod(job, events_of(job))
+        diagnoses.append(_naming_node(podless[0], found))
+
+    for found in diagnoses:
+        if isinstance(found, Status):
+            return found
+    return diagnoses[0] if diagnoses else None

@@ -6,161 +6,194 @@ import json
 import os
 import threading
 import time
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from functools import cache
+from http import HTTPStatus
 
 from farside.backends.kubernetes.api import Api, Json, Refused
-from farside.backends.kubernetes.manifest import JOB, OURS
+from farside.backends.kubernetes.manifest import JOB_LABEL, MANAGED_LABELS
+from farside.backends.kubernetes.pod_status import GONE_AT, is_gone
 from farside.model.errors import Error, Unreachable
 
-SELECTOR = ",".join(f"{key}={value}" for key, value in OURS.items())
-_LINGER = 30.0  # Seconds for which the watch outlasts its last listener, for the next job's sake.
-_REMEMBERED = 300.0  # Seconds for which a deleted pod's last state is kept.
+_SELECTOR = ",".join(f"{key}={value}" for key, value in MANAGED_LABELS.items())
+
+# In seconds.
+_LINGER = 30.0  # For which the stream outlasts its last listener, for the next job's sake.
+_REMEMBERED = 300.0  # For which a deleted pod's last state is kept.
+_STREAM_LIFETIME = 600  # After which the server ends a stream.
+_SHORTEST_SOUND_STREAM = 10  # One that breaks off sooner did not merely fall silent.
+_RECONNECT_PAUSE = 1
 
 
-def select(api: Api, kind: str, label: str, values: Collection[str]) -> list[Json]:
-    ordered = sorted(values)
-    batches = (",".join(ordered[at : at + 200]) for at in range(0, len(ordered), 200))
-    return [
-        found
-        for each in batches
-        for found in api.list(kind, labelSelector=f"{label} in ({each})")[0]
-    ]
+class PodWatch:
+    """Tells one waiter which jobs have changed. It is the backend's `Watch`."""
 
+    def __init__(self, informer: PodInformer) -> None:
+        self._informer = informer
+        self._changed: set[str] | None = None  # None if any job may have.
 
-class Listener:
-    """The seam's `Watch`."""
+    def note_changes(self, jobs: Collection[str] | None) -> None:
+        """Add to the news. The caller holds the informer's `condition`."""
+        if jobs is None:
+            self._changed = None
+        elif self._changed is not None:
+            self._changed.update(jobs)
 
-    def __init__(self, pods: Pods) -> None:
-        self._pods = pods
-        self.changed: set[str] | None = None
+    def _has_news(self) -> bool:
+        return self._changed is None or bool(self._changed)
 
     def changes(self, timeout: float) -> Collection[str] | None:
-        with self._pods.news:
-            self._pods.listen(self)
-            self._pods.news.wait_for(lambda: self.changed != set(), timeout)
-            changed, self.changed = self.changed, set()
+        with self._informer.condition:
+            self._informer.add_listener(self)
+            self._informer.condition.wait_for(self._has_news, timeout)
+            changed = self._changed
+            self._changed = set()
         return changed
 
     def close(self) -> None:
-        self._pods.leave(self)
+        self._informer.remove_listener(self)
 
 
-class Pods:
-    """A pod is filed under the job that it was made for. A deleted one is marked `gone`."""
+class PodInformer:
+    """A cache of pods, which one stream of changes keeps current while anyone listens.
+
+    A pod is filed under the job that it was made for. A deleted one stays a while, as `is_gone`.
+    """
 
     def __init__(self, api: Api) -> None:
         self._api = api
-        self.news = threading.Condition()
-        self._listeners: set[Listener] = set()
-        self._known: dict[str, dict[str, Json]] = {}
-        self._current = False
-        self._watching = False
+        self.condition = threading.Condition()
+        self.guests: dict[str, set[str]] = {}  # By host, the jobs that run in its warm pod.
+        self._listeners: set[PodWatch] = set()
+        self._pods: dict[str, dict[str, Json]] = {}  # By job, and then by name.
+        self._is_current = False
+        self._is_watching = False
         self._wanted_until = 0.0
-        self._problem: Error | None = None
-        self.guests: dict[str, set[str]] = {}  # The jobs that run in another's warm pod.
+        self._refusal: Refused | None = None  # For the next listener to raise.
 
-    def of(self, jobs: Collection[str]) -> dict[str, list[Json]]:
-        with self.news:
-            if self._current:
-                return {job: list(self._known.get(job, {}).values()) for job in jobs}
+    def pods_of(self, jobs: Collection[str]) -> dict[str, list[Json]]:
+        """The pods of each job: from the cache if that is current, or else from the server."""
+        with self.condition:
+            if self._is_current:
+                return {job: list(self._pods.get(job, {}).values()) for job in jobs}
         found: dict[str, list[Json]] = {job: [] for job in jobs}
-        for pod in select(self._api, "pods", JOB, jobs):
-            found[pod["metadata"]["labels"][JOB]].append(pod)
+        for pod in self._api.select("pods", JOB_LABEL, jobs):
+            found[pod["metadata"]["labels"][JOB_LABEL]].append(pod)
         return found
 
-    def listen(self, listener: Listener) -> None:
+    def add_listener(self, listener: PodWatch) -> None:
+        """Add a listener, and start the stream if need be. The caller holds `condition`."""
         self._listeners.add(listener)
-        if problem := self._problem:
-            self._problem = None
-            raise problem
-        if not self._watching:
-            self._watching = True
+        if refusal := self._refusal:
+            self._refusal = None
+            raise refusal
+        if not self._is_watching:
+            self._is_watching = True
             threading.Thread(target=self._watch, name="farside-pods", daemon=True).start()
 
-    def leave(self, listener: Listener) -> None:
-        with self.news:
+    def remove_listener(self, listener: PodWatch) -> None:
+        with self.condition:
             self._listeners.discard(listener)
             self._wanted_until = time.monotonic() + _LINGER
 
-    def announce(self, jobs: Iterable[str] | None) -> None:
-        with self.news:
+    def announce(self, jobs: Collection[str] | None) -> None:
+        """Tell the listeners that some jobs have changed. None means that any may have."""
+        with self.condition:
             for listener in self._listeners:
-                both = jobs is not None and listener.changed is not None
-                listener.changed = {*(listener.changed or ()), *(jobs or ())} if both else None
-            self.news.notify_all()
+                listener.note_changes(jobs)
+            self.condition.notify_all()
 
-    def _wanted(self) -> bool:
-        with self.news:
-            if not self._listeners and time.monotonic() > self._wanted_until:
-                self._watching = self._current = False
-                self._known = {}
-            return self._watching
+    # In the thread that watches.
 
     def _watch(self) -> None:
         version = None
-        while self._wanted():
+        while not self._stop_if_unwanted():
             try:
-                version = self._follow(version or self._relist())
+                version = self._follow(version or self._list_anew())
             except Error as problem:
-                with self.news:
-                    version, self._current = None, False
-                    if isinstance(problem, Refused) and problem.status != 410:
-                        self._problem, self._watching = problem, False
+                version = None
+                with self.condition:
+                    self._is_current = False
+                    if isinstance(problem, Refused) and problem.status != HTTPStatus.GONE:
+                        self._refusal = problem
+                        self._is_watching = False
                         return
-                time.sleep(isinstance(problem, Unreachable))
+                if isinstance(problem, Unreachable):
+                    time.sleep(_RECONNECT_PAUSE)
 
-    def _relist(self) -> str:
-        pods, version = self._api.list("pods", labelSelector=SELECTOR)
-        with self.news:
-            self._known, self._current = {}, True
-            for pod in pods:
-                self._file(pod)
+    def _stop_if_unwanted(self) -> bool:
+        """Drop the cache if nobody has listened for a while, and say whether the watch is over."""
+        with self.condition:
+            if not self._listeners and time.monotonic() > self._wanted_until:
+                self._is_watching = False
+                self._is_current = False
+                self._pods = {}
+            return not self._is_watching
+
+    def _list_anew(self) -> str:
+        """Fill the cache, and return the version from which to follow the changes."""
+        listing = self._api.listing("pods", labelSelector=_SELECTOR)
+        with self.condition:
+            self._pods = {}
+            self._is_current = True
+            for pod in listing.items:
+                self._store(pod)
             self.announce(None)
-        return version
+        return listing.version
 
-    def _file(self, pod: Json) -> str:
-        job = str(pod["metadata"]["labels"].get(JOB))
+    def _store(self, pod: Json) -> str:
+        """Put a pod in the cache, and return the job that it was made for."""
+        job = str(pod["metadata"]["labels"].get(JOB_LABEL))
         pod["metadata"].pop("managedFields", None)
-        self._known.setdefault(job, {})[pod["metadata"]["name"]] = pod
+        self._pods.setdefault(job, {})[pod["metadata"]["name"]] = pod
         return job
 
     def _follow(self, version: str) -> str | None:
-        """Returns the version from which to go on, or None if it is too old."""
-        way: Json = {"watch": True, "allowWatchBookmarks": True, "timeoutSeconds": 600}
+        """Follow one stream. Returns the version from which to go on, or None if it is too old."""
         began = time.monotonic()
         try:
             for line in self._api.lines(
-                "pods", labelSelector=SELECTOR, resourceVersion=version, **way
+                "pods",
+                labelSelector=_SELECTOR,
+                resourceVersion=version,
+                watch=True,
+                allowWatchBookmarks=True,
+                timeoutSeconds=_STREAM_LIFETIME,
             ):
                 event = json.loads(line)
                 if event["type"] == "ERROR":
                     return None
-                version = (pod := event["object"])["metadata"]["resourceVersion"]
+                version = event["object"]["metadata"]["resourceVersion"]
                 if event["type"] != "BOOKMARK":
-                    with self.news:
-                        job = self._file(
-                            {**pod, "gone": event["type"] == "DELETED" and time.monotonic()}
-                        )
-                        self.announce([job, *self.guests.get(job, ())])
+                    self._apply(event)
         except (Unreachable, ValueError):  # After a silence, it goes on from where it was.
-            if time.monotonic() < began + 10:
+            if time.monotonic() < began + _SHORTEST_SOUND_STREAM:
                 raise Unreachable("The watch broke off.") from None
-        self._forget_the_gone()
+        self._forget_deleted_pods()
         return version
 
-    def _forget_the_gone(self) -> None:
-        with self.news:
-            old = time.monotonic() - _REMEMBERED
-            for job, pods in list(self._known.items()):
-                if all(0 < pod.get("gone", 0) < old for pod in pods.values()):
-                    del self._known[job]
+    def _apply(self, event: Json) -> None:
+        pod = event["object"]
+        if event["type"] == "DELETED":
+            pod[GONE_AT] = time.monotonic()
+        with self.condition:
+            job = self._store(pod)
+            self.announce([job, *self.guests.get(job, ())])
+
+    def _forget_deleted_pods(self) -> None:
+        """Forget each job all of whose pods were deleted long ago."""
+        with self.condition:
+            long_ago = time.monotonic() - _REMEMBERED
+            for job, pods in list(self._pods.items()):
+                if all(is_gone(pod) and pod[GONE_AT] < long_ago for pod in pods.values()):
+                    del self._pods[job]
 
 
 @cache
-def _pods(api: Api, pid: int) -> Pods:
-    return Pods(api)
+def _informer_of_process(api: Api, pid: int) -> PodInformer:
+    return PodInformer(api)
 
 
-def pods_at(api: Api) -> Pods:
-    return _pods(api, os.getpid())
+def informer_for(api: Api) -> PodInformer:
+    """This process's informer for a namespace."""
+    return _informer_of_process(api, os.getpid())

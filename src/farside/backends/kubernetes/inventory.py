@@ -1,4 +1,4 @@
-"""A cluster's nodes, for those who may list them."""
+"""A cluster's nodes and what is free on them, for those who may list them."""
 
 from __future__ import annotations
 
@@ -6,111 +6,154 @@ import os
 import time
 from collections.abc import Mapping
 from functools import lru_cache
+from http import HTTPStatus
 from typing import NamedTuple
 
 from farside.backends.api import Machine
 from farside.backends.kubernetes.api import Api, Json, Refused
+from farside.backends.kubernetes.pod_status import condition
 from farside.backends.kubernetes.quantities import parse_quantity
 
-GPU_RESOURCES = {"nvidia": "nvidia.com/gpu", "amd": "amd.com/gpu"}
-# The labels that name a card's model: NVIDIA's, AMD's, GKE's, Karpenter's and EKS Auto Mode's.
-PRODUCT, GKE = "nvidia.com/gpu.product", "cloud.google.com/gke-accelerator"
-KARPENTER = "karpenter.k8s.aws/instance-gpu-name", "eks.amazonaws.com/instance-gpu-name"
-MODEL_LABELS = (PRODUCT, "amd.com/gpu.product-name", GKE, *KARPENTER)
+GPU_RESOURCES = {"nvidia": "nvidia.com/gpu", "amd": "amd.com/gpu"}  # By vendor.
+
+# The labels that name a card's model.
+NVIDIA_LABEL = "nvidia.com/gpu.product"
+GKE_LABEL = "cloud.google.com/gke-accelerator"
+KARPENTER_LABELS = (
+    "karpenter.k8s.aws/instance-gpu-name",
+    "eks.amazonaws.com/instance-gpu-name",  # That of EKS Auto Mode.
+)
+_MODEL_LABELS = (NVIDIA_LABEL, "amd.com/gpu.product-name", GKE_LABEL, *KARPENTER_LABELS)
+
+# How the `providerID` of a cloud's node begins.
 _CLOUDS = ("aws:", "gce:", "azure:", "oci", "digitalocean:", "linode:", "openstack:")
 
 
-class Node(NamedTuple):
+class ClusterNode(NamedTuple):
     name: str
     labels: Mapping[str, str]
-    has: Mapping[str, float]  # What it can hand out, by resource.
-    rented: bool  # Whether more like it, or unlike it, may be a request away.
-    problem: str | None
+    allocatable: Mapping[str, float]  # What it can hand out, by resource.
+    is_in_cloud: bool = False  # If so, more like it, or unlike it, may be a request away.
+    problem: str | None = None
 
     @property
-    def model(self) -> tuple[str, str] | None:
-        """The label that names its cards, and what it says."""
-        return next(((key, self.labels[key]) for key in MODEL_LABELS if key in self.labels), None)
+    def model_label(self) -> str | None:
+        """The label that names the model of its cards, if it has one."""
+        for label in _MODEL_LABELS:
+            if label in self.labels:
+                return label
+        return None
+
+    def gpu_model(self, default: str) -> str:
+        label = self.model_label
+        return self.labels[label] if label else default
 
 
-def _amounts(resources: Json) -> dict[str, float]:
+def _parse_amounts(resources: Json) -> dict[str, float]:
     return {name: float(parse_quantity(amount)) for name, amount in resources.items()}
 
 
-def _node(node: Json) -> Node:
-    spec, status = node["spec"], node["status"]
-    ready = any(
-        c["type"] == "Ready" and c["status"] == "True" for c in status.get("conditions", ())
-    )
-    return Node(
-        node["metadata"]["name"],
-        node["metadata"].get("labels", {}),
-        _amounts(status.get("allocatable", {})),
-        spec.get("providerID", "").startswith(_CLOUDS),
-        "It is cordoned." if spec.get("unschedulable") else None if ready else "It is not ready.",
+def _parse_node(node: Json) -> ClusterNode:
+    problem = None
+    if node["spec"].get("unschedulable"):
+        problem = "It is cordoned."
+    elif not condition(node, "Ready"):
+        problem = "It is not ready."
+    return ClusterNode(
+        name=node["metadata"]["name"],
+        labels=node["metadata"].get("labels", {}),
+        allocatable=_parse_amounts(node["status"].get("allocatable", {})),
+        is_in_cloud=node["spec"].get("providerID", "").startswith(_CLOUDS),
+        problem=problem,
     )
 
 
-def _listed(api: Api, path: str, **query: object) -> list[Json] | None:
+def _list_if_allowed(api: Api, path: str, **query: object) -> list[Json] | None:
     try:
-        return api.list(path, **query)[0]
+        return api.list_all(path, **query)
     except Refused as refusal:
-        if refusal.status != 403:
+        if refusal.status != HTTPStatus.FORBIDDEN:
             raise
     return None
 
 
 @lru_cache(maxsize=4)
-def _nodes(api: Api, pid: int, minute: float) -> list[Node] | None:
-    found = _listed(api, "/api/v1/nodes")
-    return None if found is None else list(map(_node, found))
+def _cached_nodes(api: Api, pid: int, minute: float) -> list[ClusterNode] | None:
+    nodes = _list_if_allowed(api, "/api/v1/nodes")
+    return None if nodes is None else [_parse_node(node) for node in nodes]
 
 
-def nodes_of(api: Api) -> list[Node] | None:
-    """None for a user with the rights of one namespace."""
-    return _nodes(api, os.getpid(), time.monotonic() // 60)
+def nodes_of(api: Api) -> list[ClusterNode] | None:
+    """The nodes, as of this minute. None for a user with the rights of one namespace."""
+    return _cached_nodes(api, os.getpid(), time.monotonic() // 60)
 
 
 def machines(api: Api) -> list[Machine]:
     """The nodes; or, for a user who cannot see what they hold, the namespace's quotas."""
-    live = "status.phase!=Succeeded,status.phase!=Failed"
     nodes = nodes_of(api)
-    if nodes is None or (pods := _listed(api, "/api/v1/pods", fieldSelector=live)) is None:
-        quotas = list(map(_quota, _listed(api, "resourcequotas") or ()))
-        return quotas or [Machine(api.name, problem="Its nodes are not yours to see.")]
-    found = []
-    for node in nodes:
-        asks = [
-            (pod["metadata"]["namespace"], _amounts(container["resources"].get("requests", {})))
-            for pod in pods
-            if pod["spec"].get("nodeName") == node.name
-            for container in pod["spec"]["containers"]
-        ]
-        cpus, memory = (node.has.get(name, 0) for name in ("cpu", "memory"))
-        used = [sum(ask.get(name, 0) for _, ask in asks) for name in ("cpu", "memory")]
-        count = sum(int(node.has.get(name, 0)) for name in GPU_RESOURCES.values())
-        users = [
-            who
-            for who, ask in asks
-            for n in GPU_RESOURCES.values()
-            for _ in range(int(ask.get(n, 0)))
-        ]
-        gpus = [
-            ((node.model or ("", "GPU"))[1], user) for user in [*users, *[None] * count][:count]
-        ]
-        figures = cpus, round(cpus - used[0], 3), int(memory), int(memory - used[1])
-        found.append(Machine(node.name, *figures, gpus, problem=node.problem))
-    return found
+    if nodes is not None:
+        unfinished = "status.phase!=Succeeded,status.phase!=Failed"
+        pods = _list_if_allowed(api, "/api/v1/pods", fieldSelector=unfinished)
+        if pods is not None:
+            return [_node_as_machine(node, pods) for node in nodes]
+    if quotas := _list_if_allowed(api, "resourcequotas"):
+        return [_quota_as_machine(quota) for quota in quotas]
+    return [Machine(api.name, problem="Its nodes are not yours to see.")]
 
 
-def _quota(quota: Json) -> Machine:
-    hard, used = (_amounts(quota["status"].get(part, {})) for part in ("hard", "used"))
+def _gpu_count(amounts: Mapping[str, float]) -> int:
+    return sum(int(amounts.get(resource, 0)) for resource in GPU_RESOURCES.values())
 
-    def figures(name: str) -> tuple[float, float]:
-        key = next((k for k in (name, f"requests.{name}", f"limits.{name}") if k in hard), name)
-        return hard.get(key, 0), hard.get(key, 0) - used.get(key, 0)
 
-    memory, (cards, free) = figures("memory"), map(int, figures(GPU_RESOURCES["nvidia"]))
-    gpus = [("GPU", None if number < free else "in use") for number in range(cards)]
-    name = f"quota {quota['metadata']['name']}"
-    return Machine(name, *figures("cpu"), int(memory[0]), int(memory[1]), gpus)
+def _node_as_machine(node: ClusterNode, pods: list[Json]) -> Machine:
+    used_cpus: float = 0
+    used_memory: float = 0
+    gpu_users: list[str | None] = []  # A namespace for each card that is taken.
+    for pod in pods:
+        if pod["spec"].get("nodeName") != node.name:
+            continue
+        for container in pod["spec"]["containers"]:
+            requests = _parse_amounts(container["resources"].get("requests", {}))
+            used_cpus += requests.get("cpu", 0)
+            used_memory += requests.get("memory", 0)
+            gpu_users += [pod["metadata"]["namespace"]] * _gpu_count(requests)
+
+    gpus = []
+    for index in range(_gpu_count(node.allocatable)):
+        user = gpu_users[index] if index < len(gpu_users) else None
+        gpus.append((node.gpu_model(default="GPU"), user))
+    cpus = node.allocatable.get("cpu", 0)
+    memory = node.allocatable.get("memory", 0)
+    return Machine(
+        name=node.name,
+        cpus=cpus,
+        free_cpus=round(cpus - used_cpus, 3),
+        memory=int(memory),
+        free_memory=int(memory - used_memory),
+        gpus=gpus,
+        problem=node.problem,
+    )
+
+
+def _total_and_free(quota: Json, resource: str) -> tuple[float, float]:
+    """A quota's figures for a resource, under whichever name it limits that."""
+    hard = _parse_amounts(quota["status"].get("hard", {}))
+    used = _parse_amounts(quota["status"].get("used", {}))
+    names = (resource, f"requests.{resource}", f"limits.{resource}")
+    name = next((name for name in names if name in hard), resource)
+    total = hard.get(name, 0)
+    return total, total - used.get(name, 0)
+
+
+def _quota_as_machine(quota: Json) -> Machine:
+    cpus, free_cpus = _total_and_free(quota, "cpu")
+    memory, free_memory = _total_and_free(quota, "memory")
+    gpus, free_gpus = _total_and_free(quota, GPU_RESOURCES["nvidia"])
+    return Machine(
+        name=f"quota {quota['metadata']['name']}",
+        cpus=cpus,
+        free_cpus=free_cpus,
+        memory=int(memory),
+        free_memory=int(free_memory),
+        gpus=[("GPU", None if index < int(free_gpus) else "in use") for index in range(int(gpus))],
+    )

@@ -9,9 +9,8 @@ from collections.abc import Sequence
 
 from farside.backends.kubernetes import indexed_job
 from farside.backends.kubernetes.api import Api, Json
-from farside.backends.kubernetes.diagnosis import state_of
-from farside.backends.kubernetes.informer import select
-from farside.backends.kubernetes.manifest import FAILURES, JOB, QUEUE
+from farside.backends.kubernetes.manifest import FAILURE_COUNT, JOB_LABEL, QUEUE
+from farside.model.debug_log import debug
 
 
 def first_attempt(job_or_pod: Json) -> int:
@@ -22,12 +21,8 @@ def first_attempt(job_or_pod: Json) -> int:
 
 
 def attempt_of(pod: Json) -> int:
-    failures = pod["metadata"].get("annotations", {}).get(FAILURES, 0)
+    failures = pod["metadata"].get("annotations", {}).get(FAILURE_COUNT, 0)
     return first_attempt(pod) + int(failures)
-
-
-def has_run(pod: Json) -> bool:
-    return bool(state_of(pod, "job", "running") or state_of(pod, "job", "terminated"))
 
 
 def has_sidecar(pod: Json) -> bool:
@@ -41,8 +36,8 @@ def leaders(pods: Sequence[Json]) -> list[Json]:
 
 def latest_jobs(api: Api, ids: Sequence[str]) -> dict[str, Json]:
     """The latest Job of each farside job that has one."""
-    found = sorted(select(api, "jobs", JOB, ids), key=first_attempt)
-    return {job["metadata"]["labels"][JOB]: job for job in found}
+    found = sorted(api.select("jobs", JOB_LABEL, ids), key=first_attempt)
+    return {job["metadata"]["labels"][JOB_LABEL]: job for job in found}
 
 
 def without_identity(job: Json) -> Json:
@@ -60,6 +55,7 @@ def without_identity(job: Json) -> Json:
 
 def unsuspend(api: Api, name: str, queue: str | None) -> None:
     """Let a Job have its pod. Kueue does that itself, for one that is in a queue."""
+    debug(f"letting the Job {name} have its pod")
     if queue:
         api.patch(f"jobs/{name}", {"metadata": {"labels": {QUEUE: queue}}})
     else:
@@ -67,5 +63,7 @@ def unsuspend(api: Api, name: str, queue: str | None) -> None:
 
 
 def delete_jobs(api: Api, id: str) -> None:
-    for job in select(api, "jobs", JOB, [id]):
-        api.delete(f"jobs/{job['metadata']['name']}")
+    for job in api.select("jobs", JOB_LABEL, [id]):
+        name = job["metadata"]["name"]
+        debug(f"job {id}: deleting its Job {name}")
+        api.delete(f"jobs/{name}")

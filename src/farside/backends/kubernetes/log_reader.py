@@ -1,6 +1,6 @@
-"""Reads what `logbook.py` wrote in a pod's log, into the replicas of the pod's jobs.
+"""Reads what `node/log_writer.py` wrote in a pod's log, into the replicas of the pod's jobs.
 
-A line is safe to take twice, and says where it belongs. What rotation has taken is fetched from
+An entry is safe to apply twice, and says where it belongs. What rotation has taken is fetched from
 the pod while that runs, or else from the store.
 """
 
@@ -15,16 +15,21 @@ import re
 import threading
 import time
 from collections.abc import Callable
-from functools import partial
+from http import HTTPStatus
 
 from farside.backends.kubernetes.api import Api, Json, Refused
-from farside.backends.kubernetes.diagnosis import age_of, is_cut_off, is_over, state_of
-from farside.backends.kubernetes.exec_channel import ExecTransport
-from farside.backends.kubernetes.informer import pods_at
-from farside.backends.kubernetes.manifest import main_container
-from farside.backends.kubernetes.node.contract import HOME, OFFER
+from farside.backends.kubernetes.informer import informer_for
+from farside.backends.kubernetes.node.contract import JOB_CONTAINER, OFFER
 from farside.backends.kubernetes.node.rpc_handler import PodRpcHandler
-from farside.backends.rpc.client import RpcClient, rpc_client_at
+from farside.backends.kubernetes.pod_rpc import rpc_in, source_in
+from farside.backends.kubernetes.pod_status import (
+    age_of,
+    is_cut_off,
+    is_gone,
+    is_over,
+    is_over_or_gone,
+    termination_of,
+)
 from farside.backends.sync.node.summary import Summary
 from farside.backends.sync.replica import Replica
 from farside.backends.sync.sources import RpcSource
@@ -36,193 +41,249 @@ from farside.state.job_folder import METRICS, OUTPUT, RECORD, SUMMARY, in_attemp
 from farside.state.job_index import is_id
 from farside.state.log_frames import frame
 
-_MOST_FOLLOWED = 32
-_PATIENCE = 120.0  # Seconds after a pod's end, for a node that does not give its log.
+_MOST_FOLLOWED = 32  # The logs of any further pods are read in turn.
+_READS_PER_SECOND = 20  # Of all those together.
+
+# In seconds.
+_NODE_PATIENCE = 120.0  # After a pod's end, for a node that does not give its log.
+_WANTED_FOR = 60  # For which a log is followed after the last look that waited for it.
+_FIRST_ENTRY_BY = 5  # By this age, a pod has written an entry.
+_SAVE_INTERVAL = 2
 
 
-def rpc_in(api: Api, pod: Json) -> RpcClient:
-    way = pod["metadata"]["name"], main_container(pod)["command"][0]
-    return rpc_client_at(ExecTransport(f"the pod {way[0]}", api, lambda: way), HOME)
+def whole_second(timestamp: bytes) -> str:
+    """A line's time, less the fraction. It keeps its node's zone, which need not be UTC."""
+    return re.sub(r"\.\d+", "", timestamp.decode())
 
 
-def source_in(api: Api, pod: Json, job: str) -> RpcSource:
-    """A job's own folder, in a pod that is running."""
-    return RpcSource(partial(rpc_in, api, pod), PodRpcHandler, job, patient=False)
-
-
-def whole_second(stamp: bytes) -> str:
-    """A line's time is in its node's zone, which need not be UTC."""
-    return re.sub(r"\.\d+", "", stamp.decode())
+def _reader_key(home: Home, pod: Json) -> tuple[int, str, str]:
+    return os.getpid(), home.path, pod["metadata"]["uid"]
 
 
 class LogReader:
-    """Of one pod. Its place in the log is remembered on this host, to spare the next process."""
+    """Reads one pod's log. Its position is remembered on this host, to spare the next process."""
 
-    _all: dict[tuple[int, str, str], LogReader] = {}
+    _readers: dict[tuple[int, str, str], LogReader] = {}
 
-    def __init__(self, home: Home, api: Api, pod: Json, replica: Callable[[str], Replica]) -> None:
-        self._home, self._api, self._pod, self._replica = home, api, pod, replica
-        self._memory = f"{runtime_folder()}/{home.name}.{pod['metadata']['uid']}"
-        self._number, self._since = json.loads(read_bytes(self._memory) or "[0, null]")
-        self._lock = threading.Lock()
-        self._following: threading.Thread | None = None
-        self._wanted_until = self._due = 0.0
-        self._misses, self._caught_up = 0, dict[str, int]()
-        self._drained = False
-        self._refusal: TargetError | None = None
+    def __init__(
+        self, home: Home, api: Api, pod: Json, replica_of: Callable[[str], Replica]
+    ) -> None:
+        self._home = home
+        self._api = api
+        self._pod = pod
+        self._replica_of = replica_of
+
+        # The number and the time of the last entry that has been applied.
+        self._position_file = f"{runtime_folder()}/{home.name}.{pod['metadata']['uid']}"
+        position = json.loads(read_bytes(self._position_file) or "[0, null]")
+        self._last_number, self._last_time = position
+        self._position_lock = threading.Lock()
+
+        self._follower: threading.Thread | None = None
+        self._wanted_until = 0.0
+        self._next_turn = 0.0
+        self._gaps = 0  # How often entries have been found missing.
+        self._gaps_mended: dict[str, int] = {}  # By job.
+        self._is_finished = False  # Whether nothing more is to be read.
+        self._problem: TargetError | None = None  # For the next look to raise.
 
     @classmethod
-    def of(cls, home: Home, api: Api, pod: Json, replica: Callable[[str], Replica]) -> LogReader:
-        key = os.getpid(), home.path, pod["metadata"]["uid"]
-        reader = cls._all.get(key) or cls._all.setdefault(key, cls(home, api, pod, replica))
+    def of(cls, home: Home, api: Api, pod: Json, replica_of: Callable[[str], Replica]) -> LogReader:
+        """This process's reader for a pod, which is told the pod's latest state."""
+        key = _reader_key(home, pod)
+        reader = cls._readers.get(key)
+        if not reader:  # Another thread may make one too, and the first is kept.
+            reader = cls._readers.setdefault(key, cls(home, api, pod, replica_of))
         reader._pod = pod
         return reader
 
     def forget(self) -> None:
-        self._drained, self._wanted_until = True, 0
-        discard(self._memory)
-        self._all.pop((os.getpid(), self._home.path, self._pod["metadata"]["uid"]), None)
+        """Stop reading the log, and drop its position."""
+        self._is_finished = True
+        self._wanted_until = 0
+        discard(self._position_file)
+        self._readers.pop(_reader_key(self._home, self._pod), None)
 
-    @property
-    def _followed(self) -> bool:
-        return self._following is not None and self._following.is_alive()
+    # When to read.
 
     def catch_up(self, job: str, *, follow: bool) -> bool:
-        """With `follow` it keeps up, and no longer waits. Beyond so many pods, they take turns.
+        """Bring a job's replica up to date. With `follow`, a thread does so and nothing waits.
 
         False if the log of a pod that has ended cannot be read yet.
         """
-        now, refusal, self._refusal = time.monotonic(), self._refusal, None
-        if refusal:
-            raise refusal
+        if problem := self._problem:
+            self._problem = None
+            raise problem
         age = age_of(self._pod, self._api.now())
-        if is_over(self._pod) or self._pod.get("gone"):
-            if not self._drained:
-                if not self._read() and age < _PATIENCE and not self._pod.get("gone"):
-                    return False
-                self._take_last_words()
-                self._drained = True
-            return True
+        if is_over_or_gone(self._pod):
+            return self._read_to_the_end(age)
         if is_cut_off(self._pod):
             return True
-        self._wanted_until = now + 60 if follow else self._wanted_until
-        if not self._followed:
-            others = [
-                each
-                for each in self._all.values()
-                if each._wanted_until > now and not each._drained
-            ]
-            if follow and sum(each._followed for each in others) < _MOST_FOLLOWED:
-                self._following = threading.Thread(target=self._follow, daemon=True)
-                self._following.start()
-            elif not follow or now > self._due:
-                self._due = now + len(others) / 20
-                self._read()
-        if not self._number and age > 5:  # Its log has just been rotated.
-            self._misses = 1
-        if self._caught_up.get(job, 0) < (misses := self._misses):
-            with contextlib.suppress(TargetError, FileNotFoundError):
-                for told in json_lines(source_in(self._api, self._pod, job).read(SUMMARY)):
-                    self._take({**told, "job": job})
-            self._caught_up[job] = misses
+        self._read_or_follow(follow=follow)
+        if not self._last_number and age > _FIRST_ENTRY_BY:  # Its log has just been rotated.
+            self._gaps = 1
+        self._mend_gaps(job)
         return True
 
+    def _read_to_the_end(self, age: float) -> bool:
+        """Read the rest from a pod that has ended. False if its node may yet give that."""
+        if self._is_finished:
+            return True
+        node_answered = self._read()
+        if not node_answered and age < _NODE_PATIENCE and not is_gone(self._pod):
+            return False
+        self._apply_termination_message()
+        self._is_finished = True
+        return True
+
+    def _is_followed(self) -> bool:
+        return self._follower is not None and self._follower.is_alive()
+
+    def _read_or_follow(self, *, follow: bool) -> None:
+        now = time.monotonic()
+        if follow:
+            self._wanted_until = now + _WANTED_FOR
+        if self._is_followed():
+            return
+        wanted = [
+            reader
+            for reader in list(self._readers.values())
+            if reader._wanted_until > now and not reader._is_finished
+        ]
+        followed = [reader for reader in wanted if reader._is_followed()]
+        if follow and len(followed) < _MOST_FOLLOWED:
+            self._follower = threading.Thread(target=self._follow, daemon=True)
+            self._follower.start()
+        elif not follow or now > self._next_turn:
+            self._next_turn = now + len(wanted) / _READS_PER_SECOND
+            self._read()
+
     def _follow(self) -> None:
-        """A stream also ends when it is idle, or rotated. The next look starts another."""
+        """Follow the log. A stream also ends when idle or rotated; the next look starts another."""
         try:
             self._read(follow=True)
         except Refused as refusal:
-            self._refusal = refusal
+            self._problem = refusal
         except (Error, OSError):
             pass
 
-    def _read(self, *, follow: bool | None = None) -> bool:
-        """False if the pod's node does not answer."""
-        path, saved = f"pods/{self._pod['metadata']['name']}/log", time.monotonic()
-        way: Json = {
-            "container": "job",
-            "timestamps": True,
-            "follow": follow,
-            "sinceTime": self._since,
-        }
+    def _mend_gaps(self, job: str) -> None:
+        """If entries have been missed, fetch the job's latest summary from the pod itself."""
+        gaps = self._gaps
+        if self._gaps_mended.get(job, 0) >= gaps:
+            return
+        with contextlib.suppress(TargetError, FileNotFoundError):
+            for summary in json_lines(source_in(self._api, self._pod, job).read(SUMMARY)):
+                self._apply({**summary, "job": job})
+        self._gaps_mended[job] = gaps
+
+    # Reading.
+
+    def _read(self, *, follow: bool = False) -> bool:
+        """Read on from the position. False if the pod's node does not answer."""
+        last_saved = time.monotonic()
         try:
-            for line in self._api.lines(path, **way):
-                stamp, _, text = line.partition(b" ")
-                with self._lock:
-                    for said in json_lines(text):
-                        if isinstance(number := said.get("n"), int) and number > self._number:
-                            self._take(said)
-                            self._misses += number > self._number + 1
-                            self._number, self._since = number, whole_second(stamp)
-                if time.monotonic() > saved + 2:
-                    saved = self._save()
-                    if follow and saved > self._wanted_until:
+            for line in self._api.lines(
+                f"pods/{self._pod['metadata']['name']}/log",
+                container=JOB_CONTAINER,
+                timestamps=True,
+                follow=True if follow else None,
+                sinceTime=self._last_time,
+            ):
+                self._read_line(line)
+                if time.monotonic() > last_saved + _SAVE_INTERVAL:
+                    self._save_position()
+                    last_saved = time.monotonic()
+                    if follow and last_saved > self._wanted_until:
                         break
         except Refused as refusal:
-            if refusal.status not in (400, 404, 500):  # It has not started, or has gone.
+            if refusal.status == HTTPStatus.INTERNAL_SERVER_ERROR:
+                return False
+            # A pod has no log before it has started, or once it has gone.
+            if refusal.status not in (HTTPStatus.BAD_REQUEST, HTTPStatus.NOT_FOUND):
                 raise
-            return refusal.status != 500
         finally:
-            self._save()
+            self._save_position()
         return True
 
-    def _save(self) -> float:
-        if self._number and not (self._drained or is_over(self._pod)):
-            write_json(self._memory, [self._number, self._since])
-        return time.monotonic()
+    def _read_line(self, line: bytes) -> None:
+        timestamp, _, text = line.partition(b" ")
+        with self._position_lock:
+            for entry in json_lines(text):
+                number = entry.get("n")
+                if isinstance(number, int) and number > self._last_number:
+                    self._apply(entry)
+                    if number > self._last_number + 1:
+                        self._gaps += 1
+                    self._last_time = whole_second(timestamp)
+                    self._last_number = number
 
-    def _take_last_words(self) -> None:
-        said = (state_of(self._pod, "job", "terminated") or {}).get("message", "")
-        for told in json_lines(said.encode()):
-            if "n" not in told and "events" in told:
-                self._take(told)
+    def _save_position(self) -> None:
+        if self._last_number and not (self._is_finished or is_over(self._pod)):
+            write_json(self._position_file, [self._last_number, self._last_time])
 
-    def _take(self, said: Json) -> None:
-        job, attempt = said["job"], int(said["attempt"])
+    def _apply_termination_message(self) -> None:
+        """Apply the summary in the pod's status. Kubernetes may have put the log's end there."""
+        message = termination_of(self._pod).get("message", "")
+        for entry in json_lines(message.encode()):
+            is_from_the_log = "n" in entry
+            if "events" in entry and not is_from_the_log:
+                self._apply(entry)
+
+    # Applying an entry.
+
+    def _replica_to_update(self, job: str) -> Replica | None:
+        """A job's replica, if the job is known here and has yet to be fetched."""
         if not is_id(job) or not os.path.exists(self._home.job(job) / RECORD):
-            return
+            return None
         try:
-            replica = self._replica(job)
+            replica = self._replica_of(job)
         except Damaged:  # The pod's other jobs can still be followed.
-            return
-        if replica.is_fetched:
+            return None
+        return None if replica.is_fetched else replica
+
+    def _apply(self, entry: Json) -> None:
+        job = entry["job"]
+        attempt = int(entry["attempt"])
+        replica = self._replica_to_update(job)
+        if not replica:
             return
         live = None if is_over(self._pod) else source_in(self._api, self._pod, job)
-        if "stream" in said:
-            data = frame(said["stream"], _bytes(said["text"]))
-            replica.add(attempt, OUTPUT, said["at"], data, live)
-        elif "metrics" in said:
-            replica.add(attempt, METRICS, said["at"], _bytes(said["metrics"]), live)
-        elif "file" in said:
-            replica.keep(said["file"], base64.b64decode(said["data"]))
+        if "stream" in entry:
+            data = frame(entry["stream"], _as_bytes(entry["text"]))
+            replica.add(attempt, OUTPUT, entry["at"], data, live)
+        elif "metrics" in entry:
+            replica.add(attempt, METRICS, entry["at"], _as_bytes(entry["metrics"]), live)
+        elif "file" in entry:
+            replica.keep(entry["file"], base64.b64decode(entry["data"]))
         else:
-            summary = Summary.from_json(said)
+            summary = Summary.from_json(entry)
             if live and summary.offer:
-                self._take_offer(job, summary, live)
+                self._fetch_offered_files(job, summary, live)
             replica.apply_summary(summary, live)
-            pods_at(self._api).announce([job])
+            informer_for(self._api).announce([job])
 
-    def _take_offer(self, job: str, summary: Summary, live: RpcSource) -> None:
-        """After any failure, the pod offers it again."""
+    def _fetch_offered_files(self, job: str, summary: Summary, live: RpcSource) -> None:
+        """Fetch the files with which a pod is waiting. After any failure, it offers them again."""
         try:
-            self._replica(job).take_offer(summary, _offered(live, summary.attempt), live)
+            self._replica_of(job).take_offer(summary, _offered_files(live, summary.attempt), live)
             rpc_in(self._api, self._pod).handler(PodRpcHandler).confirm_transfer(job, {})
         except TargetError:
             pass
         except OSError as problem:
             if problem.errno in (errno.ENOSPC, errno.EDQUOT):
-                self._refusal = TargetError(
+                self._problem = TargetError(
                     f"{self._home.path} has no room for the files of job {job}, which wait in its "
                     f"pod. Make room, then run `farside wait {job}`."
                 )
 
 
-def _offered(live: RpcSource, attempt: int) -> Archive:
+def _offered_files(live: RpcSource, attempt: int) -> Archive:
     try:
         return Archive.from_json("", json.loads(live.read(in_attempt(attempt, OFFER))))
     except FileNotFoundError:  # A pod of format 1 offers all that it has.
-        return Archive("", live.manifest(attempt), "/")
+        return Archive(path="", manifest=live.manifest(attempt), cwd="/")
 
 
-def _bytes(text: str) -> bytes:
+def _as_bytes(text: str) -> bytes:
     return text.encode(errors="surrogateescape")

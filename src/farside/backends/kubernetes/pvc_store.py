@@ -1,151 +1,190 @@
-"""A store that is a claim, as the submitter reaches it: through a pod that has it mounted."""
+"""A store on a PersistentVolumeClaim, as the submitter reaches it: through a helper pod."""
 
 from __future__ import annotations
 
 import os
 import time
 
-from farside.backends.kubernetes import diagnosis, manifest
+from farside.backends.kubernetes import diagnosis, pod_template
 from farside.backends.kubernetes.api import Api, Json
-from farside.backends.kubernetes.exec_channel import ExecTransport
-from farside.backends.kubernetes.informer import select
+from farside.backends.kubernetes.diagnosis import Diagnosis
+from farside.backends.kubernetes.exec_channel import ExecTransport, PodPython
+from farside.backends.kubernetes.manifest import JOB_LABEL, MANAGED_LABELS, container_resources
 from farside.backends.kubernetes.node import contract
-from farside.backends.kubernetes.node.rpc_handler import ClaimRpcHandler
+from farside.backends.kubernetes.node.rpc_handler import PvcRpcHandler
+from farside.backends.kubernetes.pod_rpc import python_of
+from farside.backends.kubernetes.pod_status import is_running
 from farside.backends.kubernetes.settings import Settings
 from farside.backends.rpc.client import rpc_client_at
 from farside.backends.sync.node.artifacts import CHUNK
+from farside.model.backoff import pause_after
+from farside.model.debug_log import debug
 from farside.model.errors import TargetError
 from farside.model.resources import Resources
 from farside.model.status import Status
 from farside.model.units import MIB
 from farside.state.build_once import key_of
 
-LABEL = "farside/claim"
-_IDLE = 60
-_PATIENCE = 300.0
-_HELPER = f"""\
+PVC_LABEL = "farside/claim"  # Of every pod that has a store's claim, or a job's volume.
+
+# The helper pod's requests and limits.
+_HELPER_CPUS = (0.01, 1)
+_HELPER_MEMORY = (64 * MIB, 256 * MIB)
+
+# In seconds.
+_HELPER_IDLE = 60  # After its last client, a helper leaves.
+_HELPER_LIFETIME = 86400
+_USUAL_START = 2  # Only a helper that takes longer to start is looked into.
+_LONGEST_START = 300.0
+
+_HELPER_PROGRAM = f"""\
 import os, signal, sys, time
 signal.signal(signal.SIGTERM, lambda *_: sys.exit())
-open("{contract.FETCHING}", "a").close()
-while time.time() < os.path.getmtime("{contract.FETCHING}") + {_IDLE}:
+open("{contract.CLIENT_HEARTBEAT}", "a").close()
+while time.time() < os.path.getmtime("{contract.CLIENT_HEARTBEAT}") + {_HELPER_IDLE}:
     time.sleep(1)
 """
 
 
-def label_of(url: str, settings: Settings) -> str:
-    """The same for all pods that see a claim as the same user."""
-    group = ["fs_group"] if settings.get("fs_group") else []
-    return key_of(url.split("/")[2], settings.get("user"), *group)
+def pvc_label_value(url: str, settings: Settings) -> str:
+    """The value of `PVC_LABEL`: the same for all pods that see a claim as the same user."""
+    pvc_name = url.split("/")[2]
+    facts = [pvc_name, settings.get("user")]
+    if settings.get("fs_group"):
+        facts.append("fs_group")
+    return key_of(*facts)
 
 
-class Claim:
-    is_ours = False  # Whether farside made it.
+class PvcStore:
+    """The store at pvc://CLAIM/FOLDER. It starts a helper pod at its first use, if none runs."""
+
+    is_made_by_farside = False  # If so, its files may be given the user's group.
 
     def __init__(self, api: Api, url: str, image: str | None, settings: Settings) -> None:
-        self._api, self._url, self._image, self._settings = api, url, image, settings
-        _, _, self._claim, *folder = url.split("/")
-        self._label = label_of(url, settings)
-        rpc = rpc_client_at(
-            ExecTransport(f"the claim {self._claim}", api, self._find), contract.HOME
+        self._api = api
+        self._url = url
+        self._image = image
+        self._settings = settings
+        self._pvc_name, _, folder = url.removeprefix("pvc://").partition("/")
+        self._label = pvc_label_value(url, settings)
+        transport = ExecTransport(
+            name=f"the claim {self._pvc_name}", api=api, find_pod=self._find_helper
         )
-        self._store = rpc.handler(ClaimRpcHandler, {"folder": "/".join(folder)})
+        rpc = rpc_client_at(transport, contract.HOME)
+        self._remote = rpc.handler(PvcRpcHandler, {"folder": folder})
 
-    def _helper(self) -> Json:
-        """Beside any pod that has the claim, which may be one that only one node can mount."""
-        settings, labels = self._settings, {**manifest.OURS, LABEL: self._label}
-        command = [settings.get("python", "python3"), "-Ic", _HELPER]
-        volumes: dict[str, tuple[str, Json]] = {
-            "home": (contract.HOME, {"emptyDir": {}}),
-            "claim": (contract.CLAIM, {"persistentVolumeClaim": {"claimName": self._claim}}),
+    # The helper pod.
+
+    def _find_helper(self) -> PodPython:
+        """A helper that is running, or else a new one."""
+        began = time.monotonic()
+        job = None
+        while True:
+            pods = self._api.select("pods", PVC_LABEL, [self._label])
+            helpers = [pod for pod in pods if JOB_LABEL not in pod["metadata"]["labels"]]
+            for pod in helpers:
+                if is_running(pod):
+                    return PodPython(pod=pod["metadata"]["name"], python=python_of(pod))
+            if not job:
+                debug(f"starting a helper pod for the claim {self._pvc_name}")
+                job = self._api.create("jobs", self._helper_job())
+            waited = time.monotonic() - began
+            if waited > _USUAL_START:
+                self._give_up_if_hopeless(job, helpers, waited)
+            time.sleep(pause_after(waited, shortest=0.1, longest=10))
+
+    def _helper_job(self) -> Json:
+        labels = {**MANAGED_LABELS, PVC_LABEL: self._label}
+        return {
+            "metadata": {"name": f"farside-claim-{os.urandom(4).hex()}", "labels": labels},
+            "spec": {
+                "backoffLimit": 0,
+                "ttlSecondsAfterFinished": 0,
+                "activeDeadlineSeconds": _HELPER_LIFETIME,
+                "template": {"metadata": {"labels": labels}, "spec": self._helper_pod_spec()},
+            },
         }
+
+    def _helper_pod_spec(self) -> Json:
+        settings = self._settings
+        command = [settings.get("python", "python3"), "-Ic", _HELPER_PROGRAM]
         container = {
-            **manifest.plain_container("job", self._image, command, settings),
-            "resources": manifest.amounts((0.01, 1), (64 * MIB, 256 * MIB)),
-            "volumeMounts": [{"name": name, "mountPath": at} for name, (at, _) in volumes.items()],
+            **pod_template.plain_container(contract.JOB_CONTAINER, self._image, command, settings),
+            "resources": container_resources(_HELPER_CPUS, _HELPER_MEMORY),
+            "volumeMounts": [
+                {"name": "home", "mountPath": contract.HOME},
+                {"name": "claim", "mountPath": contract.PVC_STORE},
+            ],
         }
-        near = {
-            "labelSelector": {"matchLabels": {LABEL: self._label}},
+        # Beside any pod that has the claim, which may be one that only one node can mount.
+        same_node = {
+            "labelSelector": {"matchLabels": {PVC_LABEL: self._label}},
             "topologyKey": "kubernetes.io/hostname",
         }
-        pod = {
-            **manifest.plain_pod(
-                settings, sets_group=self.is_ours or bool(settings.get("fs_group"))
-            ),
+        preferences = [{"weight": 100, "podAffinityTerm": same_node}]
+        sets_group = self.is_made_by_farside or bool(settings.get("fs_group"))
+        return {
+            **pod_template.plain_pod_spec(settings, sets_group=sets_group),
             "affinity": {
-                "podAffinity": {
-                    "preferredDuringSchedulingIgnoredDuringExecution": [
-                        {"weight": 100, "podAffinityTerm": near}
-                    ]
-                }
+                "podAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": preferences}
             },
             "containers": [container],
-            "volumes": [{"name": name, **source} for name, (_, source) in volumes.items()],
+            "volumes": [
+                {"name": "home", "emptyDir": {}},
+                {"name": "claim", "persistentVolumeClaim": {"claimName": self._pvc_name}},
+            ],
         }
-        template = {"metadata": {"labels": labels}, "spec": pod}
-        spec = {
-            "backoffLimit": 0,
-            "ttlSecondsAfterFinished": 0,
-            "activeDeadlineSeconds": 86400,
-            "template": template,
-        }
-        about = {"name": f"farside-claim-{os.urandom(4).hex()}", "labels": labels}
-        return self._api.create("jobs", {"metadata": about, "spec": spec})
 
-    def _find(self) -> tuple[str, str]:
-        """A helper that is running, or else a new one."""
-        job, began = None, time.monotonic()
-        while True:
-            pods = [
-                p
-                for p in select(self._api, "pods", LABEL, [self._label])
-                if manifest.JOB not in p["metadata"]["labels"]
-            ]
-            for pod in (pod for pod in pods if diagnosis.state_of(pod, "job", "running")):
-                return pod["metadata"]["name"], manifest.main_container(pod)["command"][0]
-            job, waited = job or self._helper(), time.monotonic() - began
-            if waited > 2:
-                self._check(job, pods, waited)
-            time.sleep(0.1 + waited / 50)
-
-    def _check(self, job: Json, pods: list[Json], waited: float) -> None:
+    def _give_up_if_hopeless(self, job: Json, helpers: list[Json], waited: float) -> None:
+        """Delete a helper's Job and raise, if its pod cannot start or has taken too long."""
+        found = self._diagnose(job, helpers, waited)
+        if isinstance(found, Status):
+            why = found.message
+        elif waited > _LONGEST_START:
+            why = found.why if found else ""
+        else:
+            return
         name = job["metadata"]["name"]
-        pod = next((pod for pod in pods if pod["metadata"]["name"].startswith(name)), None)
-        events = self._api.list(
-            "events", fieldSelector=f"involvedObject.uid={(pod or job)['metadata']['uid']}"
-        )[0]
-        small = Resources(0.01, 64 * MIB)
-        found = (
-            diagnosis.of_pending(pod, events, waited, small, None)
-            if pod
-            else diagnosis.of_podless(job, events)
-        )
-        if isinstance(found, Status) or waited > _PATIENCE:
-            self._api.delete(f"jobs/{name}")
-            said = found.message if isinstance(found, Status) else found.why if found else ""
-            raise TargetError(
-                f"The store {self._url} needs a helper pod, which did not start. {said}"
-            )
+        debug(f"deleting the Job {name}, whose helper pod did not start")
+        self._api.delete(f"jobs/{name}")
+        raise TargetError(f"The store {self._url} needs a helper pod, which did not start. {why}")
+
+    def _diagnose(self, job: Json, helpers: list[Json], waited: float) -> Diagnosis | None:
+        for pod in helpers:
+            if pod["metadata"]["name"].startswith(job["metadata"]["name"]):
+                wanted = Resources(cpus=_HELPER_CPUS[0], memory=_HELPER_MEMORY[0])
+                events = self._events_of(pod)
+                return diagnosis.of_pending_pod(pod, events, waited, wanted, autoscaling=None)
+        return diagnosis.of_job_without_pod(job, self._events_of(job))
+
+    def _events_of(self, job_or_pod: Json) -> list[Json]:
+        uid = job_or_pod["metadata"]["uid"]
+        return self._api.list_all("events", fieldSelector=f"involvedObject.uid={uid}")
+
+    # The store.
 
     def put(self, name: str, source: bytes | str) -> None:
         if isinstance(source, bytes):
-            self._store.put(name, source)
+            self._remote.put(name, source)
             return
         with open(source, "rb") as file:
-            size, writer = os.path.getsize(source), os.urandom(8).hex()
-            for offset in range(0, size or 1, CHUNK):
-                self._store.put_part(name, writer, file.read(CHUNK), offset, offset + CHUNK >= size)
+            size = os.path.getsize(source)
+            writer = os.urandom(8).hex()
+            for offset in range(0, max(size, 1), CHUNK):  # An empty file has one part too.
+                is_last = offset + CHUNK >= size
+                self._remote.put_part(name, writer, file.read(CHUNK), offset, is_last)
 
     def read(self, name: str, offset: int = 0, size: int = -1) -> bytes | None:
-        return self._store.read(name, offset, size)
+        return self._remote.read(name, offset, size)
 
     def size(self, name: str) -> int:
-        return self._store.size(name)
+        return self._remote.size(name)
 
     def sizes(self, folder: str) -> dict[str, int]:
-        return self._store.sizes(folder)
+        return self._remote.sizes(folder)
 
     def remove(self, folder: str) -> None:
-        self._store.remove(folder)
+        self._remote.remove(folder)
 
     def delete(self, name: str) -> None:
-        self._store.delete(name)
+        self._remote.delete(name)

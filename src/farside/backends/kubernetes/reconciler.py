@@ -12,17 +12,27 @@ from http import HTTPStatus
 from farside.backends.kubernetes import diagnosis, indexed_job, jobs, volumes
 from farside.backends.kubernetes.api import Api, Json, Refused
 from farside.backends.kubernetes.delivery import deliver
-from farside.backends.kubernetes.diagnosis import Diagnosis, age_of, is_over, state_of
-from farside.backends.kubernetes.informer import pods_at, select
-from farside.backends.kubernetes.jobs import attempt_of, first_attempt, has_run, has_sidecar
+from farside.backends.kubernetes.diagnosis import Diagnosis
+from farside.backends.kubernetes.informer import informer_for
+from farside.backends.kubernetes.jobs import attempt_of, first_attempt, has_sidecar
 from farside.backends.kubernetes.log_reader import LogReader
-from farside.backends.kubernetes.manifest import JOB, for_attempt, owner
+from farside.backends.kubernetes.manifest import JOB_LABEL, owner_reference, set_attempts
 from farside.backends.kubernetes.node import contract
+from farside.backends.kubernetes.pod_status import (
+    age_of,
+    has_run,
+    is_cut_off,
+    is_gone,
+    is_over,
+    is_over_or_gone,
+    is_running,
+)
 from farside.backends.kubernetes.snapshot import ClusterSnapshot
 from farside.backends.kubernetes.submit_record import SubmitRecord
 from farside.backends.reconcile import DependencyGate, Finding, JobReconciler
 from farside.backends.sync.replica import Replica
 from farside.model import endings
+from farside.model.debug_log import debug
 from farside.model.errors import TargetError
 from farside.model.presence import Absent, Active, Presence, Waiting
 from farside.model.resources import Resources
@@ -101,7 +111,7 @@ class _KubernetesJob(JobReconciler):
         self._leaders = jobs.leaders(self._all_pods)
         self._pod: Json | None = None  # That of the attempt last inspected.
         if self._is_guest:
-            pods_at(self._api).guests.setdefault(submitted.host, set()).add(id)
+            informer_for(self._api).guests.setdefault(submitted.host, set()).add(id)
 
     @cached_property
     def _job(self) -> Json | None:
@@ -129,7 +139,7 @@ class _KubernetesJob(JobReconciler):
             return next((pod for pod in pods if pod["metadata"]["uid"] == uid), None)
         if not pods:
             return None
-        pod = min(pods, key=lambda pod: (not has_run(pod), bool(pod.get("gone"))))
+        pod = min(pods, key=lambda pod: (not has_run(pod), is_gone(pod)))
         if has_run(pod):
             self._replica.keep(in_attempt(attempt, _POD), pod["metadata"]["uid"].encode())
             return pod
@@ -152,9 +162,9 @@ class _KubernetesJob(JobReconciler):
 
     def _with_pod(self, pod: Json) -> Finding:
         is_cancelled = self.folder.cancelled()
-        if is_over(pod) or pod.get("gone"):
+        if is_over_or_gone(pod):
             return Finding(endings.cancelled() if is_cancelled else self._of_dead(pod))
-        if not state_of(pod, "job", "running"):
+        if not is_running(pod):
             if is_cancelled:
                 return Finding(endings.cancelled_unstarted(attempt_of(pod)))
             return Finding(self._of_pending(pod) or Active())
@@ -168,19 +178,19 @@ class _KubernetesJob(JobReconciler):
 
     def _of_dead(self, pod: Json) -> Status:
         was_deleted = pod["metadata"].get("deletionTimestamp")
-        if was_deleted and (ending := diagnosis.of_deleter(self._job)):
+        if was_deleted and (ending := diagnosis.of_deleted_pod(self._job)):
             return ending
-        return diagnosis.of_dead(pod, self._resources())
+        return diagnosis.of_dead_pod(pod, self._resources())
 
     def _of_pending(self, pod: Json) -> Diagnosis | None:
         age = age_of(pod, self._api.now())
         events = self._cluster.events(pod) if age > _UNEVENTFUL else []
         autoscaling = self._submitted.autoscaling
-        return diagnosis.of_pending(pod, events, age, self._resources(), autoscaling)
+        return diagnosis.of_pending_pod(pod, events, age, self._resources(), autoscaling)
 
     def _being_cancelled(self, pod: Json) -> Finding:
         """For a pod that runs. It is given time to store the job's files."""
-        is_hopeless = diagnosis.is_cut_off(pod)
+        is_hopeless = is_cut_off(pod)
         action = None
         if contract.CANCEL + self._id in pod["metadata"].get("annotations", {}):
             waited = time.time() - os.path.getmtime(self.folder / CANCEL)
@@ -204,12 +214,12 @@ class _KubernetesJob(JobReconciler):
         if job and is_to_come and (finding := self._before_its_pod(job, attempt)):
             return finding
         # The Job was looked at later than the pods.
-        self._all_pods = select(self._api, "pods", JOB, [self._submitted.host])
+        self._all_pods = self._api.select("pods", JOB_LABEL, [self._submitted.host])
         leaders = jobs.leaders(self._all_pods)
         if self._pod_of(attempt, leaders):
             return Finding(Active())
         was_resumed = self._ran_in(attempt) and attempt in map(attempt_of, leaders)
-        return Finding(diagnosis.SUSPENDED if was_resumed else diagnosis.of_vanished(job))
+        return Finding(diagnosis.SUSPENDED if was_resumed else diagnosis.of_vanished_pod(job))
 
     def _of_unfinished_submit(self) -> Diagnosis:
         # In this order, since the submit may have finished just now.
@@ -234,13 +244,14 @@ class _KubernetesJob(JobReconciler):
 
     def _before_its_pod(self, job: Json, attempt: int) -> Finding | None:
         """None if the Job has ended without one."""
-        has_ended = diagnosis.failure_of(job) or indexed_job.is_spent(job, 0)
+        has_ended = diagnosis.final_condition(job) or indexed_job.is_spent(job, 0)
         if attempt > first_attempt(job) and (has_ended or self._has_stalled(attempt)):
             waiting = Waiting("Waiting for Kubernetes to create another pod.")
             return Finding(waiting, partial(self._replace_job, job, attempt))
         if has_ended:
             return None
-        return Finding(diagnosis.of_podless(job, self._cluster.events(job)), self._end_sidecars)
+        state = diagnosis.of_job_without_pod(job, self._cluster.events(job))
+        return Finding(state, self._end_sidecars)
 
     def _has_stalled(self, attempt: int) -> bool:
         """Whether the Job has not counted the attempt before this one, and so makes no next."""
@@ -258,8 +269,12 @@ class _KubernetesJob(JobReconciler):
             return failure
         if isinstance(of_leader, Status) or not self._pod:
             return of_leader
-        of_others = indexed_job.of_others(
-            self._nodes, self._all_pods, lambda: self._job, self._of_pending, self._cluster.events
+        of_others = indexed_job.of_other_nodes(
+            self._nodes,
+            self._all_pods,
+            read_job=lambda: self._job,
+            diagnose_pending=self._of_pending,
+            events_of=self._cluster.events,
         )
         if isinstance(of_leader, Waiting) and not isinstance(of_others, Status):
             return of_leader
@@ -294,6 +309,7 @@ class _KubernetesJob(JobReconciler):
         once(self.folder / in_attempt(attempt_of(pod), _DELIVERED), send)
 
     def _ask_to_stop(self, pod: Json) -> None:
+        debug(f"job {self._id}: asking its pod to stop it")
         annotations = {contract.CANCEL + self._id: ""}
         self._api.patch(
             f"pods/{pod['metadata']['name']}", {"metadata": {"annotations": annotations}}
@@ -304,19 +320,22 @@ class _KubernetesJob(JobReconciler):
         """A sidecar would keep the last attempt's pod, and its GPUs."""
         for pod in self._leaders:
             if is_over(pod) and has_sidecar(pod) and pod["status"]["phase"] == "Running":
+                debug(f"job {self._id}: ending a pod that only a sidecar keeps")
                 deadline = {"spec": {"activeDeadlineSeconds": 1}}
                 self._api.patch(f"pods/{pod['metadata']['name']}", deadline)
 
     def _replace_job(self, old: Json, attempt: int) -> None:
         """Go on with a new Job. The old one cannot give more memory, or its count is wrong."""
         overrides = self.folder.progress().overrides
-        manifest = for_attempt(jobs.without_identity(old), self.record, attempt, overrides)
+        manifest = jobs.without_identity(old)
+        set_attempts(manifest, self.record, first_attempt=attempt, overrides=overrides)
+        debug(f"job {self._id}: replacing its Job, for attempt {attempt}")
         new = self._api.create("jobs", manifest)
         owned = [f"secrets/{secret}" for secret in self._submitted.secrets]
         if self._nodes > 1:
             owned.append(f"services/{contract.job_name(self._id)}")
         for path in owned:
-            self._api.patch(path, {"metadata": {"ownerReferences": [owner(new)]}})
+            self._api.patch(path, {"metadata": {"ownerReferences": [owner_reference(new)]}})
         self._api.delete(f"jobs/{old['metadata']['name']}")
 
     # Its end.
@@ -324,7 +343,7 @@ class _KubernetesJob(JobReconciler):
     def end(self, ending: Status, attempt: int) -> Waiting | None:
         """Record the ending, unless the store has a better one or cannot be asked."""
         pod = self._pod
-        is_pod_over = not pod or is_over(pod) or bool(pod.get("gone"))
+        is_pod_over = not pod or is_over_or_gone(pod)
         may_have_run = not self._submitted.held and (not pod or has_run(pod))
         if is_pod_over and may_have_run and ending.reason != Reason.SETUP:
             try:
@@ -360,7 +379,7 @@ class _KubernetesJob(JobReconciler):
                 self._delete_objects()
             self._release_volume()
         self._replica.mark_fetched()
-        pods_at(self._api).guests.get(self._submitted.host, set()).discard(self._id)
+        informer_for(self._api).guests.get(self._submitted.host, set()).discard(self._id)
         may_stay_warm = self._is_guest or self.record.spec.keep_warm
         for pod in self._leaders:
             if is_over(pod) or not may_stay_warm:

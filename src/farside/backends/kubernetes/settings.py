@@ -15,30 +15,69 @@ from farside.model.spec import parse_count, parse_truth
 from farside.model.text import text
 from farside.model.units import parse_cpus, parse_duration, parse_size
 
-_NAME = r"[a-z0-9]([-.a-z0-9]{0,251}[a-z0-9])?"
+Settings = Mapping[str, Any]
+
+_NAME = r"[a-z0-9]([-.a-z0-9]{0,251}[a-z0-9])?"  # Of an object.
+_WHOLE_SOURCE = rf"(secret|configmap)://{_NAME}"
+_KEY_OF_SOURCE = rf"{_WHOLE_SOURCE}/[\w.-]+"
+_LONGEST_LABEL = 63
 
 
-def _name(value: object) -> str:
+class Connection(NamedTuple):
+    """A bucket or a claim, and how a pod reaches it."""
+
+    url: str
+    secret: str | None = None  # The cluster's, with its credentials.
+    endpoint: str | None = None
+    region: str | None = None
+
+    @property
+    def full_url(self) -> str:
+        """Its URL, with any endpoint and region as a query."""
+        return _with_query(self.url, endpoint=self.endpoint or None, region=self.region or None)
+
+
+def _with_query(url: str, **parameters: object) -> str:
+    """A URL with those of the parameters that are not None."""
+    given = {name: value for name, value in parameters.items() if value is not None}
+    if not given:
+        return url
+    return f"{url}?{urllib.parse.urlencode(given, safe=':/')}"
+
+
+def _parse_name(value: object) -> str:
     if not re.fullmatch(_NAME, text(value)):
         raise ValueError("is not a name that Kubernetes allows: lower case, digits and dashes")
     return str(value)
 
 
-def _queue(value: object) -> str:
-    if len(name := _name(value)) > 63:
-        raise ValueError("is longer than the 63 characters that a label can hold")
+def _parse_names(value: object) -> list[str]:
+    return [_parse_name(word) for word in words(value)]
+
+
+def _parse_queue(value: object) -> str:
+    name = _parse_name(value)
+    if len(name) > _LONGEST_LABEL:
+        raise ValueError(f"is longer than the {_LONGEST_LABEL} characters that a label can hold")
     return name
 
 
-def _pairs(value: object) -> dict[str, str]:
-    if not isinstance(value, Mapping):
-        if not all("=" in word for word in words(value)):
-            raise ValueError("must be a table, or be written NAME=VALUE")
-        value = dict(word.split("=", 1) for word in words(value))
-    return {name: str(v).lower() if isinstance(v, bool) else str(v) for name, v in value.items()}
+def _label_value(value: object) -> str:
+    return str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def _parse_labels(value: object) -> dict[str, str]:
+    if isinstance(value, Mapping):
+        return {name: _label_value(label) for name, label in value.items()}
+    pairs = words(value)
+    if not all("=" in pair for pair in pairs):
+        raise ValueError("must be a table, or be written NAME=VALUE")
+    return dict(pair.split("=", 1) for pair in pairs)
 
 
 def _one_of(*choices: str) -> Callable[[object], str]:
+    """A parser for one of some words, in either case."""
+
     def parse(value: object) -> str:
         for choice in choices:
             if choice.lower() == str(value).lower():
@@ -48,45 +87,41 @@ def _one_of(*choices: str) -> Callable[[object], str]:
     return parse
 
 
-class Connection(NamedTuple):
-    url: str
-    secret: str | None = None  # The cluster's, with its credentials.
-    endpoint: str | None = None
-    region: str | None = None
-
-    @property
-    def full_url(self) -> str:
-        way = {name: v for name in ("endpoint", "region") if (v := getattr(self, name))}
-        return self.url + f"?{urllib.parse.urlencode(way, safe=':/')}" * bool(way)
-
-
-def _connections(value: object) -> dict[str, Connection]:
-    parsers: Parsers = {"url": store_url, "secret": _name, "endpoint": text, "region": text}
-    if not isinstance(value, Mapping) or not all(
-        isinstance(each, Mapping) and "url" in each for each in value.values()
-    ):
+def _parse_connections(value: object) -> dict[str, Connection]:
+    if not isinstance(value, Mapping) or not all(map(_is_table_with_url, value.values())):
         raise ValueError("must be a table of tables, each with a `url`")
-    return {n: Connection(**parse_settings("A connection", parsers, v)) for n, v in value.items()}
+    parsers: Parsers = {"url": store_url, "secret": _parse_name, "endpoint": text, "region": text}
+    return {
+        name: Connection(**parse_settings("A connection", parsers, table))
+        for name, table in value.items()
+    }
 
 
-def _env_from(value: object) -> dict[str, str]:
-    """Each source, by the variable that it sets; a whole one stands for itself."""
-    pairs = value.items() if isinstance(value, Mapping) else map(_variable, words(value))
-    sources = {name: text(source) for name, source in pairs}
-    for name, source in sources.items():
-        if not re.fullmatch(
-            rf"(secret|configmap)://{_NAME}" + r"/[\w.-]+" * (name != source), source
-        ):
+def _is_table_with_url(value: object) -> bool:
+    return isinstance(value, Mapping) and "url" in value
+
+
+def _parse_env_from(value: object) -> dict[str, str]:
+    """Each source, by the variable that it sets. A whole Secret or ConfigMap is its own key."""
+    if isinstance(value, Mapping):
+        pairs = list(value.items())
+    else:
+        pairs = [_variable_and_source(word) for word in words(value)]
+    sources = {variable: text(source) for variable, source in pairs}
+    for variable, source in sources.items():
+        pattern = _WHOLE_SOURCE if variable == source else _KEY_OF_SOURCE
+        if not re.fullmatch(pattern, source):
             raise ValueError("must name secret://NAME, configmap://NAME or VAR=secret://NAME/KEY")
     return sources
 
 
-def _variable(word: str) -> tuple[str, str]:
-    name, _, source = word.rpartition("=")
-    return name or source, source
+def _variable_and_source(word: str) -> tuple[str, str]:
+    variable, _, source = word.rpartition("=")
+    return variable or source, source
 
 
-def _pod(value: object) -> object:
+def _parse_pod_edit(value: object) -> object:
+    """A patch, which may be written in JSON; or a function, or its name."""
     if isinstance(value, str) and value.lstrip().startswith("{"):
         value = json.loads(value)
     if not (callable(value) or isinstance(value, Mapping) or re.fullmatch(r"\S+:\S+", str(value))):
@@ -94,20 +129,25 @@ def _pod(value: object) -> object:
     return value
 
 
-def _volume(value: object) -> int:
+def _parse_volume(value: object) -> int:
     """A size, or 0 for none."""
     return 0 if str(value).lower() in ("false", "no", "off") else parse_size(value)
 
 
-# Those that a job's `kubernetes` option can also set.
+def _parse_store(value: object) -> object:
+    """A store's URL, or the name of a connection."""
+    return store_url(value) if "://" in text(value) else value
+
+
+# The settings that a job's `kubernetes` option can also set.
 OF_A_JOB: Parsers = {
-    "service_account": _name,
-    "node_selector": _pairs,
-    "priority_class": _name,
-    "queue": _queue,
+    "service_account": _parse_name,
+    "node_selector": _parse_labels,
+    "priority_class": _parse_name,
+    "queue": _parse_queue,
     "pull_policy": _one_of("Always", "IfNotPresent", "Never"),
-    "pull_secrets": lambda value: list(map(_name, words(value))),
-    "env_from": _env_from,
+    "pull_secrets": _parse_names,
+    "env_from": _parse_env_from,
     "log_level": _one_of("DEBUG", "INFO", "WARNING", "ERROR"),
     "user": parse_count,
     "fs_group": parse_truth,
@@ -117,40 +157,47 @@ OF_A_JOB: Parsers = {
     "tpu_software": text,
     "ttl": parse_duration,
     "grace": lambda value: parse_duration(value, zero=True),
-    "volume": _volume,
-    "pod": _pod,
+    "volume": _parse_volume,
+    "pod": _parse_pod_edit,
 }
-_OF_A_TARGET: Parsers = {
+TARGET_SETTINGS: Parsers = {
     **OF_A_JOB,
     "kubeconfig": text,
-    "store": lambda value: store_url(value) if "://" in text(value) else value,
+    "store": _parse_store,
     "send_credentials": parse_truth,
-    "connections": _connections,
+    "connections": _parse_connections,
     "registry": text,
     "python": text,
     "setup": shell_lines,
 }
-Settings = Mapping[str, Any]
 
 
 def parse_target(url: str, settings: Mapping[str, object]) -> tuple[str, dict[str, Any]]:
-    """What names its context and namespace, and its settings with any that the URL holds."""
+    """A target's CONTEXT/NAMESPACE, and its settings with any that the URL's query holds."""
     place, _, query = url.partition("://")[2].partition("?")
     given = {**dict(urllib.parse.parse_qsl(query)), **settings}
-    return place, parse_settings("A k8s target", _OF_A_TARGET, given)
+    return place, parse_settings("A k8s target", TARGET_SETTINGS, given)
 
 
-def connection(settings: Settings, name: str) -> Connection:
-    if name not in (known := settings.get("connections", {})):
+def job_url(context: str, namespace: str, **settings: object) -> str:
+    """The URL by which a later client finds a job again, with the settings that it needs."""
+    return _with_query(f"k8s://{urllib.parse.quote(context, safe=':@')}/{namespace}", **settings)
+
+
+def connection_named(settings: Settings, name: str) -> Connection:
+    known: Mapping[str, Connection] = settings.get("connections", {})
+    if name not in known:
         cure = suggest(name, known) if known else "Define it in the target's `connections`."
         raise SpecError(f"The target has no connection {name!r}. {cure}")
-    return known[name]  # type: ignore[no-any-return]
+    return known[name]
 
 
 def store_of(settings: Settings) -> Connection | None:
-    if not (store := settings.get("store")):
+    """The target's store, whether that is given by its URL or as a connection."""
+    store = settings.get("store")
+    if not store:
         return None
-    return Connection(store) if "://" in store else connection(settings, store)
+    return Connection(store) if "://" in store else connection_named(settings, store)
 
 
 def sends_login(settings: Settings) -> bool:
@@ -172,10 +219,3 @@ def check_store_login(settings: Settings) -> None:
             "a `secret`. Or set the target's `send_credentials = true` to put your own AWS keys "
             "in a Secret, where whoever can create pods in the namespace can read them."
         )
-
-
-def job_url(context: str, namespace: str, **way: object) -> str:
-    query = urllib.parse.urlencode(
-        {n: value for n, value in way.items() if value is not None}, safe=":/"
-    )
-    return f"k8s://{urllib.parse.quote(context, safe=':@')}/{namespace}" + f"?{query}" * bool(query)

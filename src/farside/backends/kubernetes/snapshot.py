@@ -8,12 +8,13 @@ from functools import cached_property
 from typing import NamedTuple
 
 from farside.backends.kubernetes.api import Api, Json
-from farside.backends.kubernetes.informer import pods_at
+from farside.backends.kubernetes.informer import informer_for
 from farside.backends.kubernetes.jobs import latest_jobs
 from farside.backends.kubernetes.submit_record import SubmitRecord
 
 _ROUTINE = "SuccessfulCreate Completed Scheduled FailedScheduling Created Started Suspended Resumed"
 _NOT_ROUTINE = ",".join(f"reason!={reason}" for reason in _ROUTINE.split())
+_OBJECTS_PER_SECOND = 200  # A longer list of events is kept for longer.
 
 
 class _Events(NamedTuple):
@@ -33,9 +34,11 @@ class ClusterSnapshot:
     def __init__(self, api: Api, submitted: Collection[SubmitRecord], *, waiting: bool) -> None:
         self.api = api
         self.waiting = waiting
-        self.pods = pods_at(api).of({each.host for each in submitted})
+        self.pods = informer_for(api).pods_of({record.host for record in submitted})
         # Jobs are listed only for these. A pod tells more than its Job.
-        self._podless = {e.host for e in submitted if not e.held and not self.pods[e.host]}
+        self._podless = {
+            record.host for record in submitted if not record.held and not self.pods[record.host]
+        }
 
     def events(self, job_or_pod: Json) -> list[Json]:
         return self._events.get(job_or_pod["metadata"]["uid"], [])
@@ -56,7 +59,8 @@ class ClusterSnapshot:
         if self.waiting and last and time.monotonic() <= last.expires:
             return last.by_uid
         by_uid: dict[str, list[Json]] = {}
-        for event in self.api.list("events", fieldSelector=_NOT_ROUTINE)[0]:
+        for event in self.api.list_all("events", fieldSelector=_NOT_ROUTINE):
             by_uid.setdefault(event["involvedObject"].get("uid"), []).append(event)
-        _last_events[self.api] = _Events(by_uid, time.monotonic() + 1 + len(by_uid) / 200)
+        lifetime = 1 + len(by_uid) / _OBJECTS_PER_SECOND
+        _last_events[self.api] = _Events(by_uid, expires=time.monotonic() + lifetime)
         return by_uid

@@ -2,29 +2,27 @@
 
 from __future__ import annotations
 
-import base64
 import contextlib
 import copy
-import json
 import os
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
-from farside.backends.api import SetupResources
+from farside.backends.api import SetupResources, ignore
 from farside.backends.host.agent_backend import GRACE
-from farside.backends.kubernetes import manifest, volumes
+from farside.backends.kubernetes import manifest, pod_secrets, volumes
 from farside.backends.kubernetes.api import Api, Json, Refused
-from farside.backends.kubernetes.diagnosis import state_of
-from farside.backends.kubernetes.informer import select
 from farside.backends.kubernetes.jobs import unsuspend
-from farside.backends.kubernetes.log_reader import rpc_in
-from farside.backends.kubernetes.manifest import JOB, OURS, OWNER, QUEUE, owner
-from farside.backends.kubernetes.node.contract import Order, job_name
+from farside.backends.kubernetes.manifest import HOME_LABEL, JOB_LABEL, QUEUE
+from farside.backends.kubernetes.node.contract import PodInstructions, job_name
 from farside.backends.kubernetes.node.rpc_handler import PodRpcHandler
-from farside.backends.kubernetes.node_selection import Fit
-from farside.backends.kubernetes.settings import Settings, sends_login
+from farside.backends.kubernetes.offers import KubernetesOffer
+from farside.backends.kubernetes.pod_attachments import mount_points
+from farside.backends.kubernetes.pod_rpc import rpc_in
+from farside.backends.kubernetes.pod_secrets import MOST_IN_SECRETS, Secrets
+from farside.backends.kubernetes.pod_status import is_running
+from farside.backends.kubernetes.settings import sends_login
 from farside.backends.kubernetes.submit_record import SubmitRecord
-from farside.backends.rpc.client import zipped_runtime_bundle
 from farside.backends.rpc.upload import Upload
 from farside.backends.sync.node.artifacts import (
     ArtifactUploader,
@@ -36,11 +34,12 @@ from farside.backends.sync.node.artifacts import (
     zipped,
 )
 from farside.model.attachments import RESUMED_INPUT
+from farside.model.debug_log import debug
 from farside.model.errors import SpecError, TargetError, Unreachable
 from farside.model.record import Record
-from farside.model.spec import JobSpec
+from farside.model.spec import JobSpec, names_dockerfile
 from farside.model.stored import to_fields
-from farside.model.units import MIB, format_size
+from farside.model.units import format_size
 from farside.node.runner.launch import SubmitContext
 from farside.node.staging.uv import usual_index
 from farside.pack.indexes import user_indexes
@@ -50,126 +49,98 @@ from farside.state.home import Home
 if TYPE_CHECKING:
     from farside.state.object_store import Store
 
-SMALL = 3 * MIB  # Of code and arguments, packed, how much travels in Secrets.
-_SECRET = MIB - 2**14  # What one holds.
-_KIND = "farside/kind"
+_WARM_KEY_LABEL = "farside/kind"  # Equal for pods that could run each other's jobs.
 
 
-class KubernetesOffer(NamedTuple):
-    """An offer's detail."""
+class _Payload(NamedTuple):
+    """How the files of a batch reach its pods: in Secrets, through the store, or from a client."""
 
-    settings: Settings
-    fit: Fit
-    pod: Json
-    store: str | None
-    autoscaling: bool | None
-    volume: volumes.Availability = volumes.Availability(None)
-
-
-def _secrets(name: str, **parcels: bytes) -> dict[str, dict[str, bytes]]:
-    """Files by name, in as few Secrets as will hold them."""
-    secrets: list[dict[str, bytes]] = [{}]
-    for kind, data in parcels.items():
-        number = 0
-        while data:
-            room = _SECRET - sum(map(len, secrets[-1].values()))
-            secrets[-1][f"{kind}-{number}"], data, number = data[:room], data[room:], number + 1
-            secrets += [{}] * bool(data)
-    return {name + f"-{'abcdefgh'[n]}" * bool(n): files for n, files in enumerate(secrets)}
+    shared_secrets: Secrets
+    calls: dict[str, bytes | None]  # Each job's own files, zipped; None if too large for Secrets.
+    input_manifests: dict[str, str]  # For each input that is a path of the submitter's.
+    uploader: ArtifactUploader | None  # Set if anything goes through the store.
+    shared_in_store: list[StoredArtifact]
+    is_delivered: bool  # Whether a client brings them once a pod runs.
 
 
-def shared_secrets(first_job: str, code: bytes) -> dict[str, dict[str, bytes]]:
-    """The Secrets that the jobs of a batch share. A pod finds the runtime bundle as `kit-*`."""
-    return _secrets(f"{job_name(first_job)}-code", kit=zipped_runtime_bundle(), code=code)
+class _SuspendedJob(NamedTuple):
+    """A job whose Job has been created, and has yet to be let go."""
+
+    record: Record
+    submitted: SubmitRecord
+    owner: Json  # The reference to its Job.
 
 
-def shown(job: Record, terms: KubernetesOffer) -> Json:
-    """The Job of a project that one Secret holds."""
-    name = job_name(job.id)
-    parcels = {"kit-0": f"{name}-code", "code-0": f"{name}-code", "order-0": name, "call-0": name}
-    body = manifest.job_of(job, terms.pod, terms.settings, parcels)
-    if terms.volume.size:
-        volumes.attach(body, name, terms.settings)
+def planned_job(job: Record, offer: KubernetesOffer) -> Json:
+    """The Job that `farside plan` shows: that of a project which one Secret holds."""
+    files = pod_secrets.files_of_a_small_job(job.id)
+    body = manifest.job_of(job, offer.template, offer.settings, files)
+    if offer.volume.size:
+        volumes.attach(body, job_name(job.id), offer.settings)
     return body
 
 
-class Submitter:
+def _may_use_warm_pod(job: Record) -> bool:
+    spec = job.spec
+    if spec.keep_warm == 0 or spec.node_count > 1:
+        return False
+    return not (spec.retries or spec.after or job.parallel)  # These need a Job of their own.
+
+
+class KubernetesSubmitter:
+    """Submits one batch of jobs, which have the same options."""
+
     def __init__(
         self,
         home: Home,
         api: Api,
-        terms: KubernetesOffer,
-        store: Callable[[], Store] | None,
+        offer: KubernetesOffer,
+        open_store: Callable[[], Store] | None,
+        submit_context: SubmitContext,
         setup_resources: SetupResources,
     ) -> None:
-        self._home, self._api, self._terms, self._store = home, api, terms, store
-        self._settings = terms.settings
-        self._progress, self._indexes = setup_resources.progress or str, setup_resources.indexes
-        self._pod = copy.deepcopy(terms.pod)
-        self._holding = contextlib.ExitStack()
-        self._is_attached = False
-
-    def start(self, jobs: Sequence[Record], submit_context: SubmitContext) -> None:
-        first, terms = jobs[0], self._terms
-        spec = first.spec
+        self._home = home
+        self._api = api
+        self._offer = offer
+        self._settings = offer.settings
+        self._open_store = open_store
+        self._context = submit_context
         self._is_attached = submit_context.watched
-        if not (terms.store or terms.volume.size):
-            self._check_without_volume(spec, terms.volume.why_not)
-        login = {}
-        if sends_login(self._settings):
-            from farside.state.bucket import own_login
+        self._progress = setup_resources.progress or ignore
+        self._indexes = setup_resources.indexes
+        self._template = copy.deepcopy(offer.template)
 
-            login = own_login()
-        points = manifest.mount_points(spec)
-        order = Order(
-            record={},
-            secrets={name: submit_context.environment[name] for name in spec.secrets},
-            indexes=[*usual_index(), *(self._indexes or user_indexes(submit_context.environment))],
-            umask=submit_context.umask,
-            terminals=submit_context.terminals,
-            grace=self._settings.get("grace", GRACE),
-            setup=self._settings.get("setup", ""),
-            gpus=terms.fit.gpus,
-            most_memory=terms.fit.most_memory,
-            mounts={name: path for name, path in points.items() if name != path},
-            environment=self._bake(first),
-            store=terms.store,
-            store_login=login,
-            token=os.urandom(16).hex(),
-            recipients=submit_context.recipients,
+    def submit(self, jobs: Sequence[Record]) -> None:
+        first = jobs[0]
+        if not (self._offer.store or self._offer.volume.size):
+            self._check_without_volume(first.spec, self._offer.volume.why_not)
+        instructions = self._common_instructions(first)
+        warm_key = key_of(
+            self._home.name, self._template, instructions.setup, self._offer.volume.size
         )
-        kind = key_of(self._home.name, self._pod, order.setup, terms.volume.size)
-        placed = SubmitRecord(
-            "", order.most_memory, order.grace, terms.autoscaling, self._settings.get("queue")
-        )
-        if "ttl" in self._settings:
-            placed = placed._replace(usual_ttl=False, ttl=int(self._settings["ttl"]))
-        if spec.keep_warm:
-            self._pod["metadata"]["labels"][_KIND] = kind
+        if first.spec.keep_warm:
+            self._template["metadata"]["labels"][_WARM_KEY_LABEL] = warm_key
+
         for job in jobs:
             self._home.mark_remote(job.id)
-        alone = spec.node_count == 1
-        if spec.keep_warm != 0 and alone and not (spec.retries or spec.after or first.parallel):
-            pods = [
-                pod
-                for pod in select(self._api, "pods", _KIND, [kind])
-                if state_of(pod, "job", "running")
-            ]
-            jobs = [job for job in jobs if not self._lodge(job, order, placed, pods)]
+        if _may_use_warm_pod(first):
+            jobs = self._give_to_warm_pods(jobs, instructions, warm_key)
         if jobs:
-            with self._holding:
-                self._create(jobs, order, placed, submit_context.watched)
+            self._create_jobs(jobs, instructions)
+
+    # What is refused.
 
     def _check_without_volume(self, spec: JobSpec, why: str) -> None:
-        """Such a pod waits for a client to fetch its work, which it must not do on GPUs."""
-        if (spec.resources.gpus or spec.tpus) and not self._is_attached:
+        """A pod with no store or volume waits for a client, which it must not do on GPUs."""
+        has_accelerators = spec.resources.gpus or spec.tpus
+        if has_accelerators and not self._is_attached:
             raise SpecError(
                 "A detached job with GPUs needs somewhere to leave its work when it ends, and "
                 f"this one has no volume, since {why}. Set the target's `store`, such as "
                 "s3://BUCKET/PREFIX or pvc://CLAIM; or stay attached, with `run`."
             )
 
-    def _check_suspensions(self, queue: str) -> None:
+    def _check_queue_without_volume(self, queue: str) -> None:
         """Only a store, a volume or a client can tell a resumed Job's pod that it is the second."""
         if not self._is_attached:
             raise SpecError(
@@ -178,150 +149,240 @@ class Submitter:
                 "s3://BUCKET/PREFIX or pvc://CLAIM; or stay attached, with `run`."
             )
 
-    def _create_volume(self, job: Record, placed: SubmitRecord) -> str | None:
-        """Returns its name, if the job is to have one and may."""
-        if not (size := self._terms.volume.size):
-            return None
-        placed._replace(unfinished=True, volume=job_name(job.id)).write(self._home, job.id)
-        try:
-            volumes.create(self._api, job.id, size, self._home.identity())
-        except Refused as refusal:
-            self._check_without_volume(job.spec, f"it cannot be claimed ({str(refusal)[:-1]})")
-            return None
-        return job_name(job.id)
+    def _check_delivery(self, spec: JobSpec) -> None:
+        """Refuse a job whose files a client would have to bring, if none can."""
+        too_large = (
+            f"The job's code, inputs and arguments take more than the "
+            f"{format_size(MOST_IN_SECRETS)} that Secrets can carry. Set the target's `store`"
+        )
+        if spec.node_count > 1:
+            raise SpecError(f"{too_large}.")
+        # The files of a job that is resumed are safe here, so it is worth a try by the watcher.
+        if not (self._is_attached or RESUMED_INPUT in spec.inputs):
+            raise SpecError(
+                f"{too_large}, or use `run`, which sends them once the pod has started."
+            )
 
-    def _with_volume(self, order: Order, volume: str | None) -> Order:
-        if not volume:
-            return order
-        return order._replace(store=f"pvc://{volume}", volume_size=self._terms.volume.size)
+    # What the pod and later clients are told.
 
-    def _bake(self, job: Record) -> str | None:
-        """With a registry, the environment goes in the image. Returns its folder there."""
-        from farside.model.spec import names_dockerfile
+    def _common_instructions(self, first: Record) -> PodInstructions:
+        """The instructions, less what is one job's own. This builds any image that is needed."""
+        store_login = {}
+        if sends_login(self._settings):
+            from farside.state.bucket import own_login
 
+            store_login = own_login()
+        environment = self._context.environment
+        mounts = mount_points(first.spec)
+        return PodInstructions(
+            record={},
+            secrets={name: environment[name] for name in first.spec.secrets},
+            indexes=[*usual_index(), *(self._indexes or user_indexes(environment))],
+            umask=self._context.umask,
+            terminals=self._context.terminals,
+            grace=self._settings.get("grace", GRACE),
+            setup=self._settings.get("setup", ""),
+            gpus=self._offer.requirements.gpus,
+            most_memory=self._offer.requirements.most_memory,
+            mounts={name: path for name, path in mounts.items() if name != path},
+            environment=self._build_image(first),
+            store=self._offer.store,
+            store_login=store_login,
+            token=os.urandom(16).hex(),
+            recipients=self._context.recipients,
+        )
+
+    def _build_image(self, job: Record) -> str | None:
+        """With a registry, put the environment in the pod's image. Returns its folder there."""
         registry = self._settings.get("registry")
-        if not registry or not (job.code.environment or names_dockerfile(job.spec.image or "")):
+        needs_building = job.code.environment or names_dockerfile(job.spec.image or "")
+        if not (registry and needs_building):
             return None
         from farside.images.build import push_environment_image
         from farside.model.progress import Reporter
 
-        platform = f"linux/{self._terms.fit.selector.get('kubernetes.io/arch', 'amd64')}"
-        reporter = Reporter(self._progress, self._progress)
-        old = manifest.main_container(self._pod)["image"]
+        architecture = self._offer.requirements.selector.get("kubernetes.io/arch", "amd64")
+        reporter = Reporter(note=self._progress, progress=self._progress)
+        python = self._settings.get("python")
+        base_image = manifest.main_container(self._template)["image"]
         image, folder = push_environment_image(
-            self._home, job, registry, platform, self._settings.get("python"), reporter
+            self._home, job, registry, f"linux/{architecture}", python, reporter
         )
-        for container in (
-            *self._pod["spec"].get("initContainers", ()),
-            *self._pod["spec"]["containers"],
-        ):
-            container["image"] = image if container["image"] == old else container["image"]
+        for container in manifest.all_containers(self._template):
+            if container["image"] == base_image:
+                container["image"] = image
         return folder
 
-    def _lodge(self, job: Record, order: Order, placed: SubmitRecord, pods: list[Json]) -> bool:
-        """Give a job to the first of the warm pods that is free. Each is tried once."""
-        while pods:
-            rpc = rpc_in(self._api, pod := pods.pop())
-            try:
-                if not rpc.handler(PodRpcHandler).is_idle():
-                    continue
-                sent = Upload(self._home, rpc, self._progress, patient=False).send_files([job])
-            except TargetError:  # It has just left, or is not ours to enter.
-                continue
-            volume = volumes.of_pod(pod)
-            if self._terms.volume.size and not (
-                volume and volumes.share(self._api, volume, job.id)
-            ):
-                continue
-            host = pod["metadata"]["labels"][JOB]
-            placed._replace(host=host, volume=volume).write(self._home, job.id)
-            given = self._with_volume(order, volume)._replace(record=job.to_json(), sent=sent)
-            try:
-                if rpc.handler(PodRpcHandler).take(job.id, to_fields(given)):
-                    return True
-            except Unreachable:
-                raise
-            except TargetError:  # It may have taken the job before it went, so none other may.
+    def _with_volume(self, instructions: PodInstructions, volume: str | None) -> PodInstructions:
+        if not volume:
+            return instructions
+        return instructions._replace(store=f"pvc://{volume}", volume_size=self._offer.volume.size)
+
+    def _submit_record(self, *, host: str, volume: str | None) -> SubmitRecord:
+        ttl = self._settings.get("ttl")
+        return SubmitRecord(
+            host=host,
+            most_memory=self._offer.requirements.most_memory,
+            grace=self._settings.get("grace", GRACE),
+            autoscaling=self._offer.autoscaling,
+            queue=self._settings.get("queue"),
+            usual_ttl=ttl is None,
+            volume=volume,
+            ttl=None if ttl is None else int(ttl),
+        )
+
+    # Warm pods.
+
+    def _give_to_warm_pods(
+        self, jobs: Sequence[Record], instructions: PodInstructions, warm_key: str
+    ) -> list[Record]:
+        """Give a job to each warm pod that is idle, and return the jobs that are left."""
+        pods = self._api.select("pods", _WARM_KEY_LABEL, [warm_key])
+        untried = [pod for pod in pods if is_running(pod)]
+        left = list(jobs)
+        while left and untried:
+            if self._give_to_pod(left[0], instructions, untried.pop()):
+                del left[0]
+        return left
+
+    def _give_to_pod(self, job: Record, instructions: PodInstructions, pod: Json) -> bool:
+        """Offer a job to a warm pod. False if it is certain that the pod will not run it."""
+        rpc = rpc_in(self._api, pod)
+        handler = rpc.handler(PodRpcHandler)
+        try:
+            if not handler.is_idle():
+                return False
+            manifests = Upload(self._home, rpc, self._progress, patient=False).send_files([job])
+        except TargetError:  # It has just left, or is not ours to enter.
+            return False
+
+        volume = volumes.attached_to(pod)
+        if self._offer.volume.size:
+            has_volume = volume is not None and volumes.share(self._api, volume, job.id)
+            if not has_volume:
+                return False
+        host = pod["metadata"]["labels"][JOB_LABEL]
+        self._submit_record(host=host, volume=volume).write(self._home, job.id)
+        instructions = self._with_volume(instructions, volume)
+        instructions = instructions._replace(record=job.to_json(), sent=manifests)
+        debug(f"job {job.id}: it is offered to the warm pod {pod['metadata']['name']}")
+        try:
+            if handler.take(job.id, to_fields(instructions)):
                 return True
-            if volume:
-                volumes.release(self._api, volume, job.id, may_be_warm=True)
+        except Unreachable:
+            raise
+        except TargetError:  # It may have taken the job before it went, so none other may.
+            return True
+        if volume:
+            volumes.release(self._api, volume, job.id, may_be_warm=True)
         return False
 
-    def _uploader(self, store: Store) -> ArtifactUploader:
-        self._holding.enter_context(gc_lock_in(store).submitting())
-        return ArtifactUploader(store, self._progress)
+    # New Jobs.
 
-    def _create(
-        self, jobs: Sequence[Record], order: Order, placed: SubmitRecord, watched: bool
-    ) -> None:
+    def _create_jobs(self, jobs: Sequence[Record], instructions: PodInstructions) -> None:
+        """Create each Job suspended, then the Secrets that it owns, and only then let it go."""
+        with contextlib.ExitStack() as locks:
+            payload = self._prepare_payload(jobs, locks)
+            suspended = [self._create_suspended(job, instructions, payload) for job in jobs]
+            owners = [job.owner for job in suspended]
+            pod_secrets.create(self._api, payload.shared_secrets, owners)
+            for job in suspended:
+                self._finish(job.record, job.submitted)
+
+    def _prepare_payload(self, jobs: Sequence[Record], locks: contextlib.ExitStack) -> _Payload:
+        """Zip what fits in Secrets, and upload shared files that do not.
+
+        Until `locks` is closed, `gc` leaves the store alone.
+        """
         artifacts = artifacts_of(self._home, jobs, self._progress)
-        code = zipped(checked(self._home, artifacts.shared), SMALL)
-        calls = {
-            job.id: zipped(own_files(self._home, job), SMALL - len(code or b"")) for job in jobs
-        }
-        uploader = (
-            self._store and not (code and all(calls.values())) and self._uploader(self._store())
-        )
-        delivered = not (uploader or (code and all(calls.values())))
-        alone = jobs[0].spec.node_count == 1
-        # The files of a job that is resumed are safe here, so it is worth a try by the watcher.
-        has_client = watched or RESUMED_INPUT in jobs[0].spec.inputs
-        if delivered and not (has_client and alone):
-            raise SpecError(
-                f"The job's code, inputs and arguments take more than the {format_size(SMALL)} "
-                "that Secrets can carry. Set the target's `store`"
-                + (", or use `run`, which sends them once the pod has started." if alone else ".")
-            )
-        stored_artifacts: list[StoredArtifact] = (
-            uploader.ship(artifacts.shared) if uploader and not code else []
-        )
-        shared = shared_secrets(jobs[0].id, code or b"")
-        made = []
-        for job in jobs:
-            own = uploader.ship_own(self._home, job) if uploader and not calls[job.id] else []
-            volume = self._create_volume(job, placed._replace(host=job.id))
-            given = self._with_volume(order, volume)._replace(
-                record=job.to_json(),
-                sent=artifacts.sent,
-                stored_artifacts=[*stored_artifacts, *own],
-                delivered=delivered,
-            )
-            secrets = _secrets(
-                job_name(job.id),
-                order=json.dumps(to_fields(given)).encode(),
-                call=calls[job.id] or b"",
-            )
-            parcels = {
-                file: name for name, files in {**shared, **secrets}.items() for file in files
-            }
-            placed = placed._replace(host=job.id, delivered=delivered, secrets=[*secrets, *shared])
-            placed = placed._replace(volume=volume)
-            placed._replace(unfinished=True).write(self._home, job.id)
-            if uploader:
-                uploader.kept_for(job.id, given.stored_artifacts)
-            body = manifest.job_of(job, self._pod, self._settings, parcels)
-            if volume:
-                volumes.attach(body, volume, self._settings)
-            body["metadata"]["labels"][OWNER] = self._home.identity()
-            created = self._api.create("jobs", body)
-            # A namespace may have a default queue, which the server has now named.
-            queue = created["metadata"]["labels"].get(QUEUE)
-            if queue and not (self._terms.store or volume):
-                self._check_suspensions(queue)
-            made.append((job, placed._replace(queue=queue), owner(created)))
-            self._put(secrets, [made[-1][2]])
-            if not alone:
-                service = manifest.service_of(job.id)
-                service["metadata"]["ownerReferences"] = [made[-1][2]]
-                self._api.create("services", service)
-        self._put(shared, [reference for _, _, reference in made])
-        for job, placed, _ in made:
-            if not (held := bool(job.spec.after or job.parallel)):
-                unsuspend(self._api, job_name(job.id), placed.queue)
-            placed._replace(held=held).write(self._home, job.id)
+        code = zipped(checked(self._home, artifacts.shared), MOST_IN_SECRETS)
+        room_for_call = MOST_IN_SECRETS - len(code or b"")
+        calls = {job.id: zipped(own_files(self._home, job), room_for_call) for job in jobs}
+        fits_in_secrets = bool(code) and all(calls.values())
 
-    def _put(self, secrets: dict[str, dict[str, bytes]], owners: list[Json]) -> None:
-        for name, files in secrets.items():
-            data = {file: base64.b64encode(content).decode() for file, content in files.items()}
-            about = {"name": name, "labels": OURS, "ownerReferences": owners}
-            self._api.create("secrets", {"metadata": about, "immutable": True, "data": data})
+        uploader = None
+        shared_in_store = []
+        if self._open_store and not fits_in_secrets:
+            store = self._open_store()
+            locks.enter_context(gc_lock_in(store).submitting())
+            uploader = ArtifactUploader(store, self._progress)
+            if not code:
+                shared_in_store = uploader.ship(artifacts.shared)
+        is_delivered = not fits_in_secrets and not uploader
+        if is_delivered:
+            self._check_delivery(jobs[0].spec)
+        return _Payload(
+            shared_secrets=pod_secrets.shared_secrets(jobs[0].id, code or b""),
+            calls=calls,
+            input_manifests=artifacts.sent,
+            uploader=uploader,
+            shared_in_store=shared_in_store,
+            is_delivered=is_delivered,
+        )
+
+    def _create_suspended(
+        self, job: Record, instructions: PodInstructions, payload: _Payload
+    ) -> _SuspendedJob:
+        """Create all the objects that are one job's alone. Each is recorded here first."""
+        call = payload.calls[job.id]
+        in_store = list(payload.shared_in_store)
+        if payload.uploader and not call:
+            in_store += payload.uploader.ship_own(self._home, job)
+        volume = self._create_volume(job)
+        instructions = self._with_volume(instructions, volume)._replace(
+            record=job.to_json(),
+            sent=payload.input_manifests,
+            stored_artifacts=in_store,
+            delivered=payload.is_delivered,
+        )
+        own_secrets = pod_secrets.own_secrets(job.id, instructions, call or b"")
+        submitted = self._submit_record(host=job.id, volume=volume)._replace(
+            delivered=payload.is_delivered, secrets=[*own_secrets, *payload.shared_secrets]
+        )
+        submitted._replace(unfinished=True).write(self._home, job.id)
+        if payload.uploader:
+            payload.uploader.kept_for(job.id, in_store)
+
+        created = self._create_job(job, {**payload.shared_secrets, **own_secrets}, volume)
+        # A namespace may have a default queue, which the server has now named.
+        queue = created["metadata"]["labels"].get(QUEUE)
+        if queue and not (self._offer.store or volume):
+            self._check_queue_without_volume(queue)
+        owner = manifest.owner_reference(created)
+        pod_secrets.create(self._api, own_secrets, [owner])
+        if job.spec.node_count > 1:
+            service = manifest.service_of(job.id)
+            service["metadata"]["ownerReferences"] = [owner]
+            self._api.create("services", service)
+        return _SuspendedJob(record=job, submitted=submitted._replace(queue=queue), owner=owner)
+
+    def _create_volume(self, job: Record) -> str | None:
+        """Create a job's volume, if it is to have one and may. Returns its name."""
+        size = self._offer.volume.size
+        if not size:
+            return None
+        name = job_name(job.id)
+        submitted = self._submit_record(host=job.id, volume=name)
+        submitted._replace(unfinished=True).write(self._home, job.id)
+        try:
+            volumes.create(self._api, job.id, size, self._home.identity())
+        except Refused as refusal:
+            self._check_without_volume(job.spec, volumes.explain_refusal(refusal))
+            return None
+        return name
+
+    def _create_job(self, job: Record, secrets: Secrets, volume: str | None) -> Json:
+        files = pod_secrets.files_by_secret(secrets)
+        body = manifest.job_of(job, self._template, self._settings, files)
+        if volume:
+            volumes.attach(body, volume, self._settings)
+        body["metadata"]["labels"][HOME_LABEL] = self._home.identity()
+        debug(f"job {job.id}: creating its Job, suspended")
+        return self._api.create("jobs", body)
+
+    def _finish(self, job: Record, submitted: SubmitRecord) -> None:
+        """Let a Job go, unless it must wait for others, and record that its submit is complete."""
+        is_held = bool(job.spec.after or job.parallel)
+        if not is_held:
+            unsuspend(self._api, job_name(job.id), submitted.queue)
+        submitted._replace(held=is_held).write(self._home, job.id)

@@ -1,39 +1,59 @@
 """The volume that keeps a job's files when its target has no store.
 
-It is a claim of the cluster's default storage class, made with the job's Job but not owned by it.
-An annotation names each job that needs it, since a warm pod's guests share their host's.
+It is a PersistentVolumeClaim of the cluster's default storage class, made with the job's Job but
+not owned by it. An annotation names each job that needs it, since a warm pod's guests share their
+host's.
 """
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
 from typing import NamedTuple
 
 from farside.backends.kubernetes.api import Api, Json, Refused
-from farside.backends.kubernetes.informer import select
-from farside.backends.kubernetes.manifest import JOB, OURS, OWNER, main_container, owner
+from farside.backends.kubernetes.manifest import (
+    HOME_LABEL,
+    JOB_LABEL,
+    MANAGED_LABELS,
+    main_container,
+    owner_reference,
+)
 from farside.backends.kubernetes.node import contract
-from farside.backends.kubernetes.pvc_store import LABEL, Claim, label_of
+from farside.backends.kubernetes.pvc_store import PVC_LABEL, PvcStore, pvc_label_value
 from farside.backends.kubernetes.quantities import spell_size
 from farside.backends.kubernetes.settings import Settings
+from farside.model.debug_log import debug
 from farside.model.spec import JobSpec
-from farside.model.units import GIB
+from farside.model.units import GIB, format_size
 
-CLAIMS = "persistentvolumeclaims"
-DEFAULT_SIZE = 20 * GIB
+_PVCS = "persistentvolumeclaims"
+_DEFAULT_SIZE = 20 * GIB
 _NEEDED_BY = "farside/needed-by-"  # With a job's id, an annotation.
 _NAME_IN_POD = "farside-files"
 
 
-class Availability(NamedTuple):
+class VolumeAvailability(NamedTuple):
     """The size of the volume that a job can have; or else why it can have none."""
 
-    size: int | None
+    size: int | None = None
     why_not: str = ""
 
 
-def _claim(name: str, size: int, **metadata: object) -> Json:
+def path_of(name: str) -> str:
+    return f"{_PVCS}/{name}"
+
+
+def is_being_deleted(claim: Json) -> bool:
+    return bool(claim["metadata"].get("deletionTimestamp"))
+
+
+def needed_by(claim: Json) -> list[str]:
+    """The jobs that need a volume."""
+    names = claim["metadata"].get("annotations", {})
+    return [name.removeprefix(_NEEDED_BY) for name in names if name.startswith(_NEEDED_BY)]
+
+
+def _claim_manifest(name: str, size: int, **metadata: object) -> Json:
     return {
         "apiVersion": "v1",
         "kind": "PersistentVolumeClaim",
@@ -57,49 +77,63 @@ def _claim_at_risk(template: Json) -> str | None:
     return None
 
 
+def explain_refusal(refusal: Refused) -> str:
+    """Why a job has no volume, as a clause, when the server has refused its claim."""
+    return f"it cannot be claimed ({str(refusal).rstrip('.')})"
+
+
 def availability(
     api: Api, spec: JobSpec, settings: Settings, template: Json | None = None
-) -> Availability:
-    """Ask the server what it would make of a claim. That needs no right to list storage classes."""
-    size = settings.get("volume", max(DEFAULT_SIZE, spec.disk or 0))
+) -> VolumeAvailability:
+    """Whether a job can have a volume.
+
+    The server is asked what it would make of a claim. That needs no right to list storage classes.
+    """
+    size = settings.get("volume", max(_DEFAULT_SIZE, spec.disk or 0))
     if not size:
-        return Availability(None, "its `volume` is false")
+        return VolumeAvailability(why_not="its `volume` is false")
     if spec.node_count > 1:
-        return Availability(None, "the pods of several nodes cannot share one")
-    if template and (claim := _claim_at_risk(template)):
-        return Availability(None, f"its `fsGroup` would change the group of the claim {claim}")
+        return VolumeAvailability(why_not="the pods of several nodes cannot share one")
+    if template and (name := _claim_at_risk(template)):
+        why_not = f"its `fsGroup` would change the group of the claim {name}"
+        return VolumeAvailability(why_not=why_not)
     try:
-        made = api.ask("POST", CLAIMS, _claim("farside-dry-run", size), dryRun="All")
+        claim = api.request("POST", _PVCS, _claim_manifest("farside-dry-run", size), dryRun="All")
     except Refused as refusal:
-        return Availability(None, f"it cannot be claimed ({str(refusal).rstrip('.')})")
-    if not made["spec"].get("storageClassName"):
-        return Availability(None, "the cluster has no default storage class")
-    return Availability(size)
+        return VolumeAvailability(why_not=explain_refusal(refusal))
+    if not claim["spec"].get("storageClassName"):
+        return VolumeAvailability(why_not="the cluster has no default storage class")
+    return VolumeAvailability(size=size)
 
 
 def create(api: Api, job: str, size: int, home_identity: str) -> None:
-    """Raises `Refused`, as when a quota is used up."""
-    labels = {**OURS, JOB: job, OWNER: home_identity}
-    claim = _claim(contract.job_name(job), size, labels=labels, annotations={_NEEDED_BY + job: ""})
-    api.create(CLAIMS, claim)
+    """Create a job's volume. Raises `Refused`, as when a quota is used up."""
+    claim = _claim_manifest(
+        contract.job_name(job),
+        size,
+        labels={**MANAGED_LABELS, JOB_LABEL: job, HOME_LABEL: home_identity},
+        annotations={_NEEDED_BY + job: ""},
+    )
+    debug(f"job {job}: claiming a volume of {format_size(size)}")
+    api.create(_PVCS, claim)
 
 
 def attach(job: Json, name: str, settings: Settings) -> None:
     """Mount a volume in a Job's pod, where a store that is a claim would be."""
     template = job["spec"]["template"]
     pod = template["spec"]
-    template["metadata"]["labels"][LABEL] = label_of(f"pvc://{name}", settings)
+    template["metadata"]["labels"][PVC_LABEL] = pvc_label_value(f"pvc://{name}", settings)
     pod["volumes"].append({"name": _NAME_IN_POD, "persistentVolumeClaim": {"claimName": name}})
-    main_container(template)["volumeMounts"].append(
-        {"name": _NAME_IN_POD, "mountPath": contract.CLAIM}
-    )
+    mount = {"name": _NAME_IN_POD, "mountPath": contract.PVC_STORE}
+    main_container(template)["volumeMounts"].append(mount)
     security = pod.get("securityContext", {})
     if group := security.get("runAsGroup"):  # A new volume is root's.
         security.setdefault("fsGroup", group)
         security.setdefault("fsGroupChangePolicy", "OnRootMismatch")
 
 
-def of_pod(pod: Json) -> str | None:
+def attached_to(pod: Json) -> str | None:
+    """The name of a pod's volume, if it has one."""
     for volume in pod["spec"]["volumes"]:
         if volume["name"] == _NAME_IN_POD:
             return str(volume["persistentVolumeClaim"]["claimName"])
@@ -107,10 +141,10 @@ def of_pod(pod: Json) -> str | None:
 
 
 def share(api: Api, name: str, job: str) -> bool:
-    """Record that a guest of a warm pod needs its volume. False if that is being deleted."""
+    """Record that a guest of a warm pod needs its volume. False if that is gone, or going."""
     changes = {"annotations": {_NEEDED_BY + job: ""}, "ownerReferences": None}
-    claim = api.patch(f"{CLAIMS}/{name}", {"metadata": changes})
-    return claim is not None and not claim["metadata"].get("deletionTimestamp")
+    claim = api.patch(path_of(name), {"metadata": changes})
+    return claim is not None and not is_being_deleted(claim)
 
 
 def release(api: Api, name: str, job: str, *, may_be_warm: bool) -> None:
@@ -118,40 +152,47 @@ def release(api: Api, name: str, job: str, *, may_be_warm: bool) -> None:
 
     One that a warm pod may still have is left to go with that pod's Job.
     """
-    path = f"{CLAIMS}/{name}"
-    claim = api.patch(path, {"metadata": {"annotations": {_NEEDED_BY + job: None}}})
+    claim = api.patch(path_of(name), {"metadata": {"annotations": {_NEEDED_BY + job: None}}})
     if claim is None or needed_by(claim):
         return
-    hosts = select(api, "jobs", JOB, [claim["metadata"]["labels"][JOB]]) if may_be_warm else []
-    if not hosts:
-        api.delete(path)
-        return
-    version = claim["metadata"]["resourceVersion"]
-    changes = {"ownerReferences": list(map(owner, hosts)), "resourceVersion": version}
+    if may_be_warm:
+        host = claim["metadata"]["labels"][JOB_LABEL]
+        if jobs_of_host := api.select("jobs", JOB_LABEL, [host]):
+            debug(f"leaving the volume {name} to go with the Job of a warm pod")
+            _set_owners(api, claim, jobs_of_host)
+            return
+    debug(f"deleting the volume {name}, since no job needs it")
+    api.delete(path_of(name))
+
+
+def _set_owners(api: Api, claim: Json, jobs: list[Json]) -> None:
+    """Have a claim go with some Jobs, unless it has changed since it was read."""
+    changes = {
+        "ownerReferences": [owner_reference(job) for job in jobs],
+        "resourceVersion": claim["metadata"]["resourceVersion"],
+    }
     with contextlib.suppress(Refused):  # A guest has just come.
-        api.patch(path, {"metadata": changes})
+        api.patch(path_of(claim["metadata"]["name"]), {"metadata": changes})
 
 
-def needed_by(claim: Json) -> list[str]:
-    names = claim["metadata"].get("annotations", {})
-    return [name.removeprefix(_NEEDED_BY) for name in names if name.startswith(_NEEDED_BY)]
+def made_by_home(api: Api, home_identity: str) -> list[Json]:
+    """The claims that a state folder has made."""
+    try:
+        return api.select(_PVCS, HOME_LABEL, [home_identity])
+    except Refused:  # Whoever may not list claims has made none.
+        return []
 
 
-def of_home(api: Api, home_identity: str) -> Iterator[Json]:
-    with contextlib.suppress(Refused):  # Whoever may not list claims has made none.
-        yield from select(api, CLAIMS, OWNER, [home_identity])
-
-
-class Volume(Claim):
+class VolumeStore(PvcStore):
     """Reads a job's volume. One that no pod ever had, or that is gone, is empty."""
 
-    is_ours = True
+    is_made_by_farside = True
     _is_bound = False
 
     def _has_contents(self) -> bool:
         if not self._is_bound:
-            claim = self._api.patch(f"{CLAIMS}/{self._claim}", {})
-            if claim and not claim["metadata"].get("deletionTimestamp"):
+            claim = self._api.read(path_of(self._pvc_name))
+            if claim and not is_being_deleted(claim):
                 self._is_bound = claim["status"]["phase"] == "Bound"
         return self._is_bound
 

@@ -1,4 +1,4 @@
-"""In a pod: one attempt, from its order to the last word on it."""
+"""In a pod: one attempt, from its set-up to its ending in the log."""
 
 from __future__ import annotations
 
@@ -9,8 +9,9 @@ import signal
 import threading
 import time
 
+from farside.backends.api import ignore
 from farside.backends.kubernetes.node import contract
-from farside.backends.kubernetes.node.contract import Order
+from farside.backends.kubernetes.node.contract import PodInstructions
 from farside.backends.kubernetes.node.final_save import FinalSave
 from farside.backends.kubernetes.node.log_writer import LogWriter
 from farside.backends.kubernetes.node.setup import PodSetup
@@ -40,126 +41,201 @@ from farside.node.workdir.ending import prune
 from farside.state.disk_full import log_exception
 from farside.state.files import append, discard, read_bytes, stamp, write_json
 from farside.state.home import Home
-from farside.state.job_folder import (
-    NOTICES,
-    OUTPUT,
-    WORK,
-    in_attempt,
-)
+from farside.state.job_folder import NOTICES, OUTPUT, WORK, in_attempt
 from farside.state.log_frames import note
+
+_MOST_DOUBLINGS = 7  # Of the time for which a pod waits for its job's other pods.
 
 
 class PodState:
     """What lasts from one job of a pod to the next."""
 
     def __init__(self, home: Home) -> None:
-        self.home, self.stopping, self.warm_until = home, False, 0.0
+        self.home = home
+        self.is_stopping = False  # Whether Kubernetes has told the pod to end.
+        self.warm_until = 0.0
         self._forkservers = ForkserverPool(home, None)
         self.launcher = Launcher(home, self._forkservers)
         home.make(home.queue)
-        signal.signal(signal.SIGTERM, lambda *_: setattr(self, "stopping", True))
+        signal.signal(signal.SIGTERM, self._on_sigterm)
+
+    def _on_sigterm(self, *_: object) -> None:
+        self.is_stopping = True
 
     def tidy(self) -> None:
         self._forkservers.tidy()
 
 
-def _gpus(vendor: str, count: int) -> list[Gpu]:
+def _visible_gpus(vendor: str, count: int) -> list[Gpu]:
+    """The pod's GPUs: by their UUIDs if the runtime has named them all, or else by index."""
     ids = re.findall(r"(?:GPU|MIG)-[\w/-]+", os.environ.get("NVIDIA_VISIBLE_DEVICES", ""))
-    return [Gpu(id, vendor, "") for id in (ids if len(ids) == count else map(str, range(count)))]
+    if len(ids) != count:
+        ids = [str(index) for index in range(count)]
+    return [Gpu(id=id, vendor=vendor, model="") for id in ids]
 
 
-def _rendezvous(job: Record, token: str, first: int) -> Rendezvous | None:
+def _rendezvous(job: Record, token: str, first_attempt_of_job: int) -> Rendezvous | None:
+    """How this pod finds node 0, if its job has several nodes."""
     if job.spec.node_count == 1:
         return None
-    leader = f"{contract.job_name(job.id, first)}-0.{contract.job_name(job.id)}"
-    return Rendezvous(job.id, token, int(os.environ["JOB_COMPLETION_INDEX"]), [leader])
+    hostname = f"{contract.job_name(job.id, first_attempt_of_job)}-0"
+    service = contract.job_name(job.id)
+    node = int(os.environ["JOB_COMPLETION_INDEX"])
+    return Rendezvous(job=job.id, token=token, node=node, hosts=[f"{hostname}.{service}"])
 
 
-def _wait_for_all(rendezvous: Rendezvous, nodes: int) -> None:
-    """Or give this pod's place back. Each new pod waits longer than it took to be made again."""
-    found = re.search(rb'ignored-failure-count="(\d+)"', read_bytes(contract.ANNOTATIONS))
-    if not all_present(rendezvous, nodes, PATIENCE * 2 ** min(int(found[1]) if found else 0, 7)):
-        os._exit(contract.GAVE_WAY)
+def _meet_or_give_way(rendezvous: Rendezvous, node_count: int) -> None:
+    """Wait for the job's other pods, or else exit to give this pod's place back.
+
+    Each new pod waits longer than it took to be made again.
+    """
+    match = re.search(rb'ignored-failure-count="(\d+)"', read_bytes(contract.ANNOTATIONS))
+    times_given_way = int(match[1]) if match else 0
+    patience = PATIENCE * 2 ** min(times_given_way, _MOST_DOUBLINGS)
+    if not all_present(rendezvous, node_count, patience):
+        os._exit(contract.EXIT_GAVE_WAY)
+
+
+def _exit_status(ending: Status, *, is_retried: bool) -> int:
+    """How the leader's pod exits, which tells its Job whether to make another."""
+    if is_retried:
+        needs_new_job = ending.reason == Reason.OUT_OF_MEMORY  # For more memory.
+        return contract.EXIT_FAILED if needs_new_job else contract.EXIT_RETRY
+    if ending.state == State.SUCCEEDED:
+        return 0
+    if ending.reason == Reason.PREEMPTED:
+        return contract.EXIT_STOPPED
+    return contract.EXIT_FAILED
 
 
 class PodAttempt:
+    """Does an agent's work for one attempt, and relays that to the pod's log."""
+
     def __init__(
-        self, pod_state: PodState, order: Order, attempt: int, overrides: Options, first: int = 1
+        self,
+        pod: PodState,
+        instructions: PodInstructions,
+        *,
+        attempt: int,
+        overrides: Options,
+        first_attempt_of_job: int = 1,  # Of the Job that has made the pod.
     ) -> None:
-        """`first` is the first attempt of the pod's Job."""
-        self._pod_state, self._order, self._attempt = pod_state, order, attempt
-        home, reporter = pod_state.home, Reporter(self._note, str)
-        self._pod_setup = PodSetup(home, order, reporter)
-        record = self._pod_setup.record
-        self.folder = folder = home.job(record.id)
-        resume_at(home, record, attempt, overrides)
-        most = order.most_memory if record.spec.resources.memory_limit else usable_memory()
-        pool = Pool(1, most, tuple(usable_cores()), (), allocated=True)
-        self._rendezvous = _rendezvous(record, order.token, first)
-        self._leads = not (self._rendezvous and self._rendezvous.node)
-        around = SubmitContext(
-            order.secrets, order.umask, {}, False, order.terminals, self._rendezvous
-        )
-        request = {"secrets": list(order.secrets)}
-        queue_entry = QueueEntry(
-            0, pool, around, order.grace, None, self._pod_setup.staging, request
-        )
-        write_json(home.queue_entry(record.id), queue_entry.to_json())
-        self._job = QueuedJob.of(folder, queue_entry)
-        self._job.progress = folder.progress()
-        self._log_writer = LogWriter(folder, attempt)
+        self._pod = pod
+        self._instructions = instructions
+        self._attempt = attempt
+        self._setup = PodSetup(pod.home, instructions, Reporter(note=self._note, progress=ignore))
+        self._record = self._setup.record
+        self.folder = pod.home.job(self._record.id)
+        resume_at(pod.home, self._record, attempt, overrides)
+        self._rendezvous = _rendezvous(self._record, instructions.token, first_attempt_of_job)
+        self._is_leader = not self._rendezvous or self._rendezvous.node == 0
+
+        queue_entry = self._queue_entry()
+        write_json(pod.home.queue_entry(self._record.id), queue_entry.to_json())
+        self._job = QueuedJob.of(self.folder, queue_entry)
+        self._job.progress = self.folder.progress()
+
+        self._log_writer = LogWriter(self.folder, attempt)
         self._mirror: Mirror | None = None
-        self._annotations: object = None
-        self._summary = summarize(folder, attempt, over=False)
-        self._over = threading.Event()
-        self._began = self._last_output = time.monotonic()
+        self._annotations_stamp: object = None
+        self._summary = summarize(self.folder, attempt, over=False)
+        self._is_over = threading.Event()
+        self._reset_pace()
+
+    def _queue_entry(self) -> QueueEntry:
+        """The entry that an agent would have for the job, from which a runner starts it."""
+        instructions = self._instructions
+        has_limit = self._record.spec.resources.memory_limit
+        pool = Pool(
+            cpus=1,
+            memory=instructions.most_memory if has_limit else usable_memory(),
+            cores=tuple(usable_cores()),
+            gpus=(),
+            allocated=True,
+        )
+        submit_context = SubmitContext(
+            environment=instructions.secrets,
+            umask=instructions.umask,
+            rlimits={},
+            watched=False,
+            terminals=instructions.terminals,
+            rendezvous=self._rendezvous,
+        )
+        return QueueEntry(
+            arrived=0,
+            pool=pool,
+            submit_context=submit_context,
+            grace=instructions.grace,
+            parent=None,
+            staging=self._setup.staging,
+            request={"secrets": list(instructions.secrets)},
+        )
+
+    def run(self) -> int:
+        """Run the attempt, and return the status with which the pod should exit."""
+        copier = None
+        ending = self._set_up()
+        if not ending:
+            if self._mirror:
+                copier = threading.Thread(target=self._keep_copying, daemon=True)
+                copier.start()
+            ending = self._run_job()
+        if ending:
+            end_attempt(self._job, ending)
+        discard(self._pod.home.queue_entry(self._record.id))
+        self._is_over.set()
+        if copier:
+            copier.join()
+        self._log_writer.relay_all()
+        if self._is_leader:
+            return self._finish_as_leader()
+        return self._finish_as_other_node(ending)
+
+    # Relaying, while it is set up and while it runs.
 
     def _note(self, sentence: str) -> None:
         append(self.folder / in_attempt(self._attempt, OUTPUT), note(sentence))
 
     def _relay(self) -> None:
         """Take any request to cancel, and pass the job's news on to the pod's log."""
-        if (mark := stamp(contract.ANNOTATIONS)) != self._annotations:
-            self._annotations = mark
-            request = f"{contract.CANCEL}{self._job.record.id}="
-            if request.encode() in read_bytes(contract.ANNOTATIONS):
-                self.folder.cancel()
+        self._take_any_cancel_request()
         if self._log_writer.relay():
             self._last_output = time.monotonic()
-        self._log_writer.tell(summarize(self.folder, self._attempt, over=False))
+        self._log_writer.write_summary(summarize(self.folder, self._attempt, over=False))
+
+    def _take_any_cancel_request(self) -> None:
+        annotations_stamp = stamp(contract.ANNOTATIONS)
+        if annotations_stamp == self._annotations_stamp:
+            return
+        self._annotations_stamp = annotations_stamp
+        request = f"{contract.CANCEL}{self._record.id}="
+        if request.encode() in read_bytes(contract.ANNOTATIONS):
+            self.folder.cancel()
+
+    def _reset_pace(self) -> None:
+        self._began = time.monotonic()
+        self._last_output = self._began
 
     def _pause(self) -> float:
-        """Until the next relay. It is short for a job that is young, or has just printed."""
+        """The time until the next relay: short for a job that is young, or has just printed."""
         age_at_last_output = self._last_output - self._began + 1
         silence = time.monotonic() - self._last_output
         return pause_after(min(age_at_last_output, silence), shortest=0.004, longest=0.1)
 
     def _must_stop(self) -> bool:
-        return self._pod_state.stopping or self.folder.cancelled()
+        return self._pod.is_stopping or self.folder.cancelled()
 
-    def _prepare(self) -> Status | None:
-        """The attempt's ending, if it is not to run."""
+    def _stopped_before_start(self) -> Status:
+        if self.folder.cancelled():
+            return endings.cancelled_unstarted(self._attempt)
+        return endings.preempted()
+
+    # Setting up.
+
+    def _set_up(self) -> Status | None:
+        """Set the attempt up in a thread, and relay meanwhile. An ending if it is not to run."""
         outcome: list[Status | None] = []
-
-        def unpack() -> None:
-            try:
-                if self._rendezvous:
-                    _wait_for_all(self._rendezvous, self._job.record.spec.node_count)
-                self._job.staged = self._pod_setup.unpack(self._attempt, self._leads)
-                # One that cannot be written is better told now.
-                if self._leads and (store := self._pod_setup.store):
-                    mirror = Mirror(store, self.folder, self._attempt, self._most_kept())
-                    mirror.copy(over=False)
-                    self._mirror = mirror
-                outcome.append(None)
-            except Error as problem:
-                outcome.append(endings.not_set_up(str(problem)))
-            except Exception as problem:
-                log_exception()
-                cause = f"{type(problem).__name__}: {problem}"
-                outcome.append(endings.not_set_up(f"Its set-up failed: {cause}."))
-
-        thread = threading.Thread(target=unpack, daemon=True)
+        thread = threading.Thread(target=lambda: outcome.append(self._try_set_up()), daemon=True)
         thread.start()
         while True:
             thread.join(self._pause())
@@ -167,113 +243,132 @@ class PodAttempt:
                 return outcome[0]
             self._relay()
             if self._must_stop():
-                return outcome[0] if outcome else self._stopped()
+                return outcome[0] if outcome else self._stopped_before_start()
+
+    def _try_set_up(self) -> Status | None:
+        """Do the set-up. If it fails, return the ending."""
+        try:
+            if self._rendezvous:
+                _meet_or_give_way(self._rendezvous, self._record.spec.node_count)
+            self._job.staged = self._setup.prepare(self._attempt, is_leader=self._is_leader)
+            if self._is_leader and (store := self._setup.store):
+                mirror = Mirror(store, self.folder, self._attempt, self._most_kept())
+                mirror.copy(over=False)  # A store that cannot be written is better found now.
+                self._mirror = mirror
+        except Error as problem:
+            return endings.not_set_up(str(problem))
+        except Exception as problem:
+            log_exception()
+            return endings.not_set_up(f"Its set-up failed: {type(problem).__name__}: {problem}.")
+        return None
 
     def _most_kept(self) -> int:
-        """A volume must have room for one save beside the last."""
-        limit = self._job.record.spec.max_kept_size
-        return min(limit, self._order.volume_size // 2) if self._order.volume_size else limit
+        """The most that a save may hold. A volume must have room for one beside the last."""
+        limit = self._record.spec.max_kept_size
+        if volume_size := self._instructions.volume_size:
+            return min(limit, volume_size // 2)
+        return limit
 
-    def _stopped(self) -> Status:
-        if self.folder.cancelled():
-            return endings.cancelled_unstarted(self._attempt)
-        return endings.preempted()
+    # Running.
 
-    def _work(self) -> Status | None:
-        """The attempt's ending, if its runner has not recorded one."""
-        job, launcher = self._job, self._pod_state.launcher
-        kind = ["isolation.pod"]
-        share = {"cores": job.pool.cores, "gpus": _gpus(*self._order.gpus), "enclosure": kind}
+    def _run_job(self) -> Status | None:
+        """Have a runner run the job. Returns the ending, if the runner has not recorded one."""
+        vendor, gpu_count = self._instructions.gpus
+        share = {
+            "cores": self._job.pool.cores,
+            "gpus": _visible_gpus(vendor, gpu_count),
+            "enclosure": ["isolation.pod"],
+        }
         was_terminated = False
-        was_forestalled = False  # Whether the attempt was claimed here, so that no runner could.
+        was_claimed_here = False  # So that no runner could claim the attempt.
 
         def tick() -> None:
-            nonlocal was_terminated, was_forestalled
+            nonlocal was_terminated, was_claimed_here
             self._relay()
-            if self._must_stop():
-                # Its runner may be waiting for other nodes.
-                was_forestalled = was_forestalled or self.folder.claim(self._attempt)
-                was_terminated = was_terminated or terminate_runner(self.folder)
+            if not self._must_stop():
+                return
+            if not was_claimed_here:  # Its runner may be waiting for other nodes.
+                was_claimed_here = self.folder.claim(self._attempt)
+            if not was_terminated:
+                was_terminated = terminate_runner(self.folder)
 
-        self._began = self._last_output = time.monotonic()
+        self._reset_pace()
         ending = run_attempt(
-            launcher, job, share, is_called_off=self._must_stop, tick=tick, pause=self._pause
+            self._pod.launcher,
+            self._job,
+            share,
+            is_called_off=self._must_stop,
+            tick=tick,
+            pause=self._pause,
         )
         if ending:
             return ending
-        if was_forestalled or not self.folder.claimed(self._attempt):
-            return self._stopped()
+        if was_claimed_here or not self.folder.claimed(self._attempt):
+            return self._stopped_before_start()
         progress = self.folder.progress()
         if progress.ended or progress.attempt > self._attempt:
             return None
         return endings.lost("Its runner was killed, perhaps because the pod ran out of memory.")
 
     def _keep_copying(self) -> None:
+        """Copy the job's folder to its store until the attempt is over, ever less often."""
         began = time.monotonic()
-        while not self._over.wait(pause_after(time.monotonic() - began, shortest=2, longest=60)):
+        while not self._is_over.wait(pause_after(time.monotonic() - began, shortest=2, longest=60)):
             with contextlib.suppress(Error, OSError):  # The last copy is the one that counts.
                 if self._mirror:
                     self._mirror.copy(over=False)
 
-    def run(self) -> int:
-        """Returns what the pod should exit with."""
-        copier = threading.Thread(target=self._keep_copying, daemon=True)
-        if not (ending := self._prepare()):
-            if self._mirror:
-                copier.start()
-            ending = self._work()
-        if ending:
-            end_attempt(self._job, ending)
-        discard(self._pod_state.home.queue_entry(self._job.record.id))
-        self._over.set()
-        if copier.ident:
-            copier.join()
-        while self._log_writer.relay():
-            pass
-        if not self._leads:
-            return self._leave(ending)
-        self._hand_over()
+    # Ending.
+
+    def _finish_as_leader(self) -> int:
+        """Save the attempt's files, report its ending, and return the pod's exit status."""
+        self._save_files()
         self._summary = summarize(self.folder, self._attempt, over=True)
         progress = self.folder.progress()
-        status = progress.ended or progress.previous
-        assert status is not None
-        if status.reason == Reason.PREEMPTED:  # Only the cluster knows why, and the client asks it.
+        ending = progress.ended or progress.previous
+        assert ending is not None
+        was_preempted = ending.reason == Reason.PREEMPTED
+        if was_preempted:  # Only the cluster knows why, and the client asks it.
             self._summary = self._summary.without_ending()
         self._notify()
-        # Set-up that was cut short may still be going on.
-        sound = progress.ended and self._job.staged and status.reason != Reason.PREEMPTED
-        wanted = time.monotonic() + (self._job.record.spec.keep_warm or 0)
-        self._pod_state.warm_until = max(self._pod_state.warm_until, wanted) if sound else 0
-        self.repeat()
-        if self._pod_state.warm_until:
-            prune(self.folder / WORK)
-        if not progress.ended:  # More memory takes a new Job.
-            return contract.FAILED if status.reason == Reason.OUT_OF_MEMORY else contract.AGAIN
-        stopped = contract.STOPPED if status.reason == Reason.PREEMPTED else contract.FAILED
-        return 0 if status.state == State.SUCCEEDED else stopped
 
-    def _hand_over(self) -> None:
-        pod_state = self._pod_state
-        handover = FinalSave(
-            pod_state.home,
-            self.folder,
-            self._attempt,
-            self._order,
-            self._log_writer,
-            lambda: pod_state.stopping,
+        # Set-up that was cut short may still be going on, so that pod takes no other job.
+        if progress.ended and self._job.staged and not was_preempted:
+            warm_until = time.monotonic() + (self._record.spec.keep_warm or 0)
+            self._pod.warm_until = max(self._pod.warm_until, warm_until)
+        else:
+            self._pod.warm_until = 0
+        self._log_writer.write_summary(self._summary)
+        if self._pod.warm_until:
+            prune(self.folder / WORK)
+        return _exit_status(ending, is_retried=not progress.ended)
+
+    def _save_files(self) -> None:
+        final_save = FinalSave(
+            home=self._pod.home,
+            folder=self.folder,
+            attempt=self._attempt,
+            instructions=self._instructions,
+            log_writer=self._log_writer,
+            is_stopping=lambda: self._pod.is_stopping,
         )
-        handover.run(self._mirror, self._pod_setup.earlier)
+        final_save.run(self._mirror, self._setup.earlier_files)
 
     def _notify(self) -> None:
-        """Before the log has the ending, so that a client learns with it what is left to send."""
-        if not (recipients := self._order.recipients):
+        """Send the job's notifications.
+
+        This comes before the log has the ending, so that a client learns with it what is left to
+        send.
+        """
+        recipients = self._instructions.recipients
+        if not recipients:
             return
         # In case the notifier takes the pod past its memory.
-        self._log_writer.sign_off(self._summary)
+        self._log_writer.write_termination_message(self._summary)
         notification = PendingNotification(
-            recipients, self._order.indexes, self._pod_setup.staging.uv
+            recipients=recipients, indexes=self._instructions.indexes, uv=self._setup.staging.uv
         )
-        send_now(self._pod_state.home, self._job.record.id, notification)
+        send_now(self._pod.home, self._record.id, notification)
         if notices := summarize(self.folder, self._attempt, over=True).events.get(NOTICES):
             events = {**self._summary.events, NOTICES: notices}
             self._summary = self._summary._replace(events=events)
@@ -281,16 +376,19 @@ class PodAttempt:
                 if self._mirror:
                     self._mirror.copy(over=True)
 
-    def _leave(self, ending: Status | None) -> int:
-        """As a node other than the first. `ending` is one that node 0 has not heard of."""
+    def _finish_as_other_node(self, ending: Status | None) -> int:
+        """Report, and return the exit status. `ending` is one that node 0 has not heard of."""
         self._summary = summarize(self.folder, self._attempt, over=True)
-        self.repeat()
-        if ending and ending.reason in (Reason.SETUP, Reason.PREEMPTED):
-            return contract.FAILED if ending.reason == Reason.SETUP else contract.GAVE_WAY
-        return 0 if self.folder.progress().ended else contract.AGAIN
+        self._log_writer.write_summary(self._summary)
+        if ending and ending.reason == Reason.SETUP:
+            return contract.EXIT_FAILED
+        if ending and ending.reason == Reason.PREEMPTED:
+            return contract.EXIT_GAVE_WAY
+        return 0 if self.folder.progress().ended else contract.EXIT_RETRY
 
-    def repeat(self) -> None:
-        self._log_writer.tell(self._summary)
+    def repeat_summary(self) -> None:
+        """Write the last summary again if that is due, since the log may have been rotated."""
+        self._log_writer.write_summary(self._summary)
 
-    def sign_off(self) -> None:
-        self._log_writer.sign_off()
+    def write_termination_message(self) -> None:
+        self._log_writer.write_termination_message()

@@ -10,36 +10,53 @@ from farside.model.environment import IndexOptions
 from farside.model.notification import Recipients
 from farside.model.units import MIB
 
-TOP = "/farside-pod"
-HOME = f"{TOP}/home"
-PARCELS = f"{TOP}/parcels"  # From farside's Secrets.
-ANNOTATIONS = f"{TOP}/about/annotations"
-CLAIM = f"{TOP}/claim"  # A store that is one.
-STORE_LOGIN = f"{TOP}/login"
+JOB_CONTAINER = "job"
+FETCH_CONTAINER = "fetch"  # The init container, which fetches the job's inputs.
 
-# In the pod's home.
-IDLE = f"{HOME}/idle"
-FETCHING = f"{HOME}/fetching"  # Touched by a client that reads.
+# What is mounted in the pod.
+TOP = "/farside-pod"
+HOME = f"{TOP}/home"  # Its state folder.
+USER_HOME = f"{TOP}/user"
+SECRET_FILES = f"{TOP}/parcels"  # The files of farside's Secrets.
+ANNOTATIONS = f"{TOP}/about/annotations"  # The pod's own, which the kubelet keeps current.
+PVC_STORE = f"{TOP}/claim"  # The claim of its store, or its volume.
+STORE_LOGIN = f"{TOP}/login"  # The Secret with a bucket's credentials.
+
+# The kinds of file in `SECRET_FILES`. Each comes in parts, named KIND-0, KIND-1 and so on.
+RUNTIME_BUNDLE = "kit"
+CODE = "code"
+CALL = "call"
+INSTRUCTIONS = "order"
+
+# In the pod's state folder.
+IDLE = f"{HOME}/idle"  # It exists while a warm pod can take a job.
+CLIENT_HEARTBEAT = f"{HOME}/fetching"  # A client touches it with each call.
 
 # In an attempt's folder: the manifest of what a client is to fetch.
 OFFER = "offer.json"
 
+# The variables from which a pod learns its attempt.
+FIRST_ATTEMPT_VARIABLE = "FARSIDE_FIRST"  # In JSON, its Job's first attempt and its overrides.
+FAILURES_VARIABLE = "FARSIDE_FAILURES"  # How many pods of that Job have failed before it.
+
 # Beside 0, how the pod's process exits. The Job's failure policy reads these.
-FAILED = 1
-AGAIN = 75
-GAVE_WAY = 76  # The job's other pods did not come, so this one is to be made again.
-STOPPED = 143
+EXIT_FAILED = 1
+EXIT_RETRY = 75
+EXIT_GAVE_WAY = 76  # The job's other pods did not come, so this one is to be made again.
+EXIT_STOPPED = 143
 
 CANCEL = "farside/cancel-"  # With a job's id, an annotation of its pod.
-CARRIED = MIB  # Of result and files, how much goes through the pod's log.
+MOST_THROUGH_LOG = MIB  # Of a job's result and files, how much goes through the pod's log.
 
 
-def job_name(job: str, attempt: int = 1) -> str:
-    """Of the Job for the attempts from this one on; and of the first, its Secret and Service."""
-    return f"farside-{job}" + f"-{attempt}" * (attempt > 1)
+def job_name(job: str, first_attempt: int = 1) -> str:
+    """The name of the Job for the attempts from one on. A Secret and a Service have the first's."""
+    if first_attempt > 1:
+        return f"farside-{job}-{first_attempt}"
+    return f"farside-{job}"
 
 
-class Order(NamedTuple):
+class PodInstructions(NamedTuple):
     """All that a pod is told of one job. It holds secrets."""
 
     record: dict[str, Any]
@@ -48,12 +65,12 @@ class Order(NamedTuple):
     umask: int
     terminals: Mapping[str, Sequence[int]]
     grace: float
-    setup: str
+    setup: str  # Lines for the shell.
     gpus: tuple[str, int]  # The vendor, and how many.
     most_memory: int
     mounts: Mapping[str, str]  # Where each relative one is mounted.
     environment: str | None = None  # The folder of one that is in the image.
-    sent: Mapping[str, str] = {}
+    sent: Mapping[str, str] = {}  # For each input that is a path of the submitter's, its manifest.
     store: str | None = None
     store_login: Mapping[str, str] = {}
     stored_artifacts: Sequence[StoredArtifact] = ()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import glob
 import json
 import os
@@ -12,77 +11,118 @@ import time
 
 from farside.backends.kubernetes.node import contract
 from farside.backends.kubernetes.node.attempt import PodAttempt, PodState
-from farside.backends.kubernetes.node.contract import HOME, IDLE, PARCELS, Order
-from farside.backends.kubernetes.node.rpc_handler import order_of
+from farside.backends.kubernetes.node.contract import HOME, IDLE, SECRET_FILES, PodInstructions
+from farside.backends.kubernetes.node.rpc_handler import instructions_file
 from farside.backends.kubernetes.node.setup import FETCHED_INPUTS, PodSetup
 from farside.backends.sync.node.artifacts import unzip
+from farside.model.backoff import pause_after
 from farside.model.errors import Error
 from farside.model.progress import Reporter
 from farside.model.stored import from_fields
 from farside.state.files import append, discard, read_bytes, read_json, remove_tree, write_json
 from farside.state.home import Home
 
-_KEPT = 8  # Folders of the jobs that a warm pod has run, for a client that has fallen behind.
+_KEPT_FOLDERS = 8  # Of the jobs that a warm pod has run, for a client that has fallen behind.
 
 
-def _parcel(kind: str) -> bytes:
-    return b"".join(map(read_bytes, sorted(glob.glob(f"{PARCELS}/{kind}-*"))))
+def _read_from_secrets(kind: str) -> bytes:
+    """Join the parts of one kind of file that came in farside's Secrets."""
+    parts = sorted(glob.glob(f"{SECRET_FILES}/{kind}-*"))
+    return b"".join(read_bytes(part) for part in parts)
 
 
-def own_order() -> Order:
-    """That of the job for which this pod was made."""
-    return from_fields(Order, json.loads(_parcel("order")))
-
-
-def _fetch_inputs(pod_setup: PodSetup) -> None:
-    """The init container. Even a failure is left for the job's own container to tell."""
-    try:
-        write_json(FETCHED_INPUTS, {"paths": pod_setup.fetch_inputs()})
-    except Error as problem:
-        cure = " A pod has a bucket's credentials and endpoint from `connections` or `secrets`."
-        bucket = any(
-            each.startswith(("s3:", "gs:")) for each in pod_setup.record.spec.inputs.values()
-        )
-        write_json(FETCHED_INPUTS, {"error": str(problem) + cure * bucket})
-
-
-def _next_order(home: Home, pod_state: PodState, last: PodAttempt) -> Order | None:
-    if (since := time.monotonic()) > pod_state.warm_until:
-        return None
-    append(IDLE, b"")
-    while os.path.exists(IDLE):
-        if pod_state.stopping or time.monotonic() > pod_state.warm_until:
-            with contextlib.suppress(FileNotFoundError):  # Else it has just been taken.
-                os.unlink(IDLE)
-                return None
-        last.repeat()
-        pod_state.tidy()
-        time.sleep(min(0.05, 0.005 + (time.monotonic() - since) / 5000))
-    jobs = (path.rpartition("-")[2] for path in glob.glob(f"{IDLE}-*"))
-    path = next(filter(os.path.exists, (order_of(home, job) for job in jobs)))
-    order = from_fields(Order, read_json(path))
-    discard(path)
-    return order
+def own_instructions() -> PodInstructions:
+    """The instructions for the job that this pod was made for."""
+    return from_fields(PodInstructions, json.loads(_read_from_secrets(contract.INSTRUCTIONS)))
 
 
 def main() -> None:
-    home, order = Home(HOME), own_order()
-    os.environ.update(HOME=f"{contract.TOP}/user", USER="farside", LOGNAME="farside")
-    if sys.argv[1] == "fetch":
-        signal.signal(signal.SIGTERM, lambda *_: os._exit(contract.STOPPED))
-        return _fetch_inputs(PodSetup(home, order, Reporter(print, print)))
-    pod_state = PodState(home)
-    for kind in ("code", "call"):
-        if data := _parcel(kind):
-            unzip(data, HOME)
-    first, overrides = json.loads(os.environ.pop("FARSIDE_FIRST"))
-    attempt = first + int(os.environ.pop("FARSIDE_FAILURES", "") or 0)
-    pod_attempt = PodAttempt(pod_state, order, attempt, overrides, first)
-    code, past = pod_attempt.run(), [pod_attempt]
-    while following := _next_order(home, pod_state, pod_attempt):
-        past.append(pod_attempt := PodAttempt(pod_state, following, 1, {}))
-        pod_attempt.run()
-        if len(past) > _KEPT:
-            remove_tree(past.pop(0).folder.path)
-    pod_attempt.sign_off()
-    os._exit(code)  # Set-up may still be going on in its thread.
+    """Run the container that the first argument names."""
+    home = Home(HOME)
+    instructions = own_instructions()
+    os.environ.update(HOME=contract.USER_HOME, USER="farside", LOGNAME="farside")
+    if sys.argv[1] == contract.FETCH_CONTAINER:
+        _fetch_inputs(home, instructions)
+    else:
+        exit_status = _run_jobs(home, instructions)
+        os._exit(exit_status)  # Set-up may still be going on in its thread.
+
+
+def _fetch_inputs(home: Home, instructions: PodInstructions) -> None:
+    """The init container's work. Even a failure is left for the job's own container to report."""
+    signal.signal(signal.SIGTERM, lambda *_: os._exit(contract.EXIT_STOPPED))
+    setup = PodSetup(home, instructions, Reporter(note=print, progress=print))
+    try:
+        write_json(FETCHED_INPUTS, {"paths": setup.fetch_inputs()})
+    except Error as problem:
+        message = str(problem)
+        if any(source.startswith(("s3:", "gs:")) for source in setup.record.spec.inputs.values()):
+            message += (
+                " A pod has a bucket's credentials and endpoint from `connections` or `secrets`."
+            )
+        write_json(FETCHED_INPUTS, {"error": message})
+
+
+def _run_jobs(home: Home, instructions: PodInstructions) -> int:
+    """Run the pod's own attempt, and then any guests. Returns the exit status for the first."""
+    pod = PodState(home)
+    for kind in (contract.CODE, contract.CALL):
+        if zipped := _read_from_secrets(kind):
+            unzip(zipped, HOME)
+    first_attempt, overrides = json.loads(os.environ.pop(contract.FIRST_ATTEMPT_VARIABLE))
+    failures = int(os.environ.pop(contract.FAILURES_VARIABLE, "") or 0)
+    latest = PodAttempt(
+        pod,
+        instructions,
+        attempt=first_attempt + failures,
+        overrides=overrides,
+        first_attempt_of_job=first_attempt,
+    )
+    exit_status = latest.run()
+
+    folders = [latest.folder]
+    while _wait_for_guest(pod, latest):
+        latest = PodAttempt(pod, _take_guest_instructions(home), attempt=1, overrides={})
+        folders.append(latest.folder)
+        latest.run()
+        if len(folders) > _KEPT_FOLDERS:
+            remove_tree(folders.pop(0).path)
+    latest.write_termination_message()
+    return exit_status
+
+
+def _wait_for_guest(pod: PodState, latest: PodAttempt) -> bool:
+    """Stay idle for as long as the pod is kept warm. True once a client has given it a job."""
+    began = time.monotonic()
+    if began > pod.warm_until:
+        return False
+    append(IDLE, b"")
+    while os.path.exists(IDLE):
+        is_time_to_leave = pod.is_stopping or time.monotonic() > pod.warm_until
+        if is_time_to_leave and _stop_being_idle():
+            return False
+        latest.repeat_summary()
+        pod.tidy()
+        idle_for = time.monotonic() - began
+        time.sleep(pause_after(idle_for, shortest=0.005, longest=0.05, share=0.0002))
+    return True
+
+
+def _stop_being_idle() -> bool:
+    """Take no more jobs. False if a client has just given the pod one."""
+    try:
+        os.unlink(IDLE)
+    except FileNotFoundError:
+        return False
+    return True
+
+
+def _take_guest_instructions(home: Home) -> PodInstructions:
+    """Read and delete the instructions of the job that has just taken the pod."""
+    # Earlier guests have left their marks too, but no instructions.
+    guests = [mark.rpartition("-")[2] for mark in glob.glob(f"{IDLE}-*")]
+    paths = [instructions_file(home, job) for job in guests]
+    path = next(path for path in paths if os.path.exists(path))
+    instructions = from_fields(PodInstructions, read_json(path))
+    discard(path)
+    return instructions

@@ -1,4 +1,7 @@
-"""What an RPC server in a pod offers its client, in the place of a backend."""
+"""What an RPC server in a pod offers its client, in the place of a backend.
+
+That server is a process of its own, so it speaks to the pod's first process through files.
+"""
 
 from __future__ import annotations
 
@@ -9,7 +12,7 @@ from typing import Any
 
 from farside.backends.api import ExecCommand
 from farside.backends.host.job_folders import JobFolders
-from farside.backends.kubernetes.node.contract import CLAIM, FETCHING, IDLE
+from farside.backends.kubernetes.node.contract import CLIENT_HEARTBEAT, IDLE, PVC_STORE
 from farside.model.errors import TargetError
 from farside.node.agent.runner_main import isolation_of, launch_of
 from farside.state.files import discard, write_json
@@ -17,12 +20,13 @@ from farside.state.home import Home
 from farside.state.object_store import FolderStore
 
 
-def order_of(home: Home, job: str) -> str:
+def instructions_file(home: Home, job: str) -> str:
+    """Where a client leaves the instructions for a job that it gives to a warm pod."""
     return f"{home.path}/order-{job}"
 
 
-def word_on(home: Home, job: str) -> str:
-    """A client's word that it has brought or fetched the job's files."""
+def confirmation_file(home: Home, job: str) -> str:
+    """Where a client confirms that it has brought or fetched a job's files."""
     return f"{home.path}/word-{job}"
 
 
@@ -37,10 +41,10 @@ def check_writable(store: str) -> None:
         )
 
 
-def _note_client() -> None:
+def _touch_heartbeat() -> None:
     """Tell the pod's first process, which may be waiting for a client, that one is there."""
-    with contextlib.suppress(OSError), open(FETCHING, "ab"):
-        os.utime(FETCHING)
+    with contextlib.suppress(OSError), open(CLIENT_HEARTBEAT, "ab"):
+        os.utime(CLIENT_HEARTBEAT)
 
 
 class PodRpcHandler(JobFolders):
@@ -48,44 +52,48 @@ class PodRpcHandler(JobFolders):
 
     def __init__(self, home: Home, url: str, settings: Mapping[str, object]) -> None:
         self._home = home
-        _note_client()
+        _touch_heartbeat()
 
     def exec_command(self, job: str, command: Sequence[str], *, terminal: bool) -> ExecCommand:
         grant = self._home.job(job).progress().granted
         if not grant or not os.path.exists(self._home.queue_entry(job)):
             raise TargetError(f"Job {job} is not running.")
         isolation = isolation_of(launch_of(self._home, job, grant), grant)
-        return ExecCommand(
-            *isolation.exec_command(command, terminal=terminal), isolation.launch.workdir
-        )
+        words, environment = isolation.exec_command(command, terminal=terminal)
+        return ExecCommand(words=words, environment=environment, cwd=isolation.launch.workdir)
 
     def is_idle(self) -> bool:
         return os.path.exists(IDLE)
 
-    def take(self, job: str, order: Mapping[str, Any]) -> bool:
-        """Have a warm pod run a job whose files are here. False if it is not free."""
-        if not os.path.exists(taken := f"{IDLE}-{job}"):
-            write_json(order_of(self._home, job), order)
-            try:
-                os.rename(IDLE, taken)
-            except FileNotFoundError:
-                discard(order_of(self._home, job))
-                return False
+    def take(self, job: str, instructions: Mapping[str, Any]) -> bool:
+        """Have a warm pod run a job whose files are here. False if it is not idle.
+
+        Of several clients, the one that renames `IDLE` has the pod.
+        """
+        taken_mark = f"{IDLE}-{job}"
+        if os.path.exists(taken_mark):  # This call is a repeat.
+            return True
+        write_json(instructions_file(self._home, job), instructions)
+        try:
+            os.rename(IDLE, taken_mark)
+        except FileNotFoundError:
+            discard(instructions_file(self._home, job))
+            return False
         return True
 
     def confirm_transfer(self, job: str, manifests: Mapping[str, str]) -> None:
         """Say that a job's files have been brought, with its inputs' manifests, or fetched."""
-        write_json(word_on(self._home, job), manifests)
+        write_json(confirmation_file(self._home, job), manifests)
 
 
-class ClaimRpcHandler(FolderStore):
+class PvcRpcHandler(FolderStore):
     """The calls to a pod that has a claim: a store in the `folder` that its settings name."""
 
     def __init__(self, home: Home, url: str, settings: Mapping[str, object]) -> None:
-        self._store = f"{CLAIM}/{settings['folder']}"
-        super().__init__(self._store)
-        _note_client()
+        self._store_path = f"{PVC_STORE}/{settings['folder']}"
+        super().__init__(self._store_path)
+        _touch_heartbeat()
 
     def put_part(self, name: str, writer: str, data: bytes, offset: int, last: bool) -> None:
-        check_writable(self._store)
+        check_writable(self._store_path)
         super().put_part(name, writer, data, offset, last)

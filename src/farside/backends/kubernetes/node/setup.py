@@ -11,14 +11,14 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from farside.backends.kubernetes.node.contract import (
-    AGAIN,
-    CLAIM,
-    FETCHING,
+    CLIENT_HEARTBEAT,
+    EXIT_RETRY,
     HOME,
+    PVC_STORE,
     STORE_LOGIN,
-    Order,
+    PodInstructions,
 )
-from farside.backends.kubernetes.node.rpc_handler import check_writable, word_on
+from farside.backends.kubernetes.node.rpc_handler import check_writable, confirmation_file
 from farside.backends.sync.node.artifacts import unload
 from farside.backends.sync.node.restore import restore_files, restore_inputs
 from farside.backends.sync.node.stored import StoredJob
@@ -38,119 +38,179 @@ from farside.state.staging_spec import Staged, Staging
 if TYPE_CHECKING:
     from farside.node.staging.main import Stager
 
-FETCHED_INPUTS = f"{HOME}/fetched-inputs.json"
-_DELIVERY = 30.0  # Seconds without a sign of the client that was to bring a job's files.
-_staged: dict[str | None, Staged] = {}  # By environment, for a warm pod.
+FETCHED_INPUTS = f"{HOME}/fetched-inputs.json"  # The init container's `paths`, or its `error`.
+
+# In seconds.
+_DELIVERY_PATIENCE = 30.0  # Without a sign of the client that is to bring a job's files.
+_LEAST_PATIENCE_ONCE_SEEN = 20  # Between the signs of a client that has shown itself.
+_POLL_INTERVAL = 0.02
+
+_AWS_KEYS = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
+
+_staged_by_environment: dict[str | None, Staged] = {}  # For the later jobs of a warm pod.
 
 
-def await_word(home: Home, job: str, patience: float) -> dict[str, str] | None:
-    """A client's word, for as long as one keeps showing that it is there."""
-    seen, deadline = stamp(FETCHING), time.monotonic() + patience
-    while not os.path.exists(path := word_on(home, job)):
-        if (mark := stamp(FETCHING) or seen) != seen:
-            seen, deadline = mark, time.monotonic() + max(patience, 20)
+def wait_for_confirmation(home: Home, job: str, patience: float) -> dict[str, str] | None:
+    """Wait for a client's `confirm_transfer`, for as long as one keeps showing that it is there.
+
+    Returns the manifests that came with it, or None if it did not come.
+    """
+    path = confirmation_file(home, job)
+    last_heartbeat = stamp(CLIENT_HEARTBEAT)
+    deadline = time.monotonic() + patience
+    while not os.path.exists(path):
+        heartbeat = stamp(CLIENT_HEARTBEAT)
+        if heartbeat and heartbeat != last_heartbeat:
+            last_heartbeat = heartbeat
+            deadline = time.monotonic() + max(patience, _LEAST_PATIENCE_ONCE_SEEN)
         if time.monotonic() > deadline:
             return None
-        time.sleep(0.02)
-    said = dict(read_json(path))
+        time.sleep(_POLL_INTERVAL)
+    manifests = dict(read_json(path))
     discard(path)
-    return said
+    return manifests
+
+
+def _record_for_pod(instructions: PodInstructions) -> Record:
+    """The job's record, less what has been seen to: by the cluster, or by building an image."""
+    record = Record.from_json(instructions.record)
+    options = {**record.options, "mounts": instructions.mounts, "after": ()}
+    code = record.code
+    if instructions.environment:
+        code = code._replace(environment=None)
+    return replace(record, options=options, code=code)
+
+
+def _mounted_login() -> dict[str, str]:
+    """A bucket's credentials, from any Secret that is mounted for the store."""
+    if not os.path.isdir(STORE_LOGIN):
+        return {}
+    login = {}
+    for name in os.listdir(STORE_LOGIN):
+        path = f"{STORE_LOGIN}/{name}"
+        if name.endswith(".json"):
+            login["application_credentials"] = path
+        elif name in _AWS_KEYS:
+            login[name] = read_bytes(path).decode().strip()
+    return login
+
+
+def _take_fetched_inputs() -> dict[str, str]:
+    """The paths of the inputs that any init container has fetched. Raises if that failed."""
+    fetched = json.loads(read_bytes(FETCHED_INPUTS) or "{}")
+    discard(FETCHED_INPUTS)
+    if "error" in fetched:
+        raise TargetError(fetched["error"])
+    return dict(fetched.get("paths", {}))
 
 
 class PodSetup:
-    def __init__(self, home: Home, order: Order, reporter: Reporter) -> None:
-        self._home, self._order, self._reporter = home, order, reporter
-        record = Record.from_json(order.record)
-        # The cluster has seen to these, or an image to the environment.
-        options = {**record.options, "mounts": order.mounts, "after": ()}
-        code = record.code._replace(environment=None) if order.environment else record.code
-        self.record = replace(record, options=options, code=code)
-        uv = f"{HOME}/tools/uv"
-        self.staging = Staging("", "", None, sys.executable, None, ROOT, order.indexes, uv)
-        self._sent = order.sent
+    """All that is done for one attempt before it runs."""
+
+    def __init__(self, home: Home, instructions: PodInstructions, reporter: Reporter) -> None:
+        self._home = home
+        self._instructions = instructions
+        self._reporter = reporter
+        self._input_manifests = instructions.sent
+        self.record = _record_for_pod(instructions)
+        self.staging = Staging(
+            key="",
+            helper="",
+            python=sys.executable,
+            runtime_bundle=ROOT,
+            indexes=instructions.indexes,
+            uv=f"{HOME}/tools/uv",
+        )
         # What the attempt began with. None if the files of earlier attempts did not come.
-        self.earlier: Manifest | None = {}
+        self.earlier_files: Manifest | None = {}
 
     def _stager(self) -> Stager:
         from farside.node.staging.main import Stager
 
-        staging = self.staging._replace(sent=self._sent)
+        staging = self.staging._replace(sent=self._input_manifests)
         return Stager(self._home, self.record, staging, self._reporter)
 
     @cached_property
     def store(self) -> Store | None:
-        if not (url := self._order.store):
+        """The job's store or volume. A bucket may first need its library to be installed."""
+        url = self._instructions.store
+        if not url:
             return None
         if url.startswith("pvc:"):
-            folder = "/".join([CLAIM, *url.split("/")[3:]])
+            folder_in_claim = url.split("/")[3:]
+            folder = "/".join([PVC_STORE, *folder_in_claim])
             check_writable(folder)
             return FolderStore(folder)
         from farside.state.bucket import Bucket
 
         self._stager().provide("obstore")
-        login = dict(self._order.store_login)
-        for name in os.listdir(STORE_LOGIN) if os.path.isdir(STORE_LOGIN) else ():
-            if name.endswith(".json"):
-                login["application_credentials"] = f"{STORE_LOGIN}/{name}"
-            elif name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN"):
-                login[name] = read_bytes(f"{STORE_LOGIN}/{name}").decode().strip()
-        return Bucket(url, login)
+        return Bucket(url, {**self._instructions.store_login, **_mounted_login()})
 
-    def set_up(self) -> None:
-        """The pod's variables are those of its stager, and the ground of its jobs'."""
-        if self._order.setup:
+    def _run_setup_lines(self) -> None:
+        """Run the target's `setup`. Its variables become the pod's, for staging and for jobs."""
+        if self._instructions.setup:
             from farside.backends.host.login_env import environment_after
 
-            os.environ.update(environment_after(self._order.setup))
+            os.environ.update(environment_after(self._instructions.setup))
 
     def fetch_inputs(self) -> dict[str, str]:
-        self.set_up()
-        os.environ.update({**self.record.spec.env, **self._order.secrets})
-        inputs, stager = self.record.spec.inputs, self._stager()
+        """In the init container: fetch the remote inputs, and return their paths by name."""
+        self._run_setup_lines()
+        os.environ.update({**self.record.spec.env, **self._instructions.secrets})
+        stager = self._stager()
+        inputs = self.record.spec.inputs
         return {name: stager.input(name) for name, source in inputs.items() if is_remote(source)}
 
-    def _await_delivery(self) -> None:
+    def prepare(self, attempt: int, *, is_leader: bool) -> Staged:
+        """Get an attempt ready. Any other node gets the job's earlier files from the leader."""
+        self._run_setup_lines()
+        lacks_earlier_files = is_leader and attempt > 1 and not self._instructions.store
+        if self._instructions.delivered or lacks_earlier_files:
+            self._wait_for_delivery()
+        if store := self.store:
+            self._load_from_store(store, attempt, is_leader=is_leader)
+        if attempt > 1 and (restored := Archive.read(self._home.job(self.record.id) / RESTORED)):
+            self.earlier_files = restored.manifest
+
+        staged = self._stage(_take_fetched_inputs())
+        if folder := self._instructions.environment:  # It is in the image.
+            return staged._replace(python=f"{folder}/bin/python", environment=folder)
+        return staged._replace(python=staged.python or sys.executable)
+
+    def _wait_for_delivery(self) -> None:
         """Wait for a client to bring the job's code, or what its earlier attempts left."""
-        said = await_word(self._home, self.record.id, _DELIVERY)
-        if said is None and self._order.delivered:
-            raise TargetError(
-                "Its files were to come from its submitter, which was gone when its pod "
-                "started; set the target's `store`."
-            )
-        if said is None:
-            self.earlier = None
+        manifests = wait_for_confirmation(self._home, self.record.id, _DELIVERY_PATIENCE)
+        if self._instructions.delivered:
+            if manifests is None:
+                raise TargetError(
+                    "Its files were to come from its submitter, which was gone when its pod "
+                    "started; set the target's `store`."
+                )
+            self._input_manifests = manifests
+        elif manifests is None:
+            self.earlier_files = None
             self._reporter.note(
                 "This attempt starts without what earlier ones wrote, since no client brought "
                 "that; set the target's `store`."
             )
-        elif self._order.delivered:
-            self._sent = said
 
-    def unpack(self, attempt: int, leads: bool) -> Staged:
-        """A node that does not lead gets the job's files from the one that does."""
-        home, record, order = self._home, self.record, self._order
-        self.set_up()
-        lacks_earlier = leads and attempt > 1 and not order.store
-        if order.delivered or lacks_earlier:
-            self._await_delivery()
-        if store := self.store:
-            if leads and StoredJob(store, record.id).summary(attempt):  # Its Job has been resumed.
-                os._exit(AGAIN)
-            unload(store, order.stored_artifacts, home)
-            restore_inputs(store, home, record)
-            if leads:
-                restore_files(store, home, record, attempt)
-        if attempt > 1 and (restored := Archive.read(home.job(record.id) / RESTORED)):
-            self.earlier = restored.manifest
-        fetched = json.loads(read_bytes(FETCHED_INPUTS) or "{}")
-        discard(FETCHED_INPUTS)
-        if "error" in fetched:
-            raise TargetError(fetched["error"])
-        if record.spec.inputs or not (staged := _staged.get(record.code.environment)):
-            plain = not (record.spec.inputs or record.code.environment)
-            staged = Staged() if plain else self._stager().stage(fetched.get("paths", {}))
-            _staged[record.code.environment] = staged._replace(inputs={})
-        if order.environment:
-            python = f"{order.environment}/bin/python"
-            return staged._replace(python=python, environment=order.environment)
-        return staged._replace(python=staged.python or sys.executable)
+    def _load_from_store(self, store: Store, attempt: int, *, is_leader: bool) -> None:
+        if is_leader and StoredJob(store, self.record.id).summary(attempt):
+            # The attempt has run before, so its Job has been resumed. The next pod has the next.
+            os._exit(EXIT_RETRY)
+        unload(store, self._instructions.stored_artifacts, self._home)
+        restore_inputs(store, self._home, self.record)
+        if is_leader:
+            restore_files(store, self._home, self.record, attempt)
+
+    def _stage(self, fetched_inputs: dict[str, str]) -> Staged:
+        """Build the job's environment, unless this pod has done so, and lay out its inputs."""
+        environment = self.record.code.environment
+        has_inputs = bool(self.record.spec.inputs)
+        if environment in _staged_by_environment and not has_inputs:
+            return _staged_by_environment[environment]
+        staged = Staged()
+        if environment or has_inputs:
+            staged = self._stager().stage(fetched_inputs)
+        _staged_by_environment[environment] = staged._replace(inputs={})
+        return staged

@@ -1,0 +1,146 @@
+"""Works out how a cluster would run a spec, or says why it cannot."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from farside.backends import reconcile
+from farside.backends.api import Offer
+from farside.backends.host.agent_backend import check_gpu_options, check_not_warm
+from farside.backends.kubernetes import inventory, manifest, volumes
+from farside.backends.kubernetes.api import Api, Json
+from farside.backends.kubernetes.inventory import ClusterNode
+from farside.backends.kubernetes.node.contract import MOST_THROUGH_LOG
+from farside.backends.kubernetes.node_selection import NodeRequirements, node_requirements
+from farside.backends.kubernetes.pod_template import pod_template
+from farside.backends.kubernetes.pvc_store import PVC_LABEL, pvc_label_value
+from farside.backends.kubernetes.settings import Settings, check_store_login, job_url, store_of
+from farside.backends.kubernetes.volumes import VolumeAvailability
+from farside.model.errors import Unsatisfiable
+from farside.model.record import Destination
+from farside.model.spec import JobSpec, names_dockerfile
+from farside.model.units import format_size
+from farside.pack.runtime_bundle import runtime_bundle_key
+from farside.state.bucket import with_region
+
+_UNSUPPORTED_OPTIONS = {
+    "gpu_share": "Kubernetes hands out whole GPUs",
+    "priority": "set `priority_class` in the `kubernetes` option instead",
+}
+_HELPER_POD_SETTINGS = ("user", "fs_group", "python", "pull_policy", "service_account")
+
+
+class KubernetesOffer(NamedTuple):
+    """What has been worked out for an offer, and is needed to start its jobs."""
+
+    settings: Settings  # The target's, overridden by the job's own.
+    requirements: NodeRequirements
+    template: Json  # Of the pod.
+    store: str | None  # Its full URL.
+    autoscaling: bool | None  # None if it is not known whether the cluster adds nodes.
+    volume: VolumeAvailability
+
+
+def check_supported(spec: JobSpec, settings: Settings) -> None:
+    """Refuse what no cluster could do. This asks nothing of the cluster."""
+    check_gpu_options(spec)
+    for name, why in _UNSUPPORTED_OPTIONS.items():
+        if getattr(spec, name):
+            raise Unsatisfiable(f"`{name}` cannot be honoured: {why}.")
+    if spec.renumbers_ports:
+        raise Unsatisfiable(
+            "`ports` keep their numbers in a pod; `farside forward JOB HERE:PORT` gives one "
+            "another."
+        )
+    check_not_warm(spec)
+    check_store_login(settings)
+    if spec.keep_warm and spec.retries:
+        raise Unsatisfiable("`keep_warm` cannot go with `retries`, which take new pods; drop one.")
+    if names_dockerfile(spec.image or "") and "registry" not in settings:
+        raise Unsatisfiable("image: a Dockerfile needs the target's `registry` to push to.")
+
+
+def make_offer(api: Api, spec: JobSpec, settings: Settings) -> Offer[KubernetesOffer]:
+    nodes = inventory.nodes_of(api) or []
+    manifest.check_version(spec, api.version)
+    autoscaling = settings.get("autoscaling")
+    is_fixed = _has_fixed_nodes(nodes, autoscaling)
+    selector = settings.get("node_selector", {})
+    requirements = node_requirements(spec, nodes, selector, is_fixed=is_fixed)
+    options = _options_to_record(spec, requirements)
+    template = pod_template(replace(spec, **options), settings, requirements, runtime_bundle_key())
+
+    if connection := store_of(settings):
+        store = with_region(connection.full_url)
+        volume = VolumeAvailability()
+    else:
+        store = None
+        volume = volumes.availability(api, spec, settings, template)
+    may_need_helper_pod = bool(volume.size)
+    if store and store.startswith("pvc:"):
+        template["metadata"]["labels"][PVC_LABEL] = pvc_label_value(store, settings)
+        may_need_helper_pod = True
+    helper_settings = _helper_pod_settings(settings) if may_need_helper_pod else {}
+
+    detail = KubernetesOffer(
+        settings=settings,
+        requirements=requirements,
+        template=template,
+        store=store,
+        autoscaling=False if is_fixed else autoscaling,
+        volume=volume,
+    )
+    has_default_python = not spec.image and "python" not in settings
+    return Offer(
+        place=api.name,
+        detail=detail,
+        notes=("`farside forward JOB PORT` reaches the job's ports.",) if spec.ports else (),
+        detached_notes=_detached_notes(spec, volume),
+        destination=Destination(copied=True, bare=has_default_python, other_python=True, far=True),
+        url=job_url(
+            api.context, api.namespace, kubeconfig=api.kubeconfig, store=store, **helper_settings
+        ),
+        options=options,
+        shares_outputs=bool(store),
+    )
+
+
+def _has_fixed_nodes(nodes: Sequence[ClusterNode], autoscaling: bool | None) -> bool:
+    """Whether the cluster will never have other nodes than these."""
+    if not nodes:
+        return False
+    if autoscaling is not None:
+        return not autoscaling
+    return not any(node.is_in_cloud for node in nodes)
+
+
+def _options_to_record(spec: JobSpec, requirements: NodeRequirements) -> dict[str, Any]:
+    """The options that go in a job's record, in the place of the spec's."""
+    options = dict(requirements.options)
+    edit = spec.kubernetes.get("pod")
+    if callable(edit):  # A record holds only its name.
+        name = f"{edit.__module__}:{getattr(edit, '__qualname__', 'pod')}"
+        options["kubernetes"] = {**spec.kubernetes, "pod": name}
+    return options
+
+
+def _helper_pod_settings(settings: Settings) -> dict[str, Any]:
+    """What a later client needs, to start the helper pod through which it reads a claim."""
+    needed = {name: settings.get(name) for name in _HELPER_POD_SETTINGS}
+    needed["pull_secrets"] = ",".join(settings.get("pull_secrets", ())) or None
+    return needed
+
+
+def _detached_notes(spec: JobSpec, volume: VolumeAvailability) -> tuple[str, ...]:
+    notes = []
+    if spec.after:
+        notes.append(reconcile.NOTE)
+    if volume.why_not:
+        notes.append(
+            f"The job has no `store`, and no volume, since {volume.why_not}. Beyond "
+            f"{format_size(MOST_THROUGH_LOG)} of result and files, its pod waits for this computer "
+            "to fetch them, and a retry gets its files from here."
+        )
+    return tuple(notes)

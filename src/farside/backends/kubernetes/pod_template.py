@@ -1,0 +1,202 @@
+"""The template of a job's pod, as a pure function of the job's options and the settings."""
+
+from __future__ import annotations
+
+import copy
+import json
+import math
+import pkgutil
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from farside.backends.host.agent_backend import GRACE
+from farside.backends.kubernetes.api import Json
+from farside.backends.kubernetes.manifest import MANAGED_LABELS, container_resources, main_container
+from farside.backends.kubernetes.node import contract
+from farside.backends.kubernetes.node_selection import NodeRequirements
+from farside.backends.kubernetes.patches import merged
+from farside.backends.kubernetes.pod_attachments import attachments_of, escaped
+from farside.backends.kubernetes.quantities import spell_size
+from farside.backends.kubernetes.settings import Settings
+from farside.model.attachments import is_remote
+from farside.model.errors import SpecError
+from farside.model.record import DEFAULT_IMAGE
+from farside.model.spec import JobSpec
+from farside.model.units import MIB
+
+_DEFAULT_USER = 1000
+_DEFAULT_TPU_SOFTWARE = "2.12"
+_FINAL_SAVE_SECONDS = 20  # Beyond the job's own grace, in which the pod stores what it has left.
+
+# The init container's default requests and limits.
+_INIT_CPUS = (0.1, 1)
+_INIT_MEMORY = (128 * MIB, 512 * MIB)
+
+_KEPT_WHEN_EMPTY = ("emptyDir", "sources", "projected")
+
+# Unzips the runtime bundle, and runs `node/main.py`. It has no `$`, which Kubernetes would expand.
+_BUNDLE_FILES = f"{contract.SECRET_FILES}/{contract.RUNTIME_BUNDLE}-*"
+_BOOT_PROGRAM = f"""\
+import glob, io, os, sys, zipfile
+if sys.version_info < (3, 9):
+    sys.exit("The image has Python %d.%d, and farside needs 3.9." % sys.version_info[:2])
+kit = "{contract.HOME}/kits/" + sys.argv.pop()
+if not os.path.isdir(kit):
+    parts = [open(part, "rb").read() for part in sorted(glob.glob("{_BUNDLE_FILES}"))]
+    zipfile.ZipFile(io.BytesIO(b"".join(parts))).extractall(kit)
+sys.path.insert(0, kit)
+from farside.backends.kubernetes.node.main import main
+main()
+"""
+
+
+def pod_template(
+    spec: JobSpec, settings: Settings, requirements: NodeRequirements, runtime_bundle: str
+) -> Json:
+    """The template, less what is one job's own. Jobs can share a warm pod if theirs are equal."""
+    attachments = attachments_of(spec, settings, requirements)
+
+    def container(name: str, resources: Json) -> Json:
+        python = escaped(settings.get("python", "python3"))
+        command = [python, "-Ic", _BOOT_PROGRAM, name, runtime_bundle]
+        return {
+            **plain_container(name, spec.image, command, settings),
+            "resources": resources,
+            "env": copy.deepcopy(attachments.env),
+            "envFrom": copy.deepcopy(attachments.env_from),
+            "volumeMounts": copy.deepcopy(attachments.mounts),
+        }
+
+    job_container = container(contract.JOB_CONTAINER, _job_resources(spec, requirements))
+    job_container["ports"] = [{"containerPort": int(port.partition(":")[2])} for port in spec.ports]
+    init_containers = []
+    if any(is_remote(source) for source in spec.inputs.values()):
+        init_containers.append(container(contract.FETCH_CONTAINER, _init_resources(settings)))
+
+    grace = math.ceil(settings.get("grace", GRACE))
+    template = {
+        "metadata": _metadata(settings, requirements),
+        "spec": {
+            **plain_pod_spec(settings, sets_group=bool(settings.get("fs_group"))),
+            "terminationGracePeriodSeconds": grace + _FINAL_SAVE_SECONDS,
+            "priorityClassName": settings.get("priority_class"),
+            "nodeSelector": dict(requirements.selector),
+            "affinity": requirements.affinity(),
+            "tolerations": [{"key": name, "operator": "Exists"} for name in requirements.devices],
+            "initContainers": init_containers,
+            "containers": [job_container],
+            "volumes": attachments.volumes,
+        },
+    }
+    return _edited(_pruned(template), settings.get("pod"))
+
+
+def _metadata(settings: Settings, requirements: NodeRequirements) -> Json:
+    """The pod's labels and annotations. They keep out the sidecars of service meshes."""
+    annotations = {"linkerd.io/inject": "disabled"}
+    has_legacy_tpus = any(name.startswith("cloud-tpus") for name in requirements.devices)
+    if has_legacy_tpus:
+        software = settings.get("tpu_software", _DEFAULT_TPU_SOFTWARE)
+        annotations["tf-version.cloud-tpus.google.com"] = software
+    return {
+        "labels": {**MANAGED_LABELS, "sidecar.istio.io/inject": "false"},
+        "annotations": annotations,
+    }
+
+
+def _job_resources(spec: JobSpec, requirements: NodeRequirements) -> Json:
+    fixed = {name: str(count) for name, count in requirements.devices.items()}
+    if spec.disk:
+        fixed["ephemeral-storage"] = spell_size(spec.disk)
+    wanted = spec.resources
+    return container_resources(
+        cpus=(wanted.cpus, wanted.max_cpus), memory=(wanted.memory, wanted.max_memory), **fixed
+    )
+
+
+def _init_resources(settings: Settings) -> Json:
+    return container_resources(
+        cpus=settings.get("init_cpus", _INIT_CPUS), memory=settings.get("init_memory", _INIT_MEMORY)
+    )
+
+
+def plain_container(name: str, image: str | None, command: list[str], settings: Settings) -> Json:
+    """What every container of farside's has. Only one that runs as root keeps its privileges."""
+    security = None
+    if settings.get("user", _DEFAULT_USER) != 0:
+        security = {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}}
+    return {
+        "name": name,
+        "image": image or DEFAULT_IMAGE,
+        "imagePullPolicy": settings.get("pull_policy"),
+        "command": command,
+        "terminationMessagePolicy": "FallbackToLogsOnError",
+        "securityContext": security,
+    }
+
+
+def plain_pod_spec(settings: Settings, *, sets_group: bool) -> Json:
+    """What every pod of farside's has, as the `restricted` level of pod security requires.
+
+    With `sets_group`, Kubernetes gives every file of its writable claims the user's group.
+    """
+    user = settings.get("user", _DEFAULT_USER)
+    is_root = user == 0
+    security = {
+        "runAsNonRoot": not is_root,
+        "runAsUser": user,
+        "runAsGroup": user,
+        "seccompProfile": {"type": "RuntimeDefault"},
+    }
+    if sets_group and not is_root:
+        security["fsGroup"] = user
+        security["fsGroupChangePolicy"] = "OnRootMismatch"
+    return {
+        "restartPolicy": "Never",
+        "enableServiceLinks": False,
+        "serviceAccountName": settings.get("service_account"),
+        "automountServiceAccountToken": "service_account" in settings,
+        "imagePullSecrets": [{"name": name} for name in settings.get("pull_secrets", ())],
+        "securityContext": security,
+    }
+
+
+def _pruned(value: Any) -> Any:
+    """A manifest without the keys whose values are None or empty."""
+    if isinstance(value, list):
+        return [_pruned(item) for item in value]
+    if not isinstance(value, dict):
+        return value
+    table = {}
+    for key, item in value.items():
+        pruned = _pruned(item)
+        if pruned not in (None, {}, []) or key in _KEPT_WHEN_EMPTY:
+            table[key] = pruned
+    return table
+
+
+def _edited(template: Json, edit: Any) -> Json:
+    """Apply the `pod` setting: a patch of the template or its spec, a function, or one's name."""
+    if edit is None:
+        return template
+    if isinstance(edit, Mapping):
+        is_of_whole_template = edit.keys() <= {"metadata", "spec"}
+        patch = edit if is_of_whole_template else {"spec": edit}
+        return dict(merged(template, patch))
+    try:
+        function = pkgutil.resolve_name(edit) if isinstance(edit, str) else edit
+    except (ImportError, AttributeError, ValueError) as problem:
+        raise SpecError(f"pod: the function {edit} cannot be found ({problem}).") from None
+    return _edited_by_function(template, function)
+
+
+def _edited_by_function(template: Json, function: Callable[[Json], Json | None]) -> Json:
+    """Apply the user's function, which may return a template or change the one that it is given."""
+    try:
+        edited = function(template) or template
+        edited = dict(json.loads(json.dumps(edited)))  # It must be plain JSON,
+        main_container(edited)  # and still have the job's container.
+    except Exception as problem:
+        cause = f"{type(problem).__name__}: {problem}"
+        raise SpecError(f"pod: its function failed: {cause}.") from problem
+    return edited
