@@ -206,14 +206,13 @@ class Api:
             content_type = "application/strategic-merge-patch+json"
         debug(f"{self.name}: {method} {path}")
         try:
+            # This comes first, since a new login replaces the pool and its client certificate.
+            headers = self.auth_headers(log_in_again=log_in_again)
             reply = self._pool.request(
                 method,
                 self.url(path, **query),
                 body=data,
-                headers={
-                    **self.auth_headers(log_in_again=log_in_again),
-                    "content-type": content_type,
-                },
+                headers={**headers, "content-type": content_type},
                 timeout=urllib3.Timeout(connect=5, read=45),
                 preload_content=False,
             )
