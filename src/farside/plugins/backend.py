@@ -9,13 +9,17 @@ from farside.backends.api import (
     Machine,
     Offer,
     Request,
+    Say,
     SetupResources,
     Watch,
 )
+from farside.model.errors import SpecError, TargetError, Unreachable, Unsatisfiable
 from farside.model.presence import Absent, Active, Presence, Waiting
 from farside.model.record import Destination, Record
 from farside.model.spec import JobSpec
 from farside.node.runner.launch import SubmitContext
+from farside.node.workdir.manifest import Manifest
+from farside.node.workdir.stream import FilePart, FileRequest
 from farside.state.home import Home
 
 __all__ = [
@@ -25,17 +29,25 @@ __all__ = [
     "Capabilities",
     "Destination",
     "ExecCommand",
+    "FilePart",
+    "FileRequest",
     "Garbage",
     "HealthReport",
     "Home",
     "JobSpec",
     "Machine",
+    "Manifest",
     "Offer",
     "Presence",
     "Record",
     "Request",
+    "Say",
     "SetupResources",
+    "SpecError",
     "SubmitContext",
+    "TargetError",
+    "Unreachable",
+    "Unsatisfiable",
     "Waiting",
     "Watch",
 ]

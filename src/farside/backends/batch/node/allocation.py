@@ -53,15 +53,28 @@ class Allocation:
         self._ends: float | None = None  # Asked for only if it is kept warm.
         self._running: QueuedJob | None = None
         self._is_stopping = False
+        self._has_told_runner = False  # To stop.
         self._stop_at = math.inf  # When to stop the job ahead of the time limit.
         self._has_stopped_early = False
         # The scheduler kills all once this process has gone.
-        signal.signal(signal.SIGTERM, self._on_sigterm)
+        for number in scheduler.stop_signals:
+            signal.signal(number, self._on_stop_signal)
+        for number in scheduler.ignored_signals:
+            signal.signal(number, lambda *_: None)  # Unlike SIG_IGN, this is not inherited.
 
-    def _on_sigterm(self, *_: object) -> None:
+    def _on_stop_signal(self, *_: object) -> None:
+        is_first = not self._is_stopping
         self._is_stopping = True
+        if is_first:
+            self._note_state()
         if self._running:
-            terminate_runner(self._running.folder)
+            self._has_told_runner = terminate_runner(self._running.folder)
+
+    def _note_state(self) -> None:
+        """Say in the batch log why the scheduler is stopping this, for the runner and the agent."""
+        with contextlib.suppress(TargetError, OSError):
+            if state := self._scheduler.state_at_stop():
+                os.write(sys.stdout.fileno(), f"{cluster.STOPPED_IN_STATE}{state}\n".encode())
 
     def serve(self) -> None:
         ids = jobs_of(self._home, self._batch)
@@ -114,11 +127,17 @@ class Allocation:
         attempt = job.progress.attempt
         self._stop_at = self._time_to_stop(job)
         self._has_stopped_early = False
+        try:
+            share = share_of(job, self._scheduler, self._log)
+        except TargetError as problem:
+            if job.folder.claim(attempt):
+                self._end(job, endings.not_set_up(str(problem)))
+            return False
         with other_nodes(self._home, self._scheduler, job) as step:
             ending = run_attempt(
                 self._launcher,
                 job,
-                share_of(job, self._scheduler, self._log),
+                share,
                 is_called_off=lambda: self._is_stopping or job.folder.cancelled(),
                 tick=lambda: self._tick(job, attempt, step),
             )
@@ -133,6 +152,8 @@ class Allocation:
 
     def _tick(self, job: QueuedJob, attempt: int, step: subprocess.Popen[bytes] | None) -> None:
         listed(job.folder.path)  # So that the runner sees a request to cancel.
+        if self._is_stopping and not self._has_told_runner:  # It had not begun at the signal.
+            self._has_told_runner = terminate_runner(job.folder)
         self._keep_time(job)
         have_others_left = step is not None and step.poll() is not None
         if have_others_left and job.folder.claim(attempt):

@@ -7,6 +7,7 @@ each allocation can load it, though they have no packages.
 from __future__ import annotations
 
 import os
+import re
 import sys
 import types
 from functools import lru_cache
@@ -21,6 +22,7 @@ from farside.state.files import read_bytes, write_whole
 from farside.state.home import Home
 
 NEARLY_OUT_OF_TIME = "farside is stopping the job ahead of its time limit."  # In a batch log.
+STOPPED_IN_STATE = "farside was told to stop the job, in the state "  # Likewise, before the state.
 
 _KIND = "kind"  # The key of the agent's queue.
 _SCHEDULER = "scheduler"
@@ -104,4 +106,6 @@ def ending_in_log(scheduler: BatchScheduler, log: str, memory: int) -> Status | 
     """The ending that a batch log tells of, if the scheduler or its time limit had a hand in it."""
     if NEARLY_OUT_OF_TIME in log:
         return endings.preempted(f"it reached {scheduler.title}'s time limit")
+    if noted_states := re.findall(rf"{STOPPED_IN_STATE}(.+)", log):
+        return scheduler.ending(noted_states[-1], memory)
     return scheduler.ending(scheduler.state_in_log(log), memory)

@@ -159,6 +159,8 @@ class LoginBackend(AgentBackend[BatchOffer]):
             "largest_array": request.largest_array,
             "enclosure": [isolation],
         }
+        if request.details:
+            body["details"] = dict(request.details)
         return Request(jobs, offer, body, script)
 
     def start(
@@ -181,7 +183,8 @@ class LoginBackend(AgentBackend[BatchOffer]):
             for name, value in scheduler.environment.items()
             if not re.fullmatch(rf"KRB\w*|{scheduler.variables}", name)
         }
-        body = {**request.body, "kind": key_of(request.body["script"], lasting_variables)}
+        kind = key_of(request.body["script"], lasting_variables, *sorted(asked.details.items()))
+        body = {**request.body, "kind": kind}
         context = from_here(submit_context, scheduler.environment)
         if spec.node_count > 1:
             context = context._replace(rendezvous=Rendezvous("", os.urandom(16).hex()))

@@ -59,6 +59,12 @@ def _age(path: str) -> float:
     return time.time() - os.path.getmtime(path)
 
 
+def _awaits_retry(job: QueuedJob, assignment: Assignment) -> bool:
+    """Whether the assigned attempt has run, so that its absence from a listing is no mere delay."""
+    attempt = job.folder.progress().attempt
+    return attempt > assignment.attempt and not job.folder.claimed(attempt)
+
+
 class BatchQueue(BaseQueue):
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
@@ -321,7 +327,8 @@ class BatchQueue(BaseQueue):
         # It may have been submitted since the listing, or another login node's agent may be at it.
         is_unanswered = not row and not native_id(self._home, assignment)
         patience = _UNANSWERED if is_unanswered else _LISTING_DELAY
-        if row or self._listed_at - self._sent_since[job.record.id] >= patience:
+        missing_for = self._listed_at - self._sent_since[job.record.id]
+        if row or missing_for >= patience or (missing_for > 0 and _awaits_retry(job, assignment)):
             never_arrived = is_unanswered or (not row and self._was_forgotten(job, assignment))
             self._check_gone(job, assignment, row, never_arrived=never_arrived)
 

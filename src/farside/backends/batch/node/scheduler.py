@@ -6,6 +6,7 @@ import enum
 import math
 import os
 import re
+import signal
 import subprocess
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
@@ -32,18 +33,20 @@ class BatchRequest(NamedTuple):
     most_memory: int  # The most that a retry could ask for.
     directives: Sequence[str]  # The lines at the top of the batch script.
     largest_array: int = 1  # How many jobs one submit may hold.
+    details: Mapping[str, str] = {}  # Whatever else `submit` needs; its batch has them too.
 
 
 class Batch(NamedTuple):
     """One submit: a job, or an array of jobs with equal needs. Its elements count from 0."""
 
-    name: str  # Of letters, digits, `_`, `-` and `.`. `list_jobs` must give it back whole.
-    command: Sequence[str]  # The batch script's path, and its arguments.
+    name: str  # Of letters, digits, `_`, `-` and `.`. `list_jobs` must give back its end.
+    command: Sequence[str]  # The batch script's path, and its arguments. Its `#!` line must count.
     folder: str  # Its working directory, in which each element's log must be `log_name`.
     size: int
     parallel: int | None  # How many of its elements may run at once.
     memory: int | None  # For a retry, in place of the script's own figure.
     most_memory: int  # As in its request.
+    details: Mapping[str, str] = {}  # As in its request.
 
 
 class Phase(enum.Enum):
@@ -92,6 +95,9 @@ class BatchScheduler(ABC):
     unreachable: ClassVar[str] = _NEVER  # Found in a command's stderr when it got no answer.
     lists_ended_for: ClassVar[float] = 0  # Seconds for which it surely lists a job that has ended.
     runs_on_several_nodes: ClassVar[bool] = False
+    # The signals by which it tells a batch script to stop, and any others that it sends one.
+    stop_signals: ClassVar[Sequence[int]] = (signal.SIGTERM,)
+    ignored_signals: ClassVar[Sequence[int]] = ()
 
     def __init__(self, environment: Mapping[str, str]) -> None:
         self.environment = environment
@@ -143,12 +149,16 @@ class BatchScheduler(ABC):
     def request(self, spec: JobSpec, settings: Mapping[str, str], grace: float) -> BatchRequest:
         """What to ask for. Raises `Unsatisfiable` if the cluster could never run the job.
 
-        The job keeps its own `timeout`, and then needs `grace` seconds more.
+        The job keeps its own `timeout`, and then needs `grace` seconds more. A time limit should
+        also cover `keep_warm`, and a minute to start and to collect outputs.
         """
 
     @abstractmethod
     def submit(self, batch: Batch) -> Sequence[str]:
-        """Submit a batch, and return its elements' ids if they are known. May raise `QueueFull`."""
+        """Submit a batch, and return its elements' ids if they are known. May raise `QueueFull`.
+
+        The script must be given the variables in `self.environment`, which holds no secrets.
+        """
 
     @abstractmethod
     def list_jobs(self) -> list[ListedJob]:
@@ -176,11 +186,18 @@ class BatchScheduler(ABC):
         return ""
 
     def why_waiting(self, job: ListedJob, needs: str) -> str:
-        """A sentence for the user. `needs` describes the job's resources."""
+        """A sentence for the user, with `needs`, which describes the job's resources.
+
+        It is called often, so it must run no command.
+        """
         return f"Waiting for {needs} ({self.title} job {job.id}: {job.reason or job.state})."
 
     def ending(self, state: str, memory: int) -> Status | None:
-        """The ending of a job that the scheduler has ended, or None if it had no hand in that."""
+        """The ending of a job that the scheduler has ended, or None if it had no hand in that.
+
+        `state` is from `list_jobs`, `state_in_log` or `state_at_stop`, and may be empty. `memory`
+        is the job's limit. Make the result with a function of `endings`.
+        """
         return None
 
     def state_in_log(self, log: str) -> str:
@@ -221,12 +238,22 @@ class BatchScheduler(ABC):
         return {}
 
     def gpu_ids(self) -> list[str]:
-        """The GPUs that the allocation has on this node, as their maker's variable lists them."""
+        """The GPUs that the allocation has on this node, as their maker's variable lists them.
+
+        It is asked only for a job with `gpus`, which fails to start if this raises `TargetError`.
+        """
         name = "ROCR_VISIBLE_DEVICES" if has_amd_gpus() else "CUDA_VISIBLE_DEVICES"
         return [id for id in self.environment.get(name, "").split(",") if id]
 
+    def state_at_stop(self) -> str:
+        """Why one of `stop_signals` has just come, as a word for `ending`. The job waits for this.
+
+        It is for a scheduler that does not say so in the job's log.
+        """
+        return ""
+
     def time_left(self) -> float:
-        """Seconds until the scheduler ends the allocation."""
+        """Seconds until the scheduler ends the allocation, or 0 if that is not known."""
         return math.inf
 
     def requeue(self) -> None:  # noqa: B027

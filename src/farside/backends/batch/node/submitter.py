@@ -178,6 +178,7 @@ class BatchSubmitter:
             if first.progress.overrides
             else None,
             most_memory=first.pool.memory,
+            details=_request_of(first).get("details", {}),
         )
 
         def submit() -> None:
