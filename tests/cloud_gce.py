@@ -5,171 +5,276 @@ import json
 import re
 import time
 import uuid
+from typing import NamedTuple
 from urllib.parse import parse_qsl, unquote, urlsplit
 
 from clouds import Cloud, require
 from googleapiclient.discovery_cache import get_static_doc
 
-IMAGES = {"ubuntu-os-cloud": 10, "deeplearning-platform-release": 100}  # Their GiB.
-KINDS = {"string": str, "integer": int, "boolean": bool, "array": list, "object": dict}
+IMAGE_GIB = {"ubuntu-os-cloud": 10, "deeplearning-platform-release": 100}  # By project.
+JSON_TYPES = {"string": str, "integer": int, "boolean": bool, "array": list, "object": dict}
 REFUSALS = {
     "capacity": (503, "ZONE_RESOURCE_POOL_EXHAUSTED", "The zone does not have enough resources."),
     "quota": (403, "QUOTA_EXCEEDED", "Quota 'CPUS' exceeded.  Limit: 0.0 in the region."),
     "global quota": (403, "QUOTA_EXCEEDED", "Quota 'GPUS_ALL_REGIONS' exceeded.  Limit: 0.0."),
 }
+APIS_AT_THE_ROOT = ("secretmanager", "iam", "cloudresourcemanager")  # Their paths begin with /v1.
+NAMING_FIELDS = ("secretId", "accountId", "roleId", "bucket", "resource", "name", "parent")
+PAGE_SIZE = 2
+
+
+class Route(NamedTuple):
+    method: dict  # Its part of the discovery document.
+    pattern: re.Pattern  # Of its path.
+    document: dict
+
+
+def methods_of(resource):
+    yield from resource.get("methods", {}).values()
+    for child in resource.get("resources", {}).values():
+        yield from methods_of(child)
+
+
+def path_pattern(method, root):
+    """A method's path as a pattern, with a named group for each of its parameters."""
+
+    def group(match):
+        has_slashes, name = match.groups()
+        inner = method["parameters"][name].get("pattern", "") if has_slashes else "[^/]+"
+        inner = inner.strip("^$").replace("[^/]", "[^/:]")
+        return f"(?P<{name}>{inner})"
+
+    return re.compile(re.sub(r"\{(\+?)(\w+)\}", group, root + method["path"]))
 
 
 @functools.cache
 def routes(api):
-    def methods(resource):
-        yield from resource.get("methods", {}).values()
-        for child in resource.get("resources", {}).values():
-            yield from methods(child)
+    document = json.loads(get_static_doc(api, "v1"))
+    root = "/" + document["servicePath"]
+    return [Route(method, path_pattern(method, root), document) for method in methods_of(document)]
 
-    def pattern(method):
-        def group(match):
-            inner = method["parameters"][match[2]].get("pattern", "") if match[1] else "[^/]+"
-            return f"(?P<{match[2]}>{inner.strip('^$').replace('[^/]', '[^/:]')})"
 
-        return re.compile(re.sub(r"\{(\+?)(\w+)\}", group, root + method["path"]))
-
-    root = "/" + (document := json.loads(get_static_doc(api, "v1")))["servicePath"]
-    return [(method, pattern(method), document) for method in methods(document)]
+def find_route(http_method, path):
+    first_part = path.split("/")[1]
+    apis = APIS_AT_THE_ROOT if first_part == "v1" else [first_part]
+    for api in apis:
+        for route in routes(api):
+            if route.method["httpMethod"] == http_method and route.pattern.fullmatch(path):
+                return route
+    raise AssertionError(f"there is no {http_method} {path}")
 
 
 def check(value, schema, schemas, at):
+    """Hold a value to its schema. `at` names it in the error."""
     schema = schemas.get(schema.get("$ref"), schema)
-    assert type(value) is KINDS[schema["type"]], f"{at} is not of the type {schema['type']}"
+    assert type(value) is JSON_TYPES[schema["type"]], f"{at} is not of the type {schema['type']}"
     assert value in schema.get("enum", [value]), f"{at} cannot be {value!r}"
     if isinstance(value, str):
         usual = r"-?\d+" if "int" in schema.get("format", "") else "(?s).*"
         assert re.fullmatch(schema.get("pattern", usual), value), f"{at} cannot be {value!r}"
-    for item in value if isinstance(value, list) else ():
-        check(item, schema["items"], schemas, f"{at}[]")
-    for key in value if isinstance(value, dict) else ():
-        inner = schema.get("properties", {}).get(key, schema.get("additionalProperties"))
-        assert inner, f"{at}.{key} is unknown"
-        check(value[key], inner, schemas, f"{at}.{key}")
+    elif isinstance(value, list):
+        for item in value:
+            check(item, schema["items"], schemas, f"{at}[]")
+    elif isinstance(value, dict):
+        for key in value:
+            inner = schema.get("properties", {}).get(key, schema.get("additionalProperties"))
+            assert inner, f"{at}.{key} is unknown"
+            check(value[key], inner, schemas, f"{at}.{key}")
+
+
+def passes(item, condition):
+    """Whether an item meets one condition of a filter: `KEY:*` or `KEY = "VALUE"`."""
+    parsed = re.fullmatch(r'(labels\.)?([\w-]+)(?::\*| = "(.*)")', condition)
+    is_label, key, wanted = parsed.groups()
+    fields = item["labels"] if is_label else item
+    return fields.get(key) is not None and wanted in (None, fields[key])
+
+
+def page_of(items, given):
+    for condition in given["filter"].strip("()").split(") ("):
+        items = [item for item in items if passes(item, condition)]
+    start = int(given.get("pageToken", 0))
+    end = start + PAGE_SIZE
+    return {"items": items[start:end], "nextPageToken": str(end) if items[end:] else ""}
 
 
 class GceCloud(Cloud):
     """Lists come two to a page. `things` has all but machines; `silent` zones cannot be listed."""
 
     url = "gce://my-project/us-central1"
+    metadata_path = "/computeMetadata/"
 
     def open(self):
         self.things = {"farside-worker": {}} if self.provisioned else {}
-        self.operations, self.disks, self.silent = {}, {}, []
+        self.operations = {}
+        self.disks = {}  # By zone and name.
+        self.silent = []
 
     def action(self, request):
+        """The id of a request's method. It also checks its parameters, and sets them as `given`."""
         url = urlsplit(request.path)
-        path, query, first = unquote(url.path), dict(parse_qsl(url.query)), url.path.split("/")[1]
-        apis = ("secretmanager", "iam", "cloudresourcemanager") if first == "v1" else [first]
-        near = (r for api in apis for r in routes(api) if r[0]["httpMethod"] == request.command)
-        method, pattern, document = next(route for route in near if route[1].fullmatch(path))
-        given = request.given = pattern.fullmatch(path).groupdict() | query
-        known = document["parameters"] | method["parameters"]
-        for key in {*given, *(key for key in known if known[key].get("required"))}:
+        path = unquote(url.path)
+        route = find_route(request.command, path)
+        given = route.pattern.fullmatch(path).groupdict() | dict(parse_qsl(url.query))
+        request.given = given
+        known = route.document["parameters"] | route.method["parameters"]
+        required = [key for key in known if known[key].get("required")]
+        for key in {*given, *required}:
             value = given[key] if known[key]["type"] == "string" else json.loads(given[key])
             check(value, known[key], {}, key)
         if request.body:
             given["body"] = json.loads(request.body)
-            check(given["body"], method["request"], document["schemas"], "body")
-        return method["id"]
+            check(given["body"], route.method["request"], route.document["schemas"], "body")
+        return route.method["id"]
 
     def error(self, request, status, code, message):
         return status, {}, json.dumps({"error": {"code": status, "message": message}})
 
     def answer(self, action, request):
-        handle = self.compute if action.startswith("compute.") else self.other
-        return 200, {}, json.dumps(handle(action.partition(".")[2], request.given))
+        api, _, method = action.partition(".")
+        handle = self.compute if api == "compute" else self.other
+        return 200, {}, json.dumps(handle(method, request.given))
+
+    # Compute Engine.
+
+    def live_machines(self):
+        """By zone and name."""
+        return {(each.zone, each.name): each for each in self.machines if not each.ended}
 
     def compute(self, action, given):
-        live = {(m.zone, m.name): m for m in self.machines if not m.ended}
-        place = given.get("zone"), given.get("instance", given.get("disk"))
         kind, verb = action.split(".")
         if kind == "regions":
-            return {"zones": [f"zones/{given['region']}-{notification}" for notification in "cab"]}
+            return {"zones": [f"zones/{given['region']}-{letter}" for letter in "cab"]}
         if kind == "images":
             link = f"projects/{given['project']}/global/images/{given.get('image', 'newest')}"
-            require(given["project"] in IMAGES, "notFound", f"'{link}' was not found", 404)
-            return {"selfLink": link, "diskSizeGb": str(IMAGES[given["project"]])}
+            require(given["project"] in IMAGE_GIB, "notFound", f"'{link}' was not found", 404)
+            return {"selfLink": link, "diskSizeGb": str(IMAGE_GIB[given["project"]])}
         if verb == "insert":
-            return self.launch(given, live)
-        if kind == "zoneOperations":
-            ours = {k: o for k, o in self.operations.items() if o["zone"] == given["zone"]}
-            return ours[given["operation"]] if verb == "wait" else self.page(ours.values(), given)
+            return self.launch(given)
         if verb == "aggregatedList":
-            every = self.disks.values() if kind == "disks" else [m.instance for m in live.values()]
-            zones = {f"zones/{z}": {"warning": {"code": "UNREACHABLE"}} for z in self.silent}
-            for item in (page := self.page(every, given))["items"]:
-                zones.setdefault(item["zone"], {}).setdefault(kind, []).append(item)
-            return page | {"items": zones}
+            return self.list_by_zone(kind, given)
+        zone = given["zone"]
+        if kind == "zoneOperations":
+            here = {name: each for name, each in self.operations.items() if each["zone"] == zone}
+            return here[given["operation"]] if verb == "wait" else page_of(here.values(), given)
         if action == "disks.delete":
-            require(self.disks.pop(place, None), "notFound", "The disk was not found", 404)
-            return self.operation("delete", *place)
-        require(machine := live.get(place), "notFound", "The instance was not found", 404)
+            disk = self.disks.pop((zone, given["disk"]), None)
+            require(disk, "notFound", "The disk was not found", 404)
+            return self.operation("delete", zone, given["disk"])
+        machine = self.live_machines().get((zone, given["instance"]))
+        require(machine, "notFound", "The instance was not found", 404)
         if action == "instances.delete":
             self.end(machine, "user")
-            return self.operation("delete", *place)
+            return self.operation("delete", zone, machine.name)
         assert action == "instances.getSerialPortOutput", action
         require(machine.instance["status"] == "RUNNING", "resourceNotReady", "It is not ready")
         return {"contents": self.console(machine)}
 
-    def page(self, items, given):
-        for term in given["filter"].strip("()").split(") ("):
-            label, key, value = re.fullmatch(r'(labels\.)?([\w-]+)(?::\*| = "(.*)")', term).groups()
-            seen = ((item, (item["labels"] if label else item).get(key)) for item in items)
-            items = [item for item, has in seen if has is not None and value in (None, has)]
-        end = int(given.get("pageToken", 0)) + 2
-        return {"items": items[end - 2 : end], "nextPageToken": str(end) if items[end:] else ""}
+    def list_by_zone(self, kind, given):
+        if kind == "disks":
+            items = self.disks.values()
+        else:
+            items = [machine.instance for machine in self.live_machines().values()]
+        page = page_of(items, given)
+        zones = {f"zones/{zone}": {"warning": {"code": "UNREACHABLE"}} for zone in self.silent}
+        for item in page["items"]:
+            zones.setdefault(item["zone"], {}).setdefault(kind, []).append(item)
+        return page | {"items": zones}
 
-    def operation(self, kind, zone, name, id=None, refusal=None):
-        """It is kept as finished, and given as still running."""
-        id, target = f"operation-{id or uuid.uuid4()}", f"zones/{zone}/instances/{name}"
-        running = {"name": id, "zone": zone, "operationType": kind, "targetLink": target}
-        self.operations[id] = {**running, "status": "DONE"}
+    def operation(self, kind, zone, target, id=None, refusal=None):
+        """Record an operation as finished, and return it as still running."""
+        name = f"operation-{id or uuid.uuid4()}"
+        operation = {
+            "name": name,
+            "zone": zone,
+            "operationType": kind,
+            "targetLink": f"zones/{zone}/instances/{target}",
+        }
+        self.operations[name] = {**operation, "status": "DONE"}
         if refusal:
             status, code, message = REFUSALS[refusal]
             errors = {"errors": [{"code": code, "message": message}]}
-            self.operations[id] |= {"httpErrorStatusCode": status, "error": errors}
-        return {**running, "status": "RUNNING"}
+            self.operations[name] |= {"httpErrorStatusCode": status, "error": errors}
+        return {**operation, "status": "RUNNING"}
 
-    def launch(self, given, live):
-        body, zone, id = given["body"], given["zone"], uuid.UUID(given["requestId"])
-        name, plan, (disk,) = body["name"], body["scheduling"], body["disks"]
-        told = {item["key"]: item["value"] for item in body["metadata"]["items"]}
-        script, farewell = told["startup-script"], told.get("shutdown-script")
-        type, spot = body["machineType"].rpartition("/")[2], plan["provisioningModel"] == "SPOT"
-        facts = {"name": name, "region": zone[:-2], "zone": zone, "type": type, "spot": spot}
-        machine, refusal = self.ordered(**facts, script=script, farewell=farewell, body=body)
-        if first := self.operations.get(f"operation-{id}"):
+    def launch(self, given):
+        body = given["body"]
+        zone = given["zone"]
+        request_id = uuid.UUID(given["requestId"])
+        metadata = {item["key"]: item["value"] for item in body["metadata"]["items"]}
+        machine, refusal = self.ordered(
+            name=body["name"],
+            region=zone.rpartition("-")[0],
+            zone=zone,
+            type=body["machineType"].rpartition("/")[2],
+            spot=body["scheduling"]["provisioningModel"] == "SPOT",
+            script=metadata["startup-script"],
+            shutdown_script=metadata.get("shutdown-script"),
+            body=body,
+        )
+        if first := self.operations.get(f"operation-{request_id}"):
             return first
-        start, seconds = disk["initializeParams"], int(plan["maxRunDuration"]["seconds"])
-        fixed = spot or body.get("guestAccelerators") or re.match(r"a\d|g[24]", type)
-        pairs = [f"{key}={value}" for key, value in (body["labels"] | start["labels"]).items()]
-        for field, fine in {
-            "machineType": re.match(rf"zones/{zone}/\w+/(custom|\w\d)", body["machineType"]),
-            "onHostMaintenance": not fixed or plan["onHostMaintenance"] == "TERMINATE",
-            "automaticRestart": not (spot and plan.get("automaticRestart", True)),
-            "maxRunDuration": 30 <= seconds <= 120 * 86400,
-            "metadata": len(script.encode()) <= 2**18,
-            "diskSizeGb": int(start["diskSizeGb"]) >= IMAGES[start["sourceImage"].split("/")[1]],
-            "diskType": not re.match(r"[a-z]4", type) or "hyperdisk" in start["diskType"],
-            "labels": all(re.fullmatch(r"[a-z][-_a-z\d]{,62}=[-_a-z\d]{,63}", p) for p in pairs),
-            "serviceAccounts": body["serviceAccounts"][0]["email"].split("@")[0] in self.things,
-        }.items():
-            require(fine, "invalid", f"Invalid value for field 'resource.{field}'.")
-        assert plan["instanceTerminationAction"] == "DELETE" and disk["autoDelete"], "it would stay"
-        require((zone, name) not in live, "alreadyExists", f"'{name}' already exists", 409)
+        self.check_launch(machine)
+        is_new = (zone, machine.name) not in self.live_machines()
+        require(is_new, "alreadyExists", f"'{machine.name}' already exists", 409)
         if not refusal:
-            now, place = time.strftime("%FT%T+00:00", time.gmtime()), {"zone": f"zones/{zone}"}
-            machine.instance = body | place | {"status": "RUNNING", "creationTimestamp": now}
-            more = {"labels": start["labels"], "sizeGb": start["diskSizeGb"], "users": [name]}
-            self.disks[zone, name] = place | more | {"name": name}
-            self.start(machine)
-            self.later(seconds * self.minute / 60, self.end, machine, "deadline")
-        return self.operation("insert", zone, name, id, refusal)
+            self.create(machine)
+        return self.operation("insert", zone, machine.name, request_id, refusal)
+
+    def check_launch(self, machine):
+        """Refuse what GCE would, and fail for what it would take at the user's cost."""
+
+        def valid(field, condition):
+            require(condition, "invalid", f"Invalid value for field 'resource.{field}'.")
+
+        body = machine.body
+        scheduling = body["scheduling"]
+        [disk] = body["disks"]
+        new_disk = disk["initializeParams"]
+        has_gpu = body.get("guestAccelerators") or re.match(r"a\d|g[24]", machine.type)
+        labels = [f"{key}={value}" for key, value in (body["labels"] | new_disk["labels"]).items()]
+        image_project = new_disk["sourceImage"].split("/")[1]
+        account = body["serviceAccounts"][0]["email"].split("@")[0]
+
+        type_path = rf"zones/{machine.zone}/\w+/(custom|\w\d)"
+        valid("machineType", re.match(type_path, body["machineType"]))
+        if machine.spot or has_gpu:
+            valid("onHostMaintenance", scheduling["onHostMaintenance"] == "TERMINATE")
+        if machine.spot:
+            valid("automaticRestart", not scheduling.get("automaticRestart", True))
+        valid("maxRunDuration", 30 <= int(scheduling["maxRunDuration"]["seconds"]) <= 120 * 86400)
+        valid("metadata", len(machine.script.encode()) <= 2**18)
+        valid("diskSizeGb", int(new_disk["diskSizeGb"]) >= IMAGE_GIB[image_project])
+        if re.match(r"[a-z]4", machine.type):
+            valid("diskType", "hyperdisk" in new_disk["diskType"])
+        for label in labels:
+            valid("labels", re.fullmatch(r"[a-z][-_a-z\d]{,62}=[-_a-z\d]{,63}", label))
+        valid("serviceAccounts", account in self.things)
+        assert scheduling["instanceTerminationAction"] == "DELETE", "it would stay"
+        assert disk["autoDelete"], "its disk would stay"
+
+    def create(self, machine):
+        """Start a machine, with its disk and its deadline."""
+        body = machine.body
+        zone_path = f"zones/{machine.zone}"
+        now = time.strftime("%FT%T+00:00", time.gmtime())
+        machine.instance = {
+            **body,
+            "zone": zone_path,
+            "status": "RUNNING",
+            "creationTimestamp": now,
+        }
+        new_disk = body["disks"][0]["initializeParams"]
+        self.disks[machine.zone, machine.name] = {
+            "name": machine.name,
+            "zone": zone_path,
+            "labels": new_disk["labels"],
+            "sizeGb": new_disk["diskSizeGb"],
+            "users": [machine.name],
+        }
+        self.start(machine)
+        minutes = int(body["scheduling"]["maxRunDuration"]["seconds"]) / 60
+        self.later(minutes * self.minute, self.end, machine, "deadline")
 
     def ended(self, machine, why):
         if why == "poweroff":
@@ -180,34 +285,53 @@ class GceCloud(Cloud):
             if why == "preempted":
                 self.operation("compute.instances.preempted", machine.zone, machine.name)
 
-    def other(self, action, given):
-        body, verb = given.get("body", {}), action.rpartition(".")[2]
-        named = ("secretId", "accountId", "roleId", "bucket", "resource", "name", "parent")
-        path = next(filter(None, map((body | given).get, named)), "")
-        key = path.removesuffix("/versions/latest").rpartition("/")[2].partition("@")[0]
-        if action == "projects.get":
-            return {"projectNumber": "1234"}
-        if verb in ("create", "insert"):
-            require(key not in self.things, "alreadyExists", f"{key} already exists", 409)
-            return self.things.setdefault(key, body)
-        require(key in self.things or "resource" in given, "notFound", f"{key} was not found", 404)
-        if verb.endswith("IamPolicy"):
-            old = self.things.setdefault(f"policy of {key}", {"etag": "AAAA"})
-            if verb == "setIamPolicy":
-                new = body.get("policy", body)
-                assert (new["etag"], new["version"]) == (old["etag"], 3), "this could undo a change"
-                old.update(new, etag=uuid.uuid4().hex)
-            return old
-        self.things[key] = body or self.things[key]
-        require(verb != "access" or "payload" in self.things[key], "notFound", "No version", 404)
-        return self.things.pop(key) if verb == "delete" else self.things[key] or {"name": key}
-
     def metadata(self, machine, request):
         require(request.headers["Metadata-Flavor"] == "Google", "forbidden", "No flavor.", 403)
         token = {"access_token": "testing", "expires_in": 3600, "token_type": "Bearer"}
-        return {
+        answers = {
             "name": machine.name,
             "zone": f"projects/1234/zones/{machine.zone}",
-            "preempted": str(machine.noticed).upper(),
+            "preempted": "TRUE" if machine.noticed else "FALSE",
             "service-accounts/default/token": json.dumps(token),
-        }.get(urlsplit(request.path).path.removeprefix("/computeMetadata/v1/instance/"))
+        }
+        path = urlsplit(request.path).path
+        return answers.get(path.removeprefix("/computeMetadata/v1/instance/"))
+
+    # Secrets, accounts, roles, buckets and policies, all in `things` by their short names.
+
+    def other(self, action, given):
+        if action == "projects.get":
+            return {"projectNumber": "1234"}
+        verb = action.rpartition(".")[2]
+        body = given.get("body", {})
+        key = short_name(body | given)
+        if verb in ("create", "insert"):
+            require(key not in self.things, "alreadyExists", f"{key} already exists", 409)
+            self.things[key] = body
+            return body
+        is_the_project = "resource" in given
+        require(key in self.things or is_the_project, "notFound", f"{key} was not found", 404)
+        if verb.endswith("IamPolicy"):
+            return self.policy(verb, key, body)
+        if verb == "delete":
+            return self.things.pop(key)
+        if body:  # A secret's new version.
+            self.things[key] = body
+        if verb == "access":
+            require("payload" in self.things[key], "notFound", "No version", 404)
+        return self.things[key] or {"name": key}
+
+    def policy(self, verb, key, body):
+        policy = self.things.setdefault(f"policy of {key}", {"etag": "AAAA"})
+        if verb == "setIamPolicy":
+            new = body.get("policy", body)
+            assert (new["etag"], new["version"]) == (policy["etag"], 3), "this could undo a change"
+            policy.update(new, etag=uuid.uuid4().hex)
+        return policy
+
+
+def short_name(fields):
+    """The last part of the name of the thing that a request is about."""
+    path = next((fields[key] for key in NAMING_FIELDS if fields.get(key)), "")
+    last_part = path.removesuffix("/versions/latest").rpartition("/")[2]
+    return last_part.partition("@")[0]

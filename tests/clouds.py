@@ -1,4 +1,4 @@
-"""What the doubles of EC2 and GCE share: one face, a server, and machines that can really boot."""
+"""What the doubles of the clouds share: controls for tests, a server, and machines that boot."""
 
 import contextlib
 import os
@@ -10,8 +10,9 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from types import SimpleNamespace
 
-from support import wait_for, write
+from support import wait_for
 
+# A container's first process, and its `shutdown` and `poweroff`, which end only that container.
 INIT = "trap exit TERM; /machine/boot & while :; do sleep 600 & wait $!; done"
 SHUTDOWN = """#!/bin/bash
 [ -f /machine/boot ] && [ -f /.dockerenv ] || exit 1
@@ -33,47 +34,95 @@ def require(condition, code, message, status=400):
         raise Fault(status, code, message)
 
 
+def no_hook(action):
+    pass
+
+
 def docker(*words):
-    return subprocess.run(["docker", *words], stdout=-1, stderr=-2, errors="replace").stdout
+    """All that the command prints, whether or not it succeeds."""
+    return subprocess.run(
+        ["docker", *words], stdout=subprocess.PIPE, stderr=subprocess.STDOUT, errors="replace"
+    ).stdout
 
 
 class Handler(BaseHTTPRequestHandler):
     def answer(self):
         self.body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         with contextlib.suppress(ConnectionError):
-            status, headers, body = self.server.cloud.serve(self)
+            status, headers, text = self.server.cloud.serve(self)
+            body = text.encode()
             self.send_response(status)
-            for pair in {**headers, "Content-Length": len(body.encode())}.items():
-                self.send_header(*pair)
+            for name, value in {**headers, "Content-Length": len(body)}.items():
+                self.send_header(name, value)
             self.end_headers()
-            self.wfile.write(body.encode())
+            self.wfile.write(body)
 
     do_GET = do_HEAD = do_POST = do_PUT = do_DELETE = answer
-    log_message = staticmethod(lambda *_: None)
+
+    def log_message(self, *_):
+        pass
+
+
+class FakeMachine:
+    """A machine of a double's."""
+
+    def __init__(self, name, region, zone, type, spot, script, body, shutdown_script=None):
+        self.name = name
+        self.region = region
+        self.zone = zone
+        self.type = type
+        self.spot = spot
+        self.script = script
+        self.body = body  # The request, in the cloud's own form.
+        self.shutdown_script = shutdown_script
+        self.ended = ""  # Why, once it has.
+        self.noticed = False  # Whether it has had notice of preemption.
+        self.container = ""  # Its name, until that has been removed.
+        self.address = None  # The container's, while that runs, and then "".
+        self.console = ""
 
 
 class Cloud:
-    """With `boot`, a machine is a container of the testbed that has `variables` and `mounts`.
+    """A cloud's API and metadata server, at one address of the test's own.
 
-    Without it, the metadata server speaks for the newest machine. A `minute` of fewer seconds
-    hastens every deadline. Leaving fails if a request broke the platform's schema.
+    With `boot`, a machine is a container of the testbed that has `variables` and `mounts`. Without
+    it, the metadata server speaks for the newest machine. A `minute` of fewer seconds hastens every
+    deadline. `before` and `after` are called with each request's action. Leaving fails if a request
+    broke the platform's schema.
+
+    A subclass has `url`, `metadata_path`, `open`, `action`, `answer`, `error`, `ended` and
+    `metadata`.
     """
 
     def __init__(self, ip="127.0.0.1", *, boot=False, variables=(), mounts=(), provisioned=True):
-        self.ip, self.boot, self.provisioned, self.minute = ip, boot, provisioned, 60
-        self.variables, self.mounts = dict(variables), list(mounts)
-        self.requests, self.machines, self.refusals, self.mistakes = [], [], [], []
-        self.before = self.after = lambda action: None
-        self.turn, self.stack = threading.RLock(), contextlib.ExitStack()
+        self.ip = ip
+        self.boot = boot
+        self.variables = dict(variables)
+        self.mounts = list(mounts)
+        self.provisioned = provisioned
+        self.minute = 60
+        self.before = no_hook
+        self.after = no_hook
+        self.requests = []  # To launch.
+        self.machines = []
+        self.refusals = []
+        self.mistakes = []
+        self.lock = threading.RLock()
+        self.stack = contextlib.ExitStack()
 
     def __enter__(self):
         server = self.stack.enter_context(ThreadingHTTPServer((self.ip, 0), Handler))
-        server.cloud, self.endpoint = self, f"http://{self.ip}:{server.server_port}"
+        server.cloud = self
+        host = f"{self.ip}:{server.server_port}"
+        self.endpoint = f"http://{host}"
         self.settings = {"endpoint": self.endpoint, "metadata": self.endpoint}
         self.environment = {  # With these no SDK looks for real credentials or metadata.
-            **dict.fromkeys(("AWS_EC2_METADATA_DISABLED", "NO_GCE_CHECK"), "true"),
-            **dict.fromkeys(("AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE"), os.devnull),
-            **dict.fromkeys(("GCE_METADATA_HOST", "GCE_METADATA_IP"), self.endpoint[7:]),
+            "AWS_EC2_METADATA_DISABLED": "true",
+            "NO_GCE_CHECK": "true",
+            "AWS_CONFIG_FILE": os.devnull,
+            "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
+            "GCE_METADATA_HOST": host,
+            "GCE_METADATA_IP": host,
             "AWS_EC2_METADATA_SERVICE_ENDPOINT": self.endpoint,
             "AWS_METADATA_ENDPOINT": self.endpoint,
         }
@@ -86,8 +135,10 @@ class Cloud:
         with self.stack:
             for machine in self.machines:
                 self.end(machine, "user")
-            wait_for(lambda: not any(machine.booted for machine in self.machines))
+            wait_for(lambda: not any(machine.container for machine in self.machines))
         assert not self.mistakes, self.mistakes
+
+    # For tests.
 
     def refuse(self, kind="capacity", **where):
         """Refuse launches in a `zone` or `region`, or of a `type`, until `refusals` is cleared."""
@@ -101,34 +152,48 @@ class Cloud:
 
     def preempt(self, name, after=3):
         """Give notice, and end it `after` seconds later. With None it waits for another call."""
-        (machine := self.machine(name)).noticed = True
+        machine = self.machine(name)
+        machine.noticed = True
         if after is not None:
             self.later(after, self.end, machine, "preempted")
-        if after and machine.address and machine.farewell:
+        if after and machine.address and machine.shutdown_script:
             self.later(0, self.shut_down, machine)
 
+    def end(self, machine, why):
+        with self.lock:
+            if not machine.ended:
+                self.ended(machine, why)
+                if machine.address:
+                    docker("kill", machine.container)
+
+    # For the doubles.
+
     def shut_down(self, machine):
-        """The system stays up only for as long as its shutdown script runs."""
-        docker("exec", machine.booted, "bash", "-c", machine.farewell)
+        """Preempt by a shutdown: the system stays up only while its shutdown script runs."""
+        docker("exec", machine.container, "bash", "-c", machine.shutdown_script)
         self.end(machine, "preempted")
 
     def console(self, machine):
-        output = machine.address and docker("logs", machine.booted)
-        return output if machine.address and output else machine.console  # It may just have ended.
+        if machine.address:
+            output = docker("logs", machine.container)
+            if output and machine.address:  # It may just have ended.
+                return output
+        return machine.console
 
-    def later(self, seconds, function, *words):
-        (timer := threading.Timer(seconds, function, words)).start()
+    def later(self, seconds, function, *arguments):
+        timer = threading.Timer(seconds, function, arguments)
+        timer.start()
         self.stack.callback(timer.cancel)
 
     def serve(self, request):
+        """The status, headers and text of the reply."""
         try:
-            if request.path.startswith(("/latest/", "/computeMetadata/")):
-                source = request.client_address[0] if self.boot else None
-                found = wait_for(lambda: [m for m in self.machines if m.address == source])
-                return 200 if (text := self.metadata(found[-1], request)) else 404, {}, text or ""
-            self.before(action := self.action(request))
+            if request.path.startswith(self.metadata_path):
+                return self.serve_metadata(request)
+            action = self.action(request)
+            self.before(action)
             try:
-                with self.turn:
+                with self.lock:
                     return self.answer(action, request)
             finally:
                 self.after(action)
@@ -140,40 +205,46 @@ class Cloud:
             self.mistakes.append(traceback.format_exc())
             return self.error(request, 400, "invalid", self.mistakes[-1])
 
-    def ordered(self, **facts):
-        """Note a launch request, and give the machine that it would make and any refusal."""
-        self.requests.append(SimpleNamespace(**facts))
-        kinds = (kind for kind, where in self.refusals if where.items() <= facts.items())
-        state = {"ended": "", "noticed": False, "booted": "", "address": None, "console": ""}
-        return SimpleNamespace(**{"farewell": "", **facts}, **state), next(kinds, None)
+    def serve_metadata(self, request):
+        address = request.client_address[0] if self.boot else None
+        askers = wait_for(lambda: [each for each in self.machines if each.address == address])
+        text = self.metadata(askers[-1], request)
+        return (200, {}, text) if text else (404, {}, "")
+
+    def ordered(self, **fields):
+        """Note a launch request. Returns the machine that it would make, and any refusal."""
+        self.requests.append(SimpleNamespace(**fields))
+        refusals = [kind for kind, where in self.refusals if where.items() <= fields.items()]
+        return FakeMachine(**fields), refusals[0] if refusals else None
 
     def start(self, machine):
         self.machines.append(machine)
         if self.boot:
-            machine.booted = f"machine-{os.urandom(6).hex()}"
+            machine.container = f"machine-{os.urandom(6).hex()}"
             threading.Thread(target=self.run, args=[machine], daemon=True).start()
 
-    def end(self, machine, why):
-        with self.turn:
-            if not machine.ended:
-                self.ended(machine, why)
-                if machine.address:
-                    docker("kill", machine.booted)
-
     def run(self, machine):
-        variables = {"MINUTE": round(self.minute * 1000), **self.environment, **self.variables}
+        """Boot a machine as a container, and wait until that has ended."""
+        name = machine.container
         with tempfile.TemporaryDirectory() as folder:
-            files = {"boot": machine.script, "bin/shutdown": SHUTDOWN, "bin/poweroff": SHUTDOWN}
-            for name, text in files.items():
-                write(Path(folder, name), "").write_text(text)  # To the byte: `write` dedents.
-                Path(folder, name).chmod(0o755)
-            mounts = [f"{folder}:/machine:ro", f"{folder}/bin:/usr/local/sbin:ro", *self.mounts]
-            words = [*(f"-v{m}" for m in mounts), *(f"-e{k}={v}" for k, v in variables.items())]
-            words += ["--name", name := machine.booted, os.environ["TESTBED_IMAGE"]]
-            docker("run", "-d", *words, "bash", "-c", INIT)
+            Path(folder, "bin").mkdir()
+            programs = {"boot": machine.script, "bin/shutdown": SHUTDOWN, "bin/poweroff": SHUTDOWN}
+            for program, text in programs.items():
+                Path(folder, program).write_text(text)
+                Path(folder, program).chmod(0o755)
+            options = ["--name", name, *self.container_options(folder)]
+            docker("run", "-d", *options, os.environ["TESTBED_IMAGE"], "bash", "-c", INIT)
             machine.address = docker("inspect", "-f{{.NetworkSettings.IPAddress}}", name).strip()
             docker("kill" if machine.ended else "wait", name)
-            machine.console, machine.address = docker("logs", name), ""
+            machine.console = docker("logs", name)
+            machine.address = ""
             self.end(machine, "poweroff")
             docker("rm", "-f", name)
-        machine.booted = ""
+        machine.container = ""
+
+    def container_options(self, folder):
+        mounts = [f"{folder}:/machine:ro", f"{folder}/bin:/usr/local/sbin:ro", *self.mounts]
+        variables = {"MINUTE": round(self.minute * 1000), **self.environment, **self.variables}
+        options = [f"-v{mount}" for mount in mounts]
+        options += [f"-e{name}={value}" for name, value in variables.items()]
+        return options

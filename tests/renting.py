@@ -28,35 +28,44 @@ ondemand_usd_h,spot_usd_h,zones
 }
 
 
+# The store is the testbed's S3, for which only a machine of EC2's has a role.
+S3_KEYS = {"AWS_ACCESS_KEY_ID": "testing", "AWS_SECRET_ACCESS_KEY": "testing"}
+
+
 class Account(contextlib.ExitStack):
-    """The target that has the cloud's own name gives every job a `timeout`."""
+    """A running double, and targets for it. The first has the cloud's own name."""
 
     def __init__(self, kind, home, bucket, ip, monkeypatch, boot=True):
         super().__init__()
-        self.kind, self.home, self.bucket = kind, home, bucket
-        # The store is the testbed's S3, for which a machine of Google's has no role.
-        keys = dict.fromkeys(("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"), "testing")
-        double = (
-            Ec2Cloud(ip, boot=boot) if kind == "ec2" else GceCloud(ip, boot=boot, variables=keys)
-        )
+        self.kind = kind
+        self.home = home
+        self.bucket = bucket
+        if kind == "ec2":
+            double = Ec2Cloud(ip, boot=boot)
+        else:
+            double = GceCloud(ip, boot=boot, variables=S3_KEYS)
         self.cloud = self.enter_context(double)
-        for pair in self.cloud.environment.items():
-            monkeypatch.setenv(*pair)
+        for name, value in self.cloud.environment.items():
+            monkeypatch.setenv(name, value)
         for name, rows in CATALOG.items():
             write(home.parent / f"catalog/{name}.csv", rows)
-        self.callback(self._forget)
+        self.callback(forget_remote_jobs, home)
         self.target(kind)
 
     def target(self, name, **settings):
+        """Add a target, which gives every job a `timeout`. Returns its name."""
         usual = {
             "url": self.cloud.url,
             "store": self.bucket,
             "catalog": str(self.home.parent / "catalog"),
+            "grace": 2,
+            "defaults": {"timeout": "5m"},
         }
-        usual |= {"grace": 2, "defaults": {"timeout": "5m"}}
         return add_target(self.home, name, **{**usual, **self.cloud.settings, **settings})
 
-    def _forget(self):
-        kill_watcher(self.home)
-        for mark in self.home.glob("away/*"):
-            mark.unlink()
+
+def forget_remote_jobs(home):
+    """Leave nothing that would ask after a job once its cloud's double has gone."""
+    kill_watcher(home)
+    for mark in home.glob("away/*"):
+        mark.unlink()

@@ -144,7 +144,7 @@ def variables():
 
 def settings():
     from farside.backends.batch.backend import BatchBackend
-    from farside.backends.cloud import settings as terms
+    from farside.backends.cloud import settings as cloud
     from farside.backends.host import docker, local
     from farside.backends.kubernetes import settings as kubernetes
     from farside.backends.ssh import backend
@@ -156,7 +156,8 @@ def settings():
         "ssh": backend.SshBackend.SETTINGS,
         "slurm": BatchBackend.SETTINGS,
         "k8s": kubernetes.TARGET_SETTINGS,
-        **{name: [*terms._OWN, *kind.SETTINGS] for name, kind in terms.PROVIDERS.items()},
+        "ec2": cloud.parsers_for(cloud.provider_class("ec2")),
+        "gce": cloud.parsers_for(cloud.provider_class("gce")),
     }
     return [f"{kind}: {name}" for kind, names in kinds.items() for name in sorted(names)]
 

@@ -4,19 +4,20 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from fnmatch import fnmatchcase, translate
 from operator import attrgetter
 from typing import NamedTuple
 
 from farside.catalog.machines import (
+    ON_DEMAND,
+    SPOT,
     Catalog,
-    Machine,
-    cost,
-    custom_shape,
+    MachineType,
     in_bulk,
-    usable,
-    with_share,
+    total_memory_for,
+    total_price,
+    usable_memory,
 )
 from farside.model import policy
 from farside.model.errors import SpecError, Unsatisfiable, suggest
@@ -26,13 +27,19 @@ from farside.model.units import GIB, MIB, count_of, format_size
 ARCHITECTURES = ("x86_64", "arm64")
 KINDS = ("burstable", "shared_core", "fractional_gpu")
 
+_TESLA_MODELS = ("P4", "P100", "T4", "V100")
+_LEAST_REPORTED = 0.93  # The share of a card's memory, as sold, that its driver may report.
+
 
 class Wanted(NamedTuple):
-    """A figure left as None has a default, which is waived if no machine at any price meets it."""
+    """What a job needs of a machine.
+
+    A figure left as None has a default, which is waived if no machine at any price meets it.
+    """
 
     cpus: float | None  # By default one, or four for each GPU.
     memory: int | None  # For the job itself. By default the whole machine has 4 GiB for each CPU.
-    gpus: tuple[GpuRequest, ...] = ()
+    gpus: tuple[GpuRequest, ...] = ()  # Any one of them will do.
     gpu_memory: int | None = None
     spot: bool = False
     max_price: float | None = None
@@ -41,10 +48,12 @@ class Wanted(NamedTuple):
     types: tuple[str, ...] = ()  # Patterns. What they match is allowed, if it has the `arch`.
 
 
-class Fit(NamedTuple):
+class Candidate(NamedTuple):
+    """A machine that fits, in one place and at one price."""
+
     name: str
     region: str
-    zones: tuple[str, ...]  # Empty if unknown. Where each zone has its spot price, each is a fit.
+    zones: tuple[str, ...]  # Empty if unknown. A zone with its own spot price is its own candidate.
     price: float  # USD an hour, with its GPUs.
     spot: bool
     cpus: float
@@ -55,7 +64,7 @@ class Fit(NamedTuple):
     gpu_vendor: str = ""
     gpu_model: str = ""
     gpu_memory: int = 0
-    attached: str | None = None  # The GCE accelerator type to attach, `gpus` times.
+    attached: str | None = None  # The name of the card to attach, `gpus` times.
 
     def __str__(self) -> str:
         has = f"{count_of(self.cpus, 'CPU')}, {format_size(self.usable_memory)} for the job"
@@ -64,110 +73,237 @@ class Fit(NamedTuple):
         return f"{self.name} in {self.region} ({has}) at ${self.price:g} an hour"
 
 
-def fits(catalog: Catalog, wanted: Wanted) -> list[Fit]:
+def fits(catalog: Catalog, wanted: Wanted) -> list[Candidate]:
     """All that fit, cheapest first, and then by name and region. None at all is `Unsatisfiable`."""
-    for given, known in ((wanted.allow, KINDS), ([wanted.arch], ARCHITECTURES)):
-        for word in sorted(set(given).difference(known)):
-            raise SpecError(f"There are no {word!r} machines. {suggest(word, known)}")
+    _check_known(wanted.allow, KINDS)
+    _check_known([wanted.arch], ARCHITECTURES)
     if wanted.gpu_memory and not wanted.gpus:
         wanted = wanted._replace(gpus=(GpuRequest(1),))
-    found, limit = _search(catalog, wanted), wanted.max_price
-    if affordable := [fit for fit in found if limit is None or fit.price <= limit]:
+    found = _search(catalog, wanted)
+    limit = wanted.max_price
+    affordable = [candidate for candidate in found if limit is None or candidate.price <= limit]
+    if affordable:
         return affordable
-    asked = [
-        count_of(wanted.cpus, "CPU") if wanted.cpus else "",
-        f"{format_size(wanted.memory)} of memory" if wanted.memory else "",
-        " or ".join(request.describe() for request in wanted.gpus),
-        f"{format_size(wanted.gpu_memory)} on each GPU" if wanted.gpu_memory else "",
-        " or ".join(wanted.types),
-        f"spot, {wanted.arch}" if wanted.spot else wanted.arch,
-        f"max_price ${limit:g} an hour" if found else "",
-    ]
-    where = f"{catalog.provider.upper()} machine in {', '.join(catalog.regions)}"
-    cure = [f"The cheapest is {found[0]}." if found else _nearest(catalog, wanted), *catalog.notes]
-    raise Unsatisfiable(f"No {where} fits: {', '.join(filter(None, asked))}. {' '.join(cure)}")
+
+    needs = _describe(wanted)
+    if found:
+        needs += f", max_price ${limit:g} an hour"
+        advice = f"The cheapest is {found[0]}."
+    else:
+        advice = _nearest(catalog, wanted)
+    refusal = f"No {catalog.title} machine in {', '.join(catalog.regions)} fits: {needs}."
+    raise Unsatisfiable(" ".join([refusal, advice, *catalog.notes]))
+
+
+def _check_known(given: Iterable[str], known: Sequence[str]) -> None:
+    unknown = set(given).difference(known)
+    if unknown:
+        word = min(unknown)
+        raise SpecError(f"There are no {word!r} machines. {suggest(word, known)}")
+
+
+# The search.
 
 
 @in_bulk()
-def _search(catalog: Catalog, wanted: Wanted) -> list[Fit]:
-    found: list[Fit] = []
-    for each in (wanted, wanted._replace(cpus=wanted.cpus or 1, memory=wanted.memory or MIB)):
-        found = found or [fit for gpus in each.gpus or [None] for fit in _for(catalog, each, gpus)]
+def _search(catalog: Catalog, wanted: Wanted) -> list[Candidate]:
+    """All that fit at any price, in order."""
+    found = _for_any_gpus(catalog, wanted)
+    if not found:
+        without_defaults = wanted._replace(cpus=wanted.cpus or 1, memory=wanted.memory or MIB)
+        found = _for_any_gpus(catalog, without_defaults)
     for field in ("region", "name", "price"):  # Much faster than one sort by all three.
         found.sort(key=attrgetter(field))
-    return list(dict.fromkeys(found)) if len(wanted.gpus) > 1 else found
+    if len(wanted.gpus) > 1:  # One machine may meet several of the requests.
+        return list(dict.fromkeys(found))
+    return found
 
 
-def _for(catalog: Catalog, wanted: Wanted, request: GpuRequest | None) -> Iterator[Fit]:
-    cpus = wanted.cpus or policy.default_cpus((request.count or 1) if request else 0)
-    memory = with_share(wanted.memory) if wanted.memory else policy.default_memory(cpus)
-    named, allowed = re.compile("|".join(map(translate, wanted.types))).match, {"", *wanted.allow}
-    cards = [card for card in catalog.cards if request and _serves(card, request, wanted)]
-    spot, quotes = wanted.spot, catalog.quotes if wanted.spot else {}
-    for m in (*catalog.machines, *_custom(catalog, cpus, memory, " ".join(wanted.types))):
-        enough = m.cpus >= cpus and m.memory >= memory and m.arch == wanted.arch
-        if not enough or not (named(m.name) if wanted.types else m.kind in allowed):
+def _for_any_gpus(catalog: Catalog, wanted: Wanted) -> list[Candidate]:
+    if not wanted.gpus:
+        return _for_request(catalog, wanted, None)
+    found = []
+    for request in wanted.gpus:
+        found += _for_request(catalog, wanted, request)
+    return found
+
+
+def _for_request(catalog: Catalog, wanted: Wanted, request: GpuRequest | None) -> list[Candidate]:
+    """The candidates that have the GPUs of one request, as their own or attached."""
+    gpu_count = 0
+    cards = []
+    if request:
+        gpu_count = request.count or 1
+        cards = [card for card in catalog.cards if _has_gpus(card, request, wanted.gpu_memory)]
+    cpus = wanted.cpus or policy.default_cpus(gpu_count)
+    memory = total_memory_for(wanted.memory) if wanted.memory else policy.default_memory(cpus)
+
+    found: list[Candidate] = []
+    for machine in _allowed_types(catalog, wanted, cpus, memory):
+        if not request or _has_gpus(machine, request, wanted.gpu_memory):
+            found += _priced(catalog, machine, wanted.spot)
+        if cards and machine.name.startswith(catalog.card_hosts):
+            found += _with_cards(machine, cards, wanted.spot)
+    return found
+
+
+def _allowed_types(
+    catalog: Catalog, wanted: Wanted, cpus: float, memory: int
+) -> Iterator[MachineType]:
+    """The types with so many CPUs and so much memory in all, of those that the target allows."""
+    machines = list(catalog.machines)
+    if catalog.custom_types:
+        machines += catalog.custom_types(catalog, cpus, memory, wanted.types)
+    named = re.compile("|".join(map(translate, wanted.types)))
+    allowed_kinds = {"", *wanted.allow}
+    for machine in machines:
+        if machine.cpus < cpus or machine.memory < memory or machine.arch != wanted.arch:
             continue
-        has = spot, m.cpus, m.memory, usable(m.memory), m.arch
-        if not request or _serves(m, request, wanted):
-            rest = (*has, *m[8:], None)
-            for zone, quote in quotes.get(m.region, {}).get(m.name, {}).items():
-                if quote and zone in m.zones:
-                    yield Fit._make((m.name, m.region, (zone,), quote, *rest))
-            if usd := m.prices[spot]:
-                yield Fit._make((m.name, m.region, tuple(m.zones), usd, *rest))
-        for card in cards if cards and m.name.startswith(("n1-", "custom-")) else ():
-            zones = tuple(zone for zone in m.zones if zone in card.zones)
-            within = zones and m.cpus <= card.cpus and m.memory <= card.memory
-            if within and (usd := cost((1, m.prices), (1, card.prices))[spot]):
-                yield Fit(m.name, m.region, zones, usd, *has, *card[8:], attached=card.name)
+        is_allowed = named.match(machine.name) if wanted.types else machine.kind in allowed_kinds
+        if is_allowed:
+            yield machine
 
 
-def _custom(catalog: Catalog, cpus: float, memory: int, types: str) -> Iterator[Machine]:
-    """Each family's smallest shape that will do, and those named in full, in the family's zones."""
-    spelt = re.findall(r"custom-([0-9]+)-([0-9]+)", types)
-    sizes = [(cpus, memory), *((int(count), int(mib) * MIB) for count, mib in spelt)]
-    zones: dict[tuple[str, str], set[str]] = {}
-    for m in catalog.machines if catalog.rates else ():
-        zones.setdefault((m.name.partition("-")[0], m.region), set()).update(m.zones)
-    for family, region, cpu, gib in catalog.rates:
-        where = sorted(zones.get((family, region), ()))
-        shapes = {shape for size in sizes if where and (shape := custom_shape(family, *size))}
-        for name, n, size in shapes:
-            yield Machine(name, "", region, where, cost((n, cpu), (size / GIB, gib)), n, size)
+def _priced(catalog: Catalog, machine: MachineType, spot: bool) -> list[Candidate]:
+    """A machine type at each of its prices: the quotes of its zones, and its region's price."""
+    # The fields from `spot` on. There can be 10,000 candidates, and keywords would double the time.
+    hardware = (
+        spot,
+        machine.cpus,
+        machine.memory,
+        usable_memory(machine.memory),
+        machine.arch,
+        machine.gpus,
+        machine.gpu_vendor,
+        machine.gpu_model,
+        machine.gpu_memory,
+        None,
+    )
+    found = []
+    if spot:
+        quotes = catalog.quotes.get(machine.region, {}).get(machine.name, {})
+        for zone, quote in quotes.items():
+            if quote and zone in machine.zones:
+                offer = (machine.name, machine.region, (zone,), quote)
+                found.append(Candidate._make(offer + hardware))
+    price = machine.prices[SPOT if spot else ON_DEMAND]
+    if price:
+        whole_region = (machine.name, machine.region, tuple(machine.zones), price)
+        found.append(Candidate._make(whole_region + hardware))
+    return found
 
 
-def _serves(m: Machine, request: GpuRequest, wanted: Wanted) -> bool:
-    # Whole GiB are the size that a card is sold as. Any other is the driver's, up to 7% below it.
-    sold_as = m.gpu_memory / (0.93 if m.gpu_memory % GIB else 1)
-    if math.ceil(m.gpus) < (request.count or 1) or sold_as < (wanted.gpu_memory or 0):
+def _with_cards(
+    machine: MachineType, cards: Sequence[MachineType], spot: bool
+) -> Iterator[Candidate]:
+    """A machine type with each of the cards that can be attached to it."""
+    for card in cards:
+        if machine.cpus > card.cpus or machine.memory > card.memory:
+            continue
+        zones = tuple(zone for zone in machine.zones if zone in card.zones)
+        if not zones:
+            continue
+        prices = total_price((1, machine.prices), (1, card.prices))
+        price = prices[SPOT if spot else ON_DEMAND]
+        if price:
+            yield Candidate(
+                name=machine.name,
+                region=machine.region,
+                zones=zones,
+                price=price,
+                spot=spot,
+                cpus=machine.cpus,
+                memory=machine.memory,
+                usable_memory=usable_memory(machine.memory),
+                arch=machine.arch,
+                gpus=card.gpus,
+                gpu_vendor=card.gpu_vendor,
+                gpu_model=card.gpu_model,
+                gpu_memory=card.gpu_memory,
+                attached=card.name,
+            )
+
+
+def _has_gpus(machine: MachineType, request: GpuRequest, gpu_memory: int | None) -> bool:
+    if math.ceil(machine.gpus) < (request.count or 1):
         return False
-    brand = "Tesla" if m.gpu_model in ("P4", "P100", "T4", "V100") else ""
-    model = f"{brand} {m.gpu_model} {sold_as // GIB:.0f}GB"
-    return request.matches(m.gpu_vendor, model) if request.model else m.gpu_vendor == "nvidia"
+    # Whole GiB are the size that a card is sold as. Any other is the driver's, which is less.
+    sold_as: float = machine.gpu_memory
+    if machine.gpu_memory % GIB:
+        sold_as /= _LEAST_REPORTED
+    if sold_as < (gpu_memory or 0):
+        return False
+    if not request.model:
+        return machine.gpu_vendor == "nvidia"
+    brand = "Tesla" if machine.gpu_model in _TESLA_MODELS else ""
+    full_name = f"{brand} {machine.gpu_model} {sold_as // GIB:.0f}GB"
+    return request.matches(machine.gpu_vendor, full_name)
+
+
+# Why nothing fits.
+
+
+def _describe(wanted: Wanted) -> str:
+    parts = []
+    if wanted.cpus:
+        parts.append(count_of(wanted.cpus, "CPU"))
+    if wanted.memory:
+        parts.append(f"{format_size(wanted.memory)} of memory")
+    if wanted.gpus:
+        parts.append(" or ".join(request.describe() for request in wanted.gpus))
+    if wanted.gpu_memory:
+        parts.append(f"{format_size(wanted.gpu_memory)} on each GPU")
+    if wanted.types:
+        parts.append(" or ".join(wanted.types))
+    if wanted.spot:
+        parts.append("spot")
+    parts.append(wanted.arch)
+    return ", ".join(filter(None, parts))
 
 
 def _nearest(catalog: Catalog, wanted: Wanted) -> str:
-    """What fits with one condition lifted, or else has the largest part of what was asked."""
+    """A sentence on what fits with one condition lifted, or else has the most of what is wanted."""
     if not catalog.machines:
         return "The catalog has no machine there at all; check the place's name."
-    named = [m for m in catalog.machines if any(fnmatchcase(m.name, t) for t in wanted.types)]
-    if named and not any(any(m.prices) for m in named):
+    named = [
+        machine
+        for machine in catalog.machines
+        if any(fnmatchcase(machine.name, pattern) for pattern in wanted.types)
+    ]
+    if named and not any(any(machine.prices) for machine in named):
         return f"The price of {named[0].name} is not known, so it is not offered."
-    for other, condition in [
-        (wanted._replace(spot=False), "without spot"),
-        *((wanted._replace(arch=arch), f"on {arch}") for arch in ARCHITECTURES),
-        *((wanted._replace(allow=frozenset([kind])), f"if {kind} is allowed") for kind in KINDS),
-        (wanted._replace(types=()), "if it may be of another type"),
-    ]:
-        if found := _search(catalog, other):
+    for relaxed, condition in _relaxations(wanted):
+        if found := _search(catalog, relaxed):
             return f"The nearest is {found[0]}, {condition}."
-    one = tuple(GpuRequest(1, request.model) for request in wanted.gpus)
-    if found := _search(catalog, wanted._replace(cpus=1, memory=MIB, gpus=one, gpu_memory=None)):
-        gpus = min((request.count or 1 for request in wanted.gpus), default=0)
-        needs = {"cpus": wanted.cpus, "usable_memory": wanted.memory, "gpus": gpus}
-        needs["gpu_memory"] = wanted.gpu_memory
-        met = [math.prod(min(1, getattr(f, n) / v) for n, v in needs.items() if v) for f in found]
-        return f"The nearest is {found[met.index(max(met))]}."
-    models = sorted({m.gpu_model for m in (*catalog.machines, *catalog.cards) if m.gpus})
-    return f"The GPUs there: {', '.join(models) or 'none'}." if one else "None such has a price."
+
+    single_gpus = tuple(GpuRequest(1, request.model) for request in wanted.gpus)
+    smallest = wanted._replace(cpus=1, memory=MIB, gpus=single_gpus, gpu_memory=None)
+    if found := _search(catalog, smallest):
+        best = max(found, key=lambda candidate: _share_met(candidate, wanted))
+        return f"The nearest is {best}."
+    if not wanted.gpus:
+        return "None such has a price."
+    models = {machine.gpu_model for machine in (*catalog.machines, *catalog.cards) if machine.gpus}
+    return f"The GPUs there: {', '.join(sorted(models)) or 'none'}."
+
+
+def _relaxations(wanted: Wanted) -> Iterator[tuple[Wanted, str]]:
+    """The same needs with one condition lifted, each with the words for that."""
+    yield wanted._replace(spot=False), "without spot"
+    for arch in ARCHITECTURES:
+        yield wanted._replace(arch=arch), f"on {arch}"
+    for kind in KINDS:
+        yield wanted._replace(allow=frozenset([kind])), f"if {kind} is allowed"
+    yield wanted._replace(types=()), "if it may be of another type"
+
+
+def _share_met(candidate: Candidate, wanted: Wanted) -> float:
+    """From 0 to 1: the product of the shares that it has of each figure that is wanted."""
+    fewest_gpus = min((request.count or 1 for request in wanted.gpus), default=0)
+    figures = [
+        (candidate.cpus, wanted.cpus),
+        (candidate.usable_memory, wanted.memory),
+        (candidate.gpus, fewest_gpus),
+        (candidate.gpu_memory, wanted.gpu_memory),
+    ]
+    return math.prod(min(1, has / needs) for has, needs in figures if needs)

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import math
 import sys
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import click
 
+from farside.backends.cloud.providers import BUILT_IN_PROVIDERS
 from farside.cli.parameters import (
     F,
     agreed,
@@ -24,83 +27,129 @@ from farside.model.units import format_cost, format_size, parse_duration
 
 if TYPE_CHECKING:
     from farside.backends.cloud.settings import CloudSettings
-    from farside.catalog.choice import Fit
+    from farside.catalog.choice import Candidate
     from farside.client.targets import Target
 
+_MACHINE_OPTIONS = ("cpus", "memory", "gpus", "gpu_memory", "disk", "spot", "max_price")
+_ROWS_SHOWN = 20
 
-def _clouds(names: tuple[str, ...]) -> list[tuple[Target, CloudSettings]]:
+
+class _Cloud(NamedTuple):
+    target: Target
+    settings: CloudSettings
+
+
+class _MachineRow(NamedTuple):
+    target: str
+    machine: Candidate
+
+
+def _clouds(names: tuple[str, ...]) -> list[_Cloud]:
     """The named targets; or else all the clouds that are configured."""
     from farside.backends.cloud.backend import CloudBackend
     from farside.client.targets import Target, current_home, find_targets, named_targets
 
-    configured = [target for n, target in named_targets().items() if target != Target(n, n)]
-    found = []
-    for target in find_targets(names) if names else configured:
-        if isinstance(backend := target.backend(current_home()), CloudBackend):
-            found.append((target, backend.terms))
+    if names:
+        targets = find_targets(names)
+    else:
+        # A built-in target that nobody has configured is only its name.
+        known = named_targets()
+        targets = [target for name, target in known.items() if target != Target(name, name)]
+    clouds = []
+    for target in targets:
+        backend = target.backend(current_home())
+        if isinstance(backend, CloudBackend):
+            clouds.append(_Cloud(target, backend.settings))
         elif names:
             raise SpecError(f"{target.name} rents no machines; name an ec2 or a gce target.")
-    if not found:
+    if not clouds:
         raise SpecError("No cloud is configured; name one, such as ec2 or gce://PROJECT.")
-    return found
+    return clouds
 
 
-def _what_is_wanted(command: F) -> F:
-    names = "cpus", "memory", "gpus", "gpu_memory", "disk", "spot", "max_price", "ec2", "gce"
-    return job_options(command, names)
+def _settings_of(name: str) -> CloudSettings:
+    return _clouds((name,))[0].settings
 
 
-def _fit_json(target: str, fit: Fit) -> dict[str, Any]:
-    shown = "name region zones price spot arch cpus memory usable_memory gpus"
-    cards = {"gpu_model": fit.gpu_model or None, "gpu_memory": fit.gpu_memory or None}
-    return {"target": target, **{name: getattr(fit, name) for name in shown.split()}, **cards}
+def _machine_options(command: F) -> F:
+    """The flags for those of a job's options that bear on its machine."""
+    return job_options(command, (*_MACHINE_OPTIONS, *BUILT_IN_PROVIDERS))
 
 
 @click.command()
 @click.option("--on", metavar="TARGET...", multiple=True, help="Default: every configured cloud.")
-@_what_is_wanted
+@_machine_options
 @click.option("-n", "--limit", type=click.IntRange(1), help="How many (default: 20; all in JSON).")
 @json_flag
 def machines(limit: int | None, as_json: bool, **flags: Any) -> None:
     """List the cloud machines that fit, cheapest first."""
+    rows = _machines_that_fit(given_options(flags))
+    if not rows:
+        sys.exit(EXIT_REFUSED)
+    rows.sort(key=lambda row: row.machine.price)
+    if as_json:
+        print_json([_as_json(row) for row in rows[:limit]])
+        return
+    header = ["TARGET", "NAME", "REGION", "PER HOUR", "CPUS", "MEMORY", "GPUS"]
+    shown = rows[: limit or _ROWS_SHOWN]
+    print_rows([header, *map(_as_cells, shown)])
+
+
+def _machines_that_fit(options: dict[str, Any]) -> list[_MachineRow]:
+    """The machines of all the clouds. It says how old each one's prices are, or why it has none."""
     from farside.client.console import say
     from farside.model.spec import merge_options, spec_of
 
-    options, found, problems = given_options(flags), [], []
-    for target, terms in _clouds(options.get("on", ())):
+    rows = []
+    problems = []
+    for target, target_settings in _clouds(options.get("on", ())):
         spec = spec_of(merge_options(target.defaults, options))
-        terms = terms.with_settings(spec.settings_for(terms.cloud))
+        settings = target_settings.for_job(spec)
         try:
-            found += [(target.name, fit) for fit in terms.fits(spec)]
-            say(
-                " ".join([f"{target.name}: prices of {terms.catalog.as_of}.", *terms.catalog.notes])
-            )
+            rows += [_MachineRow(target.name, machine) for machine in settings.candidates(spec)]
+            catalog = settings.catalog
+            say(" ".join([f"{target.name}: prices of {catalog.as_of}.", *catalog.notes]))
         except Error as problem:
             problems.append(f"{target.name}: {problem}")
-    for problem_text in problems:
-        say(problem_text)
-    if not found:
-        sys.exit(EXIT_REFUSED)
-    found.sort(key=lambda pair: pair[1].price)
-    if as_json:
-        print_json([_fit_json(*pair) for pair in found[:limit]])
-        return
-    rows = [["TARGET", "NAME", "REGION", "PER HOUR", "CPUS", "MEMORY", "GPUS"]]
-    for name, fit in found[: limit or 20]:
-        gpus = f"{fit.gpus:g} x {fit.gpu_model} ({format_size(fit.gpu_memory)})" * bool(fit.gpus)
-        place = fit.zones[0] if len(fit.zones) == 1 else fit.region
-        rows.append(
-            [
-                name,
-                fit.name,
-                place,
-                format_cost(fit.price),
-                f"{fit.cpus:g}",
-                format_size(fit.memory),
-                gpus,
-            ]
-        )
-    print_rows(rows)
+    for message in problems:
+        say(message)
+    return rows
+
+
+def _as_json(row: _MachineRow) -> dict[str, Any]:
+    machine = row.machine
+    return {
+        "target": row.target,
+        "name": machine.name,
+        "region": machine.region,
+        "zones": machine.zones,
+        "price": machine.price,
+        "spot": machine.spot,
+        "arch": machine.arch,
+        "cpus": machine.cpus,
+        "memory": machine.memory,
+        "usable_memory": machine.usable_memory,
+        "gpus": machine.gpus,
+        "gpu_model": machine.gpu_model or None,
+        "gpu_memory": machine.gpu_memory or None,
+    }
+
+
+def _as_cells(row: _MachineRow) -> list[str]:
+    machine = row.machine
+    place = machine.zones[0] if len(machine.zones) == 1 else machine.region
+    gpus = ""
+    if machine.gpus:
+        gpus = f"{machine.gpus:g} x {machine.gpu_model} ({format_size(machine.gpu_memory)})"
+    return [
+        row.target,
+        machine.name,
+        place,
+        format_cost(machine.price),
+        f"{machine.cpus:g}",
+        format_size(machine.memory),
+        gpus,
+    ]
 
 
 @click.command()
@@ -112,15 +161,21 @@ def provision(target: str, yes: bool) -> None:
 
     from farside.client.console import say
 
-    [(_, terms)] = _clouds((target,))
-    steps = terms.provider.provisions(terms.store_url.partition("?")[0])
+    settings = _settings_of(target)
+    provider = settings.provider
+    if not provider.can_provision:
+        raise SpecError(
+            f"farside cannot provision {provider.title}. Create a bucket that its machines can "
+            "read and write, and make that the target's `store`."
+        )
+    steps = provider.provision_steps(settings.bare_store_url)
     for step in steps:
         click.echo(f"{step.title}:\n{json.dumps(step.document, indent=2)}")
     if steps and not agreed("Create these?", yes):
         sys.exit(1)
     for step in steps:
         step.apply()
-    say(f"{target} is ready, with the store {terms.store_url}")
+    say(f"{target} is ready, with the store {settings.store_url}")
 
 
 @click.command()
@@ -142,21 +197,24 @@ def worker(queue: str, keep_warm: str | None) -> None:
     from farside.state.home import HOST, Home
     from farside.state.job_index import new_id
 
+    store, queue_name = _store_and_name(queue)
+    idle_limit = math.inf
+    if keep_warm:
+        idle_limit = parse_named("keep-warm", partial(parse_duration, zero=True), keep_warm)
+    home = Home(f"{current_home().path}/worker")
+    bucket_queue = BucketQueue(bucket_at(with_region(store)), queue_name)
+    say(f"serving the queue {queue_name} in {store}; Ctrl-C stops its jobs, and then this")
+    setup_resources = SetupResources(runtime_bundle=runtime_bundle(home), uv=own_uv())
+    worker_name = f"{HOST}-{new_id()}"
+    Worker(home, bucket_queue, worker_name, setup_resources, say, keep_warm=idle_limit).serve()
+
+
+def _store_and_name(queue: str) -> tuple[str, str]:
+    """Where a queue is, from a target's name or from STORE/queues/NAME."""
     store, _, name = queue.rstrip("/").rpartition("/queues/")
-    if not store.startswith(("s3://", "gs://")):
-        [(_, terms)] = _clouds((queue,))
-        if not (name := terms.settings.get("queue", "")):
-            raise SpecError(f"The target {queue} has no `queue`; give it a name for one.")
-        store = terms.store_url
-    patience = (
-        parse_named("keep-warm", lambda v: parse_duration(v, zero=True), keep_warm)
-        if keep_warm
-        else float("inf")
-    )
-    home, served = (
-        Home(f"{current_home().path}/worker"),
-        BucketQueue(bucket_at(with_region(store)), name),
-    )
-    say(f"serving the queue {name} in {store}; Ctrl-C stops its jobs, and then this")
-    setup_resources = SetupResources(runtime_bundle(home), uv=own_uv())
-    Worker(home, served, f"{HOST}-{new_id()}", setup_resources, say, keep_warm=patience).serve()
+    if store.startswith(("s3://", "gs://")):
+        return store, name
+    settings = _settings_of(queue)
+    if "queue" not in settings.values:
+        raise SpecError(f"The target {queue} has no `queue`; give it a name for one.")
+    return settings.store_url, settings.values["queue"]

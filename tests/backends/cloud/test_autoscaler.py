@@ -2,6 +2,7 @@
 
 import errno
 import json
+import math
 import os
 import threading
 import time
@@ -11,12 +12,14 @@ from clouds import Fault
 from support import wait_for
 
 import farside
-from farside.backends.api import SetupResources
-from farside.backends.cloud import autoscaler
+from farside.backends.api import SetupResources, ignore
+from farside.backends.cloud import fleet
 from farside.backends.cloud.node import worker
 from farside.backends.cloud.node.bucket_queue import BucketQueue, Heartbeat
-from farside.backends.cloud.node.worker import Lease, Worker
+from farside.backends.cloud.node.lease import Lease
+from farside.backends.cloud.node.worker import Worker
 from farside.backends.cloud.reconciler import CloudReconciler
+from farside.model.presence import Waiting
 from farside.state.bucket import Bucket, bucket_at, with_region
 from farside.state.home import Home
 
@@ -25,8 +28,9 @@ TIB = 2**40
 
 @pytest.fixture(autouse=True)
 def unwatched(monkeypatch):
+    """Only the test looks at its jobs, and each look lists the machines anew."""
     monkeypatch.setattr("farside.client.watcher.watch_jobs", lambda *_: None)
-    monkeypatch.setattr(autoscaler, "_LISTING", 0)
+    monkeypatch.setattr(fleet, "_LISTING_LASTS", 0)
 
 
 @pytest.fixture
@@ -52,20 +56,42 @@ def work_items(queue):
 @pytest.mark.parametrize("bound", [{"budget": 5, "timeout": None}, {"timeout": "5m"}])
 def test_jobs_that_each_fill_a_machine_rent_one_each(account, bound):
     jobs = []
-    for count in 1, 2, 3:
+    for count in (1, 2, 3):
         jobs.append(true(gpus="L4", **bound).submit())
         assert all(job.status().message.startswith("Starting") for job in jobs)
         assert len(account.cloud.machines) == count
 
 
+def test_observing_a_job_that_may_go_changes_nothing_and_reconciling_it_rents(
+    account, queue, bucket, home, user
+):
+    cloud = account.cloud
+    first = true(account.target("ours", queue="ours", max_machines=0)).submit()
+    second = true(after=first).submit()
+    user.farside("worker", "ours", "--keep-warm=0")
+    backend = second._handle.backend
+    stored = queue.store.sizes("jobs")
+    calls = []
+    cloud.before = calls.append
+
+    [presence] = backend.observe([second.id])
+    assert Home(str(home)).job(first.id).progress().ended.state == "succeeded"
+    assert isinstance(presence, Waiting)
+    assert (queue.entries(), cloud.machines, calls) == ([], [], [])
+    assert queue.store.sizes("jobs") == stored
+
+    backend.reconcile([second.id])
+    assert [work_item.job for work_item in work_items(queue)] == [second.id]
+    assert len(cloud.alive()) == 1
+
+
 def test_machines_that_take_no_job_are_charged_to_it_and_end_it(account, queue):
-    job, machines = true(budget=5).submit(), account.cloud.machines
+    job = true(budget=5).submit()
+    machines = account.cloud.machines
     idle = Heartbeat(ended="idle", detail="Access is denied.", cost=0.25)
     queue.beat(machines[0].name, idle)
-    assert (job.status().state, [work_item.spent for work_item in work_items(queue)]) == (
-        "queued",
-        [0.25],
-    )
+    assert job.status().state == "queued"
+    assert [work_item.spent for work_item in work_items(queue)] == [0.25]
     queue.beat(machines[1].name, idle)
     status = job.status()
     assert (status.reason, status.usage.cost, len(machines)) == ("setup", 0.5, 2)
@@ -74,22 +100,23 @@ def test_machines_that_take_no_job_are_charged_to_it_and_end_it(account, queue):
 
 
 def test_one_refusal_ends_a_whole_map(account, queue):
-    farside.task(abs, on=account.target("one", queue="lab", max_machines=1)).map(range(4))
+    on = account.target("one", queue="lab", max_machines=1)
+    farside.task(abs, on=on).map(range(4))
     [machine] = account.cloud.machines
-    queue.beat(
-        machine.name, Heartbeat(ended="idle", refused={work_items(queue)[0].name: "No GPU."})
-    )
-    assert [job.status().message[-7:] for job in farside.jobs()] == ["No GPU."] * 4
+    refused = {work_items(queue)[0].name: "No GPU."}
+    queue.beat(machine.name, Heartbeat(ended="idle", refused=refused))
+    assert [job.status().message.endswith("No GPU.") for job in farside.jobs()] == [True] * 4
     assert account.cloud.machines == [machine]
 
 
 def test_a_submit_says_when_max_machines_leaves_its_job_to_this_computer(account, capsys):
-    job = true(account.target("one", max_machines=1), gpus="L4")
-    job.submit()
+    task = true(account.target("one", max_machines=1), gpus="L4")
+    task.submit()
     assert "sleeps" not in capsys.readouterr().err
-    job.submit()
-    said = capsys.readouterr().err
-    assert "`max_machines`" in said and "waits while that sleeps" in said
+    task.submit()
+    stderr = capsys.readouterr().err
+    assert "`max_machines`" in stderr
+    assert "waits while that sleeps" in stderr
 
 
 def test_a_quota_closes_one_type_and_not_its_region(account):
@@ -98,24 +125,48 @@ def test_a_quota_closes_one_type_and_not_its_region(account):
     assert [each.type for each in account.cloud.requests] == ["n2-standard-2", "n2-standard-4"]
 
 
-def test_a_machine_that_never_starts_says_what_became_of_it(rent, monkeypatch):
+def test_a_machine_that_ends_as_it_starts_gives_the_clouds_reason(rent):
     cloud = rent("ec2", boot=False).cloud
     job = true("ec2").submit()
     cloud.end(cloud.machines[0], "volume")
     assert "could not start: Client.VolumeLimitExceeded" in job.status().message
+    assert cloud.alive() == []
+
+
+def test_a_machine_that_is_not_ready_in_time_is_ended(rent, monkeypatch):
+    cloud = rent("ec2", boot=False).cloud
     job = true("ec2").submit()
-    monkeypatch.setattr(autoscaler, "BOOT", 0)
+    monkeypatch.setattr(fleet, "BOOT_LIMIT", 0)
     assert "it was not ready after" in job.status().message
     assert cloud.alive() == []
 
 
+def test_a_machine_that_could_not_start_is_retried_if_that_is_asked(rent):
+    cloud = rent("ec2", boot=False).cloud
+    job = true("ec2", retries=1, retry_on="setup").submit()
+    cloud.end(cloud.machines[0], "volume")
+    wait_for(lambda: job.status().attempt == 2 and len(cloud.machines) == 2)
+    cloud.end(cloud.machines[1], "volume")
+    assert (job.wait().reason, job.status().attempt) == ("setup", 2)
+
+
+def test_a_machine_that_could_not_start_does_not_end_a_later_job(rent):
+    cloud = rent("ec2", boot=False).cloud
+    job = true("ec2").submit()
+    cloud.end(cloud.machines[0], "volume")
+    assert job.status().reason == "setup"
+    assert true("ec2").submit().status().message.startswith("Starting")
+
+
 def test_a_machine_that_ec2_does_not_list_yet_is_not_taken_for_gone(rent, queue):
     account = rent("ec2", boot=False)
-    cloud, on = account.cloud, account.target("lab", queue="lab")
+    cloud = account.cloud
+    on = account.target("lab", queue="lab")
     cloud.lagging = True
     true(on).submit().cancel()
     job = true(on).submit()
-    [machine], [work_item] = cloud.machines, work_items(queue)
+    [machine] = cloud.machines
+    [work_item] = work_items(queue)
     queue.beat(machine.name, Heartbeat())
     queue.claim(work_item, machine.name)
     assert job.status().state == "starting"
@@ -129,8 +180,10 @@ def test_a_claim_that_is_refused_with_no_winner_leaves_the_entry(account, queue,
     [work_item] = work_items(queue)
     with monkeypatch.context() as patch:
         patch.setattr(queue.store, "create", lambda *_: False)  # As for S3's 409.
-        assert (queue.claim(work_item, "first"), queue.entries()) == (False, [work_item.entry])
-    assert (queue.claim(work_item, "first"), queue.claim(work_item, "second")) == (True, False)
+        assert queue.claim(work_item, "first") is False
+        assert queue.entries() == [work_item.entry]
+    assert queue.claim(work_item, "first") is True
+    assert queue.claim(work_item, "second") is False
     assert queue.entries() == []
 
 
@@ -145,45 +198,56 @@ def test_gc_finds_a_machine_in_a_region_that_only_its_job_named(rent, kind, far,
     assert cloud.alive() == []
 
 
-def test_an_index_with_a_token_is_a_secret_and_is_stored_before_the_job_can_go(
-    account, queue, home, monkeypatch
-):
-    cloud, early = account.cloud, []
+@pytest.fixture
+def index_with_a_token(account, monkeypatch):
     monkeypatch.setenv("PIP_EXTRA_INDEX_URL", os.environ["PIP_INDEX_URL"] + "/?token=sesame")
+
+
+@pytest.mark.usefixtures("index_with_a_token")
+def test_an_index_with_a_token_is_a_secret_and_is_stored_before_the_job_can_go(
+    account, queue, home
+):
+    cloud = account.cloud
+    sent_early = []
 
     def look(action):
         if action.endswith("addVersion"):
-            early.extend(home.glob("jobs/*/errand.json"))
-
-    def deny(action):
-        if action.endswith("addVersion"):
-            raise Fault(403, "denied", "No permission")
+            sent_early.extend(home.glob("jobs/*/errand.json"))
 
     cloud.before = look
     job = true().submit()
     assert "sesame" not in cloud.machines[0].script + json.dumps(work_items(queue))
-    assert (f"farside-{job.id}" in cloud.things, early) == (True, [])
-    cloud.before, stored = deny, set(cloud.things)
+    assert f"farside-{job.id}" in cloud.things
+    assert sent_early == []
+
+
+@pytest.mark.usefixtures("index_with_a_token")
+def test_a_secret_that_was_half_stored_is_deleted(account):
+    def deny(action):
+        if action.endswith("addVersion"):
+            raise Fault(403, "denied", "No permission")
+
+    cloud = account.cloud
+    cloud.before = deny
+    things = set(cloud.things)
     with pytest.raises(farside.TargetError, match="No permission"):
         true().submit()
-    assert set(cloud.things) == stored
+    assert set(cloud.things) == things
 
 
 def test_what_a_machine_may_lack_is_said_before_it_is_rented(account, bucket):
     def notes(**options):
         return " ".join(true(**options).plan()._json()["notes"])
 
-    assert notes(inputs={"own": f"{bucket}/data"}, image="python").startswith(
-        "The machine would be rented for at most "
-    )
+    lacking_nothing = notes(inputs={"own": f"{bucket}/data"}, image="python")
+    assert lacking_nothing.startswith("The machine would be rented for at most ")
     assert "reads s3://other with its own role" in notes(inputs={"data": "s3://other/data"})
     assert "no login" in notes(image="1.dkr.ecr.us-east-1.amazonaws.com/train")
     assert "paths of the rented machine" in notes(mounts="/data")
 
 
 def test_a_zone_is_offered_only_the_types_that_it_has(account):
-    project = account.cloud.url.split("/")[2]
-    on = account.target("zone", url=f"gce://{project}/us-central1-b")
+    on = account.target("zone", url=f"{account.cloud.url}-b")
     assert true(on).plan()._json()["request"]["zone"] == "us-central1-b"
     with pytest.raises(farside.Unsatisfiable, match="No GCE machine in us-central1-b fits"):
         true(on, gpus="L4").plan()
@@ -203,11 +267,12 @@ def test_a_cancel_on_a_full_disk_says_so_and_takes_effect_later(account, monkeyp
 
 
 def test_a_map_that_is_damaged_as_it_is_submitted_is_taken_back(account, home, monkeypatch):
+    submit = CloudReconciler.submit
+
     def damage_first(self, jobs):
         (home / "jobs" / jobs[0] / "job.json").write_text("{")
         submit(self, jobs)
 
-    submit = CloudReconciler.submit
     monkeypatch.setattr(CloudReconciler, "submit", damage_first)
     with pytest.raises(farside.Error, match=r"job\.json cannot be read"):
         true().map([1, 2])
@@ -229,74 +294,6 @@ def test_a_write_to_a_missing_bucket_names_the_cure(bucket):
         store.put("name", "no-such-file")
 
 
-@pytest.fixture
-def serve(queue, home, monkeypatch):
-    """`serve(work, rental)` calls `work` for each errand taken, and gives the last pulse."""
-
-    def serve(work, lease=None):
-        class AttemptThread(threading.Thread):
-            def __init__(self, home, queue, work_item, *_):
-                super().__init__(target=work, args=[work_item])
-                self.work_item, self.cost, self.entered = work_item, 0, threading.Event()
-                self.entered.set()
-
-        monkeypatch.setattr(worker, "AttemptThread", AttemptThread)
-        monkeypatch.setattr(worker, "_LEAST_IDLE", 0)
-        monkeypatch.setattr(worker.signal, "signal", lambda *_: None)
-        Worker(Home(str(home)), queue, "worker", SetupResources(), str, lease=lease).serve()
-        return queue.heartbeat("worker")
-
-    return serve
-
-
-def test_a_machine_runs_a_job_that_asks_for_all_of_its_disk_and_none_that_needs_more(
-    account, queue, serve
-):
-    jobs, ran = [true(disk=size).submit() for size in (32 * TIB, 16 * TIB)], []
-    assert len(account.cloud.machines) == 1
-    lease = Lease(0.1, False, 3600, 16 * TIB, jobs[1].id, 1, time.time())
-    serve(lambda work_item: ran.append(work_item.job), lease)
-    assert ran == [jobs[1].id]
-
-
-def test_a_machine_that_only_a_budget_bounds_takes_each_retry_once(account, queue, serve):
-    job, ran = true(budget=0.1, timeout=None).submit(), []
-
-    def work(work_item):
-        ran.append(work_item.attempt)
-        queue.add(work_item)  # As a client does that has not yet seen the claim.
-        if work_item.attempt == 1:
-            queue.add(work_item._replace(attempt=2))
-
-    serve(work, Lease(0.1, False, 3600, TIB, job.id, 1, time.time()))
-    assert (ran, queue.entries()) == ([1, 2], [])
-
-
-def test_a_worker_whose_bucket_fails_says_why_and_leaves_no_job_behind(
-    account, queue, serve, monkeypatch
-):
-    def fail(*_):
-        raise farside.TargetError("Slow down.")
-
-    true().submit()
-    with monkeypatch.context() as patch:
-        patch.setattr(queue, "claim", fail)
-        assert serve(str).detail == "Slow down."
-    [work_item], beat, failures = work_items(queue), queue.beat, []
-    queue.drop(work_item.entry)
-
-    def falter(name, heartbeat):
-        if heartbeat.leaving and not heartbeat.served:
-            queue.add(work_item)
-        if heartbeat.costs and not heartbeat.ended and len(failures) < 2:
-            fail(failures.append(heartbeat))
-        beat(name, heartbeat)
-
-    monkeypatch.setattr(queue, "beat", falter)
-    last = serve(lambda _: wait_for(lambda: len(failures) == 2))
-    assert (last.ended, last.served, last.costs) == ("idle", 1, {})
-
-
 def test_a_job_that_a_worker_has_just_taken_is_not_withdrawn(account, queue, monkeypatch):
     job = true().submit()
     claim = BucketQueue.claim
@@ -311,11 +308,13 @@ def test_a_job_that_a_worker_has_just_taken_is_not_withdrawn(account, queue, mon
 
 
 def test_a_job_may_be_cancelled_while_another_thread_looks_at_it(account, monkeypatch):
-    looked_at, cancelled = true().submit(), true().submit()
-    backend, reconcile = looked_at._handle.backend, CloudReconciler.reconcile
+    looked_at = true().submit()
+    cancelled = true().submit()
+    backend = looked_at._handle.backend
     backend.reconcile([cancelled.id])
-    backend._looks[cancelled.id] = backend._looks[cancelled.id]._replace(next=float("inf"))
+    backend._looks[cancelled.id] = backend._looks[cancelled.id]._replace(next=math.inf)
     backend._looks.pop(looked_at.id, None)
+    reconcile = CloudReconciler.reconcile
 
     def meanwhile(self, jobs):
         backend._looks.pop(cancelled.id)  # As the first step of `stop` does.
@@ -326,10 +325,90 @@ def test_a_job_may_be_cancelled_while_another_thread_looks_at_it(account, monkey
         assert len(backend.reconcile([looked_at.id, cancelled.id], waiting=True)) == 2
 
 
-def test_a_machine_that_could_not_start_is_retried_if_that_is_asked(rent):
-    cloud = rent("ec2", boot=False).cloud
-    job = true("ec2", retries=1, retry_on="setup").submit()
-    cloud.end(cloud.machines[0], "volume")
-    wait_for(lambda: job.status().attempt == 2 and len(cloud.machines) == 2)
-    cloud.end(cloud.machines[1], "volume")
-    assert (job.wait().reason, job.status().attempt) == ("setup", 2)
+# A worker in this process, whose attempts only call a function.
+
+
+@pytest.fixture
+def serve(queue, home, monkeypatch):
+    """`serve(work, lease)` calls `work` with each work item taken. It gives the last heartbeat."""
+
+    def serve(work, lease=None):
+        class AttemptThread(threading.Thread):
+            def __init__(self, home, queue, work_item, **_):
+                super().__init__(target=work, args=[work_item])
+                self.work_item = work_item
+                self.cost = 0
+                self.entered = threading.Event()
+                self.entered.set()
+
+        monkeypatch.setattr(worker, "AttemptThread", AttemptThread)
+        monkeypatch.setattr(worker, "_LEAST_IDLE", 0)
+        monkeypatch.setattr(worker.signal, "signal", lambda *_: None)
+        Worker(Home(str(home)), queue, "worker", SetupResources(), ignore, lease=lease).serve()
+        return queue.heartbeat("worker")
+
+    return serve
+
+
+def lease_for(job, disk=TIB):
+    return Lease(
+        price=0.1, spot=False, lifetime=3600, disk=disk, job=job.id, attempt=1, born=time.time()
+    )
+
+
+def slow_down(*_):
+    raise farside.TargetError("Slow down.")
+
+
+def test_a_machine_runs_a_job_that_asks_for_all_of_its_disk_and_none_that_needs_more(
+    account, serve
+):
+    true(disk=32 * TIB).submit()
+    smaller = true(disk=16 * TIB).submit()
+    assert len(account.cloud.machines) == 1
+    ran = []
+    serve(lambda work_item: ran.append(work_item.job), lease_for(smaller, disk=16 * TIB))
+    assert ran == [smaller.id]
+
+
+def test_a_machine_that_only_a_budget_bounds_takes_each_retry_once(account, queue, serve):
+    job = true(budget=0.1, timeout=None).submit()
+    ran = []
+
+    def work(work_item):
+        ran.append(work_item.attempt)
+        queue.add(work_item)  # As a client does that has not yet seen the claim.
+        if work_item.attempt == 1:
+            queue.add(work_item._replace(attempt=2))
+
+    serve(work, lease_for(job))
+    assert (ran, queue.entries()) == ([1, 2], [])
+
+
+def test_a_worker_that_can_claim_nothing_says_why(account, queue, serve, monkeypatch):
+    true().submit()
+    monkeypatch.setattr(queue, "claim", slow_down)
+    assert serve(lambda work_item: None).detail == "Slow down."
+    assert len(work_items(queue)) == 1
+
+
+def test_a_worker_that_takes_a_job_as_it_leaves_stays_for_it_though_its_heartbeats_fail(
+    account, queue, serve, monkeypatch
+):
+    true().submit()
+    [work_item] = work_items(queue)
+    queue.drop(work_item.entry)
+    beat = queue.beat
+    failures = []
+
+    def falter(name, heartbeat):
+        if heartbeat.leaving and not heartbeat.served:
+            queue.add(work_item)
+        if heartbeat.costs and not heartbeat.ended and len(failures) < 2:
+            failures.append(heartbeat)
+            slow_down()
+        beat(name, heartbeat)
+
+    monkeypatch.setattr(queue, "beat", falter)
+    last = serve(lambda _: wait_for(lambda: len(failures) == 2))
+    assert (last.ended, last.served, last.costs) == ("idle", 1, {})

@@ -7,6 +7,7 @@ import threading
 import time
 
 import pytest
+from clouds import no_hook
 from support import MIB, kill_watcher, logged, wait_for, write
 
 import farside
@@ -15,6 +16,7 @@ from farside.state.bucket import bucket_at, with_region
 
 pytestmark = pytest.mark.slow
 both = pytest.mark.parametrize("kind", ["ec2", "gce"])
+LAUNCHES = ("RunInstances", "instances.insert")
 
 
 def shell(line, on, **options):
@@ -37,8 +39,9 @@ def test_a_job_finishes_and_its_machine_goes_with_the_laptop_closed(rent, kind, 
     assert 0 < job.status().usage.cost < 0.01
     assert "cost $0.0" in user.farside("wait", job.id).stderr
     assert "testing" not in cloud.machine(name).script
-    last_word = json.loads(bucket_at(with_region(bucket)).read(f"machines/{name}.json"))
-    assert (last_word["ended"], last_word["cost"] > 0) == ("idle", True)
+    heartbeat = json.loads(bucket_at(with_region(bucket)).read(f"machines/{name}.json"))
+    assert heartbeat["ended"] == "idle"
+    assert heartbeat["cost"] > 0
 
 
 def test_a_map_shares_at_most_max_machines_and_retries_there(rent, index):
@@ -72,13 +75,18 @@ def test_a_machine_takes_no_job_that_could_outlast_it(rent):
 
 
 @both
-def test_a_boot_failure_reaches_the_user_and_the_deadline_holds_without_one(rent, kind, home):
+def test_a_boot_failure_reaches_the_user(rent, kind):
     account = rent(kind)
     broken = account.target("broken", setup=["echo no such driver >&2", "exit 3"])
     status = shell("true", broken).submit().wait()
     assert status.reason == "setup"
     assert "no such driver" in status.message
     wait_for(lambda: not account.cloud.alive())
+
+
+@both
+def test_the_deadline_holds_for_a_machine_that_is_stuck_with_no_client(rent, kind, home):
+    account = rent(kind)
     account.cloud.minute = 0.5
     shell("true", account.target("stuck", setup="sleep 999"), budget=0.02).submit()
     kill_watcher(home)
@@ -123,38 +131,32 @@ def test_a_machine_that_vanishes_or_a_budget_that_runs_out_ends_the_job(rent, mo
     job = shell("echo up; sleep 600", "ec2").submit()
     logged(job, "up")
     cloud.end(cloud.machine(cloud.alive()[0]), "user")
-    assert (job.wait().reason, "is gone: Client.UserInitiated" in job.status().message) == (
-        "lost",
-        True,
-    )
-    monkeypatch.setattr("farside.backends.cloud.launch_request._SHORTEST", 60)
+    assert job.wait().reason == "lost"
+    assert "is gone: Client.UserInitiated" in job.status().message
+
+    monkeypatch.setattr("farside.backends.cloud.launch_request._SHORTEST_LIFETIME", 60)
     monkeypatch.setattr("farside.backends.cloud.launch_request.lifetime", lambda *_: 600)
-    status = (
-        shell("sleep 600", "ec2", timeout=None, budget=0.0004, retries=2, retry_on="timeout")
-        .submit()
-        .wait()
-    )
-    assert (status.attempt, status.message) == (
-        1,
-        "Stopped at its budget of $0.0004; raise `budget` for more.",
-    )
+    task = shell("sleep 600", "ec2", timeout=None, budget=0.0004, retries=2, retry_on="timeout")
+    status = task.submit().wait()
+    assert status.attempt == 1
+    assert status.message == "Stopped at its budget of $0.0004; raise `budget` for more."
     assert status.usage.cost <= 0.0004 or not status.usage.wall_seconds  # The boot may use it up.
 
 
 @both
 def test_secrets_go_through_the_clouds_store_and_are_deleted(rent, kind, monkeypatch):
-    cloud, actions = rent(kind).cloud, []
+    cloud = rent(kind).cloud
+    actions = []
     cloud.before = actions.append
-    monkeypatch.setenv("TOKEN", token := os.urandom(8).hex())
+    token = os.urandom(8).hex()
+    monkeypatch.setenv("TOKEN", token)
     job = farside.task(lambda: os.environ["TOKEN"][::-1], on=kind, secrets="TOKEN").submit()
     assert job.result() == token[::-1]
     assert token not in cloud.machines[0].script
-    assert any(a.endswith(("DeleteParameter", "secrets.delete")) for a in actions)
+    assert any(action.endswith(("DeleteParameter", "secrets.delete")) for action in actions)
 
 
-def test_any_machine_can_be_a_worker_and_its_silence_loses_its_lease(
-    rent, user, bucket, monkeypatch
-):
+def test_any_machine_can_be_a_worker_and_its_silence_loses_its_job(rent, user, bucket, monkeypatch):
     account = rent("ec2", boot=False)
     on = account.target("ours", queue="lab", max_machines=0)
     job = farside.task(lambda: 6 * 7, on=on).submit()
@@ -164,7 +166,7 @@ def test_any_machine_can_be_a_worker_and_its_silence_loses_its_lease(
         job = shell("echo up; sleep 600", on).submit()
         logged(job, "up")
         worker.send_signal(signal.SIGSTOP)
-        monkeypatch.setattr(reconciler, "LEASE", 1)
+        monkeypatch.setattr(reconciler, "HEARTBEAT_TIMEOUT", 1)
         assert job.wait().message.endswith("fell silent.")
         worker.send_signal(signal.SIGCONT)
         worker.send_signal(signal.SIGINT)
@@ -172,15 +174,20 @@ def test_any_machine_can_be_a_worker_and_its_silence_loses_its_lease(
     assert account.cloud.machines == []
 
 
-@both
-def test_a_shortage_moves_on_to_the_next_zone_type_and_region(rent, kind, capsys):
+@pytest.mark.parametrize(
+    ("kind", "first", "first_zone", "second"),
+    [
+        pytest.param("ec2", "us-east-1", "us-east-1a", "us-west-2", id="ec2"),
+        pytest.param("gce", "us-central1", "us-central1-a", "us-west1", id="gce"),
+    ],
+)
+def test_a_shortage_moves_on_to_the_next_zone_type_and_region(
+    rent, kind, first, first_zone, second, capsys
+):
     account = rent(kind, boot=False)
-    cloud, (first, second) = (
-        account.cloud,
-        {"ec2": ("us-east-1", "us-west-2"), "gce": ("us-central1", "us-west1")}[kind],
-    )
+    cloud = account.cloud
     on = account.target("wide", regions=[second])
-    cloud.refuse(zone=first + "-" * (kind == "gce") + "a")
+    cloud.refuse(zone=first_zone)
     shell("true", on).submit().cancel()
     assert [request.zone[-1] for request in cloud.requests] == ["a", "b"]
     cloud.refuse("quota", region=first)
@@ -196,17 +203,18 @@ def test_a_shortage_moves_on_to_the_next_zone_type_and_region(rent, kind, capsys
 
 
 def test_of_several_targets_ones_own_is_first_if_free_and_then_the_cheapest(rent, gate):
-    ec2, gce = rent("ec2", boot=False).cloud, rent("gce", boot=False).cloud
-    job = shell("true", ["gcp", "local", "aws"], cpus=2)
-    assert job.plan().target == "local"
+    ec2 = rent("ec2", boot=False).cloud
+    gce = rent("gce", boot=False).cloud
+    task = shell("true", ["gcp", "local", "aws"], cpus=2)
+    assert task.plan().target == "local"
     busy = farside.task(gate, cpus=2).submit()
     logged(busy, "at the gate")
-    assert [(plan.target, plan.price) for plan in (job.plan(), job.options(spot=True).plan())] == [
-        ("ec2", 0.1),
-        ("gce", 0.03),
-    ]
+    on_demand = task.plan()
+    assert (on_demand.target, on_demand.price) == ("ec2", 0.1)
+    spot = task.options(spot=True).plan()
+    assert (spot.target, spot.price) == ("gce", 0.03)
     ec2.refuse("quota", region="us-east-1")
-    job.submit()
+    task.submit()
     assert (len(ec2.alive()), len(gce.alive())) == (0, 1)
 
 
@@ -224,35 +232,34 @@ def test_what_cannot_be_safe_is_refused(rent):
     with pytest.raises(farside.SpecError, match=r"There is no script .*/tarin\.py"):
         farside.command(["tarin.py"], on="ec2", budget=1).submit()
     assert (account.cloud.requests, farside.jobs()) == ([], [])
-    body = (
-        shell("true", "ec2", gpus="L4", budget=2, timeout=None, disk="100.5G")
-        .plan()
-        ._json()["request"]
-    )
+
+
+def test_a_plan_shows_the_deadline_the_type_and_the_disk(rent):
+    rent("ec2", boot=False)
+    task = shell("true", "ec2", gpus="L4", budget=2, timeout=None, disk="100.5G")
+    body = task.plan()._json()["request"]
     assert body["UserData"].splitlines()[1] == "shutdown -h +150"
-    assert (body["InstanceType"], body["BlockDeviceMappings"][0]["Ebs"]["VolumeSize"]) == (
-        "g6.xlarge",
-        101,
-    )
+    assert body["InstanceType"] == "g6.xlarge"
+    assert body["BlockDeviceMappings"][0]["Ebs"]["VolumeSize"] == 101
 
 
 @both
 def test_a_client_killed_at_any_step_of_a_launch_leaves_no_machine(rent, kind, user, home):
     cloud = rent(kind).cloud
-    launches = ("RunInstances", "instances.insert", "zoneOperations.wait")
-    steps = [("before", *launches[:2]), ("after", *launches[:2])]
-    steps += [("before", launches[2])] * (kind == "gce")
-    for made, (moment, *actions) in enumerate(steps, 1):
+    steps = [("before", LAUNCHES), ("after", LAUNCHES)]
+    if kind == "gce":
+        steps.append(("before", "zoneOperations.wait"))
+    for made, (hook, actions) in enumerate(steps, 1):
         with user.start("-m", "farside", "run", f"--on={kind}", "true") as client:
 
-            def kill(action, actions=tuple(actions), client=client):
+            def kill(action, actions=actions, client=client):
                 if action.endswith(actions):
                     kill_watcher(home)
                     client.kill()
 
-            setattr(cloud, moment, kill)
+            setattr(cloud, hook, kill)
             assert client.wait(60) == -signal.SIGKILL
-        setattr(cloud, moment, lambda action: None)
+        setattr(cloud, hook, no_hook)
         # With no client at all, the machine that was ordered runs the job and goes.
         wait_for(lambda made=made: len(cloud.machines) == made and not cloud.alive(), 90)
     assert [job.wait().message for job in farside.jobs()] == ["Succeeded."] * len(steps)
@@ -264,14 +271,16 @@ def test_cancelling_during_a_replacement_leaves_no_machine(rent, kind, home):
     cloud = rent(kind).cloud
     job = shell("echo up; sleep 600", kind, spot=True, retries=1).submit()
     logged(job, "up")
-    ordering, cancelling = threading.Event(), threading.Thread(target=job.cancel)
+    ordering = threading.Event()
+    cancelling = threading.Thread(target=job.cancel)
 
     def hold(action):
-        if action.endswith(("RunInstances", "instances.insert")):
+        if action.endswith(LAUNCHES):
             ordering.set()
             wait_for((home / f"jobs/{job.id}/cancel").exists)
 
-    cloud.before, cloud.boot = hold, False  # So that no new machine can end itself.
+    cloud.before = hold
+    cloud.boot = False  # So that no new machine can end itself.
     cloud.preempt(cloud.alive()[0], after=0)
     assert ordering.wait(60)
     cancelling.start()
@@ -295,20 +304,20 @@ def test_gc_finds_machines_with_the_local_state_lost(rent, kind, home, user):
     assert cloud.alive() == []
 
 
-def test_machines_lists_fits_and_provision_asks_first(rent, user):
+def test_machines_lists_what_fits_in_every_cloud(rent, user):
     rent("ec2", boot=False)
-    account = rent("gce", boot=False)
+    rent("gce", boot=False)
     listed = user.json("machines", "--gpus=L4", "--gpu-memory=24G")
-    assert [(m["name"], m["region"], m["price"]) for m in listed] == [
+    assert [(each["name"], each["region"], each["price"]) for each in listed] == [
         ("g2-standard-4", "us-central1", 0.7),
         ("g6.xlarge", "us-east-1", 0.8),
     ]
-    assert user.farside("machines", "--on=aws", "--spot").stdout.splitlines()[1].split()[:4] == [
-        "ec2",
-        "m5.large",
-        "us-east-1",
-        "$0.04",
-    ]
+    first_row = user.farside("machines", "--on=aws", "--spot").stdout.splitlines()[1]
+    assert first_row.split()[:4] == ["ec2", "m5.large", "us-east-1", "$0.04"]
+
+
+def test_provision_asks_first(rent, user):
+    account = rent("gce", boot=False)
     on = account.target("new", store="gs://new")
     assert "Create" in user.farside("provision", on, status=1).stdout
     user.farside("provision", on, "--yes")
@@ -319,11 +328,14 @@ def test_machines_lists_fits_and_provision_asks_first(rent, user):
 def test_a_client_killed_before_it_orders_leaves_a_job_that_the_next_look_starts(
     rent, kind, user, home
 ):
-    cloud, seen = rent(kind, boot=False).cloud, []
+    cloud = rent(kind, boot=False).cloud
+    image_lookups = []
 
-    def kill(action):  # The first look for an image is the plan's, and the second the launch's.
-        seen.append(action.endswith(("DescribeImages", "getFromFamily")))
-        if seen[-1] and sum(seen) == 2:
+    def kill(action):
+        if not action.endswith(("DescribeImages", "getFromFamily")):
+            return
+        image_lookups.append(action)
+        if len(image_lookups) == 2:  # The first is the plan's, and the second the launch's.
             kill_watcher(home)
             client.kill()
 

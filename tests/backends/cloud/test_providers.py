@@ -9,26 +9,37 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import NamedTuple
 
 import boto3
 import pytest
 from cloud_ec2 import Ec2Cloud
 from cloud_gce import GceCloud
-from clouds import Fault
+from clouds import Fault, no_hook
+from renting import S3_KEYS
 from support import wait_for
 
 import farside
-from farside.backends.cloud.node import worker
-from farside.backends.cloud.node.metadata import Ec2Machine, GceMachine
-from farside.backends.cloud.providers.base import Order
+from farside.backends.cloud.node import rented
+from farside.backends.cloud.providers.base import LaunchRequest
 from farside.backends.cloud.providers.ec2 import Ec2
 from farside.backends.cloud.providers.gce import Gce
 from farside.model.errors import Shortage, SpecError, TargetError, Unreachable
 
 GIB = 2**30
+
+
+class Kind(NamedTuple):
+    double: type
+    provider: type
+    machine_type: str
+    region: str
+    zone: str
+
+
 KINDS = {
-    "ec2": (Ec2Cloud, Ec2, Ec2Machine, "m5.large", "us-east-1", "us-east-1a"),
-    "gce": (GceCloud, Gce, GceMachine, "n2-standard-2", "us-central1", "us-central1-a"),
+    "ec2": Kind(Ec2Cloud, Ec2, "m5.large", "us-east-1", "us-east-1a"),
+    "gce": Kind(GceCloud, Gce, "n2-standard-2", "us-central1", "us-central1-a"),
 }
 ec2 = pytest.mark.parametrize("kind", ["ec2"])
 gce = pytest.mark.parametrize("kind", ["gce"])
@@ -36,17 +47,33 @@ heavy = pytest.mark.parametrize("kind", [pytest.param("ec2", marks=pytest.mark.s
 
 
 class Rig:
+    """A running double, and a provider for it."""
+
     def __init__(self, kind, cloud):
-        self.cloud, (_, self.make, self.inside, *self.place) = cloud, KINDS[kind]
-        self.provider = self.having()
+        self.kind = KINDS[kind]
+        self.cloud = cloud
+        self.location = cloud.url.partition("://")[2]
+        self.provider = self.provider_with()
 
-    def having(self, location=None, **settings):
-        location = self.cloud.url[6:] if location is None else location
-        return self.make(location, self.cloud.settings | settings)
+    def provider_with(self, location=None, **settings):
+        return self.kind.provider(location or self.location, self.cloud.settings | settings)
 
-    def order(self, name="farside-a", **changes):
-        usual = "x86_64", 0, None, False, 60 * GIB + 1, 3600, "#!/bin/bash\n", {"farside": "job"}
-        return Order(name, *self.place, *usual)._replace(**changes)
+    def request(self, name="farside-a", **changes):
+        usual = LaunchRequest(
+            name=name,
+            type=self.kind.machine_type,
+            region=self.kind.region,
+            zone=self.kind.zone,
+            arch="x86_64",
+            gpus=0,
+            attached=None,
+            spot=False,
+            disk=60 * GIB + 1,
+            lifetime=3600,
+            script="#!/bin/bash\n",
+            labels={"farside": "job"},
+        )
+        return usual._replace(**changes)
 
 
 @pytest.fixture(params=KINDS)
@@ -56,13 +83,15 @@ def kind(request):
 
 @pytest.fixture
 def start(kind, monkeypatch):
-    def start(*ip, **options):
-        cloud = stack.enter_context(KINDS[kind][0](*ip, **options))
-        for name in [name for name in os.environ if name.startswith(("AWS_", "GOOGLE_"))]:
-            monkeypatch.delenv(name)
-        keys = dict.fromkeys(("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"), "testing")
-        for pair in (cloud.environment | keys | {"AWS_MAX_ATTEMPTS": "1"}).items():
-            monkeypatch.setenv(*pair)
+    """`start(...)` makes a double with those arguments, and gives its `Rig`."""
+
+    def start(*arguments, **options):
+        cloud = stack.enter_context(KINDS[kind].double(*arguments, **options))
+        for name in list(os.environ):
+            if name.startswith(("AWS_", "GOOGLE_")):
+                monkeypatch.delenv(name)
+        for name, value in {**cloud.environment, **S3_KEYS, "AWS_MAX_ATTEMPTS": "1"}.items():
+            monkeypatch.setenv(name, value)
         monkeypatch.setattr("googleapiclient.http.random.random", lambda: 0)  # No pause to retry.
         return Rig(kind, cloud)
 
@@ -76,6 +105,8 @@ def rig(start):
 
 
 def failing(error, only=""):
+    """A double's hook that raises for the actions that end in `only`."""
+
     def hook(action):
         if action.endswith(only):
             raise error
@@ -83,286 +114,387 @@ def failing(error, only=""):
     return hook
 
 
-def test_making_one_checks_its_settings_and_loads_no_sdk():
+def test_making_one_loads_no_sdk():
     program = """if True:
         import sys
-        from farside.backends.cloud.node import metadata
         from farside.backends.cloud.providers import ec2, gce
-        print(ec2.Ec2("eu-west-1", {}).url, gce.Gce("p", {"regions": "us-east4"}).url)
+        print(ec2.Ec2("eu-west-1", {}).full_location)
+        print(gce.Gce("p", {"regions": "us-east4"}).full_location)
         assert not {"boto3", "google.auth", "googleapiclient"} & set(sys.modules)"""
-    said = subprocess.check_output([sys.executable, "-c", program], text=True)
-    assert said == "ec2://eu-west-1 gce://p/us-east4\n"
-    for make, *given in (Ec2, "us-east-1a", {}), (Ec2, "", {"subnets": "a"}), (Gce, "p/moon", {}):
-        with pytest.raises(SpecError, match=r"is not a|Did you mean 'subnet'"):
-            make(*given)
+    output = subprocess.check_output([sys.executable, "-c", program], text=True)
+    assert output == "eu-west-1\np/us-east4\n"
+
+
+@pytest.mark.parametrize(
+    ("provider", "location", "settings", "complaint"),
+    [
+        (Ec2, "us-east-1a", {}, "is not a region"),
+        (Ec2, "", {"subnets": "a"}, "Did you mean 'subnet'"),
+        (Gce, "p/moon", {}, "is not a place"),
+    ],
+)
+def test_making_one_checks_its_settings(provider, location, settings, complaint):
+    with pytest.raises(SpecError, match=complaint):
+        provider(location, settings)
 
 
 @heavy
 def test_the_life_of_a_machine(rig):
-    provider, order = rig.provider, rig.order(spot=True)
-    assert provider.url == rig.cloud.url
-    assert order.zone in provider.zones(order.region, order.type, [])
-    assert json.dumps(provider.request(order)) and not rig.cloud.requests
-    for repeat in (order, order, order._replace(script="#!/bin/bash\ntrue")):
+    provider = rig.provider
+    request = rig.request(spot=True)
+    assert provider.full_location == rig.location
+    assert request.zone in provider.zones(request.region, request.type, [])
+    assert json.dumps(provider.request_body(request))
+    assert not rig.cloud.requests
+
+    for repeat in (request, request, request._replace(script="#!/bin/bash\ntrue")):
         provider.launch(repeat)
-    (machine,) = provider.machines()
-    assert machine[:5] == (order.name, order.zone, order.type, "running", order.labels)
-    assert abs(machine.launched - time.time()) < 60 and rig.cloud.requests[0].spot
-    rig.cloud.machine(order.name).console = "é\n"
-    assert (provider.console(machine), provider.stray_disks()) == ("é\n", [])
+    [instance] = provider.instances({})
+    assert (instance.name, instance.zone) == (request.name, request.zone)
+    assert (instance.type, instance.labels) == (request.type, request.labels)
+    assert instance.state == "running"
+    assert abs(instance.launched - time.time()) < 60
+    assert rig.cloud.requests[0].spot
+    rig.cloud.machine(request.name).console = "é\n"
+    assert provider.console(instance) == "é\n"
+    assert provider.stray_disks() == []
+
     for _ in range(2):
-        provider.destroy(machine)
-    provider.launch(order)  # A late repeat does not bring it back.
-    assert not rig.cloud.alive() and {m.state for m in provider.machines()} <= {"ended"}
-    assert not provider.was_preempted(order.name, order.zone) and not provider.stray_disks()
-    assert provider.console(machine._replace(name="farside-none")) == ""
+        provider.destroy(instance)
+    provider.launch(request)  # A late repeat does not bring it back.
+    assert not rig.cloud.alive()
+    assert {each.state for each in provider.instances({})} <= {"ended"}
+    assert not provider.was_preempted(request.name, request.zone)
+    assert not provider.stray_disks()
+    assert provider.console(instance._replace(name="farside-none")) == ""
 
 
 @heavy
 def test_machines_are_found_by_label_in_every_region(rig, kind):
     region, zone = {"ec2": ("us-west-2", "us-west-2b"), "gce": ("us-west1", "us-west1-b")}[kind]
-    provider = rig.having(regions=[region])
-    orders = [
-        rig.order(f"farside-{n}", labels={"farside": "x", "odd": str(n % 2)}) for n in range(3)
+    provider = rig.provider_with(regions=[region])
+    near = [
+        rig.request(f"farside-{n}", labels={"farside": "x", "odd": str(n % 2)}) for n in range(3)
     ]
-    orders += [rig.order("farside-far", region=region, zone=zone), rig.order("theirs", labels={})]
+    ours = [*near, rig.request("farside-far", region=region, zone=zone)]
+    theirs = rig.request("theirs", labels={})
     with ThreadPoolExecutor(3) as pool:
-        list(pool.map(provider.launch, orders))
-    assert sorted(m.name for m in provider.machines()) == [order.name for order in orders[:4]]
-    assert [m.name for m in provider.machines({"odd": "1"})] == ["farside-1"]
-    assert len(rig.provider.machines()) == 3
+        list(pool.map(provider.launch, [*ours, theirs]))
+    assert sorted(each.name for each in provider.instances({})) == [each.name for each in ours]
+    assert [each.name for each in provider.instances({"odd": "1"})] == ["farside-1"]
+    assert len(rig.provider.instances({})) == len(near)
 
 
 @pytest.mark.slow
 def test_a_refusal_says_how_far_to_move_on(rig, kind, monkeypatch):
-    monkeypatch.delenv("AWS_MAX_ATTEMPTS")
-    order = rig.order()
+    monkeypatch.delenv("AWS_MAX_ATTEMPTS")  # A shortage must not be retried even so.
+    request = rig.request()
     for refusal, scope, words in (
         ("capacity", "zone", "(?i)capacity|resou"),
         ("quota", "type", "(?i)cpu"),
     ):
         rig.cloud.refusals.clear()
-        rig.cloud.refuse(refusal, zone=order.zone)
+        rig.cloud.refuse(refusal, zone=request.zone)
         with pytest.raises(Shortage, match=words) as caught:
-            rig.provider.launch(order._replace(name=f"farside-{refusal}"))
+            rig.provider.launch(request._replace(name=f"farside-{refusal}"))
         assert caught.value.scope == scope
     with pytest.raises(Shortage) as caught:
-        rig.provider.launch(rig.order(type="huge"))
+        rig.provider.launch(rig.request(type="huge"))
     assert caught.value.scope == {"ec2": "type", "gce": "zone"}[kind]
-    with pytest.raises(SpecError, match="`setup`"):
-        rig.provider.launch(rig.order(script="é" * {"ec2": 8193, "gce": 2**17 + 1}[kind]))
-    with pytest.raises(TargetError, match="`machine_image`"):
-        rig.having(machine_image={"ec2": "ami-0", "gce": "nobody/none"}[kind]).launch(order)
     assert (len(rig.cloud.requests), rig.cloud.alive()) == (3, [])
-    rig.provider.launch(rig.order(zone=order.zone[:-1] + "b"))
-
-
-def test_a_lost_reply_or_an_error_is_never_taken_for_an_answer(rig, kind):
-    cloud, provider = rig.cloud, rig.provider
-    cloud.after = failing(ConnectionError, {"ec2": "RunInstances", "gce": "insert"}[kind])
-    with pytest.raises(Unreachable):
-        provider.launch(rig.order())
-    cloud.after = lambda action: None
-    provider.launch(rig.order())
-    (machine,) = provider.machines()
-    denied = Fault(403, "UnauthorizedOperation", "No permission")
-    hasty = "Quota exceeded for quota metric 'Reads' and limit 'Reads per minute'"
-    for fault, error, words in (
-        (Fault(503, "Down", "x"), Unreachable, "x"),
-        (Fault(403, "RequestLimitExceeded" * (kind == "ec2"), hasty), Unreachable, "per minute"),
-        (denied, TargetError, "right"),
-    ):
-        cloud.before = failing(fault)
-        for ask in provider.machines, provider.stray_disks, lambda: provider.destroy(machine):
-            with pytest.raises(error, match=words):
-                ask()
+    rig.provider.launch(rig.request(zone=request.zone[:-1] + "b"))
 
 
 @heavy
-def test_preemption_and_secrets_as_the_machine_sees_them(rig):
-    provider, order = rig.provider, rig.order(spot=True)
-    provider.launch(order)
-    inside = rig.inside(provider.facts)
-    for value in "", "{{é}}\n", random.Random(0).randbytes(4500).hex():
+def test_a_long_script_or_a_wrong_image_is_refused_before_a_launch(rig, kind):
+    too_long = "é" * {"ec2": 8193, "gce": 2**17 + 1}[kind]
+    with pytest.raises(SpecError, match="`setup`"):
+        rig.provider.launch(rig.request(script=too_long))
+    provider = rig.provider_with(machine_image={"ec2": "ami-0", "gce": "nobody/none"}[kind])
+    with pytest.raises(TargetError, match="`machine_image`"):
+        provider.launch(rig.request())
+    assert rig.cloud.requests == []
+
+
+def test_a_lost_reply_or_an_error_is_never_taken_for_an_answer(rig, kind):
+    cloud = rig.cloud
+    provider = rig.provider
+    cloud.after = failing(ConnectionError, {"ec2": "RunInstances", "gce": "insert"}[kind])
+    with pytest.raises(Unreachable):
+        provider.launch(rig.request())
+    cloud.after = no_hook
+    provider.launch(rig.request())
+    [instance] = provider.instances({})
+
+    too_often = Fault(
+        403,
+        "RequestLimitExceeded" if kind == "ec2" else "",
+        "Quota exceeded for quota metric 'Reads' and limit 'Reads per minute'",
+    )
+    for fault, error, words in (
+        (Fault(503, "Down", "x"), Unreachable, "x"),
+        (too_often, Unreachable, "per minute"),
+        (Fault(403, "UnauthorizedOperation", "No permission"), TargetError, "right"),
+    ):
+        cloud.before = failing(fault)
+        with pytest.raises(error, match=words):
+            provider.instances({})
+        with pytest.raises(error, match=words):
+            provider.stray_disks()
+        with pytest.raises(error, match=words):
+            provider.destroy(instance)
+
+
+@heavy
+def test_secrets_as_the_machine_sees_them(rig):
+    provider = rig.provider
+    provider.launch(rig.request())
+    guest = provider.guest(provider.guest_settings)
+    for value in ("", "{{é}}\n", random.Random(0).randbytes(4500).hex()):
         provider.put_secret("job_1", value)
-        assert inside.secret("job_1") == value
+        assert guest.secret("job_1") == value
     with pytest.raises(SpecError, match="`secrets`"):
         provider.put_secret("large", random.Random(0).randbytes(2**16).hex())
     for _ in range(2):
         provider.delete_secret("job_1")
-    assert (inside.secret("job_1"), inside.preempted()) == (None, False)
-    rig.cloud.preempt(order.name, after=None)
-    assert inside.preempted() and rig.cloud.alive()
-    rig.cloud.preempt(order.name, after=0)
+    assert guest.secret("job_1") is None
+
+
+@heavy
+def test_preemption_as_the_machine_and_the_client_see_it(rig):
+    provider = rig.provider
+    request = rig.request(spot=True)
+    provider.launch(request)
+    guest = provider.guest(provider.guest_settings)
+    assert guest.preempted() is False
+    rig.cloud.preempt(request.name, after=None)
+    assert guest.preempted()
+    assert rig.cloud.alive()
+    rig.cloud.preempt(request.name, after=0)
     wait_for(lambda: not rig.cloud.alive())
-    assert provider.was_preempted(order.name, order.zone)
-    assert all(machine.preempted for machine in provider.machines())
+    assert provider.was_preempted(request.name, request.zone)
+    assert all(instance.preempted for instance in provider.instances({}))
 
 
 def test_a_secret_is_asked_for_again_while_its_store_catches_up(monkeypatch):
+    answers = [None, OSError("503"), "", None, None, None]
+
     def read():
-        if isinstance(answer := answers.pop(0), OSError):
+        answer = answers.pop(0)
+        if isinstance(answer, OSError):
             raise answer
         return answer
 
-    monkeypatch.setattr(worker, "_SECRET_PAUSES", (0, 0))
-    answers = [None, OSError("503"), "", None, None, None]
-    assert (worker.patiently(read), worker.patiently(read), answers) == ("", None, [])
+    monkeypatch.setattr(rented, "backoff", lambda **_: range(2))
+    assert rented.read_patiently(read) == ""
+    assert rented.read_patiently(read) is None
+    assert answers == []
 
 
 @heavy
 def test_provisioning(start, kind):
     rig = start(provisioned=False)
     with pytest.raises(TargetError, match="farside provision"):
-        rig.provider.launch(rig.order())
+        rig.provider.launch(rig.request())
     store = rig.provider.default_store()
     assert store in ("s3://farside-123456789012-us-east-1", "gs://farside-my-project")
-    steps = rig.provider.provisions(f"{store}/team")
-    assert len(steps) == 5 and "/team/" in json.dumps([step.document for step in steps])
-    own = rig.having(**{{"ec2": "instance_profile", "gce": "service_account"}[kind]: "mine"})
-    assert len(own.provisions(store)) == 1
-    for step in steps * 2:
+    steps = rig.provider.provision_steps(f"{store}/team")
+    assert len(steps) == 5
+    assert "/team/" in json.dumps([step.document for step in steps])
+    own_role = {"ec2": {"instance_profile": "mine"}, "gce": {"service_account": "mine"}}[kind]
+    assert len(rig.provider_with(**own_role).provision_steps(store)) == 1
+    for step in [*steps, *steps]:  # Each is safe to repeat.
         step.apply()
-    assert len(rig.provider.provisions(f"{store}/other")) == 1
-    assert not rig.provider.provisions(f"{store}/team")
-    rig.provider.launch(rig.order())
+    assert len(rig.provider.provision_steps(f"{store}/other")) == 1
+    assert not rig.provider.provision_steps(f"{store}/team")
+    rig.provider.launch(rig.request())
 
 
 @gce
-def test_a_missing_login_or_package_names_the_cure(rig, monkeypatch, tmp_path):
+def test_a_missing_login_names_the_cure(rig, monkeypatch, tmp_path):
     monkeypatch.setenv("GOOGLE_APPLICATION_CREDENTIALS", str(tmp_path / "none.json"))
+    provider = rig.provider_with(endpoint=rig.cloud.endpoint.replace("http", "https"))
     with pytest.raises(TargetError, match="gcloud auth"):
-        rig.having(endpoint=rig.cloud.endpoint.replace("http", "https")).machines()
-    amazon = Ec2("us-east-1", rig.cloud.settings)
-    for module, provider in ("googleapiclient", rig.provider), ("boto3", amazon):
-        monkeypatch.setitem(sys.modules, module, None)
-        with pytest.raises(TargetError, match=rf"farside\[{provider.name}\]"):
-            provider.machines()
+        provider.instances({})
+
+
+def test_a_missing_package_names_the_cure(rig, kind, monkeypatch):
+    monkeypatch.setitem(sys.modules, {"ec2": "boto3", "gce": "googleapiclient"}[kind], None)
+    with pytest.raises(TargetError, match=rf"farside\[{kind}\]"):
+        rig.provider.instances({})
 
 
 @ec2
 @pytest.mark.slow
-def test_what_ec2_is_asked(rig):
-    client = rig.provider.connect("ec2", "us-east-1")
+def test_ec2_is_asked_for_one_labelled_disk_that_holds_the_image(rig):
     for changes, root, size in (
         ({}, "/dev/xvda", 61),
         ({"type": "m7g.large", "arch": "arm64", "disk": 1}, "/dev/xvda", 30),
         ({"type": "g6.xlarge", "gpus": 1}, "/dev/sda1", 75),
     ):
-        request = rig.provider.request(order := rig.order(**changes))
-        disk = {"VolumeType": "gp3", "Encrypted": True, "DeleteOnTermination": True}
-        assert request["BlockDeviceMappings"] == [
-            {"DeviceName": root, "Ebs": disk | {"VolumeSize": size}}
-        ]
-        assert request["MetadataOptions"]["HttpTokens"] == "required"
-        rig.provider.launch(order)
-    ours = [{"Name": "tag:farside", "Values": ["job"]}]
-    assert len(client.describe_volumes(Filters=ours)["Volumes"]) == len(rig.cloud.alive()) == 3
-    subnet = client.describe_subnets()["Subnets"][1]
+        request = rig.request(**changes)
+        body = rig.provider.request_body(request)
+        disk = {
+            "VolumeType": "gp3",
+            "VolumeSize": size,
+            "Encrypted": True,
+            "DeleteOnTermination": True,
+        }
+        assert body["BlockDeviceMappings"] == [{"DeviceName": root, "Ebs": disk}]
+        assert body["MetadataOptions"]["HttpTokens"] == "required"
+        rig.provider.launch(request)
+    client = rig.provider.api.client("ec2", "us-east-1")
+    ours = client.describe_volumes(Filters=[{"Name": "tag:farside", "Values": ["job"]}])
+    assert len(ours["Volumes"]) == len(rig.cloud.alive()) == 3
+
+
+@ec2
+@pytest.mark.slow
+def test_ec2_is_asked_for_the_targets_subnet_and_security_group(rig):
+    client = rig.provider.api.client("ec2", "us-east-1")
+    subnet = client.describe_subnets()["Subnets"][1]["SubnetId"]
     group = client.create_security_group(GroupName="g", Description="g")["GroupId"]
-    provider = rig.having(subnet=subnet["SubnetId"], security_group=group)
-    (zone,) = provider.zones("us-east-1", "m5.large", [])
-    provider.launch(rig.order("farside-b", zone=zone))
-    assert {subnet["SubnetId"], group} < set(rig.cloud.requests[-1].body.values())
-    for key in "farside", "theirs":
+    provider = rig.provider_with(subnet=subnet, security_group=group)
+    [zone] = provider.zones("us-east-1", "m5.large", [])
+    provider.launch(rig.request(zone=zone))
+    assert {subnet, group} < set(rig.cloud.requests[-1].body.values())
+
+
+@ec2
+@pytest.mark.slow
+def test_on_ec2_only_a_loose_disk_of_farsides_is_a_stray(rig):
+    provider = rig.provider
+    provider.launch(rig.request())
+    client = provider.api.client("ec2", "us-east-1")
+    for key in ("farside", "theirs"):
         tags = [{"ResourceType": "volume", "Tags": [{"Key": key, "Value": "x"}]}]
-        client.create_volume(AvailabilityZone=zone, Size=7, TagSpecifications=tags)
-    (disk,) = provider.stray_disks()
-    provider.delete_disk(disk), provider.delete_disk(disk)
-    assert disk[1:] == (zone, 7 * GIB) and not provider.stray_disks()
+        client.create_volume(AvailabilityZone="us-east-1b", Size=7, TagSpecifications=tags)
+    [disk] = provider.stray_disks()
+    assert (disk.zone, disk.size) == ("us-east-1b", 7 * GIB)
+    for _ in range(2):
+        provider.delete_disk(disk)
+    assert not provider.stray_disks()
 
 
 @gce
-def test_what_gce_is_asked(rig):
-    provider = rig.having("my-project/us-central1-f", subnet="inner")
+def test_a_gce_target_that_names_a_zone_tries_no_other(rig):
+    provider = rig.provider_with("my-project/us-central1-f")
     assert provider.zones("us-central1", "any", []) == ["us-central1-f"]
     assert provider.zones("us-central1", "any", ["us-central1-a"]) == []
-    for changes, cards, disk in (
-        ({"type": "custom-4-4096", "gpus": 2.0, "attached": "nvidia-tesla-t4"}, [2], "100 pd"),
-        ({"type": "g2-standard-4", "gpus": 1}, [], "100 pd"),
-        ({"type": "c4a-standard-2", "arch": "arm64", "lifetime": 1}, [], "61 hyperdisk"),
+
+
+@gce
+def test_gce_is_asked_for_the_cards_disk_and_subnet_that_suit(rig):
+    provider = rig.provider_with("my-project/us-central1-f", subnet="inner")
+    for changes, cards, gib, disk_type in (
+        ({"type": "custom-4-4096", "gpus": 2.0, "attached": "nvidia-tesla-t4"}, [2], "100", "pd"),
+        ({"type": "g2-standard-4", "gpus": 1}, [], "100", "pd"),
+        ({"type": "c4a-standard-2", "arch": "arm64", "lifetime": 1}, [], "61", "hyperdisk"),
     ):
-        provider.launch(rig.order(f"farside-{changes['type']}", **changes))
+        provider.launch(rig.request(f"farside-{changes['type']}", **changes))
         body = rig.cloud.requests[-1].body
         assert [each["acceleratorCount"] for each in body["guestAccelerators"]] == cards
-        made = body["disks"][0]["initializeParams"]
-        assert f"{made['diskSizeGb']} {made['diskType'].split('/')[-1]}" == f"{disk}-balanced"
+        disk = body["disks"][0]["initializeParams"]
+        assert disk["diskSizeGb"] == gib
+        assert disk["diskType"].endswith(f"/{disk_type}-balanced")
         assert body["networkInterfaces"][0]["subnetwork"] == "regions/us-central1/subnetworks/inner"
-    loose = {
+
+
+@gce
+def test_on_gce_only_a_loose_disk_is_a_stray(rig):
+    provider = rig.provider
+    provider.launch(rig.request())
+    rig.cloud.disks["us-central1-b", "left"] = {
         "name": "left",
         "zone": "zones/us-central1-b",
         "sizeGb": "7",
         "labels": {"farside": ""},
     }
-    rig.cloud.disks["us-central1-b", "left"] = loose
-    (disk,) = provider.stray_disks()
-    provider.delete_disk(disk), provider.delete_disk(disk)
-    assert disk == ("left", "us-central1-b", 7 * GIB) and not provider.stray_disks()
+    [disk] = provider.stray_disks()
+    assert disk == ("left", "us-central1-b", 7 * GIB)
+    for _ in range(2):
+        provider.delete_disk(disk)
+    assert not provider.stray_disks()
+
+
+@gce
+def test_a_global_quota_of_gces_closes_every_region(rig):
     rig.cloud.refuse("global quota")
     with pytest.raises(Shortage, match="GPUS_ALL_REGIONS") as caught:
-        provider.launch(rig.order())
+        rig.provider.launch(rig.request())
     assert caught.value.scope == "all"
+
+
+@gce
+def test_a_zone_that_gce_cannot_list_is_not_taken_for_empty(rig):
     rig.cloud.silent.append("us-central1-c")
     with pytest.raises(Unreachable, match="us-central1-c"):
-        provider.machines()
+        rig.provider.instances({})
 
 
 @gce
 def test_on_gce_a_deadline_deletes_and_a_power_off_only_stops(rig):
-    rig.provider.launch(rig.order("farside-off"))
+    rig.provider.launch(rig.request("farside-off"))
     rig.cloud.end(rig.cloud.machine("farside-off"), "poweroff")
     rig.cloud.minute = 0.1
-    rig.provider.launch(rig.order(lifetime=60))
+    rig.provider.launch(rig.request(lifetime=60))
     wait_for(lambda: rig.cloud.alive() == ["farside-off"])
-    (machine,) = rig.provider.machines()
-    assert (machine.state, machine.preempted, rig.provider.console(machine)) == (
-        "stopped",
-        False,
-        "",
-    )
+    [instance] = rig.provider.instances({})
+    assert (instance.state, instance.preempted) == ("stopped", False)
+    assert rig.provider.console(instance) == ""
 
 
 @gce
 @pytest.mark.parametrize("wrong", [{"nam": "a"}, {"status": "UP"}, {"id": 1}, {"id": "one"}])
 def test_the_double_holds_requests_to_the_schema(rig, wrong):
-    request = rig.provider.request(rig.order())
-    request["body"] |= wrong
-    with pytest.raises(TargetError, match=f"body.{next(iter(wrong))}"):
-        rig.provider.call("compute.instances.insert", **request)
+    parameters = rig.provider.request_body(rig.request())
+    parameters["body"] |= wrong
+    [field] = wrong
+    with pytest.raises(TargetError, match=f"body.{field}"):
+        rig.provider.api.call("compute.instances.insert", **parameters)
     rig.cloud.mistakes.clear()
 
 
 @pytest.mark.slow
 def test_machines_that_really_boot(start, kind, testbed):
-    folders = [Path(module.__file__).parents[1] for module in (farside, boto3)]
-    path, mounts = ":".join(map(str, folders)), [f"{each}:{each}:ro" for each in folders]
-    rig = start(testbed("IP"), boot=True, variables={"PYTHONPATH": path}, mounts=mounts)
-    provider, cloud = rig.provider, rig.cloud
+    folders = [str(Path(module.__file__).parents[1]) for module in (farside, boto3)]
+    mounts = [f"{folder}:{folder}:ro" for folder in folders]
+    rig = start(
+        testbed("IP"), boot=True, variables={"PYTHONPATH": ":".join(folders)}, mounts=mounts
+    )
+    provider = rig.provider
+    cloud = rig.cloud
+
+    # Each machine reads a secret, and ends itself once it has notice.
     script = f"""#!/bin/bash
 shutdown -h +60
 python3 -u - <<END
 import time
-from farside.backends.cloud.node.metadata import {rig.inside.__name__} as Machine
-machine = Machine({provider.facts!r})
-print("It is", machine.secret("word"))
-while not machine.preempted():
+from {provider.guest.__module__} import {provider.guest.__name__} as Guest
+guest = Guest({provider.guest_settings!r})
+print("It is", guest.secret("word"))
+while not guest.preempted():
     time.sleep(0.1)
-machine.end()
+guest.end()
 END"""
     provider.put_secret("word", "sesame")
-    for name in "farside-a", "farside-b":
-        provider.launch(rig.order(name, script=script))
-    wait_for(lambda: all("It is sesame" in provider.console(m) for m in provider.machines()), 60)
+    for name in ("farside-a", "farside-b"):
+        provider.launch(rig.request(name, script=script))
+    wait_for(
+        lambda: all("It is sesame" in provider.console(each) for each in provider.instances({}))
+    )
     cloud.preempt("farside-a", after=None)
     wait_for(lambda: cloud.alive() == ["farside-b"])
     assert cloud.machine("farside-a").ended == {"ec2": "poweroff", "gce": "user"}[kind]
+
+    # One whose script fails is still powered off at its deadline.
     cloud.minute = 0.5
-    provider.launch(
-        rig.order("farside-c", script="#!/bin/bash\nshutdown -h +1; echo failed; exit 1")
-    )
-    state = {"ec2": "ended", "gce": "stopped"}[kind]
-    (last,) = wait_for(
-        lambda: [m for m in provider.machines() if (m.name, m.state) == ("farside-c", state)]
+    failing_script = "#!/bin/bash\nshutdown -h +1; echo failed; exit 1"
+    provider.launch(rig.request("farside-c", script=failing_script))
+    expected = ("farside-c", {"ec2": "ended", "gce": "stopped"}[kind])
+    [last] = wait_for(
+        lambda: [each for each in provider.instances({}) if (each.name, each.state) == expected]
     )
     if kind == "ec2":
-        assert "InstanceInitiatedShutdown" in last.why and "failed" in provider.console(last)
+        assert "InstanceInitiatedShutdown" in last.why
+        assert "failed" in provider.console(last)

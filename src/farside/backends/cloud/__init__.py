@@ -1,1 +1,1 @@
-"""Machines rented from EC2 and GCE."""
+"""Machines that are rented from a cloud, and that take their jobs from a queue in a bucket."""

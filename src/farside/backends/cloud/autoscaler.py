@@ -1,301 +1,214 @@
-"""The machines that a home has rented for one queue: how many are needed, and what became of them.
-
-A machine is written in the ledger before it is ordered, and one process at a time rents.
-"""
+"""Decides whether an attempt in the queue can count on a machine, or must have one rented."""
 
 from __future__ import annotations
 
 import contextlib
-import glob
 import os
-import time
-from collections.abc import Callable, Iterator, Mapping
-from functools import cached_property
+from collections.abc import Mapping, Sequence
 
-from farside.backends.cloud.launch_request import BOOT, LaunchRecord, first_that_can_be, slots
-from farside.backends.cloud.node.boot import FAILED
+from farside.backends.api import Say
+from farside.backends.cloud.fleet import Fleet
+from farside.backends.cloud.launch_request import launch_cheapest, slots
+from farside.backends.cloud.ledger import LaunchRecord
 from farside.backends.cloud.node.bucket_queue import BucketQueue, Heartbeat, WorkItem
-from farside.backends.cloud.node.worker import LEAST_BILLED, Lease
-from farside.backends.cloud.providers.base import Instance, Order
 from farside.backends.cloud.settings import CloudSettings
-from farside.catalog.choice import Fit
-from farside.model import clock, endings
-from farside.model.errors import Shortage, Unreachable
+from farside.catalog.choice import Candidate
+from farside.model import endings
+from farside.model.debug_log import debug
+from farside.model.errors import Shortage
 from farside.model.presence import Waiting
 from farside.model.status import Status
-from farside.model.stored import from_fields, from_values, to_fields
-from farside.model.units import format_duration
-from farside.state.build_once import build_lock
-from farside.state.files import discard, read_json_or_none, write_json
 from farside.state.job_folder import FETCHED
 
-_APPEARING = 90.0  # Seconds in which an order that got no answer may yet be met.
-_LISTING = 3.0  # Seconds for which the cloud's list of machines is used again.
-_MOST_IDLED = 2  # Machines that an attempt may have rented for it and not be taken by.
-_listings: dict[object, tuple[float, dict[str, Instance]]] = {}
-_warned: set[str] = set()  # The batches of which it was said that they met `max_machines`.
-
-
-def last_lines(text: str) -> str:
-    lines = [line.strip() for line in text.partition(FAILED)[0].splitlines()]
-    return " | ".join([line[:200] for line in lines if line][-6:]) or "it printed nothing"
-
-
-def is_gone(machine: Instance | None) -> bool:
-    return not machine or machine.state in ("ended", "stopped")
-
-
-def _as_ordered(launch: LaunchRecord) -> Instance:
-    order = launch.order
-    return Instance(order.name, order.zone, order.type, "starting", order.labels, launch.lease.born)
+_MOST_IDLED = 2  # Machines that may be rented for an attempt and not take it, before it is ended.
+_REFUSALS_SHOWN = 3
+_warned_batches: set[str] = set()  # Those of which it was said that they met `max_machines`.
 
 
 class Autoscaler:
-    """For one look."""
+    """Rents machines for one queue during one look. Use it under the lock of the fleet's ledger."""
 
-    def __init__(self, terms: CloudSettings, queue: BucketQueue) -> None:
-        self._terms, self._provider, self._queue = terms, terms.provider, queue
-        self._folder = f"{terms.home.path}/machines/{queue.name}"
-        self._began = time.monotonic()
-        self._heartbeats: dict[str, Heartbeat | None] = {}
-
-    def turn(self) -> contextlib.AbstractContextManager[object]:
-        return build_lock(f"{self._folder}/turn")
-
-    def heartbeat(self, worker: str, *, fresh: bool = False) -> Heartbeat | None:
-        if fresh or worker not in self._heartbeats:
-            self._heartbeats[worker] = self._queue.heartbeat(worker)
-        return self._heartbeats[worker]
-
-    def _listed(self, name: str, since: float) -> Instance | None:
-        key = self._provider, self._queue.name
-        if key not in _listings or _listings[key][0] < since:
-            asked, machines = time.monotonic(), self._provider.machines({"queue": self._queue.name})
-            _listings[key] = asked, {machine.name: machine for machine in machines}
-        return _listings[key][1].get(name)
-
-    def _seen(self, name: str) -> Instance | None:
-        """Its absence is never taken from an old listing."""
-        return self._listed(name, self._began - _LISTING) or self._listed(name, self._began)
-
-    def _may_be_unlisted(self, launch: LaunchRecord) -> bool:
-        return launch.accepted and 0 <= time.time() - launch.lease.born < self._provider.lists_late
-
-    def machine(self, launch: LaunchRecord) -> Instance | None:
-        seen = self._seen(launch.order.name)
-        return _as_ordered(launch) if not seen and self._may_be_unlisted(launch) else seen
-
-    def _write(self, launch: LaunchRecord) -> LaunchRecord:
-        write_json(f"{self._folder}/{launch.order.name}.json", to_fields(launch))
-        return launch
-
-    def _forget(self, launch: LaunchRecord) -> None:
-        discard(f"{self._folder}/{launch.order.name}.json")
-
-    def ledger(self) -> Iterator[LaunchRecord]:
-        for path in sorted(glob.glob(f"{glob.escape(self._folder)}/*.json")):
-            if data := read_json_or_none(
-                path
-            ):  # The machine of a damaged entry still ends by itself.
-                order = from_values(Order, data["order"])
-                lease = from_values(Lease, data["rental"])
-                yield from_fields(LaunchRecord, {**data, "order": order, "rental": lease})
-
-    @cached_property
-    def launches(self) -> list[LaunchRecord]:
-        """Brought up to date. Call it in a `turn`."""
-        self._heartbeats.clear()
-        return [fresh for launch in self.ledger() if (fresh := self._review(launch))]
-
-    def _review(self, launch: LaunchRecord) -> LaunchRecord | None:
-        age, name = clock.since(launch.ordered), launch.order.name
-        # Until then a job may ask after it.
-        if launch.gone and age > launch.lease.lifetime + 86400:
-            self._forget(launch)
-            return None
-        if launch.gone:
-            return launch
-        machine, heartbeat = self.machine(launch), self.heartbeat(name, fresh=True)
-        if heartbeat:
-            if not (heartbeat.ended or is_gone(machine)):
-                return launch
-            said = heartbeat.detail
-        else:
-            said = self._provider.console(machine) if machine else ""
-            starting = age < BOOT and not is_gone(machine) if machine else age < _APPEARING
-            if starting and FAILED not in said:
-                return launch
-        if not heartbeat.served if heartbeat else machine or launch.accepted:
-            launch = self._in_vain(launch, machine, heartbeat, said)
-        if machine and machine.state != "ended":
-            self._provider.destroy(machine)
-        return self._write(launch._replace(gone=True))
-
-    def _in_vain(
-        self, launch: LaunchRecord, machine: Instance | None, heartbeat: Heartbeat | None, said: str
-    ) -> LaunchRecord:
-        """With the cost of a machine that ran no job, and what went wrong."""
-        least = LEAST_BILLED * launch.lease.price / 3600
-        launch = launch._replace(wasted=max(least, heartbeat.cost if heartbeat else 0))
-        if (heartbeat and heartbeat.ended == "preempted") or self.was_preempted(launch, machine):
-            return launch
-        why = ""
-        if heartbeat and heartbeat.ended:
-            why = "" if said else f"its worker left as {heartbeat.ended}"
-        elif is_gone(machine):
-            why = machine.why.rstrip(".") if machine and machine.why else "it is gone"
-        elif FAILED not in said:
-            why = f"it was not ready after {format_duration(BOOT)}, and was ended"
-        why = "; ".join(filter(None, [why, "" if heartbeat and not said else last_lines(said)]))
-        if heartbeat and heartbeat.ended != "failed":
-            return launch._replace(idled=why)
-        return launch._replace(failure=why)
-
-    def wasted(self, work_item: WorkItem) -> float:
-        """The cost of the machines that were rented for an attempt, and ran no job."""
-        return sum(launch.wasted for launch in self.launches if launch.entry == work_item.entry)
-
-    def was_preempted(self, launch: LaunchRecord, machine: Instance | None) -> bool:
-        order = launch.order
-        return (
-            machine.preempted if machine else self._provider.was_preempted(order.name, order.zone)
-        )
-
-    def reap(self) -> None:
-        """Give back the machines that are still starting, if nothing is left for them."""
-        starting = [h for h in self.ledger() if not h.gone and not self.heartbeat(h.order.name)]
-        for launch in starting if starting and not self._queue.entries() else ():
-            if not self.heartbeat(launch.order.name, fresh=True):
-                hidden = self._may_be_unlisted(launch) and not self._seen(launch.order.name)
-                self._provider.destroy(_as_ordered(launch))
-                # Else it may yet appear, and is looked for again.
-                if launch.accepted and not hidden:
-                    self._forget(launch)
-
-    def _fit(self, launch: LaunchRecord, work_item: WorkItem) -> Fit | None:
-        return next(
-            (f for f in self._terms.fits(work_item.spec) if f.name == launch.order.type), None
-        )
-
-    def _word(self, launch: LaunchRecord) -> Heartbeat:
-        return self.heartbeat(launch.order.name) or Heartbeat()
-
-    def _room(self, launch: LaunchRecord, work_item: WorkItem) -> int:
-        """For how many such jobs a machine has room now, or will once it has started."""
-        heartbeat, fit = self._word(launch), self._fit(launch, work_item)
-        unwilling = heartbeat.leaving or work_item.name in heartbeat.refused
-        if not fit or unwilling or not launch.lease.can_see_through(work_item):
-            return 0
-        home = self._terms.home
-        busy = sum(not os.path.exists(home.job(job) / FETCHED) for job in heartbeat.costs)
-        return max(0, min(launch.slots, slots(fit, work_item.spec)) - busy)
-
-    def _refusal(self, launch: LaunchRecord, work_item: WorkItem) -> str | None:
-        """That of a machine like the one that would be rented next."""
-        if not (refused := self._word(launch).refused):
-            return None
-        # A retry may need more.
-        if launch.entry != work_item.entry and not self._fit(launch, work_item):
-            return None
-        alike = f"{launch.lease.job}-1" if work_item.attempt == 1 else work_item.name
-        return refused.get(work_item.name) or refused.get(alike)
-
-    def _hopeless(self, work_item: WorkItem) -> Status | None:
-        """One machine that cannot start, or cannot run a job, speaks for the whole of a `map`."""
-        for launch in (launch for launch in self.launches if launch.batch == work_item.batch):
-            order = launch.order
-            is_later = launch.lease.born > work_item.record["submitted"]
-            # A retry of a failed set-up deserves a machine of its own.
-            is_for_its_attempt = work_item.attempt == 1 or launch.entry.endswith(
-                f"-{work_item.attempt}"
-            )
-            if launch.failure and is_later and is_for_its_attempt:
-                why = f"Its machine, {order.name}, could not start: {launch.failure}"
-                return endings.not_set_up(why)
-            if refusal := self._refusal(launch, work_item):
-                why = f"Its machine, a {order.type}, could not run it. {refusal}"
-                return endings.not_set_up(why)
-        idled = [
-            launch for launch in self.launches if launch.idled and launch.entry == work_item.entry
-        ]
-        if len(idled) < _MOST_IDLED:
-            return None
-        last = max(idled, key=lambda launch: launch.lease.born).idled
-        return endings.not_set_up(f"{len(idled)} machines started and did not take it: {last}")
-
-    def _suitable(self, work_item: WorkItem, places: Mapping[str, int]) -> Iterator[LaunchRecord]:
-        """The machines that an attempt can count on, its own first."""
-        live = [launch for launch in self.launches if not launch.gone]
-        for launch in (launch for launch in live if launch.lease.job == work_item.job):
-            heartbeat = self._word(launch)
-            if (
-                launch.lease.is_for(work_item, heartbeat.served)
-                and work_item.name not in heartbeat.refused
-            ):
-                yield launch
-        # An attempt that has a machine coming takes a place there, and competes for no other.
-        promised = [h for h in live if h.entry in places and not self._word(h).served]
-        place, room = places[work_item.entry], 0
-        ahead = place - len({launch.entry for launch in promised if places[launch.entry] < place})
-        for launch in live:
-            if (
-                room := room + max(0, self._room(launch, work_item) - (launch in promised))
-            ) > ahead:
-                yield launch
-                return
+    def __init__(self, settings: CloudSettings, queue: BucketQueue, fleet: Fleet) -> None:
+        self._settings = settings
+        self._queue = queue
+        self._fleet = fleet
 
     def provide(
-        self,
-        work_item: WorkItem,
-        places: Mapping[str, int],
-        waiting: int,
-        say: Callable[[str], object],
+        self, work_item: WorkItem, places: Mapping[str, int], demand: int, say: Say
     ) -> Waiting | Status:
-        """See that a machine will come for an attempt. `places` numbers the queue's entries.
+        """See that a machine will come for an attempt, or give its ending if none could run it.
 
-        Raises `Shortage` if one is needed and none can be had.
+        `places` numbers the queue's entries, and `demand` is how many jobs wait. Raises `Shortage`
+        if a machine is needed and none can be had.
         """
         if ending := self._hopeless(work_item):
             return ending
-        while launch := next(self._suitable(work_item, places), None):
-            if launch.accepted or self.heartbeat(launch.order.name):
-                return self._coming(launch)
-            self.launches.remove(launch)  # Its order may not have arrived.
-            with contextlib.suppress(Shortage):
-                return self._coming(self._launch(launch))
-        most = self._terms.max_machines
-        if sum(not launch.gone for launch in self.launches) >= most:
-            why = f"start `farside worker` on the queue {self._queue.name}"
-            why = f"the queue has its {most} (`max_machines`)" if most else why
-            if most and work_item.batch not in _warned:
-                _warned.add(work_item.batch)
-                say(
-                    f"no further machine is rented, since {why}. A job for which these have no "
-                    "time left gets its own from this computer, and waits while that sleeps."
-                )
-            return Waiting(f"Waiting for a machine with {work_item.spec.resources}; {why}.")
+        if launch := self._existing_machine(work_item, places):
+            return self._waiting_for(launch)
+        if len(self._live()) >= self._settings.max_machines:
+            return self._waiting_at_limit(work_item, say)
         if self._queue.claimant(work_item.job, work_item.attempt) is not None:
             self._queue.drop(work_item.entry)
             return Waiting("A machine has just taken it.")
-        if self.wasted(work_item):  # So that the next machine charges it to the job.
+        if self.wasted(work_item):  # Its entry is renewed, so that the next machine charges that.
             self._queue.add(work_item)
-        launch = first_that_can_be(self._terms, work_item, max(waiting, 1), self._launch, say)
-        say(f"rented {launch}, {launch.bound}")
-        return self._coming(launch)
+        debug(f"job {work_item.job}: no machine has room for it, so one is to be rented")
+        launch = launch_cheapest(self._settings, work_item, max(demand, 1), self._fleet.launch, say)
+        say(f"rented {launch}, {launch.limits}")
+        return self._waiting_for(launch)
 
-    def _coming(self, launch: LaunchRecord) -> Waiting:
-        if self.heartbeat(launch.order.name):
+    def wasted(self, work_item: WorkItem) -> float:
+        """The cost of the machines that were rented for an attempt, and ran no job."""
+        return sum(launch.wasted for launch in self._rented_for(work_item))
+
+    def _live(self) -> list[LaunchRecord]:
+        return [launch for launch in self._fleet.launches if not launch.gone]
+
+    def _rented_for(self, work_item: WorkItem) -> list[LaunchRecord]:
+        return [launch for launch in self._fleet.launches if launch.entry == work_item.entry]
+
+    def _heartbeat(self, launch: LaunchRecord) -> Heartbeat:
+        """A machine's heartbeat, or an empty one if it is still starting."""
+        return self._fleet.heartbeat(launch.name) or Heartbeat()
+
+    def _as_candidate(self, launch: LaunchRecord, work_item: WorkItem) -> Candidate | None:
+        """A machine's type among those that fit an attempt. None if it does not fit."""
+        for candidate in self._settings.candidates(work_item.spec):
+            if candidate.name == launch.order.type:
+                return candidate
+        return None
+
+    # Whether renting would be in vain.
+
+    def _hopeless(self, work_item: WorkItem) -> Status | None:
+        """The ending of an attempt for which another machine would do no better than the last.
+
+        One machine that cannot start, or cannot run a job, speaks for the whole of a `map`.
+        """
+        for launch in self._fleet.launches:
+            if launch.batch != work_item.batch:
+                continue
+            if launch.failure and _failure_applies(launch, work_item):
+                why = f"Its machine, {launch.name}, could not start: {launch.failure}"
+                return endings.not_set_up(why)
+            if refusal := self._refusal(launch, work_item):
+                why = f"Its machine, a {launch.order.type}, could not run it. {refusal}"
+                return endings.not_set_up(why)
+        idled = [launch for launch in self._rented_for(work_item) if launch.idled]
+        if len(idled) < _MOST_IDLED:
+            return None
+        last = max(idled, key=lambda launch: launch.lease.born)
+        why = f"{len(idled)} machines started and did not take it: {last.idled}"
+        return endings.not_set_up(why)
+
+    def _refusal(self, launch: LaunchRecord, work_item: WorkItem) -> str | None:
+        """Why a machine like the one that would be rented next refused this attempt or its like."""
+        refused = self._heartbeat(launch).refused
+        if not refused:
+            return None
+        was_rented_for_it = launch.entry == work_item.entry
+        if not was_rented_for_it and not self._as_candidate(launch, work_item):
+            return None  # A retry may need more, and would then get another type.
+        refusal = refused.get(work_item.name)
+        if not refusal and work_item.attempt == 1:  # The first attempts of a batch are alike.
+            return refused.get(f"{launch.lease.job}-1")
+        return refusal
+
+    # Whether a machine is there or coming.
+
+    def _existing_machine(
+        self, work_item: WorkItem, places: Mapping[str, int]
+    ) -> LaunchRecord | None:
+        """A machine that an attempt can count on. A request that got no answer is sent again."""
+        while True:
+            live = self._live()
+            launch = self._own_machine(live, work_item)
+            if not launch:
+                launch = self._machine_with_room(live, work_item, places)
+            if not launch:
+                return None
+            if launch.accepted or self._fleet.heartbeat(launch.name):
+                return launch
+            self._fleet.launches.remove(launch)
+            with contextlib.suppress(Shortage):
+                return self._fleet.launch(launch)
+
+    def _own_machine(
+        self, live: Sequence[LaunchRecord], work_item: WorkItem
+    ) -> LaunchRecord | None:
+        """The machine whose deadline was set for this attempt, unless it has refused that."""
+        for launch in live:
+            if launch.lease.job != work_item.job:
+                continue
+            heartbeat = self._heartbeat(launch)
+            has_refused = work_item.name in heartbeat.refused
+            if launch.lease.is_for(work_item, heartbeat.served) and not has_refused:
+                return launch
+        return None
+
+    def _machine_with_room(
+        self, live: Sequence[LaunchRecord], work_item: WorkItem, places: Mapping[str, int]
+    ) -> LaunchRecord | None:
+        """A machine that will have room left once the attempts ahead in the queue have theirs."""
+        # An attempt that has a machine coming takes a slot there, and competes for no other.
+        reserved = [
+            launch
+            for launch in live
+            if launch.entry in places and not self._heartbeat(launch).served
+        ]
+        place = places[work_item.entry]
+        provided_ahead = {launch.entry for launch in reserved if places[launch.entry] < place}
+        competitors = place - len(provided_ahead)
+        room = 0
+        for launch in live:
+            free = self._free_slots(launch, work_item)
+            if launch in reserved:
+                free = max(0, free - 1)
+            room += free
+            if room > competitors:
+                return launch
+        return None
+
+    def _free_slots(self, launch: LaunchRecord, work_item: WorkItem) -> int:
+        """For how many such jobs a machine has room now, or will once it has started."""
+        heartbeat = self._heartbeat(launch)
+        candidate = self._as_candidate(launch, work_item)
+        is_unwilling = heartbeat.leaving or work_item.name in heartbeat.refused
+        if not candidate or is_unwilling or not launch.lease.can_finish(work_item):
+            return 0
+        # A heartbeat may be older than the end of a job that it lists.
+        running = [job for job in heartbeat.costs if not self._has_ended(job)]
+        total = min(launch.slots, slots(candidate, work_item.spec))
+        return max(0, total - len(running))
+
+    def _has_ended(self, job: str) -> bool:
+        return os.path.exists(self._settings.home.job(job) / FETCHED)
+
+    # What the user is told.
+
+    def _waiting_for(self, launch: LaunchRecord) -> Waiting:
+        if self._fleet.heartbeat(launch.name):
             return Waiting(f"Waiting for its machine, {launch}, to take it.")
-        return Waiting(" ".join([f"Starting {launch}.", *launch.history[-3:]]))
+        return Waiting(" ".join([f"Starting {launch}.", *launch.history[-_REFUSALS_SHOWN:]]))
 
-    def _launch(self, launch: LaunchRecord) -> LaunchRecord:
-        self._write(launch)
-        try:
-            self._provider.launch(launch.order)
-        except Unreachable:  # It may exist. The same order is sent again.
-            raise
-        except Exception:
-            self._forget(launch)
-            raise
-        self.launches.append(launch := self._write(launch._replace(accepted=True)))
-        return launch
+    def _waiting_at_limit(self, work_item: WorkItem, say: Say) -> Waiting:
+        limit = self._settings.max_machines
+        waiting = f"Waiting for a machine with {work_item.spec.resources}"
+        if not limit:
+            return Waiting(f"{waiting}; start `farside worker` on the queue {self._queue.name}.")
+        cause = f"the queue has its {limit} (`max_machines`)"
+        if work_item.batch not in _warned_batches:
+            _warned_batches.add(work_item.batch)
+            say(
+                f"no further machine is rented, since {cause}. A job for which these have no "
+                "time left gets its own from this computer, and waits while that sleeps."
+            )
+        return Waiting(f"{waiting}; {cause}.")
+
+
+def _failure_applies(launch: LaunchRecord, work_item: WorkItem) -> bool:
+    """Whether a machine of its batch that could not start ends an attempt."""
+    was_ordered_later = launch.lease.born > work_item.record["submitted"]
+    # A retry of a failed set-up deserves a machine of its own.
+    is_for_its_attempt = work_item.attempt == 1 or launch.lease.attempt == work_item.attempt
+    return was_ordered_later and is_for_its_attempt

@@ -1,11 +1,11 @@
-"""EC2 and GCE behind the seam: a queue in a bucket, and machines that are rented to serve it."""
+"""The backend of every cloud: a queue in a bucket, and machines that are rented to serve it."""
 
 from __future__ import annotations
 
 import json
 import os
 import time
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import BinaryIO, NamedTuple, NoReturn
 
@@ -17,48 +17,43 @@ from farside.backends.api import (
     Machine,
     Offer,
     Request,
+    Say,
     SetupResources,
+    Watch,
     ignore,
 )
-from farside.backends.cloud.launch_request import first_that_can_be
+from farside.backends.cloud.launch_request import launch_cheapest
+from farside.backends.cloud.ledger import LaunchRecord
 from farside.backends.cloud.node.bucket_queue import WorkItem
 from farside.backends.cloud.notes import detached_notes_on, notes_on
 from farside.backends.cloud.reconciler import DRAFT, WORK_ITEM, CloudReconciler
 from farside.backends.cloud.settings import CloudSettings
-from farside.backends.cloud.user_data import has_login, public
-from farside.backends.host.agent_backend import GRACE, check_gpu_options
-from farside.backends.host.local import refuse_containers_options
-from farside.backends.rpc.client import zipped_runtime_bundle
-from farside.backends.sync.node.artifacts import ArtifactUploader, artifacts_of, checked, gc_lock_in
+from farside.backends.cloud.submit import bare_work_item, check_options, store_drafts
+from farside.backends.sync.node.artifacts import gc_lock_in
 from farside.backends.sync.replica import Replica
 from farside.backends.sync.sources import StoreSource
 from farside.model.backoff import pause_after
-from farside.model.errors import Error, SpecError, TargetError, Unreachable, Unsatisfiable
+from farside.model.debug_log import debug
+from farside.model.errors import Error, SpecError, TargetError, Unreachable
 from farside.model.presence import Absent, Presence
 from farside.model.record import Destination, Record
 from farside.model.spec import JobSpec
 from farside.node.runner.launch import SubmitContext, outer_environment
-from farside.node.staging.uv import usual_index
 from farside.node.workdir.manifest import Manifest
 from farside.node.workdir.stream import FilePart, FileRequest
-from farside.pack.indexes import user_indexes
 from farside.pack.runtime_bundle import runtime_bundle_key
 from farside.state.bucket import bucket_at, with_region
 from farside.state.build_once import key_of
-from farside.state.files import append, discard, read_bytes, write_whole
+from farside.state.files import append, discard, read_bytes
 from farside.state.home import Home
 from farside.state.job_folder import CANCEL
 
-_REFUSED = {
-    "tpus": "farside rents none; use on='k8s'",
-    "connections": "a rented machine reaches buckets by its role; drop it, or use `secrets`",
-    "ports": "farside opens no port on a rented machine, and cannot forward one; drop it",
-}
 _LONGEST_PAUSE = 15.0  # Seconds between looks at a job that has long been going.
+_NO_PORT = "farside opens no port on a rented machine, so it cannot be entered."
 
 
-class _Watch:
-    """A bucket announces nothing."""
+class _SilentWatch:
+    """A watch that only sleeps, since a bucket announces nothing."""
 
     def changes(self, timeout: float) -> Collection[str] | None:
         time.sleep(timeout)
@@ -77,79 +72,60 @@ class _Look(NamedTuple):
 
 
 class CloudBackend(Backend[CloudSettings]):
+    """A cloud target. Its provider is the one that is registered for its URL's scheme."""
+
     capabilities = Capabilities(needs_watcher=True, rents=True)
 
     def __init__(self, home: Home, url: str, settings: Mapping[str, object]) -> None:
-        self._home, self.terms = home, CloudSettings(home, url, settings)
+        self.settings = CloudSettings(home, url, settings)
+        self._home = home
         self._looks: dict[str, _Look] = {}
 
     @property
     def queue(self) -> str:
-        return str(self.terms.settings.get("store"))
+        return str(self.settings.values.get("store"))
 
-    def _work_item(
-        self, job: Record, terms: CloudSettings, environment: Mapping[str, str]
-    ) -> WorkItem:
-        indexes = [*usual_index(), *user_indexes(environment)]
-        hidden = job.spec.secrets or job.spec.notify or any(has_login(url) for _, url in indexes)
-        grace = terms.settings.get("grace", GRACE)
-        return WorkItem(
-            job.to_json(), (), {}, public(indexes), job.id if hidden else None, 0o022, {}, grace
-        )
+    # Submitting.
 
     def offers(self, spec: JobSpec) -> list[Offer[CloudSettings]]:
-        check_gpu_options(spec)
-        for name in (name for name in _REFUSED if getattr(spec, name)):
-            raise Unsatisfiable(f"`{name}` cannot be honoured: {_REFUSED[name]}.")
-        if spec.node_count > 1:
-            raise Unsatisfiable(
-                "`nodes` cannot be honoured: a job has one rented machine; ask for a larger one."
-            )
-        if not spec.image:
-            refuse_containers_options(spec, "shm")
-        terms = self.terms.with_settings(spec.settings_for(self.terms.cloud))
-        fit = terms.fits(spec)[0]
+        check_options(spec, self.settings.provider)
+        settings = self.settings.for_job(spec)
+        cheapest = settings.candidates(spec)[0]
         if not (spec.timeout or spec.budget):
             raise SpecError(
                 "A job on a rented machine needs `timeout` or `budget`, from which the machine "
                 "gets its deadline; add one, such as --timeout 2h or --budget 5."
             )
-        try:
-            store = with_region(terms.store_url)
-        except Unreachable:
-            raise
-        except TargetError as problem:
-            raise TargetError(f"{problem} `farside provision` creates a bucket.") from None
+        store = _locate_store(settings)
         # Unless it is named, a queue is for one kind of machine, with this very farside.
-        machine = fit.name, spec.spot, spec.disk, bool(spec.image)
-        kind = key_of(self._home.name, terms.url, *machine, runtime_bundle_key())
-        terms = terms.with_settings({"store": store, "queue": terms.settings.get("queue", kind)})
-        notes = *terms.catalog.notes, *notes_on(spec, store)
-        to = Destination(copied=True, bare=not spec.image, other_python=True, far=True)
-        place = f"{fit}, by the prices of {terms.catalog.as_of}"
+        kind_of_machine = (cheapest.name, spec.spot, spec.disk, bool(spec.image))
+        unnamed_queue = key_of(
+            self._home.name, settings.url, *kind_of_machine, runtime_bundle_key()
+        )
+        queue = settings.values.get("queue", unnamed_queue)
+        settings = settings.updated({"store": store, "queue": queue})
         offer = Offer(
-            place,
-            terms,
-            price=fit.price,
-            notes=notes,
+            place=f"{cheapest}, by the prices of {settings.catalog.as_of}",
+            detail=settings,
+            price=cheapest.price,
+            notes=(*settings.catalog.notes, *notes_on(spec, settings)),
             detached_notes=tuple(detached_notes_on(spec)),
-            destination=to,
-            url=terms.url,
+            destination=Destination(copied=True, bare=not spec.image, other_python=True, far=True),
+            url=settings.url,
             all_at_once=True,
         )
         return [offer]
 
     def plan(self, jobs: Sequence[Record], offer: Offer[CloudSettings]) -> Request[CloudSettings]:
         """The request for the cheapest machine, in the first zone to be tried."""
-        terms = offer.detail
-        work_item = self._work_item(jobs[0], terms, outer_environment())
-        launch = first_that_can_be(terms, work_item, len(jobs), lambda launch: launch, str)
-        body = terms.provider.request(launch.order)
-        brief = json.dumps(body, indent=2).replace(
-            json.dumps(launch.order.script), '"(see --json)"'
-        )
-        notes = *offer.notes, f"The machine would be rented {launch.bound}."
-        return Request(jobs, replace(offer, notes=notes), body, brief)
+        settings = offer.detail
+        work_item = bare_work_item(jobs[0], settings, outer_environment())
+        launch = launch_cheapest(settings, work_item, len(jobs), _without_ordering, ignore)
+        body = settings.provider.request_body(launch.order)
+        script = json.dumps(launch.order.script)
+        text = json.dumps(body, indent=2).replace(script, '"(see --json)"')
+        notes = (*offer.notes, f"The machine would be rented {launch.limits}.")
+        return Request(jobs, replace(offer, notes=notes), body, text)
 
     def start(
         self,
@@ -157,87 +133,74 @@ class CloudBackend(Backend[CloudSettings]):
         submit_context: SubmitContext,
         setup_resources: SetupResources,
     ) -> None:
-        terms = request.offer.detail
-        with gc_lock_in(terms.bucket).submitting():
-            self._ship(request, submit_context, setup_resources)
-        CloudReconciler(terms, self._look_at, setup_resources.say or ignore).submit(
-            [job.id for job in request.jobs]
+        settings = request.offer.detail
+        with gc_lock_in(settings.bucket).submitting():
+            store_drafts(request.jobs, settings, submit_context, setup_resources.progress or ignore)
+        reconciler = CloudReconciler(
+            settings, self._reconcile_dependency, say=setup_resources.say or ignore
         )
+        reconciler.submit([job.id for job in request.jobs])
 
-    def _ship(
-        self,
-        request: Request[CloudSettings],
-        submit_context: SubmitContext,
-        setup_resources: SetupResources,
-    ) -> None:
-        terms, jobs, progress = request.offer.detail, request.jobs, setup_resources.progress or str
-        bucket, artifacts = terms.bucket, artifacts_of(self._home, jobs, progress)
-        if not bucket.read(runtime_bundle := f"kits/{runtime_bundle_key()}.zip", 0, 1):
-            bucket.put(runtime_bundle, zipped_runtime_bundle())
-        uploader, environment = ArtifactUploader(bucket, progress), submit_context.environment
-        stored_artifacts = uploader.ship(checked(self._home, artifacts.shared))
-        plain = self._work_item(jobs[0], terms, environment)
-        secrets = {name: environment[name] for name in jobs[0].spec.secrets}
-        for job in jobs:
-            work_item = plain._replace(
-                record=job.to_json(),
-                stored_artifacts=[*stored_artifacts, *uploader.ship_own(self._home, job)],
-                sent=artifacts.sent,
-                secret=plain.secret and job.id,
-                umask=submit_context.umask,
-                terminals=submit_context.terminals,
-            )
-            uploader.kept_for(job.id, work_item.stored_artifacts, runtime_bundle)
-            self._home.mark_remote(job.id)
-            write_whole(self._home.job(job.id) / DRAFT, [work_item.to_bytes()])
-            if work_item.secret:
-                indexes = [*usual_index(), *user_indexes(environment)]
-                hidden = [secrets, indexes, *filter(None, [submit_context.recipients])]
-                terms.provider.put_secret(work_item.secret, json.dumps(hidden))
-
-    def _backend_of(self, job: str) -> CloudBackend:
-        """That of a job which another is to follow, and which may be in another queue."""
-        return CloudBackend(self._home, self._home.job(job).record().url, {})
-
-    def _look_at(self, job: str) -> None:
-        self._backend_of(job).reconcile([job])
-
-    def _replica(self, job: str) -> Replica:
-        return Replica(self._home, job, StoreSource(lambda: self.terms.bucket, job))
-
-    def _live(self, jobs: Sequence[str]) -> list[str]:
-        """Those that were sent, and are not known to have ended."""
-        sent = [job for job in jobs if os.path.exists(self._home.job(job) / WORK_ITEM)]
-        return [job for job in sent if not self._replica(job).is_fetched]
+    # Following.
 
     def observe(self, jobs: Sequence[str], *, waiting: bool = False) -> list[Presence]:
-        def catch_up(job: str) -> None:
-            self._backend_of(job).observe([job])
-
         live = self._live(jobs)
-        presences = CloudReconciler(self.terms, catch_up).observe(live) if live else {}
+        presences: dict[str, Presence] = {}
+        if live:
+            presences = CloudReconciler(self.settings, self._observe_dependency).observe(live)
         return [presences.get(job, Absent()) for job in jobs]
 
     def reconcile(self, jobs: Sequence[str], *, waiting: bool = False) -> list[Presence]:
-        """Each look is paid for, so one that is only awaited is looked at less and less often."""
+        """Do what is due for the jobs, and say how each stands.
+
+        Each look is paid for, so a job that is only awaited is looked at less and less often.
+        """
         now = time.monotonic()
-        live = self._live(jobs)
-        # A copy, since other threads look at jobs and cancel them meanwhile.
-        looks = {job: look for job in live if (look := self._looks.get(job))}
-        due = [job for job in live if not waiting or job not in looks or looks[job].next < now]
-        for job, presence in self._round().reconcile(due).items() if due else ():
-            is_same = job in looks and type(looks[job].presence) is type(presence)
-            since = looks[job].since if is_same else now
-            pause = pause_after(now - since, shortest=0, longest=_LONGEST_PAUSE, share=1 / 30)
-            looks[job] = self._looks[job] = _Look(presence, since, now + pause)
+        looks = {}  # A copy, since other threads look at jobs and cancel them meanwhile.
+        due = []
+        for job in self._live(jobs):
+            look = self._looks.get(job)
+            if look:
+                looks[job] = look
+            if not waiting or not look or look.next < now:
+                due.append(job)
+        if due:
+            for job, presence in self._reconciler().reconcile(due).items():
+                looks[job] = _next_look(looks.get(job), presence, now)
+                self._looks[job] = looks[job]
         return [looks[job].presence if job in looks else Absent() for job in jobs]
 
-    def _round(self) -> CloudReconciler:
-        """With new terms, since prices change while a job waits."""
-        return CloudReconciler(self.terms.with_settings({}), self._look_at)
+    def watch(self) -> Watch:
+        return _SilentWatch()
 
-    def watch(self) -> _Watch:
-        return _Watch()
+    def owned(self) -> list[str]:
+        return self._home.jobs_away()
+
+    def _reconciler(self) -> CloudReconciler:
+        """A reconciler for one look. It reads the catalog anew, since prices change."""
+        return CloudReconciler(self.settings.updated({}), self._reconcile_dependency)
+
+    def _backend_of(self, job: str) -> CloudBackend:
+        """The backend of a job that another is to follow, and that may be in another queue."""
+        return CloudBackend(self._home, self._home.job(job).record().url, {})
+
+    def _observe_dependency(self, job: str) -> None:
+        self._backend_of(job).observe([job])
+
+    def _reconcile_dependency(self, job: str) -> None:
+        self._backend_of(job).reconcile([job])
+
+    def _replica(self, job: str) -> Replica:
+        return Replica(self._home, job, StoreSource(lambda: self.settings.bucket, job))
+
+    def _was_sent(self, job: str) -> bool:
+        return os.path.exists(self._home.job(job) / WORK_ITEM)
+
+    def _live(self, jobs: Sequence[str]) -> list[str]:
+        """Those that were sent, and are not known to have ended."""
+        return [job for job in jobs if self._was_sent(job) and not self._replica(job).is_fetched]
+
+    # Reading.
 
     def open(self, job: str, name: str, offset: int = 0) -> BinaryIO:
         return self._replica(job).open(name, offset)
@@ -248,11 +211,15 @@ class CloudBackend(Backend[CloudSettings]):
     def fetch(self, job: str, requests: Sequence[FileRequest]) -> Iterator[FilePart]:
         return self._replica(job).fetch(requests)
 
+    # Entering a job that is running.
+
     def exec_command(self, job: str, command: object, *, terminal: bool = False) -> NoReturn:
-        raise TargetError("farside opens no port on a rented machine, so it cannot be entered.")
+        raise TargetError(_NO_PORT)
 
     def tunnel(self, job: str, port: int) -> NoReturn:
-        self.exec_command(job, ())
+        raise TargetError(_NO_PORT)
+
+    # Ending.
 
     def stop(self, jobs: Sequence[str]) -> None:
         for job in jobs:
@@ -262,50 +229,79 @@ class CloudBackend(Backend[CloudSettings]):
         self.reconcile(jobs)
 
     def withdraw(self, job: str) -> bool:
-        was_sent = os.path.exists(self._home.job(job) / WORK_ITEM)
-        if not (was_sent and self._round().withdraw(job)):
+        if not self._was_sent(job) or not self._reconciler().withdraw(job):
             return False
         self.reconcile([job])  # Which ends any machine that was rented for it alone.
         return True
 
     def release(self, job: str) -> None:
         draft = read_bytes(self._home.job(job) / DRAFT)  # Of a submit that was cut off.
-        if draft and (secret := WorkItem.from_bytes(draft).secret):
-            self.terms.provider.delete_secret(secret)
-        self.terms.bucket.remove(f"jobs/{job}")
+        secret = WorkItem.from_bytes(draft).secret if draft else None
+        if secret:
+            self.settings.provider.delete_secret(secret)
+        debug(f"job {job}: removing its folder from the store")
+        self.settings.bucket.remove(f"jobs/{job}")
         discard(self._home.away(job))
 
-    def size_of(self, job: str) -> int:
-        return sum(self.terms.bucket.sizes(f"jobs/{job}").values())
-
-    def garbage(self, without: Collection[str], say: object) -> list[Garbage]:
-        from farside.backends.host.garbage import in_store
-
-        url = with_region(self.terms.store_url)
-        return in_store(bucket_at(url), url.partition("?")[0], runtime_bundle_key(), without)
-
-    def billed_resources(self, say: Callable[[str], object]) -> Iterator[Garbage]:
-        from farside.backends.cloud.garbage import labelled
-
-        return labelled(self.terms, say)
-
-    def owned(self) -> list[str]:
-        return self._home.jobs_away()
+    # The target as a whole.
 
     def machines(self) -> list[Machine]:
-        rented = [each for each in self.terms.provider.machines() if each.state != "ended"]
-        found = [Machine(m.name, problem=f"{m.type} in {m.zone}, {m.state}") for m in rented]
-        return found or [Machine(self.terms.provider.url, problem="No machine is rented.")]
+        machines = [
+            Machine(instance.name, problem=f"{instance.type} in {instance.zone}, {instance.state}")
+            for instance in self.settings.provider.instances({})
+            if instance.state != "ended"
+        ]
+        return machines or [Machine(self.settings.address, problem="No machine is rented.")]
 
     def check(self) -> HealthReport:
-        terms, problems = self.terms, []
-        facts = {"cloud": terms.provider.url, "store": terms.store_url}
+        settings = self.settings
+        facts = {"cloud": settings.address, "store": settings.store_url}
+        problems = []
         try:
-            facts["prices"] = f"of {terms.catalog.as_of}"
-            if steps := terms.provider.provisions(terms.store_url.partition("?")[0]):
-                problems += [
-                    f"`farside provision` has yet to: {'; '.join(step.title for step in steps)}."
-                ]
+            facts["prices"] = f"of {settings.catalog.as_of}"
+            if steps := settings.provider.provision_steps(settings.bare_store_url):
+                titles = "; ".join(step.title for step in steps)
+                problems.append(f"`farside provision` has yet to: {titles}.")
         except Error as problem:
             problems.append(str(problem))
         return HealthReport(facts, problems)
+
+    def size_of(self, job: str) -> int:
+        return sum(self.settings.bucket.sizes(f"jobs/{job}").values())
+
+    def garbage(self, without: Collection[str], say: Say) -> list[Garbage]:
+        from farside.backends.host.garbage import in_store
+
+        bucket = bucket_at(with_region(self.settings.store_url))
+        return in_store(bucket, self.settings.bare_store_url, runtime_bundle_key(), without)
+
+    def billed_resources(self, say: Say) -> Iterator[Garbage]:
+        from farside.backends.cloud.garbage import billed_resources
+
+        return billed_resources(self.settings, say)
+
+
+def _locate_store(settings: CloudSettings) -> str:
+    """The store's URL with its region and endpoint, so that a machine need not look for those."""
+    try:
+        return with_region(settings.store_url)
+    except Unreachable:
+        raise
+    except TargetError as problem:
+        if not settings.provider.can_provision:
+            raise
+        raise TargetError(f"{problem} `farside provision` creates a bucket.") from None
+
+
+def _without_ordering(launch: LaunchRecord) -> LaunchRecord:
+    """Stands in for the launch, in a plan."""
+    return launch
+
+
+def _next_look(last: _Look | None, presence: Presence, now: float) -> _Look:
+    """The look that has just seen a job. The longer that has stood so, the later the next."""
+    since = now
+    if last and type(last.presence) is type(presence):
+        since = last.since
+    pause = pause_after(now - since, shortest=0, longest=_LONGEST_PAUSE, share=1 / 30)
+    return _Look(presence, since, next=now + pause)

@@ -3,74 +3,117 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import TypeVar
+from typing import NamedTuple
 
-from farside.backends.api import Garbage
-from farside.backends.cloud.launch_request import BOOT
-from farside.backends.cloud.node.bucket_queue import BucketQueue
-from farside.backends.cloud.providers.base import Instance, Provider
+from farside.backends.api import Garbage, Say
+from farside.backends.cloud.launch_request import BOOT_LIMIT
+from farside.backends.cloud.node.bucket_queue import BucketQueue, Heartbeat
+from farside.backends.cloud.providers.base import Disk, Instance, Provider
 from farside.backends.cloud.settings import CloudSettings
+from farside.model.debug_log import debug
 from farside.model.errors import TargetError
 from farside.model.units import format_size
 from farside.state.bucket import bucket_at, with_region
 
-T = TypeVar("T")
+_REGIONS_AT_ONCE = 8
 
 
-def _state(terms: CloudSettings, machine: Instance) -> tuple[str, bool | None]:
-    """In words, and whether it is a stray."""
-    if machine.state == "stopped":
-        return "stopped, and its disk is billed", True
-    if time.time() > float(machine.labels.get("deadline", "inf")) + BOOT:
-        return "past its deadline", True
-    try:
-        heartbeat = BucketQueue(bucket_at(with_region(terms.store_url)), "").heartbeat(machine.name)
-    except TargetError:
-        heartbeat = None
-    if not heartbeat:  # It may also be a colleague's, with another bucket.
-        young = time.time() < machine.launched + BOOT
-        return "starting" if young else "not known in this target's store", None
-    if heartbeat.ended:
-        return f"its worker has left ({heartbeat.ended})", True
-    return f"running {', '.join(heartbeat.costs)}" if heartbeat.costs else "idle", False
+class _InstanceUse(NamedTuple):
+    """What a machine is doing. The flags are those of `Garbage`."""
+
+    description: str
+    stray: bool
+    known: bool = True
 
 
-def _deleted(delete: Callable[[T], None], thing: T) -> bool:
-    delete(thing)
-    return True
+def billed_resources(settings: CloudSettings, say: Say) -> Iterator[Garbage]:
+    """The machines and disks in every region, since a job may name regions of its own.
 
-
-def _listed(terms: CloudSettings, provider: Provider) -> Iterator[Garbage]:
-    for machine in (machine for machine in provider.machines() if machine.state != "ended"):
-        state, stray = _state(terms, machine)
-        about, delete = f"{machine.type}, {state}", partial(_deleted, provider.destroy, machine)
-        known = stray is not None
-        yield Garbage("machine", machine.name, machine.zone, about, 0, delete, bool(stray), known)
-    for disk in provider.stray_disks():
-        about = f"{format_size(disk.size)}, on no machine"
-        delete = partial(_deleted, provider.delete_disk, disk)
-        yield Garbage("disk", disk.name, disk.zone, about, 0, delete)
-
-
-def labelled(terms: CloudSettings, say: Callable[[str], object]) -> Iterator[Garbage]:
-    """A job may name regions of its own. An account's policy may close some of them to us."""
+    An account's policy may close some regions to us. Those are named, and passed over.
+    """
 
     def search(place: str, provider: Provider) -> list[Garbage]:
         try:
-            return list(_listed(terms, provider))
+            return list(_listed_by(provider, settings))
         except TargetError as problem:
             say(f"{place} could not be searched: {problem}")
             return []
 
-    yield from _listed(terms, terms.provider)
+    yield from _listed_by(settings.provider, settings)
     try:
-        others = terms.provider.elsewhere()
+        others = settings.provider.elsewhere()
     except TargetError as problem:
-        say(f"only {', '.join(terms.provider.regions)} could be searched: {problem}")
+        say(f"only {', '.join(settings.provider.regions)} could be searched: {problem}")
         return
-    with ThreadPoolExecutor(8) as pool:
-        for found in pool.map(search, others, others.values()):
+    with ThreadPoolExecutor(_REGIONS_AT_ONCE) as pool:
+        for found in pool.map(search, others.keys(), others.values()):
             yield from found
+
+
+def _listed_by(provider: Provider, settings: CloudSettings) -> Iterator[Garbage]:
+    for instance in provider.instances({}):
+        if instance.state == "ended":
+            continue
+        use = _use_of(instance, settings)
+        yield Garbage(
+            kind="machine",
+            name=instance.name,
+            place=instance.zone,
+            about=f"{instance.type}, {use.description}",
+            size=0,
+            delete=partial(_destroy, provider, instance),
+            stray=use.stray,
+            known=use.known,
+        )
+    for disk in provider.stray_disks():
+        yield Garbage(
+            kind="disk",
+            name=disk.name,
+            place=disk.zone,
+            about=f"{format_size(disk.size)}, on no machine",
+            size=0,
+            delete=partial(_delete_disk, provider, disk),
+        )
+
+
+def _use_of(instance: Instance, settings: CloudSettings) -> _InstanceUse:
+    if instance.state == "stopped":
+        return _InstanceUse("stopped, and its disk is billed", stray=True)
+    # The label counts from the order, and the machine's own deadline from its boot.
+    deadline = float(instance.labels.get("deadline", "inf")) + BOOT_LIMIT
+    if time.time() > deadline:
+        return _InstanceUse("past its deadline", stray=True)
+    heartbeat = _heartbeat_of(instance, settings)
+    if not heartbeat:  # It may also be a colleague's, with another bucket.
+        is_young = time.time() < instance.launched + BOOT_LIMIT
+        description = "starting" if is_young else "not known in this target's store"
+        return _InstanceUse(description, stray=False, known=False)
+    if heartbeat.ended:
+        return _InstanceUse(f"its worker has left ({heartbeat.ended})", stray=True)
+    if heartbeat.costs:
+        return _InstanceUse(f"running {', '.join(heartbeat.costs)}", stray=False)
+    return _InstanceUse("idle", stray=False)
+
+
+def _heartbeat_of(instance: Instance, settings: CloudSettings) -> Heartbeat | None:
+    """None also if the store cannot be read."""
+    try:
+        store = bucket_at(with_region(settings.store_url))
+        return BucketQueue(store, name="").heartbeat(instance.name)  # Heartbeats have no queue.
+    except TargetError:
+        return None
+
+
+def _destroy(provider: Provider, instance: Instance) -> bool:
+    debug(f"gc: destroying {instance.name} in {instance.zone}")
+    provider.destroy(instance)
+    return True
+
+
+def _delete_disk(provider: Provider, disk: Disk) -> bool:
+    debug(f"gc: deleting the disk {disk.name} in {disk.zone}")
+    provider.delete_disk(disk)
+    return True

@@ -5,154 +5,199 @@ from __future__ import annotations
 import math
 import time
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeVar
 
-from farside.backends.cloud.node.bucket_queue import CLOSING, WorkItem
-from farside.backends.cloud.node.worker import Lease
-from farside.backends.cloud.providers.base import Order
+from farside.backends.api import Say
+from farside.backends.cloud.ledger import LaunchRecord
+from farside.backends.cloud.node.bucket_queue import WorkItem
+from farside.backends.cloud.node.lease import CLOSING_TIME, Lease
+from farside.backends.cloud.node.rented import BootSettings
+from farside.backends.cloud.providers.base import LaunchRequest
 from farside.backends.cloud.settings import CloudSettings
-from farside.backends.cloud.user_data import boot_script, public
-from farside.catalog.choice import Fit
+from farside.backends.cloud.user_data import boot_script, public_indexes
+from farside.catalog.choice import Candidate
 from farside.model import clock
 from farside.model.errors import Shortage, Unsatisfiable
 from farside.model.spec import JobSpec
-from farside.model.units import GIB, count_of, format_cost, format_duration
+from farside.model.units import GIB, count_of, format_duration
 from farside.pack.runtime_bundle import runtime_bundle_key
 from farside.state.job_index import new_id
 
-T = TypeVar("T")
+BOOT_LIMIT = 900.0  # Seconds for a machine to boot and run `setup`.
 
-BOOT = 900.0  # Seconds for a machine to boot and run `setup`.
-_DISK = 60 * GIB
-_SET_UP = 1800.0  # Seconds for a job's image, packages and inputs, which `timeout` does not count.
-_SHORTEST = 300.0  # A machine that cannot be had for this long is not worth starting.
-_LONGEST = 119 * 86400.0
-_DEARER = 2  # With no `max_price`, how many times the cheapest price a substitute may cost.
-_TYPES_TRIED = 6  # In each region.
-
-
-class LaunchRecord(NamedTuple):
-    """An entry of the ledger."""
-
-    order: Order
-    lease: Lease  # Its `born` is when it was ordered, by this machine's clock.
-    entry: str  # Of the attempt that it was rented for.
-    batch: str  # The job's group, or else the job.
-    slots: int
-    ordered: Sequence[Any]  # A moment of `clock`.
-    history: Sequence[str] = ()  # The places that had none.
-    accepted: bool = False
-    gone: bool = False
-    failure: str | None = None  # Why it could not start.
-    idled: str | None = None  # Why it started, and yet went with no job.
-    wasted: float = 0  # What it cost, if it ran none.
-
-    def __str__(self) -> str:
-        order, price = self.order, format_cost(self.lease.price)
-        return f"{order.type}{' (spot)' * order.spot} in {order.zone} at {price} an hour"
-
-    @property
-    def bound(self) -> str:
-        seconds = self.lease.lifetime
-        cost = format_cost(seconds * self.lease.price / 3600)
-        return f"for at most {format_duration(seconds)} and {cost}, with its disk on top"
+_DAY = 86400.0
+_DEFAULT_DISK = 60 * GIB
+_STAGING_TIME = 1800.0  # Seconds for a job's image, packages and inputs, beside its `timeout`.
+_SHORTEST_LIFETIME = 300.0  # A machine that cannot be had for this long is not worth starting.
+_LONGEST_LIFETIME = 119 * _DAY
+_LONGEST_TIMEOUT = 118 * _DAY
+_PRICE_FACTOR = 2  # With no `max_price`, how many times the cheapest price a substitute may cost.
+_MOST_TYPES_TRIED = 6  # In each region.
 
 
-def slots(fit: Fit, spec: JobSpec) -> int:
-    """How many such jobs it runs at once."""
+def runtime_bundle_in_store() -> str:
+    """The key under which a machine finds this very farside."""
+    return f"kits/{runtime_bundle_key()}.zip"
+
+
+def slots(candidate: Candidate, spec: JobSpec) -> int:
+    """How many such jobs a machine runs at once."""
     resources = spec.resources
-    counts = [fit.cpus / (resources.cpus or 1), fit.usable_memory / (resources.memory or 1)]
-    counts += [fit.gpus / (ask.count or fit.gpus) for ask in resources.gpus[:1]]
-    return max(1, int(min(counts)))
+    by_cpus = candidate.cpus / (resources.cpus or 1)
+    by_memory = candidate.usable_memory / (resources.memory or 1)
+    count = min(by_cpus, by_memory)
+    if resources.gpus:
+        gpus_each = resources.gpus[0].count or candidate.gpus  # No count means all of them.
+        count = min(count, candidate.gpus / gpus_each)
+    return max(1, int(count))
 
 
 def lifetime(work_item: WorkItem, price: float, jobs: int = 1, at_once: int = 1) -> int:
-    """For a machine that is to run so many such jobs. Its start is within their budgets."""
+    """For how many seconds, in whole minutes, to rent a machine that is to run so many such jobs.
+
+    It is never more than their budgets pay for, with the machine's start.
+    """
     spec = work_item.spec
-    each = (spec.timeout or math.inf) + work_item.grace + _SET_UP
-    wanted = BOOT + math.ceil(jobs / at_once) * each + (spec.keep_warm or 0) + CLOSING
-    # Whole minutes.
-    return int(min(wanted, jobs * work_item.affordable(price), _LONGEST) // 60 * 60)
+    each_job = (spec.timeout or math.inf) + work_item.grace + _STAGING_TIME
+    rounds = math.ceil(jobs / at_once)
+    needed = BOOT_LIMIT + rounds * each_job + (spec.keep_warm or 0) + CLOSING_TIME
+    affordable = jobs * work_item.affordable_seconds(price)
+    seconds = min(needed, affordable, _LONGEST_LIFETIME)
+    return int(seconds // 60 * 60)
 
 
-def _affordable(fits: Sequence[Fit], work_item: WorkItem) -> list[Fit]:
-    if (work_item.spec.timeout or 0) > _LONGEST - 86400:
-        raise Unsatisfiable("timeout: a job can have a rented machine for 118 days; lower it.")
-    most = work_item.spec.max_price or _DEARER * fits[0].price
-    found = [f for f in fits if f.price <= most and lifetime(work_item, f.price) >= _SHORTEST]
-    if not found:
-        bought = format_duration(work_item.affordable(fits[0].price))
-        raise Unsatisfiable(
-            f"What the job has of its `budget` buys {bought} of {fits[0]}, and a machine takes "
-            "minutes to start; raise it."
-        )
-    return found
-
-
-def _launch(
-    terms: CloudSettings, work_item: WorkItem, fit: Fit, zone: str, waiting: int
-) -> LaunchRecord:
-    spec, provider, name = work_item.spec, terms.provider, f"farside-{new_id()}"
-    queue, room = terms.settings["queue"], slots(fit, spec)
-    parallel = work_item.record["parallel"] or waiting
-    machines = min(terms.max_machines or 1, math.ceil(parallel / room))
-    jobs = (
-        max(min(waiting, room), math.ceil(waiting / machines)) if work_item.record["group"] else 1
-    )
-    seconds = lifetime(work_item, fit.price, jobs, min(room, parallel))
-    disk = spec.disk or _DISK
-    lease = Lease(fit.price, fit.spot, seconds, disk, work_item.job, work_item.attempt, time.time())
-    facts = {
-        "name": name,
-        "cloud": terms.cloud,
-        "machine": provider.facts,
-        "store": terms.store_url,
-        "login": provider.login_for(terms.store_url),
-        "kit": f"kits/{runtime_bundle_key()}.zip",
-        "queue": queue,
-        "rental": lease,
-        "indexes": public(work_item.indexes),
-    }
-    setup, power_off = terms.settings.get("setup", ""), None if provider.keeps_deadline else seconds
-    script = boot_script(
-        facts, setup, power_off=power_off, docker=bool(spec.image), detach=provider.has_cloud_init
-    )
-    labels = {"farside": "worker", "queue": queue, "deadline": f"{lease.born + seconds:.0f}"}
-    machine = fit.name, fit.region, zone, fit.arch, fit.gpus, fit.attached, fit.spot
-    order = Order(name, *machine, disk, seconds, script, labels)
-    return LaunchRecord(order, lease, work_item.entry, work_item.batch, room, clock.moment())
-
-
-def first_that_can_be(
-    terms: CloudSettings,
+def launch_cheapest(
+    settings: CloudSettings,
     work_item: WorkItem,
-    waiting: int,
-    launch: Callable[[LaunchRecord], T],
-    say: Callable[[str], object],
-) -> T:
-    """Try each zone of each fit, cheapest first, until `launch` raises no `Shortage`."""
+    demand: int,
+    launch: Callable[[LaunchRecord], LaunchRecord],
+    say: Say,
+) -> LaunchRecord:
+    """Try each zone of each machine that fits, cheapest first, until `launch` raises no `Shortage`.
+
+    `demand` is how many jobs wait.
+    """
     history: list[str] = []
-    tried: dict[str, set[str]] = {}
-    closed: set[object] = set()
-    for fit in _affordable(terms.fits(work_item.spec), work_item):
-        types = tried.setdefault(fit.region, set())
-        kind = fit.gpu_model or fit.name  # A card's quota is for all the types that have it.
-        scopes = {"type": (fit.region, kind), "region": fit.region, "all": None}
-        if closed & {*scopes.values()} or len(types | {fit.name}) > _TYPES_TRIED:
+    types_tried: dict[str, set[str]] = {}  # By region.
+    exhausted: set[tuple[str, ...]] = set()
+    for candidate in _affordable(settings.candidates(work_item.spec), work_item):
+        scopes = _scopes_of(candidate)
+        if exhausted.intersection(scopes.values()):
             continue
-        types.add(fit.name)
-        for zone in terms.provider.zones(fit.region, fit.name, fit.zones):
+        tried_here = types_tried.setdefault(candidate.region, set())
+        if candidate.name not in tried_here and len(tried_here) >= _MOST_TYPES_TRIED:
+            continue
+        tried_here.add(candidate.name)
+        for zone in settings.provider.zones(candidate.region, candidate.name, candidate.zones):
+            record = _plan_launch(settings, work_item, candidate, zone, demand)
             try:
-                return launch(
-                    _launch(terms, work_item, fit, zone, waiting)._replace(history=history)
-                )
+                return launch(record._replace(history=history))
             except Shortage as shortage:
-                history.append(f"{fit.name} in {zone}: {shortage}")
+                history.append(f"{candidate.name} in {zone}: {shortage}")
                 say(history[-1])
-                if shortage.scope in scopes:
-                    closed.add(scopes[shortage.scope])
+                if shortage.scope in scopes:  # It goes beyond this zone.
+                    exhausted.add(scopes[shortage.scope])
                     break
     if not history:
         raise Unsatisfiable("No zone that the target allows has a machine that fits.")
-    told = " ".join(dict.fromkeys([history[0], history[-1]]))
-    raise Shortage(f"No machine could be had in {count_of(len(history), 'place')}. {told}", "all")
+    first_and_last = " ".join(dict.fromkeys([history[0], history[-1]]))
+    places = count_of(len(history), "place")
+    raise Shortage(f"No machine could be had in {places}. {first_and_last}", "all")
+
+
+def _scopes_of(candidate: Candidate) -> dict[str, tuple[str, ...]]:
+    """By the scope of a `Shortage`, a key that is the same for all the candidates it rules out."""
+    quota = candidate.gpu_model or candidate.name  # A card's is for all the types that have it.
+    return {"type": (candidate.region, quota), "region": (candidate.region,), "all": ()}
+
+
+def _affordable(candidates: Sequence[Candidate], work_item: WorkItem) -> list[Candidate]:
+    """Those that are cheap enough, and of which the job's budget buys more than the start."""
+    spec = work_item.spec
+    if (spec.timeout or 0) > _LONGEST_TIMEOUT:
+        raise Unsatisfiable("timeout: a job can have a rented machine for 118 days; lower it.")
+    cheapest = candidates[0]
+    max_price = spec.max_price or _PRICE_FACTOR * cheapest.price
+    affordable = [
+        candidate
+        for candidate in candidates
+        if candidate.price <= max_price
+        and lifetime(work_item, candidate.price) >= _SHORTEST_LIFETIME
+    ]
+    if not affordable:
+        bought = format_duration(work_item.affordable_seconds(cheapest.price))
+        raise Unsatisfiable(
+            f"What the job has of its `budget` buys {bought} of {cheapest}, and a machine takes "
+            "minutes to start; raise it."
+        )
+    return affordable
+
+
+def _lease_for(
+    settings: CloudSettings, work_item: WorkItem, candidate: Candidate, demand: int
+) -> Lease:
+    """The lease of a machine for one job, or for this machine's share of a `map`."""
+    spec = work_item.spec
+    per_machine = slots(candidate, spec)
+    parallel = work_item.record["parallel"] or demand
+    jobs = 1
+    if work_item.record["group"]:
+        machines = min(settings.max_machines or 1, math.ceil(parallel / per_machine))
+        first_round = min(demand, per_machine)
+        jobs = max(first_round, math.ceil(demand / machines))
+    at_once = min(per_machine, parallel)
+    return Lease(
+        price=candidate.price,
+        spot=candidate.spot,
+        lifetime=lifetime(work_item, candidate.price, jobs, at_once),
+        disk=spec.disk or _DEFAULT_DISK,
+        job=work_item.job,
+        attempt=work_item.attempt,
+        born=time.time(),
+    )
+
+
+def _plan_launch(
+    settings: CloudSettings, work_item: WorkItem, candidate: Candidate, zone: str, demand: int
+) -> LaunchRecord:
+    """The record of a machine that has yet to be ordered."""
+    spec = work_item.spec
+    provider = settings.provider
+    name = f"farside-{new_id()}"
+    queue = settings.values["queue"]
+    lease = _lease_for(settings, work_item, candidate, demand)
+    boot_settings = BootSettings(
+        name=name,
+        guest=provider.guest.__qualname__,
+        machine=dict(provider.guest_settings),
+        secret_library=provider.secret_library,
+        store=settings.store_url,
+        login=dict(provider.store_login(settings.store_url)),
+        runtime_bundle=runtime_bundle_in_store(),
+        queue=queue,
+        lease=lease,
+        indexes=public_indexes(work_item.indexes),
+    )
+    setup = settings.values.get("setup", "")
+    deadline = lease.born + lease.lifetime
+    request = LaunchRequest(
+        name=name,
+        type=candidate.name,
+        region=candidate.region,
+        zone=zone,
+        arch=candidate.arch,
+        gpus=candidate.gpus,
+        attached=candidate.attached,
+        spot=candidate.spot,
+        disk=lease.disk,
+        lifetime=int(lease.lifetime),
+        script=boot_script(provider, boot_settings, setup=setup, docker=bool(spec.image)),
+        labels={"farside": "worker", "queue": queue, "deadline": f"{deadline:.0f}"},
+    )
+    return LaunchRecord(
+        order=request,
+        lease=lease,
+        entry=work_item.entry,
+        batch=work_item.batch,
+        slots=slots(candidate, spec),
+        ordered=clock.moment(),
+    )

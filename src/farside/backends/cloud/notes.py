@@ -6,12 +6,14 @@ import re
 from collections.abc import Iterator
 
 from farside.backends import reconcile
+from farside.backends.cloud.settings import CloudSettings
 from farside.model.spec import JobSpec
 
 _PRIVATE_REGISTRY = r"[\w.-]*(\.dkr[.-]ecr[\w.-]+|docker\.pkg\.dev|gcr\.io)/"
 
 
 def detached_notes_on(spec: JobSpec) -> Iterator[str]:
+    """What of a job would wait while this computer sleeps."""
     if spec.after:
         yield reconcile.NOTE
     if spec.retries:
@@ -21,13 +23,18 @@ def detached_notes_on(spec: JobSpec) -> Iterator[str]:
         )
 
 
-def notes_on(spec: JobSpec, store: str) -> Iterator[str]:
-    inside = f"{store.partition('?')[0]}/"
+def notes_on(spec: JobSpec, settings: CloudSettings) -> Iterator[str]:
+    """What a job needs that its machine may lack, which would show only once that is rented."""
+    role = "its own role"
+    if settings.provider.can_provision:
+        role += ", which `farside provision` lets read only the store"
     for source in spec.inputs.values():
-        if source.startswith(("s3://", "gs://")) and not f"{source}/".startswith(inside):
+        is_in_bucket = source.startswith(("s3://", "gs://"))
+        is_in_store = f"{source}/".startswith(f"{settings.bare_store_url}/")
+        if is_in_bucket and not is_in_store:
+            bucket_url = "/".join(source.split("/")[:3])
             yield (
-                f"The machine reads {'/'.join(source.split('/')[:3])} with its own role, which "
-                "`farside provision` lets read only the store. Unless the input is public, give "
+                f"The machine reads {bucket_url} with {role}. Unless the input is public, give "
                 "the role that right."
             )
     if spec.image and re.match(_PRIVATE_REGISTRY, spec.image):

@@ -9,23 +9,25 @@ from functools import partial
 from typing import NamedTuple
 
 from farside.backends.api import Say, ignore
-from farside.backends.cloud.autoscaler import Autoscaler, is_gone, last_lines
-from farside.backends.cloud.launch_request import LaunchRecord
+from farside.backends.cloud.autoscaler import Autoscaler
+from farside.backends.cloud.fleet import Fleet, is_gone, last_lines
+from farside.backends.cloud.ledger import LaunchRecord
 from farside.backends.cloud.node.bucket_queue import (
-    CLOSING,
-    LEASE,
+    HEARTBEAT_TIMEOUT,
     MOST_MEMORY,
     WITHDRAWN,
     BucketQueue,
     Heartbeat,
     WorkItem,
 )
+from farside.backends.cloud.node.lease import CLOSING_TIME
 from farside.backends.cloud.providers.base import Instance
 from farside.backends.cloud.settings import CloudSettings
 from farside.backends.reconcile import DependencyGate, Finding, JobReconciler
 from farside.backends.sync.replica import Replica
 from farside.backends.sync.sources import StoreSource
 from farside.model import clock, endings
+from farside.model.debug_log import debug
 from farside.model.errors import TargetError, Unreachable, Unsatisfiable
 from farside.model.presence import Absent, Active, Presence, Waiting
 from farside.model.status import Status
@@ -58,8 +60,9 @@ class CloudReconciler:
     ) -> None:
         self.home = settings.home
         self.provider = settings.provider
-        self.queue = BucketQueue(settings.bucket, settings.settings["queue"])
-        self.autoscaler = Autoscaler(settings, self.queue)
+        self.queue = BucketQueue(settings.bucket, settings.values["queue"])
+        self.fleet = Fleet(settings.home, settings.provider, self.queue)
+        self.autoscaler = Autoscaler(settings, self.queue, self.fleet)
         self.gate = DependencyGate(settings.home, catch_up)
         self._say = say
         self._places: dict[str, int] | None = None
@@ -72,8 +75,8 @@ class CloudReconciler:
         return self._places
 
     def submit(self, ids: Sequence[str]) -> None:
-        """Queue drafted jobs in one turn, so that no other client rents for only some of them."""
-        with self.autoscaler.turn():
+        """Queue drafted jobs under one lock, so that no other client rents for only some."""
+        with self.fleet.ledger.lock():
             for folder in map(self.home.job, ids):
                 work_item = WorkItem.read(folder / DRAFT)
                 os.rename(folder / DRAFT, folder / WORK_ITEM)
@@ -91,14 +94,14 @@ class CloudReconciler:
         presences = {id: job.reconcile() for id, job in jobs.items()}
         queued = [id for id in ids if presences[id] is _IN_QUEUE]
         if queued or _any_ended(presences):
-            with self.autoscaler.turn():
+            with self.fleet.ledger.lock():
                 self._places = None  # Another client may have rented, or cancelled, meanwhile.
                 held = sum(isinstance(each, Waiting) for each in presences.values()) - len(queued)
                 demand = len(self.places) + held
                 for id in queued:
                     presences[id] = self._provide(jobs[id], demand)
                 if _any_ended(presences):
-                    self.autoscaler.reap()
+                    self.fleet.reap()
         for id, job in jobs.items():
             if isinstance(presences[id], Absent):
                 job.clean_up()
@@ -131,7 +134,7 @@ class CloudReconciler:
                 raise
             except (TargetError, Unsatisfiable) as problem:
                 is_submit = self._say is not None
-                if is_submit and all(launch.gone for launch in self.autoscaler.launches):
+                if is_submit and all(launch.gone for launch in self.fleet.launches):
                     raise
                 if isinstance(problem, Unsatisfiable):
                     return endings.not_set_up(str(problem))
@@ -150,7 +153,7 @@ class _CloudJob(JobReconciler):
         self._look = look
         self._id = id
         self._queue = look.queue
-        self._autoscaler = look.autoscaler
+        self._fleet = look.fleet
         self._replica = Replica(look.home, id, StoreSource(lambda: look.queue.store, id))
         # Those of the attempt last inspected. It has a heartbeat once a worker has taken it.
         self.work_item = WorkItem.read(self.folder / WORK_ITEM)
@@ -196,17 +199,17 @@ class _CloudJob(JobReconciler):
         self._replica.apply_stored_summaries()
         if self._replica.is_past(attempt):
             return None
-        heartbeat = self._heartbeat = self._autoscaler.heartbeat(worker) or Heartbeat()
-        launch = next((e for e in self._autoscaler.ledger() if e.order.name == worker), None)
-        instance = self._autoscaler.machine(launch) if launch else None
+        heartbeat = self._heartbeat = self._fleet.heartbeat(worker) or Heartbeat()
+        launch = self._fleet.ledger.find(worker)
+        instance = self._fleet.instance(launch) if launch else None
         is_machine_gone = launch is not None and is_gone(instance)
-        if not (heartbeat.ended or is_machine_gone or self._silence(heartbeat) > LEASE):
+        if not (heartbeat.ended or is_machine_gone or self._silence(heartbeat) > HEARTBEAT_TIMEOUT):
             if self.folder.cancelled():
                 return Finding(Active(), partial(self._queue.cancel, self._id, attempt))
             return Finding(Active())
         ending = self._fate(worker, heartbeat, launch, instance)
         if instance and instance.state != "ended":
-            return Finding(ending, partial(self._look.provider.destroy, instance))
+            return Finding(ending, partial(self._fleet.destroy, instance, "its worker has gone"))
         return Finding(ending)
 
     def _fate(
@@ -218,7 +221,7 @@ class _CloudJob(JobReconciler):
     ) -> Status:
         """What ended an attempt whose worker has gone without storing an ending."""
         if heartbeat.ended == "preempted" or (
-            launch and self._autoscaler.was_preempted(launch, instance)
+            launch and self._fleet.was_preempted(launch, instance)
         ):
             return endings.preempted("the cloud took its spot machine back")
         if heartbeat.ended == "stopped":
@@ -227,7 +230,7 @@ class _CloudJob(JobReconciler):
             cause = last_lines(heartbeat.detail or heartbeat.ended)
             return endings.lost(f"Its worker left without storing its ending: {cause}.")
         if launch:
-            cost_at_deadline = (launch.lease.lifetime - CLOSING) * launch.lease.price / 3600
+            cost_at_deadline = launch.lease.cost_of(launch.lease.lifetime - CLOSING_TIME)
             if heartbeat.cost > cost_at_deadline:
                 return endings.out_of_budget(self.work_item.spec.budget)
         if launch and is_gone(instance):
@@ -237,7 +240,7 @@ class _CloudJob(JobReconciler):
         return endings.lost(f"Its worker, {worker}, fell silent.")
 
     def _silence(self, heartbeat: Heartbeat) -> float:
-        """For how long its worker's lease has gone unrenewed, by this machine's clock alone."""
+        """For how long its worker has written no new heartbeat, by this machine's clock alone."""
         path = self.folder / in_attempt(self.work_item.attempt, "lease.json")
         seen = read_json_or_none(path)
         if seen and seen["beat"] == heartbeat.beat:
@@ -293,5 +296,6 @@ class _CloudJob(JobReconciler):
     def clean_up(self) -> None:
         """Free what a job that has ended no longer needs."""
         if self.work_item.secret:
+            debug(f"job {self._id}: deleting its secret")
             self._look.provider.delete_secret(self.work_item.secret)
         self._replica.mark_fetched()

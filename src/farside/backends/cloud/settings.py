@@ -9,10 +9,10 @@ from collections.abc import Mapping
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
+from farside.backends import registry
 from farside.backends.cloud.providers.base import Provider
-from farside.backends.cloud.providers.ec2 import Ec2
-from farside.backends.cloud.providers.gce import Gce
 from farside.backends.settings import Parsers, parse_settings, shell_lines, store_url, words
+from farside.model.errors import SpecError
 from farside.model.spec import JobSpec, parse_count
 from farside.model.text import text
 from farside.model.units import parse_duration
@@ -20,10 +20,10 @@ from farside.state.bucket import Bucket, bucket_at
 from farside.state.home import Home
 
 if TYPE_CHECKING:
-    from farside.catalog.choice import Fit
+    from farside.catalog.choice import Candidate, Wanted
     from farside.catalog.machines import Catalog
 
-PROVIDERS: dict[str, Any] = {"ec2": Ec2, "gce": Gce}
+_DEFAULT_MAX_MACHINES = 4
 
 
 def _queue_name(value: object) -> str:
@@ -33,14 +33,14 @@ def _queue_name(value: object) -> str:
 
 
 def _bucket_url(value: object) -> str:
-    if (url := store_url(value)).startswith("pvc:"):
+    url = store_url(value)
+    if url.startswith("pvc:"):
         raise ValueError("must be a bucket")
     return url
 
 
-_OWN: Parsers = {
+_OF_EVERY_CLOUD: Parsers = {
     "store": _bucket_url,
-    "catalog": lambda value: os.path.abspath(os.path.expanduser(text(value))),
     "queue": _queue_name,
     "max_machines": parse_count,
     "types": words,
@@ -49,42 +49,90 @@ _OWN: Parsers = {
     "setup": shell_lines,
     "grace": lambda value: parse_duration(value, zero=True),
 }
-_providers: dict[object, Provider] = {}
+_providers: dict[object, Provider] = {}  # Each keeps its connections and its login.
+
+
+def provider_class(scheme: str) -> type[Provider]:
+    """The provider that is registered for a scheme."""
+    found = registry.registered(registry.CLOUDS, scheme)
+    if not (isinstance(found, type) and issubclass(found, Provider)):
+        raise SpecError(
+            f"The provider for {scheme} is not a subclass of farside.plugins.cloud.Provider; "
+            "upgrade its package."
+        )
+    if found.__abstractmethods__:
+        lacking = ", ".join(sorted(found.__abstractmethods__))
+        raise SpecError(f"The provider for {scheme} lacks {lacking}; upgrade its package.")
+    return found
+
+
+def parsers_for(kind: type[Provider]) -> Parsers:
+    """The parsers of all the settings that a target with such a provider has."""
+    return {**_OF_EVERY_CLOUD, **kind.SETTINGS}
+
+
+def _provider(kind: type[Provider], location: str, values: Mapping[str, Any]) -> Provider:
+    """This process's one provider for a location, the provider's own settings and a login."""
+    own = {name: value for name, value in values.items() if name in kind.SETTINGS}
+    login = tuple(os.getenv(name) for name in kind.login_variables)
+    key = (kind, location, repr(own), os.getpid(), login)
+    if key not in _providers:
+        _providers.setdefault(key, kind(location, own))  # Another thread may have been first.
+    return _providers[key]
+
+
+def _settings_in(query: str) -> dict[str, object]:
+    """The settings in a URL's query. One that is repeated is a list."""
+    return {
+        name: values[0] if len(values) == 1 else values
+        for name, values in urllib.parse.parse_qs(query).items()
+    }
 
 
 class CloudSettings:
-    """Its `url` holds all the settings, so that a later client can rent another machine."""
+    """A cloud target, with any settings of a job's own. It reads its catalog at most once."""
 
     def __init__(self, home: Home, url: str, settings: Mapping[str, object]) -> None:
-        self.home, self._fits = home, dict[object, "list[Fit]"]()
+        self.home = home
         address, _, query = url.partition("?")
-        self.cloud, _, self._place = address.partition("://")
-        kind = PROVIDERS[self.cloud]
-        held = {n: v[0] if len(v) == 1 else v for n, v in urllib.parse.parse_qs(query).items()}
-        self.settings = parse_settings(
-            f"The {self.cloud} target", {**_OWN, **kind.SETTINGS}, {**held, **settings}
-        )
-        own = {name: value for name, value in self.settings.items() if name in kind.SETTINGS}
-        key = self.cloud, self._place, repr(own), os.getpid(), os.getenv("AWS_PROFILE")
-        self.provider = _providers.get(key) or _providers.setdefault(key, kind(self._place, own))
+        self.scheme, _, self._location = address.partition("://")
+        kind = provider_class(self.scheme)
+        given = {**_settings_in(query), **settings}
+        self.values = parse_settings(f"The {self.scheme} target", parsers_for(kind), given)
+        self.provider = _provider(kind, self._location, self.values)
+        self._candidates: dict[Wanted, list[Candidate]] = {}
 
-    def with_settings(self, settings: Mapping[str, object]) -> CloudSettings:
-        return CloudSettings(
-            self.home, f"{self.cloud}://{self._place}", {**self.settings, **settings}
-        )
+    def updated(self, settings: Mapping[str, object]) -> CloudSettings:
+        """A copy with some settings changed, which reads the catalog anew."""
+        address = f"{self.scheme}://{self._location}"
+        return CloudSettings(self.home, address, {**self.values, **settings})
+
+    def for_job(self, spec: JobSpec) -> CloudSettings:
+        return self.updated(spec.settings_for(self.scheme))
+
+    @property
+    def address(self) -> str:
+        """The URL without its settings."""
+        return f"{self.scheme}://{self.provider.full_location}"
 
     @property
     def url(self) -> str:
-        query = urllib.parse.urlencode(self.settings, doseq=True, safe=":/")
-        return f"{self.provider.url}?{query}"
+        """The URL with all the settings, so that a later client can rent another machine."""
+        query = urllib.parse.urlencode(self.values, doseq=True, safe=":/")
+        return f"{self.address}?{query}"
 
     @property
     def max_machines(self) -> int:
-        return int(self.settings.get("max_machines", 4))
+        return int(self.values.get("max_machines", _DEFAULT_MAX_MACHINES))
 
     @cached_property
     def store_url(self) -> str:
-        return str(self.settings.get("store") or self.provider.default_store())
+        return str(self.values.get("store") or self.provider.default_store())
+
+    @property
+    def bare_store_url(self) -> str:
+        """The store's URL without its region and endpoint."""
+        return self.store_url.partition("?")[0]
 
     @property
     def bucket(self) -> Bucket:
@@ -92,37 +140,24 @@ class CloudSettings:
 
     @cached_property
     def catalog(self) -> Catalog:
-        from farside.catalog.sources import load
+        return self.provider.catalog(f"{self.home.path}/catalogs")
 
-        provider, cache = self.provider, f"{self.home.path}/catalogs"
-        folder = self.settings.get("catalog")
-        project = None if folder else getattr(provider, "project", None)
-        whole = load(
-            self.cloud,
-            provider.regions,
-            cache,
-            folder=folder,
-            connect=provider.connect,
-            project=project,
-        )
-        return whole.within(provider.places) if hasattr(provider, "places") else whole
-
-    def fits(self, spec: JobSpec) -> list[Fit]:
-        """Cheapest first. Raises `Unsatisfiable` if there is none."""
+    def candidates(self, spec: JobSpec) -> list[Candidate]:
+        """The machines that fit a job, cheapest first. Raises `Unsatisfiable` if there is none."""
         from farside.catalog.choice import Wanted, fits
 
-        resources, settings = spec.resources, self.settings
+        resources = spec.resources
         wanted = Wanted(
-            resources.cpus,
-            resources.memory_limit or resources.memory,
-            resources.gpus,
-            spec.gpu_memory,
-            spec.spot,
-            spec.max_price,
-            settings.get("arch", "x86_64"),
-            frozenset(settings.get("allow", ())),
-            tuple(settings.get("types", ())),
+            cpus=resources.cpus,
+            memory=resources.memory_limit or resources.memory,
+            gpus=resources.gpus,
+            gpu_memory=spec.gpu_memory,
+            spot=spec.spot,
+            max_price=spec.max_price,
+            arch=self.values.get("arch", "x86_64"),
+            allow=frozenset(self.values.get("allow", ())),
+            types=tuple(self.values.get("types", ())),
         )
-        if wanted not in self._fits:
-            self._fits[wanted] = fits(self.catalog, wanted)
-        return self._fits[wanted]
+        if wanted not in self._candidates:
+            self._candidates[wanted] = fits(self.catalog, wanted)
+        return self._candidates[wanted]

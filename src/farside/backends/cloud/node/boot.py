@@ -1,6 +1,7 @@
-"""A rented machine's first Python, carried by its boot script beside `fetch_uv` and `metadata`.
+"""A rented machine's first Python. The boot script carries it beside `fetch_uv` and `guest`.
 
-With `serve` it fetches farside and becomes a worker. With `end` it gives the machine back.
+With `serve` it fetches farside and becomes a worker. With `end STATUS` it gives the machine back.
+It counts towards EC2's 16 KiB of user data, so it is kept short.
 """
 
 import contextlib
@@ -8,6 +9,7 @@ import importlib
 import io
 import json
 import os
+import pkgutil
 import subprocess
 import sys
 import time
@@ -17,47 +19,54 @@ from pathlib import Path
 from typing import Any
 
 FAILED = "farside: this machine could not start"
-PID = "worker.pid"
+PID_FILE = "worker.pid"
+SETTINGS_FILE = "facts.json"  # A `BootSettings`, with the flags for uv.
 _LIBRARY = "obstore>=0.8,<0.13"
 _FOR_THE_CONSOLE = 180  # Seconds to stay, if only the console can say what went wrong.
 
 
-def _bucket(facts: Any) -> Any:
+def _bucket(settings: Any) -> Any:
     if not os.path.exists("lib/obstore"):
-        importlib.import_module("fetch_uv").fetch_uv(facts["indexes"], "uv")
-        words = ["./uv", "pip", "install", "--no-config", "--python", sys.executable, *facts["uv"]]
-        subprocess.run([*words, "--target=lib", _LIBRARY], check=True)
+        importlib.import_module("fetch_uv").fetch_uv(settings["indexes"], "uv")
+        install = ["./uv", "pip", "install", "--no-config", "--python", sys.executable]
+        subprocess.run([*install, *settings["uv"], "--target=lib", _LIBRARY], check=True)
     sys.path.append(os.path.abspath("lib"))
-    url, _, query = facts["store"].partition("?")
-    settings = {**dict(urllib.parse.parse_qsl(query)), **facts["login"]}
+    url, _, query = settings["store"].partition("?")
+    options = {**dict(urllib.parse.parse_qsl(query)), **settings["login"]}
     stores = importlib.import_module("obstore.store")
-    return stores.from_url(url, client_options={"allow_http": True}, **settings)
+    return stores.from_url(url, client_options={"allow_http": True}, **options)
 
 
-def _serve(facts: Any) -> None:
+def _guest(settings: Any) -> Any:
+    guest_class = pkgutil.resolve_name(f"guest:{settings['guest']}")
+    return guest_class(settings["machine"])
+
+
+def _serve(settings: Any) -> None:
     runtime_bundle = os.path.abspath("kit")
-    zipfile.ZipFile(io.BytesIO(_bucket(facts).get(facts["kit"]).bytes())).extractall(runtime_bundle)
+    archive = _bucket(settings).get(settings["kit"]).bytes()
+    zipfile.ZipFile(io.BytesIO(archive)).extractall(runtime_bundle)
     sys.path.insert(0, runtime_bundle)
-    worker = importlib.import_module("farside.backends.cloud.node.worker")
-    Path(PID).write_text(str(os.getpid()))
-    worker.serve_rented(facts, os.path.abspath("uv"))
+    rented = importlib.import_module("farside.backends.cloud.node.rented")
+    Path(PID_FILE).write_text(str(os.getpid()))
+    rented.serve(settings, _guest(settings), os.path.abspath("uv"))
 
 
-def _report(facts: Any) -> None:
-    said = Path("log").read_text(errors="replace")[-4000:]
+def _report_failure(settings: Any) -> None:
+    output = Path("log").read_text(errors="replace")[-4000:]
     with contextlib.suppress(Exception):
-        heartbeat = json.dumps({"ended": "failed", "detail": said}).encode()
-        _bucket(facts).put(f"machines/{facts['name']}.json", heartbeat)
+        heartbeat = json.dumps({"ended": "failed", "detail": output}).encode()
+        _bucket(settings).put(f"machines/{settings['name']}.json", heartbeat)
         return
-    print(said, FAILED, sep="\n", flush=True)
+    print(output, FAILED, sep="\n", flush=True)
     time.sleep(_FOR_THE_CONSOLE)
 
 
 if __name__ == "__main__":
-    told = json.loads(Path("facts.json").read_text())
+    given = json.loads(Path(SETTINGS_FILE).read_text())
     if sys.argv[1] == "serve":
-        _serve(told)
+        _serve(given)
     else:
         if sys.argv[2] != "0":
-            _report(told)
-        importlib.import_module("metadata").KINDS[told["cloud"]](told["machine"]).end()
+            _report_failure(given)
+        _guest(given).end()

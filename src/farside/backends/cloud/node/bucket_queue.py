@@ -3,33 +3,36 @@
 from __future__ import annotations
 
 import json
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from farside.backends.sync.node.artifacts import StoredArtifact
 from farside.model.environment import IndexOptions
+from farside.model.notification import Recipients
 from farside.model.record import FORMAT, check_format
 from farside.model.spec import JobSpec, Options, spec_of
-from farside.model.stored import from_fields, to_fields
+from farside.model.stored import from_fields, from_values, to_fields
 from farside.state.bucket import Bucket
 from farside.state.files import json_line, read_json
 from farside.state.job_folder import in_attempt
 
-BEAT = 15.0  # Seconds between renewals of a worker's lease.
-LEASE = 600.0  # Seconds without one, after which the worker is given up.
-CLOSING = 120.0  # Seconds before a machine's deadline that are kept for storing and leaving.
+HEARTBEAT_INTERVAL = 15.0  # Seconds.
+HEARTBEAT_TIMEOUT = 600.0  # Seconds without one, after which the worker is given up.
 MOST_MEMORY = 2**45  # For a retry, which may have another machine.
 WITHDRAWN = ""  # In place of a worker's name: the submitter claimed the attempt, to cancel it.
+
+_HIGHEST_PRIORITY = 10**9
 
 
 class WorkItem(NamedTuple):
     """One attempt that waits for a worker. It holds no secret."""
 
-    record: dict[str, Any]
+    record: dict[str, Any]  # The job's `Record`, as JSON.
     stored_artifacts: Sequence[StoredArtifact]
-    sent: Mapping[str, str]
-    indexes: IndexOptions
-    secret: str | None  # The name of its entry in the cloud's secret store.
+    sent: Mapping[str, str]  # As in `SetupResources`.
+    indexes: IndexOptions  # Those that need no login.
+    secret: str | None  # The name of its `JobSecrets` in the cloud's secret store.
     umask: int
     terminals: Mapping[str, Sequence[int]]
     grace: float
@@ -47,6 +50,7 @@ class WorkItem(NamedTuple):
 
     @property
     def batch(self) -> str:
+        """The job's group, or else the job."""
         return str(self.record["group"] or self.job)
 
     @property
@@ -55,17 +59,20 @@ class WorkItem(NamedTuple):
 
     @property
     def entry(self) -> str:
-        """Entries sort in the order in which they are to be taken."""
-        return f"{10**9 - self.spec.priority:010}-{self.record['submitted']:017.6f}-{self.name}"
+        """Its name in the queue. Entries sort in the order in which they are to be taken."""
+        rank = _HIGHEST_PRIORITY - self.spec.priority
+        return f"{rank:010}-{self.record['submitted']:017.6f}-{self.name}"
 
-    def affordable(self, price: float) -> float:
-        """For how many seconds its budget would pay."""
+    def affordable_seconds(self, price: float) -> float:
+        """For how long the rest of its budget would pay, at this price an hour."""
         budget = self.spec.budget
-        return max(0, budget - self.spent) / price * 3600 if budget and price else float("inf")
+        if not (budget and price):
+            return math.inf
+        return max(0, budget - self.spent) / price * 3600
 
-    def longest(self, price: float) -> float:
-        """The most that it may run for, on a machine of this price."""
-        return min(self.spec.timeout or float("inf"), self.affordable(price) - self.grace)
+    def longest_run(self, price: float) -> float:
+        """The most seconds that it may run for, on a machine of this price."""
+        return min(self.spec.timeout or math.inf, self.affordable_seconds(price) - self.grace)
 
     def to_bytes(self) -> bytes:
         return json_line({"format": FORMAT, **to_fields(self)})
@@ -79,60 +86,94 @@ class WorkItem(NamedTuple):
         return from_fields(cls, check_format(read_json(path), "A job for the queue"))
 
 
-class Heartbeat(NamedTuple):
-    """A worker's word on itself. Writing it renews the lease on all its jobs."""
+class JobSecrets(NamedTuple):
+    """What a job needs and a bucket must not hold. The cloud's secret store has it, as a list."""
 
-    beat: int = 0
+    variables: Mapping[str, str]
+    indexes: IndexOptions  # All of the submitter's, with their logins.
+    recipients: Recipients | None = None  # Of `notify`.
+
+    def to_text(self) -> str:
+        values: list[object] = [self.variables, self.indexes]
+        if self.recipients:
+            values.append(self.recipients)
+        return json.dumps(values)
+
+    @classmethod
+    def from_text(cls, text: str) -> JobSecrets:
+        return from_values(cls, json.loads(text))
+
+
+class Heartbeat(NamedTuple):
+    """A worker's report on itself. Writing it shows that all its jobs are still looked after."""
+
+    beat: int = 0  # Counts its heartbeats.
     costs: Mapping[str, float] = {}  # Of each job that it has, over all the job's attempts.
     refused: Mapping[str, str] = {}  # The attempts that it can never run, and why.
-    served: int = 0
+    served: int = 0  # How many attempts it has taken.
     ended: str | None = None  # Why it has gone: idle, deadline, preempted, stopped or failed.
-    detail: str = ""
+    detail: str = ""  # Its last error, if it failed or took no job.
     cost: float = 0  # Of the machine itself.
     leaving: bool = False  # It looks at the queue once more, and no new job should count on it.
 
 
+def _key_in_attempt(job: str, attempt: int, name: str) -> str:
+    return f"jobs/{job}/{in_attempt(attempt, name)}"
+
+
 class BucketQueue:
+    """A queue's entries, and the bucket's claims, requests to cancel and heartbeats."""
+
     def __init__(self, store: Bucket, name: str) -> None:
-        self.store, self.name = store, name
+        self.store = store
+        self.name = name
+        self._folder = f"queues/{name}"
 
     def entries(self) -> list[str]:
-        return sorted(self.store.sizes(f"queues/{self.name}"))
+        return sorted(self.store.sizes(self._folder))
 
     def add(self, work_item: WorkItem) -> None:
-        self.store.put(f"queues/{self.name}/{work_item.entry}", work_item.to_bytes())
+        self.store.put(f"{self._folder}/{work_item.entry}", work_item.to_bytes())
 
     def work_item(self, entry: str) -> WorkItem | None:
-        data = self.store.read(f"queues/{self.name}/{entry}")
+        data = self.store.read(f"{self._folder}/{entry}")
         return WorkItem.from_bytes(data) if data else None
 
     def drop(self, entry: str) -> None:
-        self.store.delete(f"queues/{self.name}/{entry}")
+        self.store.delete(f"{self._folder}/{entry}")
 
     def claim(self, work_item: WorkItem, worker: str) -> bool:
-        """The entry goes only after the claim is there, so an attempt always has one of the two."""
-        name = f"jobs/{work_item.job}/{in_attempt(work_item.attempt, 'claim')}"
-        made = self.store.create(name, json_line(worker))
+        """Take an attempt for a worker. False if another was first.
+
+        The entry goes only after the claim is there, so an attempt always has one of the two.
+        """
+        key = _key_in_attempt(work_item.job, work_item.attempt, "claim")
+        is_created = self.store.create(key, json_line(worker))
         # It is still ours if the request was repeated. S3 may also refuse it with no winner yet.
-        winner = worker if made else self.claimant(work_item.job, work_item.attempt)
+        winner = worker if is_created else self.claimant(work_item.job, work_item.attempt)
         if winner is not None:
             self.drop(work_item.entry)
         return winner == worker
 
     def claimant(self, job: str, attempt: int) -> str | None:
-        data = self.store.read(f"jobs/{job}/{in_attempt(attempt, 'claim')}")
+        """The worker that has claimed an attempt, `WITHDRAWN`, or None."""
+        data = self.store.read(_key_in_attempt(job, attempt, "claim"))
         return str(json.loads(data)) if data else None
 
     def cancel(self, job: str, attempt: int) -> None:
-        """Each look repeats it, and Google takes one write of an object a second."""
-        self.store.create(f"jobs/{job}/{in_attempt(attempt, 'cancel')}", b"\n")
+        """Ask an attempt's worker to stop it.
+
+        The write is conditional, since each look repeats it and Google takes one a second.
+        """
+        self.store.create(_key_in_attempt(job, attempt, "cancel"), b"\n")
 
     def cancelled(self, job: str, attempt: int) -> bool:
-        return self.store.read(f"jobs/{job}/{in_attempt(attempt, 'cancel')}") is not None
+        return self.store.read(_key_in_attempt(job, attempt, "cancel")) is not None
 
     def beat(self, worker: str, heartbeat: Heartbeat) -> None:
         self.store.put(f"machines/{worker}.json", json_line(heartbeat._asdict()))
 
     def heartbeat(self, worker: str) -> Heartbeat | None:
-        data = json.loads(self.store.read(f"machines/{worker}.json") or "null")
-        return data and from_fields(Heartbeat, data)
+        data = self.store.read(f"machines/{worker}.json")
+        fields = json.loads(data) if data else None
+        return from_fields(Heartbeat, fields) if fields else None

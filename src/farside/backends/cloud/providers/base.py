@@ -1,112 +1,215 @@
-"""What a cloud must do to rent out machines. Every method is safe to repeat, from any process."""
+"""What a cloud must do for farside to rent its machines. See docs/backends.md."""
 
-import base64
-import re
+from __future__ import annotations
+
 import uuid
-import zlib
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ClassVar, NamedTuple, Optional, Protocol
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple
 
-from farside.backends.settings import Parsers
-from farside.model.errors import SpecError
-from farside.model.text import items, text
+from farside.backends.cloud.node.guest import Guest, PlainGuest
+from farside.backends.settings import Parsers, parse_settings
+from farside.model.errors import SpecError, TargetError
 
-WORKER = "farside-worker"  # The role that `farside provision` makes.
+if TYPE_CHECKING:
+    from farside.catalog.machines import Catalog
+
+InstanceState = Literal["starting", "running", "stopped", "ended"]
 
 
-class Order(NamedTuple):
+class LaunchRequest(NamedTuple):
+    """One machine to rent."""
+
     name: str  # Unique, in lower case, and beginning with `farside-`.
     type: str
     region: str
     zone: str
     arch: str  # x86_64 or arm64.
     gpus: float
-    attached: Optional[str]  # The accelerator type, where it is not part of the machine type.
+    attached: str | None  # The card to attach, where that is not part of the machine type.
     spot: bool
     disk: int  # Bytes, at least.
-    lifetime: int  # Seconds. GCE enforces it; on EC2 the script must.
-    script: str
+    lifetime: int  # Seconds. The script enforces it, unless the provider `keeps_deadline`.
+    script: str  # For bash, to be run as root when the machine boots.
     labels: Mapping[str, str]  # One is `farside`.
 
     @property
     def token(self) -> str:
-        return str(uuid.uuid5(uuid.NAMESPACE_OID, " ".join(map(str, self[:8]))))  # Name to spot.
+        """A UUID that is the same each time this request is sent."""
+        identity = (
+            self.name,
+            self.type,
+            self.region,
+            self.zone,
+            self.arch,
+            self.gpus,
+            self.attached,
+            self.spot,
+        )
+        return str(uuid.uuid5(uuid.NAMESPACE_OID, " ".join(map(str, identity))))
 
 
 class Instance(NamedTuple):
-    name: str
+    """A machine, as the cloud lists it."""
+
+    name: str  # As in its request.
     zone: str
     type: str
-    state: str  # starting, running, ended, or stopped: its disk is still billed.
+    state: InstanceState  # One that is stopped is still billed, at least for its disk.
     labels: Mapping[str, str]
-    launched: float
+    launched: float  # Seconds since the epoch.
     preempted: bool = False
-    why: str = ""
+    why: str = ""  # The cloud's reason for its state.
 
 
 class Disk(NamedTuple):
+    """A disk that farside has labelled, and that is on no machine."""
+
     name: str
     zone: str
     size: int
 
 
-class Step(NamedTuple):
+class ProvisionStep(NamedTuple):
+    """One thing for `farside provision` to create."""
+
     title: str
-    document: dict[str, Any]
+    document: dict[str, Any]  # What the user is shown before agreeing.
     apply: Callable[[], object]
 
 
-class Provider(Protocol):
-    """After `Unreachable` from `launch` a machine may exist. An error never means "gone".
+class Provider(ABC):
+    """A cloud's API, for one account. The methods that are not abstract suit a plain cloud.
 
-    One that can be held to some zones also has `places`: the regions and zones that it may use.
+    Every method must be safe to repeat, from any thread or process. It raises `Unreachable` if the
+    cloud did not answer, and `TargetError` if it refused. An error must never pass for "gone".
     """
 
-    SETTINGS: ClassVar[Parsers]
-    name: str
-    keeps_deadline: bool  # Whether the cloud itself ends a machine after its `lifetime`.
-    has_cloud_init: bool  # Whether that runs the boot script, and holds up other services for it.
-    lists_late: float  # Seconds for which a machine that was accepted may be missing from a list.
+    title: ClassVar[str]  # The cloud's name in messages.
+    # The parsers of its own settings. A job's URL keeps what they give, as text or as a list of
+    # texts, so each must accept that again. None may be a credential.
+    SETTINGS: ClassVar[Parsers] = {}
+    login_variables: ClassVar[Sequence[str]] = ()  # The environment's, that choose an account.
+
+    guest: ClassVar[type[Guest]] = PlainGuest  # The part that runs on the machine.
+    keeps_deadline: ClassVar[bool] = False  # The cloud itself ends a machine after its `lifetime`.
+    has_cloud_init: ClassVar[bool] = True  # That runs the script, and holds up services for it.
+    listing_delay: ClassVar[float] = 0  # Seconds for which a new machine may be missing from lists.
+
+    has_secret_store: ClassVar[bool] = False
+    secret_library: ClassVar[str | None] = None  # A package for the guest's `secret` alone.
+    can_provision: ClassVar[bool] = False
+
+    def __init__(self, location: str, settings: Mapping[str, object]) -> None:
+        """Check what follows `SCHEME://` in the URL, and the settings. Connect to nothing."""
+        self.location = location
+        self.settings = parse_settings(f"The {self.title} target", self.SETTINGS, settings)
 
     @property
-    def url(self) -> str: ...
+    def full_location(self) -> str:
+        """The location with any defaults filled in, by which a later client finds the machines."""
+        return self.location
+
+    # Choosing a machine.
+
+    @abstractmethod
+    def catalog(self, cache: str) -> Catalog:
+        """The machine types that the target may use, with their prices.
+
+        It is called at each look at a job that waits. `cache` is a folder for `cached_catalog`.
+        """
+
+    def zones(self, region: str, type: str, known: Sequence[str]) -> list[str]:
+        """The zones in which to try for a type, in order. `known` are those in the catalog."""
+        return list(known) or [region]
+
+    # Renting.
+
+    def request_body(self, request: LaunchRequest) -> dict[str, Any]:
+        """What `launch` would send, for `farside plan` to print. It creates nothing."""
+        return request._asdict()
+
+    @abstractmethod
+    def launch(self, request: LaunchRequest) -> None:
+        """Rent a machine with the request's name and labels, unless that was done already.
+
+        After `Unreachable` it may exist, and the request is sent again. Any other error must mean
+        that it does not. Raise `Shortage` to have another zone, type or region tried.
+        """
+
+    @abstractmethod
+    def instances(self, labels: Mapping[str, str]) -> list[Instance]:
+        """The machines that have the label `farside`, and all of `labels`.
+
+        One that has ended may be left out.
+        """
+
+    @abstractmethod
+    def destroy(self, instance: Instance) -> None:
+        """End the machine of this name and zone, with its disk. Succeeds if there is none."""
+
+    def was_preempted(self, name: str, zone: str) -> bool:
+        """Whether the cloud took back a machine that it no longer lists."""
+        return False
+
+    def console(self, instance: Instance) -> str:
+        """The last that a machine has printed, which tells why one never reached the bucket."""
+        return ""
+
+    # What the boot script tells a machine. Anyone who can see the machine can read it.
+
     @property
-    def regions(self) -> Sequence[str]: ...
+    def guest_settings(self) -> Mapping[str, str]:
+        """What the `guest` is made with. Never a credential."""
+        return {}
+
+    def store_login(self, store: str) -> Mapping[str, str]:
+        """Options for obstore, by which a machine's role reaches the store. Never a credential."""
+        return {}
+
+    # Secrets, if it `has_secret_store`.
+
+    def put_secret(self, name: str, value: str) -> None:
+        """Store a value for the guest to read. A name has letters, digits, `_` and `-`."""
+        raise TargetError(f"{self.title} has no secret store.")
+
+    def delete_secret(self, name: str) -> None:  # noqa: B027
+        """Succeeds if there is none."""
+
+    # Setting up an account.
+
+    def default_store(self) -> str:
+        """The URL of the bucket for a target that has no `store`."""
+        raise TargetError(
+            f"{self.title} has no default bucket; give the target a `store`, such as s3://BUCKET."
+        )
+
+    def provision_steps(self, store: str) -> list[ProvisionStep]:
+        """What the account still lacks, in the order in which to make it, if it `can_provision`."""
+        return []
+
+    # For `farside gc`.
+
     @property
-    def facts(self) -> dict[str, str]: ...  # For `inside`; never a credential.
-    def login_for(self, store: str) -> dict[str, str]: ...  # How a machine's role reaches it.
-    def connect(self, api: str, region_or_version: str, /) -> Any: ...
-    def zones(self, region: str, type: str, known: Sequence[str]) -> list[str]: ...
-    def request(self, order: Order) -> dict[str, Any]: ...  # What `launch` sends.
-    def launch(self, order: Order) -> None: ...
-    def machines(self, labels: Mapping[str, str] = {}) -> list[Instance]: ...
-    def elsewhere(self) -> Mapping[str, "Provider"]: ...  # By place, to list the other regions.
-    def was_preempted(self, name: str, zone: str) -> bool: ...  # GCE lists no machine that ended.
-    def destroy(self, machine: Instance) -> None: ...
-    def console(self, machine: Instance) -> str: ...
-    def stray_disks(self) -> list[Disk]: ...
-    def delete_disk(self, disk: Disk) -> None: ...
-    def put_secret(self, name: str, value: str) -> None: ...  # A name matches [\w-]+.
-    def delete_secret(self, name: str) -> None: ...
-    def default_store(self) -> str: ...
-    def provisions(self, store: str) -> list[Step]: ...  # What is missing, in order.
+    def regions(self) -> Sequence[str]:
+        """The regions that `instances` and `stray_disks` cover, for messages."""
+        return [self.location]
+
+    def elsewhere(self) -> Mapping[str, Provider]:
+        """Providers that cover all the other regions, by the names of their places."""
+        return {}
+
+    def stray_disks(self) -> list[Disk]:
+        """The disks that have the label `farside`, and that are on no machine."""
+        return []
+
+    def delete_disk(self, disk: Disk) -> None:
+        """Delete one of the `stray_disks`. Succeeds if it is already gone."""
+        raise TargetError(f"farside cannot delete a disk of {self.title}.")
 
 
-def parsers(single: Sequence[str], lists: Sequence[str]) -> Parsers:
-    return dict.fromkeys(single, text) | dict.fromkeys(lists, lambda v: [*map(text, items(v))])
-
-
-def look_up(patterns: Mapping[str, str], said: str) -> str:
-    return next((found for pattern, found in patterns.items() if re.search(pattern, said)), "")
-
-
-def within(limit: int, setting: str, value: str) -> str:
-    if (over := len(value.encode()) - limit) > 0:
-        raise SpecError(f"Shorten `{setting}`: it is {over} bytes over this cloud's {limit}.")
-    return value
-
-
-def encode_secret(value: str, limit: int) -> str:
-    """Text that the stores take: they refuse an empty value, and SSM one with `{{ }}`."""
-    packed = zlib.compress(value.encode(errors="surrogateescape"))
-    return within(limit, "secrets", base64.b64encode(packed).decode())
+def check_size(value: str, limit: int, setting: str) -> None:
+    """Refuse a value of more than `limit` bytes, naming the setting that made it so long."""
+    excess = len(value.encode()) - limit
+    if excess > 0:
+        raise SpecError(f"Shorten `{setting}`: it is {excess} bytes over this cloud's {limit}.")

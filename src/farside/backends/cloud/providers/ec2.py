@@ -1,214 +1,336 @@
 """Machines from Amazon EC2, and secrets in its Parameter Store."""
 
-import re
-from collections.abc import Mapping, Sequence
-from functools import cache, cached_property
-from typing import Any, ClassVar
+from __future__ import annotations
 
-from farside.backends.cloud.providers import base, ec2_provision
-from farside.backends.cloud.providers.base import Disk, Instance, Order, look_up
-from farside.backends.settings import parse_settings
-from farside.model.errors import Shortage, SpecError, TargetError, Unreachable, missing_extra
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from farside.backends.cloud.node.metadata import Ec2Guest
+from farside.backends.cloud.providers import ec2_provision
+from farside.backends.cloud.providers.aws_api import REGION, AwsApi, new_session
+from farside.backends.cloud.providers.base import (
+    Disk,
+    Instance,
+    InstanceState,
+    LaunchRequest,
+    Provider,
+    ProvisionStep,
+    check_size,
+)
+from farside.backends.cloud.providers.translation import (
+    WORKER_ROLE,
+    encode_secret,
+    parse_folder,
+    parse_texts,
+    whole_gib,
+)
+from farside.model.errors import SpecError, TargetError
+from farside.model.text import text
 from farside.model.units import GIB
 
-_REGION, _GONE = re.compile(r"[a-z]+(?:-[a-z]+)+-[0-9]+"), r"[\w.]+NotFound"
-_FACTS, _OWN = ("endpoint", "metadata"), ("machine_image", "instance_profile", "storage_endpoint")
-_LISTS, _TAGGED = ("regions", "subnet", "security_group"), ("instance", "volume")
-_DOCKER = "/aws/service/ecs/optimized-ami/amazon-linux-2023/{}recommended/image_id"
-_NVIDIA = "/aws/service/deeplearning/ami/{}/base-oss-nvidia-driver-gpu-ubuntu-24.04/latest/ami-id"
-_STATES = {"pending": "starting", "running": "running", "stop": "stopped", "": "ended"}
-_PASSING = r"^\w*(Connect|Timeout|HTTP|SSL|Stream|Read)| (RequestLimit|Throttl|TooMany)"
-_SHORTAGES = {
-    r"^(Insufficient|Unfulfillable|Unsupported:|SpotMaxPrice)|No default subnet": "zone",
-    r"^Invalid.*InstanceType|eligible for Free Tier": "type",
-    r"^((Vcpu|Instance)Limit|MaxSpotInstanceCount)": "type",  # Families have their own quotas.
-    r"^(VolumeLimit|PendingVerification)": "region",
+if TYPE_CHECKING:
+    from farside.catalog.machines import Catalog
+
+_METADATA_SERVER = "http://169.254.169.254"
+_MOST_USER_DATA = 16384  # Bytes.
+_LARGEST_SECRET = 8192
+# The parameters that name the default images. The first has Docker, and the second NVIDIA's driver.
+_PLAIN_IMAGE = "/aws/service/ecs/optimized-ami/amazon-linux-2023/{}recommended/image_id"
+_GPU_IMAGE = (
+    "/aws/service/deeplearning/ami/{}/base-oss-nvidia-driver-gpu-ubuntu-24.04/latest/ami-id"
+)
+_SPOT_MARKET = {
+    "MarketType": "spot",
+    "SpotOptions": {"SpotInstanceType": "one-time", "InstanceInterruptionBehavior": "terminate"},
 }
-_CURES = {
-    r"(?i)instance ?profile": "Run `farside provision` and wait 10s, or set `instance_profile`.",
-    r"Unauth|Denied|NotPermitted": "Ask for that right; `farside provision` gives only machines'.",
-    r"VPCId|Subnet|InvalidGroup": "Set `subnet` and `security_group` to ones of this region.",
-    r"AMI|ParameterNotFound": "Set `machine_image` to an image of this region.",
-    r"(?i)auth|token|credentials": "Sign in, as with `aws configure` or `aws sso login`.",
+_STATES: dict[str, InstanceState] = {  # Any other is "ended".
+    "pending": "starting",
+    "running": "running",
+    "stopping": "stopped",
+    "stopped": "stopped",
 }
+_NOT_FOUND = r"[\w.]+NotFound"
+# These say that a request was met: before its image or script changed, or long ago.
+_ALREADY_LAUNCHED = "Idempotent(ParameterMismatch|InstanceTerminated)"
 
 
-class Ec2:
-    SETTINGS: ClassVar = base.parsers((*_OWN, *_FACTS), _LISTS)
-    name, provisions = "ec2", ec2_provision.missing
-    keeps_deadline, has_cloud_init, lists_late = False, True, 300.0
+class Ec2(Provider):
+    """Its location is a region. Secrets and the default bucket are in the first of its regions."""
+
+    title = "EC2"
+    SETTINGS = {
+        "regions": parse_texts,
+        "catalog": parse_folder,
+        "machine_image": text,
+        "instance_profile": text,
+        "subnet": parse_texts,
+        "security_group": parse_texts,
+        "endpoint": text,
+        "storage_endpoint": text,
+        "metadata": text,
+    }
+    login_variables = ("AWS_PROFILE",)
+    guest = Ec2Guest
+    listing_delay = 300.0
+    has_secret_store = True
+    secret_library = "boto3"
+    can_provision = True
 
     def __init__(self, location: str, settings: Mapping[str, object]) -> None:
-        self._set = parse_settings("An ec2 target", self.SETTINGS, settings)
-        self._named = [*filter(None, [location]), *self._set.get("regions", ())]
-        for region in (region for region in self._named if not _REGION.fullmatch(region)):
-            raise SpecError(f"{region!r} is not a region of EC2; write it like ec2://us-east-1.")
-        self.profile: str = self._set.get("instance_profile", base.WORKER)
-        self.connect = cache(self._new)
+        super().__init__(location, settings)
+        self._named_regions = [location] if location else []
+        self._named_regions += self.settings.get("regions", ())
+        for region in self._named_regions:
+            if not REGION.fullmatch(region):
+                raise SpecError(
+                    f"{region!r} is not a region of EC2; write it like ec2://us-east-1."
+                )
+        self._instance_profile: str = self.settings.get("instance_profile", WORKER_ROLE)
+        self.api = AwsApi(self.settings.get("endpoint"), self.settings.get("storage_endpoint"))
 
     @cached_property
     def regions(self) -> Sequence[str]:
-        return list(dict.fromkeys(self._named)) or [_session().region_name or "us-east-1"]
+        if self._named_regions:
+            return list(dict.fromkeys(self._named_regions))
+        return [new_session().region_name or "us-east-1"]
 
-    @cached_property
-    def url(self) -> str:
-        return f"ec2://{self.regions[0]}"
+    @property
+    def _home_region(self) -> str:
+        return self.regions[0]
 
-    @cached_property
-    def facts(self) -> dict[str, str]:
-        given = {key: self._set[key] for key in _FACTS if key in self._set}
-        return {"metadata": "http://169.254.169.254", "region": self.regions[0], **given}
+    @property
+    def full_location(self) -> str:
+        return self._home_region
 
-    def login_for(self, store: str) -> dict[str, str]:
-        return {"metadata_endpoint": self.facts["metadata"]} if store.startswith("s3:") else {}
-
-    def _new(self, service: str, region: str) -> Any:
-        url = self._set.get("storage_endpoint" if service == "s3" else "endpoint")
-        client = _session().client(service, region, endpoint_url=url)  # Threads share no session.
-        client.meta.events.register_first("needs-retry.ec2.RunInstances", _raise_shortage)
-        return client
-
-    def call(self, action: str, place: str, fine: str = "$", /, **parameters: Any) -> Any:
-        """The whole reply to `service:Action`, or {} for an error whose code matches `fine`."""
-        service, method = re.sub(r"\B([A-Z])", r"_\1", action).lower().split(":")
-        try:
-            client = self.connect(service, _REGION.findall(place)[0])
-            if client.can_paginate(method):
-                return client.get_paginator(method).paginate(**parameters).build_full_result()
-            return getattr(client, method)(**parameters)
-        except TargetError:
-            raise
-        except Exception as error:  # boto3's errors have no other parent in common.
-            reply = getattr(error, "response", None) or {}
-            if re.match(fine, said := _said(reply) or str(error)):
-                return {}
-            status = reply.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
-            if status >= 500 or re.search(_PASSING, f"{type(error).__name__} {said}"):
-                raise Unreachable(f"AWS did not answer {action} in {place} ({said}).") from error
-            raise TargetError(f"AWS refused {action} ({said}). {look_up(_CURES, said)}") from error
-
-    def _find(self, kind: str, place: str, filters: Mapping[str, str], **more: str) -> Any:
+    def _describe(self, kind: str, place: str, filters: Mapping[str, str], **more: str) -> Any:
+        """All the things of a kind that pass some filters, whose values commas separate."""
         wanted = [{"Name": name, "Values": values.split(",")} for name, values in filters.items()]
-        found = self.call(f"ec2:Describe{kind}", place, Filters=wanted, MaxResults=500, **more)
-        return found.get(kind) or [i for r in found.get("Reservations", ()) for i in r["Instances"]]
+        reply = self.api.call(f"ec2:Describe{kind}", place, Filters=wanted, MaxResults=500, **more)
+        if kind != "Instances":
+            return reply.get(kind) or []
+        instances = []
+        for reservation in reply.get("Reservations", ()):
+            instances += reservation["Instances"]
+        return instances
 
-    def _subnets(self, region: str) -> dict[str, str]:
-        found = self._find("Subnets", region, {"subnet-id": ",".join(self._set["subnet"])})
-        return {subnet["AvailabilityZone"]: subnet["SubnetId"] for subnet in found}
+    # Choosing a machine.
+
+    def catalog(self, cache: str) -> Catalog:
+        from farside.catalog import ec2
+
+        if "catalog" in self.settings:
+            return ec2.from_folder(self.regions, cache, self.settings["catalog"])
+        return ec2.from_api(self.regions, cache, self.api.client)
 
     def zones(self, region: str, type: str, known: Sequence[str]) -> list[str]:
-        asked, by = {"instance-type": type}, {"LocationType": "availability-zone"}
-        offers = () if known else self._find("InstanceTypeOfferings", region, asked, **by)
-        known = known or sorted(offer["Location"] for offer in offers)
-        allowed = self._subnets(region) if "subnet" in self._set else known
-        return [zone for zone in known if zone in allowed]
+        zones = list(known) or self._zones_offering(region, type)
+        if "subnet" not in self.settings:
+            return zones
+        subnets = self._subnets_by_zone(region)
+        return [zone for zone in zones if zone in subnets]
 
-    def request(self, order: Order) -> dict[str, Any]:
-        plain = _DOCKER.format("arm64/" * (order.arch == "arm64"))
-        name = self._set.get("machine_image", _NVIDIA.format(order.arch) if order.gpus else plain)
-        if not name.startswith("ami-"):
-            name = self.call("ssm:GetParameter", order.region, Name=name)["Parameter"]["Value"]
-        images = self.call("ec2:DescribeImages", order.region, ImageIds=[name])["Images"]
-        if not images or images[0]["Architecture"] != order.arch:
-            raise TargetError(f"{name} is no {order.arch} image; change `machine_image`.")
-        root, devices = images[0]["RootDeviceName"], images[0]["BlockDeviceMappings"]
-        own = [device["Ebs"]["VolumeSize"] for device in devices if device["DeviceName"] == root]
-        disk = {"VolumeType": "gp3", "VolumeSize": max([-(-order.disk // GIB), *own])}
-        disk |= {"Encrypted": True, "DeleteOnTermination": True}
-        tags = [{"Key": k, "Value": v} for k, v in {**order.labels, "Name": order.name}.items()]
-        once = {"SpotInstanceType": "one-time", "InstanceInterruptionBehavior": "terminate"}
-        request = {
-            "ClientToken": order.token,
-            "InstanceType": order.type,
-            "Placement": {"AvailabilityZone": order.zone},
-            "SubnetId": "subnet" in self._set and self._subnets(order.region)[order.zone],
-            "SecurityGroupIds": self._set.get("security_group"),
-            "InstanceMarketOptions": order.spot and {"MarketType": "spot", "SpotOptions": once},
-            "BlockDeviceMappings": [{"DeviceName": root, "Ebs": disk}],
-            "IamInstanceProfile": {"Arn" if ":" in self.profile else "Name": self.profile},
+    def _zones_offering(self, region: str, type: str) -> list[str]:
+        offerings = self._describe(
+            "InstanceTypeOfferings",
+            region,
+            {"instance-type": type},
+            LocationType="availability-zone",
+        )
+        return sorted(offering["Location"] for offering in offerings)
+
+    def _subnets_by_zone(self, region: str) -> dict[str, str]:
+        subnets = self._describe(
+            "Subnets", region, {"subnet-id": ",".join(self.settings["subnet"])}
+        )
+        return {subnet["AvailabilityZone"]: subnet["SubnetId"] for subnet in subnets}
+
+    # Renting.
+
+    def _image_id(self, request: LaunchRequest) -> str:
+        if "machine_image" in self.settings:
+            name: str = self.settings["machine_image"]
+        elif request.gpus:
+            name = _GPU_IMAGE.format(request.arch)
+        else:
+            name = _PLAIN_IMAGE.format("arm64/" if request.arch == "arm64" else "")
+        if name.startswith("ami-"):
+            return name
+        reply = self.api.call("ssm:GetParameter", request.region, Name=name)
+        return str(reply["Parameter"]["Value"])
+
+    def _root_device(self, request: LaunchRequest, image_id: str) -> dict[str, Any]:
+        """The machine's one disk, which is never smaller than its image's."""
+        images = self.api.call("ec2:DescribeImages", request.region, ImageIds=[image_id])["Images"]
+        if not images or images[0]["Architecture"] != request.arch:
+            raise TargetError(f"{image_id} is no {request.arch} image; change `machine_image`.")
+        root = images[0]["RootDeviceName"]
+        size = whole_gib(request.disk)
+        for device in images[0]["BlockDeviceMappings"]:
+            if device["DeviceName"] == root:
+                size = max(size, device["Ebs"]["VolumeSize"])
+        volume = {
+            "VolumeType": "gp3",
+            "VolumeSize": size,
+            "Encrypted": True,
+            "DeleteOnTermination": True,
+        }
+        return {"DeviceName": root, "Ebs": volume}
+
+    def request_body(self, request: LaunchRequest) -> dict[str, Any]:
+        image_id = self._image_id(request)
+        root_device = self._root_device(request, image_id)
+        labels = {**request.labels, "Name": request.name}
+        tags = [{"Key": key, "Value": value} for key, value in labels.items()]
+        profile_key = "Arn" if ":" in self._instance_profile else "Name"
+        body: dict[str, Any] = {
+            "ClientToken": request.token,
+            "InstanceType": request.type,
+            "Placement": {"AvailabilityZone": request.zone},
+        }
+        if "subnet" in self.settings:
+            body["SubnetId"] = self._subnets_by_zone(request.region)[request.zone]
+        if self.settings.get("security_group"):
+            body["SecurityGroupIds"] = self.settings["security_group"]
+        if request.spot:
+            body["InstanceMarketOptions"] = _SPOT_MARKET
+        check_size(request.script, _MOST_USER_DATA, "setup")
+        return {
+            **body,
+            "BlockDeviceMappings": [root_device],
+            "IamInstanceProfile": {profile_key: self._instance_profile},
             "InstanceInitiatedShutdownBehavior": "terminate",
             "MetadataOptions": {"HttpTokens": "required", "HttpPutResponseHopLimit": 2},
-            "TagSpecifications": [{"ResourceType": r, "Tags": tags} for r in _TAGGED],
-            "UserData": base.within(16384, "setup", order.script),
+            "TagSpecifications": [
+                {"ResourceType": "instance", "Tags": tags},
+                {"ResourceType": "volume", "Tags": tags},
+            ],
+            "UserData": request.script,
+            "ImageId": image_id,
+            "MinCount": 1,
+            "MaxCount": 1,
         }
-        return dict({k: v for k, v in request.items() if v}, ImageId=name, MinCount=1, MaxCount=1)
 
-    def launch(self, order: Order) -> None:
-        # These say that the order was met: before its image or script changed, or long ago.
-        met = "Idempotent(ParameterMismatch|InstanceTerminated)"
-        self.call("ec2:RunInstances", order.region, met, **self.request(order))
+    def launch(self, request: LaunchRequest) -> None:
+        body = self.request_body(request)
+        self.api.call("ec2:RunInstances", request.region, tolerate=_ALREADY_LAUNCHED, **body)
 
-    def machines(self, labels: Mapping[str, str] = {}) -> list[Instance]:
-        wanted = {"tag-key": "farside", **{f"tag:{key}": value for key, value in labels.items()}}
-        return [_rented(i) for r in self.regions for i in self._find("Instances", r, wanted)]
+    def instances(self, labels: Mapping[str, str]) -> list[Instance]:
+        filters = {"tag-key": "farside"}
+        for key, value in labels.items():
+            filters[f"tag:{key}"] = value
+        found: list[Instance] = []
+        for region in self.regions:
+            found += map(_parse_instance, self._describe("Instances", region, filters))
+        return found
 
-    def elsewhere(self) -> Mapping[str, base.Provider]:
-        enabled = self.call("ec2:DescribeRegions", self.regions[0])["Regions"]
-        others = sorted({each["RegionName"] for each in enabled} - {*self.regions})
-        return {region: Ec2(region, {**self._set, "regions": ()}) for region in others}
+    def _ids_of(self, instance: Instance) -> list[str]:
+        filters = {
+            "tag-key": "farside",
+            "tag:Name": instance.name,
+            "availability-zone": instance.zone,
+        }
+        return [item["InstanceId"] for item in self._describe("Instances", instance.zone, filters)]
 
-    def _ids(self, machine: Instance) -> list[str]:
-        wanted = {"tag-key": "farside", "tag:Name": machine.name, "availability-zone": machine.zone}
-        return [found["InstanceId"] for found in self._find("Instances", machine.zone, wanted)]
+    def destroy(self, instance: Instance) -> None:
+        if ids := self._ids_of(instance):
+            self.api.call(
+                "ec2:TerminateInstances", instance.zone, tolerate=_NOT_FOUND, InstanceIds=ids
+            )
 
     def was_preempted(self, name: str, zone: str) -> bool:
-        return any(machine.preempted for machine in self.machines({"Name": name}))
+        return any(instance.preempted for instance in self.instances({"Name": name}))
 
-    def destroy(self, machine: Instance) -> None:
-        if ids := self._ids(machine):
-            self.call("ec2:TerminateInstances", machine.zone, _GONE, InstanceIds=ids)
+    def console(self, instance: Instance) -> str:
+        for id in self._ids_of(instance):
+            for latest in (True, False):  # A machine on Xen has no `Latest`.
+                reply = self.api.call(
+                    "ec2:GetConsoleOutput",
+                    instance.zone,
+                    tolerate=f"{_NOT_FOUND}|Unsupported",
+                    InstanceId=id,
+                    Latest=latest,
+                )
+                if reply.get("Output"):
+                    return str(reply["Output"])
+        return ""
 
-    def console(self, machine: Instance) -> str:
-        asked = "ec2:GetConsoleOutput", machine.zone, f"{_GONE}|Unsupported"  # Xen has no Latest.
-        ways = ({"InstanceId": id, "Latest": n} for id in self._ids(machine) for n in (True, False))
-        return next(filter(None, (self.call(*asked, **way).get("Output") for way in ways)), "")
+    # What a machine is told.
 
-    def stray_disks(self) -> list[Disk]:
-        wanted = {"tag-key": "farside", "status": "available"}
-        found = (volume for r in self.regions for volume in self._find("Volumes", r, wanted))
-        return [Disk(v["VolumeId"], v["AvailabilityZone"], v["Size"] * GIB) for v in found]
+    @property
+    def guest_settings(self) -> Mapping[str, str]:
+        settings = {"metadata": self._metadata_server, "region": self._home_region}
+        if "endpoint" in self.settings:
+            settings["endpoint"] = self.settings["endpoint"]
+        return settings
 
-    def delete_disk(self, disk: Disk) -> None:
-        self.call("ec2:DeleteVolume", disk.zone, _GONE, VolumeId=disk.name)
+    @property
+    def _metadata_server(self) -> str:
+        return str(self.settings.get("metadata", _METADATA_SERVER))
+
+    def store_login(self, store: str) -> Mapping[str, str]:
+        return {"metadata_endpoint": self._metadata_server} if store.startswith("s3:") else {}
+
+    # Secrets.
 
     def put_secret(self, name: str, value: str) -> None:
-        secret = {"Name": f"/farside/{name}", "Value": base.encode_secret(value, 8192)}
-        how = {"Type": "SecureString", "Tier": "Intelligent-Tiering"}  # Free up to 4 KiB.
-        self.call("ssm:PutParameter", self.regions[0], Overwrite=True, **secret, **how)
+        self.api.call(
+            "ssm:PutParameter",
+            self._home_region,
+            Name=f"/farside/{name}",
+            Value=encode_secret(value, _LARGEST_SECRET),
+            Overwrite=True,
+            Type="SecureString",
+            Tier="Intelligent-Tiering",  # Free up to 4 KiB.
+        )
 
     def delete_secret(self, name: str) -> None:
-        self.call("ssm:DeleteParameter", self.regions[0], _GONE, Name=f"/farside/{name}")
+        self.api.call(
+            "ssm:DeleteParameter", self._home_region, tolerate=_NOT_FOUND, Name=f"/farside/{name}"
+        )
+
+    # Setting up an account.
 
     def default_store(self) -> str:
-        account = self.call("sts:GetCallerIdentity", self.regions[0])["Account"]
-        return f"s3://farside-{account}-{self.regions[0]}"
+        account = self.api.call("sts:GetCallerIdentity", self._home_region)["Account"]
+        return f"s3://farside-{account}-{self._home_region}"
+
+    def provision_steps(self, store: str) -> list[ProvisionStep]:
+        needs_role = self._instance_profile == WORKER_ROLE
+        return ec2_provision.missing(self.api, self._home_region, store, needs_role=needs_role)
+
+    # For `farside gc`.
+
+    def elsewhere(self) -> Mapping[str, Provider]:
+        reply = self.api.call("ec2:DescribeRegions", self._home_region)
+        enabled = {region["RegionName"] for region in reply["Regions"]}
+        others = sorted(enabled.difference(self.regions))
+        return {region: Ec2(region, {**self.settings, "regions": ()}) for region in others}
+
+    def stray_disks(self) -> list[Disk]:
+        filters = {"tag-key": "farside", "status": "available"}
+        disks = []
+        for region in self.regions:
+            for volume in self._describe("Volumes", region, filters):
+                size = volume["Size"] * GIB
+                disks.append(Disk(volume["VolumeId"], volume["AvailabilityZone"], size))
+        return disks
+
+    def delete_disk(self, disk: Disk) -> None:
+        self.api.call("ec2:DeleteVolume", disk.zone, tolerate=_NOT_FOUND, VolumeId=disk.name)
 
 
-def _session() -> Any:
-    try:
-        import boto3
-
-        return boto3.Session()
-    except ImportError as error:
-        raise TargetError(missing_extra("ec2", "An ec2 target")) from error
-    except Exception as error:
-        raise TargetError(f"{error}. Check AWS_PROFILE and ~/.aws/config.") from error
-
-
-def _rented(instance: Any) -> Instance:
-    labels = {tag["Key"]: tag["Value"] for tag in instance["Tags"]}
-    name, zone = labels.pop("Name", ""), instance["Placement"]["AvailabilityZone"]
-    kind, state = instance["InstanceType"], look_up(_STATES, instance["State"]["Name"])
-    at, why = instance["LaunchTime"].timestamp(), instance.get("StateReason", {}).get("Message", "")
-    return Instance(name, zone, kind, state, labels, at, why.startswith("Server.SpotInstance"), why)
-
-
-def _said(reply: Any) -> str:
-    return ": ".join(filter(None, map(reply.get("Error", {}).get, ("Code", "Message")))).rstrip(".")
-
-
-def _raise_shortage(response: Any, **_: object) -> None:
-    """Runs before boto3's retries, which would take a full zone for a server's fault."""
-    if response and (scope := look_up(_SHORTAGES, said := _said(response[1]))):
-        cure = " Ask for more in Service Quotas." * ("Exceeded" in said)
-        raise Shortage(f"EC2 refused the machine ({said}).{cure}", scope)
+def _parse_instance(item: Any) -> Instance:
+    labels = {tag["Key"]: tag["Value"] for tag in item["Tags"]}
+    name = labels.pop("Name", "")
+    reason = item.get("StateReason", {}).get("Message", "")
+    return Instance(
+        name=name,
+        zone=item["Placement"]["AvailabilityZone"],
+        type=item["InstanceType"],
+        state=_STATES.get(item["State"]["Name"], "ended"),
+        labels=labels,
+        launched=item["LaunchTime"].timestamp(),
+        preempted=reason.startswith("Server.SpotInstance"),
+        why=reason,
+    )

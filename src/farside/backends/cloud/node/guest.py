@@ -1,0 +1,47 @@
+"""The part of a cloud's provider that runs on a rented machine."""
+
+from __future__ import annotations
+
+import subprocess
+from collections.abc import Mapping
+from typing import Protocol, runtime_checkable
+
+
+@runtime_checkable
+class Guest(Protocol):
+    """What a rented machine asks of its cloud. A provider's class needs no parent.
+
+    The boot script carries the source of the class's module, since a machine that could not fetch
+    farside must still end. So that module imports only the standard library, and runs on 3.9.
+    """
+
+    def __init__(self, settings: Mapping[str, str]) -> None:
+        """Take the provider's `guest_settings`."""
+
+    def preempted(self) -> bool:
+        """Whether the cloud has given notice. It is asked every few seconds, and must not raise."""
+
+    def secret(self, name: str) -> str | None:
+        """What `put_secret` stored, or None if the store says that there is no such secret.
+
+        After None or an `OSError`, it is asked again for half a minute.
+        """
+
+    def end(self) -> None:
+        """Give the machine back, so that its bill stops. If this raises, it is powered off."""
+
+
+class PlainGuest:
+    """The guest of a cloud that has no notices or secrets, and where a power-off ends the bill."""
+
+    def __init__(self, settings: Mapping[str, str]) -> None:
+        pass
+
+    def preempted(self) -> bool:
+        return False
+
+    def secret(self, name: str) -> str | None:
+        return None
+
+    def end(self) -> None:
+        subprocess.run(["poweroff"])

@@ -1,0 +1,100 @@
+"""Calls to AWS through boto3, with its errors turned into farside's."""
+
+from __future__ import annotations
+
+import re
+from functools import cache
+from typing import Any
+
+from farside.backends.cloud.providers.translation import first_match
+from farside.model.debug_log import debug
+from farside.model.errors import Shortage, TargetError, Unreachable, missing_extra
+
+REGION = re.compile(r"[a-z]+(?:-[a-z]+)+-[0-9]+")
+
+# Found in an error's class name, a space, and its message.
+_TRANSIENT = r"^\w*(Connect|Timeout|HTTP|SSL|Stream|Read)| (RequestLimit|Throttl|TooMany)"
+_SHORTAGE_SCOPES = {
+    r"^(Insufficient|Unfulfillable|Unsupported:|SpotMaxPrice)|No default subnet": "zone",
+    r"^Invalid.*InstanceType|eligible for Free Tier": "type",
+    r"^((Vcpu|Instance)Limit|MaxSpotInstanceCount)": "type",  # Families have their own quotas.
+    r"^(VolumeLimit|PendingVerification)": "region",
+}
+_CURES = {
+    r"(?i)instance ?profile": "Run `farside provision` and wait 10s, or set `instance_profile`.",
+    r"Unauth|Denied|NotPermitted": "Ask for that right; `farside provision` gives only machines'.",
+    r"VPCId|Subnet|InvalidGroup": "Set `subnet` and `security_group` to ones of this region.",
+    r"AMI|ParameterNotFound": "Set `machine_image` to an image of this region.",
+    r"(?i)auth|token|credentials": "Sign in, as with `aws configure` or `aws sso login`.",
+}
+
+
+class AwsApi:
+    """AWS, with the user's credentials. `client(service, region)` is boto3's own, made once."""
+
+    def __init__(self, endpoint: str | None, storage_endpoint: str | None) -> None:
+        self._endpoint = endpoint
+        self._storage_endpoint = storage_endpoint
+        self.client = cache(self._new_client)
+
+    def _new_client(self, service: str, region: str) -> Any:
+        url = self._storage_endpoint if service == "s3" else self._endpoint
+        client = new_session().client(
+            service, region, endpoint_url=url
+        )  # Threads share no session.
+        client.meta.events.register_first("needs-retry.ec2.RunInstances", _raise_shortage)
+        return client
+
+    def call(self, action: str, place: str, /, *, tolerate: str = "$", **parameters: Any) -> Any:
+        """The whole reply to `service:Action` in a region or zone.
+
+        It is {} for an error whose code matches the pattern `tolerate`.
+        """
+        debug(f"AWS: {action} in {place}")
+        service, method = re.sub(r"\B([A-Z])", r"_\1", action).lower().split(":")
+        try:
+            client = self.client(service, REGION.findall(place)[0])
+            if client.can_paginate(method):
+                return client.get_paginator(method).paginate(**parameters).build_full_result()
+            return getattr(client, method)(**parameters)
+        except TargetError:
+            raise
+        except Exception as error:  # boto3's errors have no other parent in common.
+            reply = getattr(error, "response", None) or {}
+            cause = _error_in(reply) or str(error)
+            if re.match(tolerate, cause):
+                return {}
+            status = reply.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
+            if status >= 500 or re.search(_TRANSIENT, f"{type(error).__name__} {cause}"):
+                raise Unreachable(f"AWS did not answer {action} in {place} ({cause}).") from error
+            cure = first_match(_CURES, cause, "")
+            raise TargetError(f"AWS refused {action} ({cause}). {cure}") from error
+
+
+def new_session() -> Any:
+    try:
+        import boto3
+
+        return boto3.Session()
+    except ImportError as error:
+        raise TargetError(missing_extra("ec2", "An ec2 target")) from error
+    except Exception as error:
+        raise TargetError(f"{error}. Check AWS_PROFILE and ~/.aws/config.") from error
+
+
+def _error_in(reply: Any) -> str:
+    """A reply's error as "CODE: MESSAGE", or "" if it has none."""
+    error = reply.get("Error", {})
+    parts = [error.get("Code"), error.get("Message")]
+    return ": ".join(filter(None, parts)).rstrip(".")
+
+
+def _raise_shortage(response: Any, **_: object) -> None:
+    """Raise a refused launch, ahead of boto3's retries, which take a full zone for a fault."""
+    if not response:
+        return
+    _http_reply, reply = response
+    cause = _error_in(reply)
+    if scope := first_match(_SHORTAGE_SCOPES, cause, ""):
+        cure = " Ask for more in Service Quotas." if "Exceeded" in cause else ""
+        raise Shortage(f"EC2 refused the machine ({cause}).{cure}", scope)
