@@ -1,0 +1,37 @@
+"""What a cloud's provider is written with. Its `Guest` imports nothing from here."""
+
+from farside.backends.cloud.node.guest import Guest
+from farside.backends.cloud.providers.base import (
+    Disk,
+    Instance,
+    LaunchRequest,
+    Provider,
+    ProvisionStep,
+    check_size,
+)
+from farside.backends.cloud.user_data import SHUTDOWN_SCRIPT
+from farside.backends.settings import words
+from farside.catalog.cache import cached_catalog
+from farside.catalog.machines import Catalog, MachineType
+from farside.model.errors import Shortage, SpecError, TargetError, Unreachable
+from farside.model.text import text
+
+__all__ = [
+    "SHUTDOWN_SCRIPT",
+    "Catalog",
+    "Disk",
+    "Guest",
+    "Instance",
+    "LaunchRequest",
+    "MachineType",
+    "Provider",
+    "ProvisionStep",
+    "Shortage",
+    "SpecError",
+    "TargetError",
+    "Unreachable",
+    "cached_catalog",
+    "check_size",
+    "text",
+    "words",
+]
