@@ -99,6 +99,18 @@ def test_machines_that_take_no_job_are_charged_to_it_and_end_it(account, queue):
     assert account.cloud.alive() == []
 
 
+def test_a_machine_that_another_farside_rents_for_a_job_can_fetch_that_farside(
+    account, queue, monkeypatch
+):
+    job = true().submit()
+    machines = account.cloud.machines
+    queue.beat(machines[0].name, Heartbeat(ended="preempted"))
+    monkeypatch.setattr("farside.backends.cloud.launch_request.runtime_bundle_key", lambda: "next")
+    assert job.status().message.startswith("Starting")
+    assert "kits/next.zip" in machines[1].script
+    assert "next.zip" in queue.store.sizes("kits")
+
+
 def test_one_refusal_ends_a_whole_map(account, queue):
     on = account.target("one", queue="lab", max_machines=1)
     farside.task(abs, on=on).map(range(4))

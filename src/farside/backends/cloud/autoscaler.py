@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 
 from farside.backends.api import Say
 from farside.backends.cloud.fleet import Fleet
-from farside.backends.cloud.launch_request import launch_cheapest, slots
+from farside.backends.cloud.launch_request import launch_cheapest, slots, store_runtime_bundle
 from farside.backends.cloud.ledger import LaunchRecord
 from farside.backends.cloud.node.bucket_queue import BucketQueue, Heartbeat, WorkItem
 from farside.backends.cloud.settings import CloudSettings
@@ -53,6 +53,7 @@ class Autoscaler:
         if self.wasted(work_item):  # Its entry is renewed, so that the next machine charges that.
             self._queue.add(work_item)
         debug(f"job {work_item.job}: no machine has room for it, so one is to be rented")
+        store_runtime_bundle(self._queue.store)  # Another farside may have submitted the job.
         launch = launch_cheapest(self._settings, work_item, max(demand, 1), self._fleet.launch, say)
         say(f"rented {launch}, {launch.limits}")
         return self._waiting_for(launch)

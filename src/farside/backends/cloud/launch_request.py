@@ -14,12 +14,14 @@ from farside.backends.cloud.node.rented import BootSettings
 from farside.backends.cloud.providers.base import LaunchRequest
 from farside.backends.cloud.settings import CloudSettings
 from farside.backends.cloud.user_data import boot_script, public_indexes
+from farside.backends.rpc.client import zipped_runtime_bundle
 from farside.catalog.choice import Candidate
 from farside.model import clock
 from farside.model.errors import Shortage, Unsatisfiable
 from farside.model.spec import JobSpec
 from farside.model.units import GIB, count_of, format_duration
 from farside.pack.runtime_bundle import runtime_bundle_key
+from farside.state.bucket import Bucket
 from farside.state.job_index import new_id
 
 BOOT_LIMIT = 900.0  # Seconds for a machine to boot and run `setup`.
@@ -37,6 +39,13 @@ _MOST_TYPES_TRIED = 6  # In each region.
 def runtime_bundle_in_store() -> str:
     """The key under which a machine finds this very farside."""
     return f"kits/{runtime_bundle_key()}.zip"
+
+
+def store_runtime_bundle(bucket: Bucket) -> None:
+    """Put this very farside in the bucket, unless it is there."""
+    key = runtime_bundle_in_store()
+    if not bucket.read(key, offset=0, size=1):
+        bucket.put(key, zipped_runtime_bundle())
 
 
 def slots(candidate: Candidate, spec: JobSpec) -> int:

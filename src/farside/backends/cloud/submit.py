@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 from farside.backends.api import Say
-from farside.backends.cloud.launch_request import runtime_bundle_in_store
+from farside.backends.cloud.launch_request import runtime_bundle_in_store, store_runtime_bundle
 from farside.backends.cloud.node.bucket_queue import JobSecrets, WorkItem
 from farside.backends.cloud.providers.base import Provider
 from farside.backends.cloud.reconciler import DRAFT
@@ -13,7 +13,6 @@ from farside.backends.cloud.settings import CloudSettings
 from farside.backends.cloud.user_data import has_login, public_indexes
 from farside.backends.host.agent_backend import GRACE, check_gpu_options
 from farside.backends.host.local import refuse_containers_options
-from farside.backends.rpc.client import zipped_runtime_bundle
 from farside.backends.sync.node.artifacts import ArtifactUploader, artifacts_of, checked
 from farside.model.environment import IndexOptions
 from farside.model.errors import Unsatisfiable
@@ -101,9 +100,7 @@ def store_drafts(
     bucket = settings.bucket
     environment = submit_context.environment
     artifacts = artifacts_of(home, jobs, progress)
-    runtime_bundle = runtime_bundle_in_store()
-    if not bucket.read(runtime_bundle, offset=0, size=1):
-        bucket.put(runtime_bundle, zipped_runtime_bundle())
+    store_runtime_bundle(bucket)
     uploader = ArtifactUploader(bucket, progress)
     shared_artifacts = uploader.ship(checked(home, artifacts.shared))
     template = bare_work_item(jobs[0], settings, environment)
@@ -121,7 +118,7 @@ def store_drafts(
             umask=submit_context.umask,
             terminals=submit_context.terminals,
         )
-        uploader.kept_for(job.id, work_item.stored_artifacts, runtime_bundle)
+        uploader.kept_for(job.id, work_item.stored_artifacts, runtime_bundle_in_store())
         home.mark_remote(job.id)
         # The draft comes first, so that `release` finds the secret of a submit that is cut off.
         write_whole(home.job(job.id) / DRAFT, [work_item.to_bytes()])
