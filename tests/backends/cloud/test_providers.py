@@ -245,6 +245,16 @@ def test_a_lost_reply_or_an_error_is_never_taken_for_an_answer(rig, kind):
             provider.destroy(instance)
 
 
+def test_an_error_with_no_message_is_not_taken_for_an_empty_list():
+    def time_out(service, region):
+        raise TimeoutError
+
+    provider = Ec2("us-east-1", {})
+    provider.api.client = time_out
+    with pytest.raises(Unreachable):
+        provider.instances({})
+
+
 @heavy
 def test_secrets_as_the_machine_sees_them(rig):
     provider = rig.provider

@@ -45,7 +45,7 @@ class AwsApi:
         client.meta.events.register_first("needs-retry.ec2.RunInstances", _raise_shortage)
         return client
 
-    def call(self, action: str, place: str, /, *, tolerate: str = "$", **parameters: Any) -> Any:
+    def call(self, action: str, place: str, /, *, tolerate: str = "", **parameters: Any) -> Any:
         """The whole reply to `service:Action` in a region or zone.
 
         It is {} for an error whose code matches the pattern `tolerate`.
@@ -62,7 +62,7 @@ class AwsApi:
         except Exception as error:  # boto3's errors have no other parent in common.
             reply = getattr(error, "response", None) or {}
             cause = _error_in(reply) or str(error)
-            if re.match(tolerate, cause):
+            if tolerate and re.match(tolerate, cause):
                 return {}
             status = reply.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
             if status >= 500 or re.search(_TRANSIENT, f"{type(error).__name__} {cause}"):
