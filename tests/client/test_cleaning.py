@@ -144,7 +144,7 @@ def test_a_group_goes_whole_and_a_job_that_came_into_use_stays(home, gate, monke
     for job in (group.jobs[0], source):
         backdate(home, job, 2)
     reader = farside.task(gate, inputs={"x": source})
-    monkeypatch.setattr("farside.cli.cleaning.agreed", lambda *_: reader.submit())
+    monkeypatch.setattr("farside.cli.cleaning.confirm", lambda *_: reader.submit())
     assert "has come into use" in cli("gc", "--older-than=1d").stderr
     assert remaining_ids() > {source.id, *(job.id for job in group.jobs)}
 
@@ -302,10 +302,10 @@ def test_a_store_keeps_what_any_users_job_needs(tmp_path, monkeypatch):
     for job in ("0000000a", "0000000b"):
         with gc_lock_in(store).submitting():
             uploader = ArtifactUploader(store, ignore)
-            stored_artifacts = uploader.ship({job: str(write(tmp_path / job, job))})
+            stored_artifacts = uploader.upload({job: str(write(tmp_path / job, job))})
             with pytest.raises(farside.TargetError, match="A submit is using"):
                 in_store(store, "it", "", ())[0].delete()
-            uploader.kept_for(job, stored_artifacts)
+            uploader.record_needs(job, stored_artifacts)
     assert in_store(store, "it", "", ()) == []
     store.remove("jobs/0000000a")
     assert in_store(store, "it", "", ())[0].delete()

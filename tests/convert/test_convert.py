@@ -15,7 +15,7 @@ from support import write
 from farside.backends.kubernetes.manifest import main_container
 from farside.backends.kubernetes.node_selection import NodeRequirements
 from farside.backends.kubernetes.pod_template import pod_template
-from farside.backends.kubernetes.settings import OF_A_JOB
+from farside.backends.kubernetes.settings import JOB_SETTINGS
 from farside.backends.settings import parse_settings
 from farside.config.job_file import read_job_file
 from farside.convert.detect import convert_file
@@ -167,7 +167,7 @@ def test_a_job_manifest_comes_back_as_the_same_pod():
     assert spec.shm == GIB
     assert spec.mounts == {"/data": "pvc://sets/birds:ro"}
 
-    settings = parse_settings("", OF_A_JOB, spec.kubernetes)
+    settings = parse_settings("", JOB_SETTINGS, spec.kubernetes)
     assert (settings["queue"], settings["node_selector"]) == ("q", {"pool": "gpu", "zone": "a"})
     pod = pod_template(spec, settings, NodeRequirements(), "kit")
     assert pod["spec"]["imagePullSecrets"] == [{"name": "one"}, {"name": "two"}]

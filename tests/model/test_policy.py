@@ -59,7 +59,7 @@ def test_what_a_queue_timeout_spares(attempt, waiting, waited):
 def test_a_timeout_is_retried_only_if_the_attempt_had_resources():
     job = spec(retries=1, retry_on="timeout")
     assert retry(job, endings.timed_out(1)) == {}
-    assert retry(job, endings.gave_up(1, NO_ROOM.why), was_placed=False) is None
+    assert retry(job, endings.queue_timed_out(1, NO_ROOM.why), was_placed=False) is None
 
 
 def test_a_cancelled_job_is_not_retried():

@@ -164,7 +164,7 @@ def cut_off_driver(*arguments):
 
     driver._RESUBMIT_INTERVAL = 0
     driver.Tracker = LateTracker
-    fail_once(driver_site.DriverSite, "note")
+    fail_once(driver_site.DriverSite, "append_to_ledger")
     fail_once(LocalBackend, "start", after=True)
     fail_once(live_trial.LiveTrial, "read_metrics")
     driver.drive(*arguments)

@@ -29,7 +29,7 @@ def parse_settings(what: str, parsers: Parsers, given: Mapping[str, object]) -> 
     return {name: parse_named(name, parsers[name], value) for name, value in given.items()}
 
 
-def shell_lines(value: object) -> str:
+def parse_shell_lines(value: object) -> str:
     """Parse a script for the shell, given as one text or as a list of lines."""
     lines = value if isinstance(value, list) else [value]
     if not all(isinstance(line, str) and "\0" not in line for line in lines):
@@ -37,12 +37,12 @@ def shell_lines(value: object) -> str:
     return "\n".join(map(str, lines))
 
 
-def words(value: object) -> list[str]:
+def parse_names(value: object) -> list[str]:
     """Parse some names, given as a list or with commas between them."""
     return [word.strip() for item in items(value) for word in text(item).split(",")]
 
 
-def store_url(value: object) -> str:
+def parse_store_url(value: object) -> str:
     """Parse the URL of a store, and drop any slash at the end of its path."""
     url = text(value)
     if not re.fullmatch(f"{_BUCKET_URL}|{_VOLUME_URL}", url, re.ASCII) or "/.." in url:

@@ -194,7 +194,7 @@ def forward(job: str, port: str) -> None:
     handle = _running_job(job)
     tunnel_command = handle.backend.tunnel(handle.id, there)
     try:
-        relay = ports.Relay(ports.listen(here), tunnel_command)
+        relay = ports.PortRelay(ports.listen(here), tunnel_command)
     except OSError as problem:
         cure = f"choose another, as in {here + 1}:{there}"
         raise SpecError(f"Port {here} cannot be used here ({problem.strerror}); {cure}.") from None

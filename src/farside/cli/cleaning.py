@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import click
 
 from farside.cli.parameters import (
-    agreed,
     any_jobs,
+    confirm,
     json_flag,
     parse_labels,
     print_json,
@@ -26,7 +26,7 @@ from farside.model.units import count_of, format_size, parse_duration, parse_siz
 
 if TYPE_CHECKING:
     from farside.backends.api import Garbage
-    from farside.client.garbage import Collection
+    from farside.client.garbage import GarbageCollector
     from farside.client.handle import Handle
     from farside.client.removal import Removal
     from farside.state.home import Home
@@ -106,7 +106,7 @@ def rm(
     Name them, or give filters, all of which a job must match.
     """
     from farside.client.console import say
-    from farside.client.job import expand
+    from farside.client.job import expand_groups
     from farside.client.removal import Removal
     from farside.client.targets import current_home
 
@@ -121,7 +121,7 @@ def rm(
         raise SpecError("--force cancels what --wait would wait for; choose one.")
 
     home = current_home()
-    ids = expand(home, jobs)
+    ids = expand_groups(home, jobs)
     removal = Removal(home, _adopt_trials, force=force, wait=wait)
     if has_filters:
         ids = _matching_ids(filters, among=set(ids) if jobs else None)
@@ -158,7 +158,7 @@ def _refuse_empty_filters(filters: _RemovalFilters) -> None:
 def _matching_ids(filters: _RemovalFilters, among: set[str] | None) -> list[str]:
     """The jobs that match every filter, oldest first. With `among`, only those of these ids."""
     from farside.client.job import select
-    from farside.client.removal import ended_for
+    from farside.client.removal import seconds_since_end
 
     least_age = None if filters.older_than is None else _parse_age(filters.older_than)
     labels = parse_labels(filters.labels)
@@ -169,7 +169,7 @@ def _matching_ids(filters: _RemovalFilters, among: set[str] | None) -> list[str]
     for handle, status in select(filters.state, filters.name, labels, filters.group):
         if among is not None and handle.id not in among:
             continue
-        if least_age is None or ended_for(handle, status) >= least_age:
+        if least_age is None or seconds_since_end(handle, status) >= least_age:
             newest_first.append(handle.id)
     return list(reversed(newest_first))
 
@@ -178,11 +178,11 @@ def _without_sweeps_that_have_results(home: Home, ids: list[str]) -> list[str]:
     """Spare each sweep that has a best trial, and say so. Its trials would go with it."""
     from farside.client.console import say
     from farside.client.job import Job
-    from farside.client.removal import readable
+    from farside.client.removal import readable_handles
     from farside.tuning.sweep import sweep_of
 
     spared = set()
-    for handle in readable(home, ids):
+    for handle in readable_handles(home, ids):
         sweep = sweep_of(Job(handle))
         if sweep and sweep.best:
             say(f"keeping sweep {handle.id}, which has results; to remove it, give its id")
@@ -193,9 +193,9 @@ def _without_sweeps_that_have_results(home: Home, ids: list[str]) -> list[str]:
 def _without_jobs_in_use(home: Home, removal: Removal, ids: list[str]) -> list[str]:
     """Spare the jobs that unended ones still need, and say so."""
     from farside.client.console import say
-    from farside.client.removal import readable
+    from farside.client.removal import readable_handles
 
-    users_by_job = removal.in_use(readable(home, ids))
+    users_by_job = removal.in_use(readable_handles(home, ids))
     if not users_by_job:
         return ids
     user_ids = sorted({user.id for users in users_by_job.values() for user in users})
@@ -206,9 +206,9 @@ def _without_jobs_in_use(home: Home, removal: Removal, ids: list[str]) -> list[s
 
 def _names_with_trials(home: Home, removal: Removal, ids: list[str]) -> dict[str, str]:
     """The name of each job that a removal would take, by id: these, and then their trials."""
-    from farside.client.removal import readable
+    from farside.client.removal import readable_handles
 
-    handles = readable(home, ids)
+    handles = readable_handles(home, ids)
     names = dict.fromkeys(ids, "(damaged)")
     for handle in (*handles, *removal.trials_of(handles)):
         names[handle.id] = handle.record.name
@@ -253,7 +253,7 @@ def gc(
     TARGET is named. No job is deleted without --older-than or --max-size.
     """
     from farside.client.console import say
-    from farside.client.garbage import Collection
+    from farside.client.garbage import GarbageCollector
     from farside.client.removal import Removal
     from farside.client.targets import current_home, find_targets
 
@@ -261,7 +261,7 @@ def gc(
     size_limit = math.inf if max_size is None else parse_named("max-size", parse_size, max_size)
     home = current_home()
     targets = find_targets(names) if names else []
-    collection = Collection(home, targets, Removal(home, _adopt_trials))
+    collection = GarbageCollector(home, targets, Removal(home, _adopt_trials))
 
     def is_to_go(garbage: Garbage) -> bool:
         return garbage.stray or everything
@@ -276,7 +276,7 @@ def gc(
         say("found nothing to delete")
 
     deleted: set[Garbage] = set()
-    if to_delete and not dry_run and agreed("Delete these?", yes):
+    if to_delete and not dry_run and confirm("Delete these?", yes):
         deleted = _delete_garbage(collection, to_delete)
         summary = f"freed {format_size(sum(garbage.size for garbage in deleted))}"
         if len(deleted) < len(to_delete):
@@ -288,7 +288,7 @@ def gc(
     sys.exit(EXIT_REFUSED if collection.failed else 0)
 
 
-def _delete_garbage(collection: Collection, to_delete: list[Garbage]) -> set[Garbage]:
+def _delete_garbage(collection: GarbageCollector, to_delete: list[Garbage]) -> set[Garbage]:
     """Delete each in turn, and return those that went. A failure is reported, and the rest go on.
 
     What a place's jobs share has no name, and goes or stays together: after one kind of it has
@@ -302,7 +302,7 @@ def _delete_garbage(collection: Collection, to_delete: list[Garbage]) -> set[Gar
             continue
         debug(f"deleting {_title(garbage)}")
         has_failed = True  # `trying` swallows the error.
-        with collection.trying():
+        with collection.reporting_errors():
             if garbage.delete():
                 deleted.add(garbage)
             has_failed = False

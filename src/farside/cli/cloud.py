@@ -11,8 +11,8 @@ import click
 
 from farside.backends.cloud.providers import BUILT_IN_PROVIDERS
 from farside.cli.parameters import (
-    F,
-    agreed,
+    CommandFunction,
+    confirm,
     given_options,
     job_options,
     json_flag,
@@ -71,7 +71,7 @@ def _settings_of(name: str) -> CloudSettings:
     return _clouds((name,))[0].settings
 
 
-def _machine_options(command: F) -> F:
+def _machine_options(command: CommandFunction) -> CommandFunction:
     """The flags for those of a job's options that bear on its machine."""
     return job_options(command, (*_MACHINE_OPTIONS, *BUILT_IN_PROVIDERS))
 
@@ -171,7 +171,7 @@ def provision(target: str, yes: bool) -> None:
     steps = provider.provision_steps(settings.bare_store_url)
     for step in steps:
         click.echo(f"{step.title}:\n{json.dumps(step.document, indent=2)}")
-    if steps and not agreed("Create these?", yes):
+    if steps and not confirm("Create these?", yes):
         sys.exit(1)
     for step in steps:
         step.apply()

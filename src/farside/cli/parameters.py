@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
     from farside.client.handle import Handle
 
-F = TypeVar("F", bound=Callable[..., Any])
+CommandFunction = TypeVar("CommandFunction", bound=Callable[..., Any])
 
 # A command's `context_settings`, if its last arguments are another program's command line. Options
 # then end at the first argument, so that the program's own flags are never taken for farside's.
@@ -30,10 +30,10 @@ def _complete_job(ctx: click.Context, param: click.Parameter, typed: str) -> lis
     """The ids and names of recent jobs that begin with what was typed."""
     from click.shell_completion import CompletionItem
 
-    from farside.client.job import stored
+    from farside.client.job import stored_jobs
     from farside.client.targets import current_home
 
-    recent = list(itertools.islice(stored(current_home()), _MOST_JOBS_COMPLETED))
+    recent = list(itertools.islice(stored_jobs(current_home()), _MOST_JOBS_COMPLETED))
     hints = {handle.id: handle.record.name for handle in recent}
     for handle in recent:
         hints[handle.record.name] = "the newest of this name"
@@ -61,7 +61,7 @@ json_flag = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 yes_flag = click.option("-y", "--yes", is_flag=True, help="Do not ask first.")
 
 
-def job_options(command: F, names: Iterable[str] = OPTIONS) -> F:
+def job_options(command: CommandFunction, names: Iterable[str] = OPTIONS) -> CommandFunction:
     """Give a command a flag for each of these options of a job."""
     completions = {"after": _complete_job, "on": _complete_target}
     for name in reversed(list(names)):  # Help lists first the flag that was added last.
@@ -92,11 +92,11 @@ def parse_labels(labels: tuple[str, ...]) -> dict[str, str] | None:
 
 def handles_of(references: tuple[str, ...]) -> list[Handle]:
     """The jobs that ids, names and group ids stand for."""
-    from farside.client.job import expand, find_handle
+    from farside.client.job import expand_groups, find_handle
     from farside.client.targets import current_home
 
     home = current_home()
-    return [find_handle(home, id) for id in expand(home, references)]
+    return [find_handle(home, id) for id in expand_groups(home, references)]
 
 
 def print_json(value: object) -> None:
@@ -115,7 +115,7 @@ def print_rows(rows: list[list[str]]) -> None:
         click.echo(printable("  ".join(cells).rstrip()))
 
 
-def agreed(question: str, yes: bool) -> bool:
+def confirm(question: str, yes: bool) -> bool:
     """Whether to go ahead: with `--yes`, or on a yes at the terminal. With neither, say why not."""
     from farside.client.console import say
 

@@ -11,7 +11,7 @@ import click
 
 from farside.cli.parameters import (
     WORDS_LAST,
-    F,
+    CommandFunction,
     given_options,
     job_options,
     json_flag,
@@ -31,7 +31,7 @@ _NO_ARGUMENTS: Arguments = ((), {})  # A command line has all its words already.
 _BUILD_OPTIONS = ("on", "image", "packages", "gpus", "env", "workdir", "max_project_size")
 
 
-def what_to_run(command: F) -> F:
+def what_to_run(command: CommandFunction) -> CommandFunction:
     """Give a command the parameters that `given_task` reads: a job file, words and options."""
     add_file = click.option("-f", "--file", type=click.Path(), help="Read a YAML job file first.")
     add_words = click.argument(
@@ -49,7 +49,7 @@ def _apply_quiet(ctx: click.Context, param: click.Parameter, quiet: bool) -> boo
     return quiet
 
 
-def _how_to_run(command: F) -> F:
+def _how_to_run(command: CommandFunction) -> CommandFunction:
     """Give a command `--detach` and `--quiet`."""
     add_detach = click.option("-d", "--detach", is_flag=True, help="Print the job's id and return.")
     add_quiet = click.option(
@@ -190,7 +190,7 @@ def _rerun_failures(group_id: str, options: dict[str, Any]) -> None:
             click.echo(job.id)
 
 
-def _what_to_build(command: F) -> F:
+def _what_to_build(command: CommandFunction) -> CommandFunction:
     """Give a command the words of an image's own command, and the options that bear on an image."""
     add_words = click.argument("words", metavar="[COMMAND]...", nargs=-1)
     return add_words(job_options(command, _BUILD_OPTIONS))

@@ -21,14 +21,14 @@ _LAST_METRICS_LINES = 100  # Searched for a report, since a crash may have cut t
 
 def job_json(handle: Handle, status: Status) -> dict[str, Any]:
     """A job as `show`, `ls` and `wait` print it with `--json`."""
-    from farside.client.plan import described
+    from farside.client.plan import common_json
 
     record = handle.record
     return {
         "id": record.id,
         "name": record.name,
         **status.to_json(),
-        **described(record, handle.resources),
+        **common_json(record, handle.resources),
         "labels": record.spec.labels,
         "group": record.group,
         "submitted": record.submitted,
@@ -40,15 +40,15 @@ def job_json(handle: Handle, status: Status) -> dict[str, Any]:
 @json_flag
 def show(job: str, as_json: bool) -> None:
     """Show how a job stands, and what it used."""
-    from farside.client.html import facts
-    from farside.client.notifications import delivered
+    from farside.client.html import summary_rows
+    from farside.client.notifications import deliveries_of
     from farside.client.plan import further_options, table, what_runs
     from farside.tuning.sweep import sweep_of
 
     found = farside.job(job)
     handle = found._handle
     status = found.status()
-    deliveries = delivered(handle, status)
+    deliveries = deliveries_of(handle, status)
     if as_json:
         notifications = [delivery._asdict() for delivery in deliveries]
         print_json({**job_json(handle, status), "notifications": notifications})
@@ -67,7 +67,7 @@ def show(job: str, as_json: bool) -> None:
         "submitted": time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(record.submitted)),
         "group": record.group or "",
         **further_options(record),
-        **facts(handle, status),
+        **summary_rows(handle, status),
         "notification": "; ".join(delivery.describe() for delivery in deliveries),
         "last report": ", ".join(f"{name}={value}" for name, value in report.items()),
         "best trial": _describe_best_trial(sweep) if sweep else "",

@@ -58,9 +58,9 @@ def _may_have_outputs(handle: Handle) -> bool:
 def _close_run(handle: Handle, ending: Status, relay: Relay) -> None:
     """Fetch the outputs of a job that has ended, and give its receipt."""
     if _may_have_outputs(handle):
-        from farside.client.download import bring_home
+        from farside.client.download import fetch_outputs
 
-        bring_home(handle, relay)
+        fetch_outputs(handle, relay)
     for line in receipt(handle, ending):
         relay.say(line)
 

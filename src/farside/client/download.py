@@ -85,7 +85,7 @@ def download(
     return placer.placed
 
 
-def bring_home(handle: Handle, relay: Relay) -> None:
+def fetch_outputs(handle: Handle, relay: Relay) -> None:
     """Put the outputs of a job that has ended where a plain run would have left them.
 
     A failure is reported and noted in `handle.unfetched`, but not raised.

@@ -14,7 +14,7 @@ from farside.client.console import Relay
 from farside.client.function_payload import title_of
 from farside.client.handle import Handle, Tail
 from farside.client.results import Outcome, outcomes
-from farside.client.task import Task, positive, task
+from farside.client.task import Task, check_positive, task
 from farside.client.waiting import Tracker, cancel_all
 from farside.model.spec import parse_options
 from farside.model.status import State, Status
@@ -78,7 +78,7 @@ class Executor(concurrent.futures.Executor):
     """
 
     def __init__(self, max_workers: int | None = None, **options: Any) -> None:
-        positive("max_workers", max_workers)
+        check_positive("max_workers", max_workers)
         self._max_workers = max_workers
         self._options = parse_options(options)
         self._group = new_id()
@@ -112,7 +112,7 @@ class Executor(concurrent.futures.Executor):
         chunksize: int = 1,
         **more: Any,
     ) -> Iterator[T]:
-        positive("chunksize", chunksize)
+        check_positive("chunksize", chunksize)
         if chunksize == 1:
             return super().map(fn, *iterables, timeout=timeout, **more)
         calls = list(zip(*iterables))

@@ -12,7 +12,14 @@ from farside.backends.api import Garbage
 from farside.backends.host import garbage as host_garbage
 from farside.client.console import say
 from farside.client.handle import Handle, by_backend, statuses
-from farside.client.removal import Removal, driver_of, ended_for, is_driver, readable, users_of
+from farside.client.removal import (
+    Removal,
+    driver_of,
+    is_driver,
+    readable_handles,
+    seconds_since_end,
+    users_of,
+)
 from farside.client.targets import Target, named_targets
 from farside.model.debug_log import debug
 from farside.model.errors import Error, Unreachable
@@ -96,7 +103,7 @@ def _configured_targets() -> list[Target]:
     return [target for name, target in named_targets().items() if target != Target(name, name)]
 
 
-class Collection:
+class GarbageCollector:
     """One run of `farside gc`. It finds what may be deleted, and its caller deletes that.
 
     Beyond this machine it looks only at `targets`; with none, at the clouds that are configured.
@@ -110,7 +117,7 @@ class Collection:
         self.failed = False  # Whether a place that had to be cleaned could not be.
 
     @contextlib.contextmanager
-    def trying(self, *, needed: bool = True) -> Iterator[None]:
+    def reporting_errors(self, *, needed: bool = True) -> Iterator[None]:
         """Report an error and go on, so that one place's trouble spares no other its cleaning.
 
         If the work was `needed`, the collection as a whole has then failed.
@@ -133,16 +140,16 @@ class Collection:
         job_ids = [job.name for job in jobs]
         found = self._billed_resources() + jobs
         for target in self._targets:
-            with self.trying():
+            with self.reporting_errors():
                 found.extend(target.backend(self._home).garbage(job_ids, say))
-        with self.trying():
+        with self.reporting_errors():
             found.extend(self._on_this_machine(job_ids))
         # Targets may share a host or a store.
         return list({_identity(each): each for each in found}.values())
 
     def _old_jobs(self, *, max_age: float, max_size: float) -> list[Garbage]:
         """The jobs that are past a limit. If targets are named, only theirs count."""
-        handles = readable(self._home, JobStore(self._home).newest())
+        handles = readable_handles(self._home, JobStore(self._home).newest())
         names = {target.name for target in self._targets}
         candidates = {
             handle.id: handle for handle in handles if not names or handle.record.target in names
@@ -164,9 +171,9 @@ class Collection:
         sizes = {handle.id: garbage.size_of(self._home.job(handle.id).path) for handle in handles}
         for backend, batch in by_backend(handles).items():
             # Each of the two gains a whole batch or nothing, so a batch with an error stays.
-            with self.trying(), contextlib.suppress(*RECORD_ERRORS):
+            with self.reporting_errors(), contextlib.suppress(*RECORD_ERRORS):
                 batch_ages = {
-                    handle.id: ended_for(handle, status)
+                    handle.id: seconds_since_end(handle, status)
                     for handle, status in zip(batch, statuses(batch))
                     if status.state.final
                 }
@@ -211,7 +218,7 @@ class Collection:
         found: dict[tuple[str, str, str], Garbage] = {}
         for target in self._targets or configured:
             backend = target.backend(self._home)
-            with self.trying(needed=bool(self._targets)):
+            with self.reporting_errors(needed=bool(self._targets)):
                 for resource in backend.billed_resources(say):
                     # Of the targets that find one resource, take the word of one that knows more.
                     earlier = found.get(_identity(resource))

@@ -12,7 +12,7 @@ _COLOURS = {State.SUCCEEDED: "#1a7f37", State.FAILED: "#cf222e", State.RUNNING: 
 _OTHER_COLOUR = "#6e7781"
 
 
-def facts(handle: Handle, status: Status) -> dict[str, str]:
+def summary_rows(handle: Handle, status: Status) -> dict[str, str]:
     """The rows that a card and `farside show` have in common."""
     rows = {"target": handle.record.target, "asked for": str(handle.resources)}
     if status.attempt > 1:
@@ -28,7 +28,7 @@ def card(handle: Handle) -> str:
     status = handle.status()
     rows = "".join(
         f'<div style="opacity:.65">{escape(name)}</div><div>{escape(value)}</div>'
-        for name, value in facts(handle, status).items()
+        for name, value in summary_rows(handle, status).items()
     )
     colour = _COLOURS.get(status.state, _OTHER_COLOUR)
     badge_style = f"background:{colour};color:#fff;border-radius:1em"

@@ -235,13 +235,13 @@ def _suggest_job(home: Home, reference: str) -> str:
     import difflib
 
     ids_and_names: set[str] = set()
-    for handle in itertools.islice(stored(home), _MOST_SUGGESTED_FROM):
+    for handle in itertools.islice(stored_jobs(home), _MOST_SUGGESTED_FROM):
         ids_and_names.update((handle.id, handle.record.name))
     closest = difflib.get_close_matches(reference, ids_and_names, n=1)
     return f"Did you mean {closest[0]!r}?" if closest else "`farside ls` lists them."
 
 
-def expand(home: Home, references: Iterable[str]) -> list[str]:
+def expand_groups(home: Home, references: Iterable[str]) -> list[str]:
     """The ids of the jobs meant, where a group's id means all of its jobs that are left."""
     store = JobStore(home)
     ids: list[str] = []
@@ -268,7 +268,7 @@ def job(id_or_name: str) -> Job[Any]:
     return Job(find_handle(current_home(), id_or_name))
 
 
-def stored(home: Home, name: str | None = None, live: bool = False) -> Iterator[Handle]:
+def stored_jobs(home: Home, name: str | None = None, live: bool = False) -> Iterator[Handle]:
     """Every job, or those with a `name`, newest first.
 
     With `live` it is instead all that may not have ended, of any name and in any order.
@@ -312,7 +312,7 @@ def select(
     if state is not None and state not in states:
         raise SpecError(f"state: {state!r} is not a state. {suggest(state, states)}")
     live = state is not None and not State(state).final
-    found = stored(current_home(), name, live)
+    found = stored_jobs(current_home(), name, live)
     if live:
         found = iter(sorted(found, key=lambda handle: -handle.record.submitted))
     matches = matcher(name, labels, group)

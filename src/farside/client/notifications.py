@@ -13,12 +13,20 @@ from farside.client.handle import Handle
 from farside.model.errors import Error, TargetError
 from farside.model.notification import Delivery, is_due
 from farside.model.status import Status
-from farside.node.agent.outbox import HURRY, LEISURE, Outbox, deliveries, given_up
+from farside.node.agent.outbox import (
+    LONG_TIME_LIMIT,
+    SHORT_TIME_LIMIT,
+    Outbox,
+    deliveries,
+    given_up,
+)
 from farside.state.files import json_lines, read_bytes, write_whole
 from farside.state.home import Home
 from farside.state.job_folder import FETCHED, NOTICES, OUTPUT, RECORD, in_attempt
 
-_LONGEST_SILENCE = 2 * HURRY  # Seconds, after which a pod or machine is no longer sending.
+_LONGEST_SILENCE = (
+    2 * SHORT_TIME_LIMIT
+)  # Seconds, after which a pod or machine is no longer sending.
 
 
 def _has_pending(notices: bytes) -> bool:
@@ -30,7 +38,7 @@ def _age(notices: bytes) -> float:
     return float(time.time() - json_lines(notices)[-1]["time"])
 
 
-def delivered(handle: Handle, status: Status) -> list[Delivery]:
+def deliveries_of(handle: Handle, status: Status) -> list[Delivery]:
     """How the notification of each of a job's recipients stands.
 
     Empty unless the job has ended in a way that its `notify_on` names.
@@ -45,7 +53,7 @@ def delivered(handle: Handle, status: Status) -> list[Delivery]:
     recorded = deliveries(notices)
     if not recorded:
         return [Delivery(to=str(name)) for name in spec.notify]
-    if _age(notices) > LEISURE:
+    if _age(notices) > LONG_TIME_LIMIT:
         return given_up(recorded, "its sender was cut off")
     return recorded
 
@@ -97,8 +105,8 @@ def send_overdue(home: Home, outbox: Outbox) -> None:
         if not os.path.exists(home.job(job) / RECORD):
             outbox.drop(job)
         elif _is_left_to_watcher(home, job):
-            outbox.post(job)
-    outbox.post()  # Any that had to wait for their turn.
+            outbox.send_due(job)
+    outbox.send_due()  # Any that had to wait for their turn.
 
 
 def send_before_removal(home: Home, job: str) -> None:

@@ -8,7 +8,8 @@ from typing import Any
 
 from farside.model.attachments import is_remote, job_reference
 from farside.model.errors import SpecError
-from farside.model.spec import JobSpec, Options, names_dockerfile, spec_of
+from farside.model.option_parsers import names_dockerfile
+from farside.model.spec import JobSpec, Options, spec_of
 from farside.pack.project import find_project
 from farside.state.files import within
 

@@ -58,7 +58,7 @@ def _format_option(name: str, value: Any) -> str:
     return str(value)
 
 
-def described(record: Record, resources: Resources) -> dict[str, Any]:
+def common_json(record: Record, resources: Resources) -> dict[str, Any]:
     """The JSON fields that a plan and a job have in common."""
     return {
         "name": record.name,
@@ -121,7 +121,7 @@ class Plan:
     def _json(self) -> dict[str, Any]:
         """What `farside plan --json` prints."""
         return {
-            **described(self._record, self.resources),
+            **common_json(self._record, self.resources),
             "place": self._request.offer.place,
             "price": self.price,
             "request": self._request.body,

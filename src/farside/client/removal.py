@@ -30,7 +30,7 @@ _DAMAGE_ERRORS = (ValueError, KeyError, TypeError)  # What a damaged file of a j
 _FORCE_ADVICE = "With `rm --force`, it is forgotten here."
 
 
-def readable(home: Home, ids: Iterable[str]) -> list[Handle]:
+def readable_handles(home: Home, ids: Iterable[str]) -> list[Handle]:
     """The handles of some jobs, less those that are damaged or whose folder is a link.
 
     A damaged job has no status, and a linked folder is not ours to write in. Both can be removed.
@@ -47,7 +47,7 @@ def readable(home: Home, ids: Iterable[str]) -> list[Handle]:
     return handles
 
 
-def ended_for(handle: Handle, status: Status) -> float:
+def seconds_since_end(handle: Handle, status: Status) -> float:
     """The seconds since a job's last event. Negative for a job that has not ended."""
     if not status.state.final:
         return -1
@@ -138,7 +138,7 @@ class Removal:
 
         Nothing is deleted until all have ended.
         """
-        named = readable(self._home, ids)
+        named = readable_handles(self._home, ids)
         self._ensure_ended(named)
         trials = self.trials_of(named)  # Only now, since a driver that runs may submit more.
         self._ensure_ended(trials)
@@ -164,7 +164,7 @@ class Removal:
             if driver.backend not in self._unreachable:
                 with self._asking_target_of(driver):
                     self._adopt(driver)
-        newest_first = readable(self._home, JobStore(self._home).newest())
+        newest_first = readable_handles(self._home, JobStore(self._home).newest())
         return [handle for handle in reversed(newest_first) if driver_of(handle) in drivers]
 
     def in_use(self, handles: Sequence[Handle]) -> dict[str, list[Handle]]:
@@ -203,7 +203,7 @@ class Removal:
     def _possibly_unended(self) -> dict[str, Handle]:
         """By id, the jobs that have not ended as far as is known without asking any target."""
         ids = [*queue_entries_in(self._home), *self._home.jobs_away()]
-        return {handle.id: handle for handle in readable(self._home, ids)}
+        return {handle.id: handle for handle in readable_handles(self._home, ids)}
 
     @cached_property
     def _users_by_job(self) -> dict[str, list[Handle]]:

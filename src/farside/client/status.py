@@ -19,7 +19,7 @@ def status_of(progress: Progress, presence: Presence) -> Status:
         return progress.ended
     if isinstance(presence, Absent):
         has_begun = progress.granted or progress.previous
-        ending = endings.lost(_UNKNOWN) if has_begun else endings.not_handed_over()
+        ending = endings.lost(_UNKNOWN) if has_begun else endings.unknown_to_target()
         return endings.of_attempt(ending, progress.attempt, progress.usage)
 
     is_paused = isinstance(presence, Waiting) and presence.code == "paused"

@@ -40,7 +40,7 @@ from farside.state.job_index import Chunks, JobStore, new_id
 
 # A job that is ready to be stored: its record, the contents of its files by their names, and by
 # name the paths of other jobs' files that it links to.
-Draft = tuple[Record, dict[str, Chunks], dict[str, str]]
+JobDraft = tuple[Record, dict[str, Chunks], dict[str, str]]
 
 _LARGEST_BATCH = 64  # A batch is handed over as soon as it has more jobs than this.
 _TOUCH_PAUSE = 2  # Seconds between two signs of life of a slow submit.
@@ -139,7 +139,7 @@ class Submission:
 
     def drafts(
         self, payload: Payload, group: str | None = None, parallel: int | None = None
-    ) -> list[Draft]:
+    ) -> list[JobDraft]:
         """Freeze the code, and give each job its id. Nothing is queued yet."""
         placement = self._placement
         count = len(payload.own_files)
@@ -154,7 +154,7 @@ class Submission:
         destination, *other_destinations = spread(placement, count, parallel)
         first = replace(first, group=group, url=destination.url, parallel=destination.parallel)
         # The first job holds the files that all share, and the others link to those.
-        drafts: list[Draft] = [(first, {**payload.shared_files, **payload.own_files[0]}, {})]
+        drafts: list[JobDraft] = [(first, {**payload.shared_files, **payload.own_files[0]}, {})]
         links = {name: self.home.job(first.id) / name for name in payload.shared_files}
         for index, destination in enumerate(other_destinations, start=1):
             record = replace(
@@ -191,7 +191,7 @@ class Submission:
             call=call,
         )
 
-    def redraft(self, old: Record, destination: JobDestination) -> Draft:
+    def redraft(self, old: Record, destination: JobDestination) -> JobDraft:
         """A new job with an old one's command or call, and its code as it was then."""
         placement = self._placement
         with self.storing():
@@ -218,7 +218,7 @@ class Submission:
 
     # Starting them.
 
-    def start(self, drafts: Iterable[Draft], *, watched: bool = False) -> list[Handle]:
+    def start(self, drafts: Iterable[JobDraft], *, watched: bool = False) -> list[Handle]:
         """Store and queue the jobs: all of them, or after an error or Ctrl-C none.
 
         A `watched` job is given a terminal for each stream of this process that is one.
@@ -326,7 +326,7 @@ class Submission:
 # Submitting again.
 
 
-def as_asked(job: Record) -> Options:
+def resubmit_options(job: Record) -> Options:
     """The options for another job like this one, less what its placement settled."""
     spec = job.spec
     options = {**job.options, "on": (job.target,), "workdir": job.cwd, "after": None}
@@ -352,7 +352,7 @@ def _check_sweep_overrides(old: Handle, overrides: Options) -> None:
 def _options_for_rerun(old: Handle, overrides: Options) -> dict[str, Any]:
     """An old job's options, less those that cannot hold for a new one."""
     spec = old.record.spec
-    options = dict(as_asked(old.record))
+    options = dict(resubmit_options(old.record))
     if spec.notify and "notify" not in overrides:
         from farside.client.notify_urls import for_rerun
 

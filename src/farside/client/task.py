@@ -36,7 +36,7 @@ R = TypeVar("R", covariant=True)
 T = TypeVar("T")
 
 
-def positive(name: str, value: int | None) -> None:
+def check_positive(name: str, value: int | None) -> None:
     """Refuse an argument that is given and is not a whole number of at least one."""
     if value is not None and (not isinstance(value, int) or value < 1):
         raise SpecError(f"{name}: {value!r} must be a whole number, one or more.")
@@ -127,8 +127,8 @@ class Task(Generic[P, R]):
         A job makes `chunksize` calls, and at most `parallel` jobs run at once. With
         `return_exceptions`, a failed call yields its exception instead of raising it.
         """
-        positive("parallel", parallel)
-        positive("chunksize", chunksize)
+        check_positive("parallel", parallel)
+        check_positive("chunksize", chunksize)
         if not iterables:
             raise SpecError("map needs something to map over, such as map([0.1, 0.01]).")
         if chunksize > 1 and not callable(self._work):

@@ -11,8 +11,8 @@ from dotenv.parser import Binding, parse_stream
 from farside.config.documents import cure_for, read_text
 from farside.model import limits
 from farside.model.errors import SpecError
+from farside.model.option_parsers import VARIABLE
 from farside.model.resources import GPU_VARIABLES
-from farside.model.spec import VARIABLE
 
 
 def read_env_file(path: str) -> dict[str, str]:

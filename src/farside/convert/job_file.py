@@ -11,7 +11,7 @@ from typing import Any
 from ruamel.yaml import YAML
 from ruamel.yaml.scalarstring import DoubleQuotedScalarString, LiteralScalarString
 
-from farside.backends.kubernetes.settings import OF_A_JOB
+from farside.backends.kubernetes.settings import JOB_SETTINGS
 from farside.convert.document import Field
 from farside.model.errors import SpecError
 from farside.model.resources import parse_named
@@ -110,7 +110,7 @@ def _check_option(option: str, value: Any) -> None:
     parse_options({option: value})
     if option == "kubernetes":
         for name, setting in value.items():
-            parse_named(name, OF_A_JOB[name], setting)
+            parse_named(name, JOB_SETTINGS[name], setting)
 
 
 def _as_number_if_possible(value: Any) -> Any:

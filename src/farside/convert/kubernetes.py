@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from farside.backends.kubernetes.manifest import QUEUE
+from farside.backends.kubernetes.manifest import QUEUE_LABEL
 from farside.convert.container import take_container, take_retries, take_target
 from farside.convert.document import Field
 from farside.convert.job_file import Draft
@@ -108,7 +108,7 @@ def _drop_rank_variables(draft: Draft) -> None:
 def _take_metadata(draft: Draft, metadata: Field) -> None:
     draft.take("name", metadata["name"] or metadata["generateName"])
     for key, label in metadata["labels"].entries().items():
-        if key == QUEUE:
+        if key == QUEUE_LABEL:
             draft.take_kubernetes("queue", label)
         else:
             draft.set("labels", {key: label.text()}, label)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from farside.convert.document import Field
 from farside.convert.job_file import Draft
 from farside.model.attachments import input_variable, parse_inputs
-from farside.model.spec import parse_count
+from farside.model.option_parsers import parse_count
 
 _MODEL_FILE_KEY = "user_model_file"
 

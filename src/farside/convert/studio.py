@@ -8,7 +8,7 @@ from fractions import Fraction
 from farside.convert.document import Field
 from farside.convert.job_file import Draft, exact_size
 from farside.model.errors import suggest
-from farside.model.spec import parse_count
+from farside.model.option_parsers import parse_count
 from farside.model.units import parse_cpus
 
 _BLOCK_KEY = "resources_needed"

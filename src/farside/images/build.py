@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from farside.model.errors import SpecError, TargetError, missing_extra
+from farside.model.option_parsers import names_dockerfile
 from farside.model.progress import Reporter
 from farside.model.record import DEFAULT_IMAGE, Record
-from farside.model.spec import names_dockerfile
 from farside.node.isolation import docker_cli
 from farside.node.staging import image_pull
 from farside.state.home import Home

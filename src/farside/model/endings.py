@@ -61,7 +61,7 @@ def lost(message: str) -> Status:
     return _failed(Reason.LOST, EXIT_REFUSED, message)
 
 
-def not_handed_over() -> Status:
+def unknown_to_target() -> Status:
     """The ending of a job that is on record here, and of which its target has no trace."""
     return lost("Its target knows nothing of it: its submit was cut off, or its state was lost.")
 
@@ -70,7 +70,7 @@ def not_set_up(message: str) -> Status:
     return _failed(Reason.SETUP, EXIT_REFUSED, message)
 
 
-def as_told(reason: Reason, message: str) -> Status:
+def reported_failure(reason: Reason, message: str) -> Status:
     """A failure that the job's own process has reported."""
     exit_code = EXIT_REFUSED if reason == Reason.SETUP else _EXIT_FAILED
     return _failed(reason, exit_code, message)
@@ -98,7 +98,7 @@ def out_of_budget(budget: float | None) -> Status:
     return out_of_time(f"Stopped at its budget of {format_cost(budget)}; raise `budget` for more.")
 
 
-def gave_up(queue_timeout: float, why: str) -> Status:
+def queue_timed_out(queue_timeout: float, why: str) -> Status:
     """The ending at the job's `queue_timeout`. `why` is a sentence on what it waited for."""
     message = f"Gave up after {format_duration(queue_timeout)}, its `queue_timeout`. {why}"
     return out_of_time(message)
@@ -153,7 +153,7 @@ def after_the_function(ending: Status, failure: str | None) -> Status:
     return replace(ending, message=f"{ending.message} {outcome}")
 
 
-def not_found(last_words: str) -> list[str]:
+def missing_names(last_words: str) -> list[str]:
     """What may be the files, and the modules (as `import NAME`), that a job did not find.
 
     The files come first, and of each kind the one that was named last.

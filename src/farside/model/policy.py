@@ -61,7 +61,7 @@ def overdue(spec: JobSpec, attempt: int, waiting: Waiting, waited: float) -> Sta
     limit = queue_timeout(spec, attempt)
     if not limit or waited < limit or waiting.code == "paused":
         return None
-    return endings.gave_up(limit, waiting.why)
+    return endings.queue_timed_out(limit, waiting.why)
 
 
 def already_scheduled(job: Record) -> Record:

@@ -15,10 +15,6 @@ from farside.model import option_parsers as parsers
 from farside.model.attachments import parse_inputs, parse_mounts, parse_port
 from farside.model.errors import SpecError, suggest
 from farside.model.notification import ENDINGS, parse_condition, parse_recipients
-from farside.model.option_parsers import VARIABLE as VARIABLE
-from farside.model.option_parsers import names_dockerfile as names_dockerfile
-from farside.model.option_parsers import parse_count as parse_count
-from farside.model.option_parsers import parse_truth as parse_truth
 from farside.model.resources import Resources, parse_named, parse_tpus
 from farside.model.status import Reason
 from farside.model.stored import from_fields

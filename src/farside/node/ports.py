@@ -79,7 +79,7 @@ def _lsof_finds(local: tuple[str, int], remote: tuple[str, int]) -> bool:
     return f"n{local_host}:{local_port}->{remote_host}:{remote_port}" in output.split()
 
 
-class Relay:
+class PortRelay:
     """Gives each of this user's connections to a new process, as its stdin and stdout."""
 
     def __init__(self, listener: socket.socket, command: Sequence[str]) -> None:
@@ -109,7 +109,7 @@ class Relay:
 def main() -> None:
     """Relay some inherited listeners, each to its command, until standard input ends."""
     pairs = json.loads(sys.argv[1])
-    relays = [Relay(socket.socket(fileno=listener), command) for listener, command in pairs]
+    relays = [PortRelay(socket.socket(fileno=listener), command) for listener, command in pairs]
     awaited: list[Any] = [sys.stdin, *relays]
     while True:
         ready, _, _ = select.select(awaited, [], [])

@@ -12,8 +12,9 @@ from typing import NamedTuple
 
 from farside.model.environment import Environment
 from farside.model.errors import SpecError
+from farside.model.option_parsers import names_dockerfile
 from farside.model.record import Code, Destination
-from farside.model.spec import JobSpec, names_dockerfile
+from farside.model.spec import JobSpec
 from farside.node.runner.project_copy import build_context, outermost
 from farside.pack.ignore_file import IGNORE_FILE, not_excluded
 from farside.pack.import_graph import ImportGraph, is_library_folder

@@ -10,7 +10,7 @@ from farside.backends.cloud.providers.base import (
     check_size,
 )
 from farside.backends.cloud.user_data import SHUTDOWN_SCRIPT
-from farside.backends.settings import words
+from farside.backends.settings import parse_names
 from farside.catalog.cache import cached_catalog
 from farside.catalog.machines import Catalog, MachineType
 from farside.model.errors import Shortage, SpecError, TargetError, Unreachable
@@ -33,5 +33,5 @@ __all__ = [
     "cached_catalog",
     "check_size",
     "text",
-    "words",
+    "parse_names",
 ]

@@ -33,8 +33,11 @@ def runtime_folder() -> str:
     TMPDIR or XDG_RUNTIME_DIR, which differ between logins: one home has one agent.
     """
     folder = f"/tmp/farside-{os.getuid()}"
-    os.makedirs(folder, 0o700, exist_ok=True)
-    found = os.lstat(folder)
+    try:
+        found = os.lstat(folder)
+    except FileNotFoundError:
+        os.makedirs(folder, 0o700, exist_ok=True)
+        found = os.lstat(folder)
     is_own_folder = found.st_uid == os.getuid() and stat.S_ISDIR(found.st_mode)
     is_open_to_others = found.st_mode & (stat.S_IRWXG | stat.S_IRWXO)
     if not is_own_folder or is_open_to_others:

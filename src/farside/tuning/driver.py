@@ -130,7 +130,7 @@ class Driver:
 
     def _record(self, run: Run, **fields: Any) -> None:
         """Set some of a trial's fields, first in the ledger and then in memory."""
-        self._site.note({"trial": run.trial, **fields})
+        self._site.append_to_ledger({"trial": run.trial, **fields})
         vars(run).update(fields)
 
     def _submit_next(self) -> bool:
@@ -197,7 +197,7 @@ class Driver:
     def _follow(self, run: Run, handle: Handle) -> None:
         """Make a pending trial live, once its target is known to have it."""
         if not run.submitted:
-            self._record(run, submitted=time.time(), placed=self._site.placed(run.job))
+            self._record(run, submitted=time.time(), placed=self._site.submit_record_of(run.job))
         self._pending.remove(run)
         self._live[run.job] = LiveTrial(run, handle, self._search.metric)
         self._tracker.add(handle)

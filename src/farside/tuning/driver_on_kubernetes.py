@@ -95,13 +95,13 @@ class PodDriverSite(RemoteDriverSite):
             for key in sorted(secret["data"]):
                 rows.append(json.loads(base64.b64decode(secret["data"][key])))
         for row in rows:  # The last pod's log may be gone too.
-            super().note(row)
+            super().append_to_ledger(row)
         self._rows = len(rows)
         return rows
 
-    def note(self, row: LedgerRow) -> None:
+    def append_to_ledger(self, row: LedgerRow) -> None:
         self._add_to_secrets({name: value for name, value in row.items() if name != "curve"})
-        super().note(row)
+        super().append_to_ledger(row)
 
     def _add_to_secrets(self, row: LedgerRow) -> None:
         """Add a row to the last Secret, or begin the next with it."""
@@ -115,7 +115,7 @@ class PodDriverSite(RemoteDriverSite):
             self._api.create("secrets", {"data": data, "metadata": metadata})
         self._rows += 1
 
-    def placed(self, job: str) -> dict[str, Any] | None:
+    def submit_record_of(self, job: str) -> dict[str, Any] | None:
         submitted = SubmitRecord.read(self.home, job)
         if not submitted:
             return None

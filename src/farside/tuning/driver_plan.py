@@ -11,14 +11,8 @@ from farside.client.placement import Placement
 from farside.client.targets import Target, find_targets
 from farside.model.attachments import is_remote, job_reference
 from farside.model.errors import SpecError, missing_extra
-from farside.model.spec import (
-    OPTIONS,
-    JobSpec,
-    Options,
-    merge_options,
-    names_dockerfile,
-    parse_options,
-)
+from farside.model.option_parsers import names_dockerfile
+from farside.model.spec import OPTIONS, JobSpec, Options, merge_options, parse_options
 from farside.tuning.driver_site import DriverSite, remote_site_class
 
 # The driver has these for the whole sweep, and the trials do not.

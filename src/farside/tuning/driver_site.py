@@ -40,11 +40,11 @@ class DriverSite:
             rows += json_lines(read_bytes(self.folder / in_attempt(attempt, METRICS)))
         return rows
 
-    def note(self, row: LedgerRow) -> None:
+    def append_to_ledger(self, row: LedgerRow) -> None:
         """Add a row to the ledger."""
         report(**row)
 
-    def placed(self, job: str) -> dict[str, Any] | None:
+    def submit_record_of(self, job: str) -> dict[str, Any] | None:
         """What a client elsewhere needs beside a trial's record, to follow its job."""
         return None
 
@@ -73,7 +73,7 @@ class RemoteDriverSite(DriverSite):
 
     @staticmethod
     def adopt(home: Home, run: Run) -> None:
-        """Store what `placed` gave for a trial, beside its record."""
+        """Store what `submit_record_of` gave for a trial, beside its record."""
 
     def place(self, options: Options) -> Placement:
         """Place a trial without the submitter's paths, which are not here.

@@ -10,7 +10,7 @@ from typing import Any
 from farside.client.handle import Handle
 from farside.client.placement import Placement
 from farside.client.targets import current_home
-from farside.client.task import Task, positive, task
+from farside.client.task import Task, check_positive, task
 from farside.model.errors import SpecError
 from farside.model.record import Record
 from farside.model.spec import OPTIONS, Options, merge_options, parse_options, unknown_option
@@ -62,8 +62,8 @@ def sweep(
     trial_task = task(work, **options)
     space = checked_space(space)
     metric = checked_metric(minimize, maximize)
-    positive("trials", trials)
-    positive("parallel", parallel or 0)  # None, which `positive` allows, is refused as 0.
+    check_positive("trials", trials)
+    check_positive("parallel", parallel or 0)  # None, which `positive` allows, is refused as 0.
     kind = search or _default_search(space, trials, resource)
     check_search(kind, space, resource, eta)
     check_stopping(kind, prune=prune, goal=goal, max_failures=max_failures)

@@ -12,7 +12,7 @@ from farside.client.console import Relay
 from farside.client.download import view_of
 from farside.client.handle import Handle
 from farside.client.placement import Placement
-from farside.client.submission import Submission, as_asked
+from farside.client.submission import Submission, resubmit_options
 from farside.model.errors import Unreachable
 from farside.model.record import Record
 from farside.model.spec import Options
@@ -81,7 +81,7 @@ class TrialFactory:
         Raises `Unsatisfiable` if the budget starts no machine.
         """
         options: Options = {
-            **as_asked(self._template),
+            **resubmit_options(self._template),
             "after": self._template.spec.after or None,
             "budget": budget,
         }

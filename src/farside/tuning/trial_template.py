@@ -13,7 +13,7 @@ from farside.tuning.command_template import with_params
 from farside.tuning.ledger import SWEEP_LABEL, Run
 
 if TYPE_CHECKING:
-    from farside.client.submission import Draft
+    from farside.client.submission import JobDraft
 
 
 class TrialTemplate(NamedTuple):
@@ -24,7 +24,7 @@ class TrialTemplate(NamedTuple):
     blobs: Sequence[bytes] = ()  # Those of its environment, for a driver on another machine.
 
 
-def draft_of(run: Run, template: Record, driver_folder: JobFolder) -> Draft:
+def draft_of(run: Run, template: Record, driver_folder: JobFolder) -> JobDraft:
     """A trial's job as it is to be stored: its record, the files to write and those to link."""
     driver = driver_folder.record()
     name = f"{template.name}-{run.trial}"

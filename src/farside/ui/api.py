@@ -10,7 +10,7 @@ from functools import lru_cache, partial
 from typing import Any
 
 from farside.client.handle import Handle, Tail
-from farside.client.html import facts
+from farside.client.html import summary_rows
 from farside.client.job import Job
 from farside.client.plan import further_options, what_runs
 from farside.client.waiting import stop_all
@@ -29,7 +29,7 @@ from farside.ui.plots import Plot, Plots
 from farside.ui.status_cache import JobRow, StatusCache
 from farside.ui.trials import scatter_plots, table_row
 
-Answer = dict[str, Any]  # A JSON object.
+JsonObject = dict[str, Any]  # A JSON object.
 
 _JOBS_PER_PAGE = 50
 _MOST_OUTPUTS = 500
@@ -46,7 +46,7 @@ _STATE_FILTERS = {
 }
 
 
-class Answers:
+class DashboardApi:
     """The answer to each request of the page, for the jobs of one home.
 
     A job or a file that is not there is a `FileNotFoundError`.
@@ -58,7 +58,7 @@ class Answers:
         self._log_of = lru_cache(_CACHE_SIZE)(LogBuffer)
         self._plots_of = lru_cache(_CACHE_SIZE)(Plots)
 
-    def jobs(self, state: str, search: str, page: int) -> Answer:
+    def jobs(self, state: str, search: str, page: int) -> JsonObject:
         """One page of the jobs in a state that have every word of the search, newest first."""
         if state not in _STATE_FILTERS:
             choices = [name for name in _STATE_FILTERS if name]
@@ -77,7 +77,7 @@ class Answers:
             "more": len(found) > _JOBS_PER_PAGE,
         }
 
-    def job(self, id: str) -> Answer:
+    def job(self, id: str) -> JsonObject:
         """All that a job's own page shows at its top. A damaged job has only its summary."""
         row = self._row(id)
         handle = row.handle
@@ -87,7 +87,7 @@ class Answers:
         sweep_id = spec.labels.get(SWEEP_LABEL, "")
         return {
             **_summary(row),
-            "facts": list(facts(handle, row.status).items()) if row.status else [],
+            "facts": list(summary_rows(handle, row.status).items()) if row.status else [],
             "details": list(_details(handle.record).items()),
             "ranks": _rank_count(spec),
             "is_sweep": sweep_of(Job(handle)) is not None,
@@ -95,7 +95,7 @@ class Answers:
             "far": not handle.backend.capabilities.is_this_machine,
         }
 
-    def log(self, id: str, offset: int, rank: int | None) -> Answer:
+    def log(self, id: str, offset: int, rank: int | None) -> JsonObject:
         """What a job, or one of its ranks, has printed from an offset on."""
         handle, status = self._handle_and_status(id)
         return self._log_of(handle, rank).since(offset, status)
@@ -104,11 +104,11 @@ class Answers:
         handle, status = self._handle_and_status(id)
         return (data for _, data in Tail(handle).read(status))
 
-    def plots(self, id: str) -> Answer:
+    def plots(self, id: str) -> JsonObject:
         handle, status = self._handle_and_status(id)
         return self._plots_of(handle).draw(status)
 
-    def trials(self, id: str) -> Answer:
+    def trials(self, id: str) -> JsonObject:
         """A sweep's table of trials, and the plots that compare them."""
         handle, status = self._handle_and_status(id)
         sweep = sweep_of(Job(handle))
@@ -126,7 +126,7 @@ class Answers:
             "over": status.state.final and all(trial.status.state.final for trial in trials),
         }
 
-    def outputs(self, id: str) -> Answer:
+    def outputs(self, id: str) -> JsonObject:
         """The first so many of a job's outputs, and how many it has in all."""
         handle, status = self._handle_and_status(id)
         sizes = downloads.outputs(handle)
@@ -139,7 +139,7 @@ class Answers:
         handle, _ = self._handle_and_status(id)
         return downloads.output(handle, name)
 
-    def cancel(self, id: str) -> Answer:
+    def cancel(self, id: str) -> JsonObject:
         """Tell a job to stop, after which it may take its grace period.
 
         A sweep's trials go with its driver.
@@ -198,9 +198,9 @@ def _has_all_words(words: list[str], record: Record) -> bool:
     return all(word in text for word in words)
 
 
-def _summary(row: JobRow) -> Answer:
+def _summary(row: JobRow) -> JsonObject:
     """A job's line in the list, with only those fields that are known."""
-    summary: Answer = {"id": row.id, "problem": row.problem}
+    summary: JsonObject = {"id": row.id, "problem": row.problem}
     if row.handle:
         record = row.handle.record
         age = format_duration(max(1, round(time.time() - record.submitted)))

@@ -23,7 +23,7 @@ from urllib.parse import parse_qsl, quote, urlencode
 from farside.model.errors import Error, SpecError
 from farside.state.home import Home
 from farside.state.job_index import RECORD_ERRORS
-from farside.ui.api import Answer, Answers
+from farside.ui.api import DashboardApi, JsonObject
 
 _CONTENT_TYPES = {
     ".html": "text/html",
@@ -85,7 +85,7 @@ class DashboardServer(socketserver.ThreadingTCPServer):
 
     def __init__(self, home: Home, port: int) -> None:
         self.token = secrets.token_urlsafe(_TOKEN_BYTES)
-        self.answers = Answers(home)
+        self.answers = DashboardApi(home)
         self.static_files = _read_static_files()
         try:
             super().__init__(("127.0.0.1", port), _RequestHandler)
@@ -203,7 +203,7 @@ class _RequestHandler(BaseHTTPRequestHandler):
         pieces = answers.output(job, name) if name else answers.whole_log(job)
         self._send_attachment(os.path.basename(name) or f"{job}.log", pieces)
 
-    def _call_api(self, route: str, query: dict[str, str]) -> Answer:
+    def _call_api(self, route: str, query: dict[str, str]) -> JsonObject:
         answers = self.server.answers
         job = query.get("job", "")
         if route == "GET /api/jobs":
@@ -244,7 +244,7 @@ class _RequestHandler(BaseHTTPRequestHandler):
         self._send_headers(status, headers)
         self.wfile.write(body)
 
-    def _send_json(self, status: HTTPStatus, answer: Answer) -> None:
+    def _send_json(self, status: HTTPStatus, answer: JsonObject) -> None:
         self._send(status, "application/json", json.dumps(answer, allow_nan=False).encode())
 
     def _fail(self, status: HTTPStatus, message: str) -> None:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from farside.backends.api import Backend
 from farside.client.handle import Handle, statuses
-from farside.client.job import stored
+from farside.client.job import stored_jobs
 from farside.model.errors import Error, TargetError
 from farside.model.record import Record
 from farside.model.status import State, Status
@@ -78,7 +78,9 @@ class StatusCache:
         includes_ended = not states or any(state.final for state in states)
         if includes_ended:
             return self._store.newest()
-        live = sorted(stored(self._home, live=True), key=lambda handle: -handle.record.submitted)
+        live = sorted(
+            stored_jobs(self._home, live=True), key=lambda handle: -handle.record.submitted
+        )
         return [handle.id for handle in live]
 
     def _stored_rows(

@@ -27,7 +27,7 @@ from support import (
 )
 
 import farside
-from farside.client.notifications import delivered
+from farside.client.notifications import deliveries_of
 from farside.model import endings
 from farside.model.notification import Delivery, compose
 from farside.model.record import Code, Record
@@ -105,7 +105,7 @@ def settled(job):
     """A job's deliveries, once none is under way."""
 
     def outcome():
-        found = delivered(job._handle, job.status())
+        found = deliveries_of(job._handle, job.status())
         is_under_way = any(each.state == "pending" for each in found)
         return [] if is_under_way else found
 
@@ -251,7 +251,7 @@ def test_only_the_last_attempt_and_the_chosen_endings_are_told(home, hook):
     assert "reason: out_of_memory\nattempt: 2\n" in hook.wait_for_message(greedy)
     assert hook.wait_for_message(greedy).endswith("last lines:\nloading")
     assert "reason: setup" in hook.wait_for_message(unready)
-    assert [delivered(job._handle, job.wait()) for job in quiet] == [[], []]
+    assert [deliveries_of(job._handle, job.wait()) for job in quiet] == [[], []]
     assert (len(hook.messages), holders(hook.token, home)) == (2, [])
 
 
@@ -271,7 +271,7 @@ def test_a_job_whose_runner_and_agent_were_killed_is_told_of_with_no_client(hook
 def test_a_failed_delivery_is_recorded_and_retried_and_holds_nothing(user, hook):
     hook.refusals += [503] * 99
     job = shell("true", notify=hook.url, cpus=2).submit()
-    wait_for(lambda: any(each.problem for each in delivered(job._handle, job.status())), 60)
+    wait_for(lambda: any(each.problem for each in deliveries_of(job._handle, job.status())), 60)
     shown = user.farside("show", job.id).stdout
     assert "not delivered to json://... after " in shown
     assert "(the service answered 503), trying again" in shown

@@ -11,9 +11,16 @@ from typing import TYPE_CHECKING, Any
 
 from farside.backends import registry
 from farside.backends.cloud.providers.base import Provider
-from farside.backends.settings import Parsers, parse_settings, shell_lines, store_url, words
+from farside.backends.settings import (
+    Parsers,
+    parse_names,
+    parse_settings,
+    parse_shell_lines,
+    parse_store_url,
+)
 from farside.model.errors import SpecError
-from farside.model.spec import JobSpec, parse_count
+from farside.model.option_parsers import parse_count
+from farside.model.spec import JobSpec
 from farside.model.text import text
 from farside.model.units import parse_duration
 from farside.state.bucket import Bucket, bucket_at
@@ -33,7 +40,7 @@ def _queue_name(value: object) -> str:
 
 
 def _bucket_url(value: object) -> str:
-    url = store_url(value)
+    url = parse_store_url(value)
     if url.startswith("pvc:"):
         raise ValueError("must be a bucket")
     return url
@@ -43,10 +50,10 @@ _OF_EVERY_CLOUD: Parsers = {
     "store": _bucket_url,
     "queue": _queue_name,
     "max_machines": parse_count,
-    "types": words,
+    "types": parse_names,
     "arch": text,
-    "allow": words,
-    "setup": shell_lines,
+    "allow": parse_names,
+    "setup": parse_shell_lines,
     "grace": lambda value: parse_duration(value, zero=True),
 }
 _providers: dict[object, Provider] = {}  # Each keeps its connections and its login.

@@ -12,8 +12,8 @@ from farside.backends.cloud.reconciler import DRAFT
 from farside.backends.cloud.settings import CloudSettings
 from farside.backends.cloud.user_data import has_login, public_indexes
 from farside.backends.host.agent_backend import GRACE, check_gpu_options
-from farside.backends.host.local import refuse_containers_options
-from farside.backends.sync.node.artifacts import ArtifactUploader, artifacts_of, checked
+from farside.backends.host.local import refuse_container_options
+from farside.backends.sync.node.artifacts import ArtifactUploader, artifacts_of, verified
 from farside.model.environment import IndexOptions
 from farside.model.errors import Unsatisfiable
 from farside.model.record import Record
@@ -46,7 +46,7 @@ def check_options(spec: JobSpec, provider: Provider) -> None:
     if spec.node_count > 1:
         raise _refusal("nodes", "a job has one rented machine; ask for a larger one")
     if not spec.image:
-        refuse_containers_options(spec, "shm")
+        refuse_container_options(spec, "shm")
     if not provider.has_secret_store:
         _check_needs_no_secret(spec, provider.title)
 
@@ -102,7 +102,7 @@ def store_drafts(
     artifacts = artifacts_of(home, jobs, progress)
     store_runtime_bundle(bucket)
     uploader = ArtifactUploader(bucket, progress)
-    shared_artifacts = uploader.ship(checked(home, artifacts.shared))
+    shared_artifacts = uploader.upload(verified(home, artifacts.shared))
     template = bare_work_item(jobs[0], settings, environment)
     secrets = JobSecrets(
         variables={name: environment[name] for name in jobs[0].spec.secrets},
@@ -112,13 +112,13 @@ def store_drafts(
     for job in jobs:
         work_item = template._replace(
             record=job.to_json(),
-            stored_artifacts=[*shared_artifacts, *uploader.ship_own(home, job)],
+            stored_artifacts=[*shared_artifacts, *uploader.upload_own(home, job)],
             sent=artifacts.sent,
             secret=job.id if template.secret else None,
             umask=submit_context.umask,
             terminals=submit_context.terminals,
         )
-        uploader.kept_for(job.id, work_item.stored_artifacts, runtime_bundle_in_store())
+        uploader.record_needs(job.id, work_item.stored_artifacts, runtime_bundle_in_store())
         home.mark_remote(job.id)
         # The draft comes first, so that `release` finds the secret of a submit that is cut off.
         write_whole(home.job(job.id) / DRAFT, [work_item.to_bytes()])

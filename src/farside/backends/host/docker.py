@@ -12,8 +12,9 @@ from farside.backends.host.local import HostOffer, LocalBackend
 from farside.backends.host.mounts import check_mounts
 from farside.backends.settings import parse_settings
 from farside.model.errors import TargetError
+from farside.model.option_parsers import names_dockerfile
 from farside.model.record import DEFAULT_IMAGE, Destination, Record
-from farside.model.spec import JobSpec, names_dockerfile
+from farside.model.spec import JobSpec
 from farside.model.text import text
 from farside.node.agent.allocation import Pool
 from farside.node.isolation import docker_cli

@@ -59,7 +59,7 @@ def _check_nodes_on_one_machine(spec: JobSpec) -> None:
         )
 
 
-def refuse_containers_options(spec: JobSpec, *names: str) -> None:
+def refuse_container_options(spec: JobSpec, *names: str) -> None:
     """Refuse a job with no container that sets any of the named options, which need one."""
     for name in names:
         # A port that keeps its number needs none.
@@ -184,7 +184,7 @@ class LocalBackend(AgentBackend[HostOffer]):
 
     def _offer(self, spec: JobSpec, pool: Pool) -> Offer[HostOffer]:
         """The offer for a job that fits the pool. It may still be refused for its other options."""
-        refuse_containers_options(spec, "image", "mounts", "shm", "ports")
+        refuse_container_options(spec, "image", "mounts", "shm", "ports")
         resources = spec.resources
         notes: tuple[str, ...] = ()
         if not machine.LINUX and (resources.cpu_limit or resources.memory_limit):

@@ -57,7 +57,7 @@ def _last_line(output: str) -> str:
     return output.strip().rpartition("\n")[2]
 
 
-def from_here(given: SubmitContext, environment: Mapping[str, str]) -> SubmitContext:
+def with_login_context(given: SubmitContext, environment: Mapping[str, str]) -> SubmitContext:
     """A far submitter's context, with this machine's `environment` and this process's limits.
 
     `given` has no variables but the secrets.

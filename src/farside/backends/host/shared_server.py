@@ -10,10 +10,10 @@ from typing import Any
 
 from farside.backends.api import Offer, Request, SetupResources
 from farside.backends.host.docker import DockerBackend
-from farside.backends.host.local import HostOffer, refuse_containers_options
-from farside.backends.host.login_env import environment_after, from_here
+from farside.backends.host.local import HostOffer, refuse_container_options
+from farside.backends.host.login_env import environment_after, with_login_context
 from farside.backends.host.mounts import check_links
-from farside.backends.settings import shell_lines
+from farside.backends.settings import parse_shell_lines
 from farside.model.policy import already_scheduled
 from farside.model.presence import Waiting
 from farside.model.record import Destination, Record
@@ -38,7 +38,7 @@ def part_id(job: str, node: int) -> str:
 class ServerBackend(DockerBackend):
     """Runs the jobs of a submitter that is elsewhere: in a container, or else in a copy."""
 
-    SETTINGS = {**DockerBackend.SETTINGS, "setup": shell_lines}
+    SETTINGS = {**DockerBackend.SETTINGS, "setup": parse_shell_lines}
     far = True
 
     def _environment(self) -> Mapping[str, str]:
@@ -56,7 +56,7 @@ class ServerBackend(DockerBackend):
 
     def _offer_in_copy(self, spec: JobSpec, pool: Pool) -> Offer[HostOffer]:
         """The offer for a job that has no image."""
-        refuse_containers_options(spec, "shm", "ports")
+        refuse_container_options(spec, "shm", "ports")
         check_links(spec)
         is_bare = "python" not in self._settings
         destination = Destination(copied=True, bare=is_bare, other_python=True)
@@ -83,7 +83,9 @@ class ServerBackend(DockerBackend):
         node = submit_context.rendezvous.node if submit_context.rendezvous else 0
         if node != 0:
             request = replace(request, jobs=[self._make_part(job, node) for job in request.jobs])
-        super().start(request, from_here(submit_context, self._environment()), setup_resources)
+        super().start(
+            request, with_login_context(submit_context, self._environment()), setup_resources
+        )
 
     def _make_part(self, job: Record, node: int) -> Record:
         """Make a job for one node, in a folder of its own, since hosts may share their homes.

@@ -32,7 +32,12 @@ from farside.backends.kubernetes.pod_rpc import python_of, rpc_in, source_in
 from farside.backends.kubernetes.pod_status import is_gone, is_over, is_running
 from farside.backends.kubernetes.pvc_store import PvcStore
 from farside.backends.kubernetes.reconciler import KubernetesReconciler
-from farside.backends.kubernetes.settings import OF_A_JOB, check_store_login, parse_target, store_of
+from farside.backends.kubernetes.settings import (
+    JOB_SETTINGS,
+    check_store_login,
+    parse_target,
+    store_of,
+)
 from farside.backends.kubernetes.submit import KubernetesSubmitter, planned_job
 from farside.backends.kubernetes.submit_record import SubmitRecord, hosts_in_use
 from farside.backends.rpc.node.remote_exec import exec_program
@@ -41,9 +46,10 @@ from farside.backends.sync.replica import Replica
 from farside.backends.sync.sources import RpcSource, StoreSource
 from farside.model.debug_log import debug
 from farside.model.errors import TargetError, Unsatisfiable
+from farside.model.option_parsers import names_dockerfile
 from farside.model.presence import Absent, Presence, Waiting
 from farside.model.record import Record
-from farside.model.spec import JobSpec, names_dockerfile
+from farside.model.spec import JobSpec
 from farside.model.units import format_size
 from farside.node.runner.launch import SubmitContext, python_command
 from farside.node.workdir.manifest import Manifest
@@ -121,7 +127,7 @@ class KubernetesBackend(Backend[KubernetesOffer]):
     # Submitting.
 
     def offers(self, spec: JobSpec) -> list[Offer[KubernetesOffer]]:
-        settings = {**self._settings, **parse_settings("kubernetes", OF_A_JOB, spec.kubernetes)}
+        settings = {**self._settings, **parse_settings("kubernetes", JOB_SETTINGS, spec.kubernetes)}
         check_supported(spec, settings)
         return [make_offer(self._api, spec, settings)]
 

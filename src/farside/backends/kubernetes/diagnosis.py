@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Union
 
 from farside.backends.kubernetes.api import Json
-from farside.backends.kubernetes.manifest import QUEUE, all_containers
+from farside.backends.kubernetes.manifest import QUEUE_LABEL, all_containers
 from farside.backends.kubernetes.node import contract
 from farside.backends.kubernetes.pod_status import condition, container_state, termination_of
 from farside.backends.kubernetes.quantities import parse_quantity
@@ -202,7 +202,7 @@ def _may_get_new_node(events: Sequence[Json], age: float, autoscaling: bool | No
 def of_job_without_pod(job: Json, events: Sequence[Json]) -> Diagnosis:
     """Why a Job that should have a pod by now has none."""
     if job["spec"].get("suspend"):
-        if queue := job["metadata"]["labels"].get(QUEUE):
+        if queue := job["metadata"]["labels"].get(QUEUE_LABEL):
             return Waiting(f"Waiting to be admitted from the queue {queue}.")
         return Waiting("Its Job was suspended by someone else.")
 

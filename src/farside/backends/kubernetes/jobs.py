@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from farside.backends.kubernetes import indexed_job
 from farside.backends.kubernetes.api import Api, Json
-from farside.backends.kubernetes.manifest import FAILURE_COUNT, JOB_LABEL, QUEUE
+from farside.backends.kubernetes.manifest import FAILURE_COUNT, JOB_LABEL, QUEUE_LABEL
 from farside.model.debug_log import debug
 
 
@@ -57,7 +57,7 @@ def unsuspend(api: Api, name: str, queue: str | None) -> None:
     """Let a Job have its pod. Kueue does that itself, for one that is in a queue."""
     debug(f"letting the Job {name} have its pod")
     if queue:
-        api.patch(f"jobs/{name}", {"metadata": {"labels": {QUEUE: queue}}})
+        api.patch(f"jobs/{name}", {"metadata": {"labels": {QUEUE_LABEL: queue}}})
     else:
         api.patch(f"jobs/{name}", {"spec": {"suspend": False}})
 

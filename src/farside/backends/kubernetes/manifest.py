@@ -24,7 +24,7 @@ from farside.model.status import Reason
 MANAGED_LABELS = {"app.kubernetes.io/managed-by": "farside"}
 JOB_LABEL = "farside/job"  # Its value is the job's id.
 HOME_LABEL = "farside/home"  # Its value is the identity of the state folder that made the object.
-QUEUE = "kueue.x-k8s.io/queue-name"  # A label.
+QUEUE_LABEL = "kueue.x-k8s.io/queue-name"  # A label.
 FAILURE_COUNT = "batch.kubernetes.io/job-index-failure-count"  # An annotation of a pod.
 SECRET_FILES_VOLUME = "parcels"
 
@@ -154,7 +154,7 @@ def job_of(
         template["spec"]["subdomain"] = job_name(record.id)
 
     if queue := settings.get("queue"):
-        labels[QUEUE] = queue
+        labels[QUEUE_LABEL] = queue
     job: Json = {
         "apiVersion": "batch/v1",
         "kind": "Job",

@@ -19,8 +19,9 @@ from farside.backends.kubernetes.pvc_store import PVC_LABEL, pvc_label_value
 from farside.backends.kubernetes.settings import Settings, check_store_login, job_url, store_of
 from farside.backends.kubernetes.volumes import VolumeAvailability
 from farside.model.errors import Unsatisfiable
+from farside.model.option_parsers import names_dockerfile
 from farside.model.record import Destination
-from farside.model.spec import JobSpec, names_dockerfile
+from farside.model.spec import JobSpec
 from farside.model.units import format_size
 from farside.pack.runtime_bundle import runtime_bundle_key
 from farside.state.bucket import with_region

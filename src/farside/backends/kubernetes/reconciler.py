@@ -226,7 +226,7 @@ class _KubernetesJob(JobReconciler):
         is_under_way = is_being_submitted(self._home, self._id)
         if is_under_way or SubmitRecord.read(self._home, self._id) != self._submitted:
             return Waiting("Being submitted.")
-        return endings.not_handed_over()
+        return endings.unknown_to_target()
 
     def _is_to_come(self, job: Json, attempt: int) -> bool:
         """Whether an attempt has yet to have its pod."""

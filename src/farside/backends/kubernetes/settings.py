@@ -8,10 +8,16 @@ import urllib.parse
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from farside.backends.settings import Parsers, parse_settings, shell_lines, store_url, words
+from farside.backends.settings import (
+    Parsers,
+    parse_names,
+    parse_settings,
+    parse_shell_lines,
+    parse_store_url,
+)
 from farside.model.errors import SpecError, suggest
+from farside.model.option_parsers import parse_count, parse_truth
 from farside.model.resources import parse_range
-from farside.model.spec import parse_count, parse_truth
 from farside.model.text import text
 from farside.model.units import parse_cpus, parse_duration, parse_size
 
@@ -52,7 +58,7 @@ def _parse_name(value: object) -> str:
 
 
 def _parse_names(value: object) -> list[str]:
-    return [_parse_name(word) for word in words(value)]
+    return [_parse_name(word) for word in parse_names(value)]
 
 
 def _parse_queue(value: object) -> str:
@@ -69,7 +75,7 @@ def _label_value(value: object) -> str:
 def _parse_labels(value: object) -> dict[str, str]:
     if isinstance(value, Mapping):
         return {name: _label_value(label) for name, label in value.items()}
-    pairs = words(value)
+    pairs = parse_names(value)
     if not all("=" in pair for pair in pairs):
         raise ValueError("must be a table, or be written NAME=VALUE")
     return dict(pair.split("=", 1) for pair in pairs)
@@ -90,7 +96,12 @@ def _one_of(*choices: str) -> Callable[[object], str]:
 def _parse_connections(value: object) -> dict[str, Connection]:
     if not isinstance(value, Mapping) or not all(map(_is_table_with_url, value.values())):
         raise ValueError("must be a table of tables, each with a `url`")
-    parsers: Parsers = {"url": store_url, "secret": _parse_name, "endpoint": text, "region": text}
+    parsers: Parsers = {
+        "url": parse_store_url,
+        "secret": _parse_name,
+        "endpoint": text,
+        "region": text,
+    }
     return {
         name: Connection(**parse_settings("A connection", parsers, table))
         for name, table in value.items()
@@ -106,7 +117,7 @@ def _parse_env_from(value: object) -> dict[str, str]:
     if isinstance(value, Mapping):
         pairs = list(value.items())
     else:
-        pairs = [_variable_and_source(word) for word in words(value)]
+        pairs = [_variable_and_source(word) for word in parse_names(value)]
     sources = {variable: text(source) for variable, source in pairs}
     for variable, source in sources.items():
         pattern = _WHOLE_SOURCE if variable == source else _KEY_OF_SOURCE
@@ -136,11 +147,11 @@ def _parse_volume(value: object) -> int:
 
 def _parse_store(value: object) -> object:
     """A store's URL, or the name of a connection."""
-    return store_url(value) if "://" in text(value) else value
+    return parse_store_url(value) if "://" in text(value) else value
 
 
 # The settings that a job's `kubernetes` option can also set.
-OF_A_JOB: Parsers = {
+JOB_SETTINGS: Parsers = {
     "service_account": _parse_name,
     "node_selector": _parse_labels,
     "priority_class": _parse_name,
@@ -161,14 +172,14 @@ OF_A_JOB: Parsers = {
     "pod": _parse_pod_edit,
 }
 TARGET_SETTINGS: Parsers = {
-    **OF_A_JOB,
+    **JOB_SETTINGS,
     "kubeconfig": text,
     "store": _parse_store,
     "send_credentials": parse_truth,
     "connections": _parse_connections,
     "registry": text,
     "python": text,
-    "setup": shell_lines,
+    "setup": parse_shell_lines,
 }
 
 

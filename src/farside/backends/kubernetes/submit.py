@@ -13,7 +13,7 @@ from farside.backends.host.agent_backend import GRACE
 from farside.backends.kubernetes import manifest, pod_secrets, volumes
 from farside.backends.kubernetes.api import Api, Json, Refused
 from farside.backends.kubernetes.jobs import unsuspend
-from farside.backends.kubernetes.manifest import HOME_LABEL, JOB_LABEL, QUEUE
+from farside.backends.kubernetes.manifest import HOME_LABEL, JOB_LABEL, QUEUE_LABEL
 from farside.backends.kubernetes.node.contract import PodInstructions, job_name
 from farside.backends.kubernetes.node.rpc_handler import PodRpcHandler
 from farside.backends.kubernetes.offers import KubernetesOffer
@@ -28,16 +28,17 @@ from farside.backends.sync.node.artifacts import (
     ArtifactUploader,
     StoredArtifact,
     artifacts_of,
-    checked,
     gc_lock_in,
     own_files,
+    verified,
     zipped,
 )
 from farside.model.attachments import RESUMED_INPUT
 from farside.model.debug_log import debug
 from farside.model.errors import SpecError, TargetError, Unreachable
+from farside.model.option_parsers import names_dockerfile
 from farside.model.record import Record
-from farside.model.spec import JobSpec, names_dockerfile
+from farside.model.spec import JobSpec
 from farside.model.stored import to_fields
 from farside.model.units import format_size
 from farside.node.runner.launch import SubmitContext
@@ -295,7 +296,7 @@ class KubernetesSubmitter:
         Until `locks` is closed, `gc` leaves the store alone.
         """
         artifacts = artifacts_of(self._home, jobs, self._progress)
-        code = zipped(checked(self._home, artifacts.shared), MOST_IN_SECRETS)
+        code = zipped(verified(self._home, artifacts.shared), MOST_IN_SECRETS)
         room_for_call = MOST_IN_SECRETS - len(code or b"")
         calls = {job.id: zipped(own_files(self._home, job), room_for_call) for job in jobs}
         fits_in_secrets = bool(code) and all(calls.values())
@@ -307,7 +308,7 @@ class KubernetesSubmitter:
             locks.enter_context(gc_lock_in(store).submitting())
             uploader = ArtifactUploader(store, self._progress)
             if not code:
-                shared_in_store = uploader.ship(artifacts.shared)
+                shared_in_store = uploader.upload(artifacts.shared)
         is_delivered = not fits_in_secrets and not uploader
         if is_delivered:
             self._check_delivery(jobs[0].spec)
@@ -327,7 +328,7 @@ class KubernetesSubmitter:
         call = payload.calls[job.id]
         in_store = list(payload.shared_in_store)
         if payload.uploader and not call:
-            in_store += payload.uploader.ship_own(self._home, job)
+            in_store += payload.uploader.upload_own(self._home, job)
         volume = self._create_volume(job)
         instructions = self._with_volume(instructions, volume)._replace(
             record=job.to_json(),
@@ -341,11 +342,11 @@ class KubernetesSubmitter:
         )
         submitted._replace(unfinished=True).write(self._home, job.id)
         if payload.uploader:
-            payload.uploader.kept_for(job.id, in_store)
+            payload.uploader.record_needs(job.id, in_store)
 
         created = self._create_job(job, {**payload.shared_secrets, **own_secrets}, volume)
         # A namespace may have a default queue, which the server has now named.
-        queue = created["metadata"]["labels"].get(QUEUE)
+        queue = created["metadata"]["labels"].get(QUEUE_LABEL)
         if queue and not (self._offer.store or volume):
             self._check_queue_without_volume(queue)
         owner = manifest.owner_reference(created)

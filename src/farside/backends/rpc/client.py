@@ -15,7 +15,7 @@ from functools import cache, partial
 from typing import IO, Any, Protocol, TypeVar, cast
 
 from farside.backends.rpc.node import bootstrap, codec
-from farside.backends.rpc.node.codec import Call, DebugLine, HandlerSpec
+from farside.backends.rpc.node.codec import DebugLine, HandlerSpec, RpcCall
 from farside.backends.rpc.node.server import About, RpcServer
 from farside.backends.sync.node.artifacts import zipped
 from farside.model import debug_log
@@ -35,7 +35,7 @@ def zipped_runtime_bundle() -> bytes:
     return zipped(runtime_bundle_files()) or b""
 
 
-class Process(Protocol):
+class PipedProcess(Protocol):
     """As much of a `Popen` with pipes as a connection needs."""
 
     stdin: Any
@@ -54,7 +54,7 @@ class Transport(Protocol):
 
     def __hash__(self) -> int: ...
 
-    def start(self, program: str, stderr: IO[bytes]) -> Process:
+    def start(self, program: str, stderr: IO[bytes]) -> PipedProcess:
         """Run `python -c PROGRAM` there."""
 
     def diagnose(self, said: str) -> None:
@@ -122,7 +122,7 @@ class _Connection:
             _, reply = self._waiting.popitem()
             reply.set_exception(EOFError())
 
-    def _take(self, message: codec.Reply | DebugLine) -> None:
+    def _take(self, message: codec.RpcReply | DebugLine) -> None:
         if isinstance(message, DebugLine):
             debug(f"{self._name}: {message.text}")
         elif message.error:
@@ -130,7 +130,7 @@ class _Connection:
         else:
             self._waiting.pop(message.number).set_result(message.value)
 
-    def send(self, call: Call) -> Future[Any]:
+    def send(self, call: RpcCall) -> Future[Any]:
         """The reply raises `EOFError` if the connection is gone."""
         debug(f"asking {self._name}: {call.method}")
         reply: Future[Any] = Future()
@@ -138,7 +138,7 @@ class _Connection:
         self._waiting[number] = reply
         try:
             with self._lock:
-                codec.send(self._requests, codec.Request(number, call, debug_log.is_on()))
+                codec.send(self._requests, codec.RpcRequest(number, call, debug_log.is_on()))
         except BaseException as problem:  # Half a message would spoil all that follow.
             self.close()
             if not isinstance(problem, (OSError, ValueError)):
@@ -160,12 +160,14 @@ class _Connection:
 class _Stub:
     """Stands for an object on the far side. Cast to that object's class, mypy checks its calls."""
 
-    def __init__(self, send: Callable[[Call], object], handler: HandlerSpec | None = None) -> None:
+    def __init__(
+        self, send: Callable[[RpcCall], object], handler: HandlerSpec | None = None
+    ) -> None:
         self._send = send
         self._handler = handler
 
     def __getattr__(self, method: str) -> Callable[..., object]:
-        return lambda *args, **kwargs: self._send(Call(self._handler, method, args, kwargs))
+        return lambda *args, **kwargs: self._send(RpcCall(self._handler, method, args, kwargs))
 
 
 class RpcClient:
@@ -227,7 +229,7 @@ class RpcClient:
         return connection if connection and connection.is_open else None
 
     def _greet(self, connection: _Connection) -> None:
-        self._about = connection.send(Call(None, "about", (), {})).result()
+        self._about = connection.send(RpcCall(None, "about", (), {})).result()
         self._connection = connection
 
     def _connect(self) -> _Connection:
@@ -242,7 +244,7 @@ class RpcClient:
                         self.shell.diagnose(stderr.read().decode(errors="replace"))
             return connection
 
-    def _call(self, call: Call, *, patient: bool) -> object:
+    def _call(self, call: RpcCall, *, patient: bool) -> object:
         problem = Unreachable(f"The connection to {self.shell.name} keeps breaking.")
         tries = backoff(first=1, longest=2, deadline=_PATIENCE)
         if not patient:
@@ -258,7 +260,7 @@ class RpcClient:
                     break
         raise problem
 
-    def _call_if_connected(self, call: Call) -> None:
+    def _call_if_connected(self, call: RpcCall) -> None:
         if connection := self._open_connection():
             connection.send(call)
 

@@ -8,8 +8,8 @@ from functools import cache
 
 from farside.backends.api import SetupResources
 from farside.backends.rpc.client import RpcClient
-from farside.backends.rpc.node.server import Part
-from farside.backends.sync.node.artifacts import artifacts_of, checked, own_files
+from farside.backends.rpc.node.server import UploadPart
+from farside.backends.sync.node.artifacts import artifacts_of, own_files, verified
 from farside.model.record import Destination, Record
 from farside.model.units import format_progress
 from farside.state.home import Home
@@ -86,7 +86,7 @@ class Upload:
             bytes_there = self._server.lacking(list(shared))
             shared = {name: shared[name] for name in bytes_there}
 
-        files = dict(checked(self._home, shared))
+        files = dict(verified(self._home, shared))
         for job in jobs:
             files.update(own_files(self._home, job))
         collection = self._transfer(files, bytes_there)
@@ -118,7 +118,7 @@ class Upload:
         """Send files, less the bytes of each that are there. Returns the home's last collection."""
         done = sum(bytes_there.values())
         total = _size_without_repeats(files)
-        batch: list[Part] = []
+        batch: list[UploadPart] = []
         batch_size = 0
         for part in _parts(files, bytes_there):
             batch.append(part)
@@ -146,7 +146,7 @@ def _size_without_repeats(files: Mapping[str, str]) -> int:
     return sum(size_by_inode.values())
 
 
-def _parts(files: Mapping[str, str], bytes_there: Mapping[str, int]) -> Iterator[Part]:
+def _parts(files: Mapping[str, str], bytes_there: Mapping[str, int]) -> Iterator[UploadPart]:
     """Cut files into parts. Each has at least one, since the last makes it appear."""
     first_names: dict[tuple[int, int], str] = {}  # The jobs of a `map` share their function's file.
     for name, path in files.items():
@@ -154,11 +154,11 @@ def _parts(files: Mapping[str, str], bytes_there: Mapping[str, int]) -> Iterator
             found = os.fstat(file.fileno())
             first_name = first_names.setdefault((found.st_dev, found.st_ino), name)
             if first_name != name:
-                yield Part(name, b"", same_as=first_name)
+                yield UploadPart(name, b"", same_as=first_name)
                 continue
             last_byte = max(0, found.st_size - 1)
             start = min(bytes_there.get(name, 0), last_byte)
             file.seek(start)
             for offset in range(start, last_byte + 1, _BATCH_SIZE):
                 is_last = offset + _BATCH_SIZE >= found.st_size
-                yield Part(name, file.read(_BATCH_SIZE), offset=offset, last=is_last)
+                yield UploadPart(name, file.read(_BATCH_SIZE), offset=offset, last=is_last)

@@ -25,7 +25,7 @@ from farside.backends.host.local import HostOffer
 from farside.backends.host.shared_server import ServerBackend
 from farside.backends.rpc.proxy import RemoteBackend
 from farside.backends.rpc.transports import Ssh
-from farside.backends.settings import parse_settings, words
+from farside.backends.settings import parse_names, parse_settings
 from farside.backends.ssh.multi_host import Host, HostGroup, NodeOffer, choose_nodes
 from farside.backends.ssh.url import CONNECTION_SETTINGS, FAR_HOME, job_url, split_url
 from farside.model.errors import Error, SpecError, TargetError, Unreachable, Unsatisfiable
@@ -60,7 +60,7 @@ class SshBackend(Backend[Nodes]):
     Such a job's URL names its own host, and if it is on several has the others as `hosts`.
     """
 
-    SETTINGS = {**ServerBackend.SETTINGS, **CONNECTION_SETTINGS, "hosts": words}
+    SETTINGS = {**ServerBackend.SETTINGS, **CONNECTION_SETTINGS, "hosts": parse_names}
     capabilities = Capabilities(splits_gpus=True, sweep_driver="sweep.driver-on-ssh")
 
     def __init__(self, home: Home, url: str, settings: Mapping[str, object]) -> None:

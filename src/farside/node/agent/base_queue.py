@@ -61,10 +61,12 @@ class BaseQueue(ABC):
         self._jobs: dict[str, QueuedJob] = {}
         self._dependents: dict[str, set[str]] = {}  # By job, those that are to run after it.
         self._deadlines: dict[str, float] = {}  # Of the jobs that will not wait for ever.
-        self._cramped: dict[str, float] = {}  # Those that met a full disk, and when to try again.
+        self._retry_after_full_disk: dict[
+            str, float
+        ] = {}  # Those that met a full disk, and when to try again.
         self._just_ended: list[str] = []  # Those whose dependents have yet to hear of it.
         self.outbox = Outbox.of_agent(home)
-        self.outbox.post(*self.outbox.jobs())
+        self.outbox.send_due(*self.outbox.jobs())
 
     @property
     def needed(self) -> bool:
@@ -126,7 +128,7 @@ class BaseQueue(ABC):
         job = self._jobs.get(id)
         if not job:
             return Absent()
-        if id in self._cramped:
+        if id in self._retry_after_full_disk:
             disk = f"the disk of {self._home.path}"
             return Waiting(f"Waiting for room on {disk}; `farside gc` may make some.")
         if job.after:
@@ -156,15 +158,15 @@ class BaseQueue(ABC):
 
     def schedule(self) -> None:
         """Start all that can start."""
-        for id in jobs_due(self._cramped):
-            del self._cramped[id]
+        for id in jobs_due(self._retry_after_full_disk):
+            del self._retry_after_full_disk[id]
             with self._isolated(id):
                 self._resume(self._jobs[id])
         while self._just_ended:
             self._advance_dependents(self._just_ended.pop())
         self._place()
         self._stagers.start()
-        self.outbox.post()
+        self.outbox.send_due()
         for id in jobs_due(self._deadlines):
             del self._deadlines[id]
             self._give_up_if_waiting(self._jobs[id])
@@ -198,7 +200,7 @@ class BaseQueue(ABC):
             yield
         except Exception as problem:
             if is_full(problem) and id in self._jobs:
-                self._cramped[id] = time.monotonic() + _FULL_DISK_PAUSE
+                self._retry_after_full_disk[id] = time.monotonic() + _FULL_DISK_PAUSE
                 return
             log_exception()
             with contextlib.suppress(Exception):  # Its folder may be what is damaged.
@@ -255,13 +257,13 @@ class BaseQueue(ABC):
         debug(f"job {id}: it has ended, and leaves the queue")
         # Of a job that could not be read, only the outbox can tell whether it has one.
         if id not in self._jobs or self._jobs[id].record.spec.notify:
-            self.outbox.post(id)
+            self.outbox.send_due(id)
         with contextlib.suppress(OSError):
             discard(self._home.queue_entry(id))
         if job := self._jobs.pop(id, None):
             self._stagers.withdraw(job)
         self._deadlines.pop(id, None)
-        self._cramped.pop(id, None)
+        self._retry_after_full_disk.pop(id, None)
         self._just_ended.append(id)
         self._changed(id)
 

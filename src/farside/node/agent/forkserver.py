@@ -26,7 +26,7 @@ from farside.node.function.fork_safety import FORK_SAFE, renew
 from farside.node.isolation.cgroup import delegated_cgroup
 from farside.node.isolation.process import Isolation
 from farside.node.runner import child
-from farside.node.runner.launch import Launch
+from farside.node.runner.launch import ROOT, Launch
 from farside.node.runner.supervisor import fork
 from farside.state.files import read_bytes
 from farside.state.home import Home
@@ -144,8 +144,11 @@ class _Libraries:
     def _watch(self, paths: list[str]) -> None:
         """Note the versions of files and folders, unless they have been noted before."""
         standard_library = f"{os.path.dirname(os.__file__)}/"
+        farside_itself = f"{ROOT}/farside/"  # In a runtime bundle it is outside site-packages.
         for path in paths:
-            is_of_a_library = "-packages/" in path or path.startswith(standard_library)
+            is_of_a_library = "-packages/" in path or path.startswith(
+                (standard_library, farside_itself)
+            )
             if is_of_a_library and os.path.isfile(path):
                 self._installed.setdefault(path, _version_of(path))
             else:

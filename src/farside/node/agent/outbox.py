@@ -22,8 +22,10 @@ from farside.state.files import discard, json_line, json_lines, read_bytes, read
 from farside.state.home import Home
 from farside.state.job_folder import NOTICES, OUTPUT, RECORD, JobFolder, in_attempt
 
-HURRY = 75  # Seconds that a notifier may take while a pod, allocation or machine waits for it.
-LEISURE = 600  # And while nothing waits for it.
+SHORT_TIME_LIMIT = (
+    75  # Seconds that a notifier may take while a pod, allocation or machine waits for it.
+)
+LONG_TIME_LIMIT = 600  # And while nothing waits for it.
 _OVERTIME = 5  # Seconds past its limit, after which a notifier that is waited for is killed.
 _REMOVAL_WAIT = 5  # Seconds for which the removal of a job waits for its notifier.
 _DELEGATION_PAUSE = 0.1  # Seconds between looks at whether an agent has taken a notification.
@@ -67,7 +69,7 @@ def given_up(current: list[Delivery], problem: str) -> list[Delivery]:
     return final
 
 
-def announce(folder: JobFolder, notification: PendingNotification) -> list[Delivery]:
+def record_pending(folder: JobFolder, notification: PendingNotification) -> list[Delivery]:
     """Record that a job's messages are on their way, and return all its deliveries.
 
     Returns none unless the job has ended as its `notify_on` asks, and a message is yet to be sent.
@@ -93,7 +95,7 @@ def _start_notifier(
     """Start a notifier that may take so many seconds, if any message is due. Never raises."""
     # A damaged folder must not take down an agent, or a pod that has yet to tell its ending.
     with contextlib.suppress(Exception):
-        if current := announce(home.job(job), notification):
+        if current := record_pending(home.job(job), notification):
             debug(f"job {job}: starting its notifier")
             return _spawn_notifier(home, home.job(job), notification, current, seconds)
     return None
@@ -146,11 +148,11 @@ def send_now(home: Home, job: str, notification: PendingNotification) -> None:
 
     Returns once delivery has been tried, and never raises.
     """
-    notifier = _start_notifier(home, job, notification, HURRY)
+    notifier = _start_notifier(home, job, notification, SHORT_TIME_LIMIT)
     if not notifier:
         return
     try:
-        notifier.wait(HURRY + _OVERTIME)
+        notifier.wait(SHORT_TIME_LIMIT + _OVERTIME)
     except subprocess.TimeoutExpired:
         notifier.kill()
         notifier.wait()
@@ -203,7 +205,7 @@ class Outbox:
                 notifier.wait(_REMOVAL_WAIT)
         self.drop(job)
 
-    def post(self, *jobs: str) -> None:
+    def send_due(self, *jobs: str) -> None:
         """Start the notifiers of these jobs and of earlier ones, a few at a time.
 
         Call it again while the outbox is `busy`.
@@ -271,4 +273,4 @@ class Outbox:
         notification = self._take(job)
         if not notification:
             return None
-        return _start_notifier(self._home, job, notification, LEISURE)
+        return _start_notifier(self._home, job, notification, LONG_TIME_LIMIT)

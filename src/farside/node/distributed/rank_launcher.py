@@ -113,7 +113,7 @@ class _Rank:
             return _RankFailure(
                 self.spec,
                 began=reported.get("time", 0),
-                ending=endings.as_told(Reason(reported["reason"]), reported["message"]),
+                ending=endings.reported_failure(Reason(reported["reason"]), reported["message"]),
                 traceback=reported.get("traceback", ""),
             )
         code = self.exit_code

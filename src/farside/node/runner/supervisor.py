@@ -358,7 +358,9 @@ class Supervisor:
         if imposed is not None:
             ending = imposed
         elif code and self._failure:
-            return endings.as_told(Reason(self._failure["reason"]), self._failure["message"])
+            return endings.reported_failure(
+                Reason(self._failure["reason"]), self._failure["message"]
+            )
         elif code == 0 and (is_function_over or not self._owes_result):
             return endings.succeeded()
         elif code < 0:
@@ -429,4 +431,4 @@ class Supervisor:
         stderr = self._capture.stderr_tail.decode(errors="replace")
         last_words = f"{stderr}\n{self._failure_field('traceback')}"
         # Name them by the paths that the submitter knows.
-        return endings.not_found(last_words.replace(self._launch.work, ""))
+        return endings.missing_names(last_words.replace(self._launch.work, ""))

@@ -9,9 +9,9 @@ from collections.abc import Callable
 
 from farside.model.errors import TargetError
 from farside.model.interpreter import Python
+from farside.model.option_parsers import names_dockerfile
 from farside.model.progress import Reporter
 from farside.model.record import Record
-from farside.model.spec import names_dockerfile
 from farside.node.isolation import docker_cli
 from farside.node.staging import image_pull
 from farside.node.staging.build_site import PROBE, Command, parse_probe, run_here

@@ -16,15 +16,16 @@ from farside.backends.batch.node import cluster
 from farside.backends.batch.node.assignment import refresh
 from farside.backends.batch.node.scheduler import BatchRequest, BatchScheduler
 from farside.backends.host.agent_backend import GRACE, AgentBackend, check_not_warm, check_options
-from farside.backends.host.login_env import environment_after, from_here
+from farside.backends.host.login_env import environment_after, with_login_context
 from farside.backends.host.mounts import check_links, check_mounts
-from farside.backends.settings import shell_lines
+from farside.backends.settings import parse_shell_lines
 from farside.model.backoff import backoff
 from farside.model.errors import TargetError, Unsatisfiable
+from farside.model.option_parsers import names_dockerfile
 from farside.model.presence import Waiting
 from farside.model.record import Destination, Record
 from farside.model.resources import Resources
-from farside.model.spec import JobSpec, names_dockerfile
+from farside.model.spec import JobSpec
 from farside.node.agent.allocation import Pool
 from farside.node.runner.launch import Rendezvous, SubmitContext, python_command
 from farside.node.workdir.manifest import Manifest
@@ -58,7 +59,7 @@ class BatchOffer(NamedTuple):
 class LoginBackend(AgentBackend[BatchOffer]):
     """Its agent hands jobs to the scheduler, where another's would run them."""
 
-    SETTINGS = {**AgentBackend.SETTINGS, "setup": shell_lines}
+    SETTINGS = {**AgentBackend.SETTINGS, "setup": parse_shell_lines}
     far = True
 
     def __init__(self, home: Home, url: str, settings: Mapping[str, object]) -> None:
@@ -185,7 +186,7 @@ class LoginBackend(AgentBackend[BatchOffer]):
         }
         kind = key_of(request.body["script"], lasting_variables, *sorted(asked.details.items()))
         body = {**request.body, "kind": kind}
-        context = from_here(submit_context, scheduler.environment)
+        context = with_login_context(submit_context, scheduler.environment)
         if spec.node_count > 1:
             context = context._replace(rendezvous=Rendezvous("", os.urandom(16).hex()))
         self._enqueue(jobs, pool, context, setup_resources, body)

@@ -235,7 +235,7 @@ class BatchQueue(BaseQueue):
 
     def _submit_more(self) -> None:
         groups_sent = [self._jobs[id].record.group for id in self._sent]
-        jobs = [job for id, job in self._unsent.items() if id not in self._cramped]
+        jobs = [job for id, job in self._unsent.items() if id not in self._retry_after_full_disk]
         for job in self._submitter.hand_over(jobs, groups_sent, self._isolated):
             with self._isolated(job.record.id):
                 job.released = False

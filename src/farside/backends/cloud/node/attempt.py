@@ -13,7 +13,7 @@ from typing import Optional
 from farside.backends.api import SetupResources
 from farside.backends.cloud.node.bucket_queue import MOST_MEMORY, BucketQueue, JobSecrets, WorkItem
 from farside.backends.host.shared_server import ServerBackend
-from farside.backends.sync.node.artifacts import unload
+from farside.backends.sync.node.artifacts import download_artifacts
 from farside.backends.sync.node.mirror import Mirror
 from farside.backends.sync.node.restore import restore_files, restore_inputs, resume_at
 from farside.backends.sync.node.stored import StoredJob
@@ -25,7 +25,7 @@ from farside.model.presence import Absent
 from farside.model.record import Record
 from farside.model.status import Reason, Status
 from farside.node.agent.attempt_loop import terminate_runner
-from farside.node.agent.outbox import PendingNotification, announce, send_now
+from farside.node.agent.outbox import PendingNotification, record_pending, send_now
 from farside.node.runner.launch import SubmitContext
 from farside.state.disk_full import log_exception
 from farside.state.files import append, remove_tree
@@ -122,7 +122,7 @@ class AttemptThread(threading.Thread):
             self._notification = PendingNotification(
                 secrets.recipients, indexes=secrets.indexes, uv=self._setup_resources.uv
             )
-        unload(store, work_item.stored_artifacts, self._home)
+        download_artifacts(store, work_item.stored_artifacts, self._home)
         restore_files(store, self._home, record, work_item.attempt)
         restore_inputs(store, self._home, record)
         offers = self._server.offers(replace(work_item.spec, disk=None))  # The worker checked it.
@@ -202,7 +202,7 @@ class AttemptThread(threading.Thread):
         job = self.work_item.job
         # The ending is stored with word that this machine will send, so that no watcher does.
         notification = self._notification
-        if notification and not announce(self._folder, notification):
+        if notification and not record_pending(self._folder, notification):
             notification = None
         is_stored = self._store_ending(mirror, next_attempt)
         if notification:

@@ -19,7 +19,7 @@ from farside.backends.kubernetes.node.contract import (
     PodInstructions,
 )
 from farside.backends.kubernetes.node.rpc_handler import check_writable, confirmation_file
-from farside.backends.sync.node.artifacts import unload
+from farside.backends.sync.node.artifacts import download_artifacts
 from farside.backends.sync.node.restore import restore_files, restore_inputs
 from farside.backends.sync.node.stored import StoredJob
 from farside.model.attachments import is_remote
@@ -198,7 +198,7 @@ class PodSetup:
         if is_leader and StoredJob(store, self.record.id).summary(attempt):
             # The attempt has run before, so its Job has been resumed. The next pod has the next.
             os._exit(EXIT_RETRY)
-        unload(store, self._instructions.stored_artifacts, self._home)
+        download_artifacts(store, self._instructions.stored_artifacts, self._home)
         restore_inputs(store, self._home, self.record)
         if is_leader:
             restore_files(store, self._home, self.record, attempt)

@@ -29,20 +29,20 @@ class HandlerSpec(NamedTuple):
         return HandlerSpec(f"{cls.__module__}:{cls.__qualname__}", settings)
 
 
-class Call(NamedTuple):
+class RpcCall(NamedTuple):
     handler: HandlerSpec | None  # None for the server itself.
     method: str
     args: Sequence[object]
     kwargs: Mapping[str, object]
 
 
-class Request(NamedTuple):
+class RpcRequest(NamedTuple):
     number: int
-    call: Call
+    call: RpcCall
     wants_debug_log: bool
 
 
-class Reply(NamedTuple):
+class RpcReply(NamedTuple):
     number: int  # That of its request.
     value: object = None
     error: Error | None = None
@@ -76,7 +76,7 @@ def _is_worth_compressing(data: bytes) -> bool:
     return len(zlib.compress(data[middle : middle + _SAMPLE], 1)) < 0.7 * _SAMPLE
 
 
-def send(stream: IO[bytes], message: Request | Reply | DebugLine) -> None:
+def send(stream: IO[bytes], message: RpcRequest | RpcReply | DebugLine) -> None:
     data = pickle.dumps(message, protocol=4)
     is_compressed = _is_worth_compressing(data)
     if is_compressed:

@@ -21,7 +21,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from farside.backends.api import Backend, Watch
 from farside.backends.rpc.node import codec
-from farside.backends.rpc.node.codec import DebugLine, HandlerSpec, Reply, Request
+from farside.backends.rpc.node.codec import DebugLine, HandlerSpec, RpcReply, RpcRequest
 from farside.backends.sync.node.summary import Summary, read_events, summarize
 from farside.model import debug_log
 from farside.model.errors import Error, TargetError
@@ -47,7 +47,7 @@ _ROOM_IN_A_LOOK = 2**22  # Bytes, for all the jobs of one look.
 _MANIFEST_ENTRY_SIZE = 200  # Bytes, roughly.
 
 
-class Part(NamedTuple):
+class UploadPart(NamedTuple):
     """A piece of a file on its way into the home. The last one makes the file appear."""
 
     name: str  # Within the home.
@@ -130,7 +130,7 @@ class RpcServer:
                 bytes_left[name] = length_of(_draft_of(path))
         return bytes_left
 
-    def put(self, parts: Sequence[Part], hold: str | None = None) -> str:
+    def put(self, parts: Sequence[UploadPart], hold: str | None = None) -> str:
         """Store pieces of files, and return the key of the home's last collection.
 
         With a `hold`, no other collection follows until that is let go.
@@ -147,7 +147,7 @@ class RpcServer:
         if stack := self._holds.pop(hold, None):
             stack.close()
 
-    def _put_part(self, part: Part) -> None:
+    def _put_part(self, part: UploadPart) -> None:
         path = f"{self._home.path}/{part.name}"
         if os.path.exists(path):
             return
@@ -313,20 +313,20 @@ def _draft_of(path: str) -> str:
     return f"{folder}/.{name}.part"
 
 
-def _reply_to(server: RpcServer, home: Home, request: Request) -> Reply:
+def _reply_to(server: RpcServer, home: Home, request: RpcRequest) -> RpcReply:
     """Carry out a call. Whatever goes wrong becomes one of farside's own errors in the reply."""
     call = request.call
     try:
         target = make_handler(home, call.handler) if call.handler else server
         method = getattr(target, call.method)
-        return Reply(request.number, value=method(*call.args, **call.kwargs))
+        return RpcReply(request.number, value=method(*call.args, **call.kwargs))
     except (OSError, Damaged) as problem:
         error: Error = TargetError(f"On {platform.node()}: {problem}; check its disk and quota.")
     except Error as problem:
         error = problem
     except Exception:
         error = TargetError(f"farside failed on {platform.node()}: {traceback.format_exc()}")
-    return Reply(request.number, error=error)
+    return RpcReply(request.number, error=error)
 
 
 def serve(path: str) -> None:
@@ -337,19 +337,19 @@ def serve(path: str) -> None:
     replies = open(os.dup(1), "wb")  # noqa: SIM115
     os.dup2(2, 1)  # Nothing that a child prints may pass for a reply.
 
-    def send(message: Reply | DebugLine) -> None:
+    def send(message: RpcReply | DebugLine) -> None:
         with lock, contextlib.suppress(OSError):
             codec.send(replies, message)
 
     def send_debug_line(text: str) -> None:
         send(DebugLine(text))
 
-    def answer(request: Request) -> None:
+    def answer(request: RpcRequest) -> None:
         send(_reply_to(server, home, request))
 
     with gc_lock.running_from(home, gc_lock.RPC_SERVER, ROOT), contextlib.suppress(EOFError):
         while True:
-            request: Request = codec.receive(sys.stdin.buffer)
+            request: RpcRequest = codec.receive(sys.stdin.buffer)
             if request.wants_debug_log:
                 debug_log.listen(send_debug_line)
             threading.Thread(target=answer, args=[request]).start()

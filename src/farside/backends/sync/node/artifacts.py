@@ -83,7 +83,7 @@ def _blobs_of(home: Home, code: Code, known: Collection[str]) -> Iterator[str]:
         yield code.environment
 
 
-def checked(home: Home, files: Files) -> Files:
+def verified(home: Home, files: Files) -> Files:
     """Verify the blobs among some files, and return all the files.
 
     A blob that is damaged here must not be kept elsewhere under its digest.
@@ -126,7 +126,7 @@ class ArtifactUploader:
     """Puts files in a store under their digests: large ones singly, small ones in zips.
 
     It is made and used within `gc_lock_in(store).submitting()`, and the files then stay for as long
-    as a job that they were `kept_for`.
+    as a job that they were `record_needs`.
     """
 
     def __init__(self, store: Store, progress: Callable[[str], object]) -> None:
@@ -135,7 +135,7 @@ class ArtifactUploader:
         self._digests: dict[int, str] = {}  # By inode: the jobs of a `map` share their function.
         self._stored_sizes = store.sizes("blobs")
 
-    def ship(self, files: Files) -> list[StoredArtifact]:
+    def upload(self, files: Files) -> list[StoredArtifact]:
         """Store those of the files that the store lacks, and return the objects that hold all."""
         sizes = {name: os.path.getsize(path) for name, path in files.items()}
         small = {name: files[name] for name in sorted(files) if sizes[name] < _SMALL}
@@ -158,7 +158,7 @@ class ArtifactUploader:
             self._report(done, total)
         return stored
 
-    def ship_own(self, home: Home, job: Record) -> list[StoredArtifact]:
+    def upload_own(self, home: Home, job: Record) -> list[StoredArtifact]:
         """Store a job's own files, and return the objects that hold them.
 
         They go when the job is removed; all but a large function, which a `map` shares.
@@ -174,9 +174,11 @@ class ArtifactUploader:
             else:
                 self._store.put(name, path)
                 own.append((name, size, name))
-        return [*self.ship(shared), *own]
+        return [*self.upload(shared), *own]
 
-    def kept_for(self, job: str, stored_artifacts: Sequence[StoredArtifact], *others: str) -> None:
+    def record_needs(
+        self, job: str, stored_artifacts: Sequence[StoredArtifact], *others: str
+    ) -> None:
         """List in the store the shared objects that a job needs, so that `gc` leaves them."""
         keys = [key for key, _, _ in stored_artifacts if key.startswith("blobs/")]
         self._store.put(f"jobs/{job}/{NEEDS}", json.dumps([*keys, *others]).encode())
@@ -227,7 +229,9 @@ def chunks(
         yield data
 
 
-def unload(store: Store, stored_artifacts: Sequence[StoredArtifact], home: Home) -> None:
+def download_artifacts(
+    store: Store, stored_artifacts: Sequence[StoredArtifact], home: Home
+) -> None:
     """Fetch a job's artifacts from a store into a home."""
     for key, size, name in stored_artifacts:
         try:
