@@ -12,8 +12,7 @@ import time
 from unittest.mock import patch
 
 from farside.catalog import ec2, gce
-from farside.catalog.choice import Wanted, fits
-from farside.catalog.sources import load
+from farside.catalog.choice import Requirements, fits
 from farside.model.resources import parse_gpus
 
 REGIONS = {
@@ -21,17 +20,25 @@ REGIONS = {
     "gce": ["us-central1", "us-east1", "us-west1", "europe-west4"],
 }
 REQUESTS = {
-    "2 CPUs": Wanted(2, 2**32),
-    "2 CPUs, spot": Wanted(2, 2**32, spot=True),
-    "a GPU, spot": Wanted(None, None, parse_gpus(1), spot=True),
+    "2 CPUs": Requirements(2, 2**32),
+    "2 CPUs, spot": Requirements(2, 2**32, spot=True),
+    "a GPU, spot": Requirements(None, None, parse_gpus(1), spot=True),
 }
 
 
+def load(provider, regions, cache, folder=None):
+    if folder:
+        return (ec2 if provider == "ec2" else gce).from_folder(regions, cache, folder)
+    if provider == "ec2":
+        return ec2.from_api(regions, cache, connect=None)
+    return gce.from_api(regions, cache, connect=None, project=None)
+
+
 def warm(provider, regions, cache, folder):
-    catalog = load(provider, regions, cache, folder=folder, connect=None)
+    catalog = load(provider, regions, cache, folder)
     machines, quotes = list(catalog.machines), {region: {} for region in regions}
     for index, m in enumerate(machines if provider == "ec2" else ()):
-        zones = [m.region + notification for notification in "abcd"]
+        zones = [m.region + letter for letter in "abcd"]
         machines[index] = m._replace(zones=zones, prices=(m.prices[0], None))
         if m.prices[0]:
             quotes[m.region][m.name] = {z: m.prices[0] / (2 + n) for n, z in enumerate(zones)}
@@ -41,13 +48,13 @@ def warm(provider, regions, cache, folder):
         patch.object(source, "fetch", lambda *_: rows),
         patch.object(ec2, "quotes", lambda *_: quotes),
     ):
-        load(provider, regions, cache, connect=None)
+        load(provider, regions, cache)
 
 
 def choose(provider, count, cache, folder, request):
     began = time.perf_counter()
     regions = REGIONS[provider][: int(count)]
-    fits(load(provider, regions, cache, folder=folder or None, connect=None), REQUESTS[request])
+    fits(load(provider, regions, cache, folder), REQUESTS[request])
     print(time.perf_counter() - began)
 
 

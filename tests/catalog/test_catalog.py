@@ -7,7 +7,7 @@ import time
 import pytest
 
 from farside.catalog import ec2, gce
-from farside.catalog.choice import KINDS, Wanted, fits
+from farside.catalog.choice import KINDS, Requirements, fits
 from farside.catalog.gce_custom import custom_shape
 from farside.model.errors import SpecError, TargetError, Unsatisfiable
 from farside.model.resources import parse_gpus
@@ -33,7 +33,7 @@ l4.xlarge,r,4,16,x86_64,NVIDIA,L4,1,22888,,0,0.8,0.04
 
 def want(cpus=None, gib=None, gpus=0, **more):
     memory = int(gib * GIB) if gib else None
-    return Wanted(cpus, memory, parse_gpus(gpus), **more)
+    return Requirements(cpus, memory, parse_gpus(gpus), **more)
 
 
 @pytest.mark.parametrize(

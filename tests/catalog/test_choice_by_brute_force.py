@@ -10,7 +10,7 @@ import pytest
 from support import shared_data
 
 from farside.catalog import ec2, gce
-from farside.catalog.choice import KINDS, Wanted, fits
+from farside.catalog.choice import KINDS, Requirements, fits
 from farside.model.errors import Unsatisfiable
 from farside.model.resources import parse_gpus
 from farside.model.units import GIB, MIB
@@ -156,7 +156,7 @@ class BruteForce:
 
 def random_needs(pick):
     gpus = pick([0] * 8 + [1, 2, 8, "T4", "l4:2", "V100:4", "A100", "H100:8", ["P4", "A10G"]])
-    return Wanted(
+    return Requirements(
         cpus=pick([0.5, 1, 2, 3, 4, 7, 8, 13, 24, 33, 64, 81, 96, 200]),
         memory=int(pick([0.2, 1, 3.25, 4, 7.5, 16, 29, 64, 119.5, 300, 900]) * GIB),
         gpus=parse_gpus(gpus),

@@ -6,14 +6,14 @@ import inspect
 import os
 from pathlib import Path
 
-from farside.plugins import backend, batch
+from farside.plugins import backend, batch, cloud
 
 PINNED = Path(__file__).with_name("surface.txt")
 # Of these a plug-in uses every member. The others are pinned by name.
 WHOLE = (
     *("Batch", "BatchRequest", "BatchScheduler", "ListedJob", "Machine", "Phase"),
     *("Backend", "Capabilities", "ExecCommand", "Garbage", "HealthReport", "Offer", "Request"),
-    *("SetupResources", "Watch"),
+    *("SetupResources", "Watch", "Provider", "Instance", "LaunchRequest"),
 )
 ENDINGS = ("cancelled", "lost", "not_set_up", "out_of_memory", "out_of_time", "preempted")
 
@@ -43,7 +43,7 @@ def members(name, kind):
 
 
 def surface():
-    for module in (batch, backend):
+    for module in (batch, backend, cloud):
         for name in module.__all__:
             thing = getattr(module, name)
             place = f"{module.__name__.rpartition('.')[2]}.{name}"

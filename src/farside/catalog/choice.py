@@ -31,7 +31,7 @@ _TESLA_MODELS = ("P4", "P100", "T4", "V100")
 _LEAST_REPORTED = 0.93  # The share of a card's memory, as sold, that its driver may report.
 
 
-class Wanted(NamedTuple):
+class Requirements(NamedTuple):
     """What a job needs of a machine.
 
     A figure left as None has a default, which is waived if no machine at any price meets it.
@@ -73,7 +73,7 @@ class Candidate(NamedTuple):
         return f"{self.name} in {self.region} ({has}) at ${self.price:g} an hour"
 
 
-def fits(catalog: Catalog, wanted: Wanted) -> list[Candidate]:
+def fits(catalog: Catalog, wanted: Requirements) -> list[Candidate]:
     """All that fit, cheapest first, and then by name and region. None at all is `Unsatisfiable`."""
     _check_known(wanted.allow, KINDS)
     _check_known([wanted.arch], ARCHITECTURES)
@@ -106,7 +106,7 @@ def _check_known(given: Iterable[str], known: Sequence[str]) -> None:
 
 
 @in_bulk()
-def _search(catalog: Catalog, wanted: Wanted) -> list[Candidate]:
+def _search(catalog: Catalog, wanted: Requirements) -> list[Candidate]:
     """All that fit at any price, in order."""
     found = _for_any_gpus(catalog, wanted)
     if not found:
@@ -119,7 +119,7 @@ def _search(catalog: Catalog, wanted: Wanted) -> list[Candidate]:
     return found
 
 
-def _for_any_gpus(catalog: Catalog, wanted: Wanted) -> list[Candidate]:
+def _for_any_gpus(catalog: Catalog, wanted: Requirements) -> list[Candidate]:
     if not wanted.gpus:
         return _for_request(catalog, wanted, None)
     found = []
@@ -128,7 +128,9 @@ def _for_any_gpus(catalog: Catalog, wanted: Wanted) -> list[Candidate]:
     return found
 
 
-def _for_request(catalog: Catalog, wanted: Wanted, request: GpuRequest | None) -> list[Candidate]:
+def _for_request(
+    catalog: Catalog, wanted: Requirements, request: GpuRequest | None
+) -> list[Candidate]:
     """The candidates that have the GPUs of one request, as their own or attached."""
     gpu_count = 0
     cards = []
@@ -148,7 +150,7 @@ def _for_request(catalog: Catalog, wanted: Wanted, request: GpuRequest | None) -
 
 
 def _allowed_types(
-    catalog: Catalog, wanted: Wanted, cpus: float, memory: int
+    catalog: Catalog, wanted: Requirements, cpus: float, memory: int
 ) -> Iterator[MachineType]:
     """The types with so many CPUs and so much memory in all, of those that the target allows."""
     machines = list(catalog.machines)
@@ -243,7 +245,7 @@ def _has_gpus(machine: MachineType, request: GpuRequest, gpu_memory: int | None)
 # Why nothing fits.
 
 
-def _describe(wanted: Wanted) -> str:
+def _describe(wanted: Requirements) -> str:
     parts = []
     if wanted.cpus:
         parts.append(count_of(wanted.cpus, "CPU"))
@@ -261,7 +263,7 @@ def _describe(wanted: Wanted) -> str:
     return ", ".join(filter(None, parts))
 
 
-def _nearest(catalog: Catalog, wanted: Wanted) -> str:
+def _nearest(catalog: Catalog, wanted: Requirements) -> str:
     """A sentence on what fits with one condition lifted, or else has the most of what is wanted."""
     if not catalog.machines:
         return "The catalog has no machine there at all; check the place's name."
@@ -287,7 +289,7 @@ def _nearest(catalog: Catalog, wanted: Wanted) -> str:
     return f"The GPUs there: {', '.join(sorted(models)) or 'none'}."
 
 
-def _relaxations(wanted: Wanted) -> Iterator[tuple[Wanted, str]]:
+def _relaxations(wanted: Requirements) -> Iterator[tuple[Requirements, str]]:
     """The same needs with one condition lifted, each with the words for that."""
     yield wanted._replace(spot=False), "without spot"
     for arch in ARCHITECTURES:
@@ -297,7 +299,7 @@ def _relaxations(wanted: Wanted) -> Iterator[tuple[Wanted, str]]:
     yield wanted._replace(types=()), "if it may be of another type"
 
 
-def _share_met(candidate: Candidate, wanted: Wanted) -> float:
+def _share_met(candidate: Candidate, wanted: Requirements) -> float:
     """From 0 to 1: the product of the shares that it has of each figure that is wanted."""
     fewest_gpus = min((request.count or 1 for request in wanted.gpus), default=0)
     figures = [

@@ -73,7 +73,7 @@ def _settings_of(name: str) -> CloudSettings:
 
 def _machine_options(command: CommandFunction) -> CommandFunction:
     """The flags for those of a job's options that bear on its machine."""
-    return job_options(command, (*_MACHINE_OPTIONS, *BUILT_IN_PROVIDERS))
+    return job_options(command, (*_MACHINE_OPTIONS, *BUILT_IN_PROVIDERS, "settings"))
 
 
 @click.command()

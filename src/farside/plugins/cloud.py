@@ -32,6 +32,6 @@ __all__ = [
     "Unreachable",
     "cached_catalog",
     "check_size",
-    "text",
     "parse_names",
+    "text",
 ]

@@ -27,7 +27,7 @@ from farside.state.bucket import Bucket, bucket_at
 from farside.state.home import Home
 
 if TYPE_CHECKING:
-    from farside.catalog.choice import Candidate, Wanted
+    from farside.catalog.choice import Candidate, Requirements
     from farside.catalog.machines import Catalog
 
 _DEFAULT_MAX_MACHINES = 4
@@ -107,7 +107,7 @@ class CloudSettings:
         given = {**_settings_in(query), **settings}
         self.values = parse_settings(f"The {self.scheme} target", parsers_for(kind), given)
         self.provider = _provider(kind, self._location, self.values)
-        self._candidates: dict[Wanted, list[Candidate]] = {}
+        self._candidates: dict[Requirements, list[Candidate]] = {}
 
     def updated(self, settings: Mapping[str, object]) -> CloudSettings:
         """A copy with some settings changed, which reads the catalog anew."""
@@ -151,10 +151,10 @@ class CloudSettings:
 
     def candidates(self, spec: JobSpec) -> list[Candidate]:
         """The machines that fit a job, cheapest first. Raises `Unsatisfiable` if there is none."""
-        from farside.catalog.choice import Wanted, fits
+        from farside.catalog.choice import Requirements, fits
 
         resources = spec.resources
-        wanted = Wanted(
+        wanted = Requirements(
             cpus=resources.cpus,
             memory=resources.memory_limit or resources.memory,
             gpus=resources.gpus,

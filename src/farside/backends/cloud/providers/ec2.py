@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from farside.backends.cloud.node.metadata import Ec2Guest
+from farside.backends.cloud.node.ec2_guest import Ec2Guest
 from farside.backends.cloud.providers import ec2_provision
 from farside.backends.cloud.providers.aws_api import REGION, AwsApi, new_session
 from farside.backends.cloud.providers.base import (
