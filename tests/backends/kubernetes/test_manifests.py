@@ -5,6 +5,7 @@ import io
 import json
 import re
 import zipfile
+import zlib
 from fractions import Fraction
 
 import pytest
@@ -127,7 +128,7 @@ def test_a_pod_looks_for_the_runtime_bundle_under_the_names_that_it_is_sent_by()
     secrets = shared_secrets("job", b"code").values()
     files = {name: data for secret in secrets for name, data in secret.items()}
     found = b"".join(files[name] for name in sorted(fnmatch.filter(files, pattern)))
-    assert "farside/__init__.py" in zipfile.ZipFile(io.BytesIO(found)).namelist()
+    assert "farside/__init__.py" in zipfile.ZipFile(io.BytesIO(zlib.decompress(found))).namelist()
 
 
 def test_tpus_are_selected_by_their_generation_and_topology():

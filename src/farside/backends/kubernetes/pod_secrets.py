@@ -6,16 +6,20 @@ Each of these is cut into files named KIND-0, KIND-1 and so on, which the pod jo
 from __future__ import annotations
 
 import base64
+import io
 import json
+import zipfile
+import zlib
 from collections.abc import Mapping
+from functools import cache
 
 from farside.backends.kubernetes.api import Api, Json
 from farside.backends.kubernetes.manifest import MANAGED_LABELS
 from farside.backends.kubernetes.node import contract
 from farside.backends.kubernetes.node.contract import PodInstructions, job_name
-from farside.backends.rpc.client import zipped_runtime_bundle
 from farside.model.stored import to_fields
 from farside.model.units import MIB
+from farside.pack.runtime_bundle import runtime_bundle_files
 
 Secrets = dict[str, dict[str, bytes]]  # By the name of each Secret, its files by name.
 
@@ -28,9 +32,19 @@ def _shared_name(first_job: str) -> str:
     return f"{job_name(first_job)}-code"
 
 
+@cache
+def _packed_runtime_bundle() -> bytes:
+    """A zip that is compressed as a whole. File by file, it would not fit in one Secret."""
+    data = io.BytesIO()
+    with zipfile.ZipFile(data, "w", strict_timestamps=False) as archive:
+        for name, path in sorted(runtime_bundle_files().items()):
+            archive.write(path, name)
+    return zlib.compress(data.getvalue())
+
+
 def shared_secrets(first_job: str, code: bytes) -> Secrets:
     """The Secrets that the jobs of a batch share."""
-    contents = {contract.RUNTIME_BUNDLE: zipped_runtime_bundle(), contract.CODE: code}
+    contents = {contract.RUNTIME_BUNDLE: _packed_runtime_bundle(), contract.CODE: code}
     return _pack(_shared_name(first_job), contents)
 
 
