@@ -13,6 +13,7 @@ from support import ROOT, write
 import farside
 from farside.model import stored
 from farside.model.record import Record
+from farside.node.agent import agent_client
 
 PICKLES = "function", "arguments", "attempt-1/result"
 
@@ -133,3 +134,15 @@ def test_a_stored_class_keeps_its_fields(place, pinned):
     fields = cls._fields if issubclass(cls, tuple) else cls.__dataclass_fields__
     names = [stored.STORED_FIELDS.get(name, name) for name in fields]
     assert names[: len(pinned.split())] == pinned.split()
+
+
+@pytest.mark.parametrize(
+    ("sentence", "code"),
+    [
+        ("Waiting for its other nodes.", "other-nodes"),
+        ("Waiting for Slurm to let it go on (Slurm job 7: SUSPENDED).", "paused"),
+        ("Waiting for 1 GPU (0 of 2 free); 1st in the queue.", None),
+    ],
+)
+def test_an_agent_of_format_1_is_understood(sentence, code):
+    assert agent_client._presence_from_json(sentence) == (sentence, code)

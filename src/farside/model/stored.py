@@ -12,6 +12,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from farside.model.errors import Error
+from farside.model.presence import WaitCode
 
 T = TypeVar("T")
 
@@ -88,7 +89,8 @@ PLACES = {
     "isolation.apptainer": "farside.backends.batch.node.isolation:Apptainer",
     "isolation.pod": "farside.node.isolation.scheduled:Scheduled",
     "isolation.pyxis": "farside.backends.slurm.node.pyxis:Pyxis",
-    "queue.batch": "farside.backends.batch.node.login_queue:BatchQueue",
+    # Of any batch scheduler.
+    "queue.slurm": "farside.backends.batch.node.login_queue:BatchQueue",
     "scheduler.slurm": "farside.backends.slurm.node.scheduler:Slurm",
     # A module, which a stored command runs with `python -m`.
     "farside:notebook": "farside.node.runner.notebook",
@@ -100,7 +102,7 @@ NAMES_IN_FORMAT_1 = {
     "farside.backends.slurm.enclosures:Allocated": "isolation.allocation",
     "farside.backends.slurm.enclosures:Apptainer": "isolation.apptainer",
     "farside.backends.slurm.enclosures:Pyxis": "isolation.pyxis",
-    "farside.backends.slurm.queue": "queue.batch",
+    "farside.backends.slurm.queue": "queue.slurm",
     "farside.client.executor:Executor": "Executor",
     "farside.client.executor:_each": "pickle.chunk",
     "farside.client.group:Group": "Group",
@@ -161,6 +163,12 @@ MODULES_IN_FORMAT_1 = {
     "farside.node.runner.notebook": "farside.runner.notebook",
 }
 
+# How the sentences begin that an agent of that release gives in place of a code.
+_WAIT_CODES_IN_FORMAT_1: dict[str, WaitCode] = {
+    "Waiting for its other nodes.": "other-nodes",
+    "Waiting for Slurm to let it go on": "paused",
+}
+
 SCHEDULER_IN_FORMAT_1 = "scheduler.slurm"  # Its clusters name none.
 
 # The fields that are stored under another name than the code's.
@@ -195,6 +203,13 @@ def resolve(name: str) -> Any:
         raise Error(f"A later farside has stored {name!r}, which this one lacks. Upgrade farside.")
     module, _, qualname = place.partition(":")
     return functools.reduce(getattr, qualname.split("."), importlib.import_module(module))
+
+
+def wait_code_in_format_1(sentence: str) -> WaitCode | None:
+    for start, code in _WAIT_CODES_IN_FORMAT_1.items():
+        if sentence.startswith(start):
+            return code
+    return None
 
 
 def to_fields(value: NamedTuple) -> dict[str, Any]:

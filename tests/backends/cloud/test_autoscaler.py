@@ -319,6 +319,25 @@ def test_a_job_that_a_worker_has_just_taken_is_not_withdrawn(account, queue, mon
     assert not queue.cancelled(job.id, 1)
 
 
+def test_a_cancel_reaches_its_worker_though_the_machines_cannot_be_listed(
+    account, queue, monkeypatch
+):
+    job = true().submit()
+    (work_item,) = work_items(queue)
+    assert queue.claim(work_item, "a-worker")
+
+    def refuse(*_):
+        raise farside.TargetError("No listing now.")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(fleet.Fleet, "heartbeat", refuse)
+        with pytest.raises(farside.TargetError, match="No listing"):
+            job.cancel()
+    assert queue.cancelled(job.id, 1)
+    queue.beat("a-worker", Heartbeat(ended="stopped"))
+    assert job.wait().state == "cancelled"
+
+
 def test_a_job_may_be_cancelled_while_another_thread_looks_at_it(account, monkeypatch):
     looked_at = true().submit()
     cancelled = true().submit()

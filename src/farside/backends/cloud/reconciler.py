@@ -92,7 +92,7 @@ class CloudReconciler:
         """Move each job on, and then rent for all of them together."""
         jobs = {id: _CloudJob(self, id) for id in ids}
         presences = {id: job.reconcile() for id, job in jobs.items()}
-        queued = [id for id in ids if presences[id] is _IN_QUEUE]
+        queued = [id for id in jobs if presences[id] is _IN_QUEUE]
         if queued or _any_ended(presences):
             with self.fleet.ledger.lock():
                 self._places = None  # Another client may have rented, or cancelled, meanwhile.
@@ -204,8 +204,6 @@ class _CloudJob(JobReconciler):
         instance = self._fleet.instance(launch) if launch else None
         is_machine_gone = launch is not None and is_gone(instance)
         if not (heartbeat.ended or is_machine_gone or self._silence(heartbeat) > HEARTBEAT_TIMEOUT):
-            if self.folder.cancelled():
-                return Finding(Active(), partial(self._queue.cancel, self._id, attempt))
             return Finding(Active())
         ending = self._fate(worker, heartbeat, launch, instance)
         if instance and instance.state != "ended":
@@ -250,6 +248,14 @@ class _CloudJob(JobReconciler):
         return 0
 
     # What moves it on.
+
+    def reconcile(self) -> Presence:
+        """A cancel is passed on first, so that no failure to read keeps a job running."""
+        if self.folder.cancelled() and not self.folder.progress().ended:
+            self._turn_to_current_attempt()
+            if self.work_item.entry not in self._look.places:
+                self._queue.cancel(self._id, self.work_item.attempt)
+        return super().reconcile()
 
     def act_on(self, finding: Finding, attempt: int) -> Presence | None:
         if finding.state is not _IN_QUEUE:

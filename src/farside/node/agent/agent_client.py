@@ -18,7 +18,7 @@ import farside
 from farside.model import debug_log
 from farside.model.errors import TargetError
 from farside.model.presence import Absent, Active, Presence, Waiting
-from farside.model.stored import from_values
+from farside.model.stored import from_values, wait_code_in_format_1
 from farside.node.agent import forkserver_key
 from farside.node.runner.launch import ROOT, python_command
 from farside.state.files import discard, json_line, lock_folder, open_private, read_bytes
@@ -252,5 +252,5 @@ def _presence_from_json(answer: Any) -> Presence:
     if isinstance(answer, bool):
         return Active() if answer else Absent()
     if isinstance(answer, str):  # An agent of format 1 gives no code.
-        return Waiting(answer)
+        return Waiting(answer, wait_code_in_format_1(answer))
     return from_values(Waiting, answer)

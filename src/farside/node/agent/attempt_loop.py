@@ -29,11 +29,24 @@ def run_attempt(
     `tick` is called after each `pause` while a runner lives. Returns an ending only if runners keep
     failing to start. The caller records that, and explains any other that no runner has recorded.
     """
+
+    def start() -> socket.socket | None:
+        if is_called_off():
+            return None
+        try:
+            return launcher.start(job, share)
+        except OSError:
+            tick()  # While the disk is full, a request to stop must still be heard.
+            raise
+
     attempt = job.progress.attempt
     while not job.folder.claimed(attempt) and not is_called_off():
         if ending := launcher.hopeless(job):
             return ending
-        with retry_while_full(lambda: launcher.start(job, share)) as runner:
+        runner = retry_while_full(start)
+        if not runner:
+            break
+        with runner:
             while not _closes_within(runner, pause()):
                 tick()
         launcher.finish(job)

@@ -49,7 +49,7 @@ def set_up(home: Home, code: SchedulerCode | None) -> None:
     folder = home.cluster
     if not os.path.exists(f"{folder}/{_KIND}"):
         home.make(folder)
-        write_whole(f"{folder}/{_KIND}", [b"queue.batch"])
+        write_whole(f"{folder}/{_KIND}", [b"queue.slurm"])
     if not code:
         return
     known = read_bytes(f"{folder}/{_SCHEDULER}").decode()
