@@ -32,6 +32,11 @@ def test_it_has_the_clients_calls_and_the_agents_decisions(user, monkeypatch):
     assert "it gets the cores" in log
 
 
+def test_it_has_a_retry_and_its_cause(user):
+    done = user.farside("run", "-v", "--retries=1", "--retry-on=exit", "false", status=1)
+    assert "as a retry of one that failed (exit)" in debug_lines(done)
+
+
 def test_the_variable_turns_it_on_for_a_script_and_stays_out_of_the_jobs_log(user, monkeypatch):
     monkeypatch.setenv("FARSIDE_DEBUG", "1")
     done = user.script("""

@@ -181,3 +181,10 @@ def test_an_inherited_token_is_masked_and_a_common_word_is_not(home, monkeypatch
     monkeypatch.setenv("RUN", run)
     job = farside.command("echo $HF_TOKEN postgres $RUN $EXP", env={"EXP": experiment}).submit()
     assert list(job.logs(follow=True)) == [f"*** postgres {run} {experiment}"]
+
+
+def test_a_refusal_of_one_variable_repeats_no_other(user):
+    given = "--env", "HF_TOKEN=hf_abcdefghijklmnopqrstuv", "--env", "DEBUG"
+    refusal = user.farside("run", *given, "true", status=125).stderr
+    assert "env: item 2 has no '='" in refusal
+    assert "hf_abc" not in refusal

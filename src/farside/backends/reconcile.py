@@ -35,7 +35,7 @@ class Finding(NamedTuple):
 
 
 class JobReconciler(ABC):
-    """One look at one job."""
+    """Brings one job up to date, once. A platform supplies `inspect` and `end`."""
 
     def __init__(self, folder: JobFolder, gate: DependencyGate) -> None:
         self.folder = folder
@@ -146,14 +146,17 @@ class DependencyGate:
         return groups
 
     def _has_turn(self, job: Record) -> bool:
-        """Jobs go in order, so all those ahead of one that have not ended are under way."""
+        """Whether a job's group lets it go.
+
+        Jobs go in order, so all those ahead of it that have not ended are under way.
+        """
         line = self._groups.get(job.group, [])
-        ahead = 0
-        while ahead < len(line) and line[ahead] != job.id:
-            if not self._home.is_away(line[ahead]):  # It has ended during this look.
-                del line[ahead]
-                continue
-            ahead += 1
-            if not policy.free_turns(job.parallel, ahead):
-                return job.id not in line
-        return True
+        if job.id not in line:
+            return True
+        under_way = 0
+        while line[under_way] != job.id and policy.free_turns(job.parallel, under_way):
+            if self._home.is_away(line[under_way]):
+                under_way += 1
+            else:  # It has ended since the line was made.
+                del line[under_way]
+        return policy.free_turns(job.parallel, under_way) > 0

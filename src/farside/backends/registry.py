@@ -1,7 +1,4 @@
-"""The kinds of target, by the scheme of their URLs: farside's own, and those of plug-ins.
-
-No other shared code names a backend.
-"""
+"""The kinds of target, by the scheme of their URLs: farside's own, and those of plug-ins."""
 
 from __future__ import annotations
 

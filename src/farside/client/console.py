@@ -11,6 +11,7 @@ import time
 from collections.abc import Iterable
 from typing import TextIO
 
+from farside.model import debug_log
 from farside.state.log_frames import GAP, NOTES, STDOUT, TRACEBACK, URGENT_NOTE
 
 # Controls, line breaks, what reverses the direction of text, and bytes that are not UTF-8.
@@ -125,7 +126,7 @@ class Relay:
         if self.quiet or not is_due:
             return
         size = terminals().get("stderr")
-        if size and not self._is_mid_line:
+        if size and not self._is_mid_line and not debug_log.is_on():
             columns, _ = size
             line = f"farside: {printable(sentence)}"[: columns - 1]
             self._has_progress_line = bool(line)

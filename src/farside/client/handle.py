@@ -50,7 +50,7 @@ class Handle:
         self.unfetched = False  # Whether `run` failed to bring its outputs home.
         self.hint: str | None = None  # On a failure, from what this machine knows.
         self._progress = Progress()
-        self._last_logged = ""  # The message of the last status in the debug log.
+        self._last_logged = ""  # Its last line in the debug log.
 
     def read(self, name: str, offset: int = 0, size: int = -1) -> bytes:
         """Bytes of one of an attempt's own files. A file that is not there has none."""
@@ -75,9 +75,8 @@ class Handle:
         status = status_of(self._progress, presence)
         if status.state.final and self._progress.missing:
             status = self._with_hint(status)
-        if debug_log.is_on() and status.message != self._last_logged:
-            self._last_logged = status.message
-            debug_log.debug(f"job {self.id} is {status.headline}, in attempt {status.attempt}")
+        if debug_log.is_on():
+            self._log_state(status, presence)
         if status.state.final:
             self.final = status
             if self.record.spec.notify:
@@ -94,6 +93,17 @@ class Handle:
         (presence,) = self.backend.observe([self.id])
         self._progress = read_progress(self.read)
         return presence
+
+    def _log_state(self, status: Status, presence: Presence) -> None:
+        """Log a change. An ending's message is left out, since it may have the job's own words."""
+        line = f"job {self.id}, attempt {status.attempt}: {status.headline}"
+        if previous := self._progress.previous:
+            line += f", with {self.resources}, as a retry of one that {previous.headline}"
+        if isinstance(presence, Waiting):
+            line += f". {presence.why}"
+        if line != self._last_logged:
+            self._last_logged = line
+            debug_log.debug(line)
 
     def _with_hint(self, status: Status) -> Status:
         """A failure's status, with any hint at why the job did not find a file or a module."""

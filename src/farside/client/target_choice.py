@@ -99,7 +99,9 @@ def _check_plug_in_settings(spec: JobSpec) -> None:
                 "target, or in the option for its kind, such as `slurm` or `kubernetes`."
             )
         if kind not in registry.plug_in_schemes():
-            raise SpecError(f"settings: no plug-in has the kind {kind!r}; install it, or check it.")
+            raise SpecError(
+                f"settings: no plug-in has the kind {kind!r}; install it, or correct the name."
+            )
 
 
 def _offers(backend: Backend[Any], spec: JobSpec) -> list[Offer[Any]]:

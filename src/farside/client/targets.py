@@ -215,7 +215,7 @@ def _find_target(name: str, known: Mapping[str, Target], *, named_by: str) -> Ta
     target = known.get(name) or known.get(scheme) or Target(name=name, url=name)
     backend_class = registry.backend_class(target.url)
     if not backend_class:
-        advice = suggest(name, [*known, *registry.plug_in_schemes()])
+        advice = suggest(registry.scheme_of(name), [*known, *registry.plug_in_schemes()])
         raise SpecError(f"{named_by}: there is no target {name!r}. {advice}")
 
     inherited = {}

@@ -15,7 +15,11 @@ import sys
 import time
 from collections.abc import Callable
 
+_REPEAT_AFTER = 10.0  # Seconds.
+_MOST_REMEMBERED = 1000
+
 _listeners: list[Callable[[str], object]] = []
+_printed_at: dict[str, float] = {}
 
 
 def is_on() -> bool:
@@ -37,10 +41,16 @@ def print_to_stderr() -> None:
 
 
 def _print(message: str) -> None:
+    """Print a line, unless it is that of a poll which was shown a moment ago."""
     now = time.time()
+    if now - _printed_at.get(message, 0) < _REPEAT_AFTER:
+        return
+    if len(_printed_at) > _MOST_REMEMBERED:
+        _printed_at.clear()
+    _printed_at[message] = now
     clock = f"{time.strftime('%H:%M:%S', time.localtime(now))}.{int(now % 1 * 1000):03}"
     text = "".join(c if c.isprintable() else repr(c)[1:-1] for c in message)
-    with contextlib.suppress(OSError, ValueError):  # It may be closed.
+    with contextlib.suppress(OSError, ValueError, AttributeError):  # It may be closed.
         sys.stderr.write(f"farside debug {clock} {text}\n")
 
 

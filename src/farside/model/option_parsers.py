@@ -205,7 +205,9 @@ def parse_pairs(option: str, value: object) -> dict[str, str]:
     pairs = value if isinstance(value, Mapping) else _split_assignments(option, value)
     for name, given in pairs.items():
         if "=" in parse_named(option, text, name):
-            raise SpecError(f"{option}: the name {name!r} cannot hold '='.")
+            raise SpecError(
+                f"{option}: a name cannot hold '=', as after {name.partition('=')[0]!r}."
+            )
         is_text = isinstance(given, (str, os.PathLike))
         is_number = hasattr(given, "__float__")
         if not (is_text or is_number) or "\0" in str(given):
@@ -215,9 +217,15 @@ def parse_pairs(option: str, value: object) -> dict[str, str]:
 
 def _split_assignments(option: str, value: object) -> dict[str, str]:
     assignments = items(value)
-    if not all(isinstance(item, str) and "=" in item for item in assignments):
-        cure = "; for a file, use `env_file`" if option == "env" else ""
-        raise ValueError(f"must map names to values, or be written NAME=VALUE{cure}")
+    for number, item in enumerate(assignments, start=1):
+        if not isinstance(item, str) or "=" not in item:
+            # What was given may hold a credential, so it is not repeated.
+            problem = f"{option}: item {number} has no '='; write NAME=VALUE, or give a mapping."
+            if option == "env":
+                problem += (
+                    " To pass on a variable of yours use `secrets`; for a file, use `env_file`."
+                )
+            raise SpecError(problem)
     return dict(item.split("=", 1) for item in assignments)
 
 

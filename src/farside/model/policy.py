@@ -70,6 +70,11 @@ def already_scheduled(job: Record) -> Record:
     return replace(job, options=options, group=None, parallel=None)
 
 
+def is_retried(spec: JobSpec, reason: Reason | None, attempt: int) -> bool:
+    """Whether a job asks for another attempt, if this one fails for some reason."""
+    return reason in spec.retry_on and attempt <= spec.retries
+
+
 def retry_with(
     spec: JobSpec,
     had: Resources,
@@ -84,7 +89,7 @@ def retry_with(
     The timeout of an attempt that was never given resources is the queue's, and ends the job.
     Out of memory doubles the limit, up to `most_memory`; once there, trying again is pointless.
     """
-    if is_cancelled or ended.reason not in spec.retry_on or ended.attempt > spec.retries:
+    if is_cancelled or not is_retried(spec, ended.reason, ended.attempt):
         return None
     if ended.reason == Reason.TIMEOUT and not was_placed:
         return None

@@ -171,6 +171,9 @@ _WAIT_CODES_IN_FORMAT_1: dict[str, WaitCode] = {
 
 SCHEDULER_IN_FORMAT_1 = "scheduler.slurm"  # Its clusters name none.
 
+# In a grant or a scheduler's request: the key of an isolation, and then what that is to know.
+ISOLATION_KEY = "enclosure"
+
 # The fields that are stored under another name than the code's.
 STORED_FIELDS = {
     "claims_folder": "board",

@@ -8,6 +8,8 @@ import time
 from collections.abc import Callable
 from typing import TypeVar
 
+from farside.model.backoff import pause_after
+
 T = TypeVar("T")
 
 
@@ -30,7 +32,7 @@ def retry_while_full(write: Callable[[], T], patience: float = 3600) -> T:
             waited = time.monotonic() - began
             if not is_full(problem) or waited > patience:
                 raise
-        time.sleep(min(_SHORTEST_PAUSE + waited / 10, _LONGEST_PAUSE))
+        time.sleep(pause_after(waited, shortest=_SHORTEST_PAUSE, longest=_LONGEST_PAUSE, share=0.1))
 
 
 def log_exception() -> None:

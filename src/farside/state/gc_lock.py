@@ -7,6 +7,7 @@ A submit then waits, and a collection makes way.
 from __future__ import annotations
 
 import contextlib
+import math
 import os
 import re
 import time
@@ -15,6 +16,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import NamedTuple
 
+from farside.model.backoff import backoff
 from farside.model.errors import TargetError
 from farside.state.files import append, discard, read_bytes
 from farside.state.home import HOST, Home
@@ -35,7 +37,6 @@ _MARK_NAME = rf"({'|'.join(_LIFETIMES)})\.(\d+)\.(\w+)\.([1-9]\d*)\.(\w+)"
 PATIENCE = 10.0  # Seconds for which a collection looks for a moment with no submit.
 _SHORTEST_PAUSE = 0.02  # Seconds between two looks at the marks.
 _LONGEST_PAUSE = 1
-_PAUSE_GROWTH = 1.2
 
 _IN_FLIGHT = 5  # Seconds in which the last request of a submitter that died may still arrive.
 _TOUCH_LIMIT = 60  # Seconds within which a live submitter on another host touches its record.
@@ -148,10 +149,10 @@ class GcLock:
     def submitting(self) -> Iterator[None]:
         """Wait for any collection, and keep others off, so that what is found or written stays."""
         with self.marked(SUBMIT):
-            pause = _SHORTEST_PAUSE
-            while any(mark.kind == COLLECTION and mark.live for mark in self.marks()):
-                pause = min(_LONGEST_PAUSE, pause * _PAUSE_GROWTH)
-                time.sleep(pause)
+            # There is no deadline, since a collection's mark lapses by itself.
+            for _ in backoff(first=_SHORTEST_PAUSE, longest=_LONGEST_PAUSE, deadline=math.inf):
+                if not any(mark.kind == COLLECTION and mark.live for mark in self.marks()):
+                    break
             yield
 
     @contextlib.contextmanager

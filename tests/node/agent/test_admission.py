@@ -19,9 +19,9 @@ from hypothesis.stateful import (
 )
 
 from farside import Resources
-from farside.node.agent.allocation import ForeignClaims, Need, Pool, Reservation
 from farside.node.agent.host_claims import _reservation_from_json, _reservation_to_json
 from farside.node.agent.scheduler import Admission
+from farside.node.agent.shares import ForeignClaims, Need, Pool, Reservation
 from farside.node.gpus import Gpu
 
 GIB = 2**30

@@ -14,7 +14,7 @@ from farside.backends.cloud.node.lease import LEAST_BILLED
 from farside.backends.cloud.providers.base import Instance, Provider
 from farside.model import clock
 from farside.model.debug_log import debug
-from farside.model.errors import Unreachable
+from farside.model.errors import Error, Unreachable
 from farside.model.units import format_duration
 from farside.state.home import Home
 
@@ -108,7 +108,7 @@ class Fleet:
             self._provider.launch(launch.order)
         except Unreachable:  # It may exist. The same request is sent again.
             raise
-        except Exception:
+        except Error:  # A refusal. After any other exception, too, the machine may exist.
             self.ledger.forget(launch)
             raise
         accepted = launch._replace(accepted=True)
@@ -134,9 +134,8 @@ class Fleet:
                 continue
             is_hidden = self._may_be_unlisted(launch) and not self._listed(launch.name)
             self.destroy(_as_requested(launch), "no job is left for it")
-            if (
-                launch.accepted and not is_hidden
-            ):  # Else it may yet appear, and is looked for again.
+            # Any other may yet appear, and is looked for again.
+            if launch.accepted and not is_hidden:
                 self.ledger.forget(launch)
 
     @cached_property

@@ -99,7 +99,7 @@ def _use_of(instance: Instance, settings: CloudSettings) -> _InstanceUse:
 
 
 def _heartbeat_of(instance: Instance, settings: CloudSettings) -> Heartbeat | None:
-    """None also if the store cannot be read."""
+    """An instance's last heartbeat. None if it has none, or the store cannot be read."""
     try:
         store = bucket_at(with_region(settings.store_url))
         return BucketQueue(store, name="").heartbeat(instance.name)  # Heartbeats have no queue.

@@ -192,7 +192,7 @@ class _CloudJob(JobReconciler):
         return Finding(_IN_QUEUE, partial(self._queue.add, self.work_item), is_held=True)
 
     def _must_wait(self, attempt: int) -> bool:
-        """If so it has no claim, and a paid read of the bucket is saved."""
+        """Whether `after` or `parallel` holds it back. Then it has no claim to pay a read for."""
         return isinstance(self._look.gate.obstacle(self.record, attempt), Waiting)
 
     def _with_worker(self, worker: str, attempt: int) -> Finding | None:

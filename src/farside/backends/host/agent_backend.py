@@ -24,9 +24,9 @@ from farside.model.spec import JobSpec
 from farside.model.text import text
 from farside.model.units import format_size, parse_duration
 from farside.node.agent import agent_client
-from farside.node.agent.allocation import Pool
 from farside.node.agent.outbox import Outbox, PendingNotification
 from farside.node.agent.queue_entry import QueueEntry
+from farside.node.agent.shares import Pool
 from farside.node.runner.launch import SubmitContext
 from farside.state.files import discard, write_json
 from farside.state.home import Home

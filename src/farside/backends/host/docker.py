@@ -16,7 +16,7 @@ from farside.model.option_parsers import names_dockerfile
 from farside.model.record import DEFAULT_IMAGE, Destination, Record
 from farside.model.spec import JobSpec
 from farside.model.text import text
-from farside.node.agent.allocation import Pool
+from farside.node.agent.shares import Pool
 from farside.node.isolation import docker_cli
 from farside.node.isolation.container import limit_arguments
 from farside.state.staging_spec import Engine, Staging

@@ -19,9 +19,9 @@ from farside.model.stored import to_fields
 from farside.model.units import count_of, format_size, parse_cpus, parse_size
 from farside.node import machine
 from farside.node.agent import agent_client
-from farside.node.agent.allocation import Need, Pool, shortages
 from farside.node.agent.forkserver_key import BARE_PYTHON, forkserver_key
 from farside.node.agent.queue_entry import QueueEntry
+from farside.node.agent.shares import Need, Pool, shortages
 from farside.node.gpus import Gpu, find_gpus, with_memory
 from farside.node.runner.launch import SubmitContext, outer_environment, python_command
 from farside.state.home import CLAIMS_FOLDER, HOST

@@ -19,7 +19,7 @@ from farside.model.presence import Waiting
 from farside.model.record import Destination, Record
 from farside.model.spec import JobSpec
 from farside.model.status import Status
-from farside.node.agent.allocation import Need, Pool
+from farside.node.agent.shares import Need, Pool
 from farside.node.runner.launch import SubmitContext
 from farside.state.files import link_or_copy, write_json
 from farside.state.job_folder import ARGUMENTS, FUNCTION, RECORD

@@ -16,6 +16,7 @@ from farside.backends.kubernetes.patches import merged
 from farside.backends.kubernetes.quantities import spell_cpus, spell_size
 from farside.backends.kubernetes.settings import Settings, store_of
 from farside.model.errors import Unsatisfiable
+from farside.model.policy import is_retried
 from farside.model.record import Record
 from farside.model.resources import Resources
 from farside.model.spec import JobSpec, Options
@@ -116,7 +117,7 @@ def _failure_policy(spec: JobSpec) -> Json:
             _exit_rule("Ignore", "In", contract.EXIT_GAVE_WAY),
         ]
         return {"rules": rules}
-    retries_if_preempted = spec.retries and Reason.PREEMPTED in spec.retry_on
+    retries_if_preempted = is_retried(spec, Reason.PREEMPTED, attempt=1)
     disruption_rule = {
         "action": "Count" if retries_if_preempted else "FailJob",
         "onPodConditions": [{"type": "DisruptionTarget", "status": "True"}],

@@ -189,7 +189,7 @@ class _KubernetesJob(JobReconciler):
         return diagnosis.of_pending_pod(pod, events, age, self._resources(), autoscaling)
 
     def _being_cancelled(self, pod: Json) -> Finding:
-        """For a pod that runs. It is given time to store the job's files."""
+        """How a cancelled job stands whose pod runs. That has time to store its files."""
         is_hopeless = is_cut_off(pod)
         action = None
         if contract.CANCEL + self._id in pod["metadata"].get("annotations", {}):
@@ -243,7 +243,7 @@ class _KubernetesJob(JobReconciler):
         return attempt >= max([next_attempt, *attempts_seen])
 
     def _before_its_pod(self, job: Json, attempt: int) -> Finding | None:
-        """None if the Job has ended without one."""
+        """How an attempt stands that has no pod yet. None if the Job has ended without one."""
         has_ended = diagnosis.final_condition(job) or indexed_job.is_spent(job, 0)
         if attempt > first_attempt(job) and (has_ended or self._has_stalled(attempt)):
             waiting = Waiting("Waiting for Kubernetes to create another pod.")

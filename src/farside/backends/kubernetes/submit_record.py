@@ -14,7 +14,7 @@ _FILE = "kubernetes.json"
 
 
 class SubmitRecord(NamedTuple):
-    """It is kept in the job's folder on the submitter's machine."""
+    """How a job was submitted, as kept in its folder on the submitter's machine."""
 
     host: str  # The job whose pod runs it: itself, unless that pod was warm.
     most_memory: int

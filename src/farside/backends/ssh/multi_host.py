@@ -22,7 +22,7 @@ from farside.model.presence import Waiting
 from farside.model.spec import JobSpec
 from farside.model.status import State, Status
 from farside.model.units import count_of
-from farside.node.agent.allocation import Need
+from farside.node.agent.shares import Need
 from farside.node.runner.launch import Rendezvous, SubmitContext
 
 

@@ -20,11 +20,11 @@ from farside.model.debug_log import debug
 from farside.model.presence import Absent, Active, Presence, Waiting
 from farside.model.spec import Options
 from farside.model.status import Status
-from farside.node.agent.allocation import Pool
 from farside.node.agent.forkserver_pool import ForkserverPool
 from farside.node.agent.outbox import Outbox
 from farside.node.agent.queue_entry import QueueEntry
 from farside.node.agent.queued_job import QueuedJob
+from farside.node.agent.shares import Pool
 from farside.node.agent.staging_pool import StagingPool
 from farside.state.disk_full import is_full, log_exception
 from farside.state.files import append, discard
@@ -61,9 +61,7 @@ class BaseQueue(ABC):
         self._jobs: dict[str, QueuedJob] = {}
         self._dependents: dict[str, set[str]] = {}  # By job, those that are to run after it.
         self._deadlines: dict[str, float] = {}  # Of the jobs that will not wait for ever.
-        self._retry_after_full_disk: dict[
-            str, float
-        ] = {}  # Those that met a full disk, and when to try again.
+        self._retry_after_full_disk: dict[str, float] = {}  # When, for each job that met one.
         self._just_ended: list[str] = []  # Those whose dependents have yet to hear of it.
         self.outbox = Outbox.of_agent(home)
         self.outbox.send_due(*self.outbox.jobs())
@@ -276,8 +274,8 @@ def end_attempt(job: QueuedJob, ending: Status) -> None:
     resources = job.progress.resources(spec)
     is_cancelled = job.folder.cancelled()
     retry = policy.retry_with(spec, resources, status, most_memory, is_cancelled=is_cancelled)
-    sequel = "the last" if retry is None else "to be retried"
-    debug(f"job {job.record.id}: attempt {status.attempt} is {status.headline}, and {sequel}")
+    sequel = "no retry follows" if retry is None else "a retry follows"
+    debug(f"job {job.record.id}: ending attempt {status.attempt} as {status.headline}; {sequel}")
     if retry is None and os.path.isdir(job.folder / WORK):
         _close_directory(job)
     _record_ending(job.folder, job.progress, ending, retry)

@@ -18,7 +18,7 @@ from typing import Any
 
 from farside.model.errors import Error, TargetError
 from farside.model.resources import Resources
-from farside.node.agent.allocation import ARRIVAL, ForeignClaims, Need, Pool, Reservation, Share
+from farside.node.agent.shares import ARRIVAL, ForeignClaims, Need, Pool, Reservation, Share
 from farside.node.gpus import Gpu
 from farside.state.files import discard, json_line
 

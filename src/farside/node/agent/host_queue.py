@@ -15,13 +15,13 @@ from farside.model.debug_log import debug
 from farside.model.presence import Active, Presence, Waiting
 from farside.model.status import Status
 from farside.model.stored import from_values
-from farside.node.agent.allocation import ForeignClaims, Pool, Share
 from farside.node.agent.base_queue import BaseQueue, jobs_due
 from farside.node.agent.host_claims import HostClaims
 from farside.node.agent.launcher import Launcher, reach_runner
 from farside.node.agent.queue_entry import QueueEntry
 from farside.node.agent.queued_job import QueuedJob
 from farside.node.agent.scheduler import Admission
+from farside.node.agent.shares import ForeignClaims, Pool, Share
 from farside.node.gpus import ForeignGpuUsers, Gpu
 from farside.state.files import discard
 from farside.state.job_folder import UNANSWERED, in_attempt

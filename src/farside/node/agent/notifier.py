@@ -109,7 +109,7 @@ class _Notifier:
 
     def __init__(self, home: Home, request: dict[str, Any]) -> None:
         self._home = home
-        self._notification = PendingNotification(*request["letter"])
+        self._notification = PendingNotification(*request["notification"])
         self._job = Record.from_json(request["record"])
         self._ended = Status.from_json(request["ended"])
         self._deliveries = [Delivery(*each) for each in request["deliveries"]]

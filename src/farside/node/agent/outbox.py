@@ -114,7 +114,7 @@ def _spawn_notifier(
     output = folder / in_attempt(progress.attempt, OUTPUT)
     with open(output if os.path.exists(output) else os.devnull, "rb") as log:
         request = {
-            "letter": notification._replace(environment=None),
+            "notification": notification._replace(environment=None),
             "record": folder.record().to_json(),
             "ended": progress.ended.to_json(),
             "overrides": progress.overrides,

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from farside.model.record import FORMAT, check_format
 from farside.model.stored import from_fields, from_values, to_fields
-from farside.node.agent.allocation import Pool
+from farside.node.agent.shares import Pool
 from farside.node.runner.launch import Rendezvous, SubmitContext
 from farside.state.files import read_json
 from farside.state.staging_spec import Staging
@@ -53,7 +53,7 @@ class QueueEntry(NamedTuple):
 
     @classmethod
     def read(cls, path: str) -> QueueEntry:
-        data = check_format(read_json(path), "A job's ticket")
+        data = check_format(read_json(path), "A job's queue entry")
         data["pool"] = Pool.from_json(data["pool"])
         context = from_fields(SubmitContext, data["surroundings"])
         if context.rendezvous:

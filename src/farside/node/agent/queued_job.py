@@ -10,11 +10,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from farside.model.record import Call, Record
-from farside.node.agent.allocation import Need, Pool
 from farside.node.agent.forkserver_key import BARE_PYTHON, ForkserverKey, forkserver_key
 from farside.node.agent.forkserver_pool import Forkserver
 from farside.node.agent.memory_enforcement import scope_prefix
 from farside.node.agent.queue_entry import QueueEntry
+from farside.node.agent.shares import Need, Pool
 from farside.node.runner.launch import code_variables
 from farside.state.job_folder import JobFolder, Progress
 from farside.state.staging_spec import Staged, Staging

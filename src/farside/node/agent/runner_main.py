@@ -16,7 +16,7 @@ import traceback
 from typing import Any
 
 from farside.model.resources import Resources
-from farside.model.stored import from_fields, from_values, resolve
+from farside.model.stored import ISOLATION_KEY, from_fields, from_values, resolve
 from farside.node.agent.agent_client import revive
 from farside.node.agent.host_claims import hold_claim
 from farside.node.agent.queue_entry import QueueEntry
@@ -35,8 +35,6 @@ from farside.state.staging_spec import Staged
 
 Grant = dict[str, Any]  # What an attempt has been given, as its `granted` event stores it.
 
-# The key of a grant that names a scheduler's own kind of isolation. Such a job has no agent.
-_SCHEDULERS_ISOLATION = "enclosure"
 
 # An agent that dies within so many seconds of its start is replaced only after a pause.
 _SHORT_LIFE = 2.0
@@ -74,8 +72,8 @@ def launch_of(home: Home, job: str, grant: Grant) -> Launch:
 
 def isolation_of(launch: Launch, grant: Grant) -> Isolation:
     """What holds an attempt to its limits: a scheduler's own kind, a container, or a process."""
-    if _SCHEDULERS_ISOLATION in grant:
-        name, *arguments = grant[_SCHEDULERS_ISOLATION]
+    if ISOLATION_KEY in grant:
+        name, *arguments = grant[ISOLATION_KEY]
         if name.startswith("farside."):  # Format 1 has a module, and then the name of a class.
             class_name = arguments.pop(0)
             name = f"{name}:{class_name}"
@@ -188,7 +186,7 @@ def _start_and_follow(
         listener.close()
         return supervisor.isolation
 
-    has_agent = _SCHEDULERS_ISOLATION not in grant
+    has_agent = ISOLATION_KEY not in grant
     agents = _AgentConnections(home if has_agent else None, listener, supervisor)
     was_last_attempt = supervisor.finish()
     # With `notify` the queue entry stays until an agent has taken the job's notification.

@@ -18,7 +18,7 @@ from typing import Any
 
 from farside.model import policy
 from farside.model.resources import Resources
-from farside.node.agent.allocation import (
+from farside.node.agent.shares import (
     ARRIVAL,
     ForeignClaims,
     Need,

@@ -20,12 +20,12 @@ from farside.model.errors import TargetError
 from farside.model.record import FORMAT
 from farside.model.stored import resolve
 from farside.node.agent import agent_client
-from farside.node.agent.allocation import Pool
 from farside.node.agent.base_queue import BaseQueue
 from farside.node.agent.forkserver_pool import Forkserver, ForkserverPool
 from farside.node.agent.forkserver_process import ForkserverProcess
 from farside.node.agent.host_queue import HostQueue
 from farside.node.agent.memory_enforcement import memory_enforcement
+from farside.node.agent.shares import Pool
 from farside.node.runner.launch import ROOT
 from farside.node.runner.rlimits import apply_rlimits, exceeds, own_rlimits
 from farside.state import gc_lock

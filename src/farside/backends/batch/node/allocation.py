@@ -18,6 +18,7 @@ from farside.backends.batch.node.secondary_node import enter_allocation, other_n
 from farside.model import endings
 from farside.model.backoff import pause_after
 from farside.model.errors import TargetError
+from farside.model.policy import is_retried
 from farside.model.status import Reason, Status
 from farside.model.stored import from_fields
 from farside.node.agent.attempt_loop import run_attempt, terminate_runner
@@ -78,6 +79,8 @@ class Allocation:
 
     def serve(self) -> None:
         ids = jobs_of(self._home, self._batch)
+        if self._element not in range(len(ids)):
+            sys.exit(f"own_element gave {self._element!r} in a batch of {len(ids)}; count from 0")
         # Any other element of an array would only keep those after it waiting.
         may_stay = self._element == len(ids) - 1
         id: str | None = ids[self._element]
@@ -174,7 +177,7 @@ class Allocation:
 
     def _time_to_stop(self, job: QueuedJob) -> float:
         spec = job.record.spec
-        if job.progress.attempt > spec.retries or Reason.PREEMPTED not in spec.retry_on:
+        if not is_retried(spec, Reason.PREEMPTED, job.progress.attempt):
             return math.inf
         left = self._time_left()
         grace = self._grace(job)

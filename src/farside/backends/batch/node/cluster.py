@@ -6,23 +6,28 @@ each allocation can load it, though they have no packages.
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
 import sys
+import traceback
 import types
+from collections.abc import Iterator
 from functools import lru_cache
 from typing import NamedTuple, cast
 
 from farside.backends.batch.node.scheduler import BatchScheduler
 from farside.model import endings
-from farside.model.errors import TargetError
+from farside.model.errors import Error, TargetError
 from farside.model.status import Status
 from farside.model.stored import KEYS, SCHEDULER_IN_FORMAT_1, resolve
+from farside.state.disk_full import log_exception
 from farside.state.files import read_bytes, write_whole
 from farside.state.home import Home
 
-NEARLY_OUT_OF_TIME = "farside is stopping the job ahead of its time limit."  # In a batch log.
-STOPPED_IN_STATE = "farside was told to stop the job, in the state "  # Likewise, before the state.
+# Marks in a batch log. They are part of the stored format, so their words must not change.
+NEARLY_OUT_OF_TIME = "farside is stopping the job ahead of its time limit."
+STOPPED_IN_STATE = "farside was told to stop the job, in the state "
 
 _KIND = "kind"  # The key of the agent's queue.
 _SCHEDULER = "scheduler"
@@ -87,6 +92,23 @@ def _load_module(name: str, path: str, source: bytes) -> types.ModuleType:
             "module that needs only the standard library and farside.plugins.batch."
         ) from None
     return module
+
+
+@contextlib.contextmanager
+def reporting_bugs(title: str, method: str) -> Iterator[None]:
+    """Turn a mistake in one of a scheduler's methods into an error that a job's status can show."""
+    try:
+        yield
+    except (Error, OSError):
+        raise
+    except Exception as bug:
+        log_exception()
+        frames = traceback.extract_tb(bug.__traceback__)
+        lines = [frame.lineno for frame in frames if frame.filename.endswith(_SOURCE)]
+        where = f" at line {lines[-1]}" if lines else ""
+        raise TargetError(
+            f"The code for {title} has a bug: `{method}` failed{where} with {bug!r}."
+        ) from bug
 
 
 def check_name(folder: str, scheduler: BatchScheduler) -> None:

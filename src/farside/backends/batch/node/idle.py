@@ -25,7 +25,7 @@ def _folder(home: Home) -> str:
 
 
 class IdleAllocation(NamedTuple):
-    """Its fields are its file's name."""
+    """An allocation that waits for a job. Its fields make up its file's name."""
 
     kind: str
     batch: str

@@ -26,7 +26,8 @@ from farside.model.presence import Waiting
 from farside.model.record import Destination, Record
 from farside.model.resources import Resources
 from farside.model.spec import JobSpec
-from farside.node.agent.allocation import Pool
+from farside.model.stored import ISOLATION_KEY
+from farside.node.agent.shares import Pool
 from farside.node.runner.launch import Rendezvous, SubmitContext, python_command
 from farside.node.workdir.manifest import Manifest
 from farside.state.build_once import key_of
@@ -122,7 +123,10 @@ class LoginBackend(AgentBackend[BatchOffer]):
         own_settings = scheduler.parse_settings(spec.settings_for(self._cluster.scheme))
         settings = {**self._cluster.scheduler_settings, **own_settings}
         cluster.check_name(self._home.cluster, scheduler)
-        request = self._at_login().request(spec, settings, self._settings.get("grace", GRACE))
+        with cluster.reporting_bugs(scheduler.title, "request"):
+            request = self._at_login().request(spec, settings, self._settings.get("grace", GRACE))
+            if isinstance(request.directives, str):
+                raise TypeError("`directives` must be a list of lines")
         has_packages = engine or self._cluster.submitters_python or "python" in self._settings
         may_be_orphaned = self._is_in_allocation() and (spec.after or spec.retries)
         offer = Offer(
@@ -158,7 +162,7 @@ class LoginBackend(AgentBackend[BatchOffer]):
             "needs": str(Resources(request.cpus, request.memory, spec.gpus)),
             "secrets": spec.secrets,
             "largest_array": request.largest_array,
-            "enclosure": [isolation],
+            ISOLATION_KEY: [isolation],
         }
         if request.details:
             body["details"] = dict(request.details)
@@ -230,4 +234,6 @@ class LoginBackend(AgentBackend[BatchOffer]):
         return python_command(python, "farside.node.port_forward", address, str(port))
 
     def machines(self) -> list[Machine]:
-        return self._scheduler().machines()
+        scheduler = self._scheduler()
+        with cluster.reporting_bugs(scheduler.title, "machines"):
+            return scheduler.machines()

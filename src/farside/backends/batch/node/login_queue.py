@@ -22,7 +22,7 @@ from farside.backends.batch.node.scheduler import BatchScheduler, ListedJob, Pha
 from farside.backends.batch.node.submitter import BatchSubmitter
 from farside.model import endings
 from farside.model.debug_log import debug
-from farside.model.errors import TargetError, Unreachable
+from farside.model.errors import Error
 from farside.model.presence import Active, Waiting
 from farside.model.status import Status
 from farside.node.agent.base_queue import BaseQueue
@@ -45,7 +45,7 @@ _BATCH_KEPT = 3600.0  # Seconds for which a batch's folder stays, though nothing
 
 
 class _Listing(NamedTuple):
-    """One that is under way."""
+    """A call of `list_jobs` that is under way."""
 
     began: float
     answer: Future[list[ListedJob]]
@@ -192,8 +192,11 @@ class BatchQueue(BaseQueue):
             return
         debug(f"cancelling {' '.join(ids)} in {self._title}")
         try:
-            self._scheduler.cancel(ids)
-        except Unreachable:  # Not to be repeated by id: a crash may give that to another.
+            with cluster.reporting_bugs(self._title, "cancel"):
+                self._scheduler.cancel(ids)
+        except (Error, OSError) as problem:
+            # The next listing shows what is left. Its ids may by then be other jobs'.
+            debug(f"cancelling failed: {problem}")
             self._cancel_failed_at = time.monotonic()
 
     # Each round of the agent.
@@ -267,12 +270,13 @@ class BatchQueue(BaseQueue):
         if not self._is_name_checked:
             cluster.check_name(self._home.cluster, self._scheduler)
             self._is_name_checked = True
-        return self._scheduler.list_jobs()
+        with cluster.reporting_bugs(self._title, "list_jobs"):
+            return [row._replace(phase=Phase(row.phase)) for row in self._scheduler.list_jobs()]
 
     def _take_listing(self, listing: _Listing) -> None:
         try:
             rows = listing.answer.result()
-        except TargetError as problem:  # That says nothing of the jobs.
+        except (Error, OSError) as problem:  # That says nothing of the jobs.
             self._listing_problem = str(problem)
             return
         batches = set(listed(f"{self._home.cluster}/batches"))

@@ -18,7 +18,7 @@ from farside.backends.batch.node.assignment import latest_assignment, refresh
 from farside.backends.batch.node.scheduler import BatchScheduler, has_amd_gpus
 from farside.backends.sync.node.restore import resume_at
 from farside.model.errors import TargetError
-from farside.model.stored import from_fields
+from farside.model.stored import ISOLATION_KEY, from_fields
 from farside.node.agent.attempt_loop import run_attempt, terminate_runner
 from farside.node.agent.forkserver_pool import ForkserverPool
 from farside.node.agent.launcher import Launcher
@@ -50,7 +50,7 @@ def share_of(job: QueuedJob, scheduler: BatchScheduler, log: str) -> Mapping[str
     return {
         "cores": job.pool.cores,
         "gpus": [Gpu(id, vendor, model="") for id in ids],
-        "enclosure": [*job.request["enclosure"], log, os.path.getsize(log)],
+        ISOLATION_KEY: [*job.request[ISOLATION_KEY], log, os.path.getsize(log)],
     }
 
 

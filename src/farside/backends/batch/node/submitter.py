@@ -16,7 +16,7 @@ from farside.backends.batch.node.idle import idle_allocations, kind_of
 from farside.backends.batch.node.scheduler import Batch, QueueFull
 from farside.model import policy
 from farside.model.debug_log import debug
-from farside.model.errors import TargetError, Unreachable
+from farside.model.errors import Error, Unreachable
 from farside.model.presence import Waiting
 from farside.node.agent.queue_entry import QueueEntry
 from farside.node.agent.queued_job import QueuedJob
@@ -125,7 +125,7 @@ class BatchSubmitter:
             submit.answer.result()
         except Unreachable:
             pass  # It may have arrived. The next listings will tell.
-        except (TargetError, OSError) as problem:
+        except (Error, OSError) as problem:
             for path in (*submit.assignments, batch_folder(self._home, submit.batch)):
                 remove_tree(path)
             if not isinstance(problem, QueueFull):
@@ -166,26 +166,27 @@ class BatchSubmitter:
         if not written:
             return None
         write_whole(f"{folder}/script", [_request_of(first)["script"].encode()])
+        os.chmod(f"{folder}/script", 0o700)
         name = re.sub(r"[^\w-]+", "_", first.record.name, flags=re.ASCII)[:40]
         resources = first.need.resources
+        is_resized = bool(first.progress.overrides)
         batch = Batch(
             name=f"{name}.{id}",
             command=[f"{folder}/script", id],
             folder=folder,
             size=len(jobs),
             parallel=first.record.parallel,
-            memory=(resources.memory_limit or resources.memory)
-            if first.progress.overrides
-            else None,
+            memory=(resources.memory_limit or resources.memory) if is_resized else None,
             most_memory=first.pool.memory,
             details=_request_of(first).get("details", {}),
         )
 
         def submit() -> None:
             debug(f"submitting {batch.size} as {batch.name}, from job {first.record.id} on")
-            ids = self._scheduler_class(environment).submit(batch)
-            with contextlib.suppress(OSError):  # The batch is found by its name too.
-                write_native_ids(self._home, id, ids)
+            with cluster.reporting_bugs(self._scheduler_class.title, "submit"):
+                ids = self._scheduler_class(environment).submit(batch)
+                with contextlib.suppress(OSError):  # The batch is found by its name too.
+                    write_native_ids(self._home, id, ids)
 
         return Submit(id, kind, jobs, written, self._worker.submit(submit))
 

@@ -18,6 +18,7 @@ import zipfile
 from pathlib import Path
 from typing import Any
 
+# A mark on the console, by which any client knows a machine to end. Its words must not change.
 FAILED = "farside: this machine could not start"
 PID_FILE = "worker.pid"
 SETTINGS_FILE = "facts.json"  # A `BootSettings`, with the flags for uv.

@@ -25,7 +25,7 @@ from farside.model.progress import Reporter
 from farside.model.record import Record
 from farside.model.spec import Options
 from farside.model.status import Reason, State, Status
-from farside.node.agent.allocation import Pool
+from farside.model.stored import ISOLATION_KEY
 from farside.node.agent.attempt_loop import run_attempt, terminate_runner
 from farside.node.agent.base_queue import end_attempt
 from farside.node.agent.forkserver_pool import ForkserverPool
@@ -33,6 +33,7 @@ from farside.node.agent.launcher import Launcher
 from farside.node.agent.outbox import PendingNotification, send_now
 from farside.node.agent.queue_entry import QueueEntry
 from farside.node.agent.queued_job import QueuedJob
+from farside.node.agent.shares import Pool
 from farside.node.distributed.rendezvous import PATIENCE, all_present
 from farside.node.gpus import Gpu
 from farside.node.machine import usable_cores, usable_memory
@@ -277,7 +278,7 @@ class PodAttempt:
         share = {
             "cores": self._job.pool.cores,
             "gpus": _visible_gpus(vendor, gpu_count),
-            "enclosure": ["isolation.pod"],
+            ISOLATION_KEY: ["isolation.pod"],
         }
         was_terminated = False
         was_claimed_here = False  # So that no runner could claim the attempt.

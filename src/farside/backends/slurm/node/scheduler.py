@@ -43,7 +43,10 @@ class Slurm(BatchScheduler):
     runs_on_several_nodes = True
 
     def squeue(self, *words: str, patience: float = 20) -> str:
-        """Its variables would filter the jobs. If the directory of users is down, it lists none."""
+        """Run squeue without its variables, which would filter the jobs.
+
+        If the directory of users is down it lists none, and that is no answer.
+        """
         plain = {n: value for n, value in self.environment.items() if not n.startswith("SQUEUE_")}
         command = ["squeue", "--noheader", *words]
         return Slurm(plain).run(command, patience=patience, failure="Invalid user")
