@@ -21,64 +21,69 @@ from farside.state.build_once import key_of, once
 from farside.state.home import Home
 from farside.state.staging_spec import Staged, Staging
 
+# Prints the image's two search paths, and then has the first Python that it finds run $0.
+_PROBE_SCRIPT = (
+    'echo "$PATH"; echo "$PYTHONPATH"; '
+    'for p; do command -v "$p" >/dev/null && exec "$p" -I -c "$0"; done; true'
+)
+
 
 def exec_words(
     program: str, image: str, mounts: Sequence[Mount], options: Sequence[str]
 ) -> list[str]:
-    """Variables go in by the prefix APPTAINERENV_, which keeps them out of the process list."""
-    words = [
-        program,
-        "--silent",
-        "--nocolor",
-        "exec",
-        "--cleanenv",
-        "--no-eval",
-        "--no-privs",
-        *options,
-    ]
+    """Apptainer's command, up to the one that it is to run.
+
+    Variables go in by the prefix APPTAINERENV_, which keeps them out of the process list.
+    """
+    words = [program, "--silent", "--nocolor", "exec", "--cleanenv", "--no-eval", "--no-privs"]
+    words += options
     for source, target, read_only in mounts:
-        fields = "type=bind", f"src={source}", f"dst={target}", *["ro"][:read_only]
+        fields = ["type=bind", f"src={source}", f"dst={target}"]
+        if read_only:
+            fields.append("ro")
         words.append(f"--mount={csv_row(*fields)}")
     return [*words, image]
 
 
 class ApptainerImage:
-    """Making one pulls the image into a file, unless it is a file."""
+    """An image in a file. Making one pulls the image, unless its name is a file's."""
 
     def __init__(self, home: Home, record: Record, staging: Staging, reporter: Reporter) -> None:
         assert staging.engine is not None
-        self._home, self._staging, self._program = home, staging, staging.engine.program
-        name = staging.engine.image
-        self.title, self.python = f"The image {name}", cache(self._probe)
+        self._home = home
+        self._staging = staging
+        self._reporter = reporter
+        self._program = staging.engine.program
+        self._name = staging.engine.image
+        self._variables: dict[str, str] = {}
+        self.title = f"The image {self._name}"
+        self.python = cache(self._probe)
+        self.identity = os.path.expanduser(self._name)
+        if not os.path.isabs(self.identity):
+            self.identity = once(f"{home.path}/images/{key_of(self._name)}.sif", self._pull)
 
-        def pull(path: str) -> None:
-            began, said = time.monotonic(), list[str]()
-            reporter.progress(f"Pulling {name}.")
-            words = [self._program, "pull", path, name if "://" in name else f"docker://{name}"]
-            if run_here(words, os.environ, said.append):
-                cause = re.sub(r"^FATAL:\s*", "", said[-1]).rpartition(": ")[2]
-                raise TargetError(
-                    f"The image {name} could not be pulled ({cause}); check its name."
-                )
-            reporter.note(f"Pulled {name} in {format_duration(time.monotonic() - began)}.")
-
-        file = os.path.expanduser(name)
-        self.identity = (
-            file if os.path.isabs(file) else once(f"{home.path}/images/{key_of(name)}.sif", pull)
-        )
+    def _pull(self, path: str) -> None:
+        name = self._name
+        began = time.monotonic()
+        self._reporter.progress(f"Pulling {name}.")
+        source = name if "://" in name else f"docker://{name}"
+        lines: list[str] = []
+        if run_here([self._program, "pull", path, source], os.environ, lines.append):
+            cause = re.sub(r"^FATAL:\s*", "", lines[-1]).rpartition(": ")[2]
+            raise TargetError(f"The image {name} could not be pulled ({cause}); check its name.")
+        self._reporter.note(f"Pulled {name} in {format_duration(time.monotonic() - began)}.")
 
     def _probe(self) -> Python | None:
-        said: list[str] = []
-        script = 'echo "$PATH"; echo "$PYTHONPATH"; for p; do command -v "$p" >/dev/null && '
-        script += 'exec "$p" -I -c "$0"; done; true'
+        """The image's Python, if it has one."""
         names = [self._staging.python] if self._staging.python else ["python3", "python"]
-        if self.run(Command(["/bin/sh", "-c", script, PROBE, *names], {}), said.append):
-            raise TargetError(f"{self.title} could not be run: {' '.join(said[-1:])}.")
-        self._variables = dict(zip(("PATH", "PYTHONPATH"), said))
-        return parse_probe(said[-1]) if len(said) > 2 else None
+        lines: list[str] = []
+        if self.run(Command(["/bin/sh", "-c", _PROBE_SCRIPT, PROBE, *names], {}), lines.append):
+            raise TargetError(f"{self.title} could not be run: {' '.join(lines[-1:])}.")
+        self._variables = dict(zip(("PATH", "PYTHONPATH"), lines))
+        return parse_probe(lines[-1]) if len(lines) > 2 else None
 
     def staged(self) -> Staged:
-        self.python()
+        self.python()  # Which finds the variables too.
         return Staged(image=self.identity, variables=self._variables)
 
     def uv(self) -> str:
@@ -86,7 +91,7 @@ class ApptainerImage:
         assert python is not None
         return uv_for(python.platform, self._home, self._staging.indexes, self._staging.uv)
 
-    def run(self, command: Command, hear: Callable[[str], None]) -> int:
+    def run(self, command: Command, on_line: Callable[[str], None]) -> int:
         words = exec_words(self._program, self.identity, command.mounts, ["--no-home", "--pwd=/"])
         variables = {f"APPTAINERENV_{name}": value for name, value in command.variables.items()}
-        return run_here([*words, *command.words], {**os.environ, **variables}, hear)
+        return run_here([*words, *command.words], {**os.environ, **variables}, on_line)
