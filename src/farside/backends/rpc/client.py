@@ -57,7 +57,7 @@ class Transport(Protocol):
     def start(self, program: str, stderr: IO[bytes]) -> PipedProcess:
         """Run `python -c PROGRAM` there."""
 
-    def diagnose(self, said: str) -> None:
+    def diagnose(self, stderr: str) -> None:
         """Explain a start that failed, from its stderr. Returns only if another try may work."""
 
 
