@@ -114,8 +114,10 @@ class DependencyGate:
     def obstacle(self, job: Record, attempt: int) -> Waiting | Status | None:
         """Why a job must wait, or its ending if it can never go. None if it may go."""
         for dependency in policy.dependencies(job.spec, attempt):
+            # In this order, since another client may see it end in between.
+            was_unfinished = self._home.is_away(dependency)
             ending = self._ending_of(dependency)
-            if not ending and self._home.is_away(dependency):
+            if not ending and was_unfinished:
                 return policy.waiting_for_dependencies([dependency])
             if failure := policy.dependency_failure(dependency, ending):
                 return failure

@@ -19,6 +19,7 @@ from farside.backends.cloud.node.bucket_queue import BucketQueue, Heartbeat
 from farside.backends.cloud.node.lease import Lease
 from farside.backends.cloud.node.worker import Worker
 from farside.backends.cloud.reconciler import CloudReconciler
+from farside.backends.sync.replica import Replica
 from farside.model.presence import Waiting
 from farside.state.bucket import Bucket, bucket_at, with_region
 from farside.state.home import Home
@@ -317,6 +318,20 @@ def test_a_job_that_a_worker_has_just_taken_is_not_withdrawn(account, queue, mon
     monkeypatch.setattr(BucketQueue, "claim", overtaken)
     assert not job._handle.backend.withdraw(job.id)
     assert not queue.cancelled(job.id, 1)
+
+
+def test_a_job_that_one_client_withdraws_has_the_same_ending_for_another(account, monkeypatch):
+    first = true().submit()
+    second = true(after=first).submit()
+    first.cancel()
+
+    def die(*_, **__):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Replica, "end", die)
+        second.status()
+    assert first.id in second.wait().message
 
 
 def test_a_cancel_reaches_its_worker_though_the_machines_cannot_be_listed(

@@ -36,6 +36,7 @@ from farside.state.job_folder import in_attempt
 
 WORK_ITEM = "errand.json"  # In a job's folder here: that of its first attempt.
 DRAFT = "errand.draft"  # The same, until all that the job needs has been stored.
+_WITHDRAWAL = "withdrawal.json"  # In an attempt's folder here.
 
 _IN_QUEUE = Waiting("Waiting for a machine.")  # Until the autoscaler has said more.
 _SHORTAGE_PAUSE = 60.0  # Seconds between tries at a cloud that had no machine.
@@ -181,8 +182,8 @@ class _CloudJob(JobReconciler):
         is_cancelled = self.folder.cancelled()
         if not is_queued and (is_cancelled or not self._must_wait(attempt)):
             worker = self._queue.claimant(self._id, attempt)
-            if worker == WITHDRAWN:  # By a client that died before it could say so.
-                return Finding(endings.cancelled_unstarted(attempt))
+            if worker == WITHDRAWN:  # By a client that has yet to record why, or has died.
+                return Finding(self._withdrawn_as(attempt))
             if worker is not None:
                 return self._with_worker(worker, attempt)
         if is_cancelled:
@@ -267,7 +268,7 @@ class _CloudJob(JobReconciler):
 
     def end(self, ending: Status, attempt: int) -> None:
         if self._heartbeat is None:
-            if self._claim():
+            if self._claim(ending):
                 self._record_ending(ending, was_placed=False)
             return
         self._queue.cancel(self._id, attempt)  # In case its worker is only out of reach.
@@ -282,14 +283,22 @@ class _CloudJob(JobReconciler):
         if self.folder.progress().ended:
             return False
         self._turn_to_current_attempt()
-        if not self._claim():
+        ending = endings.cancelled_unstarted(self.work_item.attempt)
+        if not self._claim(ending):
             return False
         self.folder.cancel()
-        self._record_ending(endings.cancelled_unstarted(self.work_item.attempt), was_placed=False)
+        self._record_ending(ending, was_placed=False)
         return True
 
-    def _claim(self) -> bool:
-        """Take the attempt out of the queue. False if a worker has just taken it."""
+    def _withdrawn_as(self, attempt: int) -> Status:
+        """The ending for which a client has taken an attempt out of the queue."""
+        intended = read_json_or_none(self.folder / in_attempt(attempt, _WITHDRAWAL))
+        return Status.from_json(intended) if intended else endings.cancelled_unstarted(attempt)
+
+    def _claim(self, ending: Status) -> bool:
+        """Take the attempt out of the queue, to end it. False if a worker has just taken it."""
+        self.folder.make(in_attempt(self.work_item.attempt))
+        write_json(self.folder / in_attempt(self.work_item.attempt, _WITHDRAWAL), ending.to_json())
         is_ours = self._queue.claim(self.work_item, WITHDRAWN)
         self._look.places.pop(self.work_item.entry, None)
         return is_ours
