@@ -290,13 +290,13 @@ def test_a_url_waits_for_no_other_and_rm_sends_what_still_waits(user, home, hook
     for job, url in zip(jobs, [hook.url, hook.url, f"{hook.url}?method=post"]):
         job.wait()
         outbox.put(job.id, PendingNotification({"owner": "ada", "urls": [("hook", url)]}))
-    outbox.post(*(job.id for job in jobs))
+    outbox.send_due(*(job.id for job in jobs))
     assert outbox.jobs() == [jobs[1].id]
     user.farside("rm", *(job.id for job in jobs))
     assert all(map(hook.wait_for_message, jobs))
 
     def all_notifiers_have_left():
-        outbox.post()
+        outbox.send_due()
         return not outbox._notifiers
 
     wait_for(all_notifiers_have_left)

@@ -37,13 +37,16 @@ _KEPT_WHEN_EMPTY = ("emptyDir", "sources", "projected")
 # Unzips the runtime bundle, and runs `node/main.py`. It has no `$`, which Kubernetes would expand.
 _BUNDLE_FILES = f"{contract.SECRET_FILES}/{contract.RUNTIME_BUNDLE}-*"
 _BOOT_PROGRAM = f"""\
-import glob, io, os, sys, zipfile, zlib
+import contextlib, glob, io, os, sys, zipfile, zlib
 if sys.version_info < (3, 9):
     sys.exit("The image has Python %d.%d, and farside needs 3.9." % sys.version_info[:2])
 kit = "{contract.HOME}/kits/" + sys.argv.pop()
 if not os.path.isdir(kit):
     parts = [open(part, "rb").read() for part in sorted(glob.glob("{_BUNDLE_FILES}"))]
-    zipfile.ZipFile(io.BytesIO(zlib.decompress(b"".join(parts)))).extractall(kit)
+    zipfile.ZipFile(io.BytesIO(zlib.decompress(b"".join(parts)))).extractall(kit + ".new")
+    # A client's exec may look for it meanwhile, or bring its own.
+    with contextlib.suppress(OSError):
+        os.rename(kit + ".new", kit)
 sys.path.insert(0, kit)
 from farside.backends.kubernetes.node.main import main
 main()
