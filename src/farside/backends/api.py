@@ -44,7 +44,7 @@ class Capabilities(NamedTuple):
     sweep_driver: str | None = None  # The stored key of the class that runs a driver there.
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, repr=False)
 class Offer(Generic[Detail]):
     """A place where a whole spec fits."""
 
@@ -63,7 +63,7 @@ class Offer(Generic[Detail]):
     needs_watcher: bool = False  # Like the capability, for these jobs alone.
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, repr=False)
 class Request(Generic[Detail]):
     """The platform's own request for a batch of jobs. It holds no secret, so it can be printed."""
 

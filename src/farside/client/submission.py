@@ -28,7 +28,6 @@ from farside.model.gpu_split import gpus_each
 from farside.model.record import Code, Record
 from farside.model.spec import JobSpec, Options, merge_options
 from farside.model.units import count_of
-from farside.node.agent.outbox import Outbox, PendingNotification
 from farside.node.runner.launch import SubmitContext
 from farside.node.runner.rlimits import own_rlimits
 from farside.pack.snapshot import PackedCode
@@ -297,6 +296,8 @@ class Submission:
             name: value for name, value in placement.exported.items() if name not in withheld
         }
         if placement.recipients and placement.backend.capabilities.needs_watcher:
+            from farside.node.agent.outbox import Outbox, PendingNotification
+
             outbox = Outbox.of_watcher(self.home)
             for job in jobs:  # It sends these for a pod or machine that vanishes.
                 outbox.put(job.id, PendingNotification(placement.recipients))

@@ -60,7 +60,8 @@ def _option(
     return field(default_factory=lambda: default, metadata=metadata)
 
 
-@dataclass(frozen=True)
+# Each method that is generated for it would cost every process half a millisecond.
+@dataclass(frozen=True, eq=False, repr=False)
 class JobSpec:
     """A job's checked options, with their defaults. `spec_of` makes one."""
 

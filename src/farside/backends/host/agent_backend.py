@@ -24,7 +24,6 @@ from farside.model.spec import JobSpec
 from farside.model.text import text
 from farside.model.units import format_size, parse_duration
 from farside.node.agent import agent_client
-from farside.node.agent.outbox import Outbox, PendingNotification
 from farside.node.agent.queue_entry import QueueEntry
 from farside.node.agent.shares import Pool
 from farside.node.runner.launch import SubmitContext
@@ -241,6 +240,8 @@ class AgentBackend(JobFolders, Backend[Detail]):
             return
         if context.rendezvous and context.rendezvous.node != 0:
             return
+        from farside.node.agent.outbox import Outbox, PendingNotification
+
         notification = PendingNotification(
             recipients=context.recipients,
             indexes=setup_resources.indexes,
@@ -326,6 +327,8 @@ class AgentBackend(JobFolders, Backend[Detail]):
         return bool(answers[0])
 
     def release(self, job: str) -> None:
+        from farside.node.agent.outbox import Outbox
+
         for folder in (self._home.host, *self._other_hosts()):
             discard(f"{folder}/queue/{job}")
             Outbox.of_agent(self._home, folder).clear(job)
