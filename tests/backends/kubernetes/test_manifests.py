@@ -200,6 +200,18 @@ def test_an_autoscaler_decides_whether_a_pod_is_hopeless(reason, message, waits)
     assert isinstance(found, Waiting) == waits
 
 
+@pytest.mark.parametrize(
+    ("claim", "age", "waits"),
+    [("farside-1a", 5, True), ("farside-1a", 600, False), ("sets", 5, False)],
+)
+def test_a_claim_that_the_scheduler_does_not_find(claim, age, waits):
+    message = f'0/1 nodes are available: persistentvolumeclaim "{claim}" not found.'
+    unscheduled = {"type": "PodScheduled", "status": "False", "message": message}
+    pod = {"status": {"conditions": [unscheduled]}}
+    found = diagnosis.of_pending_pod(pod, [], age=age, wanted=spec().resources, autoscaling=None)
+    assert isinstance(found, Waiting) == waits
+
+
 FORBIDDEN = 'Error creating: pods "farside-a-x" is forbidden: '
 DEVICES = ",".join(f"requests.example.org/device-{n}=1" for n in range(9))
 QUOTA_IS_FULL = f"exceeded quota: q, requested: {DEVICES}, used: {DEVICES}, limited: {DEVICES}"

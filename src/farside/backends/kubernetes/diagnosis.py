@@ -27,6 +27,7 @@ AUTOSCALER_PATIENCE = 30.0  # In which an autoscaler would have answered for a p
 _CONTAINER_PATIENCE = 300.0  # For a container that cannot be created.
 _OWN_SECRET_PATIENCE = 15.0  # For a Secret that farside is creating to appear.
 
+_OWN_CLAIM_PATIENCE = 300.0  # For the scheduler to see a claim that farside has made.
 _MOST_PULL_FAILURES = 6  # How often a registry's passing fault may recur, in about five minutes.
 _LONGEST_EVENT = 2000  # Characters.
 
@@ -169,6 +170,9 @@ def _of_unscheduled_pod(
     why = re.sub(r",? no new claims to deallocate,?", "", why).rstrip(". ")
     needs = _describe(wanted)
     if missing_claim := re.search(r'persistentvolumeclaim ".*?" not found', why):
+        # farside makes a job's volume before its pod, but a scheduler's cache can lag behind.
+        if '"farside-' in missing_claim[0] and age < _OWN_CLAIM_PATIENCE:
+            return Waiting("Waiting for the scheduler to see its volume.")
         return _could_not_start(missing_claim[0])
     if scale_up := _latest_message(events, "TriggeredScaleUp", "Nominated"):
         return Waiting(f"Waiting for a new node with {needs}: {scale_up}.")
