@@ -359,7 +359,8 @@ def test_a_server_that_is_no_registry_is_named(front):
         find_base(new_repository(host), PLATFORM)
 
 
-def test_a_damaged_blob_is_refused(front):
+def test_a_damaged_blob_is_refused(front, testbed):
+    testbed("REGISTRY")  # The front passes the manifest on from there.
     host = front(lambda request: (200, {}, b"{}") if "/blobs/" in request.path else None)
     with pytest.raises(TargetError, match="damaged"):
         find_base(Reference(host, "bare"), PLATFORM)
