@@ -50,10 +50,6 @@ class JobReconciler(ABC):
     def end(self, ending: Status, attempt: int) -> Presence | None:
         """Record an attempt's ending. If that cannot be done now, return how the job stands."""
 
-    @abstractmethod
-    def clean_up(self) -> None:
-        """Free what a job that has ended no longer needs."""
-
     def observe(self) -> Presence:
         """How the job stands. One whose ending has yet to be recorded counts as active."""
         while not (progress := self.folder.progress()).ended:
@@ -126,7 +122,7 @@ class DependencyGate:
         return None
 
     def _ending_of(self, dependency: str) -> Status | None:
-        """Damage to a dependency's files is no fault of the job that waits for it."""
+        """A dependency's ending, if it has one. Damage to its files counts as one."""
         if dependency not in self._caught_up and self._home.is_away(dependency):
             self._caught_up.add(dependency)
             try:

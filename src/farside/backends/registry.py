@@ -67,7 +67,7 @@ def _load(place: str, scheme: str) -> Any:
 
 
 def backend_class(url: str) -> type[Backend[Any]] | None:
-    """None if there is no such kind of target."""
+    """The class that serves a URL's scheme, or None if there is no such kind of target."""
     scheme = scheme_of(url)
     for group in _BUILT_IN:
         if place := _place_of(group, scheme):

@@ -261,11 +261,11 @@ class BatchScheduler(ABC):
 
     def other_nodes_prefix(self, count: int) -> list[str]:
         """The words that run a program once on each node but this, if `runs_on_several_nodes`."""
-        raise NotImplementedError
+        raise TargetError(f"{self.title} declares several nodes, but lacks `other_nodes_prefix`.")
 
     def own_node(self) -> int:
         """The number, from 1, of the node on which such a program runs."""
-        raise NotImplementedError
+        raise TargetError(f"{self.title} declares several nodes, but lacks `own_node`.")
 
 
 def has_amd_gpus() -> bool:
