@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import pkgutil
+from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
@@ -33,6 +34,7 @@ _SHARED_BACKENDS = {
     SCHEDULERS: "farside.backends.batch.backend:BatchBackend",
     CLOUDS: "farside.backends.cloud.backend:CloudBackend",
 }
+_ROLES = {SCHEDULERS: "scheduler", CLOUDS: "provider"}
 
 BUILT_IN_SCHEMES = ("local", "docker", "podman", "ec2", "gce", "k8s", "slurm", "ssh")
 ALIASES = {"aws": "ec2", "gcp": "gce"}
@@ -81,12 +83,25 @@ def backend_class(url: str) -> type[Backend[Any]] | None:
     return None
 
 
-def registered(group: str, scheme: str) -> Any:
-    """The class of a scheduler, or of a cloud's provider."""
+def registered(
+    group: str, scheme: str, base: type, public_name: str, attributes: Sequence[str] = ()
+) -> Any:
+    """The class of a scheduler, or of a cloud's provider, checked before anything relies on it.
+
+    It must be a whole subclass of `base` (`public_name` to its author), with `attributes`.
+    """
     place = _place_of(group, scheme)
     if not place:
         raise SpecError(f"No package has registered {scheme!r} in {group}; install the one.")
-    return _load(place, scheme)
+    found = _load(place, scheme)
+    subject = f"The {_ROLES[group]} for {scheme}"
+    if not (isinstance(found, type) and issubclass(found, base)):
+        raise SpecError(f"{subject} is not a subclass of {public_name}; upgrade its package.")
+    missing = sorted(getattr(found, "__abstractmethods__", ()))
+    missing += [name for name in attributes if not hasattr(found, name)]
+    if missing:
+        raise SpecError(f"{subject} lacks {', '.join(missing)}; upgrade its package.")
+    return found
 
 
 def schemes_found_here() -> list[str]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import sys
 from collections.abc import Mapping
 from dataclasses import replace
@@ -17,26 +16,16 @@ from farside.backends.rpc.proxy import RemoteBackend
 from farside.backends.rpc.transports import Here, Ssh
 from farside.backends.settings import parse_settings
 from farside.backends.ssh.url import CONNECTION_SETTINGS, FAR_HOME, job_url, split_url
-from farside.model.errors import SpecError
 from farside.model.spec import JobSpec
 from farside.state.home import Home
 
 
 def _scheduler_for(scheme: str) -> type[BatchScheduler]:
     """The registered class, checked here because on the cluster it would fail far less clearly."""
-    found = registry.registered(registry.SCHEDULERS, scheme)
-    if not (inspect.isclass(found) and issubclass(found, BatchScheduler)):
-        raise SpecError(
-            f"The scheduler for {scheme} is not a subclass of "
-            "farside.plugins.batch.BatchScheduler; upgrade its package."
-        )
-    missing = sorted(found.__abstractmethods__)
-    if not hasattr(found, "title"):
-        missing.append("title")
-    if missing:
-        raise SpecError(
-            f"The scheduler for {scheme} lacks {', '.join(missing)}; upgrade its package."
-        )
+    public_name = "farside.plugins.batch.BatchScheduler"
+    found: type[BatchScheduler] = registry.registered(
+        registry.SCHEDULERS, scheme, BatchScheduler, public_name, attributes=["title"]
+    )
     return found
 
 

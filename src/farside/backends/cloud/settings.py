@@ -18,7 +18,6 @@ from farside.backends.settings import (
     parse_shell_lines,
     parse_store_url,
 )
-from farside.model.errors import SpecError
 from farside.model.option_parsers import parse_count
 from farside.model.spec import JobSpec
 from farside.model.text import text
@@ -61,15 +60,8 @@ _providers: dict[object, Provider] = {}  # Each keeps its connections and its lo
 
 def provider_class(scheme: str) -> type[Provider]:
     """The provider that is registered for a scheme."""
-    found = registry.registered(registry.CLOUDS, scheme)
-    if not (isinstance(found, type) and issubclass(found, Provider)):
-        raise SpecError(
-            f"The provider for {scheme} is not a subclass of farside.plugins.cloud.Provider; "
-            "upgrade its package."
-        )
-    if found.__abstractmethods__:
-        lacking = ", ".join(sorted(found.__abstractmethods__))
-        raise SpecError(f"The provider for {scheme} lacks {lacking}; upgrade its package.")
+    public_name = "farside.plugins.cloud.Provider"
+    found: type[Provider] = registry.registered(registry.CLOUDS, scheme, Provider, public_name)
     return found
 
 
