@@ -1,1 +1,1 @@
-"""farside beside its peers. See docs/performance.md."""
+"""farside beside its peers. See docs/internals/performance.md."""

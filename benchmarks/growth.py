@@ -1,4 +1,4 @@
-"""How time and memory grow from a usual size to ten times that. Writes docs/limits.md.
+"""How time and memory grow from a usual size to ten times that. Writes docs/reference/limits.md.
 
 With names as arguments, it takes only those measurements, and prints them.
 """
@@ -16,7 +16,7 @@ import psutil
 
 import farside
 from benchmarks import work
-from benchmarks.report import DOC, mebibytes, rewrite, seconds, table
+from benchmarks.report import DOCS, LIMITS_DOC, mebibytes, rewrite, seconds, table
 from farside.client.targets import named_targets
 from farside.config.env_file import read_env_file
 from farside.config.job_file import read_job_file
@@ -157,7 +157,7 @@ def _apart(name, size):
         os.mkdir(project := f"{folder}/project")
         own = {"FARSIDE_HOME": f"{os.path.realpath(folder)}/home", "FARSIDE_ON": "local"}
         program = f"from benchmarks.growth import _measure; print(list(_measure({name!r}, {size})))"
-        environment = {**os.environ, **own, "PYTHONPATH": str(DOC.parent.parent)}
+        environment = {**os.environ, **own, "PYTHONPATH": str(DOCS.parent)}
         command = [sys.executable, "-c", program]
         return json.loads(subprocess.check_output(command, cwd=project, env=environment))
 
@@ -173,7 +173,7 @@ def main(*wanted):
             print(*rows[-1], sep=" | ", flush=True)
     if not wanted:
         heading = ["usual work", "time", "ratio at ten times", "memory", "ratio at ten times"]
-        rewrite("growth", ["ruamel.yaml"], table(heading, rows), doc=DOC.with_name("limits.md"))
+        rewrite("growth", ["ruamel.yaml"], table(heading, rows), doc=LIMITS_DOC)
 
 
 if __name__ == "__main__":

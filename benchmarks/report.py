@@ -9,7 +9,9 @@ from pathlib import Path
 
 import psutil
 
-DOC = Path(__file__).parent.parent / "docs/performance.md"
+DOCS = Path(__file__).parent.parent / "docs"
+DOC = DOCS / "internals/performance.md"
+LIMITS_DOC = DOCS / "reference/limits.md"
 
 
 def seconds(value):

@@ -7,7 +7,7 @@ python3 scripts/dev.py programs    as root: compare real programs' plain runs wi
 python3 scripts/dev.py faults      as root: 1,000 faults on the testbed; or --faults=N --seed=N
 python3 scripts/dev.py guest       as root: the tests in virtual machines: systemd, NFS, cloud-init
 python3 scripts/dev.py lint        ruff, mypy and the import contracts
-python3 scripts/dev.py benchmark   measure, and rewrite the table in docs/performance.md
+python3 scripts/dev.py benchmark   measure, and rewrite the table in docs/internals/performance.md
 python3 scripts/dev.py benchmark-targets   the same for the targets of the testbed
 python3 scripts/dev.py pip ...     pip, in the environment of the first seven
 python3 scripts/dev.py gpu         the tests that need a real GPU; it installs nothing

@@ -1,7 +1,7 @@
 """Runs jobs of every kind, and keeps their state folder for later releases to open.
 
 Usage: python -m scripts.keep_state [NAME], with the `test` extra, while the testbed is up. It
-replaces tests/states/NAME, where NAME is by default the version. See docs/testing.md.
+replaces tests/states/NAME, where NAME is by default the version. See docs/internals/testing.md.
 """
 
 import contextlib

@@ -15,7 +15,7 @@ from selenium.webdriver.support.wait import WebDriverWait
 import farside
 from benchmarks.browser import chromium, dashboard
 
-PICTURE = Path(__file__).resolve().parent.parent / "docs/ui.png"
+PICTURE = Path(__file__).resolve().parent.parent / "docs/reference/ui.png"
 
 
 def train(lr, width, epochs=40):

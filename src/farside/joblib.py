@@ -1,4 +1,4 @@
-"""Importing this gives joblib the backend "farside". See docs/joblib.md."""
+"""Importing this gives joblib the backend "farside". See docs/reference/joblib.md."""
 
 from farside.model.errors import missing_extra
 

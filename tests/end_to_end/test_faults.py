@@ -1,4 +1,4 @@
-"""The fault campaign on each backend. It restarts daemons, so it runs alone: see docs/faults.md."""
+"""The fault campaign on each backend. It restarts daemons, so it runs alone: see docs/internals/faults.md."""
 
 import os
 from functools import partial

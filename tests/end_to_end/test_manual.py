@@ -21,20 +21,22 @@ from farside.config.job_file import read_job_file
 from farside.model.spec import OPTIONS, parse_options
 from farside.tuning.space import parse_parameters
 
-PAGES = {path.name: path for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
+DOCS = ROOT / "docs"
+PAGES = {str(path.relative_to(DOCS)): path for path in sorted(DOCS.rglob("*.md"))}
+PAGES["README.md"] = ROOT / "README.md"
 FENCE = re.compile(r"(?ms)^```(\w*)\n(.*?)^```$")
 # For each target, the pages' shell lines that are run there.
 RUN = {
     "local": {
-        "local.md": ".",
-        "cli.md": "farside run (?!analysis)",
-        "distributed.md": "try it out here",
-        "cleaning.md": r"^farside (rm --state|gc +(#|--older))",
+        "reference/local.md": ".",
+        "reference/cli.md": "farside run (?!analysis)",
+        "reference/distributed.md": "try it out here",
+        "reference/cleaning.md": r"^farside (rm --state|gc +(#|--older))",
     },
-    "docker": {"docker.md": r"doctor|hello\.py"},
-    "ssh://gpu1": {"ssh.md": r"doctor|hello\.py|targets ssh://gpu1"},
-    "slurm://login": {"slurm.md": r"targets|hello\.py|plan"},
-    "k8s": {"kubernetes.md": r"doctor|hello\.py|plan"},
+    "docker": {"reference/docker.md": r"doctor|hello\.py"},
+    "ssh://gpu1": {"reference/ssh.md": r"doctor|hello\.py|targets ssh://gpu1"},
+    "slurm://login": {"reference/slurm.md": r"targets|hello\.py|plan"},
+    "k8s": {"reference/kubernetes.md": r"doctor|hello\.py|plan"},
 }
 every_page = pytest.mark.parametrize("page", PAGES)
 
@@ -103,7 +105,7 @@ def test_examples_parse(page, home):
             check_command(*words)
     for text in blocks(page, "python"):
         check_python(text)
-    has_other_tools_yaml = page in ("convert.md", "hydra.md")
+    has_other_tools_yaml = page in ("reference/convert.md", "reference/hydra.md")
     for text in () if has_other_tools_yaml else blocks(page, "yaml"):
         read_job_file(str(write("job.yaml", text)))
     check_toml(page, home)
@@ -179,15 +181,15 @@ def on(request, home):
 @pytest.mark.slow
 def test_each_page_leads_to_a_first_job(on):
     write("train.py", "print('trained')")
-    write("job.yaml", blocks("options.md", "yaml")[0])
+    write("job.yaml", blocks("reference/options.md", "yaml")[0])
     printed = "".join(run_lines(page, pattern) for page, pattern in RUN[on].items())
     assert "hello from " in printed
 
 
 def test_the_conversion_is_as_shown(user):
-    original, converted, *_ = blocks("convert.md", "yaml")
+    original, converted, *_ = blocks("reference/convert.md", "yaml")
     write("container.yaml", original)
-    run_lines("convert.md", "farside convert")
+    run_lines("reference/convert.md", "farside convert")
     assert Path("job.yaml").read_text() == converted
 
 

@@ -1,4 +1,4 @@
-"""The limits of docs/limits.md, and text that must not drive a terminal."""
+"""The limits of docs/reference/limits.md, and text that must not drive a terminal."""
 
 import itertools
 import json

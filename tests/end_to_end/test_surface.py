@@ -18,7 +18,7 @@ from farside.cli import main
 from farside.model.spec import OPTIONS
 
 PINNED = Path(__file__).parent.parent / "surface.txt"
-HEADING = "# farside's public surface. It only grows: see docs/testing.md.\n"
+HEADING = "# farside's public surface. It only grows: see docs/internals/testing.md.\n"
 REMOVED = """\
 These are gone from the public surface, or have changed:
 

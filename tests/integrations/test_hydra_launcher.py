@@ -309,7 +309,7 @@ def test_the_cache_sees_a_config_file_that_the_app_reads_by_itself(user):
 @pytest.mark.parametrize("kind", LOCAL_AND_FAR)
 def test_optunas_sweeper_finds_what_it_finds_with_hydras_own_launcher(request, user, kind):
     if not OPTUNA_SWEEPER.is_dir():
-        pytest.skip("needs Hydra's Optuna sweeper: see docs/testing.md")
+        pytest.skip("needs Hydra's Optuna sweeper: see docs/internals/testing.md")
     words = launcher_on(request, kind)
     environment = {**os.environ, "PYTHONPATH": str(OPTUNA_SWEEPER)}
     search = (

@@ -279,7 +279,7 @@ def task(function: Callable[P, T], /, **options: Any) -> Task[P, T]: ...
 @overload
 def task(**options: Any) -> Callable[[Callable[P, T]], Task[P, T]]: ...
 def task(function: Callable[..., Any] | None = None, /, **options: Any) -> Any:
-    """Make a `Task` of any callable, directly or as a decorator. See docs/options.md."""
+    """Make a `Task` of any callable, directly or as a decorator. See docs/reference/options.md."""
     parsed = parse_options(options)
 
     def make(function: Callable[..., Any]) -> Task[..., Any]:

@@ -1,2 +1,2 @@
 """The public names for plug-ins: `batch` for a scheduler, `cloud` for a provider, and `backend`
-for any other kind of target. See docs/backends.md."""
+for any other kind of target. See docs/reference/backends.md."""

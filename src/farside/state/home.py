@@ -48,7 +48,7 @@ def runtime_folder() -> str:
 
 @dataclass(frozen=True)
 class Home:
-    """A state folder, and the paths within it. See docs/storage.md."""
+    """A state folder, and the paths within it. See docs/internals/storage.md."""
 
     path: str
     may_use_scratch: bool = True

@@ -1,4 +1,4 @@
-"""The job folder: its file names, its events, and what they add up to. See docs/storage.md."""
+"""The job folder: its file names, its events, and what they add up to. See docs/internals/storage.md."""
 
 from __future__ import annotations
 

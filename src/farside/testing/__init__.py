@@ -1,4 +1,4 @@
-"""The things that hold on every target, as tests for any backend. See docs/backends.md."""
+"""The things that hold on every target, as tests for any backend. See docs/reference/backends.md."""
 
 import pytest
 

@@ -1,4 +1,4 @@
-"""The conformance suite. Each test's number is that of its promise in docs/backends.md.
+"""The conformance suite. Each test's number is that of its promise in docs/reference/backends.md.
 
 A function that a test runs as a job is defined inside it, and so travels by value. It calls nothing
 of this package's and has no `assert`, which pytest rewrites, so that the target needs no pytest.

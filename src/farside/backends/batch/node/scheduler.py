@@ -1,4 +1,4 @@
-"""What a batch scheduler must do for farside to run jobs through it. See docs/backends.md."""
+"""What a batch scheduler must do for farside to run jobs through it. See docs/reference/backends.md."""
 
 from __future__ import annotations
 

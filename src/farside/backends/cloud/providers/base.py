@@ -1,4 +1,4 @@
-"""What a cloud must do for farside to rent its machines. See docs/backends.md."""
+"""What a cloud must do for farside to rent its machines. See docs/reference/backends.md."""
 
 from __future__ import annotations
 
