@@ -1,4 +1,7 @@
-"""The fault campaign on each backend. It restarts daemons, so it runs alone: see docs/internals/faults.md."""
+"""The fault campaign on each backend.
+
+It restarts daemons, so it runs alone: see docs/internals/faults.md.
+"""
 
 import os
 from functools import partial

@@ -1,4 +1,7 @@
-"""The job folder: its file names, its events, and what they add up to. See docs/internals/storage.md."""
+"""The job folder: its file names, its events, and what they add up to.
+
+See docs/internals/storage.md.
+"""
 
 from __future__ import annotations
 

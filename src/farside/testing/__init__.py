@@ -1,4 +1,7 @@
-"""The things that hold on every target, as tests for any backend. See docs/reference/backends.md."""
+"""The things that hold on every target, as tests for any backend.
+
+See docs/reference/backends.md.
+"""
 
 import pytest
 

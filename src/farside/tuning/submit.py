@@ -74,7 +74,9 @@ def sweep(
     driver: str | Mapping[str, Any] = "local",
     **options: Any,
 ) -> Sweep | Group[Any]:
-    """Search `space` for the best parameters of a function or a `Task`. See docs/reference/sweeps.md.
+    """Search `space` for the best parameters of a function or a `Task`.
+
+    See docs/reference/sweeps.md.
 
     It returns once the driver is queued. `options` are each trial's, but `budget`, `name` and
     `notify` are the whole sweep's. With no metric it returns a `Group`, with a job for each

@@ -1,7 +1,8 @@
 """What "the same work" is: for each job a digest, and the named parts that it is made of.
 
 A wrong hit is a wrong result, and a needless miss only costs time. So wherever the modules of
-`parts` are in doubt, they count more. docs/reference/cache.md says what they see, and what they cannot.
+`parts` are in doubt, they count more. docs/reference/cache.md says what they see, and what they
+cannot.
 """
 
 from __future__ import annotations

@@ -1,4 +1,7 @@
-"""What a batch scheduler must do for farside to run jobs through it. See docs/reference/backends.md."""
+"""What a batch scheduler must do for farside to run jobs through it.
+
+See docs/reference/backends.md.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,7 @@
-"""A queue of attempts in a bucket, as submitters and workers both use it. See docs/internals/storage.md."""
+"""A queue of attempts in a bucket, as submitters and workers both use it.
+
+See docs/internals/storage.md.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,6 @@
-"""Lets each machine of a group go on from the one before it, with no client. See docs/reference/clouds.md.
+"""Lets each machine of a group go on from the one before it, with no client.
+
+See docs/reference/clouds.md.
 
 A group has one machine at a time, and all are the same worker, under the group's name. So what
 that worker has claimed and is not running now belongs to a machine that has gone.
