@@ -2,7 +2,6 @@
 
 import ast
 import inspect
-import os
 import re
 import shlex
 import shutil
@@ -10,6 +9,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
+from guides import lead_to_testbed
 from support import ROOT, add_target, git, write
 
 import farside
@@ -24,7 +24,7 @@ from farside.tuning.space import parse_parameters
 DOCS = ROOT / "docs"
 PAGES = {str(path.relative_to(DOCS)): path for path in sorted(DOCS.rglob("*.md"))}
 PAGES["README.md"] = ROOT / "README.md"
-FENCE = re.compile(r"(?ms)^```(\w*)\n(.*?)^```$")
+FENCE = re.compile(r'(?ms)^```(\w*)(?: title="([^"]+)")?[^\n]*\n(.*?)^```$')
 # For each target, the pages' shell lines that are run there.
 RUN = {
     "local": {
@@ -42,8 +42,11 @@ every_page = pytest.mark.parametrize("page", PAGES)
 
 
 def blocks(page, *languages):
+    """A page's blocks, without the files of a guide, which the guide's own test uses."""
     found = FENCE.findall(PAGES[page].read_text())
-    return [text for language, text in found if language in languages]
+    if page.startswith(("learn/", "guides/")):
+        found = [(language, title, text) for language, title, text in found if not title]
+    return [text for language, _, text in found if language in languages]
 
 
 def shell_lines(page):
@@ -98,8 +101,8 @@ def check_toml(page, home):
 
 @every_page
 def test_examples_parse(page, home):
-    languages = {language for language, _ in FENCE.findall(PAGES[page].read_text())}
-    assert languages <= {"", "console", "python", "sh", "toml", "yaml"}
+    languages = {language for language, _, _ in FENCE.findall(PAGES[page].read_text())}
+    assert languages <= {"", "console", "python", "sh", "text", "toml", "yaml"}
     for line in shell_lines(page):
         for words in farside_commands(line):
             check_command(*words)
@@ -161,21 +164,8 @@ def run_lines(page, pattern, folder="."):
 )
 def on(request, home):
     """A target as the manual names it, which here leads to the testbed."""
-    get, on = request.getfixturevalue, request.param
-    if on == "local":
-        write(home / "config.toml", '[targets.local]\ncpus = 4\nmemory = "16G"\n')
-        return on
-    get("engines")
-    get("index")
-    if on == "ssh://gpu1":
-        get("servers").target(f'"{on}"', "ssh://host-a")
-    elif on == "slurm://login":
-        get("cluster")
-        get("servers").target(f'"{on}"', on, home=str(home.parent / "login"))
-    elif on == "k8s":
-        get("kube")
-        (home.parent / "bin/kubectl").symlink_to(os.environ["TESTBED_KUBECTL"])
-    return on
+    lead_to_testbed(request, request.param)
+    return request.param
 
 
 @pytest.mark.slow
