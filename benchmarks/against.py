@@ -33,9 +33,11 @@ def measure(source, measurement):
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         variables = {"PYTHONPATH": f"{source}:{ROOT}", "FARSIDE_HOME": f"{folder}/home"}
         command = [sys.executable, "-m", "benchmarks.measure", "farside", measurement]
+        project = Path(folder, "project")
+        project.mkdir()
         began = time.time()
         printed = subprocess.check_output(
-            command, cwd=folder, env={**os.environ, **variables}, stderr=subprocess.DEVNULL
+            command, cwd=project, env={**os.environ, **variables}, stderr=subprocess.DEVNULL
         )
     figures = ast.literal_eval(printed.decode().rpartition("figures ")[2])
     return figures["seconds"] if "seconds" in figures else figures["ended"] - began

@@ -10,6 +10,7 @@ import pytest
 from support import write
 
 import farside
+from farside.pack.name_scan import find_needs
 
 
 @pytest.fixture(params=["git", "pyproject", "no project"])
@@ -208,3 +209,11 @@ def test_a_command_that_replaces_pythonpath_runs_the_frozen_code(project, gate):
     write("lib/part.py", "WORD = 'new'")
     gate.open()
     assert list(job.logs(follow=True)) == ["old"]
+
+
+def test_a_state_folder_beside_the_code_is_not_searched(home):
+    write("state/blobs.py", "import model")
+    write("model.py", "")
+    here = os.getcwd()
+    assert len(find_needs([here], ["state", "blobs"], []).files) == 2
+    assert not find_needs([here], ["state", "blobs"], [], without=[f"{here}/state"]).files

@@ -108,23 +108,29 @@ class _Query(NamedTuple):
     roots: tuple[str, ...]
     words: frozenset[str]
     scripts: tuple[str, ...]
+    without: tuple[str, ...]
 
 
-def find_needs(roots: Iterable[str], words: Iterable[str], scripts: Iterable[str]) -> Needs:
-    """Search the import `roots`, starting from some `words` and the `scripts` that will run."""
-    return _needs_for(_Query(tuple(roots), frozenset(words), tuple(scripts)))
+def find_needs(
+    roots: Iterable[str], words: Iterable[str], scripts: Iterable[str], without: Iterable[str] = ()
+) -> Needs:
+    """Search the import `roots`, starting from some `words` and the `scripts` that will run.
+
+    The folders in `without` are not entered.
+    """
+    return _needs_for(_Query(tuple(roots), frozenset(words), tuple(scripts), tuple(without)))
 
 
 class _NameScan:
     """One search. Files give words, and words give files, until neither gives more."""
 
-    def __init__(self, roots: Iterable[str], words: Iterable[str]) -> None:
+    def __init__(self, roots: Iterable[str], words: Iterable[str], without: Iterable[str]) -> None:
         self._words = {*words, "__init__", "__main__"}
         self._files: set[str] = set()
         self._configures_libraries = False
         self._listings = {root: _importables_in(root) for root in roots}  # By folder.
         self._packages: set[str] = set()  # The folders with an `__init__.py`, by real path.
-        self._entered: set[str] = set()
+        self._done_with = set(without)  # The subfolders that have been entered, or must not be.
         self._looked_at: set[str] = set()
 
     def run(self, scripts: Iterable[str]) -> Needs:
@@ -164,13 +170,13 @@ class _NameScan:
     def _enter(self, parent: str, name: str) -> bool:
         """Search a subfolder too, if it is a package or is named. Whether that may find more."""
         path = f"{parent}/{name}"
-        if path in self._entered:
+        if path in self._done_with:
             return False
         self._looked_at.add(path)
         is_package = os.path.exists(f"{path}/__init__.py")
         if not is_package and name not in self._words:
             return False
-        self._entered.add(path)
+        self._done_with.add(path)
         real = os.path.realpath(path) if os.path.islink(path) else path
         is_new = real not in self._listings
         if is_new:
@@ -181,7 +187,7 @@ class _NameScan:
 
 
 def _scan(query: _Query) -> tuple[Needs, list[str]]:
-    scan = _NameScan(query.roots, query.words)
+    scan = _NameScan(query.roots, query.words, query.without)
     needs = scan.run(query.scripts)
     return needs, scan.deciding_paths()
 

@@ -74,7 +74,7 @@ def freeze(home: Home, cwd: str, references: CodeReferences) -> PackedCode:
     if project:
         folders = _without_other_projects(folders, references.path, project)
 
-    needs = find_needs(folders.values(), references.words, references.scripts)
+    needs = find_needs(folders.values(), references.words, references.scripts, without=[home.path])
     files = set(needs.files)
     if project:
         files.update(frozen_files(project))
