@@ -7,9 +7,10 @@ python3 scripts/dev.py programs    as root: compare real programs' plain runs wi
 python3 scripts/dev.py faults      as root: 1,000 faults on the testbed; or --faults=N --seed=N
 python3 scripts/dev.py guest       as root: the tests in virtual machines: systemd, NFS, cloud-init
 python3 scripts/dev.py lint        ruff, mypy and the import contracts
+python3 scripts/dev.py docs        build the manual into site/; `docs serve` shows it at localhost
 python3 scripts/dev.py benchmark   measure, and rewrite the table in docs/internals/performance.md
 python3 scripts/dev.py benchmark-targets   the same for the targets of the testbed
-python3 scripts/dev.py pip ...     pip, in the environment of the first seven
+python3 scripts/dev.py pip ...     pip, in the environment of the first eight
 python3 scripts/dev.py gpu         the tests that need a real GPU; it installs nothing
 """
 
@@ -66,6 +67,7 @@ JOBS = {
             ["-c", "from importlinter.cli import lint_imports_command as lint; lint()"],
         ],
     ),
+    "docs": ([*EDITABLE, ".[docs]"], [["-m", "mkdocs"]]),
     "benchmark": (["--requirement", "benchmarks/requirements.txt", "."], [["-m", "benchmarks"]]),
     "benchmark-targets": (
         [*EDITABLE, ".[test]", "submitit==1.5.4", "torch==2.13.0"],
@@ -133,6 +135,8 @@ def main(job=None, *arguments):
         print(f"Installing into {folder.name} ...", file=sys.stderr, flush=True)
         run(python, "-m", "pip", "install", "--quiet", *requirements)
         installed.touch()
+    if job == "docs":
+        arguments = arguments or ("build",)
     inside = []
     if job in ("testbed", "programs", "faults", "benchmark-targets"):
         run("testbed/testbed", "up")

@@ -1,0 +1,95 @@
+# The manual as a site: python3 scripts/dev.py docs
+site_name: farside
+site_description: Run a function or a command with the CPUs, memory and GPUs it asks for.
+strict: true
+use_directory_urls: false
+
+nav:
+  - Learn:
+      - index.md
+      - Examples: examples/index.md
+  # - Guides:
+  - Reference:
+      - Interfaces:
+          - reference/python.md
+          - reference/cli.md
+          - reference/options.md
+      - Targets:
+          - reference/local.md
+          - reference/docker.md
+          - reference/ssh.md
+          - reference/slurm.md
+          - reference/kubernetes.md
+          - reference/clouds.md
+          - reference/platforms.md
+          - reference/backends.md
+      - What a job gets:
+          - reference/travel.md
+          - reference/data.md
+          - reference/files.md
+          - reference/gpus.md
+          - reference/distributed.md
+      - Many jobs:
+          - reference/pipelines.md
+          - reference/cache.md
+          - reference/sweeps.md
+      - Following jobs:
+          - reference/runs.md
+          - reference/ui.md
+          - reference/board.md
+          - reference/notify.md
+          - reference/terminal.md
+          - reference/computers.md
+          - reference/cleaning.md
+      - Other tools:
+          - reference/hydra.md
+          - reference/joblib.md
+          - reference/convert.md
+      - When a job fails:
+          - reference/failures.md
+          - reference/debugging.md
+      - About:
+          - reference/limits.md
+          - reference/security.md
+          - Changelog: changelog.md
+  - Internals:
+      - internals/architecture.md
+      - internals/storage.md
+      - internals/testing.md
+      - internals/faults.md
+      - internals/performance.md
+
+validation:
+  omitted_files: warn
+  absolute_links: warn
+  unrecognized_links: warn
+  anchors: warn
+
+theme:
+  name: material
+  font: false  # The site loads nothing from other hosts.
+  features:
+    - content.code.copy
+    - navigation.footer
+    - navigation.sections
+    - navigation.tabs
+    - search.highlight
+  palette:
+    - media: "(prefers-color-scheme: light)"
+      scheme: default
+    - media: "(prefers-color-scheme: dark)"
+      scheme: slate
+
+plugins:
+  - search
+
+hooks:
+  - scripts/manual/outside_links.py
+
+markdown_extensions:
+  - pymdownx.highlight
+  - pymdownx.superfences
+  - toc:
+      permalink: true
+      # The anchors that a git host makes.
+      slugify: !!python/object/apply:pymdownx.slugs.slugify {kwds: {case: lower}}
