@@ -85,6 +85,7 @@ plugins:
 
 hooks:
   - scripts/manual/outside_links.py
+  - scripts/manual/same_rendering.py
 
 markdown_extensions:
   - pymdownx.highlight

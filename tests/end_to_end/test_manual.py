@@ -127,7 +127,11 @@ def test_prose_names_real_commands_and_pages(page):
     for file, anchor in re.findall(r"\]\((?!https?:)([^#)]*)#?([^)]*)\)", prose):
         path = PAGES[page].parent / file if file else PAGES[page]
         assert path.exists() and (not anchor or anchor in anchors(path)), f"{file}#{anchor}"
-    assert page == "README.md" or f"(docs/{page})" in PAGES["README.md"].read_text()
+
+
+def test_the_sites_navigation_has_every_page():
+    listed = re.findall(r"(?m)^ +- (?:.*: )?(\S+\.md)$", (ROOT / "mkdocs.yml").read_text())
+    assert {str(path.relative_to(DOCS)) for path in DOCS.rglob("*.md")} <= set(listed)
 
 
 def test_the_readme_function_runs(user):
