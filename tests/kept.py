@@ -8,7 +8,7 @@ from pathlib import Path
 
 from click.testing import CliRunner
 
-from farside.cli import main
+from farside.cli.commands import root
 
 STATES = Path(__file__).parent / "states"
 # What stands in them for the machine, project and Python that their jobs came from.
@@ -17,7 +17,7 @@ NOWHERE = "127.0.0.1:1"  # For each of a cloud's addresses, and for package inde
 
 
 def cli(*words, status=0):
-    result = CliRunner().invoke(main, words, catch_exceptions=False)
+    result = CliRunner().invoke(root, words, catch_exceptions=False)
     assert result.exit_code == status, result.output
     return result.stdout
 

@@ -2,4 +2,4 @@
 
 from farside.cli import main
 
-main(prog_name="farside")
+main()

@@ -283,7 +283,7 @@ def test_importing_farside_loads_nothing_else(user):
 
 
 def test_help_needs_no_heavy_module(user):
-    loaded = modules_loaded_by(user, "import farside.cli")
+    loaded = modules_loaded_by(user, "from farside.cli.commands import root; dict(root.commands)")
     assert not {"rich", "cloudpickle", "farside.client", "farside.node"} & set(loaded)
 
 

@@ -21,7 +21,7 @@ from farside.backends.rpc.client import RpcClient
 from farside.backends.rpc.node.codec import HandlerSpec
 from farside.backends.rpc.node.server import RpcServer
 from farside.backends.sync.node.artifacts import ArtifactUploader, gc_lock_in
-from farside.cli import main
+from farside.cli.commands import root
 from farside.node import garbage
 from farside.state import gc_lock
 from farside.state.home import Home
@@ -34,7 +34,7 @@ KEY = "0" * 24
 
 def cli(*words, status=0):
     """Run a farside command in this process, which is quicker."""
-    result = CliRunner().invoke(main, words, catch_exceptions=False)
+    result = CliRunner().invoke(root, words, catch_exceptions=False)
     assert result.exit_code == status, result.output
     return result
 

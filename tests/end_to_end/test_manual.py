@@ -13,7 +13,7 @@ from guides import lead_to_testbed
 from support import ROOT, add_target, git, write
 
 import farside
-from farside.cli import main
+from farside.cli.commands import root
 from farside.cli.parameters import given_options
 from farside.client.targets import named_targets
 from farside.config.documents import read_toml
@@ -72,7 +72,7 @@ def farside_commands(line):
 
 
 def check_command(name, *words):
-    given = main.commands[name].make_context(name, list(words)).params
+    given = root.commands[name].make_context(name, list(words)).params
     given_options({option: given[option] for option in given.keys() & OPTIONS.keys()})
     if given.get("param"):
         parse_parameters(given["param"])
@@ -122,7 +122,7 @@ def test_prose_names_real_commands_and_pages(page):
 
     prose = FENCE.sub("", PAGES[page].read_text())
     for name, rest in re.findall(r"`farside ([a-z]+)([^`]*)`", prose):
-        flags = {flag for each in main.commands[name].params for flag in each.opts}
+        flags = {flag for each in root.commands[name].params for flag in each.opts}
         assert set(re.findall(r" (--[\w-]+)", rest)) <= flags, f"farside {name}{rest}"
     for file, anchor in re.findall(r"\]\((?!https?:)([^#)]*)#?([^)]*)\)", prose):
         path = PAGES[page].parent / file if file else PAGES[page]

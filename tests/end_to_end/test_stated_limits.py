@@ -139,7 +139,7 @@ def test_report_stops_at_the_limit(home):
 def test_no_text_drives_the_terminal(home, monkeypatch):
     from click.testing import CliRunner
 
-    from farside.cli import main
+    from farside.cli.commands import root
 
     odd = "a\x1b]0;b\x07\r\x9b\u202e"
 
@@ -153,6 +153,6 @@ def test_no_text_drives_the_terminal(home, monkeypatch):
     job = farside.task(work, labels={"a": odd}).submit()
     job.wait()
     for words in (["ls"], ["show", job.id], ["wait", job.id], ["plan", odd], ["run", "-d", odd]):
-        output = CliRunner().invoke(main, words, color=True).output
+        output = CliRunner().invoke(root, words, color=True).output
         assert r"a\x1b]0;b\x07" in output, words
         assert not set(output) & set("\x07\r\x9b\u202e"), words

@@ -14,7 +14,7 @@ from support import add_target, fake_nvidia, write
 
 import farside
 import farside.testing
-from farside.cli import main
+from farside.cli.commands import root
 from farside.model.spec import OPTIONS
 
 PINNED = Path(__file__).parent.parent / "surface.txt"
@@ -88,7 +88,7 @@ def python():
 
 
 def commands():
-    for name, command in main.commands.items():
+    for name, command in root.commands.items():
         yield name
         parameters = command.params
         if OPTIONS.keys() <= {each.name for each in parameters}:

@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-import os
-import stat
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from farside.cli.following import follow
 from farside.cli.interactive import interaction_of, kind_asked_for, stdin_flags, take_part
 from farside.cli.parameters import (
     WORDS_LAST,
@@ -20,17 +17,13 @@ from farside.cli.parameters import (
     one_job,
     print_json,
 )
+from farside.cli.submitting import array_asked_for, follow_or_detach, given_task, run_task
 from farside.model.errors import SpecError
-from farside.model.interaction import PIPE, only_reads_stdin
-from farside.model.spec import merge_options
+from farside.model.interaction import PIPE
 
 if TYPE_CHECKING:
-    from farside.client.batch_script import Array
     from farside.client.handle import Handle
-    from farside.client.payload import Arguments
-    from farside.client.task import Task
 
-_NO_ARGUMENTS: Arguments = ((), {})  # A command line has all its words already.
 _BUILD_OPTIONS = ("on", "image", "packages", "gpus", "env", "workdir", "max_project_size")
 
 
@@ -65,73 +58,6 @@ def _how_to_run(command: CommandFunction) -> CommandFunction:
     return add_detach(add_quiet(command))
 
 
-def given_task(file: str | None, words: tuple[str, ...], flags: dict[str, Any]) -> Task[..., int]:
-    """The task that a command line describes. Its words and flags win over its job file's."""
-    from farside.client.task import command
-
-    file_command = None
-    file_options: dict[str, Any] = {}
-    if file is not None:
-        from farside.config.job_file import read_job_file
-
-        file_command, file_options = read_job_file(file)
-    to_run = words or file_command
-    if not to_run:
-        cause = f"{file} has no `command:`, and none follows" if file else "There is nothing to run"
-        raise SpecError(f"{cause}. Give a command, as in `farside run python train.py`.")
-    return command(to_run, **merge_options(file_options, given_options(flags)))
-
-
-def _array_of(task: Task[..., int]) -> Array | None:
-    """The array that a task's #SBATCH lines ask for, if they do."""
-    from farside.model.command_flags import SBATCH_MODULE
-
-    if callable(task._work) or SBATCH_MODULE not in task._work[2:3]:
-        return None
-    from farside.client.batch_script import array_of
-
-    return array_of(task._work, task._options)
-
-
-def _stdin_has_data() -> bool:
-    """Whether stdin is a file or a pipe with something in it, which was meant for the job."""
-    import select
-
-    try:
-        stdin = os.fstat(0)
-    except OSError:
-        return False
-    if stat.S_ISFIFO(stdin.st_mode):
-        poll = select.poll()
-        poll.register(0, select.POLLIN)
-        return any(events & select.POLLIN for _, events in poll.poll(0))
-    return stat.S_ISREG(stdin.st_mode) and stdin.st_size > 0
-
-
-def _follow_or_detach(handle: Handle, *, detach: bool) -> None:
-    """Show a submitted job's output and exit with its status; with `detach`, only print its id."""
-    from farside.client import attach, console
-
-    relay = console.Relay()
-    if detach:
-        relay.say(attach.announcement(handle))
-        click.echo(handle.id)
-        return
-    if _stdin_has_data():
-        relay.say("a job's stdin is empty; to pass this one on, add -i")
-    follow(handle, relay)
-
-
-def _refuse_if_idle(words: tuple[str, ...]) -> None:
-    """Refuse a shell or a Python that would find its stdin empty, and succeed at once."""
-    if only_reads_stdin(words):
-        line = " ".join(words)
-        raise SpecError(
-            f"`{line}` would end at once, since a job's stdin is empty. Use `farside run -it "
-            f"{line}` for a terminal, or -i to pass on a pipe or a file."
-        )
-
-
 @click.command(context_settings=WORDS_LAST)
 @_how_to_run
 @stdin_flags
@@ -151,19 +77,14 @@ def run(
     it was refused or could not start. Ctrl-C cancels it; closing the terminal does not. With -it,
     Ctrl-C goes to the command.
     """
-    task = given_task(file, words, flags)
+    task = given_task(words, given_options(flags), file)
     kind = kind_asked_for(interactive=interactive, tty=tty)
     if interaction := interaction_of(kind, linger, detach=detach):
         from farside.client.interactive.start import start
 
         take_part(interaction.kind, partial(start, task, interaction))
-    elif array := _array_of(task):
-        from farside.cli.array_jobs import run_array
-
-        run_array(array, detach=detach)
     else:
-        _refuse_if_idle(words)
-        _follow_or_detach(task._start(_NO_ARGUMENTS, watched=not detach), detach=detach)
+        run_task(task, words, detach=detach)
 
 
 @click.command(context_settings=WORDS_LAST)
@@ -171,8 +92,8 @@ def run(
 @what_to_run
 def plan(file: str | None, words: tuple[str, ...], as_json: bool, **flags: Any) -> None:
     """Show what `run` would create, and create nothing."""
-    task = given_task(file, words, flags)
-    if array := _array_of(task):  # Its jobs are all alike.
+    task = given_task(words, given_options(flags), file)
+    if array := array_asked_for(task):  # Its jobs are all alike.
         task = task.options(**array.options)
     job_plan = task.plan()
     if as_json:
@@ -245,7 +166,7 @@ def rerun(
     if interaction:
         take_part(interaction.kind, submit)
     else:
-        _follow_or_detach(submit(), detach=detach)
+        follow_or_detach(submit(), detach=detach)
 
 
 def _mention_downstream(reference: str, steps: list[str]) -> None:

@@ -8,8 +8,16 @@ from typing import TYPE_CHECKING, Any
 import click
 
 import farside
-from farside.cli.parameters import WORDS_LAST, json_flag, one_job, print_json, print_rows
-from farside.cli.running import given_task, what_to_run
+from farside.cli.parameters import (
+    WORDS_LAST,
+    given_options,
+    json_flag,
+    one_job,
+    print_json,
+    print_rows,
+)
+from farside.cli.running import what_to_run
+from farside.cli.submitting import given_task
 from farside.model.errors import SpecError
 from farside.model.text import items
 from farside.model.units import count_of
@@ -123,7 +131,7 @@ def sweep(
         if value is not None:
             search_options[name] = value
     started: Sweep | farside.Group[Any] = farside.sweep(
-        given_task(file, words, flags),
+        given_task(words, given_options(flags), file),
         parse_parameters(param),
         resource=_parse_resource(resource) if resource else None,
         driver=_driver_options(driver),
