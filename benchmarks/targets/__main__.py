@@ -8,7 +8,7 @@ import sys
 import tempfile
 
 from benchmarks.report import mebibytes, microseconds, rewrite, seconds, table
-from benchmarks.targets import docker, kubernetes, local, slurm, ssh
+from benchmarks.targets import docker, kubernetes, local, new_server, slurm, ssh
 
 MEASUREMENTS = {
     local.distributed: seconds,
@@ -18,6 +18,7 @@ MEASUREMENTS = {
     local.snapshot: seconds,
     docker.large_input: mebibytes,
     ssh.ssh: seconds,
+    new_server.new_server: seconds,
     ssh.get: seconds,
     ssh.get_many: microseconds,
     slurm.slurm: seconds,

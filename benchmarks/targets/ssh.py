@@ -31,7 +31,7 @@ for number in range(int(sys.argv[1])):
 
 
 @contextlib.contextmanager
-def _scratch_server():
+def scratch_server():
     """Set up the target `server` in a new folder on host-a, which is removed afterwards.
 
     Yields an `ssh HOST` command that shares farside's connection, and the folder.
@@ -104,7 +104,7 @@ def get():
     """Compare `farside get` of 2,000 small files with tar, which reads its own copy of them."""
     count, rounds = 2000, 7
     downloads = _Downloads(count)
-    with _scratch_server() as (ssh_command, folder):
+    with scratch_server() as (ssh_command, folder):
         write_files = shlex.join(["python3", "-c", WRITE_SMALL_FILES, str(count)])
         runs(*ssh_command, f"cd {folder} && {write_files}")()
         send = shlex.join([*ssh_command, f"tar c -C {folder} small"])
@@ -124,7 +124,7 @@ def get_many():
     few, many, rounds = 2000, 20_000, 3
     few_downloads = _Downloads(few)
     many_downloads = _Downloads(many)
-    with _scratch_server():
+    with scratch_server():
         get_few_files = _prepare_gets(few, rounds, few_downloads)
         get_many_files = _prepare_gets(many, rounds, many_downloads)
         base, ours = side_by_side(get_few_files, get_many_files, rounds=rounds)
