@@ -37,6 +37,8 @@ def pytest_addoption(parser):
     parser.addoption("--brief", action="store_true", help="leave out those in tests/thorough.txt")
     parser.addoption("--faults", type=int, help="how many the fault campaign has, on all backends")
     parser.addoption("--seed", type=int, default=0, help="the fault campaign's")
+    parser.addoption("--kinds", default="all", help="the campaign's faults: all, private, or names")
+    parser.addoption("--faults-folder", default=".faults", help="for its figures and evidence")
     parser.addoption("--other-python", help="a Python of another version, which has this farside")
     parser.addoption("--python39", help="a Python 3.9, on which to test the agent and the runner")
 

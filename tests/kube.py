@@ -129,7 +129,9 @@ class Namespace:
         return max(pods, key=lambda pod: pod["metadata"]["creationTimestamp"])
 
     def evict(self, job, node=0):
-        name = self.pod(job, node)["metadata"]["name"]
+        self.evict_pod(self.pod(job, node)["metadata"]["name"])
+
+    def evict_pod(self, name):
         body = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": name}}
         self._api.request("POST", f"pods/{name}/eviction", body)
 
