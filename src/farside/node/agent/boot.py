@@ -49,5 +49,6 @@ def main() -> None:
 
     from farside.node.agent.server import serve
 
+    gc.freeze()  # What the imports have made is kept, so no collection need look at it.
     gc.enable()
     serve(home, listener, first_forkserver)

@@ -215,15 +215,21 @@ def _be_warm_job(launch: Launch, first_environment: dict[str, str]) -> NoReturn:
 
 def main() -> None:
     """Be a forkserver; in its forks, a runner; and in theirs, a job. The argument is the home."""
+    gc.disable()
     home = Home(sys.argv[1])
     first_environment = dict(os.environ)
     libraries = _Libraries()
     sitecustomize.emulate_cpu_count()
     if not sys.flags.no_site:  # Not a bare one: it will call functions, so begin on that now.
         with contextlib.suppress(ImportError):
+            # This checks each file that a job compiles. A job that loaded it could not exit fast.
+            import hashlib  # noqa: F401
+
             import farside.node.function.call  # noqa: F401
     sitecustomize.freeze()  # Only one that preloads the user's own code has any to serve yet.
     delegated_cgroup()  # While this is the only process of its scope.
+    gc.freeze()
+    gc.enable()
 
     with socket.socket(fileno=CONTROL) as control:
         control.set_inheritable(False)
