@@ -140,8 +140,18 @@ def _broken_by(cause: BaseException) -> BaseException:
 class Executor(concurrent.futures.Executor):
     """Runs each call as a job with these options, at most `max_workers` at once.
 
-    Each job first calls `initializer(*initargs)`. A job's output is shown when it ends. As with the
-    standard executors, the program does not exit while futures are pending.
+    It works with `wait`, `as_completed` and asyncio's `run_in_executor`. A job's output is shown
+    when it ends. Ctrl-C inside a `with` block cancels the executor's jobs. As with the standard
+    executors, the program does not exit while futures are pending.
+
+    Each job first calls `initializer(*initargs)`. If that raises, no more jobs start, and their
+    futures and later submits raise `BrokenProcessPool`.
+
+    >>> with farside.Executor(max_workers=2, cpus=1) as executor:
+    ...     executor.submit(pow, 2, 3).result()
+    ...     list(executor.map(abs, [-1, -2]))
+    8
+    [1, 2]
     """
 
     def __init__(
@@ -173,6 +183,10 @@ class Executor(concurrent.futures.Executor):
         self._gpu_warnings = GpuWarnings()
 
     def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> JobFuture[T]:
+        """Queue a job for one call, and return its future. Raises what `Task.submit` raises.
+
+        The future's `job` is its `Job`. The future can be cancelled until that job starts.
+        """
         return self._submit(fn, [(args, kwargs)])
 
     def map(
@@ -183,6 +197,10 @@ class Executor(concurrent.futures.Executor):
         chunksize: int = 1,
         **more: Any,
     ) -> Iterator[T]:
+        """The results of a call for each item, in order. An error names its item.
+
+        A job makes `chunksize` calls, which share the cost of the initializer.
+        """
         check_positive("chunksize", chunksize)
         if chunksize > 1 and not callable(task(fn)._work):
             raise SpecError("chunksize: only calls of a function can share a job.")
@@ -231,6 +249,10 @@ class Executor(concurrent.futures.Executor):
             return [future for futures in self._futures.values() for future in futures]
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
+        """Take no more calls, and with `wait` return once every future is done.
+
+        With `cancel_futures` it first cancels the jobs that have not started.
+        """
         with self._lock:
             self._is_shut_down = True
             futures = self._unfinished()

@@ -82,7 +82,19 @@ def _progress_bar(title: str, total: int) -> Iterator[Callable[[int, int], None]
 class Group(Generic[R]):
     """The jobs of one `map`. Iterate it for the results in order, or index it for one.
 
-    Each job's output is shown as its results are given.
+    `group[i]` and `group[i:j]` wait only for those items, and `len(group)` counts the calls. Each
+    job's output is shown as its results are given.
+
+    A failed call raises what `Job.result` raises, unless `return_exceptions` is set. A method with
+    a `timeout` raises `WaitTimeout` after so many seconds.
+
+    >>> group = farside.task(abs).map([-1, -2, -3])
+    >>> group[-1]
+    3
+    >>> group.results()
+    [1, 2, 3]
+    >>> sorted(group.items())
+    [(-3, 3), (-2, 2), (-1, 1)]
     """
 
     def __init__(
@@ -123,6 +135,7 @@ class Group(Generic[R]):
 
     @property
     def jobs(self) -> list[Job[Any]]:
+        """Its jobs in the order of their items, less any that have been removed."""
         return [Job(handle) for handle in self._handles]
 
     def __len__(self) -> int:
@@ -192,7 +205,8 @@ class Group(Generic[R]):
     ) -> list[Path]:
         """Copy each job's outputs into `dest/INDEX`, and return the paths of the copies.
 
-        `dest` is by default a folder named after the group's id. The rest is as in `Job.download`.
+        A chunk's folder has a name such as `4-7`. `dest` is by default a folder named after the
+        group's id. The rest is as in `Job.download`, and it does not wait either.
         """
         from pathlib import Path
 
@@ -358,7 +372,14 @@ class Group(Generic[R]):
 
 
 def group(id: str) -> Group[Any]:
-    """The group with this id, from any process, less any jobs that have been removed."""
+    """The group with this id, from any process, less any jobs that have been removed.
+
+    Raises `SpecError` if there is no such group.
+
+    >>> id = farside.task(abs).map([-1, -2]).id
+    >>> farside.group(id).results()
+    [1, 2]
+    """
     home = current_home()
     if not has_group(home, id):
         raise SpecError(

@@ -56,7 +56,18 @@ def _lines_in(pieces: Iterable[tuple[int, bytes]]) -> Iterator[bytes]:
 
 
 class Job(Generic[R]):
-    """A submitted job. It lives on its target; this is only a way to reach it."""
+    """A submitted job. It lives on its target; this is only a way to reach it.
+
+    `await job` gives its result. A notebook shows it as a card.
+
+    >>> job = farside.command("echo 0.93 > score.txt", outputs="score.txt").submit()
+    >>> job.wait().state
+    'succeeded'
+    >>> job.files()
+    {'score.txt': 5}
+    >>> [copy.name for copy in job.download("results")]
+    ['score.txt']
+    """
 
     def __init__(self, handle: Handle) -> None:
         self._handle = handle
@@ -64,10 +75,12 @@ class Job(Generic[R]):
 
     @property
     def id(self) -> str:
+        """Its id, for `farside.job` and for the commands."""
         return self._handle.id
 
     @property
     def name(self) -> str:
+        """The option `name`, or else the name of its function, script or program."""
         return self._handle.record.name
 
     @property
@@ -88,6 +101,7 @@ class Job(Generic[R]):
 
     @property
     def labels(self) -> dict[str, str]:
+        """The option `labels`."""
         return dict(self._handle.record.spec.labels)
 
     @property
@@ -114,7 +128,10 @@ class Job(Generic[R]):
         return self.status().state.final
 
     def wait(self, timeout: float | None = None) -> Status:
-        """Wait for the job to end, however it does. Raises `WaitTimeout`; the job then goes on."""
+        """Wait for the job to end, however it does, and return its last status.
+
+        Raises `WaitTimeout` after `timeout` seconds. Neither that nor Ctrl-C ends the job.
+        """
         ending = waiting.wait(self._handle, timeout)
         self._gpu_warnings.give(self._handle, ending)
         return ending
@@ -122,7 +139,8 @@ class Job(Generic[R]):
     def result(self, timeout: float | None = None) -> R:
         """Wait, then return the function's value or a command's 0.
 
-        Raises what the function raised, `JobFailed`, `JobCancelled` or `WaitTimeout`.
+        Raises what the function raised, with the job's traceback as its `__cause__`; or else
+        `JobFailed`, `JobCancelled` or `WaitTimeout`.
         """
         ending = self.wait(timeout)
         value: R = value_of(outcomes(self._handle, ending))
@@ -270,7 +288,12 @@ def expand_groups(home: Home, references: Iterable[str]) -> list[str]:
 def job(id_or_name: str) -> Job[Any]:
     """The job with this id, or the newest with this name, from any process.
 
-    Among jobs of one name, those of the current project come first.
+    Among jobs of one name, those of the current project come first. Raises `SpecError` if there is
+    no such job.
+
+    >>> submitted = farside.task(pow, name="cube").submit(2, 3)
+    >>> farside.job("cube").result()
+    8
     """
     if not isinstance(id_or_name, str):
         raise SpecError(f"job needs an id or a name as text, not {id_or_name!r}.")
@@ -365,8 +388,15 @@ def jobs(
 ) -> list[Job[Any]]:
     """The jobs that match all that is given, newest first.
 
-    `params` may name a value inside a config with dots, as in `{"cfg.lr": 0.1}`. With `on` they
-    are your jobs on that target, whichever computer submitted them.
+    `params` may name a value inside a config with dots, as in `{"cfg.lr": 0.1}`. With `on` they are
+    your jobs on that target, whichever computer submitted them.
+
+    Raises `SpecError` for an unknown `state` or target.
+
+    >>> first = farside.task(round, labels={"team": "vision"}).submit(1.2)
+    >>> second = farside.task(round, labels={"team": "speech"}).submit(3.4)
+    >>> farside.jobs(labels={"team": "vision"}) == [first]
+    True
     """
     if not isinstance(on, (str, type(None))):
         raise SpecError(f"on: give the name or URL of one target, not {on!r}.")

@@ -108,7 +108,15 @@ def _by_top_folder(paths: Iterable[str]) -> list[str]:
 
 
 class Plan:
-    """What a submit would create. Print it to read it. `price` is in USD an hour."""
+    """What a submit would create. Print it to read it.
+
+    `target` is the name of the chosen target, `resources` is a `Resources`, and `price` is in USD
+    an hour.
+
+    >>> plan = farside.command(["true"], cpus=1).plan()
+    >>> plan.target, plan.resources.cpus, plan.price
+    ('local', 1, 0.0)
+    """
 
     def __init__(
         self, record: Record, request: Request[Any], preview: BundlePreview | None

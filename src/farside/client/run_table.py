@@ -39,6 +39,16 @@ def table(
 
     Each has the `id`, the `state`, the parameters, the entries of a returned dict and the last
     value of each metric. A name that would stand for two values gets a prefix, as in `metrics.lr`.
+
+    Raises `SpecError` for anything but jobs, their ids, groups and sweeps.
+
+    >>> def train(lr):
+    ...     return {"loss": lr / 2}
+    >>> job = farside.task(train).submit(lr=0.5)
+    >>> job.wait().state
+    'succeeded'
+    >>> farside.table(job)
+    [{'id': '...', 'state': 'succeeded', 'lr': 0.5, 'loss': 0.25}]
     """
     handles = [each._handle for each in _jobs_in(jobs)]
     reader = RunReader()

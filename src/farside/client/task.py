@@ -61,6 +61,14 @@ class Task(Generic[P, R]):
     """A function or a command, with its options. It cannot be changed.
 
     Calling it runs the plain function, here and now; its methods make jobs of it.
+
+    >>> power = farside.task(pow, cpus=1)
+    >>> power(2, 3)  # A plain call.
+    8
+    >>> power.options(memory="1G").run(2, 4)  # A job.
+    16
+    >>> list(power.map([2, 3], [2, 2]))  # A job for each pair.
+    [4, 9]
     """
 
     _work: Callable[P, R] | tuple[str, ...]
@@ -90,7 +98,11 @@ class Task(Generic[P, R]):
         return subprocess.run(words, check=True).returncode  # type: ignore[return-value]
 
     def options(self, **options: Any) -> Task[P, R]:
-        """A new task with these options over the old. None takes an option back to its default."""
+        """A new task with these options over the old.
+
+        Mappings such as `env` merge, and `None` takes an option back to its default. Raises
+        `SpecError` for a wrong option.
+        """
         return Task(self._work, merge_options(self._options, parse_options(options)))
 
     # No type can say "these parameters, or jobs that return them". So a call is not checked
@@ -102,7 +114,11 @@ class Task(Generic[P, R]):
     @overload
     def run(self, first: Any, second: Jobs, /, *args: Any, **kwargs: Any) -> R: ...
     def run(self, /, *args: Any, **kwargs: Any) -> R:
-        """Run as a job, stream its output, and return its value. Ctrl-C cancels it."""
+        """Run as a job, stream its output, and return its value. Ctrl-C cancels it.
+
+        It fetches the job's outputs and prints a receipt. Raises what `Task.submit` and
+        `Job.result` raise.
+        """
         handle = self._start((args, kwargs), watched=True)
         # Only now, so that these load while the job starts.
         from farside.client import attach, console, results
@@ -118,9 +134,12 @@ class Task(Generic[P, R]):
     @overload
     def submit(self, first: Any, second: Jobs, /, *args: Any, **kwargs: Any) -> Job[R]: ...
     def submit(self, /, *args: Any, **kwargs: Any) -> Job[R]:
-        """Queue a job that outlives this process.
+        """Queue a job that outlives this process, and return it at once.
 
-        It waits for each `Job` or `Group` among the arguments, and is given its value.
+        The job waits for each `Job` or `Group` among the arguments, and is given its value.
+
+        Raises `SpecError` for a wrong option or an argument that cannot be pickled, `Unsatisfiable`
+        if the target could never run the job, and `TargetError` if the target cannot be used.
         """
         handle = self._start((args, kwargs))
         from farside.client.job import Job
@@ -128,7 +147,10 @@ class Task(Generic[P, R]):
         return Job(handle)
 
     def plan(self, /, *args: P.args, **kwargs: P.kwargs) -> Plan:
-        """What `submit` would create, and its price. Nothing is created or packed."""
+        """What `submit` would create, and its price. Nothing is created or packed.
+
+        It checks the options against the target, and raises what `Task.submit` raises.
+        """
         from farside.client.placement import Placement
 
         batch: Batch = [[(args, kwargs)]]
@@ -148,8 +170,11 @@ class Task(Generic[P, R]):
     ) -> Group[R]:
         """Queue a call for each item, like the built-in `map`; iterate the group for the results.
 
-        A job makes `chunksize` calls, and at most `parallel` jobs run at once. With
-        `return_exceptions`, a failed call yields its exception instead of raising it.
+        A job makes `chunksize` calls, and gets one CPU unless `cpus` says otherwise. At most
+        `parallel` jobs run at once. With `return_exceptions`, a failed call yields its exception
+        instead of raising it.
+
+        Raises what `Task.submit` raises. If any argument cannot be pickled, nothing starts.
         """
         check_positive("parallel", parallel)
         check_positive("chunksize", chunksize)
@@ -279,7 +304,17 @@ def task(function: Callable[P, T], /, **options: Any) -> Task[P, T]: ...
 @overload
 def task(**options: Any) -> Callable[[Callable[P, T]], Task[P, T]]: ...
 def task(function: Callable[..., Any] | None = None, /, **options: Any) -> Any:
-    """Make a `Task` of any callable, directly or as a decorator. See docs/reference/options.md."""
+    """Make a `Task` of any callable, directly or as a decorator.
+
+    The keywords are the options of a job, in docs/reference/options.md. Raises `SpecError` for a
+    wrong one.
+
+    >>> @farside.task(cpus=1, memory="1G")
+    ... def square(x):
+    ...     return x * x
+    >>> square.run(3)
+    9
+    """
     parsed = parse_options(options)
 
     def make(function: Callable[..., Any]) -> Task[..., Any]:
@@ -304,8 +339,17 @@ def command(
 ) -> Task[..., int]:
     """Make a `Task` of a list of words, run as it is, or of one string, run by `sh -c`.
 
-    Arguments to `run`, `submit` and `map` become further words. A script's #SBATCH lines give the
-    options that are not set here.
+    Arguments to `run`, `submit` and `map` become further words, or a notebook's parameters. A
+    string has them as `$1` and on. A script's #SBATCH lines give the options that are not set here.
+
+    The job's result is 0, and any other exit status raises `JobFailed`. Raises `SpecError` for a
+    wrong word or option.
+
+    >>> job = farside.command(["echo", "hello"], cpus=1).submit("world")
+    >>> job.result()
+    0
+    >>> list(job.logs())
+    ['hello world']
     """
     from farside.client.command_payload import batch_scripts_in, command_words
 

@@ -129,6 +129,12 @@ class Resources:
 
     `cpus` and `memory` are what the queue sets aside, or None if not asked for. The `max_` fields
     hold the upper end of a range.
+
+    Raises `SpecError` for a value that cannot be parsed.
+
+    >>> request = farside.Resources(cpus="1..4", memory="2G")
+    >>> request.cpus, request.cpu_limit, request.memory
+    (1, 4, 2147483648)
     """
 
     cpus: float | None

@@ -57,7 +57,19 @@ class Reason(_TextEnum):
 
 @dataclass(frozen=True)
 class Usage:
-    """What an attempt has used. Memory is in bytes, `gpu_utilization` from 0 to 1, cost in USD."""
+    """What an attempt has used.
+
+    - `peak_memory` is in bytes, and so is `gpu_peak_memory`, which is that of the fullest card.
+    - `gpu_utilization` runs from 0 to 1.
+    - `cost` is in USD, and is that of all attempts.
+    - `gpus` counts the cards that were sampled.
+    - `unused_gpus` counts those that the job never used, if it ran long enough to tell.
+    - `gpu_library` is one that the job loaded, if it asked for no GPU where it could have had one.
+
+    >>> usage = farside.command("sleep 0.2").submit().wait().usage
+    >>> usage.wall_seconds > usage.cpu_seconds
+    True
+    """
 
     peak_memory: int = 0
     cpu_seconds: float = 0.0
@@ -65,9 +77,9 @@ class Usage:
     gpu_peak_memory: int | None = None
     gpu_utilization: float | None = None
     cost: float = 0.0
-    gpus: int = 0  # How many GPUs were watched.
-    unused_gpus: int = 0  # How many of those it never used, if it ran long enough to tell.
-    gpu_library: str = ""  # One that it loaded, if it asked for no GPU where it could have had one.
+    gpus: int = 0
+    unused_gpus: int = 0
+    gpu_library: str = ""
 
 
 def usage_in_event(usage: Usage) -> dict[str, Any]:
@@ -84,7 +96,18 @@ def usage_from(data: Mapping[str, Any]) -> Usage:
 
 @dataclass(frozen=True)
 class Status:
-    """A job's state at one moment, with one sentence on why it waits or how it ended."""
+    """A job's state at one moment, with one sentence on why it waits or how it ended.
+
+    - `state` is `queued`, `starting`, `running`, `succeeded`, `failed` or `cancelled`.
+    - `reason` is None unless the job failed. The reasons are in docs/reference/failures.md.
+    - `attempt` counts from 1, and `usage` is that of the latest attempt.
+    - `stale_seconds` is the age of a last known state, if the target did not answer.
+    - `failed_step` is the id of the earlier step whose failure cancelled this job.
+
+    >>> status = farside.command("exit 3").submit().wait()
+    >>> status.state, status.reason, status.exit_code, status.attempt
+    ('failed', 'exit', 3, 1)
+    """
 
     state: State
     message: str
@@ -92,9 +115,7 @@ class Status:
     exit_code: int | None = None
     attempt: int = 1
     usage: Usage = field(default_factory=Usage)
-    # If its target did not answer and this is the last that is known, how old that is.
     stale_seconds: float | None = None
-    # If it was cancelled for another job's sake, the id of the one that failed first in its chain.
     failed_step: str | None = None
 
     def to_json(self) -> dict[str, Any]:

@@ -40,13 +40,23 @@ Space = Mapping[str, Union[Span, Sequence[Any]]]
 
 
 def uniform(low: float, high: float) -> Span:
-    """For a sweep: any number between these."""
+    """For a sweep: any number between these.
+
+    Raises `SpecError` unless both are finite, and the lower comes first.
+
+    >>> space = {"dropout": farside.uniform(0, 0.5)}
+    """
     _check_bounds("uniform", low, high, whole=False)
     return Span("uniform", float(low), float(high))
 
 
 def loguniform(low: float, high: float) -> Span:
-    """For a sweep: any number between these, with each order of magnitude as likely."""
+    """For a sweep: any number between these, with each order of magnitude as likely.
+
+    Raises `SpecError` unless both are finite and above zero, and the lower comes first.
+
+    >>> space = {"lr": farside.loguniform(1e-5, 0.1)}
+    """
     _check_bounds("loguniform", low, high, whole=False)
     span = Span("loguniform", float(low), float(high))
     if span.low <= 0:
@@ -55,7 +65,12 @@ def loguniform(low: float, high: float) -> Span:
 
 
 def integers(low: int, high: int) -> Span:
-    """For a sweep: any whole number from `low` to `high`, both included."""
+    """For a sweep: any whole number from `low` to `high`, both included.
+
+    Raises `SpecError` unless both are whole, and the lower comes first.
+
+    >>> space = {"layers": farside.integers(1, 9)}
+    """
     _check_bounds("integers", low, high, whole=True)
     return Span("integers", int(low), int(high))
 

@@ -76,11 +76,17 @@ def sweep(
 ) -> Sweep | Group[Any]:
     """Search `space` for the best parameters of a function or a `Task`.
 
-    See docs/reference/sweeps.md.
+    It returns a `Sweep` once the driver is queued. With no metric it returns a `Group`, with a job
+    for each combination of the parameters.
 
-    It returns once the driver is queued. `options` are each trial's, but `budget`, `name` and
-    `notify` are the whole sweep's. With no metric it returns a `Group`, with a job for each
-    combination of the parameters.
+    The keywords are explained in docs/reference/sweeps.md. `options` are each trial's, but
+    `budget`, `name` and `notify` are the whole sweep's. Raises `SpecError` for a wrong space or
+    keyword, and what `Task.submit` raises.
+
+    >>> def area(width, height):
+    ...     return width * height
+    >>> farside.sweep(area, {"width": [1, 2], "height": [10]}).results()
+    [10, 20]
     """
     for name in options:
         if name not in OPTIONS:

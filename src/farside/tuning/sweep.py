@@ -32,6 +32,12 @@ class Trial:
     """One choice of a sweep's parameters, and how it has fared.
 
     `value` is None unless the trial succeeded with a finite one. `job` is None if it was removed.
+
+    >>> sweep = farside.sweep(lambda x: x * x, {"x": [3]}, minimize="loss")
+    >>> sweep.wait().state
+    'succeeded'
+    >>> [(trial.number, trial.params, trial.value) for trial in sweep.trials]
+    [(0, {'x': 3}, 9.0)]
     """
 
     number: int
@@ -42,7 +48,19 @@ class Trial:
 
 
 class Sweep:
-    """A sweep, by the id or name of its driver's job. That is `job`, whose log tells its story."""
+    """A sweep, by the id or name of its driver's job.
+
+    `job` is the driver, whose log has a line for each trial, and `id` is that job's. `metric` is
+    the metric's name, and `minimize` says whether less is better. Raises `SpecError` for a job that
+    drives no sweep.
+
+    >>> started = farside.sweep(lambda x: x * x, {"x": [-1, 2]}, minimize="loss", name="squares")
+    >>> sweep = farside.Sweep("squares")  # From any process.
+    >>> sweep.wait().state
+    'succeeded'
+    >>> sweep.best.params
+    {'x': -1}
+    """
 
     def __init__(self, id_or_name: str | Job[Any]) -> None:
         self.job: Job[Any] = id_or_name if isinstance(id_or_name, Job) else job(id_or_name)

@@ -35,7 +35,17 @@ def _folder(variable: str, outside: str) -> Path:
 
 @dataclass(frozen=True)
 class Context:
-    """The job that this code runs in. Outside one, `job_id` is None and the rest is the machine."""
+    """The job that this code runs in. Outside one, `job_id` is None and the rest is the machine.
+
+    Each field is explained in docs/reference/python.md, beside the variable that a command gets.
+
+    >>> def train():
+    ...     context = farside.context()
+    ...     (context.output_dir / "model.txt").write_text("weights")
+    ...     return context.attempt
+    >>> farside.task(train).run()
+    1
+    """
 
     job_id: str | None
     attempt: int
@@ -86,7 +96,13 @@ os.register_at_fork(after_in_child=_forget_handler)
 
 
 def context() -> Context:
-    """Facts about the current job: its id, attempt, resources and folders."""
+    """Facts about the current job, as a `Context`. It works outside a job too.
+
+    >>> farside.task(lambda: farside.context().cpus, cpus=1).run()
+    1
+    >>> farside.context().job_id is None
+    True
+    """
     get = os.environ.get
     gpus = get("FARSIDE_GPUS", get("CUDA_VISIBLE_DEVICES", ""))
     rank_prefix = "" if get("TORCHELASTIC_RUN_ID") else "FARSIDE_"  # torchrun numbers its own.
@@ -129,6 +145,15 @@ def report(mapping: Mapping[str, object] | None = None, /, **metrics: object) ->
     """Record metrics, as in `report(step=3, loss=0.2)` or `report({"val/loss": 0.2}, step=3)`.
 
     A keyword wins over the same name in the mapping. Outside a job they are only checked.
+
+    Raises `TypeError` for a value that is not a number, text, an array or a list of those.
+
+    >>> def train():
+    ...     farside.report({"val/loss": 0.2}, step=3)
+    >>> job = farside.task(train).submit()
+    >>> job.result()
+    >>> job.metrics()
+    [{'val/loss': 0.2, 'step': 3, 'attempt': 1}]
     """
     if mapping is not None:
         if not isinstance(mapping, Mapping):
