@@ -218,5 +218,5 @@ def test_stop_spares_a_process_that_has_taken_the_recorded_id(board, user):
 
 def test_a_missing_extra_names_its_install_command(board, monkeypatch):
     monkeypatch.setitem(sys.modules, "tensorboard", None)
-    with pytest.raises(farside.SpecError, match=r"pip install 'farside\[board\]'"):
+    with pytest.raises(farside.SpecError, match="pip install 'tensorboard>="):
         board.show([])

@@ -162,7 +162,7 @@ def test_the_registry_is_shown_the_token(server, moto, tmp_path, monkeypatch, ho
     own = {host: {"auth": base64.b64encode(b"ann:sesame").decode()}}
     assert pull() == pull(auths=own) == pull(credHelpers={host: "not-installed"})
     monkeypatch.setitem(sys.modules, sdk, None)
-    with pytest.raises(TargetError, match=r"refused a pull .*pip install 'farside\[images\]'"):
+    with pytest.raises(TargetError, match=r"refused a pull .*pip install .*boto3"):
         pull(auths=own)
     server.login = own[host]["auth"]
     assert pull(auths=own)

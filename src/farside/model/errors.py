@@ -10,19 +10,48 @@ if TYPE_CHECKING:
 
 
 class Error(Exception):
-    """The parent of every error of farside's own."""
+    """The parent of every error of farside's own.
+
+    It is raised as itself for a result that cannot be loaded here, which is kept, and for a stored
+    job that is damaged or too new.
+
+    >>> try:
+    ...     farside.command("exit 3").submit().result()
+    ... except farside.Error as error:
+    ...     print(type(error).__name__)
+    JobFailed
+    """
 
 
 class SpecError(Error, ValueError):
-    """An option, a file or an argument is wrong. Nothing was started."""
+    """An option, a file, an argument or a job's name is wrong. Nothing was started.
+
+    >>> farside.task(print, cpu=2)
+    Traceback (most recent call last):
+    farside.SpecError: There is no option 'cpu'. Did you mean 'cpus'?
+    """
 
 
 class Unsatisfiable(Error):
-    """No machine of the target could ever fit the request."""
+    """No machine of the target could ever fit the request. The message says what exists.
+
+    >>> farside.command("true", memory="500T").submit()
+    Traceback (most recent call last):
+    farside.Unsatisfiable: The job asks for 500 TiB of memory, but jobs on this machine can use ...
+    """
 
 
 class TargetError(Error):
-    """The target cannot be reached or used. This says nothing about the state of a job."""
+    """The target or the state folder cannot be used. This says nothing about the state of a job.
+
+    A wait that has begun outlasts a lost connection, and does not raise it.
+
+    >>> try:
+    ...     farside.command("true", on="ssh://gpu1").submit()
+    ... except farside.TargetError:
+    ...     print("gpu1 is down")
+    gpu1 is down
+    """
 
 
 class Unreachable(TargetError):
@@ -45,7 +74,14 @@ class Shortage(TargetError):
 
 
 class WaitTimeout(Error, TimeoutError):
-    """The wait ended before the job did. The job goes on."""
+    """The wait ended before the job did. The job goes on.
+
+    >>> job = farside.command("sleep 60").submit()
+    >>> job.wait(timeout=0.1)
+    Traceback (most recent call last):
+    farside.WaitTimeout: ... and will go on.
+    >>> job.cancel()
+    """
 
 
 class _JobEnded(Error):
@@ -61,15 +97,35 @@ class _JobEnded(Error):
 
 
 class JobFailed(_JobEnded):
-    """The job failed; `status` says how."""
+    """The job failed; `status` says how.
+
+    It also stands for a function's exception that cannot be rebuilt here, and then shows that
+    traceback. `value` is what the function returned, if the job failed after that.
+
+    >>> error = farside.command("exit 3").submit().exception()
+    >>> error.status.reason, error.status.exit_code
+    ('exit', 3)
+    """
 
 
 class OutOfMemory(JobFailed):
-    """The job went past its memory limit."""
+    """The job went past its memory limit.
+
+    >>> farside.task(lambda: len(b"x" * 2**30), memory="100M").submit().result()
+    Traceback (most recent call last):
+    farside.OutOfMemory: ...Ran out of memory: it reached ... and its limit is 100 MiB...
+    """
 
 
 class JobCancelled(_JobEnded):
-    """The job was cancelled; `status` says why."""
+    """The job was cancelled; `status` says why. `value` is as in `JobFailed`.
+
+    >>> job = farside.command("sleep 60").submit()
+    >>> job.cancel()
+    >>> job.result()
+    Traceback (most recent call last):
+    farside.JobCancelled: ...
+    """
 
 
 _PUBLIC_ERRORS = (
@@ -90,8 +146,31 @@ _SHORTEST_PREFIX = 3  # The fewest characters that `suggest` completes.
 
 
 def missing_extra(extra: str, purpose: str) -> str:
-    """A sentence that says which extra of farside's to install, and for what."""
-    return f"{purpose} needs more packages: pip install 'farside[{extra}]'."
+    """A sentence that says which packages to install, and for what.
+
+    The command names the extra's packages and not farside, which is on no index: pip might find
+    somebody else's package under that name.
+    """
+    import shlex
+
+    sentence = f"{purpose} needs the packages of farside's extra `{extra}`"
+    if requirements := _requirements_of(extra):
+        return f"{sentence}: pip install {shlex.join(requirements)}"
+    return f"{sentence}."
+
+
+def _requirements_of(extra: str) -> list[str]:
+    """What an extra requires. It is empty where farside runs without being installed."""
+    import re
+    from importlib import metadata
+
+    try:
+        declared = metadata.requires("farside") or []
+    except metadata.PackageNotFoundError:
+        return []
+    condition = re.compile(rf'(;| and) extra == "{extra}"$')
+    requirements = [each.replace("'", '"') for each in declared]  # So that a shell's quotes fit.
+    return [condition.sub("", each) for each in requirements if condition.search(each)]
 
 
 def suggest(word: object, choices: Iterable[str]) -> str:

@@ -336,7 +336,7 @@ def test_a_missing_login_names_the_cure(rig, monkeypatch, tmp_path):
 
 def test_a_missing_package_names_the_cure(rig, kind, monkeypatch):
     monkeypatch.setitem(sys.modules, {"ec2": "boto3", "gce": "googleapiclient"}[kind], None)
-    with pytest.raises(TargetError, match=rf"farside\[{kind}\]"):
+    with pytest.raises(TargetError, match=f"extra `{kind}`: pip install .*obstore"):
         rig.provider.instances({})
 
 

@@ -206,7 +206,7 @@ def test_a_wrong_url_is_refused_and_not_repeated(home, monkeypatch, caplog, opti
 
 def test_a_missing_extra_names_its_install_command(hook, monkeypatch):
     monkeypatch.setitem(sys.modules, "apprise", None)
-    with pytest.raises(farside.SpecError, match=r"pip install 'farside\[notify\]'"):
+    with pytest.raises(farside.SpecError, match=r"pip install apprise$"):
         shell("true", notify=hook.url).submit()
 
 
