@@ -53,6 +53,7 @@ nav:
           - reference/security.md
           - Changelog: changelog.md
   - Internals:
+      - contributing.md
       - internals/architecture.md
       - internals/storage.md
       - internals/testing.md

@@ -26,7 +26,11 @@ def is_shown(path):
 
 def outside_pages():
     """The page of each file or folder outside docs/ that has one, by its path in the repository."""
-    pages = {"CHANGELOG.md": "changelog.md", "examples": "examples/index.md"}
+    pages = {
+        "CHANGELOG.md": "changelog.md",
+        "CONTRIBUTING.md": "contributing.md",
+        "examples": "examples/index.md",
+    }
     for path in filter(is_shown, sorted((ROOT / "examples").rglob("*"))):
         name = path.relative_to(ROOT).as_posix()
         if path.is_dir():

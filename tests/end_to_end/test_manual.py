@@ -23,7 +23,7 @@ from farside.tuning.space import parse_parameters
 
 DOCS = ROOT / "docs"
 PAGES = {str(path.relative_to(DOCS)): path for path in sorted(DOCS.rglob("*.md"))}
-PAGES["README.md"] = ROOT / "README.md"
+PAGES |= {name: ROOT / name for name in ("README.md", "CONTRIBUTING.md")}
 FENCE = re.compile(r'(?ms)^```(\w*)(?: title="([^"]+)")?[^\n]*\n(.*?)^```$')
 # For each target, the pages' shell lines that are run there.
 RUN = {
@@ -102,7 +102,7 @@ def check_toml(page, home):
 @every_page
 def test_examples_parse(page, home):
     languages = {language for language, _, _ in FENCE.findall(PAGES[page].read_text())}
-    assert languages <= {"", "console", "python", "sh", "text", "toml", "yaml"}
+    assert languages <= {"", "console", "py3", "pycon", "python", "sh", "text", "toml", "yaml"}
     for line in shell_lines(page):
         for words in farside_commands(line):
             check_command(*words)
@@ -132,6 +132,17 @@ def test_prose_names_real_commands_and_pages(page):
 def test_the_sites_navigation_has_every_page():
     listed = re.findall(r"(?m)^ +- (?:.*: )?(\S+\.md)$", (ROOT / "mkdocs.yml").read_text())
     assert {str(path.relative_to(DOCS)) for path in DOCS.rglob("*.md")} <= set(listed)
+
+
+def test_no_page_asks_an_index_for_farside():
+    by_name = re.compile(r"farside\[|pip install [\"']?farside\b")
+    assert not [page for page, path in PAGES.items() if by_name.search(path.read_text())]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page", ["README.md", "index.md"])
+def test_the_first_job_runs(page, home):
+    assert run_lines(page, "hello from a job") == "hello from a job\n"
 
 
 def test_the_readme_function_runs(user):
