@@ -13,8 +13,8 @@ import pytest
 from support import Gate, logged, reaches, wait_for, write
 
 import farside
-from farside.node.gpus import find_gpus
 from farside.node.gpus.busy import find_gpu_users
+from farside.node.gpus.discovery import find_gpus
 from farside.node.gpus.tools import driver_paths, find_tool, tool_environment
 
 NVIDIA_SMI = find_tool("nvidia-smi", os.environ)

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import pkgutil
 from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
 from farside.backends.api import Backend
 from farside.model.errors import SpecError
+from farside.model.stored import import_place
 
 # The groups of entry points.
 BACKENDS = "farside.backends"
@@ -63,7 +63,7 @@ def _place_of(group: str, scheme: str) -> str | None:
 @cache
 def _load(place: str, scheme: str) -> Any:
     try:
-        return pkgutil.resolve_name(place)
+        return import_place(place)
     except (ImportError, AttributeError, ValueError) as problem:
         raise SpecError(f"The backend for {scheme} cannot be loaded: {problem}.") from problem
 

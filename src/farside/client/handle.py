@@ -19,7 +19,6 @@ from farside.model.presence import Absent, Presence, Waiting
 from farside.model.record import Record
 from farside.model.resources import Resources
 from farside.model.status import State, Status
-from farside.node.distributed.rank_env import is_torchrun
 from farside.state.files import Damaged
 from farside.state.gc_lock import is_being_submitted
 from farside.state.home import Home
@@ -213,6 +212,8 @@ def _ask_backend(backend: Backend[Any], batch: list[Handle], *, waiting: bool) -
 
 def _most_ranks(record: Record) -> int:
     """How many ranks a job can have. The true number may depend on its machines' GPUs."""
+    from farside.node.distributed.rank_env import is_torchrun
+
     spec = record.spec
     if is_torchrun(record.command or ()):
         workers_per_node = 1

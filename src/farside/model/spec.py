@@ -55,13 +55,12 @@ def _option(
 
     `form` shows a value in help. It ends in `...` if several may be given; a switch has none.
     """
-    metadata = {"parse": parse, "form": form, "help": help, "nests": nests}
-    # Through a factory, since a dataclass refuses a dict as a plain default.
-    return field(default_factory=lambda: default, metadata=metadata)
+    metadata = {"parse": parse, "form": form, "help": help, "default": default, "nests": nests}
+    return field(metadata=metadata)
 
 
-# Each method that is generated for it would cost every process half a millisecond.
-@dataclass(frozen=True, eq=False, repr=False)
+# Each method that is generated for it would cost every process up to a millisecond.
+@dataclass(frozen=True, init=False, eq=False, repr=False)
 class JobSpec:
     """A job's checked options, with their defaults. `spec_of` makes one."""
 
@@ -279,6 +278,11 @@ class JobSpec:
         {},
     )
 
+    def __init__(self, **options: Any) -> None:
+        if unknown := options.keys() - _DEFAULTS.keys():
+            raise TypeError(f"JobSpec has no field {min(unknown)!r}")
+        vars(self).update(_DEFAULTS, **options)  # Since `__setattr__` refuses.
+
     def settings_for(self, kind: str) -> Mapping[str, Any]:
         """This job's own settings for a kind of target."""
         if kind in _KINDS_WITH_AN_OPTION:
@@ -346,8 +350,9 @@ class JobSpec:
         return () if isinstance(self.preload, bool) else self.preload
 
 
-# Each option's `parse`, `form`, `help` and `nests`, as `_option` was given them.
+# Each option's `parse`, `form`, `help`, `default` and `nests`, as `_option` was given them.
 OPTIONS = {option.name: option.metadata for option in fields(JobSpec)}
+_DEFAULTS = {name: option["default"] for name, option in OPTIONS.items()}
 
 
 def unknown_option(name: str, *other_names: str) -> SpecError:

@@ -215,6 +215,11 @@ def resolve(name: str) -> Any:
     """The function or class that a key, or a name in format 1, stands for."""
     if not (place := place_of(name)):
         raise Error(f"A later farside has stored {name!r}, which this one lacks. Upgrade farside.")
+    return import_place(place)
+
+
+def import_place(place: str) -> Any:
+    """The function or class at a place such as `farside.client.job:Job`."""
     module, _, qualname = place.partition(":")
     return functools.reduce(getattr, qualname.split("."), importlib.import_module(module))
 

@@ -13,8 +13,9 @@ import farside
 from farside.model.resources import GpuRequest, Resources
 from farside.model.units import GIB
 from farside.node.agent.shares import Need, Pool, pick_gpus
-from farside.node.gpus import Gpu, find_gpus
-from farside.node.gpus.handout import hand_out
+from farside.node.gpus import Gpu
+from farside.node.gpus.discovery import find_gpus
+from farside.node.gpus.naming import hand_out
 from farside.node.machine import all_memory
 
 visible = farside.task(lambda: os.environ["CUDA_VISIBLE_DEVICES"], cpus=0.1)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import glob
 import os
 import select
 import socket
@@ -114,6 +113,14 @@ def check_gpu_options(spec: JobSpec) -> None:
 
 def _parse_grace(value: object) -> float:
     return parse_duration(value, zero=True)
+
+
+def _names_in(folder: str) -> list[str]:
+    """The names in a folder, less those of drafts. A folder that cannot be read has none."""
+    try:
+        return [name for name in os.listdir(folder) if not name.startswith(".")]
+    except OSError:
+        return []
 
 
 def _host_of(job: str, host_folders: list[str]) -> str | None:
@@ -305,8 +312,7 @@ class AgentBackend(JobFolders, Backend[Detail]):
     def owned(self) -> list[str]:
         jobs = []
         for folder in (self._home.host, *self._other_hosts()):
-            for path in glob.glob(f"{glob.escape(folder)}/queue/*"):
-                jobs.append(os.path.basename(path))
+            jobs += _names_in(f"{folder}/queue")
         return jobs
 
     def _queued_here(self, jobs: Sequence[str]) -> list[str]:
@@ -315,7 +321,8 @@ class AgentBackend(JobFolders, Backend[Detail]):
 
     def _other_hosts(self) -> list[str]:
         """The folders of other machines that share this home."""
-        folders = glob.glob(f"{glob.escape(self._home.path)}/hosts/*")
+        hosts = f"{self._home.path}/hosts"
+        folders = [f"{hosts}/{name}" for name in _names_in(hosts)]
         return [folder for folder in folders if folder != self._home.host]
 
     def _granted(self, job: str) -> dict[str, Any]:

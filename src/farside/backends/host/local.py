@@ -22,7 +22,7 @@ from farside.node.agent import agent_client
 from farside.node.agent.forkserver_key import forkserver_key
 from farside.node.agent.queue_entry import QueueEntry
 from farside.node.agent.shares import Need, Pool, shortages
-from farside.node.gpus import Gpu, find_gpus
+from farside.node.gpus import Gpu
 from farside.node.runner.launch import SubmitContext, outer_environment
 from farside.state.home import CLAIMS_FOLDER, HOST
 from farside.state.staging_spec import Staging
@@ -32,6 +32,13 @@ if TYPE_CHECKING:
 
 
 _MOST_RANKS = 256
+
+
+def _find_gpus(environment: Mapping[str, str]) -> list[Gpu]:
+    """The GPUs that this environment allows. Most submits never ask, and need not load that."""
+    from farside.node.gpus.discovery import find_gpus
+
+    return find_gpus(environment)
 
 
 def _describe_cards(cards: Sequence[Gpu]) -> str:
@@ -93,7 +100,7 @@ class LocalBackend(AgentBackend[HostOffer]):
     def _pool(self, with_gpus: bool, environment: Mapping[str, str] | None = None) -> Pool:
         """What this submitter's jobs may use. Finding the GPUs is slow, so that is optional."""
         environment = environment or self._environment()
-        gpus = tuple(find_gpus(environment)) if with_gpus else ()
+        gpus = tuple(_find_gpus(environment)) if with_gpus else ()
         if parent := agent_client.enclosing_job(self._home):
             # This process is confined; its child is not.
             usable = QueueEntry.read(self._home.queue_entry(parent)).pool
@@ -271,7 +278,7 @@ class LocalBackend(AgentBackend[HostOffer]):
         gpus = []
         problems = []
         try:
-            gpus = find_gpus(outer_environment())
+            gpus = _find_gpus(outer_environment())
         except TargetError as problem:
             problems.append(str(problem))
         agent = agent_client.ask(self._home, "about")

@@ -22,7 +22,8 @@ from farside.node.agent.agent_client import revive
 from farside.node.agent.host_claims import hold_claim
 from farside.node.agent.queue_entry import QueueEntry
 from farside.node.gpus import Gpu
-from farside.node.gpus.handout import Handout, hand_out
+from farside.node.gpus.handout import Handout
+from farside.node.gpus.naming import hand_out
 from farside.node.isolation.process import Isolation
 from farside.node.runner.launch import Launch
 from farside.node.runner.processes import adopt_orphans

@@ -1,6 +1,5 @@
 """A machine's GPUs: finding them, handing them to a job, and seeing who uses them."""
 
-from farside.node.gpus.discovery import find_gpus
 from farside.node.gpus.gpu import Gpu
 
-__all__ = ["Gpu", "find_gpus"]
+__all__ = ["Gpu"]

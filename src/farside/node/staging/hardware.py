@@ -17,7 +17,7 @@ from farside.node.boot.gpu_check import (
     nvidia_driver,
     oldest_driver_for,
 )
-from farside.node.gpus import find_gpus
+from farside.node.gpus.discovery import find_gpus
 
 _VOLTA = 7.0
 _CAPABILITIES = {  # Compute capabilities, by the words in the names of models.

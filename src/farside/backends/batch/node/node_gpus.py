@@ -7,7 +7,8 @@ from collections.abc import Sequence
 
 from farside.model.errors import TargetError
 from farside.model.resources import GpuRequest
-from farside.node.gpus import Gpu, find_gpus
+from farside.node.gpus import Gpu
+from farside.node.gpus.discovery import find_gpus
 
 
 def own_gpus(requests: Sequence[GpuRequest]) -> list[Gpu]:
