@@ -12,8 +12,11 @@ nav:
   - Reference:
       - Interfaces:
           - reference/python.md
+          - reference/api.md
           - reference/cli.md
+          - reference/commands.md
           - reference/options.md
+          - reference/options-by-target.md
       - Targets:
           - reference/local.md
           - reference/docker.md
@@ -46,6 +49,7 @@ nav:
           - reference/joblib.md
           - reference/convert.md
       - When a job fails:
+          - reference/troubleshooting.md
           - reference/failures.md
           - reference/debugging.md
       - About:

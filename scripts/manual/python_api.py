@@ -8,6 +8,7 @@ import farside
 from farside.client.plan import Plan
 from farside.model.status import Usage
 from farside.node.function.context import Context
+from scripts.manual.links import link_to
 
 INTRODUCTION = """\
 # Python API
@@ -73,7 +74,7 @@ def description(thing):
 
     prose, prompt, example = inspect.cleandoc(thing.__doc__).partition(">>> ")
     prose = re.sub(r"`([A-Z]\w+(?:\.\w+)?)`", link, prose.strip())
-    prose = re.sub(r"docs/reference/([\w-]+\.md)", r"[\1](\1)", prose)
+    prose = re.sub(r"docs/reference/([\w-]+\.md)", lambda found: link_to(found[1]), prose)
     return f"{prose}\n\n```pycon\n{prompt}{example}\n```" if example else prose
 
 
@@ -88,10 +89,9 @@ def class_parts(name, kind):
     elif dataclasses.is_dataclass(kind):
         fields = "\n".join(f"{field.name}: {field.type}" for field in dataclasses.fields(kind))
         yield f"```py3\n{fields}\n```"
-    if issubclass(kind, Exception):
-        public = [f"`{base.__name__}`" for base in kind.__mro__[1:] if base.__name__[0] != "_"]
-        parents = public[: public.index("`Exception`")] or ["`Exception`"]
-        yield f"Derives from {', '.join(parents)}."
+    elif issubclass(kind, Exception):
+        parents = [base if base.__name__[0] != "_" else base.__base__ for base in kind.__bases__]
+        yield f"```py3\nclass {name}({', '.join(each.__name__ for each in parents)})\n```"
     yield description(kind)
     for member_name, member in vars(kind).items():
         if member_name.startswith("_") or member_name in PRIVATE_MEMBERS:
