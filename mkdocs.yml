@@ -6,7 +6,7 @@ use_directory_urls: false
 
 nav:
   - Learn:
-      - index.md
+      - Getting started: index.md
       - Examples: examples/index.md
   # - Guides:
   - Reference:
@@ -85,8 +85,17 @@ theme:
     - media: "(prefers-color-scheme: dark)"
       scheme: slate
 
+extra_css:
+  - assets/site.css
+
+extra_javascript:
+  - assets/search.js
+
 plugins:
-  - search
+  - search:
+      # So that a pasted message is found by its rarer words, whatever punctuation they have.
+      pipeline: [stopWordFilter, trimmer]
+      separator: '[\s\-,:;()`"]+'
 
 hooks:
   - scripts/manual/outside_links.py
