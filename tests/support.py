@@ -230,3 +230,9 @@ def add_target(home, name, **settings):
     with open(home / "config.toml", "a") as config:
         config.write(f"[targets.{name}]\n{lines}")
     return name
+
+
+def stored_bytes(folder):
+    """The bytes in the files below a folder. One with several links counts once."""
+    files = [path.lstat() for path in Path(folder).rglob("*") if not path.is_dir()]
+    return sum({file.st_ino: file.st_size for file in files}.values())

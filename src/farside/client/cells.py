@@ -10,6 +10,7 @@ from typing import BinaryIO
 
 from farside.state.job_folder import ARGUMENTS, FUNCTION, JobFolder
 from farside.state.pickle_file import skip_buffers
+from farside.state.segmented_file import read_segments
 
 _TEXT_OPCODES = ("SHORT_BINUNICODE", "BINUNICODE", "BINUNICODE8")
 _DEFINITION = r"(?m)^(?:async def|def|class) +(\w+)"
@@ -35,9 +36,13 @@ def _cells_in(path: str) -> list[str]:
         header = json.loads(file.readline())
         if not header.get("code"):
             return []
-        skip_buffers(file, header["buffers"])
-        while file.peek(1):
-            lists = list(_lists_of_text(file, memo))
+        pickles = file
+        if "segments" in header:
+            pickles, _ = read_segments(file, header, with_buffers=False)
+        else:
+            skip_buffers(file, header["buffers"])
+        while pickles.peek(1):
+            lists = list(_lists_of_text(pickles, memo))
     return ["".join(lines) for lines in lists if lines]
 
 

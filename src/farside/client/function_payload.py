@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 import re
@@ -24,11 +25,15 @@ from farside.pack.name_scan import words_of
 from farside.pack.project import find_project
 from farside.pack.snapshot import CodeReferences, PackedCode
 from farside.state.files import within
+from farside.state.home import Home
 from farside.state.job_folder import ARGUMENTS, FUNCTION
 from farside.state.job_index import Chunks
 
 if TYPE_CHECKING:
+    from farside.client.script.state import ScriptState
     from farside.node.function.pickling import Pickler
+    from farside.state.pickle_file import PickleFile
+    from farside.state.segments import Namer
 
 # The parts of a value that may hold what cannot be pickled, each after the words that name it.
 Holders = Iterable[tuple[str, object]]
@@ -56,8 +61,8 @@ def title_of(function: Any) -> str:
 class _PickledCalls(NamedTuple):
     """A function and its jobs' arguments as pickles, and what was found in them."""
 
-    function: Chunks
-    arguments: list[Chunks]  # For each job.
+    function: PickleFile
+    arguments: list[dict[str, Chunks]]  # For each job, their files by name.
     code: set[CodeType]  # All that travels by value, and the function's own.
     modules: set[str]  # Those that loading the pickles imports.
     trials: list[Any]  # Optuna's.
@@ -66,12 +71,50 @@ class _PickledCalls(NamedTuple):
     upstream_modules: set[str]  # Those that loading their values may import.
 
 
-def _pickle(value: object, holders: Callable[[], Holders], upstream: Upstream) -> Pickler:
-    """Pickle a value for a job. If that fails, the error names the one of `holders` at fault."""
-    from farside.node.function.pickling import dump_for_job
+class _Files:
+    """Turns the pickles of one submit into files. Equal segments of them become one file."""
 
+    def __init__(self, home: Home) -> None:
+        self._home = home
+
+    @functools.cached_property
+    def _namer(self) -> Namer:
+        from farside.state.segments import Namer
+
+        return Namer(self._home)
+
+    def of(self, name: str, pickle_file: PickleFile) -> dict[str, Chunks]:
+        from farside.state.pickle_file import SHARED_FROM
+
+        if pickle_file.size < SHARED_FROM and len(pickle_file.segments) == 1:
+            return {name: pickle_file.chunks()}
+        from farside.state.segmented_file import files_of
+
+        return files_of(name, pickle_file, self._namer)
+
+
+def _dump(value: object, upstream: Upstream, state: ScriptState | None) -> Pickler:
+    """Pickle a value, or a function with its script's `state`. A large one is cut into segments."""
+    from farside.node.function.pickling import dump_for_job
+    from farside.state.pickle_file import SHARED_FROM, TooLarge
+
+    whole = state.around(value) if state else value
+    with contextlib.suppress(TooLarge):
+        return dump_for_job(whole, upstream.reduce, limit=SHARED_FROM)
+    from farside.client.large_values import dump_large
+
+    return dump_large(whole, upstream.reduce, within=value, first=[state.early] if state else [])
+
+
+def _pickle(
+    value: object,
+    holders: Callable[[], Holders],
+    upstream: Upstream,
+    state: ScriptState | None = None,
+) -> Pickler:
+    """Pickle a value for a job. If that fails, the error names the one of `holders` at fault."""
     try:
-        return dump_for_job(value, upstream.reduce)
+        return _dump(value, upstream, state)
     except SpecError:
         raise
     except Exception as problem:
@@ -105,11 +148,13 @@ def _modules_of(jobs: Iterable[Record]) -> set[str]:
     return {module for job in jobs if job.call for module in job.call.modules}
 
 
-def _pickle_calls(function: Callable[..., Any], batch: Batch, title: str) -> _PickledCalls:
+def _pickle_calls(
+    function: Callable[..., Any], batch: Batch, title: str, files: _Files
+) -> _PickledCalls:
     """Pickle a function once, and the arguments of each job."""
     shared = Upstream.of_function(function)
     pickler = _pickle(function, lambda: [(f"the callable `{title}`", function)], shared)
-    pickled_function = pickler.pickle_file.chunks()
+    pickled_function = pickler.pickle_file
     code = set(pickler.code)
     modules = set(pickler.modules)
     trials = list(pickler.trials)
@@ -125,9 +170,8 @@ def _pickle_calls(function: Callable[..., Any], batch: Batch, title: str) -> _Pi
         code.update(pickler.code)
         modules.update(pickler.modules)
         trials += pickler.trials
-        chunks = pickler.pickle_file.chunks()
-        check_pickles(sum(memoryview(chunk).nbytes for chunk in (*pickled_function, *chunks)))
-        pickled_arguments.append(chunks)
+        check_pickles(pickled_function.size + pickler.pickle_file.size)
+        pickled_arguments.append(files.of(ARGUMENTS, pickler.pickle_file))
 
     plain_function = _unwrapped(function)
     if isinstance(plain_function, FunctionType):  # Its code counts even if it travels by name.
@@ -153,9 +197,9 @@ def _with_script_state(pickled: _PickledCalls, function: Callable[..., Any]) -> 
     pickled = pickled._replace(notes=state.notes)
     if not (state.early or state.late):
         return pickled
-    pickler = _pickle(state.around(function), _no_holders, Upstream.of_function(function))
+    pickler = _pickle(function, _no_holders, Upstream.of_function(function), state)
     return pickled._replace(
-        function=pickler.pickle_file.chunks(),
+        function=pickler.pickle_file,
         code=pickled.code | _with_nested_code(pickler.code),
         modules=pickled.modules | pickler.modules | state.modules,
     )
@@ -305,7 +349,7 @@ class _FunctionNeeds:
 
 
 def function_payload(
-    function: Callable[..., Any], batch: Batch, cwd: str, python_path: str
+    function: Callable[..., Any], batch: Batch, cwd: str, python_path: str, home: Home
 ) -> Payload:
     """The payload of a function's jobs. Raises `SpecError` for what cannot be sent.
 
@@ -313,7 +357,8 @@ def function_payload(
     """
     title = title_of(function)
     _refuse_generator(function, title)
-    pickled = _pickle_calls(function, batch, title)
+    files = _Files(home)
+    pickled = _pickle_calls(function, batch, title, files)
     pickled = _with_script_state(pickled, function)
     needs = _FunctionNeeds(function, pickled, cwd, python_path)
     return Payload(
@@ -321,8 +366,8 @@ def function_payload(
         references=needs.references(),
         commands=[None] * len(batch),
         arguments=named_arguments(function, batch),
-        own_files=[{ARGUMENTS: chunks} for chunks in pickled.arguments],
-        shared_files={FUNCTION: pickled.function},
+        own_files=pickled.arguments,
+        shared_files=files.of(FUNCTION, pickled.function),
         make_call=needs.call,
         notes=pickled.notes,
         upstream=pickled.upstream,

@@ -167,10 +167,14 @@ class GarbageCollector:
     def _ages_and_sizes(self, handles: Sequence[Handle]) -> tuple[dict[str, float], dict[str, int]]:
         """By id, the seconds since each job that is known to have ended did, and each job's bytes.
 
-        What a job takes up on its target counts only if targets are named.
+        The jobs come newest first. What one has on its target counts only if targets are named.
         """
         ages: dict[str, float] = {}
-        sizes = {handle.id: garbage.size_of(self._home.job(handle.id).path) for handle in handles}
+        in_segments = garbage.segment_sizes(self._home, [handle.id for handle in handles])
+        sizes = {
+            id: size + garbage.size_without_segments(self._home.job(id).path)
+            for id, size in in_segments.items()
+        }
         for backend, batch in by_backend(handles).items():
             # Each of the two gains a whole batch or nothing, so a batch with an error stays.
             with self.reporting_errors(), contextlib.suppress(*RECORD_ERRORS):
@@ -181,7 +185,10 @@ class GarbageCollector:
                 }
                 if self._targets:
                     ids = [job.id for job in batch if not self._is_discovered(job.id)]
-                    sizes.update({id: sizes[id] + backend.size_of(id) for id in ids})
+                    sizes_there = {id: backend.size_of(id) for id in ids}
+                    for id, size in sizes_there.items():
+                        if size:  # The target has the job's files, and so its segments.
+                            sizes[id] += size + in_segments[id]
                 ages.update(batch_ages)
         return ages, sizes
 

@@ -38,7 +38,7 @@ from farside.pack.git_state import git_of
 from farside.pack.snapshot import PackedCode
 from farside.state.files import read_bytes
 from farside.state.home import Home
-from farside.state.job_folder import ARGUMENTS, FUNCTION, RECORD, TEMPLATE_FUNCTION, TRIAL_TEMPLATE
+from farside.state.job_folder import RECORD, TEMPLATE_FUNCTION, TRIAL_TEMPLATE
 from farside.state.job_index import Chunks, JobStore, new_id
 
 # A job that is ready to be stored: its record, the contents of its files by their names, and by
@@ -244,7 +244,7 @@ class Submission:
         say_once(*packed.notes)
 
         old_folder = self.home.job(old.id)
-        linked_names = [FUNCTION, ARGUMENTS] if old.call else []
+        linked_names = old_folder.pickle_files() if old.call else []
         for name in (TRIAL_TEMPLATE, TEMPLATE_FUNCTION):
             if os.path.exists(old_folder / name):
                 linked_names.append(name)

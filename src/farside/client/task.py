@@ -240,7 +240,9 @@ class Task(Generic[P, R]):
 
         if callable(self._work):
             python_path = placement.variables.get("PYTHONPATH", "")
-            payload = function_payload(self._work, batch, placement.cwd, python_path)
+            payload = function_payload(
+                self._work, batch, placement.cwd, python_path, placement.home
+            )
         else:
             environment = {**placement.environment, **placement.spec.env}
             payload = command_payload(self._work, batch, placement.cwd, environment)

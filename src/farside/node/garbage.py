@@ -25,8 +25,9 @@ from farside.state.delivery import Delivery
 from farside.state.files import read_bytes, read_json, remove_tree, within, write_whole
 from farside.state.groups import read_group
 from farside.state.home import SCRATCH_LINK, Home
-from farside.state.job_folder import RECORD
+from farside.state.job_folder import RECORD, is_segment
 from farside.state.job_index import RECORD_ERRORS, JobStore
+from farside.state.segments import SEGMENTS
 
 # The kinds of garbage. All but the last two are also folders of the home.
 BLOBS = "blobs"
@@ -75,20 +76,38 @@ def _names_in(home: Home, folder: str, pattern: str = _OWN_NAME) -> list[str]:
     return []
 
 
-def _file_stats(path: str) -> Iterator[os.stat_result]:
+def _file_stats(path: str, *, with_segments: bool = True) -> Iterator[os.stat_result]:
     """The `lstat` of a file, or of every file below a folder."""
     with contextlib.suppress(OSError):
         found = os.lstat(path)
         if stat.S_ISDIR(found.st_mode):
             for name in os.listdir(path):
-                yield from _file_stats(f"{path}/{name}")
+                if with_segments or not is_segment(name):
+                    yield from _file_stats(f"{path}/{name}", with_segments=with_segments)
         else:
             yield found
 
 
-def size_of(path: str) -> int:
-    """The bytes in a file or folder. Links are not followed."""
-    return sum(file.st_size for file in _file_stats(path))
+def size_without_segments(path: str) -> int:
+    """The bytes in a job's folder, less those that jobs may share. Links are not followed."""
+    return sum(file.st_size for file in _file_stats(path, with_segments=False))
+
+
+def segment_sizes(home: Home, newest_first: Sequence[str]) -> dict[str, int]:
+    """By job, the bytes of its segments. Each counts only for the newest job that has it.
+
+    Jobs are removed from the oldest on, so that is the one whose removal frees the room.
+    """
+    sizes = dict.fromkeys(newest_first, 0)
+    counted: set[int] = set()
+    for id in newest_first:
+        folder = home.job(id)
+        for name in folder.segments():
+            for file in _file_stats(folder / name):
+                if file.st_ino not in counted:
+                    counted.add(file.st_ino)
+                    sizes[id] += file.st_size
+    return sizes
 
 
 def queue_entries_in(home: Home) -> dict[str, str]:
@@ -334,8 +353,21 @@ class _Unused:
                 if jobs.isdisjoint(jobs_named_in(f"{home.path}/{WRITERS}/{name}")):
                     yield f"{WRITERS}/{name}"
         yield from self._cache_entries()
+        yield from self._segments()
         if not jobs.issuperset(JobStore(home).indexed()):
             yield _INDEX
+
+    def _segments(self) -> Iterator[str]:
+        """The segments to which no job has a link, or their folder if it has no other."""
+        for fingerprint in _names_in(self._home, SEGMENTS, "[0-9a-f]{32}"):
+            folder = f"{SEGMENTS}/{fingerprint}"
+            names = _names_in(self._home, folder, ".+")
+            paths = [f"{folder}/{name}" for name in names]
+            unused = [path for path in paths if self._has_one_link(path)]
+            yield from [folder] if unused == paths else unused
+
+    def _has_one_link(self, path: str) -> bool:
+        return all(file.st_nlink == 1 for file in _file_stats(f"{self._home.path}/{path}"))
 
     def _cache_entries(self) -> Iterator[str]:
         """The cache's entries for jobs that are gone, or their folder if it has no other."""

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 import time
 from collections.abc import Callable, Sequence
 from functools import cached_property
@@ -38,6 +39,7 @@ FILE_LINKS = "cluster/files"
 RECORD = "job.json"
 FUNCTION = "function"
 ARGUMENTS = "arguments"
+SEGMENT = "segment-"  # Begins the name of a large part of those, which other jobs may have too.
 FETCHED = "fetched.json"
 EPHEMERAL = "passing"  # This folder goes with the pod or machine that it is on.
 TRIAL_TEMPLATE = (
@@ -90,6 +92,11 @@ RESULTS = "results"
 BLAME = "blame.json"
 DONE = "done"
 UNANSWERED = "unanswered"
+
+
+def is_segment(name: str) -> bool:
+    """Whether a file's name is that of a segment, as `segments.py` gives them."""
+    return name.startswith(SEGMENT) and bool(re.fullmatch(r"\w+(-[0-9a-f]{32}){2}", name))
 
 
 def in_attempt(attempt: int, name: str = "") -> str:
@@ -202,6 +209,17 @@ class JobFolder:
 
     def record(self) -> Record:
         return Record.from_json(read_json(self / RECORD))
+
+    def segments(self) -> list[str]:
+        """The names of the files that hold the large parts of its pickles."""
+        try:
+            return sorted(filter(is_segment, os.listdir(self.path)))
+        except OSError:
+            return []
+
+    def pickle_files(self) -> list[str]:
+        """The names of the files that hold its function and arguments."""
+        return [*self.segments(), FUNCTION, ARGUMENTS]
 
     def trial_templates(self) -> list[Record]:
         """The templates of the jobs that this one will make, as a sweep's driver does."""

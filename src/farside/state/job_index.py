@@ -24,7 +24,7 @@ from farside.state.files import (
     write_whole,
 )
 from farside.state.home import Home
-from farside.state.job_folder import RECORD
+from farside.state.job_folder import RECORD, is_segment
 
 _ALPHABET = "0123456789abcdefghjkmnpqrstvwxyz"
 _FIRST_CHARACTERS = _ALPHABET[:10]
@@ -95,7 +95,12 @@ class JobStore:
         for name, source in like.items():
             link_or_copy(source, folder / name)
         for name, chunks in files.items():
-            write_whole(folder / name, chunks)
+            if is_segment(name):
+                from farside.state import segments
+
+                segments.store(self.home, folder / name, chunks)
+            else:
+                write_whole(folder / name, chunks)
         self._add_to_index(json_line([record.id, record.name]))
         write_json(folder / RECORD, record.to_json())
 
@@ -127,12 +132,17 @@ class JobStore:
         return os.path.islink(self.home.job(id).path)
 
     def remove(self, id: str) -> None:
-        """Delete a job's folder, and its files on scratch. No link in or to it is followed."""
+        """Delete a job's folder, its files on scratch, and the segments that no other job has.
+
+        No link in or to it is followed.
+        """
         if not is_job_folder_name(id):
             raise Error(f"{id!r} is not a job's id, so nothing was removed.")
         from farside.state.cache_index import CacheIndex
+        from farside.state.segments import delete_if_unused
 
         folder = self.home.job(id)
+        segments = folder.segments()
         if folder.is_on_scratch and os.path.basename(folder.files) == id:
             with contextlib.suppress(FileNotFoundError):
                 remove_tree(folder.files)
@@ -142,6 +152,8 @@ class JobStore:
             remove_tree(folder / RECORD)  # First, so that a half-removed job is not a job.
         with contextlib.suppress(FileNotFoundError):  # Another process is removing it too.
             remove_tree(folder.path)
+        for name in segments:
+            delete_if_unused(self.home, name)
 
     def indexed(self) -> list[str]:
         """The ids in the index, of which some may have been removed."""

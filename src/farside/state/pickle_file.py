@@ -1,7 +1,7 @@
 """A pickle with its large buffers beside it, so that they are written and read without copies.
 
 The file is one line of JSON, then each buffer that it lists at the next multiple of 4096, then
-the pickle.
+the pickle. A job's large function or arguments are cut up, as `segmented_file.py` describes.
 """
 
 from __future__ import annotations
@@ -13,18 +13,22 @@ import os
 import pickle
 import sys
 import weakref
-from typing import Any, BinaryIO, NamedTuple
+from collections.abc import Iterable
+from typing import Any, BinaryIO, NamedTuple, Union
 
 from farside.model.record import check_format
 from farside.model.stored import from_fields
 from farside.state.files import json_line
 
 PYTHON = "{}.{}".format(*sys.version_info)
+SHARED_FROM = 2**18  # Bytes. A value of this size is stored once for the jobs that have it.
 _LARGE = 2**16  # A buffer of this size is kept beside the pickle.
 _HUGE = 2**25  # A file whose buffers add up to this is mapped, not read.
 _ALIGNMENT = 4096
 _MOST_MAPPINGS = 16  # Few, since each holds a descriptor.
 _mappings: weakref.WeakSet[mmap.mmap] = weakref.WeakSet()
+
+Buffer = Union[bytearray, memoryview]
 
 
 def _padding_at(offset: int) -> int:
@@ -32,38 +36,71 @@ def _padding_at(offset: int) -> int:
     return -offset % _ALIGNMENT
 
 
-class PickleFile:
-    """A pickler's file. It holds references, so the objects must not change until it is stored."""
+class Segment(NamedTuple):
+    """Some bytes of a file's pickles, and some of its buffers."""
 
-    def __init__(self) -> None:
-        self._pickle: list[bytes | memoryview] = []
-        self._buffers: list[memoryview] = []
+    buffers: list[memoryview]
+    pickle: list[bytes | memoryview]
+
+
+def laid_out(segments: Iterable[Segment], offset: int) -> list[bytes | memoryview]:
+    """The bytes of some segments, for a file in which they begin at an offset."""
+    chunks: list[bytes | memoryview] = []
+    for segment in segments:
+        for buffer in segment.buffers:
+            padding = _padding_at(offset)
+            chunks += [bytes(padding), buffer]
+            offset += padding + buffer.nbytes
+        chunks += segment.pickle
+        offset += sum(map(len, segment.pickle))
+    return chunks
+
+
+class TooLarge(Exception):
+    """A pickle file has reached its limit."""
+
+
+class PickleFile:
+    """A pickler's file. It holds references, so the objects must not change until it is stored.
+
+    With a `limit`, it raises `TooLarge` once it has so many bytes.
+    """
+
+    def __init__(self, limit: int | None = None) -> None:
+        self._limit = limit
+        self.size = 0
+        self.segments = [Segment(buffers=[], pickle=[])]
         # For the header. The format is 1 until the pickle holds a key of `model/stored.py`, so
         # that an earlier farside that shares the agent can load it too.
         self.facts: dict[str, object] = {"format": 1}
 
     def write(self, data: bytes) -> None:
-        self._pickle.append(data)
+        self._count(len(data))
+        self.segments[-1].pickle.append(data)
 
     def set_aside(self, buffer: pickle.PickleBuffer) -> bool:
         """A pickler's `buffer_callback`: True leaves a small buffer inside the pickle."""
         raw = buffer.raw()
         if raw.nbytes < _LARGE:
             return True
-        self._buffers.append(raw)
+        self._count(raw.nbytes)
+        self.segments[-1].buffers.append(raw)
         return False
 
+    def _count(self, size: int) -> None:
+        self.size += size
+        if self._limit and self.size >= self._limit:
+            raise TooLarge
+
+    def begin_segment(self) -> None:
+        self.segments.append(Segment(buffers=[], pickle=[]))
+
     def chunks(self) -> list[bytes | memoryview]:
-        """The file's contents, with no buffer copied."""
-        sizes = [buffer.nbytes for buffer in self._buffers]
+        """The contents of a file of one segment, with no buffer copied."""
+        (segment,) = self.segments
+        sizes = [buffer.nbytes for buffer in segment.buffers]
         header = json_line({**self.facts, "python": PYTHON, "buffers": sizes})
-        chunks: list[bytes | memoryview] = [header]
-        offset = len(header)
-        for buffer in self._buffers:
-            padding = _padding_at(offset)
-            chunks += [bytes(padding), buffer]
-            offset += padding + buffer.nbytes
-        return [*chunks, *self._pickle]
+        return [header, *laid_out([segment], offset=len(header))]
 
 
 class ReturnedPath(NamedTuple):
@@ -101,11 +138,13 @@ def read_header(file: BinaryIO) -> dict[str, Any]:
     return header
 
 
-def read_buffers(file: BinaryIO, header: dict[str, Any]) -> list[bytearray | memoryview]:
-    """Read on up to a file's pickle. The buffers are writable, and private to this process."""
-    sizes = header["buffers"]
-    mapped = _map(file) if sum(sizes) >= _HUGE else None
-    buffers: list[bytearray | memoryview] = []
+def read_buffers(file: BinaryIO, sizes: list[int], total: int) -> list[Buffer]:
+    """Read the next buffers of a file, of a value whose buffers have `total` bytes in all.
+
+    They are writable, and private to this process.
+    """
+    mapped = _map(file) if total >= _HUGE and sum(sizes) >= SHARED_FROM else None
+    buffers: list[Buffer] = []
     for size in sizes:
         start = file.seek(_padding_at(file.tell()), os.SEEK_CUR)
         if mapped:

@@ -22,8 +22,8 @@ from farside.state.cache_index import TRIALS_NOTE, CacheNote
 from farside.state.files import json_line, read_bytes, read_json
 from farside.state.gc_lock import submitting
 from farside.state.home import Home
-from farside.state.job_folder import FUNCTION, TEMPLATE_FUNCTION, TRIAL_TEMPLATE
-from farside.state.job_index import new_id
+from farside.state.job_folder import FUNCTION, TEMPLATE_FUNCTION, TRIAL_TEMPLATE, is_segment
+from farside.state.job_index import Chunks, new_id
 from farside.tuning.checks import (
     check_notebook,
     check_search,
@@ -183,7 +183,7 @@ def _submit(trial_task: Task[..., Any], search: Search, driver_options: Options)
         from farside.tuning.trial_cache import template_note
 
         cache_note = template_note(trial_placement, work, trial_options, search.space)
-    template = _pack_trial(Task(work, trial_options), trial_placement, driver)
+    template, segments = _pack_trial(Task(work, trial_options), trial_placement, driver)
     if trial_placement.offer.price:  # Elsewhere a budget limits nothing.
         search = replace(search, budget=trial_placement.spec.budget)
 
@@ -194,13 +194,16 @@ def _submit(trial_task: Task[..., Any], search: Search, driver_options: Options)
     driver = driver._replace(options=options)
     if cache_note:
         template = _with_cache(template, cache_note, search, driver, trial_placement.home)
-    return Sweep(Job(_start_driver(driver, search, template, trial_placement)))
+    return Sweep(Job(_start_driver(driver, search, template, segments, trial_placement)))
 
 
 def _pack_trial(
     trial_task: Task[..., Any], placement: Placement, driver: DriverPlan
-) -> TrialTemplate:
-    """Freeze the trials' code, as that of one job with no parameters. Nothing is queued."""
+) -> tuple[TrialTemplate, dict[str, Chunks]]:
+    """Freeze the trials' code, as that of one job with no parameters. Nothing is queued.
+
+    Also returns the files of their function's segments, which the driver keeps for them.
+    """
     no_arguments: tuple[tuple[()], dict[str, Any]] = ((), {})
     submission, payload = trial_task._pack(placement, [[no_arguments]], prepare=driver.is_local)
     if payload.upstream and not driver.is_local:
@@ -213,7 +216,8 @@ def _pack_trial(
         record = replace(record, call=record.call._replace(argv=()))
     blobs = () if driver.is_local else _environment_blobs(record, placement.home)
     function = b"".join(files.get(FUNCTION, ()))
-    return TrialTemplate(record=record, function=function or None, blobs=blobs)
+    segments = {name: contents for name, contents in files.items() if is_segment(name)}
+    return TrialTemplate(record=record, function=function or None, blobs=blobs), segments
 
 
 def _with_cache(
@@ -255,7 +259,11 @@ def _options_of_whole_sweep(
 
 
 def _start_driver(
-    driver: DriverPlan, search: Search, template: TrialTemplate, trial_placement: Placement
+    driver: DriverPlan,
+    search: Search,
+    template: TrialTemplate,
+    segments: dict[str, Chunks],
+    trial_placement: Placement,
 ) -> Handle:
     """Pack and queue the driver's job, with the template among its files."""
     placement = _place_driver(driver, trial_placement)
@@ -284,7 +292,7 @@ def _start_driver(
     if record.code.copied == trial_code.copied:  # So the trials' code goes where the driver does.
         code = record.code._replace(root=trial_code.root, snapshot=trial_code.snapshot)
         record = replace(record, code=code)
-    files = {**files, TRIAL_TEMPLATE: [json_line(template.record.to_json())]}
+    files = {**files, **segments, TRIAL_TEMPLATE: [json_line(template.record.to_json())]}
     if template.cache:
         files[TRIALS_NOTE] = [json_line(template.cache)]
     if template.function and not driver.is_local:  # For the trials that are adopted here.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -54,6 +55,13 @@ def _params_of(run: Run, template: Record) -> dict[str, Any]:
     return {**own, **{name: value for name, value in shared.items() if name not in own}}
 
 
+def _segments_of_function(driver_folder: JobFolder) -> list[str]:
+    """The names of the files that hold the large parts of the trials' function."""
+    with open(driver_folder / TEMPLATE_FUNCTION, "rb") as file:
+        header = json.loads(file.readline())
+    return [entry["file"] for entry in header.get("segments", ()) if entry["file"]]
+
+
 def draft_of(run: Run, template: Record, driver_folder: JobFolder) -> JobDraft:
     """A trial's job as it is to be stored: its record, the files to write and those to link."""
     driver = driver_folder.record()
@@ -72,5 +80,6 @@ def draft_of(run: Run, template: Record, driver_folder: JobFolder) -> JobDraft:
     call = template.call._replace(argv=driver.call.argv)
     arguments = dump_for_job([((), run.arguments)])  # One call, with keywords only.
     files = {ARGUMENTS: arguments.pickle_file.chunks()}
-    links = {FUNCTION: driver_folder / TEMPLATE_FUNCTION}
+    links = {segment: driver_folder / segment for segment in _segments_of_function(driver_folder)}
+    links[FUNCTION] = driver_folder / TEMPLATE_FUNCTION
     return replace(record, call=call), files, links

@@ -24,7 +24,7 @@ from farside.node.logout import Logout, endangered_logout, logout_settings, logo
 from farside.node.runner.launch import SubmitContext
 from farside.state.files import link_or_copy, write_json
 from farside.state.home import HOST
-from farside.state.job_folder import ARGUMENTS, FUNCTION, RECORD
+from farside.state.job_folder import RECORD
 from farside.state.staging_spec import Engine
 
 StoredStatus = dict[str, Any]  # A status crosses the connection as JSON.
@@ -104,7 +104,7 @@ class ServerBackend(DockerBackend):
         folder = self._home.job(part.id)
         self._home.make(folder.path)
         if job.call:
-            for name in (FUNCTION, ARGUMENTS):
+            for name in self._home.job(job.id).pickle_files():
                 with contextlib.suppress(FileExistsError):
                     link_or_copy(self._home.job(job.id) / name, folder / name)
         write_json(folder / RECORD, part.to_json())

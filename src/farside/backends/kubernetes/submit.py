@@ -32,10 +32,12 @@ from farside.backends.kubernetes.submit_record import SubmitRecord
 from farside.backends.rpc.upload import Upload
 from farside.backends.sync.node.artifacts import (
     ArtifactUploader,
+    Files,
     StoredArtifact,
     artifacts_of,
     gc_lock_in,
     own_files,
+    segments_among,
     verified,
     zipped,
 )
@@ -54,6 +56,7 @@ from farside.pack.indexes import user_indexes
 from farside.state.build_once import key_of
 from farside.state.files import within
 from farside.state.home import Home
+from farside.state.segments import name_in_home
 
 if TYPE_CHECKING:
     from farside.state.object_store import Store
@@ -324,9 +327,9 @@ class KubernetesSubmitter:
         Until `locks` is closed, `gc` leaves the store alone.
         """
         artifacts = artifacts_of(self._home, jobs, self._progress)
-        code = zipped(verified(self._home, artifacts.shared), MOST_IN_SECRETS)
+        code, segments_in_code = self._zip_shared(jobs, verified(self._home, artifacts.shared))
         room_for_call = MOST_IN_SECRETS - len(code or b"")
-        calls = {job.id: zipped(own_files(self._home, job), room_for_call) for job in jobs}
+        calls = {job.id: self._zip_call(job, segments_in_code, room_for_call) for job in jobs}
         fits_in_secrets = bool(code) and all(calls.values())
 
         uploader = None
@@ -348,6 +351,33 @@ class KubernetesSubmitter:
             shared_in_store=shared_in_store,
             is_delivered=is_delivered,
         )
+
+    @property
+    def _has_bucket(self) -> bool:
+        """Whether segments go through the store at any size. A claim would need a helper pod."""
+        store = self._offer.store
+        return bool(store and not store.startswith("pvc:"))
+
+    def _zip_shared(self, jobs: Sequence[Record], code: Files) -> tuple[bytes | None, set[str]]:
+        """A zip of the code, and the segments in it: those that all the jobs have, if they fit."""
+        common = set.intersection(*(set(self._home.job(job.id).segments()) for job in jobs))
+        if common and not self._has_bucket:
+            folder = self._home.job(jobs[0].id)
+            segments = {name_in_home(name): folder / name for name in common}
+            if with_segments := zipped({**code, **segments}, MOST_IN_SECRETS):
+                return with_segments, common
+        return zipped(code, MOST_IN_SECRETS), set()
+
+    def _zip_call(self, job: Record, segments_in_code: set[str], room: int) -> bytes | None:
+        """Zip a job's own files. None if they are not to go in its Secrets."""
+        files = {
+            name: path
+            for name, path in own_files(self._home, job).items()
+            if os.path.basename(name) not in segments_in_code
+        }
+        if self._has_bucket and segments_among(files):
+            return None
+        return zipped(files, room)
 
     def _create_suspended(
         self, job: Record, instructions: PodInstructions, payload: _Payload

@@ -9,7 +9,13 @@ from functools import cache
 from farside.backends.api import SetupResources
 from farside.backends.rpc.client import RpcClient
 from farside.backends.rpc.node.server import UploadPart
-from farside.backends.sync.node.artifacts import artifacts_of, input_artifacts, own_files, verified
+from farside.backends.sync.node.artifacts import (
+    artifacts_of,
+    input_artifacts,
+    own_files,
+    segments_among,
+    verified,
+)
 from farside.model.record import Destination, Record
 from farside.model.units import format_progress
 from farside.state.home import Home
@@ -97,6 +103,9 @@ class Upload:
         files = dict(verified(self._home, shared))
         for job in jobs:
             files.update(own_files(self._home, job))
+        if segments := segments_among(files):
+            for name in self._server.link_segments(segments):
+                del files[name]
         collection = self._transfer(files, bytes_there)
         if collection != assumed_collection:
             self._rpc.collected(collection)
@@ -156,7 +165,7 @@ def _size_without_repeats(files: Mapping[str, str]) -> int:
 
 def _parts(files: Mapping[str, str], bytes_there: Mapping[str, int]) -> Iterator[UploadPart]:
     """Cut files into parts. Each has at least one, since the last makes it appear."""
-    first_names: dict[tuple[int, int], str] = {}  # The jobs of a `map` share their function's file.
+    first_names: dict[tuple[int, int], str] = {}  # Jobs share functions and segments.
     for name, path in files.items():
         with open(path, "rb") as file:
             found = os.fstat(file.fileno())

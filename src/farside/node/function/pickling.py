@@ -16,7 +16,7 @@ import pickle
 import re
 import sys
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, BinaryIO
 
 import cloudpickle
@@ -38,6 +38,8 @@ _DEFINITIONS = (
 # The modules of the objects that `_reduce_special` looks at.
 _SPECIAL_MODULES = ("pathlib", "pathlib._local", "loguru._logger", "optuna.trial._trial")
 _FULL_REDUCTION = 6  # The length of a reduction with a state and a function that sets it.
+# A whole pickle that only fetches an object from the memo: PROTO, any FRAME, a BINGET, and STOP.
+_MEMO_REFERENCE = rb"(?s)\x80\x05(\x95.{8})?(h.|j.{4})\."
 
 # Gives a reduction for an object of the client's, such as a `Job`, or else `NotImplemented`.
 ReduceJob = Callable[[object], Any]
@@ -47,6 +49,10 @@ Locate = Callable[[dict[str, ReturnedPath]], dict[str, str]]
 
 class UnloadableValue(Error):
     """The value of a job among the arguments cannot be loaded. The message names that job."""
+
+
+class ReachedEarly(Exception):
+    """A value is held by one that was pickled ahead of it."""
 
 
 def _find(module: str, qualname: str) -> Any:
@@ -112,12 +118,18 @@ def _can_be_found(package: str) -> bool:
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     """Pickles one value into `pickle_file`, and notes the code and the modules that it meets."""
 
-    def __init__(self, *, is_result: bool = False, reduce_job: ReduceJob | None = None) -> None:
+    def __init__(
+        self,
+        *,
+        is_result: bool = False,
+        reduce_job: ReduceJob | None = None,
+        limit: int | None = None,
+    ) -> None:
         self._is_result = is_result
         self._reduce_job = reduce_job
         self.paths: dict[str, str] = {}  # Those in a result, by their text in the pickle.
         self.trials: list[Any] = []  # Optuna's.
-        self.pickle_file = PickleFile()
+        self.pickle_file = PickleFile(limit)
         super().__init__(self.pickle_file, protocol=5, buffer_callback=self.pickle_file.set_aside)
         self.code: list[types.CodeType] = []
         self.modules: set[str] = set()  # Those that loading it will import.
@@ -277,25 +289,46 @@ def dump_result(value: object) -> Pickler:
     return pickler
 
 
-def dump_for_job(value: object, reduce_job: ReduceJob | None = None) -> Pickler:
+def dump_for_job(
+    value: object,
+    reduce_job: ReduceJob | None = None,
+    *,
+    limit: int | None = None,
+    ahead: Sequence[object] = (),
+) -> Pickler:
     """Pickle so that what `__main__` defined here is defined in the job's `__main__`.
 
     There, functions share their globals, and the standard pickle finds them by name, as
     `multiprocessing` and `torch.save` need.
 
-    Several pickles follow each other: the value; dictionaries of definitions, of which the last is
-    empty; and the text of any code that has no file.
+    Several pickles follow each other: the parts of the value that go `ahead`, each in a segment of
+    its own; the value; dictionaries of definitions, of which the last is empty; and the text of any
+    code that has no file. `limit` is that of a `PickleFile`.
     """
-    pickler = Pickler(reduce_job=reduce_job)
+    pickler = Pickler(reduce_job=reduce_job, limit=limit)
     main = vars(sys.modules["__main__"])
     kept = {name: main[name] for name in ("__name__", "__package__", "__file__") if name in main}
     pickler.globals_ref[id(main)] = _MainGlobals(kept)
-    pickler.dump(value)
+    if ahead:
+        _dump_in_segments(pickler, [*ahead, value])
+        pickler.pickle_file.facts["ahead"] = len(ahead)
+    else:
+        pickler.dump(value)
     _dump_definitions(pickler)
     # A notebook's cells have no files, and tracebacks need their text.
     names = {code.co_filename for code in pickler.code} & linecache.cache.keys()
     pickler.dump({name: linecache.getlines(name) for name in names if not os.path.exists(name)})
     return pickler
+
+
+def _dump_in_segments(pickler: Pickler, values: Sequence[object]) -> None:
+    """Pickle each value in a segment. Raises `ReachedEarly` if one holds a later one."""
+    for value in values:
+        pickler.dump(value)
+        first_chunk = pickler.pickle_file.segments[-1].pickle[0]
+        if re.fullmatch(_MEMO_REFERENCE, first_chunk):
+            raise ReachedEarly
+        pickler.pickle_file.begin_segment()
 
 
 def _dump_definitions(pickler: Pickler) -> None:
@@ -326,11 +359,24 @@ class _Unpickler(pickle.Unpickler):
         in_job: bool = False,
     ) -> None:
         header = read_header(file)
-        super().__init__(file, buffers=read_buffers(file, header))
+        if "segments" in header:
+            from farside.state.segmented_file import read_segments
+
+            file, buffers = read_segments(file, header)
+        else:
+            buffers = read_buffers(file, header["buffers"], total=sum(header["buffers"]))
+        super().__init__(file, buffers=buffers)
+        self._pickles_ahead: int = header.get("ahead", 0)
         self._main = main
         self._script = script
         self._relocates = in_job and path_rewrite.is_moved()
         self._located = locate(paths_in(header)) if locate and "paths" in header else {}
+
+    def load_value(self) -> Any:
+        """Load the file's value. It finds in the memo the parts that went ahead of it."""
+        for _ in range(self._pickles_ahead):
+            self.load()
+        return self.load()
 
     def find_class(self, module: str, name: str) -> Any:
         if (module, name) == ("farside", "_stored"):
@@ -391,18 +437,18 @@ def load(
     script: dict[str, Any] | None = None,
     in_job: bool = False,
 ) -> Any:
-    """Load the first pickle of a file, such as a result.
+    """Load the value of a file, such as a result.
 
     `locate` finds the files of its paths. A class of `__main__` is that of the same name in the
     namespace `script`. With `in_job`, other paths lead where those among a job's arguments do.
     """
-    return _Unpickler(file, locate=locate, script=script, in_job=in_job).load()
+    return _Unpickler(file, locate=locate, script=script, in_job=in_job).load_value()
 
 
 def load_in_job(file: BinaryIO, main: dict[str, Any]) -> Any:
     """Load what `dump_for_job` made, with `main` as the namespace of `__main__`."""
     unpickler = _Unpickler(file, main, in_job=True)
-    value = unpickler.load()
+    value = unpickler.load_value()
     while definitions := unpickler.load():
         for name, thing in definitions.items():
             _define(main, name, thing)

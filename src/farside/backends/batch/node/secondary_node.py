@@ -32,7 +32,7 @@ from farside.node.runner.launch import python_command
 from farside.state.disk_full import CHARGED_SINCE
 from farside.state.files import discard, link_or_copy, remove_tree, write_json
 from farside.state.home import Home, runtime_folder
-from farside.state.job_folder import ARGUMENTS, FUNCTION, in_attempt
+from farside.state.job_folder import in_attempt
 from farside.state.staging_spec import Staged
 
 _LEAVING = 10  # Seconds that the other nodes have to end, once the first has.
@@ -110,7 +110,7 @@ def _make_own_home(home: Home, job: QueuedJob, entry: QueueEntry, node: int) -> 
     os.symlink(home.blobs, own.blobs)
     os.symlink(tempfile.mkdtemp(dir=runtime_folder()), own.queue)  # The entry has secrets.
     if job.record.call:
-        for name in (FUNCTION, ARGUMENTS):
+        for name in job.folder.pickle_files():
             link_or_copy(job.folder / name, own.job(id) / name)
     write_json(own.queue_entry(id), entry.to_json())
     return own

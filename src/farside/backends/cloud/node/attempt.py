@@ -35,6 +35,7 @@ from farside.state.files import append, remove_tree
 from farside.state.home import Home
 from farside.state.job_folder import NO_ENTRY, OUTPUT, RUNNER_EVENTS, in_attempt
 from farside.state.log_frames import note
+from farside.state.segments import remove_passing_job
 
 ReadSecret = Callable[[str], Optional[str]]  # Reads the cloud's secret store.
 
@@ -230,7 +231,7 @@ class AttemptThread(threading.Thread):
             if notification and StoredJob(self._queue.store, job).summary(self.work_item.attempt):
                 mirror.copy(over=True)
             if is_stored:
-                remove_tree(self._folder.path)
+                remove_passing_job(self._home, self._folder)
 
     def _store_ending(self, mirror: Mirror, next_attempt: WorkItem | None) -> bool:
         """Make the last copy, and queue the next attempt. False if the bucket kept failing."""

@@ -20,7 +20,8 @@ from farside.model.backoff import pause_after
 from farside.model.errors import Error
 from farside.model.progress import Reporter
 from farside.model.stored import from_fields
-from farside.state.files import append, discard, read_bytes, read_json, remove_tree, write_json
+from farside.state import segments
+from farside.state.files import append, discard, read_bytes, read_json, write_json
 from farside.state.home import Home
 
 _KEPT_FOLDERS = 8  # Of the jobs that a warm pod has run, for a client that has fallen behind.
@@ -71,6 +72,7 @@ def _run_jobs(home: Home, instructions: PodInstructions) -> int:
     for kind in (contract.CODE, contract.CALL):
         if zipped := _read_from_secrets(kind):
             unzip(zipped, HOME)
+    segments.link_all(home, instructions.record["id"])  # Those that came with the code.
     first_attempt, overrides = json.loads(os.environ.pop(contract.FIRST_ATTEMPT_VARIABLE))
     failures = int(os.environ.pop(contract.FAILURES_VARIABLE, "") or 0)
     latest = PodAttempt(
@@ -88,7 +90,7 @@ def _run_jobs(home: Home, instructions: PodInstructions) -> int:
         folders.append(latest.folder)
         latest.run()
         if len(folders) > _KEPT_FOLDERS:
-            remove_tree(folders.pop(0).path)
+            segments.remove_passing_job(home, folders.pop(0))
     latest.write_termination_message()
     return exit_status
 

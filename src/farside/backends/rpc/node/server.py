@@ -29,11 +29,11 @@ from farside.model.presence import Absent, Presence
 from farside.node.machine import find_python
 from farside.node.runner.launch import ROOT
 from farside.node.workdir.manifest import Manifest
-from farside.state import gc_lock
+from farside.state import gc_lock, segments
 from farside.state.digests import digest_of_file
-from farside.state.files import Damaged, length_of, open_private, read_bytes
+from farside.state.files import Damaged, length_of, open_private, read_bytes, sync
 from farside.state.home import Home
-from farside.state.job_folder import in_attempt, read_progress
+from farside.state.job_folder import in_attempt, is_segment, read_progress
 from farside.state.job_index import JobStore, is_job_folder_name
 
 if TYPE_CHECKING:
@@ -130,6 +130,16 @@ class RpcServer:
                 bytes_left[name] = length_of(_draft_of(path))
         return bytes_left
 
+    def link_segments(self, names: Sequence[str]) -> list[str]:
+        """Give jobs those of their segments that the home has already, and return their names."""
+        linked = []
+        for name in names:
+            path = f"{self._home.path}/{name}"
+            self._home.make(os.path.dirname(path))
+            if segments.link(self._home, path):
+                linked.append(name)
+        return linked
+
     def put(self, parts: Sequence[UploadPart], hold: str | None = None) -> str:
         """Store pieces of files, and return the key of the home's last collection.
 
@@ -176,6 +186,9 @@ class RpcServer:
             raise TargetError("A file changed while it was being sent; submit again.")
         os.chmod(draft, 0o700 if is_program else 0o600)
         os.replace(draft, path)
+        if is_segment(name):
+            sync(path)  # One that a power cut had spoilt would spoil later jobs.
+            segments.share(self._home, path)
 
     # Following jobs.
 
@@ -216,11 +229,11 @@ class RpcServer:
         JobStore(self._home).remove(job)
 
     def size_of(self, job: str) -> int:
-        """The bytes that a job's folder takes up."""
-        from farside.node.garbage import size_of
+        """The bytes that a job's folder takes up, less its segments."""
+        from farside.node.garbage import size_without_segments
 
         folder = self._home.job(job)
-        return sum(map(size_of, {folder.path, folder.files}))
+        return sum(map(size_without_segments, {folder.path, folder.files}))
 
     def survey(self, without: Collection[str]) -> tuple[Survey, list[StrayContainer]]:
         """The home's garbage once the jobs `without` are removed, and its stray containers."""

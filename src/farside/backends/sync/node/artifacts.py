@@ -15,11 +15,12 @@ from farside.model.attachments import is_remote, job_reference
 from farside.model.errors import TargetError
 from farside.model.record import Code, Record
 from farside.model.units import MIB, format_progress
+from farside.state import segments
 from farside.state.digests import digest_of_file, verified_blob
 from farside.state.files import read_json, write_whole
 from farside.state.gc_lock import GcLock
 from farside.state.home import Home
-from farside.state.job_folder import ARGUMENTS, FUNCTION, RECORD
+from farside.state.job_folder import FUNCTION, RECORD, is_segment
 
 if TYPE_CHECKING:
     from farside.state.object_store import Store
@@ -109,8 +110,14 @@ def verified(home: Home, files: Files) -> Files:
 
 def own_files(home: Home, job: Record) -> dict[str, str]:
     """The files of a job's own folder. The record comes last, since it makes a folder a job."""
-    names = (FUNCTION, ARGUMENTS, RECORD) if job.call else (RECORD,)
-    return {f"jobs/{job.id}/{name}": home.job(job.id) / name for name in names}
+    folder = home.job(job.id)
+    names = [*folder.pickle_files(), RECORD] if job.call else [RECORD]
+    return {f"jobs/{job.id}/{name}": folder / name for name in names}
+
+
+def segments_among(files: Files) -> list[str]:
+    """The names of those of some jobs' own files that are segments."""
+    return [name for name in files if is_segment(os.path.basename(name))]
 
 
 def zipped(files: Files, limit: float = float("inf")) -> bytes | None:
@@ -174,7 +181,8 @@ class ArtifactUploader:
     def upload_own(self, home: Home, job: Record) -> list[StoredArtifact]:
         """Store a job's own files, and return the objects that hold them.
 
-        They go when the job is removed; all but a large function, which a `map` shares.
+        They go when the job is removed; all but its segments, which other jobs may have, and a
+        large function of 0.1.0's, which a `map` shares.
         """
         files = own_files(home, job)
         del files[f"jobs/{job.id}/{RECORD}"]  # Its order has that.
@@ -182,7 +190,12 @@ class ArtifactUploader:
         own: list[StoredArtifact] = []
         for name, path in files.items():
             size = os.path.getsize(path)
-            if name.endswith(FUNCTION) and size >= _SMALL:
+            if is_segment(os.path.basename(name)):
+                key = _digest(os.path.basename(name))  # Its name stands for its contents.
+                if key not in self._stored_sizes:
+                    self._put(key, path)
+                own.append((f"blobs/{key}", size, name))
+            elif name.endswith(FUNCTION) and size >= _SMALL:
                 shared[name] = path
             else:
                 self._store.put(name, path)
@@ -256,8 +269,12 @@ def download_artifacts(
                 unzip(b"".join(chunks(store.read, key, size)), home.path)
                 continue
             path = f"{home.path}/{name}"
-            if not os.path.exists(path):
-                home.make(os.path.dirname(path))
+            if os.path.exists(path):
+                continue
+            home.make(os.path.dirname(path))
+            if is_segment(os.path.basename(name)):
+                segments.store(home, path, chunks(store.read, key, size))
+            else:
                 write_whole(path, chunks(store.read, key, size))
         except FileNotFoundError:
             raise TargetError(f"The store no longer has {key}; submit the job again.") from None
