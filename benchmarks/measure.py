@@ -87,20 +87,56 @@ def short_trials(launcher):
 
 
 def large_array(launcher):
+    """Random numbers, which are the same in the first five rounds and new in each of the rest."""
     import resource
 
     import numpy
 
-    array = numpy.ones(2**28 // 8)
+    random = numpy.random.default_rng(0)
+    array = random.random(2**28 // 8)
 
-    def there_and_back():
+    def there_and_back(*, is_new):
+        if is_new:
+            random.random(out=array)
+        wanted = array.sum()
+        began = time.perf_counter()
         result = numpy.require(launcher.shared(work.echo, array), requirements="W")
-        expect(result.sum(), array.size)
+        expect(result.sum(), wanted)
+        del result
+        return time.perf_counter() - began
+
+    def repeated(*, is_new):
+        _, *times = (there_and_back(is_new=is_new) for _ in range(4))
+        return sorted(times)[1]
 
     launcher.shared(work.echo, array[:10])
-    first = median_time(there_and_back, 1, warm_up=0)
+    first = there_and_back(is_new=False)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-    return {"seconds": first, "peak": peak, "again": median_time(there_and_back, 3, warm_up=1)}
+    again = repeated(is_new=False)
+    return {"seconds": first, "peak": peak, "again": again, "changed": repeated(is_new=True)}
+
+
+def _disk_used(folder):
+    """The bytes that a folder takes up. A file with several links counts once."""
+    from pathlib import Path
+
+    found = [path.lstat() for path in Path(folder).rglob("*")]
+    return sum({each.st_ino: each.st_blocks * 512 for each in found}.values())
+
+
+def shared_array(launcher):
+    """The disk that the state folder takes after 4 calls with one array, and after 40."""
+    import os
+
+    import numpy
+
+    array = numpy.random.default_rng(0).random(10 * 2**20 // 8)
+    used = {}
+    for calls in range(1, 41):
+        expect(launcher.fresh(work.length, array), array.size)
+        if calls in (4, 40):
+            used[calls] = _disk_used(os.environ["FARSIDE_HOME"])
+    return used
 
 
 def printed_lines(launcher):

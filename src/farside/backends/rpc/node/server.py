@@ -29,7 +29,7 @@ from farside.model.presence import Absent, Presence
 from farside.node.machine import find_python
 from farside.node.runner.launch import ROOT
 from farside.node.workdir.manifest import Manifest
-from farside.state import gc_lock, segments
+from farside.state import gc_lock
 from farside.state.digests import digest_of_file
 from farside.state.files import Damaged, length_of, open_private, read_bytes, sync
 from farside.state.home import Home
@@ -132,6 +132,8 @@ class RpcServer:
 
     def link_segments(self, names: Sequence[str]) -> list[str]:
         """Give jobs those of their segments that the home has already, and return their names."""
+        from farside.state import segments
+
         linked = []
         for name in names:
             path = f"{self._home.path}/{name}"
@@ -187,6 +189,8 @@ class RpcServer:
         os.chmod(draft, 0o700 if is_program else 0o600)
         os.replace(draft, path)
         if is_segment(name):
+            from farside.state import segments
+
             sync(path)  # One that a power cut had spoilt would spoil later jobs.
             segments.share(self._home, path)
 

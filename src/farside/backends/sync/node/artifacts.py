@@ -15,7 +15,6 @@ from farside.model.attachments import is_remote, job_reference
 from farside.model.errors import TargetError
 from farside.model.record import Code, Record
 from farside.model.units import MIB, format_progress
-from farside.state import segments
 from farside.state.digests import digest_of_file, verified_blob
 from farside.state.files import read_json, write_whole
 from farside.state.gc_lock import GcLock
@@ -273,6 +272,8 @@ def download_artifacts(
                 continue
             home.make(os.path.dirname(path))
             if is_segment(os.path.basename(name)):
+                from farside.state import segments
+
                 segments.store(home, path, chunks(store.read, key, size))
             else:
                 write_whole(path, chunks(store.read, key, size))
