@@ -123,7 +123,7 @@ def test_a_driver_on_a_server_gives_it_to_its_trials(servers, index):
 def test_every_node_of_a_job_has_it(request, kind):
     if kind == "ssh":
         servers = request.getfixturevalue("servers")
-        place = {"on": servers.target("two", "ssh://", hosts=["host-a", "host-b"])}
+        place = {"on": servers.target("two", "ssh", hosts=["host-a", "host-b"])}
     else:
         place = {"on": set_up(request, kind), "slurm": {"partition": "pair"}}
     run_some(data=os.urandom(MIB), count=1, nodes=2, **place)

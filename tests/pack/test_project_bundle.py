@@ -269,6 +269,7 @@ def test_a_module_is_required_if_any_part_of_a_function_counts_on_it(home):
         ]
     namespace = {"__name__": "__main__"}
     exec("\n".join(lines), namespace)
-    modules = function_payload(namespace["work"], [[((), {})]], os.getcwd(), "").references.modules
+    payload = function_payload(namespace["work"], [[((), {})]], os.getcwd(), "", current_home())
+    modules = payload.references.modules
     assert all(modules[f"module_{number}"] for number in range(20))
     assert not modules["extra"]
