@@ -89,7 +89,7 @@ def _follow_block(block, shell):
         with open(Path(os.environ["FARSIDE_HOME"], "config.toml"), "a") as config:
             config.write(block.text)
     elif block.title:
-        write(block.title, block.text)
+        write(shell.folder() / block.title, block.text)
     elif block.language == "sh":
         shell.run(block.text)
     elif block.language == "console":
@@ -102,9 +102,13 @@ def _follow_console(block, shell):
     failed = False
     for command, shown in re.findall(r"(?m)^\$ ((?:.*\\\n)*.*)\n((?:(?!\$ ).*\n)*)", block.text):
         status, printed = shell.run(command, may_fail=block.mark == "fails")
-        assert matches(shown, printed), f"$ {command}\n{printed}\nThe page shows:\n{shown}"
+        check_shown(command, shown, printed)
         failed = failed or status != 0
     assert failed == (block.mark == "fails"), f"No command failed:\n{block.text}"
+
+
+def check_shown(command, shown, printed):
+    assert matches(shown, printed), f"$ {command}\n{printed}\nThe page shows:\n{shown}"
 
 
 def matches(shown, printed):
@@ -135,6 +139,10 @@ class Shell:
     def __exit__(self, *error):
         self._bash.kill()
         self._bash.__exit__(*error)
+
+    def folder(self):
+        print("pwd", file=self._bash.stdin, flush=True)
+        return Path(self._bash.stdout.readline().rstrip("\n"))
 
     def run(self, commands, may_fail=False):
         """Return the exit status, and stdout and stderr as one text."""
