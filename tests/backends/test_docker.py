@@ -89,6 +89,7 @@ def test_a_job_runs_in_a_copy_at_the_same_path(on, user):
     done = user.farside("run", "--on", on, "./run.sh", cwd=folder)
     assert (done.stdout, Path("sub dir/table").read_text()) == (f"{folder}\nold\n", "old\n")
     assert "wrote 1 file that `outputs` does not name (../table)" in done.stderr
+    assert "--all` fetches it." in done.stderr
     (copy,) = Path(os.environ["FARSIDE_HOME"]).glob("jobs/*/work")
     assert [path.read_text() for path in copy.rglob("*") if path.is_file()] == ["new\n"]
 

@@ -160,6 +160,7 @@ def test_show_loads_no_pickle(home, user):
     rows = [line.split(maxsplit=1) for line in user.farside("show", job.id).stdout.splitlines()]
     assert ["parameters", "lr=0.1"] in rows
     assert ["returned", "{'loss': 0.5}"] in rows
+    assert ["installed", f"{len(facts(job).packages)} packages; --json lists them"] in rows
 
 
 def test_no_secret_is_shown_in_arguments_or_in_a_value(user, monkeypatch):

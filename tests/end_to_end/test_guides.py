@@ -164,6 +164,7 @@ def test_the_guide_to_notebooks(server):
 
     executed = nbformat.read("outputs/analysis.ipynb", 4)
     assert executed.cells[-1].outputs[0].text == "coefficients: 6\n"
+    assert "matched no file" not in "".join(farside.job("jupyter").logs())
     assert not nbformat.read("analysis.ipynb", 4).cells[-1].outputs
     assert {(job.target, job.status().state) for job in farside.jobs()} == {(SERVER, "succeeded")}
 

@@ -15,6 +15,8 @@ from farside.model.status import Status
 if TYPE_CHECKING:
     from farside.client.handle import Handle
 
+_MOST_PACKAGES = 20  # A longer list would push the state and the message off the screen.
+
 
 def job_json(handle: Handle, status: Status) -> dict[str, Any]:
     """A job as `show`, `ls` and `wait` print it with `--json`."""
@@ -91,13 +93,19 @@ def show(job: str, as_json: bool) -> None:
         "last report": ", ".join(f"{name}={value}" for name, value in report.items()),
         "best trial": _describe_best_trial(sweep) if sweep else "",
         "folder": handle.home.job(record.id).path,
-        "installed": _listed(facts.packages, "=="),
+        "installed": _describe_packages(facts.packages),
     }
     click.echo(table({name: value for name, value in rows.items() if value}))
 
 
 def _listed(values: Mapping[str, str], separator: str) -> str:
     return ", ".join(f"{name}{separator}{value}" for name, value in values.items())
+
+
+def _describe_packages(packages: Mapping[str, str]) -> str:
+    if len(packages) > _MOST_PACKAGES:
+        return f"{len(packages)} packages; --json lists them"
+    return _listed(packages, "==")
 
 
 def _describe_best_trial(sweep: farside.Sweep) -> str:

@@ -11,6 +11,8 @@ PIPE = "pipe"
 TERMINAL = "terminal"
 JUPYTER = "jupyter"
 
+NOTEBOOKS = "**/*.ipynb"  # Added to the outputs of Jupyter in a copy of the project.
+
 LINGER = 600.0  # Seconds for which a job waits for a user who has gone, unless it says otherwise.
 JUPYTER_LINGER = 3600.0
 

@@ -9,7 +9,7 @@ from farside.client.console import Relay
 from farside.client.interactive.checks import check_placement, without_retries
 from farside.client.packing import references_for
 from farside.client.placement import Placement, place_and_submit
-from farside.model.interaction import JUPYTER, Interaction
+from farside.model.interaction import JUPYTER, NOTEBOOKS, Interaction
 from farside.model.record import Record
 
 if TYPE_CHECKING:
@@ -18,11 +18,9 @@ if TYPE_CHECKING:
 
 JUPYTER_MODULE = "farside.node.interactive.jupyter"
 
-_NOTEBOOKS = "**/*.ipynb"
-
 
 def _with_notebooks_as_outputs(record: Record) -> Record:
-    outputs = (*record.spec.outputs, _NOTEBOOKS)
+    outputs = (*record.spec.outputs, NOTEBOOKS)
     return replace(record, options={**record.options, "outputs": outputs})
 
 

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from farside.model.errors import Error
+from farside.model.interaction import NOTEBOOKS
 from farside.model.record import Record
 from farside.model.units import count_of
 from farside.node.workdir.baseline import BASELINE, Baseline, is_laid_out, walk
@@ -69,6 +70,8 @@ def _record_deletions(folder: JobFolder, record: Record, view: FileView) -> None
 def _remarks(record: Record, view: FileView, *, may_be_purged: bool) -> Iterator[str]:
     """Sentences on how the job's files differ from what its `outputs` led the user to expect."""
     for pattern in unmatched_patterns(record.spec.outputs, view.outputs()):
+        if record.interaction and pattern == NOTEBOOKS:  # The user did not ask for it.
+            continue
         yield f"The outputs pattern {pattern!r} matched no file that the job wrote."
     named = view.named()
     for path in sorted(named.keys() & view.output_dir.keys()):
@@ -79,10 +82,11 @@ def _remarks(record: Record, view: FileView, *, may_be_purged: bool) -> Iterator
         shown = ", ".join(others[:_MOST_SHOWN])
         if len(others) > _MOST_SHOWN:
             shown += ", …"
+        them = "it" if len(others) == 1 else "them"
         until = ", until the site purges its scratch" if may_be_purged else ""
         yield (
             f"The job wrote {count_of(len(others), 'file')} that `outputs` does not name "
-            f"({shown}); `farside get {record.id} --all` fetches them{until}."
+            f"({shown}); `farside get {record.id} --all` fetches {them}{until}."
         )
 
 
