@@ -7,8 +7,15 @@ use_directory_urls: false
 nav:
   - Learn:
       - Getting started: index.md
+      - learn/tutorial.md
+      - learn/concepts.md
       - Examples: examples/index.md
-  # - Guides:
+  - Guides:
+      - guides/existing-script.md
+      - guides/notebooks.md
+      - guides/debugging.md
+      - guides/from-submitit.md
+      - guides/from-sbatch.md
   - Reference:
       - Interfaces:
           - reference/python.md
