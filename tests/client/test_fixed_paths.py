@@ -85,3 +85,45 @@ def test_a_call_that_is_run_stays_in_the_users_folder(home):
         return os.getcwd(), Path("model.pt")
 
     assert farside.task(where).run()[0] == os.getcwd()
+
+
+@pytest.mark.slow
+def test_a_cached_call_is_still_a_hit_after_a_later_script_has_replaced_its_file(user):
+    script = """
+        import sys
+        from pathlib import Path
+
+        import farside
+
+        @farside.task(cache=True)
+        def train(lr):
+            Path("model.txt").write_text(lr)
+            return Path("model.txt")
+
+        for lr in sys.argv[1:]:
+            print(train.submit(lr).result().read_text())
+        """
+    write("main.py", script)
+    for rates in (["0.1"], ["0.1", "0.2"], ["0.1", "0.2"], ["0.2", "0.1"]):
+        assert user.run("main.py", *rates).stdout.split() == rates
+    assert len(farside.jobs()) == 2
+
+
+@pytest.mark.slow
+def test_a_cached_call_that_reads_the_file_that_it_returns_runs_again(user):
+    script = """
+        from pathlib import Path
+
+        import farside
+
+        @farside.task(cache=True)
+        def train():
+            model = Path("model.txt")
+            model.write_text(model.read_text() + "+")
+            return model
+
+        print(train.submit().result().read_text())
+        """
+    write("main.py", script)
+    write("model.txt", "")
+    assert [user.run("main.py").stdout for _ in range(2)] == ["+\n", "++\n"]

@@ -80,6 +80,14 @@ class _Run(NamedTuple):
     def has_read(self, path: str) -> bool:
         return path in self.reads or "*" in self.reads
 
+    def is_output(self, path: str) -> bool:
+        """Whether `outputs` names a path, or the job's function returns it from every call."""
+        record = self.record
+        if Patterns(record.spec.outputs).match(os.path.relpath(path, record.cwd)):
+            return True
+        returned = record.call.fixed_paths if record.call else ()
+        return any(within(path, os.path.join(record.cwd, each)) for each in returned)
+
     def may_have_looked_for(self, path: str) -> bool:
         """Whether it may matter to the job that a file is there, though it did not open that.
 
@@ -283,12 +291,10 @@ class _Team:
         return any(path in each.writes or self._is_written_unseen(path, before) for each in at_work)
 
     def _is_output_of_namesake(self, path: str, writer: str) -> bool:
-        """Whether `outputs` names a file that another job of the same name has put there."""
-        record = self._job.record
-        if self._job.has_read(path):
+        """Whether a file is one of the job's outputs, put there by another job of its name."""
+        if self._job.has_read(path) or not self._job.is_output(path):
             return False
-        is_output = Patterns(record.spec.outputs).match(os.path.relpath(path, record.cwd))
-        return is_output and any(other.record.id == writer for other in self._namesakes)
+        return any(other.record.id == writer for other in self._namesakes)
 
     def _is_written_unseen(self, path: str, before: _Earlier | None) -> bool:
         """Whether a file that changed while a job ran is its work, though it was not seen to be.
