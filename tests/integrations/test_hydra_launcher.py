@@ -181,6 +181,35 @@ def test_a_local_job_with_inputs_finds_them_and_leaves_its_folder(user):
         assert "other points" in results_in(folder)[f"{number}/facts.json"]
 
 
+def test_local_jobs_that_run_at_once_each_read_back_their_own_file(user):
+    script = """
+        import time
+        from pathlib import Path
+
+        import hydra
+        from hydra.core.hydra_config import HydraConfig
+
+        @hydra.main(version_base=None)
+        def main(cfg):
+            Path("best.txt").write_text(str(cfg.lr))
+            folder = Path(HydraConfig.get().runtime.output_dir)
+            (folder / "saved").touch()
+            while len(list(folder.parent.glob("*/saved"))) < 2:  # Hydra's folders are shared.
+                time.sleep(0.01)
+            return Path("best.txt").read_text()
+
+        main()
+        """
+    write("app.py", script)
+    for rates in (["1", "2"], ["3", "4"]):  # The second sweep finds a file of the first.
+        user.run(*LAUNCH, "hydra.launcher.timeout=1m", f"+lr={','.join(rates)}")
+        assert [job.result() for job in oldest_first()[-2:]] == rates
+    assert Path("best.txt").read_text() in rates
+    for job, rate in zip(oldest_first(), "1234"):
+        (file,) = job.download(f"../{rate}", paths="best.txt")
+        assert file.read_text() == rate
+
+
 def test_a_sweep_dir_may_differ_from_job_to_job(request, user):
     user.run(*launcher_on(request, "slurm"), "hydra.sweep.dir=runs/${lr}", "lr=1,2")
     assert {"1.0/0/facts.json", "2.0/1/facts.json"} <= set(results_in("runs"))

@@ -29,6 +29,7 @@ from farside.integrations.hydra_configs import (
 from farside.integrations.node.hydra_app import ROOT_LABEL, App, Run
 from farside.model.errors import SpecError
 from farside.model.spec import merge_options, spec_of
+from farside.node.workdir.choice import GRID_LABEL
 from farside.state.files import within
 
 
@@ -94,10 +95,25 @@ def _run_of(job: PlannedJob, root: str) -> Run:
     )
 
 
-def _submit_group(app: App, jobs: Sequence[PlannedJob], root: str) -> list[Handle]:
+def _labels_of(batch: Sequence[PlannedJob], root: str) -> dict[str, str]:
+    """The labels of a batch's jobs.
+
+    Hydra's own launcher runs jobs in turn, so each may write `best.pt` and read that back. Jobs
+    that would do so at once in one folder are marked as a grid's, which gives each a directory.
+    """
+    labels = {ROOT_LABEL: root}
+    run_at_once = len(batch) > 1 and batch[0].settings.parallel != 1
+    if run_at_once and not all(job.config.hydra.job.chdir for job in batch):
+        labels[GRID_LABEL] = str(len(batch))
+    return labels
+
+
+def _submit_group(
+    app: App, jobs: Sequence[PlannedJob], root: str, labels: dict[str, str]
+) -> list[Handle]:
     first = jobs[0]
     defaults = {"name": str(first.config.hydra.job.name)}
-    options = merge_options(defaults, first.settings.options, {"labels": {ROOT_LABEL: root}})
+    options = merge_options(defaults, first.settings.options, {"labels": labels})
     runs = [_run_of(job, root) for job in jobs]
     with no_current_config():  # It is the multirun's, and would travel with Hydra's other state.
         group = _AppTask(app, options).map(runs, parallel=first.settings.parallel)
@@ -115,10 +131,12 @@ def submit_all(app: App, jobs: Sequence[PlannedJob], root: str) -> list[Handle]:
             "Limit them with hydra.sweeper.max_batch_size instead."
         )
 
+    labels = _labels_of(jobs, root)
     handles: dict[int, Handle] = {}
     try:
         for positions in positions_by_settings.values():
-            started = _submit_group(app, [jobs[position] for position in positions], root)
+            group = [jobs[position] for position in positions]
+            started = _submit_group(app, group, root, labels)
             handles.update(zip(positions, started))
     except BaseException:
         stop_all(list(handles.values()))

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from farside.model.record import Record
 from farside.node.function.context import context
+from farside.node.workdir.choice import is_of_a_sweep
 from farside.state.files import within
 from farside.state.job_folder import JobFolder
 
@@ -41,12 +42,20 @@ def needs_stand_in(record: Record) -> bool:
     return record.code.copied and not within(record.spec.labels[ROOT_LABEL], record.cwd)
 
 
+def _needs_full_path(record: Record) -> bool:
+    """Whether a job is to write from a directory of its own into the user's root itself.
+
+    The user can then watch its log. A job that is cached needs its own copy of the files.
+    """
+    return is_of_a_sweep(record) and not record.code.copied and not record.spec.cache
+
+
 def _root_here(record: Record) -> str:
     """Where this job has its sweep's root."""
     root = record.spec.labels[ROOT_LABEL]
     if needs_stand_in(record):
         return str(context().checkpoint_dir / STAND_IN)
-    if within(root, record.cwd):
+    if within(root, record.cwd) and not _needs_full_path(record):
         return os.path.abspath(os.path.relpath(root, record.cwd))
     return root
 
@@ -66,7 +75,7 @@ class App:
 
         record = JobFolder(os.path.dirname(os.environ["FARSIDE_ATTEMPT_DIR"])).record()
         sweep_dir = os.path.normpath(os.path.join(_root_here(record), run.sweep_dir))
-        if run.is_relative and not needs_stand_in(record):
+        if run.is_relative and not needs_stand_in(record) and not _needs_full_path(record):
             sweep_dir = os.path.relpath(sweep_dir)
 
         sources = [ConfigSourceInfo(**fields) for fields in json.loads(run.sources)]
