@@ -12,7 +12,12 @@ nav:
       - Examples: examples/index.md
   - Guides:
       - guides/existing-script.md
+      - guides/pytorch.md
+      - guides/hugging-face.md
+      - guides/hydra.md
       - guides/notebooks.md
+      - guides/sweeps.md
+      - guides/pipelines.md
       - guides/debugging.md
       - guides/from-submitit.md
       - guides/from-sbatch.md

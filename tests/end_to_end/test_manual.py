@@ -50,14 +50,15 @@ def blocks(page, *languages):
 
 
 def shell_lines(page):
-    typed = (re.findall(r"(?m)^\$ (.*)", text) for text in blocks(page, "console"))
+    consoles = (text.replace("\\\n", "") for text in blocks(page, "console"))
+    typed = (re.findall(r"(?m)^\$ (.*)", text) for text in consoles)
     written = (text.replace("\\\n", "").splitlines() for text in blocks(page, "sh"))
     return [line for lines in (*written, *typed) for line in lines]
 
 
 def farside_commands(line):
     """The words after each `farside` that a line would execute."""
-    lexer = shlex.shlex(line, posix=True, punctuation_chars=True)
+    lexer = shlex.shlex(line.replace(" 2>&1", ""), posix=True, punctuation_chars=True)
     lexer.whitespace_split = True
     commands = [[]]
     for word in lexer:
