@@ -5,23 +5,22 @@ from __future__ import annotations
 import os
 import time
 from collections.abc import Callable, Sequence
-from functools import cached_property, partial
+from functools import partial
 
-from farside.backends.kubernetes import diagnosis, held_jobs, indexed_job, jobs, needs
+from farside.backends.kubernetes import diagnosis, held_jobs, indexed_job
 from farside.backends.kubernetes.api import Api, Json
 from farside.backends.kubernetes.clean_up import CleanUp
 from farside.backends.kubernetes.delivery import deliver, inputs_to_bring
 from farside.backends.kubernetes.diagnosis import Diagnosis
+from farside.backends.kubernetes.ending import EndingRecorder
 from farside.backends.kubernetes.informer import informer_for
+from farside.backends.kubernetes.job_objects import SUSPENDED, JobObjects
 from farside.backends.kubernetes.jobs import attempt_of, first_attempt, has_sidecar
-from farside.backends.kubernetes.log_reader import LogReader
 from farside.backends.kubernetes.node import contract, holds
-from farside.backends.kubernetes.node.contract import JOB_CONTAINER, JOB_LABEL
 from farside.backends.kubernetes.pod_status import (
     age_of,
     has_run,
     is_cut_off,
-    is_gone,
     is_over,
     is_over_or_gone,
     is_running,
@@ -34,24 +33,18 @@ from farside.backends.reconcile import FOR_SUBMITTER, DependencyGate, Finding, J
 from farside.backends.sync.replica import Replica
 from farside.model import endings
 from farside.model.debug_log import debug
-from farside.model.errors import TargetError
 from farside.model.presence import Absent, Active, Presence, Waiting
 from farside.model.resources import Resources
 from farside.model.status import Reason, Status
 from farside.state.build_once import once
-from farside.state.files import read_bytes
 from farside.state.gc_lock import is_being_submitted
 from farside.state.home import Home
-from farside.state.job_folder import AGENT_EVENTS, CANCEL, IMAGE_ID, in_attempt
+from farside.state.job_folder import CANCEL, in_attempt
 
 _STORING = 600.0  # Seconds beyond its grace that a cancelled job may take to store its files.
 _UNEVENTFUL = 2.0  # Seconds. Most pods run before anything worth telling has happened to them.
 
-# Files in an attempt's folder here.
-_POD = "pod"  # The uid of the pod in which it was first seen to run.
-_UNREAD = "unread"  # Its store could not be asked for its ending.
-_SUSPENDED = "suspended"  # It ended because its Job was suspended.
-_DELIVERED = "delivered"
+_DELIVERED = "delivered"  # A file in an attempt's folder here.
 
 
 class KubernetesReconciler:
@@ -99,60 +92,28 @@ class _KubernetesJob(JobReconciler):
     def __init__(
         self, look: KubernetesReconciler, id: str, submitted: SubmitRecord, gate: DependencyGate
     ) -> None:
-        self._replica = look.replica_of(id)
+        self._objects = JobObjects(look.home, look.cluster, look.replica_of, id, submitted)
+        self._replica = self._objects.replica
         super().__init__(self._replica.folder, gate)
-        self._look = look
         self._home = look.home
         self._api = look.api
         self._cluster = look.cluster
         self._id = id
-        self._submitted = submitted
         self._nodes = self.record.spec.node_count
-        self._is_guest = submitted.host != id  # It runs in another job's warm pod.
-        self._all_pods = look.cluster.pods[submitted.host]
-        self._leaders = jobs.leaders(self._all_pods)
         self._pod: Json | None = None  # That of the attempt last inspected.
-        if self._is_guest:
+        if self._objects.is_guest:
             informer_for(self._api).guests.setdefault(submitted.host, set()).add(id)
 
-    @cached_property
+    @property
     def _job(self) -> Json | None:
-        return self._cluster.job(self._submitted.host)
+        return self._objects.job
 
-    def _reader(self, pod: Json) -> LogReader:
-        return LogReader.of(self._home, self._api, pod, self._look.replica_of)
+    @property
+    def _submitted(self) -> SubmitRecord:
+        return self._objects.submitted
 
     def _resources(self) -> Resources:
         return self.folder.progress().resources(self.record.spec)
-
-    def _is_marked(self, attempt: int, mark: str) -> bool:
-        return os.path.exists(self.folder / in_attempt(attempt, mark))
-
-    def _ran_in(self, attempt: int) -> str:
-        """The uid of the pod in which an attempt has run, if any. One that gave way has not."""
-        uid = read_bytes(self.folder / in_attempt(attempt, _POD)).decode()
-        gave_way = [pod["metadata"]["uid"] for pod in self._all_pods if indexed_job.gave_way(pod)]
-        return "" if uid in gave_way else uid
-
-    def _pod_of(self, attempt: int, among: Sequence[Json]) -> Json | None:
-        """An attempt's pod. A Job that is resumed makes a second one, which is not taken."""
-        pods = [pod for pod in among if self._is_guest or attempt_of(pod) == attempt]
-        if uid := self._ran_in(attempt):
-            return next((pod for pod in pods if pod["metadata"]["uid"] == uid), None)
-        if not pods:
-            return None
-        pod = min(pods, key=lambda pod: (not has_run(pod), is_gone(pod)))
-        if has_run(pod):
-            self._replica.keep(in_attempt(attempt, _POD), pod["metadata"]["uid"].encode())
-            self._keep_image_id(attempt, pod)
-            return pod
-        return None if pod["metadata"].get("deletionTimestamp") else pod
-
-    def _keep_image_id(self, attempt: int, pod: Json) -> None:
-        """Record what the name of a pod's image stood for, which the pod itself cannot know."""
-        for container in pod["status"].get("containerStatuses", ()):
-            if container["name"] == JOB_CONTAINER and container.get("imageID"):
-                self._replica.keep(in_attempt(attempt, IMAGE_ID), container["imageID"].encode())
 
     # How an attempt stands.
 
@@ -161,9 +122,10 @@ class _KubernetesJob(JobReconciler):
             self._note_let_go()
         if attempt > 1 and self._replacement(attempt).is_half_done():
             return Finding(Active(), self._replacement(attempt).finish)
-        pod = self._pod = self._pod_of(attempt, self._leaders)
+        pod = self._pod = self._objects.pod_of(attempt, self._objects.leaders)
         if pod and has_run(pod):
-            is_up_to_date = self._reader(pod).catch_up(self._id, follow=self._cluster.waiting)
+            reader = self._objects.reader(pod)
+            is_up_to_date = reader.catch_up(self._id, follow=self._cluster.waiting)
             if not is_up_to_date:
                 return Finding(Active())
         if self._replica.is_past(attempt):
@@ -220,7 +182,7 @@ class _KubernetesJob(JobReconciler):
 
     def _without_pod(self, attempt: int) -> Finding:
         if self.folder.cancelled():
-            if self._ran_in(attempt):
+            if self._objects.ran_in(attempt):
                 return Finding(endings.cancelled())
             return Finding(endings.cancelled_unstarted(attempt))
         if self._submitted.unfinished:
@@ -230,15 +192,14 @@ class _KubernetesJob(JobReconciler):
             waiting = Waiting("Waiting for Kubernetes to create its pod.")
             return Finding(waiting, self._let_go, is_held=True)
         job = self._job
-        is_to_come = job and self._is_to_come(job, attempt)
+        is_to_come = job and self._objects.is_to_come(job, attempt, self._nodes)
         if job and is_to_come and (finding := self._before_its_pod(job, attempt)):
             return finding
         # The Job was looked at later than the pods.
-        self._all_pods = self._api.select("pods", JOB_LABEL, [self._submitted.host])
-        leaders = jobs.leaders(self._all_pods)
-        if self._pod_of(attempt, leaders):
+        leaders = self._objects.list_leaders_anew()
+        if self._objects.pod_of(attempt, leaders):
             return Finding(Active())
-        was_resumed = self._ran_in(attempt) and attempt in map(attempt_of, leaders)
+        was_resumed = self._objects.ran_in(attempt) and attempt in map(attempt_of, leaders)
         return Finding(diagnosis.SUSPENDED if was_resumed else diagnosis.of_vanished_pod(job))
 
     def _of_unfinished_submit(self) -> Diagnosis:
@@ -247,20 +208,6 @@ class _KubernetesJob(JobReconciler):
         if is_under_way or SubmitRecord.read(self._home, self._id) != self._submitted:
             return Waiting("Being submitted.")
         return endings.unknown_to_target()
-
-    def _is_to_come(self, job: Json, attempt: int) -> bool:
-        """Whether an attempt has yet to have its pod."""
-        if self._is_guest or self._ran_in(attempt):
-            return False
-        attempts_seen = [attempt_of(pod) for pod in self._leaders]
-        if self._nodes == 1:
-            counts = job.get("status", {})
-            next_attempt = first_attempt(job) + counts.get("failed", 0) + counts.get("succeeded", 0)
-        else:  # Those counts would include the other nodes' pods.
-            next_attempt = max([first_attempt(job), *attempts_seen])
-            if indexed_job.is_spent(job, 0):
-                next_attempt += 1
-        return attempt >= max([next_attempt, *attempts_seen])
 
     def _before_its_pod(self, job: Json, attempt: int) -> Finding | None:
         """How an attempt stands that has no pod yet. None if the Job has ended without one."""
@@ -280,23 +227,24 @@ class _KubernetesJob(JobReconciler):
 
     def _has_stalled(self, attempt: int) -> bool:
         """Whether the Job has not counted the attempt before this one, and so makes no next."""
-        if self._is_marked(attempt - 1, _SUSPENDED):
+        if self._objects.is_marked(attempt - 1, SUSPENDED):
             return True
         # The Job would wait for ever for a pod that cannot start.
         previous = self.folder.progress().previous
-        return bool(previous and previous.reason == Reason.SETUP and not self._ran_in(attempt - 1))
+        failed_in_set_up = previous is not None and previous.reason == Reason.SETUP
+        return failed_in_set_up and not self._objects.ran_in(attempt - 1)
 
     def _with_other_nodes(self, of_leader: Presence | Status) -> Presence | Status:
         """How an attempt on several nodes stands, before it has begun."""
         if self.folder.cancelled():
             return of_leader
-        if failure := indexed_job.failure_among(self._all_pods):
+        if failure := indexed_job.failure_among(self._objects.pods):
             return failure
         if isinstance(of_leader, Status) or not self._pod:
             return of_leader
         of_others = indexed_job.of_other_nodes(
             self._nodes,
-            self._all_pods,
+            self._objects.pods,
             read_job=lambda: self._job,
             diagnose_pending=self._of_pending,
             events_of=self._cluster.events,
@@ -312,14 +260,13 @@ class _KubernetesJob(JobReconciler):
             self._note_let_go()
 
     def _note_let_go(self) -> None:
-        self._submitted = self._submitted._replace(held=False)
-        self._submitted.write(self._home, self._id)
+        self._objects.update_submitted(self._submitted._replace(held=False))
 
     def _was_let_go_by_another(self) -> bool:
         """Whether a chain controller has let it go, while it is on record here as held."""
         if not self._submitted.held:
             return False
-        if self._all_pods:
+        if self._objects.pods:
             return True
         job = self._job if self._cluster.checks_held else None
         return job is not None and holds.has_been_let_go(job)
@@ -347,7 +294,7 @@ class _KubernetesJob(JobReconciler):
 
     def _end_sidecars(self) -> None:
         """A sidecar would keep the last attempt's pod, and its GPUs."""
-        for pod in self._leaders:
+        for pod in self._objects.leaders:
             if is_over(pod) and has_sidecar(pod) and pod["status"]["phase"] == "Running":
                 debug(f"job {self._id}: ending a pod that only a sidecar keeps")
                 deadline = {"spec": {"activeDeadlineSeconds": 1}}
@@ -359,75 +306,11 @@ class _KubernetesJob(JobReconciler):
     # Its end.
 
     def end(self, ending: Status, attempt: int) -> Waiting | None:
-        """Record the ending, unless the store has a better one or cannot be asked."""
-        pod = self._pod
-        is_pod_over = not pod or is_over_or_gone(pod)
-        # A Job that is gone may have been let go by its controller, and have outlived its `ttl`.
-        is_held = self._submitted.held and self._job is not None
-        may_have_run = not is_held and (not pod or has_run(pod))
-        if is_pod_over and may_have_run and ending.reason != Reason.SETUP:
-            try:
-                self._replica.apply_stored_summaries()
-            except TargetError as problem:
-                self._replica.keep(in_attempt(attempt, _UNREAD), b"")
-                if not self.folder.cancelled():
-                    why = "Its pod has gone, and its ending may be in its store."
-                    return Waiting(f"{why} {problem}")
-        if self._replica.is_past(attempt):
-            return None
-        if self.is_discovered and self._has_later_attempt(attempt):
-            self._record_missed(attempt)
-        else:
-            self._record_ending(self._as_told(ending), attempt, is_pod_over=is_pod_over)
-        return None
-
-    def _has_later_attempt(self, attempt: int) -> bool:
-        later_pods = [pod for pod in self._leaders if attempt_of(pod) > attempt]
-        return bool(later_pods or (self._job and first_attempt(self._job) > attempt))
-
-    def _record_missed(self, attempt: int) -> None:
-        """Record an attempt that was retried before this computer could see how it ended."""
-        ending = endings.lost("It was retried before this computer saw how it ended.")
-        self.folder.make(in_attempt(attempt))
-        usage = self.folder.progress().usage
-        self.folder.end(AGENT_EVENTS, endings.of_attempt(ending, attempt, usage), retry={})
-
-    def _as_told(self, ending: Status) -> Status:
-        """The ending that another computer gave as it deleted the Job, or else this one."""
-        if self._is_guest or self._job or self.folder.cancelled():
-            return ending
-        farewell = needs.read_farewell(self._api, needs.own_need(self._home, self._id))
-        if not farewell:
-            return ending
-        return farewell.ending or self.ending_of_removed(self._home)
-
-    def _record_ending(self, ending: Status, attempt: int, *, is_pod_over: bool) -> None:
-        was_suspended = ending is diagnosis.SUSPENDED
-        if was_suspended:
-            self._replica.keep(in_attempt(attempt, _SUSPENDED), b"")
-        was_placed = bool(self._ran_in(attempt))
-        could_not_start = ending.reason == Reason.SETUP and not was_placed
-        # With no Job left to copy, nothing can follow.
-        can_follow = (is_pod_over or could_not_start) and self._job is not None
-        most_memory = self._submitted.most_memory
-        self._replica.end(ending, attempt, most_memory, was_placed=was_placed, again=can_follow)
-        # Any other Job would go on, or make another pod.
-        is_job_over = self._pod and is_pod_over and not (self.record.spec.retries or was_suspended)
-        if self.folder.progress().ended and not self._is_guest and not is_job_over:
-            farewell = needs.Farewell(ending=self.folder.progress().ended)
-            needs.delete_jobs(self._api, self._home, self._id, farewell)
+        of_removed = partial(self.ending_of_removed, self._home)
+        recorder = EndingRecorder(
+            self._objects, self.record, attempt, pod=self._pod, ending_of_removed=of_removed
+        )
+        return recorder.end(ending)
 
     def clean_up(self) -> None:
-        progress = self.folder.progress()
-        has_begun = progress.attempt > 1 or progress.granted or self._ran_in(1)
-        CleanUp(
-            home=self._home,
-            api=self._api,
-            record=self.record,
-            submitted=self._submitted,
-            replica=self._replica,
-            leaders=self._leaders,
-            read_job=lambda: self._job,
-            reader_of=self._reader,
-            may_have_run=bool(has_begun) or self._is_marked(1, _UNREAD),
-        ).run()
+        CleanUp(self._objects, self.record).run()
