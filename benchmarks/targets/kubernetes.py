@@ -1,16 +1,48 @@
 """Measurements on Kubernetes."""
 
+import contextlib
 import os
 import re
 import sys
 import unittest.mock
+from pathlib import Path
 
 import farside
 from benchmarks.targets.timing import edit_and_rerun, runs, side_by_side
 
+KUBELET_TICK = 1  # Seconds between two of its looks at the containers.
+CLAIM = """
+apiVersion: v1
+kind: PersistentVolumeClaim
+metadata: {name: benchmark}
+spec: {accessModes: [ReadWriteOnce], resources: {requests: {storage: 1Gi}}}
+"""
+
 
 def _quiet_cluster():
     runs(os.environ["TESTBED_KUBECTL"], "delete", "jobs", "--all", "--cascade=foreground")()
+
+
+@contextlib.contextmanager
+def _target_with_claim():
+    """Set up a target whose store is a new claim, and yield its name."""
+    kubectl = os.environ["TESTBED_KUBECTL"]
+    home = Path(os.environ["FARSIDE_HOME"])
+    home.mkdir()
+    (home / "claim.yaml").write_text(CLAIM)
+    (home / "config.toml").write_text(
+        "[targets.stored]\nurl='k8s://'\nstore='pvc://benchmark/farside'\nfs_group=true\n"
+    )
+    runs(kubectl, "apply", f"--filename={home}/claim.yaml")()
+    try:
+        yield "stored"
+    finally:
+        runs(kubectl, "delete", "--wait=false", f"--filename={home}/claim.yaml")()
+
+
+def _farside_run(target):
+    options = f"--on={target}", "--cpus=0.5..1", "--memory=500M"
+    return runs(sys.executable, "-m", "farside", "run", *options, "python", "-c", "pass")
 
 
 def kubernetes():
@@ -34,11 +66,22 @@ def kubernetes():
 
     small = {"on": "k8s", "cpus": "0.5..1", "memory": "500M"}
     cold = farside.task(abs, **small)
-    words = "-m farside run --on=k8s --cpus=0.5..1 --memory=500M python -c pass"
-    calls = bare, lambda: cold.submit(-1).result(), runs(sys.executable, *words.split())
-    base, *ours = side_by_side(*calls, rounds=9)
+    with _target_with_claim() as with_claim:
+        base, *ours = side_by_side(
+            bare,
+            lambda: cold.submit(-1).result(),
+            _farside_run("k8s"),
+            _farside_run(with_claim),
+            rounds=9,
+            period=KUBELET_TICK,
+        )
     ours += side_by_side(edit_and_rerun(**small, keep_warm=5))
-    works = "a job on Kubernetes", "`farside run` on Kubernetes", "edit and rerun in a warm pod"
+    works = (
+        "a job on Kubernetes",
+        "`farside run` on Kubernetes",
+        "the same, with a claim as its store",
+        "edit and rerun in a warm pod",
+    )
     yield from ((work, taken, "a bare Job", base) for work, taken in zip(works, ours))
     _quiet_cluster()
 

@@ -13,11 +13,16 @@ import farside
 WARM_UP_ROUNDS = 2
 
 
-def side_by_side(*calls, rounds=15):
-    """The median time of each, taken in turns after two to warm up."""
+def side_by_side(*calls, rounds=15, period=0):
+    """The median time of each, taken in turns after two to warm up.
+
+    Where a target works in ticks of `period` seconds, a call that follows another always meets the
+    same point of a tick. So the rounds start at points that are spread evenly over one.
+    """
     times = [[] for _ in calls]
-    for _ in range(rounds + WARM_UP_ROUNDS):
+    for number in range(rounds + WARM_UP_ROUNDS):
         for call, taken in zip(calls, times):
+            time.sleep(period * (number % rounds) / rounds)
             began = time.perf_counter()
             call()
             taken.append(time.perf_counter() - began)

@@ -6,8 +6,11 @@ Each of these is cut into files named KIND-0, KIND-1 and so on, which the pod jo
 from __future__ import annotations
 
 import base64
+import contextlib
 import io
 import json
+import os
+import threading
 import zipfile
 import zlib
 from collections.abc import Mapping
@@ -42,8 +45,25 @@ def _packed_runtime_bundle() -> bytes:
     return zlib.compress(data.getvalue())
 
 
+@cache
+def _packer_of_process(pid: int) -> threading.Thread:
+    def pack() -> None:
+        with contextlib.suppress(OSError):  # Whoever needs the bundle meets that again.
+            _packed_runtime_bundle()
+
+    packer = threading.Thread(target=pack, name="farside-packer", daemon=True)
+    packer.start()
+    return packer
+
+
+def pack_ahead() -> None:
+    """Begin to compress the runtime bundle, which another core can do while this one imports."""
+    _packer_of_process(os.getpid())
+
+
 def shared_secrets(first_job: str, code: bytes) -> Secrets:
     """The Secrets that the jobs of a batch share."""
+    _packer_of_process(os.getpid()).join()
     contents = {contract.RUNTIME_BUNDLE: _packed_runtime_bundle(), contract.CODE: code}
     return _pack(_shared_name(first_job), contents)
 
