@@ -16,6 +16,7 @@ from concurrent.futures import Future
 from functools import cache, partial
 from typing import IO, Any, Protocol, TypeVar, cast
 
+from farside.backends.rpc.compression import RequestEncoder
 from farside.backends.rpc.node import bootstrap, codec
 from farside.backends.rpc.node.codec import DebugLine, HandlerSpec, RpcCall
 from farside.backends.rpc.node.server import About, RpcServer
@@ -126,6 +127,7 @@ class _Connection:
         self._requests = self._process.stdin
         self._replies = self._process.stdout
         self._lock = threading.Lock()
+        self._encoder = RequestEncoder()
         self._numbers = itertools.count()
         self._waiting: dict[int, Future[Any]] = {}
         try:
@@ -183,8 +185,10 @@ class _Connection:
         number = next(self._numbers)
         self._waiting[number] = reply
         try:
+            request = codec.RpcRequest(number, call, debug_log.is_on())
+            encoded = self._encoder.encode(request, reply)
             with self._lock:
-                codec.send(self._requests, codec.RpcRequest(number, call, debug_log.is_on()))
+                codec.write(self._requests, encoded)
         except BaseException as problem:  # Half a message would spoil all that follow.
             self.close()
             if not isinstance(problem, (OSError, ValueError)):

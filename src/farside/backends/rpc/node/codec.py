@@ -76,14 +76,29 @@ def _is_worth_compressing(data: bytes) -> bool:
     return len(zlib.compress(data[middle : middle + _SAMPLE], 1)) < 0.7 * _SAMPLE
 
 
-def send(stream: IO[bytes], message: RpcRequest | RpcReply | DebugLine) -> None:
+class Encoded(NamedTuple):
+    """A message as it is sent."""
+
+    data: bytes
+    is_compressed: bool
+    plain_size: int
+
+
+def encode(message: RpcRequest | RpcReply | DebugLine, *, may_compress: bool = True) -> Encoded:
     data = pickle.dumps(message, protocol=4)
-    is_compressed = _is_worth_compressing(data)
-    if is_compressed:
-        data = zlib.compress(data, 1)
-    stream.write(_HEADER.pack(len(data), is_compressed))
-    stream.write(data)
+    if may_compress and _is_worth_compressing(data):
+        return Encoded(zlib.compress(data, 1), is_compressed=True, plain_size=len(data))
+    return Encoded(data, is_compressed=False, plain_size=len(data))
+
+
+def write(stream: IO[bytes], message: Encoded) -> None:
+    stream.write(_HEADER.pack(len(message.data), message.is_compressed))
+    stream.write(message.data)
     stream.flush()
+
+
+def send(stream: IO[bytes], message: RpcRequest | RpcReply | DebugLine) -> None:
+    write(stream, encode(message))
 
 
 def _read_exactly(stream: IO[bytes], size: int) -> bytes:
