@@ -275,6 +275,9 @@ def test_an_image_runs_in_the_servers_docker(servers, testbed):
         look, on=servers.target("far", "ssh://host-a"), image=testbed("IMAGE"), **options
     )
     assert task.run() == (2001, os.getcwd(), "data", "1.0")
+    # The container could not have written these.
+    assert list(servers.far_home().glob("environments/*/lib/*/site-packages/__pycache__/alpha.*"))
+    assert list(servers.far_home().glob("kits/*/farside/cli/__pycache__/*"))
 
 
 def test_mounts_outputs_exec_and_forward(servers, user):

@@ -4,6 +4,7 @@ import os
 import site
 import subprocess
 import sys
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -13,11 +14,14 @@ from support import User, fake_nvidia, git, wheel, write
 
 import farside
 from farside.client.targets import current_home
+from farside.node.machine import pin_to_cores, usable_cores
 from farside.node.staging.indexes import Indexes
+from farside.node.staging.precompile import should_precompile_packages
 from farside.pack.environment import PackageChooser
 from farside.pack.indexes import user_indexes
 from farside.pack.lockfiles import read_packages_option
 from farside.state.home import Home
+from farside.state.staging_spec import Engine, Staging
 
 VERSIONS = "import sys; print(*(__import__(name).VERSION for name in sys.argv[1:]))"
 
@@ -75,6 +79,24 @@ def test_packages_are_added_to_this_python(wheels, home):
     assert {job.result() for job in jobs} == {("1.0", "2.0", find_spec("psutil").origin)}
     built = [path for path in (home / "environments").glob("[!.]*") if path.is_dir()]
     assert len(built) == 1
+
+
+def test_packages_are_precompiled_where_a_job_cannot_compile_or_would_be_slower():
+    on_host = Staging(key="", helper="")
+    assert not should_precompile_packages(on_host, cpus=2)
+    assert should_precompile_packages(on_host, cpus=32)
+    assert should_precompile_packages(on_host._replace(runs_here=False), cpus=2)
+    assert should_precompile_packages(on_host._replace(engine=Engine("docker", "python")), cpus=2)
+
+
+@pytest.mark.slow
+def test_a_small_machine_compiles_only_what_a_job_imports(wheels, home, request):
+    request.addfinalizer(partial(pin_to_cores, usable_cores()))
+    pin_to_cores(usable_cores()[:2])
+    farside.command(["python", "-c", "import alpha"], packages=["alpha", "gamma"]).run()
+    compiled = (home / "environments").glob("[!.]*/lib/*/site-packages/__pycache__/[!_]*")
+    assert [path.name.partition(".")[0] for path in compiled] == ["alpha"]
+    assert not list(home.glob("kits/*/farside/cli/__pycache__"))
 
 
 @pytest.mark.slow

@@ -47,11 +47,4 @@ def write_runtime_bundle(folder: str) -> None:
 
 def runtime_bundle(home: Home) -> str:
     """The folder of the bundle in a state folder, made now unless it is there."""
-
-    def make(folder: str) -> None:
-        import compileall
-
-        write_runtime_bundle(folder)
-        compileall.compile_dir(folder, quiet=2)  # A job cannot, since it may not write here.
-
-    return once(f"{home.path}/kits/{runtime_bundle_key()}", make)
+    return once(f"{home.path}/kits/{runtime_bundle_key()}", write_runtime_bundle)

@@ -22,13 +22,17 @@ from farside.state.home import HOST, Home
 from farside.state.staging_spec import Staged
 
 # Prints the fields of a `Python`. It must run on any Python 3, if only to be refused by version.
+# Under `python -S` it gives no packages.
 PROBE = """
 import json, os, platform, site, sys
-try:
-    from importlib.metadata import distributions
-except ImportError:
-    distributions = lambda path: []
-sites = [folder for folder in site.getsitepackages() if os.path.isdir(folder)]
+sites = []
+distributions = lambda path: []
+if not sys.flags.no_site:
+    sites = [folder for folder in site.getsitepackages() if os.path.isdir(folder)]
+    try:
+        from importlib.metadata import distributions
+    except ImportError:
+        pass
 fields = "Name", "Version", "Provides-Extra", "Requires-Dist"
 found = (dist.metadata for dist in distributions(path=sites))
 installed = ["".join("%s: %s\\n" % (f, v) for f in fields for v in m.get_all(f, ())) for m in found]
@@ -137,15 +141,15 @@ class HostSite:
         return Staged()
 
     def _probe(self) -> Python:
+        flags = "-ISc" if self.bare else "-Ic"
         try:
-            reply = subprocess.run([self.title, "-I", "-c", PROBE], capture_output=True, check=True)
+            reply = subprocess.run([self.title, flags, PROBE], capture_output=True, check=True)
         except (OSError, subprocess.CalledProcessError) as problem:
             cause = getattr(problem, "strerror", None) or "it is not a working Python 3"
             raise TargetError(
                 f"The target's `python`, {self.title}, cannot run: {cause}."
             ) from None
-        found = parse_probe(reply.stdout.decode())
-        return found._replace(sites=[], installed=[]) if self.bare else found
+        return parse_probe(reply.stdout.decode())
 
     def uv(self) -> str:
         return self._uv or own_uv()

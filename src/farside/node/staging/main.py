@@ -21,6 +21,7 @@ from farside.model.progress import Reporter
 from farside.model.record import Record
 from farside.model.stored import from_fields, resolve
 from farside.node.agent.agent_client import revive
+from farside.node.machine import usable_cpus
 from farside.node.runner.project_copy import outermost
 from farside.node.staging import hardware
 from farside.node.staging.build_site import BuildSite, HostSite, python_of_version
@@ -28,6 +29,7 @@ from farside.node.staging.image import Image
 from farside.node.staging.indexes import Indexes
 from farside.node.staging.inputs.jobs import cached_input
 from farside.node.staging.pip_config import pip_indexes
+from farside.node.staging.precompile import precompile_bundle, should_precompile_packages
 from farside.node.staging.purge import stage_whole
 from farside.node.staging.venv import ensure_environment, provide
 from farside.state.build_once import once
@@ -62,6 +64,8 @@ class Stager:
     def stage(self, fetched: Mapping[str, str] = {}) -> Staged:
         """Set up everything. `fetched` has the paths of any inputs that are there already."""
         staged = self._stage_python()
+        if self._staging.engine and self._staging.runtime_bundle:  # It will be read-only.
+            precompile_bundle(self._staging.runtime_bundle)
         names = dict.fromkeys([*inputs_to_stage(self._record.spec.inputs), *self._staging.sent])
         inputs = {name: fetched.get(name) or self.input(name) for name in names}
         linked = self._link_targets(inputs.values()) if self._staging.engine else []
@@ -154,9 +158,15 @@ class Stager:
             wanted = Environment()
         else:
             return staged
-        indexes = self._staging.indexes
-        gpus = self._hardware(wanted)
-        folder = ensure_environment(self._home, wanted, site, indexes, self._reporter, gpus)
+        folder = ensure_environment(
+            self._home,
+            wanted,
+            site,
+            self._staging.indexes,
+            self._reporter,
+            self._hardware(wanted),
+            precompile=should_precompile_packages(self._staging, usable_cpus()),
+        )
         return staged._replace(python=f"{folder}/bin/python", environment=folder)
 
     def _hardware(self, wanted: Environment) -> hardware.Hardware:

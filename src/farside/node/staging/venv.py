@@ -60,7 +60,10 @@ _SHOWN_OF_FAILURE = 30  # The last lines of that.
 
 
 class EnvironmentBuilder:
-    """Builds one wanted environment at a build site."""
+    """Builds one wanted environment at a build site.
+
+    With `precompile`, all its modules are compiled. Otherwise Python compiles those that are used.
+    """
 
     def __init__(
         self,
@@ -70,6 +73,8 @@ class EnvironmentBuilder:
         index: IndexOptions,
         reporter: Reporter,
         hardware: Hardware,
+        *,
+        precompile: bool = False,
     ) -> None:
         self._home = home
         self._wanted = wanted
@@ -78,6 +83,7 @@ class EnvironmentBuilder:
         self._indexes = self._indexes_for(wanted)
         self._reporter = reporter
         self._hardware = hardware
+        self._precompile = precompile
 
     def _indexes_for(self, wanted: Environment) -> Indexes:
         return Indexes([*self._index, *wanted.indexes], wanted.gpu, wanted.sources)
@@ -100,9 +106,7 @@ class EnvironmentBuilder:
             self._uv("venv", "--relocatable", f"--python={python.executable}", folder)
             _add_stand_ins(base.installed, site_packages)
             with self._scratch(folder) as scratch:
-                choice, left_out = self._install_what_can_be(
-                    base, scratch, flags, compile=not across
-                )
+                choice, left_out = self._install_what_can_be(base, scratch, flags)
         except UvFailed as failure:
             for line in str(failure).splitlines()[-_SHOWN_OF_FAILURE:]:
                 self._reporter.note(line)
@@ -165,7 +169,7 @@ class EnvironmentBuilder:
         )
 
     def _install_what_can_be(
-        self, base: Python, scratch: Path, flags: list[str], *, compile: bool
+        self, base: Python, scratch: Path, flags: list[str]
     ) -> tuple[Choice, list[str]]:
         """Install all, except the optional packages that fail.
 
@@ -177,7 +181,7 @@ class EnvironmentBuilder:
         while True:
             choice = chooser.choose(self._wanted._replace(optional=optional))
             try:
-                self._install(choice, scratch, flags, compile=compile)
+                self._install(choice, scratch, flags)
                 return choice, left_out
             except UvFailed as failure:
                 if choice.backend and failure.is_outage:  # Its files are on another host.
@@ -199,13 +203,13 @@ class EnvironmentBuilder:
         self._uv("pip", "compile", *flags, *choice.flags, *given.flags, *output, *given.files)
         return pins.read_text("utf-8")
 
-    def _install(self, choice: Choice, scratch: Path, flags: list[str], *, compile: bool) -> None:
+    def _install(self, choice: Choice, scratch: Path, flags: list[str]) -> None:
         given = write_input(choice.wanted, self._indexes_for(choice.wanted), scratch)
         words = [*flags, *choice.flags, *given.flags]
         if choice.wanted.preferred:
             self._resolve(choice, scratch, flags)
             words.append(f"--constraints={_PINS}")
-        if compile:
+        if self._precompile:
             words.append("--compile-bytecode")
         self._uv("pip", "install", *words, *(f"--requirements={name}" for name in given.files))
 
@@ -330,11 +334,15 @@ def ensure_environment(
     index: IndexOptions,
     reporter: Reporter,
     hardware: Hardware,
+    *,
+    precompile: bool = False,
 ) -> str:
     """The folder of that environment, built now unless it was before."""
     base = site.python()
     assert base is not None
-    builder = EnvironmentBuilder(home, wanted, site, index, reporter, hardware)
+    builder = EnvironmentBuilder(
+        home, wanted, site, index, reporter, hardware, precompile=precompile
+    )
     is_empty = not wanted.required and not wanted.optional
 
     def make(draft: str) -> None:

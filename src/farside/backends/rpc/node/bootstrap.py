@@ -27,7 +27,6 @@ def arrive(home: str, key: str, mark: str) -> None:
 
 def _receive_bundle(runtime_bundle: str, draft: str) -> None:
     """Unpack the zip that follows on stdin, after a line with its size. It appears whole."""
-    import compileall
     import io
     import shutil
     import zipfile
@@ -37,7 +36,6 @@ def _receive_bundle(runtime_bundle: str, draft: str) -> None:
     os.makedirs(os.path.dirname(runtime_bundle), exist_ok=True)
     try:
         zipfile.ZipFile(io.BytesIO(data)).extractall(draft)
-        compileall.compile_dir(f"{draft}/farside", ddir=f"{runtime_bundle}/farside", quiet=2)
         os.rename(draft, runtime_bundle)
     except OSError:
         shutil.rmtree(draft, ignore_errors=True)
