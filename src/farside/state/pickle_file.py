@@ -13,7 +13,7 @@ import os
 import pickle
 import sys
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, BinaryIO, NamedTuple, Union
 
 from farside.model.record import check_format
@@ -54,6 +54,19 @@ def laid_out(segments: Iterable[Segment], offset: int) -> list[bytes | memoryvie
         chunks += segment.pickle
         offset += sum(map(len, segment.pickle))
     return chunks
+
+
+def paged_in(chunks: Iterable[bytes | memoryview]) -> Iterator[memoryview]:
+    """The same bytes in pieces, with each piece's pages touched before it is written.
+
+    Linux writes from untouched pages, such as those of a mapped argument, in small steps. That is
+    slow, and leaves a file that is slow to map.
+    """
+    for chunk in chunks:
+        for start in range(0, len(chunk), _HUGE):
+            piece = memoryview(chunk)[start : start + _HUGE]
+            piece[:: mmap.PAGESIZE].tobytes()
+            yield piece
 
 
 class TooLarge(Exception):

@@ -21,11 +21,13 @@ from farside.state.files import length_of, link_or_copy, remove_tree, write_whol
 from farside.state.home import Home
 from farside.state.job_folder import SEGMENT, JobFolder
 from farside.state.job_index import Chunks
+from farside.state.pickle_file import paged_in
 
 SEGMENTS = "segments"  # In the home. It has a folder for each fingerprint.
 
 _SAMPLES = 2**16  # About so many bytes count in a fingerprint.
-_BLOCK = 2**16  # Bytes that are compared at once.
+_BLOCK = 2**18  # Bytes that are compared at once.
+_FRAME = 2**16  # A pickler writes bytes of this size or more without copying them.
 _MOST_COMPARED = 8  # Of the segments with one fingerprint, only the newest are looked at.
 
 
@@ -66,7 +68,7 @@ def share(home: Home, path: str) -> None:
 def store(home: Home, path: str, contents: Chunks | Iterator[bytes]) -> None:
     """Give a job a segment. Its contents are read and written only if the home lacks it."""
     if not link(home, path):
-        write_whole(path, contents)
+        write_whole(path, paged_in(contents))
         share(home, path)
 
 
@@ -136,16 +138,21 @@ def _are_equal(first: Chunks, second: Chunks) -> bool:
 def _file_has(path: str, contents: Chunks) -> bool:
     if length_of(path) != _size_of(contents):
         return False
+    stored = bytearray(_BLOCK)  # Reused, so that it stays in the processor's cache.
     try:
         with open(path, "rb", buffering=0) as file:
-            return all(file.read(len(block)) == block.tobytes() for block in _blocks(contents))
+            for block in _blocks(contents):
+                count = file.readinto(memoryview(stored)[: len(block)])
+                if count != len(block) or not stored.startswith(block):
+                    return False
     except OSError:
         return False
+    return True
 
 
 def _place_in_memory(chunk: bytes | memoryview) -> object:
     """A key that two chunks which live at once have in common only if their bytes are equal."""
-    if isinstance(chunk, bytes) and len(chunk) < _BLOCK:
+    if isinstance(chunk, bytes) and len(chunk) < _FRAME:
         return chunk  # Such as the opcodes around large bytes, which each pickle makes anew.
     array: Any = getattr(chunk, "obj", None)
     if type(array).__module__ == "numpy" and array.nbytes == len(chunk):

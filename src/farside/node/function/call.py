@@ -40,7 +40,7 @@ from farside.state.job_folder import (
     RESULT,
     JobFolder,
 )
-from farside.state.pickle_file import PYTHON, is_foreign
+from farside.state.pickle_file import PYTHON, is_foreign, paged_in
 
 # An entry of the result. It is a plain tuple, so that its pickle names no class.
 Outcome = tuple[Any, ...]
@@ -342,7 +342,8 @@ def run(record: Record, into: str) -> int:
     outcomes, pickler = _pickled(outcomes)
     if pickler.paths and gives_the_value:
         _keep_files(pickler, record, own_files, written_since)
-    retry_while_full(lambda: write_whole(f"{into}/{RESULT}", pickler.pickle_file.chunks()))
+    chunks = pickler.pickle_file.chunks()
+    retry_while_full(lambda: write_whole(f"{into}/{RESULT}", paged_in(chunks)))
     if len(calls) > 1:
         discard(f"{into}/{FINISHED_CALLS}")
     _note_imports(attempt_folder, preloaded)
