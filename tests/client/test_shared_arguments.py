@@ -311,3 +311,32 @@ def test_a_worker_keeps_only_the_segments_of_its_last_job(home):
         segments.store(worker, worker.job(job) / name, files[name])
         segments.remove_passing_job(worker, worker.job(job))
         assert [path.name for path in home.glob("segments/*/*")] == [name]
+
+
+@slow
+def test_a_mapped_value_outlasts_its_job(home, user):
+    data = noise(40 * MIB)
+    job = farside.task(lambda array: array[1:]).submit(data)
+    value = job.result()
+    user.farside("rm", job.id)
+    value += 1
+    assert (value == data[1:] + 1).all() and stored_bytes(home) < MIB
+
+
+@slow
+def test_a_spawned_child_finds_a_large_global_of_instances(home, user):
+    script = """
+        import dataclasses, multiprocessing, farside
+        @dataclasses.dataclass
+        class Row:
+            text: str
+        ROWS = [Row(f"{n:099}") for n in range(10_000)]
+        def look(n):
+            return int(ROWS[n].text)
+        def work(n):
+            with multiprocessing.get_context("spawn").Pool(1) as pool:
+                return pool.map(look, [n])
+        print([farside.task(work).run(n) for n in (3, 4, 5)])
+        """
+    assert user.script(script).stdout == "[[3], [4], [5]]\n"
+    assert len({path.stat().st_ino for path in home.glob("jobs/*/segment-*")}) == 1
