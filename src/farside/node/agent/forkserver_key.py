@@ -2,23 +2,25 @@
 
 from __future__ import annotations
 
+import os
 import re
 import sys
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from farside.model.spec import JobSpec
-from farside.node.function.fork_safety import IMPORT_TIME_VARIABLES
+from farside.node.boot.sitecustomize import FORKSERVER_VARIABLE
+from farside.node.function.fork_safety import READ_AT_START
 from farside.node.gpus.tools import driver_paths
 from farside.node.isolation.cgroup import ceiling_prefix
 from farside.node.machine import LINUX
-from farside.node.runner.launch import python_command, startup_variables
+from farside.node.runner.launch import ROOT, python_command, startup_variables
 from farside.state.home import Home
 
 BARE_PYTHON = (sys.executable, "-I", "-S")
 # These differ from one command to the next, and no library reads them as it is imported.
 _VOLATILE = ("_", "PWD", "OLDPWD", "SHLVL", "COLUMNS", "LINES", "PYTEST_CURRENT_TEST")
-_READ_AT_START = rf"^(?:PYTHON|LD_|MALLOC_|LC_|LANG$|TZ$|TMPDIR$)|{IMPORT_TIME_VARIABLES}"
+_SCRIPT_FORKSERVER = "farside.node.agent.script_forkserver"
 
 
 class ForkserverKey(NamedTuple):
@@ -32,6 +34,7 @@ class ForkserverKey(NamedTuple):
     library_path: tuple[str, ...] = ()
     libraries: frozenset[str] = frozenset()
     cores: tuple[int, ...] = ()  # Libraries size their thread pools by these.
+    script_imports: tuple[str, ...] = ()  # Only for scripts: all that it imports, in order.
 
     @property
     def warm(self) -> bool:
@@ -40,9 +43,16 @@ class ForkserverKey(NamedTuple):
     def process(self, home: Home) -> tuple[list[str], dict[str, str] | None]:
         """The command and the environment that start it, as a plain tuple for `marshal`."""
         python = [*ceiling_prefix(home), *self.python]
-        command = python_command(python, "farside.node.agent.forkserver", home.path)
         environment = None if self.environment is None else dict(self.environment)
-        return command, environment
+        if not self.script_imports:
+            return python_command(python, "farside.node.agent.forkserver", home.path), environment
+        variables = {
+            **(environment or {}),
+            "PYTHONPATH": os.pathsep.join([f"{ROOT}/farside/node/boot", *self.library_path]),
+            FORKSERVER_VARIABLE: _SCRIPT_FORKSERVER,
+        }
+        # ROOT is among the words so that `farside gc` sees it to be in use.
+        return [*python, "-m", _SCRIPT_FORKSERVER, ROOT, home.path], variables
 
 
 def _can_start_warm(spec: JobSpec) -> bool:
@@ -54,13 +64,13 @@ def _can_start_warm(spec: JobSpec) -> bool:
     # choice, which may read one as it is imported, and so would any that is read at the start.
     if spec.secrets and spec.named_preloads:
         return False
-    return not any(re.search(_READ_AT_START, name) for name in spec.secrets)
+    return not any(re.search(READ_AT_START, name) for name in spec.secrets)
 
 
 def forkserver_key(
     spec: JobSpec, python: Sequence[str] | None, environment: Mapping[str, str], cores: int
 ) -> ForkserverKey:
-    """A job's key before any libraries are chosen. `python` is None for a command."""
+    """A job's key before any libraries are chosen. `python` is None for a cold start."""
     if not python or not _can_start_warm(spec):
         return ForkserverKey(BARE_PYTHON)
     variables = {**environment, **startup_variables(spec, cores)}

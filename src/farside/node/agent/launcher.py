@@ -82,7 +82,7 @@ class Launcher:
             runner = connect(path)
             assert runner is not None
             job.forkserver = self._forkservers.get(key, job.keep_warm)
-            job.forkserver.load(modules)
+            job.forkserver.load(key.script_imports or modules)
             job.forkserver.run(record.id, grant, listener)
         return runner
 

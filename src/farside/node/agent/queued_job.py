@@ -16,6 +16,11 @@ from farside.node.agent.memory_enforcement import scope_prefix
 from farside.node.agent.queue_entry import QueueEntry
 from farside.node.agent.shares import Need, Pool
 from farside.node.runner.launch import code_variables
+from farside.node.script.decision import (
+    job_may_start_warm,
+    script_command,
+    variables_allow_warm_start,
+)
 from farside.state.job_folder import JobFolder, Progress
 from farside.state.staging_spec import Staged, Staging
 
@@ -94,10 +99,12 @@ class QueuedJob:
     def forkserver_key(self, modules: list[str] | None, blobs: str) -> ForkserverKey:
         """The forkserver for a start with these modules imported, or with None for a cold one."""
         call = self.record.call
-        if call and modules is not None:
+        if modules is None:
+            key = ForkserverKey(BARE_PYTHON)
+        elif call:
             key = self._key_for_call(call, modules, blobs)
         else:
-            key = ForkserverKey(BARE_PYTHON)
+            key = self._key_for_script(blobs) or ForkserverKey(BARE_PYTHON)
         if self.record.spec.resources.memory_limit and not self.pool.allocated:
             return key._replace(python=(*scope_prefix(), *key.python))
         return key
@@ -129,4 +136,34 @@ class QueuedJob:
             library_path=tuple(library_path),
             libraries=frozenset(module.partition(".")[0] for module in modules),
             cores=self.pool.cores,
+        )
+
+    def _key_for_script(self, blobs: str) -> ForkserverKey | None:
+        """The key of a warm forkserver for a command. None if it must start cold."""
+        record = self.record
+        command = script_command(record.command or [""])
+        in_container = bool(self.staging and self.staging.engine)
+        if not command or not job_may_start_warm(
+            record, in_container=in_container, in_allocation=self.pool.allocated
+        ):
+            return None
+        from farside.node.script import plan
+
+        given = {**self.environment, **record.spec.env}
+        python_path = given.get("PYTHONPATH", "")
+        bundle = self.staging.runtime_bundle if self.staging else None
+        staged_python = self.staged.python if self.staged else None
+        python = plan.python_of(record, command, given.get("PATH", ""), staged_python)
+        if not python:
+            return None
+        key = forkserver_key(record.spec, [python], self.environment, len(self.pool.cores))
+        if key.environment is None or not variables_allow_warm_start(dict(key.environment)):
+            return None
+        libraries = plan.libraries_of(record, command, python_path, blobs)
+        if not libraries:
+            return None
+        return key._replace(
+            library_path=plan.library_folders(record, bundle, python_path),
+            cores=self.pool.cores,
+            script_imports=libraries,
         )

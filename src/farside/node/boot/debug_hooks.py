@@ -60,6 +60,17 @@ def _uncaught_exception() -> BaseException | None:
     return None if was_caught else error
 
 
+def _keep_interrupt_status() -> None:
+    """Have this Python end by SIGINT, as it does after an uncaught `KeyboardInterrupt`.
+
+    Python goes by whether the last text that it ran raised one, and an import may have run another.
+    """
+    try:  # noqa: SIM105
+        exec("raise KeyboardInterrupt")
+    except KeyboardInterrupt:
+        pass
+
+
 def record_exit(attempt_folder: str) -> None:
     """As this Python exits, record its uncaught exception, or that it outlived another's."""
     began = time.time()
@@ -72,6 +83,8 @@ def record_exit(attempt_folder: str) -> None:
             return
         if uncaught := _debugging_module("uncaught"):
             uncaught.record(attempt_folder, error, rank, began=began, is_fork=os.getpid() != pid)
+        if type(error) is KeyboardInterrupt:
+            _keep_interrupt_status()
 
     atexit.register(at_exit)
 

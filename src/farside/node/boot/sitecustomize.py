@@ -22,6 +22,9 @@ if TYPE_CHECKING:
     from types import CodeType, TracebackType
     from typing import Any, BinaryIO, NoReturn
 
+# Set only for a forkserver of scripts, to the module that it runs.
+FORKSERVER_VARIABLE = "FARSIDE_FORKSERVER"
+
 _EXIT_REFUSED = 125
 _MOST_LOGGED = 10_000  # Paths that one Python logs.
 _STAND_IN = "<frozen script>"  # The file name of the one line that starts a frozen script.
@@ -82,6 +85,14 @@ class FrozenCode:
         digest = digests.get(name)
         return f"{self._blobs}/{digest}" if digest else None
 
+    def names_in(self, folder: str) -> list[str]:
+        """The names of a folder's frozen files and of its frozen folders."""
+        if self._folder(folder) is None:
+            return []
+        own = self._project_paths[os.path.join(os.getcwd(), folder)]
+        inner = [os.path.basename(path) for path in self._files if os.path.dirname(path) == own]
+        return [*self._files[own], *inner]
+
     def code(self, path: str, blob: str) -> CodeType:
         """The compiled code of a frozen file.
 
@@ -95,12 +106,9 @@ class FrozenCode:
             return code
         except (OSError, EOFError, ValueError):
             pass
-        from hashlib import sha256
-
-        source = _read_blob(blob)
-        if sha256(source).hexdigest() != os.path.basename(blob):
+        if not is_whole(blob):
             _exit_damaged(path, blob)
-        code = compile(source, path, "exec", dont_inherit=True)
+        code = compile(_read_blob(blob), path, "exec", dont_inherit=True)
         _cache_bytecode(code, cache)
         return code
 
@@ -226,6 +234,13 @@ def _read_blob(blob: str) -> bytes:
             return file.read()
     except FileNotFoundError:
         return b""
+
+
+def is_whole(blob: str) -> bool:
+    """Whether a blob has the contents that its name stands for."""
+    from hashlib import sha256
+
+    return sha256(_read_blob(blob)).hexdigest() == os.path.basename(blob)
 
 
 def _exit_damaged(path: str, blob: str) -> NoReturn:
@@ -375,11 +390,14 @@ def _start() -> None:
     here = os.path.dirname(__file__)
     sys.path[:] = [entry for entry in sys.path if entry != here]
     emulate_cpu_count()
-    if code := freeze():
-        code.serve_script()
-    log_writes()
-    check_gpu()
-    _load_sibling("debug_hooks").install()
+    if forkserver := os.environ.pop(FORKSERVER_VARIABLE, None):  # Each of its jobs does the rest.
+        _load_sibling("forkserver_hook").install(root=here.rsplit("/", 3)[0], module=forkserver)
+    else:
+        if code := freeze():
+            code.serve_script()
+        log_writes()
+        check_gpu()
+        _load_sibling("debug_hooks").install()
     # Run the sitecustomize that this one hid, if there is one.
     ours = sys.modules.pop(__name__)
     try:

@@ -8,14 +8,18 @@ skips the rest only if nothing is left that the rest would affect.
 from __future__ import annotations
 
 import atexit
+import contextlib
 import ctypes
 import gc
+import io
 import sys
 import threading
 from collections.abc import Set
 from typing import NoReturn
 
 _c_exit = ctypes.PyDLL(None).exit  # Unlike os._exit, it runs C's own exit handlers and flushes.
+# A closed file of these types has nothing left to finalize.
+_FILE_TYPES = io.FileIO, io.BufferedReader, io.BufferedWriter, io.BufferedRandom, io.TextIOWrapper
 
 
 def _is_native(name: str) -> bool:
@@ -32,8 +36,11 @@ def _nothing_is_left(inherited: Set[str]) -> bool:
         return False
     gc.collect()
     # The inherited objects are frozen, so these are the job's own.
-    own_types = set(map(type, gc.get_objects()))
-    return not any(hasattr(own_type, "__del__") for own_type in own_types)
+    own_objects = gc.get_objects()
+    with_finalizers = {kind for kind in set(map(type, own_objects)) if hasattr(kind, "__del__")}
+    if not with_finalizers.issubset(_FILE_TYPES):
+        return False
+    return all(each.closed for each in own_objects if type(each) in with_finalizers)
 
 
 def exit_process(status: int, inherited: Set[str], *, thorough: bool) -> NoReturn:
@@ -52,3 +59,27 @@ def exit_process(status: int, inherited: Set[str], *, thorough: bool) -> NoRetur
         pass  # The long way deals with whatever the job did to its streams or modules.
     gc.unfreeze()
     sys.exit(status)
+
+
+class ScriptExit:
+    """The last exit handler of a warm script, whose shutdown is otherwise Python's own."""
+
+    def __init__(self) -> None:
+        self._libraries: Set[str] = set()
+        self._inherited: Set[str] = set()
+
+    def begin(self, libraries: Set[str], *, thorough: bool) -> None:
+        """Note that the script begins. Unless `thorough`, `libraries` need not be taken apart."""
+        if not thorough:
+            self._libraries = libraries
+        self._inherited = set(sys.modules)
+        gc.freeze()
+
+    def __call__(self) -> None:
+        """Hide the libraries from the shutdown if that is safe, and else show it all objects."""
+        with contextlib.suppress(Exception):  # The long way deals with what the script has done.
+            if self._libraries and _nothing_is_left(self._inherited):
+                hidden = [sys.modules.pop(name, None) for name in self._libraries]
+                ctypes.pythonapi.Py_IncRef(ctypes.py_object(hidden))  # So that it is never freed.
+                return
+        gc.unfreeze()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+import time
 from collections.abc import Container
 
 # Only whole, public parts whose import has no side effect. The tests fork after each.
@@ -35,6 +36,8 @@ IMPORT_TIME_VARIABLES = (
     r"\b(?:OMP|GOMP|KMP|MKL|OPENBLAS|NUMEXPR|NPY|NUMPY|SCIPY|SKLEARN|JOBLIB|LOKY|PANDAS"
     r"|ATEN|TORCH[A-Z]*|PYTORCH)_[A-Z]|_NUM_THREADS"
 )
+# Matches those, and the ones that Python and the system's libraries read as a process starts.
+READ_AT_START = rf"^(?:PYTHON|LD_|MALLOC_|LC_|LANG$|TZ$|TMPDIR$)|{IMPORT_TIME_VARIABLES}"
 
 
 def fork_safe(modules: Container[str]) -> list[str]:
@@ -56,3 +59,6 @@ def renew() -> None:
     if process := sys.modules.get("multiprocessing.process"):
         process.current_process().authkey = os.urandom(32)
         vars(process)["ORIGINAL_DIR"] = os.getcwd()
+    if logging := sys.modules.get("logging"):  # A record's `relativeCreated` counts from this.
+        is_in_nanoseconds = isinstance(logging._startTime, int)
+        vars(logging)["_startTime"] = time.time_ns() if is_in_nanoseconds else time.time()
