@@ -18,6 +18,7 @@ MEASUREMENTS = {
     local.snapshot: seconds,
     docker.large_input: mebibytes,
     ssh.ssh: seconds,
+    ssh.script: seconds,
     new_server.new_server: seconds,
     ssh.get: seconds,
     ssh.get_many: microseconds,

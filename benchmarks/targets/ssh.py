@@ -8,6 +8,7 @@ import tempfile
 from pathlib import Path
 
 import farside
+from benchmarks.scripts import SCRIPTS
 from benchmarks.targets.timing import WARM_UP_ROUNDS, edit_and_rerun, runs, side_by_side
 
 
@@ -56,6 +57,19 @@ def scratch_server():
     finally:
         runs(*ssh_command, f"rm -rf {folder}")()
         runs(*ssh_command, "-O", "exit")()
+
+
+def script():
+    """Compare `farside run` of a scikit-learn script on a server with a plain run here."""
+    Path("pyproject.toml").touch()
+    Path("train.py").write_text(SCRIPTS["scikit-learn"])
+    index = f"UV_DEFAULT_INDEX={os.environ['TESTBED_INDEX']}"
+    command = Path(sys.executable).with_name("farside")
+    with scratch_server():
+        there = runs("env", index, command, "run", "--on=server", "train.py")
+        base, ours = side_by_side(runs(sys.executable, "train.py"), there, rounds=9)
+    work = "`farside run` of a script with scikit-learn on a server, again"
+    yield work, ours, "`python script.py` here", base
 
 
 def _count_small_files(folder):

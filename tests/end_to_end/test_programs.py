@@ -72,6 +72,19 @@ PROGRAMS = {
     "loguru_pool": Program("loguru_pool", "loguru tqdm"),
 }
 
+# The programs that `python` runs, and that begin by importing a tested library.
+START_WARM = {
+    *("torch_loader", "torch_export", "torch_spawn", "lightning_spawn", "hf_trainer", "hf_custom"),
+    *("sklearn_search", "joblib_cache", "pandas_pool"),
+}
+# Only a fork of a forkserver has thousands of frozen objects. Its id tells one from another.
+SAY_START = """
+if __name__ == "__main__":
+    import gc, psutil
+    is_warm = gc.get_freeze_count() > 10_000
+    print("start:", f"from {psutil.Process().parent().ppid()}" if is_warm else "cold")
+"""
+
 
 @dataclass(frozen=True)
 class Transport:
@@ -80,11 +93,13 @@ class Transport:
     function: bool
     options: dict = field(default_factory=dict)
     runs: int = 1
+    checks_start: bool = False  # The script also says how it was started.
 
 
 # With `outputs`, a local job gets a directory of its own, and another job's files come home.
 WAYS = {
-    "script-local": Transport(function=False),
+    "script-local": Transport(function=False, options={"preload": False}),
+    "script-warm": Transport(function=False, runs=2, checks_start=True),
     "script-outputs": Transport(function=False, options={"outputs": "*"}),
     "function-cold": Transport(function=True, options={"preload": False}),
     "function-warm": Transport(function=True, runs=2),
@@ -102,6 +117,7 @@ class Outcome:
     results: list
     ranks: list
     files: dict
+    starts: list
 
 
 def free_port():
@@ -152,11 +168,15 @@ def run(words, project):
         results=re.findall(r"result: (.*)", done.stdout),
         ranks=sorted(re.findall(r"rank \d+ of \d+", done.stdout)),
         files={name: files[name] for name in files if files[name] != given.get(name)},
+        starts=re.findall(r"start: (.*)", done.stdout),
     )
 
 
 def run_as_job(program, way, project):
     copy_project(program, project)
+    if way.checks_start:
+        script = project / "main.py"
+        script.write_text(script.read_text() + SAY_START)
     if not way.function:
         flags = [f"--{name}={value}" for name, value in way.options.items()]
         return run([sys.executable, "-m", "farside", "run", *flags, *command_of(program)], project)
@@ -202,14 +222,18 @@ def has_slurm(testbed):
 
 
 def compare(program, way, plain):
+    """Check each run as a job against the plain one, and return how they said that they started."""
     project = Path.cwd() / "project"
+    starts = set()
     for _ in range(way.runs):
         job = run_as_job(program, way, project)
+        starts.update(job.starts)
         assert job.ranks == plain.ranks
         assert job.results == plain.results
         assert sorted(job.files) == sorted(plain.files)
         for path, content in plain.files.items():
             assert job.files[path] == content, path
+    return starts
 
 
 def ways_on(target):
@@ -222,8 +246,11 @@ every_program = pytest.mark.parametrize("name", PROGRAMS)
 
 @ways_on("local")
 @every_program
-def test_here(program, plain, way):
-    compare(program, way, plain)
+def test_here(name, program, plain, way):
+    starts = compare(program, way, plain)
+    if way.checks_start:
+        (start,) = starts  # Warm runs are forks of one forkserver.
+        assert (start != "cold") == (name in START_WARM)
 
 
 @ways_on("slurm")

@@ -225,7 +225,7 @@ class JobSpec:
     preload: bool | tuple[str, ...] = _option(
         parsers.parse_preload,
         "MODULE...",
-        "For a function: also import this ahead; false starts cold.",
+        "Also import this ahead of a function; false starts any job cold.",
         True,
     )
     max_project_size: int = _option(

@@ -209,6 +209,12 @@ def test_an_upgraded_library_is_never_stale(home, tmp_path):
         assert run(env={"PYTHONPATH": site}) == (True, [version], 0)
 
 
+def test_a_variable_that_a_library_sets_is_set(home, tmp_path):
+    write(tmp_path / "site-packages/pandas.py", "import os\nos.environ['KMP_SET'] = 'by it'")
+    write("main.py", f"import pandas\n{HEAD}print(os.environ['KMP_SET'])")
+    assert run(env={"PYTHONPATH": tmp_path / "site-packages"}) == (True, ["by it"], 0)
+
+
 def test_it_starts_cold_in_any_doubt(home, tmp_path, monkeypatch):
     script()
     write(tmp_path / "bin/python3.99", f'#!/bin/sh\nexec {sys.executable} "$@"').chmod(0o755)

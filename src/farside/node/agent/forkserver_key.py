@@ -21,6 +21,7 @@ BARE_PYTHON = (sys.executable, "-I", "-S")
 # These differ from one command to the next, and no library reads them as it is imported.
 _VOLATILE = ("_", "PWD", "OLDPWD", "SHLVL", "COLUMNS", "LINES", "PYTEST_CURRENT_TEST")
 _SCRIPT_FORKSERVER = "farside.node.agent.script_forkserver"
+GIVEN_PYTHONPATH = "FARSIDE_GIVEN_PYTHONPATH"  # What that puts back once it has started.
 
 
 class ForkserverKey(NamedTuple):
@@ -43,14 +44,14 @@ class ForkserverKey(NamedTuple):
     def process(self, home: Home) -> tuple[list[str], dict[str, str] | None]:
         """The command and the environment that start it, as a plain tuple for `marshal`."""
         python = [*ceiling_prefix(home), *self.python]
-        environment = None if self.environment is None else dict(self.environment)
         if not self.script_imports:
+            environment = None if self.environment is None else dict(self.environment)
             return python_command(python, "farside.node.agent.forkserver", home.path), environment
-        variables = {
-            **(environment or {}),
-            "PYTHONPATH": os.pathsep.join([f"{ROOT}/farside/node/boot", *self.library_path]),
-            FORKSERVER_VARIABLE: _SCRIPT_FORKSERVER,
-        }
+        variables = dict(self.environment or ())
+        if "PYTHONPATH" in variables:
+            variables[GIVEN_PYTHONPATH] = variables["PYTHONPATH"]
+        variables["PYTHONPATH"] = os.pathsep.join([f"{ROOT}/farside/node/boot", *self.library_path])
+        variables[FORKSERVER_VARIABLE] = _SCRIPT_FORKSERVER
         # ROOT is among the words so that `farside gc` sees it to be in use.
         return [*python, "-m", _SCRIPT_FORKSERVER, ROOT, home.path], variables
 

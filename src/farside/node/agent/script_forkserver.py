@@ -16,13 +16,20 @@ from collections.abc import Callable, Iterator
 from functools import partial
 
 from farside.node.agent.forkserver import serve
+from farside.node.agent.forkserver_key import GIVEN_PYTHONPATH
 from farside.node.agent.libraries import Libraries
 from farside.node.boot import debug_hooks, sitecustomize
 from farside.node.function.fast_exit import ScriptExit
 from farside.node.function.fork_safety import renew
 from farside.node.runner import child
 from farside.node.runner.launch import Launch
-from farside.node.script.start import FirstState, MustStartCold, WarmScript
+from farside.node.script.start import (
+    FirstState,
+    MustStartCold,
+    WarmScript,
+    python_path,
+    stack_limit,
+)
 from farside.state.files import append
 from farside.state.home import Home
 
@@ -56,6 +63,7 @@ class _ScriptLibraries(Libraries):
         self.names: list[str] = []
         self.modules: set[str] = set()  # All that they have brought in.
         self.sought: set[str] = set()  # Top-level modules, whether or not they were found.
+        self.variables: dict[str, str] = {}  # Those that they set. Only a warm job gets them.
         self.problem = ""  # Why each job must make the imports itself, if it must.
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> None:
@@ -71,6 +79,7 @@ class _ScriptLibraries(Libraries):
     def _import(self, modules: list[str]) -> None:
         self.names = modules
         before = set(sys.modules)
+        environment = dict(os.environ)
         output = bytearray()
         sys.meta_path.insert(0, self)
         try:
@@ -83,10 +92,25 @@ class _ScriptLibraries(Libraries):
         finally:
             sys.meta_path.remove(self)
         self.modules = set(sys.modules) - before
+        self.variables = dict(os.environ.items() - environment.items())
+        for name in self.variables.keys() - environment.keys():
+            del os.environ[name]
+        os.environ.update(environment)
         if output:
             self.problem = f"its libraries printed {bytes(output)!r}"
         if threading.active_count() > 1:
             self.problem = "its libraries left threads running"
+
+
+def _first_state() -> FirstState:
+    """Put back the PYTHONPATH that this process was given, and note how it then is.
+
+    In an allocation or a pod, a job's variables are made from those of its forkserver.
+    """
+    own_path = python_path(os.environ.pop("PYTHONPATH"))
+    if GIVEN_PYTHONPATH in os.environ:
+        os.environ["PYTHONPATH"] = os.environ.pop(GIVEN_PYTHONPATH)
+    return FirstState(dict(os.environ), own_path, list(sys.path), stack_limit())
 
 
 def _forget_farside() -> None:
@@ -114,6 +138,7 @@ def _prepare_job(
         raise MustStartCold(libraries.problem)
     loaded = {name.partition(".")[0] for name in sys.modules} - {"farside", "__main__"}
     run = WarmScript(launch, first).prepare(libraries.names, sought=libraries.sought | loaded)
+    os.environ.update(libraries.variables)
     sitecustomize.log_writes()
     sitecustomize.check_gpu()
     debug_hooks.install()
@@ -129,7 +154,7 @@ def main() -> Callable[..., object]:
     """
     gc.disable()
     home = Home(sys.argv[-1])
-    first = FirstState.now()
+    first = _first_state()
     libraries = _ScriptLibraries()
     script_exit = ScriptExit()
     if not atexit._ncallbacks():  # Only then is it the last to be called.

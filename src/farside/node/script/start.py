@@ -32,23 +32,21 @@ class FirstState(NamedTuple):
     """How a forkserver was before it imported any library."""
 
     environment: Mapping[str, str]
+    python_path: Sequence[str]  # The beginning of `path`, which it had from PYTHONPATH.
     path: Sequence[str]
     stack_limit: int
 
-    @classmethod
-    def now(cls) -> FirstState:
-        return cls(dict(os.environ), list(sys.path), _stack_limit())
 
-
-def _stack_limit() -> int:
+def stack_limit() -> int:
+    """This process's soft limit on the size of its stack."""
     soft, _ = resource.getrlimit(resource.RLIMIT_STACK)
     return soft
 
 
-def _python_path(environment: Mapping[str, str]) -> list[str]:
-    """The folders of a PYTHONPATH after the first, which is farside's own and is not kept."""
-    _, *entries = environment["PYTHONPATH"].split(os.pathsep)
-    return list(dict.fromkeys(map(os.path.abspath, entries)))
+def python_path(variable: str) -> list[str]:
+    """What a job's PYTHONPATH puts on `sys.path`: all but the first folder, which is farside's."""
+    entries = map(os.path.abspath, variable.split(os.pathsep))
+    return list(dict.fromkeys(entries))[1:]
 
 
 class WarmScript:
@@ -71,7 +69,6 @@ class WarmScript:
         Raises `MustStartCold`, and then the process is fit only to execute the command.
         """
         self._check_process()
-        # What a library changed after the forkserver began, it keeps.
         os.environ.update(self._launch.environment.items() - self._first.environment.items())
         sys.path[:] = self._import_path()
         self._frozen = sitecustomize.freeze()
@@ -98,15 +95,15 @@ class WarmScript:
         library_path = environment.get("LD_LIBRARY_PATH")
         if library_path and "" in library_path.split(os.pathsep) and glob.glob("*.so*"):
             raise MustStartCold("its working directory has shared libraries")
-        if _stack_limit() != self._first.stack_limit:  # Threads take their size from the first.
+        if stack_limit() != self._first.stack_limit:  # Threads take their size from the first.
             raise MustStartCold("it has its own limit on the stack")
 
     def _import_path(self) -> list[str]:
         """`sys.path` with the job's own folder and PYTHONPATH in place of the forkserver's."""
-        replaced = _python_path(self._first.environment)
+        replaced = self._first.python_path
         if sys.path[: len(replaced)] != replaced:
             raise MustStartCold("a package has put a folder before those of PYTHONPATH")
-        rest = [*_python_path(self._launch.environment), *sys.path[len(replaced) :]]
+        rest = [*python_path(self._launch.environment["PYTHONPATH"]), *sys.path[len(replaced) :]]
         is_module = self._command.is_module
         first = os.getcwd() if is_module else os.path.dirname(os.path.realpath(self._file))
         return [first, *dict.fromkeys(rest)]
