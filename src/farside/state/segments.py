@@ -15,15 +15,16 @@ import hashlib
 import os
 import time
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Union
 
 from farside.state.files import length_of, link_or_copy, remove_tree, write_whole
 from farside.state.home import Home
 from farside.state.job_folder import SEGMENT, JobFolder
-from farside.state.job_index import Chunks
 from farside.state.pickle_file import paged_in
 
 SEGMENTS = "segments"  # In the home. It has a folder for each fingerprint.
+
+Contents = list[Union[bytes, memoryview]]  # Of one segment's file.
 
 _SAMPLES = 2**16  # About so many bytes count in a fingerprint.
 _BLOCK = 2**18  # Bytes that are compared at once.
@@ -65,7 +66,7 @@ def share(home: Home, path: str) -> None:
         os.link(path, own_link)
 
 
-def store(home: Home, path: str, contents: Chunks | Iterator[bytes]) -> None:
+def store(home: Home, path: str, contents: Contents | Iterator[bytes]) -> None:
     """Give a job a segment. Its contents are read and written only if the home lacks it."""
     if not link(home, path):
         write_whole(path, paged_in(contents))
@@ -104,11 +105,11 @@ def remove_passing_job(home: Home, folder: JobFolder) -> None:
 # Naming them.
 
 
-def _size_of(contents: Chunks) -> int:
+def _size_of(contents: Contents) -> int:
     return sum(map(len, contents))
 
 
-def _fingerprint(contents: Chunks) -> str:
+def _fingerprint(contents: Contents) -> str:
     size = _size_of(contents)
     step = size // _SAMPLES | 1  # Odd, so that it meets every byte of an array's numbers in turn.
     digest = hashlib.sha256(str(size).encode())
@@ -122,20 +123,20 @@ def _new_name(fingerprint: str) -> str:
     return f"{SEGMENT}{fingerprint}-{time.time_ns():016x}{os.urandom(8).hex()}"
 
 
-def _blocks(contents: Chunks) -> Iterator[memoryview]:
+def _blocks(contents: Contents) -> Iterator[memoryview]:
     for chunk in contents:
         for start in range(0, len(chunk), _BLOCK):
             yield memoryview(chunk)[start : start + _BLOCK]
 
 
-def _are_equal(first: Chunks, second: Chunks) -> bool:
+def _are_equal(first: Contents, second: Contents) -> bool:
     if list(map(len, first)) != list(map(len, second)):
         return False
     pairs = zip(_blocks(first), _blocks(second))
     return all(one.tobytes() == other.tobytes() for one, other in pairs)
 
 
-def _file_has(path: str, contents: Chunks) -> bool:
+def _file_has(path: str, contents: Contents) -> bool:
     if length_of(path) != _size_of(contents):
         return False
     stored = bytearray(_BLOCK)  # Reused, so that it stays in the processor's cache.
@@ -169,11 +170,11 @@ class Namer:
 
     def __init__(self, home: Home) -> None:
         self._home = home
-        self.contents: dict[str, Chunks] = {}  # By name.
+        self.contents: dict[str, Contents] = {}  # By name.
         self._by_place: dict[tuple[object, ...], str] = {}
         self._by_fingerprint: dict[str, list[str]] = {}
 
-    def name(self, contents: Chunks) -> str:
+    def name(self, contents: Contents) -> str:
         place = tuple(map(_place_in_memory, contents))
         if place in self._by_place:
             return self._by_place[place]
@@ -188,7 +189,7 @@ class Namer:
         self._by_place[place] = name
         return name
 
-    def _stored_name(self, fingerprint: str, contents: Chunks) -> str | None:
+    def _stored_name(self, fingerprint: str, contents: Contents) -> str | None:
         """The name of a file of the home's that has these very contents."""
         folder = f"{self._home.path}/{SEGMENTS}/{fingerprint}"
         try:
