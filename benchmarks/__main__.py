@@ -191,6 +191,9 @@ def beside_baselines(results, wanted):
             "`python -c pass`",
         )
         row("`farside --help`", run(command, "--help"), bare, "`python -c pass`")
+        times = figures("start")
+        row("`farside run true`", times["run"], times["python"], "`python -c pass`")
+        row("the same, with a flag", times["run with a flag"], times["python"], "`python -c pass`")
     if wanted("cache"):
         cached = figures("cached")
         shapes = {"apart": "100 cached steps", "chain": "a chain of 100 cached steps"}

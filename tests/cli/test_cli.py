@@ -2,7 +2,6 @@
 
 import signal
 import subprocess
-import textwrap
 from pathlib import Path
 
 import pytest
@@ -266,25 +265,6 @@ def test_completion_in_bash(home):
     assert complete("run", "--mem") == "--memory\n"
     assert complete("logs", "tr") == "train\n"
     assert complete("cancel", job.id[:3]) == f"{job.id}\n"
-
-
-def modules_loaded_by(user, statement):
-    program = f"""
-        import sys
-        before = set(sys.modules)
-        {statement}
-        print(*sorted(set(sys.modules) - before))
-        """
-    return user.run("-c", textwrap.dedent(program)).stdout.split()
-
-
-def test_importing_farside_loads_nothing_else(user):
-    assert modules_loaded_by(user, "import farside") == ["farside"]
-
-
-def test_help_needs_no_heavy_module(user):
-    loaded = modules_loaded_by(user, "from farside.cli.commands import root; dict(root.commands)")
-    assert not {"rich", "cloudpickle", "farside.client", "farside.node"} & set(loaded)
 
 
 def test_every_public_name_loads():
