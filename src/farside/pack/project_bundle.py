@@ -7,7 +7,6 @@ import json
 import os
 import stat
 import sys
-import tempfile
 from os.path import dirname, islink, realpath
 from typing import NamedTuple
 
@@ -131,6 +130,8 @@ class ProjectBundle:
 
     def preview(self) -> BundlePreview:
         """What would travel. Nothing is stored."""
+        import tempfile
+
         with tempfile.TemporaryDirectory() as scratch:
             environment = self._choose_packages(Home(scratch))
         if not self._destination.copied:

@@ -19,7 +19,6 @@ from farside.model.text import text
 from farside.model.units import count_of, format_size
 from farside.node.agent.shares import Pool
 from farside.node.isolation import docker_cli
-from farside.node.isolation.container import limit_arguments
 from farside.state.staging_spec import Daemon, Engine, Staging
 
 _RESERVED_ARGUMENT = r"(--(rm|detach|name|cidfile|restart|tty|interactive)|-[dit]+)(=.*)?"
@@ -119,7 +118,9 @@ class DockerBackend(LocalBackend):
         if not engine:
             return request
         nodes = self._nodes_here(spec)
-        limits = limit_arguments(spec, spec.resources, len(pool.cores), pool.memory // nodes, nodes)
+        limits = docker_cli.limit_arguments(
+            spec, spec.resources, len(pool.cores), pool.memory // nodes, nodes
+        )
         run = [engine.program, "run", "--init", *limits, *engine.arguments]
         return replace(
             request,

@@ -19,11 +19,8 @@ from typing import Any
 from farside.model import endings
 from farside.model.errors import TargetError
 from farside.model.interaction import PIPE, TERMINAL
-from farside.model.resources import Resources
-from farside.model.spec import JobSpec
 from farside.model.status import Status, Usage
 from farside.model.stored import from_fields
-from farside.model.units import GIB, MIB
 from farside.node import ports
 from farside.node.gpus.handout import Handout
 from farside.node.isolation import docker_cli
@@ -45,8 +42,6 @@ _START_PATIENCE = 30  # Seconds. A job runs from a moment before its container d
 _ENGINE_FAILED = 125  # The exit code of `run` for a failure of its own.
 _SIGNALLED = 128  # `run` exits with this plus the number of the signal that killed its container.
 _ENGINES_LAST_WORDS = 500  # Characters at the end of stderr.
-_LEAST_CPUS = 0.01
-_STACK_SIZE = 64 * MIB
 _HOST_NETWORK = r"--net(work)?[= ]host\b"
 _UNDECODED_BYTE = "[\udc80-\udcff]"  # How Python holds a byte that is not UTF-8.
 _ENV_FILE = "variables"
@@ -62,29 +57,6 @@ _ADVICE = {  # By a pattern in the engine's complaint.
     "could not select device driver|GPU vendor from CDI": "Install the NVIDIA Container Toolkit",
     "unresolvable CDI devices": "Describe the cards by UUID, with `nvidia-ctk cdi generate`",
 }
-
-
-def limit_arguments(
-    spec: JobSpec, resources: Resources, cores: int, most_memory: int, together: int
-) -> list[str]:
-    """The arguments of `run` that follow from the request, for so many nodes `together`.
-
-    `cores` is the largest quota that the daemon takes, and 0 if it takes none.
-    """
-    total = resources.times(together)
-    words = []
-    if total.cpu_limit and cores:
-        quota = max(_LEAST_CPUS, min(total.cpu_limit, cores))
-        words.append(f"--cpus={quota:g}")
-    if total.memory_limit:
-        words += [f"--memory={total.memory_limit}", f"--memory-swap={total.memory_limit}"]
-    memory = total.memory_limit or most_memory * together
-    shared_memory = spec.shm or max(memory // 2, GIB)
-    words.append(f"--shm-size={shared_memory}")
-    words.append(f"--ulimit=stack={_STACK_SIZE}")
-    if spec.node_count > 1 and together == 1:  # The nodes must reach each other's ports.
-        words.append("--network=host")
-    return words
 
 
 def _gpu_words(handout: Handout, *, podman: bool) -> list[str]:
@@ -226,7 +198,7 @@ class Container(Isolation):
         """The arguments of `run` for the job's limits, GPUs and cores."""
         launch = self.launch
         daemon = self._daemon
-        words = limit_arguments(
+        words = docker_cli.limit_arguments(
             launch.record.spec,
             launch.resources,
             cores=daemon.cores if "cpu" in daemon.controllers else 0,

@@ -14,6 +14,9 @@ from collections.abc import Mapping, Sequence
 from farside.model.attachments import Mount
 from farside.model.debug_log import debug
 from farside.model.errors import TargetError
+from farside.model.resources import Resources
+from farside.model.spec import JobSpec
+from farside.model.units import GIB, MIB
 from farside.node.isolation.cgroup import CEILING_SLICE, JOB_OOM_SCORE, ceiling_over, own_cgroup
 from farside.node.machine import LINUX
 from farside.node.runner.rlimits import own_rlimits
@@ -29,6 +32,8 @@ _NOISE = r"^(See|Run) '.* --help'|^Usage:|level="
 NOT_STARTED = (125, 126)  # The exit codes of `run` for a container that could not be set up.
 _DAEMON_VARIABLES = ("DOCKER_HOST", "DOCKER_CONTEXT", "CONTAINER_HOST", "CONTAINER_CONNECTION")
 _LONGEST_WRAPPER = 4096  # Bytes.
+_LEAST_CPUS = 0.01
+_STACK_SIZE = 64 * MIB
 
 
 def _has_docker() -> bool:
@@ -199,6 +204,29 @@ def csv_row(*fields: str) -> str:
     row = io.StringIO()
     csv.writer(row, lineterminator="").writerow(fields)
     return row.getvalue()
+
+
+def limit_arguments(
+    spec: JobSpec, resources: Resources, cores: int, most_memory: int, together: int
+) -> list[str]:
+    """The arguments of `run` that follow from the request, for so many nodes `together`.
+
+    `cores` is the largest quota that the daemon takes, and 0 if it takes none.
+    """
+    total = resources.times(together)
+    words = []
+    if total.cpu_limit and cores:
+        quota = max(_LEAST_CPUS, min(total.cpu_limit, cores))
+        words.append(f"--cpus={quota:g}")
+    if total.memory_limit:
+        words += [f"--memory={total.memory_limit}", f"--memory-swap={total.memory_limit}"]
+    memory = total.memory_limit or most_memory * together
+    shared_memory = spec.shm or max(memory // 2, GIB)
+    words.append(f"--shm-size={shared_memory}")
+    words.append(f"--ulimit=stack={_STACK_SIZE}")
+    if spec.node_count > 1 and together == 1:  # The nodes must reach each other's ports.
+        words.append("--network=host")
+    return words
 
 
 def run_arguments(engine: Engine, name: str, daemon: Daemon, mounts: Sequence[Mount]) -> list[str]:
