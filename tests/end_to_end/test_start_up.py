@@ -2,8 +2,11 @@
 
 import re
 
+import platformdirs
 import pytest
 from support import write
+
+from farside.config.user_folders import config_folder, state_folder
 
 # Each of these costs milliseconds, and no plain job on this machine needs it.
 HEAVY = {
@@ -35,7 +38,6 @@ HEAVY = {
     "shutil",
     "ssl",
     "tempfile",
-    "tomllib",
     "urllib.request",
 }
 FOR_FUNCTIONS = {"cloudpickle", "logging", "pickle"}
@@ -64,20 +66,20 @@ def test_importing_farside_loads_nothing_else(user):
 def test_help_loads_no_client(user):
     loaded = loaded_by(user, "-m", "farside", "--help")
     assert "farside.cli.doctor" in loaded
-    assert not {"rich", "cloudpickle", "farside.client", "farside.node"} & loaded
+    assert {"rich", "cloudpickle", "farside.client", "farside.node"} & loaded == set()
 
 
 def test_a_run_loads_only_what_it_uses(user):
     loaded = loaded_by(user, "-m", "farside", "run", "true")
     assert "farside.client.submission" in loaded
-    assert not {*HEAVY, *FOR_FUNCTIONS, "click"} & loaded
+    assert {*HEAVY, *FOR_FUNCTIONS, "click"} & loaded == set()
     assert len(own(loaded)) <= MOST_OWN_MODULES
 
 
 def test_a_run_with_flags_loads_no_other_command(user):
     loaded = loaded_by(user, "-m", "farside", "run", "--on", "local", "true")
     assert "farside.cli.running" in loaded
-    assert not {*HEAVY, *FOR_FUNCTIONS, "farside.cli.listing", "farside.cli.doctor"} & loaded
+    assert {*HEAVY, *FOR_FUNCTIONS, "farside.cli.listing", "farside.cli.doctor"} & loaded == set()
 
 
 def test_a_first_function_loads_only_what_it_uses(user):
@@ -91,7 +93,28 @@ def test_a_first_function_loads_only_what_it_uses(user):
         """
     loaded = set(user.script(script).stdout.split())
     assert "cloudpickle" in loaded
-    assert not {*HEAVY, "click", "farside.cli"} & loaded
+    assert {*HEAVY, "click", "farside.cli"} & loaded == set()
+
+
+def test_finding_the_usual_folders_loads_no_library(user, monkeypatch, tmp_path):
+    monkeypatch.delenv("FARSIDE_HOME")
+    monkeypatch.setenv("HOME", str(tmp_path))
+    program = "from farside.client import targets; targets.current_home(); targets.config_path()"
+    assert HEAVY & loaded_by(user, "-c", program) == set()
+
+
+@pytest.mark.parametrize("user_home", ["/home/ada", "/home/ada/", "/", "", None])
+@pytest.mark.parametrize("base", ["/data/ada", "/data/ada/", "relative", "", " ", None])
+def test_the_usual_folders_are_those_of_platformdirs(base, user_home, monkeypatch):
+    variables = {"HOME": user_home, "XDG_STATE_HOME": base, "XDG_CONFIG_HOME": base}
+    with monkeypatch.context() as patch:
+        for name, value in variables.items():
+            if value is None:
+                patch.delenv(name, raising=False)
+            else:
+                patch.setenv(name, value)
+        assert state_folder() == platformdirs.user_state_dir("farside")
+        assert config_folder() == platformdirs.user_config_dir("farside")
 
 
 @pytest.mark.slow

@@ -27,6 +27,11 @@ if TYPE_CHECKING:
 Detail = TypeVar("Detail")  # What a backend has worked out for an offer, and needs to start it.
 Say = Callable[[str], object]  # Shows the user a sentence.
 
+# What the user of a target that `needs_watcher` should know.
+WATCHER_NOTE = (
+    "A job with `after` or `parallel` is let go by this computer, and waits while that sleeps."
+)
+
 
 def ignore(message: str) -> None:
     """A `Say` for when nobody is listening."""

@@ -28,7 +28,6 @@ from farside.state.files import Damaged
 from farside.state.home import Home
 from farside.state.job_folder import JobFolder
 
-NOTE = "A job with `after` or `parallel` is let go by this computer, and waits while that sleeps."
 # How a discovered job stands that needs something started.
 FOR_SUBMITTER = Waiting("Waiting for the computer that submitted it to start it.")
 

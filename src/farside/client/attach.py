@@ -82,6 +82,8 @@ def attach(handle: Handle, relay: Relay) -> Status:
     try:
         if not handle.hit_at:  # The cache has announced it.
             relay.say(announcement(handle))
+        if handle.record.code.copied:  # Its end will need this, which loads while the job runs.
+            import farside.client.download  # noqa: F401
         with contextlib.closing(Debugger(handle, tail, relay)) as debugger:
             return stream(handle, tail, relay, debugger)
     except KeyboardInterrupt:

@@ -5,7 +5,6 @@ from __future__ import annotations
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
-from farside.client.command_payload import command_references
 from farside.client.placement import Placement
 from farside.model.errors import SpecError, missing_extra
 from farside.model.interaction import JUPYTER, TERMINAL, Interaction
@@ -113,6 +112,8 @@ def _package_options(spec: JobSpec) -> tuple[object, ...]:
 def _references_of(old: Record, placement: Placement) -> CodeReferences:
     """What points to an old job's code, as far as its record tells."""
     if not old.call:
+        from farside.client.command_payload import command_references
+
         references = command_references(old.command or (), placement.cwd, placement.environment)
         return references_for(old.interaction, references) if old.interaction else references
     path = list(old.call.path)

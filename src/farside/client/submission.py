@@ -11,8 +11,7 @@ from functools import cached_property
 from importlib.util import find_spec
 from typing import Any
 
-from farside.backends import reconcile
-from farside.backends.api import SetupResources
+from farside.backends.api import WATCHER_NOTE, SetupResources
 from farside.client import held
 from farside.client.console import Relay, printable, terminals
 from farside.client.handle import Handle
@@ -159,7 +158,7 @@ class Submission:
         capabilities = placement.backend.capabilities
         needs_this_computer = capabilities.needs_watcher and not capabilities.explains_holds
         if parallel and parallel < count and needs_this_computer:
-            say_once(reconcile.NOTE)
+            say_once(WATCHER_NOTE)
 
         first = self._first_record(payload, packed)
         destination, *other_destinations = spread(placement, count, parallel)
@@ -315,7 +314,7 @@ class Submission:
         notes = placement.offer.detached_notes
         if not placement.external or placement.backend.capabilities.is_this_machine:
             return notes
-        others = [note for note in notes if note != reconcile.NOTE]
+        others = [note for note in notes if note != WATCHER_NOTE]
         return [held.NOTE.format(target=placement.target.name), *others]
 
     def _submit_context(self, *, watched: bool) -> SubmitContext:

@@ -13,6 +13,7 @@ from farside.backends import registry
 from farside.backends.api import Backend
 from farside.backends.settings import UnknownSetting
 from farside.config.documents import read_text, read_toml
+from farside.config.user_folders import config_folder, state_folder
 from farside.model.errors import SpecError, Unreachable, suggest
 from farside.model.resources import parse_named
 from farside.model.spec import OPTIONS, Options, parse_options
@@ -33,11 +34,7 @@ def _home_at(path: str) -> Home:
 
 def current_home() -> Home:
     """The state folder: FARSIDE_HOME, or else the platform's usual place for the user's state."""
-    path = os.environ.get("FARSIDE_HOME")
-    if not path:
-        import platformdirs
-
-        path = platformdirs.user_state_dir("farside")
+    path = os.environ.get("FARSIDE_HOME") or state_folder()
     return _home_at(os.path.abspath(os.path.expanduser(path)))
 
 
@@ -60,9 +57,7 @@ def config_path() -> str:
     """The path of the user's config.toml, which need not exist."""
     if os.environ.get("FARSIDE_HOME"):
         return f"{current_home().path}/config.toml"
-    import platformdirs
-
-    return f"{platformdirs.user_config_dir('farside')}/config.toml"
+    return f"{config_folder()}/config.toml"
 
 
 class Target(NamedTuple):

@@ -234,16 +234,18 @@ class Task(Generic[P, R]):
         """The payload of some jobs, and the submission that can store and start them."""
         if prepare:  # First, so that the target gets ready while the rest loads and packs.
             placement.prepare(function=callable(self._work))
-        from farside.client.command_payload import command_payload
-        from farside.client.function_payload import function_payload
         from farside.client.submission import Submission
 
         if callable(self._work):
+            from farside.client.function_payload import function_payload
+
             python_path = placement.variables.get("PYTHONPATH", "")
             payload = function_payload(
                 self._work, batch, placement.cwd, python_path, placement.home
             )
         else:
+            from farside.client.command_payload import command_payload
+
             environment = {**placement.environment, **placement.spec.env}
             payload = command_payload(self._work, batch, placement.cwd, environment)
         if payload.upstream:  # Only pickling finds them.

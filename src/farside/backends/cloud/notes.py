@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
-from farside.backends import reconcile
+from farside.backends.api import WATCHER_NOTE
 from farside.backends.cloud.launch_request import is_replaced
 from farside.backends.cloud.providers.base import Provider
 from farside.backends.cloud.settings import CloudSettings
@@ -17,7 +17,7 @@ _PRIVATE_REGISTRY = r"[\w.-]*(\.dkr[.-]ecr[\w.-]+|docker\.pkg\.dev|gcr\.io)/"
 def detached_notes_on(spec: JobSpec, provider: Provider) -> Iterator[str]:
     """What of a job would wait while this computer sleeps."""
     if spec.after:
-        yield reconcile.NOTE
+        yield WATCHER_NOTE
     if is_replaced(spec, 1, provider):
         yield (
             "The cloud replaces a preempted machine by itself. A retry that needs a larger one, or "

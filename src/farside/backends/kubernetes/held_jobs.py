@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from http import HTTPStatus
 
-from farside.backends import reconcile
-from farside.backends.api import Say
+from farside.backends.api import WATCHER_NOTE, Say
 from farside.backends.kubernetes import jobs, rbac
 from farside.backends.kubernetes.api import Api, Json, Refused
 from farside.backends.kubernetes.chain_controller import ChainController
@@ -175,7 +174,7 @@ class HandOver:
         return any(SubmitRecord.read(self._home, id) for id in sources)
 
     def _explain(self, cause_and_cure: str) -> None:
-        self._say_once(f"{reconcile.NOTE} {cause_and_cure}")
+        self._say_once(f"{WATCHER_NOTE} {cause_and_cure}")
 
     def _say_once(self, note: str) -> None:
         if self._say and note not in _notes_said:
