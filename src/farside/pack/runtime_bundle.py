@@ -21,7 +21,8 @@ def runtime_bundle_files() -> dict[str, str]:
     files = {}
     for package in _PACKAGES:
         top = os.path.dirname(str(getattr(find_spec(package), "origin", "")))
-        for folder, _, names in os.walk(top):
+        for folder, subfolders, names in os.walk(top):
+            subfolders[:] = [name for name in subfolders if name != "__pycache__"]
             folder_in_bundle = package + folder.removeprefix(top)
             for name in names:
                 if name.endswith(".py"):
