@@ -76,6 +76,7 @@ def test_a_run_loads_only_what_it_uses(user):
     assert len(own(loaded)) <= MOST_OWN_MODULES
 
 
+@pytest.mark.slow
 def test_a_run_with_flags_loads_no_other_command(user):
     loaded = loaded_by(user, "-m", "farside", "run", "--on", "local", "true")
     assert "farside.cli.running" in loaded
