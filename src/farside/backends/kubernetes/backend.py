@@ -20,7 +20,7 @@ from farside.backends.api import (
     Say,
     SetupResources,
 )
-from farside.backends.kubernetes import inventory, manifest, needs, pod_secrets, rbac, volumes
+from farside.backends.kubernetes import inventory, manifest, needs, rbac, volumes
 from farside.backends.kubernetes.api import Api, Json, api_at, kubeconfig_paths
 from farside.backends.kubernetes.claims import check_as_store, read_claim
 from farside.backends.kubernetes.exec_channel import command_for
@@ -159,7 +159,6 @@ class KubernetesBackend(Backend[KubernetesOffer]):
     def offers(self, spec: JobSpec) -> list[Offer[KubernetesOffer]]:
         settings = {**self._settings, **parse_settings("kubernetes", JOB_SETTINGS, spec.kubernetes)}
         check_supported(spec, settings)
-        pod_secrets.pack_ahead()
         return [make_offer(self._api, spec, settings)]
 
     def plan(

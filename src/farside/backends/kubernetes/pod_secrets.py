@@ -9,8 +9,6 @@ import base64
 import contextlib
 import io
 import json
-import os
-import threading
 import zipfile
 import zlib
 from collections.abc import Mapping
@@ -22,7 +20,9 @@ from farside.backends.kubernetes.node import contract
 from farside.backends.kubernetes.node.contract import PodInstructions, job_name
 from farside.model.stored import to_fields
 from farside.model.units import MIB
-from farside.pack.runtime_bundle import runtime_bundle_files
+from farside.pack.runtime_bundle import runtime_bundle_files, runtime_bundle_key
+from farside.state.files import read_bytes, write_whole
+from farside.state.home import runtime_folder
 
 Secrets = dict[str, dict[str, bytes]]  # By the name of each Secret, its files by name.
 
@@ -35,8 +35,7 @@ def _shared_name(first_job: str) -> str:
     return f"{job_name(first_job)}-code"
 
 
-@cache
-def _packed_runtime_bundle() -> bytes:
+def _pack_runtime_bundle() -> bytes:
     """A zip that is compressed as a whole. File by file, it would be a quarter larger."""
     data = io.BytesIO()
     with zipfile.ZipFile(data, "w", strict_timestamps=False) as archive:
@@ -45,25 +44,25 @@ def _packed_runtime_bundle() -> bytes:
     return zlib.compress(data.getvalue())
 
 
+def _label_of(packed: bytes) -> bytes:
+    return f"{runtime_bundle_key()} {zlib.crc32(packed)}".encode()
+
+
 @cache
-def _packer_of_process(pid: int) -> threading.Thread:
-    def pack() -> None:
-        with contextlib.suppress(OSError):  # Whoever needs the bundle meets that again.
-            _packed_runtime_bundle()
-
-    packer = threading.Thread(target=pack, name="farside-packer", daemon=True)
-    packer.start()
-    return packer
-
-
-def pack_ahead() -> None:
-    """Begin to compress the runtime bundle, which another core can do while this one imports."""
-    _packer_of_process(os.getpid())
+def _packed_runtime_bundle() -> bytes:
+    """The packed bundle. The last one is kept on this host, since packing it is slow."""
+    path = f"{runtime_folder()}/packed-bundle"
+    label, _, packed = read_bytes(path).partition(b"\n")
+    if label == _label_of(packed):
+        return packed
+    packed = _pack_runtime_bundle()
+    with contextlib.suppress(OSError):
+        write_whole(path, [_label_of(packed), b"\n", packed])
+    return packed
 
 
 def shared_secrets(first_job: str, code: bytes) -> Secrets:
     """The Secrets that the jobs of a batch share."""
-    _packer_of_process(os.getpid()).join()
     contents = {contract.RUNTIME_BUNDLE: _packed_runtime_bundle(), contract.CODE: code}
     return _pack(_shared_name(first_job), contents)
 
