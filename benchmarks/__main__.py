@@ -85,7 +85,7 @@ def timed(measurement):
 
 def large_array(launcher):
     run = figures("measure", launcher, "large_array")
-    return [run[key] for key in ("seconds", "again", "peak")]
+    return [run[key] for key in ("seconds", "again", "changed", "peak")]
 
 
 def _lines_from(*arguments):
@@ -133,6 +133,7 @@ MEASUREMENTS = {
         [
             ("256 MiB array in and out, first time", seconds),
             ("the same, repeated", seconds),
+            ("the same, with new contents each time", seconds),
             ("the caller's peak, first time", mebibytes),
         ],
     ),
@@ -173,8 +174,8 @@ def beside_baselines(results, wanted):
 
     rows = []
 
-    def row(label, ours, base, baseline):
-        rows.append([label, seconds(ours), f"{baseline}: {seconds(base)}", f"{ours / base:.2f}"])
+    def row(label, ours, base, baseline, show=seconds):
+        rows.append([label, show(ours), f"{baseline}: {show(base)}", f"{ours / base:.2f}"])
         print(*rows[-1], sep=" | ", flush=True)
 
     if "lines" in results:
@@ -203,6 +204,9 @@ def beside_baselines(results, wanted):
     if wanted("chain"):
         times = figures("scale", "chain", 100)
         row("a chain of 100 steps, for each", times["step"], times["job"], "one more job")
+    if wanted("shared"):
+        disk = figures("measure", "farside", "shared_array")
+        row("disk, for a 10 MiB array given to 40 calls", disk[40], disk[4], "4 calls", mebibytes)
     if wanted("past"):
         few, many = (figures("scale", "past", count) for count in (100, 100_000))
         row("a job, after 100,000 others", many["submit"], few["submit"], "after 100")
