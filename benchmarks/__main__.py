@@ -195,6 +195,10 @@ def beside_baselines(results, wanted):
         times = figures("start")
         row("`farside run true`", times["run"], times["python"], "`python -c pass`")
         row("the same, with a flag", times["run with a flag"], times["python"], "`python -c pass`")
+    if wanted("scripts"):
+        for library, times in figures("scripts").items():
+            label = f"`farside run` of a script with {library}, again"
+            row(label, times["farside"], times["plain"], "`python script.py`")
     if wanted("cache"):
         cached = figures("cached")
         shapes = {"apart": "100 cached steps", "chain": "a chain of 100 cached steps"}
