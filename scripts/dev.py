@@ -4,7 +4,8 @@ python3 scripts/dev.py example     train a model as a job
 python3 scripts/dev.py test        run the tests; further arguments go to pytest
 python3 scripts/dev.py testbed     as root: install and start real services, and run every test
 python3 scripts/dev.py programs    as root: compare real programs' plain runs with their jobs
-python3 scripts/dev.py faults      as root: 1,000 faults on the testbed; or --faults=N --seed=N
+python3 scripts/dev.py faults      as root: 1,000 faults on the testbed; --help has the options
+python3 scripts/dev.py faults-table   add up its pieces, and rewrite docs/internals/faults.md
 python3 scripts/dev.py guest       as root: the tests in virtual machines: systemd, NFS, cloud-init
 python3 scripts/dev.py lint        ruff, mypy and the import contracts
 python3 scripts/dev.py docs        build the manual into site/; `docs serve` shows it at localhost
@@ -35,21 +36,8 @@ JOBS = {
         [*EDITABLE, ".[programs]"],
         [[*PYTEST, "--dist=loadgroup", "--testbed", "-m", "", "tests/end_to_end/test_programs.py"]],
     ),
-    "faults": (
-        [*EDITABLE, ".[test]"],
-        [
-            [
-                "-m",
-                "pytest",
-                "-qs",
-                "--testbed",
-                "-m",
-                "",
-                "--faults=1000",
-                "tests/end_to_end/test_faults.py",
-            ]
-        ],
-    ),
+    "faults": ([*EDITABLE, ".[test]"], [["tests/run_campaign.py", "run"]]),
+    "faults-table": ([*EDITABLE, ".[test]"], [["tests/run_campaign.py", "table"]]),
     "guest": (
         [*EDITABLE, ".[test]"],
         [

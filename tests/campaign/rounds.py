@@ -1,175 +1,211 @@
 """Rounds of faults under a client's load, each followed by the audit."""
 
-import json
-import os
+import contextlib
+import math
 import random
-import shutil
-import subprocess
-import threading
 import time
 import traceback
 from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from pathlib import Path
 
-from support import User, wait_for, write
+from computers import Computer
+from support import User, wait_for
 
-import farside
-from campaign import audit
-from campaign.audit import Told
+from campaign import evidence
+from campaign.audit.circumstances import Circumstances
+from campaign.audit.round import Audit
+from campaign.clients import Client, SecondComputer, lay_out_project
+from campaign.faults.kinds import KINDS, Cost
+from campaign.figures import Figures
+from campaign.scenarios import SCENARIOS
 
-EACH_ROUND = 10
-HARMFUL = ("runner", "dockerd", "reboot", "slurmctld crash")
-UNNOTICED = {"client", "agent", "watcher", "runner"}  # No submit is refused for these.
+EACH_ROUND = 10  # Faults.
+WORKLOADS_EACH_ROUND = 3
+LONGEST_PAUSE = 0.7  # Seconds before a fault.
+PATIENCE = 120  # Seconds for which a round waits for something to strike.
+AIMED = 0.7  # The share of the faults that cost attempts which wait for a job to be at work.
 
 
-class Client:
-    def __init__(self, python, order):
-        self._python, self._order, self._lives = python, order, 0
-        self.told = {}
-        self._start()
+@dataclass
+class Stage:
+    """A scenario's target, once it has been set up."""
 
-    def _start(self):
-        self._lives += 1
-        left = [[told.token, told.id] for told in self.told.values() if told.id and not told.seen]
-        name = f"{self._order['name']}.{self._lives}"
-        order = {**self._order, "name": name, "seed": name, "left": left}
-        self._process = User(self._python).start(
-            "client.py", json.dumps(order), stderr=subprocess.DEVNULL
-        )
-        self._listener = threading.Thread(target=self._listen, args=[self._process.stdout])
-        self._listener.start()
-
-    def _listen(self, lines):
-        with lines:
-            for facts in (json.loads(line) for line in lines if line.endswith("\n")):
-                self.told.setdefault(facts["token"], Told()).update(facts)
-
-    def kill(self):
-        self._process.kill()
-        self._process.wait()
-        self._listener.join()
-
-    def kill_and_replace(self, chance):
-        self.kill()
-        self._start()
-        return True
+    home: Path
+    python: Path  # The client's.
+    options: dict  # Of every job.
+    faults: dict[str, Callable]  # By kind. The rounds add those that kill the clients.
+    leftovers: Callable[[], list]  # Lists what still runs on the target.
+    damaged: set[str]  # A truncation adds the names of its file.
+    far_homes: list[Path] = field(default_factory=list)
+    nodes_options: dict = field(default_factory=dict)  # Of a job on several nodes.
+    is_findable: bool = False  # From a second computer.
 
 
 class Campaign:
-    """`faults` are by name. Each takes a `Random`, and returns false if it found no victim."""
+    """One scenario's rounds. They stop at the first that has a violation."""
 
-    def __init__(self, name, seed, witness, python, options, faults, running, damaged):
-        self._name, self._witness, self._python = f"{name}.{seed}", witness, python
-        self._options, self._faults, self._running = options, faults, running
-        self._damaged, self._damaged_before = damaged, []
-        self.struck, self.endings, self.violations = Counter(), Counter(), []
-        write("pyproject.toml", "")
-        for file in ("client.py", "work.py"):
-            shutil.copy(Path(__file__).with_name(file), ".")
+    def __init__(self, name, seed, stage, witness, kinds, evidence_folder):
+        self._name = f"{name}.{seed}"
+        self._scenario = SCENARIOS[name]
+        self._stage = stage
+        self._witness = witness
+        self._evidence_folder = evidence_folder
+        offered = {"client", *stage.faults}
+        if stage.is_findable:
+            offered.add("second computer")
+        self._kinds = sorted(kind for kind in offered & kinds if self._has_workload_for(kind))
+        self._workloads_used = Counter()
+        self._blob_was_damaged = False
+        self._logs = stage.home.parent / "logs"
+        self._logs.mkdir()
+        self.figures = Figures()
 
     def run(self, count):
-        """A round has the one to three kinds that have struck least, or more in a short run."""
         number = 0
-        while (self.struck.total() < count or not self.endings["as due"]) and not self.violations:
-            chance, number = random.Random(f"{self._name}.{number}"), number + 1
-            names = sorted(
-                ["client", *self._faults], key=lambda n: (self.struck[n], chance.random())
-            )
-            many = min(EACH_ROUND, max(1, count - self.struck.total()))
-            kinds = names[: max(chance.randint(1, 3), -(-len(names) * many // count))]
-            self._round(f"{self._name}.{number}", chance, kinds, many)
+        while self._kinds and not self._is_over(count):
+            number += 1
+            chance = random.Random(f"{self._name}.{number}")
+            faults = self._choose_faults(chance, count)
+            workloads = self._choose_workloads(chance, faults)
+            self._run_round(f"{self._name}.{number}", chance, faults, workloads)
 
-    def row(self):
-        kinds = ", ".join(f"{kind} {count}" for kind, count in sorted(self.struck.items()))
-        ends = [self.endings[how] for how in ("as due", "failed by a fault", "damaged")]
-        return " | ".join(map(str, [self.struck.total(), *ends, len(self.violations), kinds]))
+    def _is_over(self, count):
+        """Even the shortest run goes on until it has checked a job that ended as due."""
+        figures = self.figures
+        return figures.violations or (figures.faults.total() >= count and figures.jobs["as due"])
 
-    def _round(self, name, chance, kinds, count):
-        order = {"name": name, "options": self._options, "witness": self._witness.server_address}
-        client, story = Client(self._python, order), []
-        faults = {**self._faults, "client": client.kill_and_replace}
-        try:
-            wait_for(
-                lambda: any(
-                    told.id or told.crash or told.refused for told in [*client.told.values()]
-                ),
-                120,
-            )
-            for kind in (kinds * count)[:count]:
-                time.sleep(chance.random() * 0.7)  # The moment is the point.
-                story.append((kind, wait_for(lambda: faults[kind](chance), 120)))  # noqa: B023
-                self.struck[kind] += 1
-        except AssertionError as problem:
-            jobs = [*client.told.values()][-3:], subprocess.getoutput("farside ls")
-            raise AssertionError(
-                f"Round {name} of {kinds} stood still after {story}\n{jobs}"
-            ) from problem
-        finally:
-            client.kill()
-        self._audit(
-            list(client.told.values()), [kind for kind, _ in story], f"Round {name}, after {story}"
-        )
-        print(".", end="", flush=True)
+    def _has_workload_for(self, kind):
+        return KINDS[kind].workload in (None, *self._scenario.workloads)
 
-    @property
-    def _blob_was_damaged(self):
-        return any(name.startswith("blobs/") for name in (*self._damaged, *self._damaged_before))
+    def _choose_faults(self, chance, count):
+        """A round has the one to three kinds that have struck least, or more in a short run."""
+        struck = self.figures.faults
+        length = min(EACH_ROUND, max(1, count - struck.total()))
+        enough_for_all = math.ceil(len(self._kinds) * length / count)
+        kinds = _least_used(self._kinds, struck, chance)
+        kinds = kinds[: max(chance.randint(1, 3), enough_for_all)]
+        return (kinds * length)[:length]
 
-    def _is_damaged(self, told):
-        """A blob of code is found to be damaged by the next jobs that need it, and not again."""
-        if any(told.id in name for name in self._damaged):
-            return True
-        if not self._blob_was_damaged:
-            return False
-        status = audit.ending_of(told.id)
-        return "damaged" in " ".join([status.message, *farside.job(told.id).logs()])
+    def _choose_workloads(self, chance, faults):
+        needed = sorted({KINDS[kind].workload for kind in faults} - {None})
+        others = _least_used(self._scenario.workloads, self._workloads_used, chance)
+        workloads = list(dict.fromkeys([*needed, *others]))[:WORKLOADS_EACH_ROUND]
+        self._workloads_used.update(workloads)
+        return workloads
 
-    def _audit(self, jobs, kinds, story):
-        harmful = any(kind in HARMFUL for kind in kinds)
-        lost = []
-        for told in jobs:
+    def _run_round(self, name, chance, faults, workloads):
+        lay_out_project()
+        self._witness.runs.clear()
+        story = [f"Round {name}, with {', '.join(workloads)}:"]
+        began = time.monotonic()
+        with contextlib.ExitStack() as stack:
+            second = self._start_second_computer(stack) if "second computer" in faults else None
+            client = self._start_client(name, workloads)
             try:
-                if told.id and self._is_damaged(told):
-                    assert not told.crash, told.crash
-                    audit.check_damaged(told)
-                    self.endings["damaged"] += 1
-                elif told.id:
-                    status = audit.check(told, self._witness, harmful, "full disk" in kinds)
-                    lost += audit.lost_attempts(told.id, status)
-                    self.endings[
-                        "failed by a fault" if status.reason in audit.BY_A_FAULT else "as due"
-                    ] += 1
-                else:
-                    assert not told.crash, told.crash
-                    excused = "damaged" in (told.refused or "") and self._blob_was_damaged
-                    assert not told.refused or excused or {*kinds} - UNNOTICED, told.refused
-            except Exception:
-                self._note(story, told)
+                violations = self._strike(chance, faults, client, second, story)
+            finally:
+                client.kill()
+            struck = time.monotonic()
+            violations = violations or self._audit(faults, client, second)
+            if second:
+                second.kill()  # It would take the jobs that are now removed for lost ones.
+            violations = violations or self._remove_jobs()
+            if violations:
+                self._keep_evidence(name, story, violations, second)
+        times = f"{struck - began:.0f} s of faults, {time.monotonic() - struck:.0f} s of audit"
+        print(story[0], ", ".join(sorted(set(faults))), f"({times})", flush=True)
+
+    def _start_client(self, name, workloads):
+        order = {
+            "name": name,
+            "witness": self._witness.address,
+            "workloads": workloads,
+            "options": self._stage.options,
+            "nodes_options": self._stage.nodes_options,
+            "retries": self._scenario.retries,
+        }
+        return Client(self._stage.python, order, self._logs / "client.log")
+
+    def _start_second_computer(self, stack):
+        computer = Computer(self._stage.home, self._stage.options["on"])
+        stack.callback(computer.close)
+        second = SecondComputer(computer, self._logs / "second-computer.log")
+        stack.callback(second.kill)
+        return second
+
+    def _strike(self, chance, faults, client, second, story):
+        """Strike each fault at a random moment. Returns a violation if the jobs stand still."""
+        actions = {**self._stage.faults, "client": client.kill_and_replace}
+        if second:
+            actions["second computer"] = second.kill_and_replace
         try:
-            if not {*kinds} & {*HARMFUL, "full disk"} - {"runner"}:
-                assert len(lost) <= kinds.count("runner"), "\n".join(["Too many were lost:", *lost])
-            self._check_the_whole(jobs)
-        except Exception:
-            self._note(story, Told())
-        self._damaged_before, self._damaged[:] = [*self._damaged], []
+            wait_for(client.has_submitted, PATIENCE)
+            for kind in faults:
+                if KINDS[kind].cost is not Cost.NOTHING and chance.random() < AIMED:
+                    wait_for(lambda: self._witness.running, PATIENCE)
+                time.sleep(LONGEST_PAUSE * chance.random())
+                # A fault draws again each time that it finds nothing, so it has its own source.
+                victim = _strike_once(actions[kind], random.Random(chance.random()))
+                story.append(f"{time.time():.2f} {kind} {'' if victim is True else victim}")
+                print(story[-1], flush=True)
+                self.figures.faults[kind] += 1
+        except AssertionError:
+            latest = "\n".join(map(str, client.reports()[-5:]))
+            return [f"The round stood still.\n{latest}\n{traceback.format_exc(limit=2)}"]
+        return []
 
-    def _check_the_whole(self, jobs):
-        listed = User().json("ls", "--limit=1000")
-        sound = {told.id for told in jobs if told.id and not self._is_damaged(told)}
-        assert sound <= {job["id"] for job in listed}, "`ls` leaves jobs out"
-        for job in listed:  # Those whose submit was cut off must end too.
-            if job["state"] in ("queued", "starting", "running"):
-                audit.ending_of(job["id"])
-        wait_for(lambda: not self._witness.running and not self._running(), 90)
-        for told in jobs:
-            audit.check_once(told.token, self._witness)
-        ids = [path.parent.name for path in self._folder().glob("*/job.json")]
-        if ids and not self.violations:
-            User().farside("rm", "--force", *ids)
+    def _audit(self, faults, client, second):
+        damaged = set(self._stage.damaged)
+        self._stage.damaged.clear()
+        has_damaged_a_blob = any(name.startswith("blobs/") for name in damaged)
+        circumstances = Circumstances(
+            faults,
+            saves_files=self._scenario.saves_files,
+            runs_in_place=self._stage.options["on"] == "local",
+            damaged=damaged,
+            blob_was_damaged=has_damaged_a_blob or self._blob_was_damaged,
+        )
+        self._blob_was_damaged = has_damaged_a_blob
+        audit = Audit(client.reports(), self._witness, circumstances)
+        audit.run(self._stage.leftovers)
+        if second:
+            audit.check_second_computer(second, self._scenario.keeps_jobs)
+        self.figures.jobs.update(audit.counts)
+        self.figures.workloads.update(
+            report.workload for report in client.reports() if report.id and report.workload
+        )
+        return audit.violations
 
-    def _folder(self):
-        return Path(os.environ["FARSIDE_HOME"], "jobs")
+    def _keep_evidence(self, name, story, violations, second):
+        folders = {"home": self._stage.home, "project": Path.cwd(), "logs": self._logs}
+        for number, far_home in enumerate(self._stage.far_homes):
+            folders[f"far-home-{number}"] = far_home
+        if second:
+            folders["second-home"] = second.computer.home
+        destination = self._evidence_folder / name
+        heading = "\n".join([*story, f"The evidence is in {destination}."])
+        evidence.keep(destination, "\n\n".join([heading, *violations]), self._witness.runs, folders)
+        self.figures.violations += [f"{heading}\n{violation}" for violation in violations]
 
-    def _note(self, story, told):
-        shown = subprocess.getoutput(f"farside show {told.id}") if told.id else self._running()
-        self.violations.append(f"{story}\n{told}\n{shown}\n{traceback.format_exc()}")
+    def _remove_jobs(self):
+        """Remove every job. Returns a violation if that fails."""
+        ids = [record.parent.name for record in self._stage.home.glob("jobs/*/job.json")]
+        if not ids:
+            return []
+        removal = User().farside("rm", "--force", *ids, status=None)
+        return [f"`farside rm` failed: {removal.stderr}"] if removal.returncode else []
+
+
+def _least_used(names, uses, chance):
+    return sorted(names, key=lambda name: (uses[name], chance.random()))
+
+
+def _strike_once(fault, chance):
+    """Try a fault until it finds something to strike, and return what it says of that."""
+    deadline = time.monotonic() + PATIENCE
+    while not (victim := fault(chance)):
+        assert time.monotonic() < deadline, f"{fault} found nothing to strike"
+        time.sleep(0.1)
+    return victim

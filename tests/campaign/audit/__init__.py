@@ -1,0 +1,1 @@
+"""What must hold after a round, by the witness's and the clients' word against farside's."""
