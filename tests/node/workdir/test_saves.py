@@ -16,7 +16,7 @@ from farside.model.errors import TargetError
 from farside.model.record import Code, Record
 from farside.node.workdir import saves
 from farside.node.workdir.baseline import Baseline
-from farside.node.workdir.open_files import note_ending, note_open_files
+from farside.node.workdir.open_files import note_ending, note_lost_runner, note_open_files
 from farside.node.workdir.stream import FileRequest
 from farside.state.home import Home
 from farside.state.job_folder import RUNNER_EVENTS
@@ -138,6 +138,24 @@ def test_what_a_killed_job_was_writing_is_not_saved(job, name, warned, full):
     note_open_files(job.folder, job.attempt)  # SIGKILL is sent again.
     torn = note_ending(job.attempt, killed=True, out_of_memory=full)
     assert torn == (["work/p/ckpt/c"] if warned else [])
+    assert job.save(over=True) == FIRST
+
+
+def test_what_a_job_wrote_just_as_its_runner_was_killed_is_not_saved(job):
+    write(job.cwd / "ckpt/a", "second a")
+    write(job.cwd / "first/weights", "half")
+    os.utime(write(job.cwd / "plots/loss", "curve"), (0, time.time() - 10))
+    note_lost_runner(job.attempt)
+    job.end(retry={})
+    assert job.save(over=True) == {**FIRST, "plots/loss": "curve"}
+
+
+def test_a_file_that_was_open_long_before_its_runner_was_killed_is_not_saved(job):
+    with open(job.cwd / "ckpt/b", "w") as file:
+        print("half of the second b", file=file, flush=True)
+        assert job.save() == FIRST
+    os.utime(job.cwd / "ckpt/b", (0, time.time() - 10))
+    note_lost_runner(job.attempt)
     assert job.save(over=True) == FIRST
 
 

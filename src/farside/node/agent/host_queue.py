@@ -260,8 +260,10 @@ class HostQueue(BaseQueue):
             self._forget(id)
         elif job.folder.claimed(job.progress.attempt):
             from farside.node.agent.orphans import kill_orphans
+            from farside.node.workdir.open_files import note_lost_runner
 
             kill_orphans(self._home, id, job.progress, seen_to_die)
+            note_lost_runner(job.folder / in_attempt(job.progress.attempt))
             self._end(job, _ending_without_runner(job))
         else:
             self._advance_unstarted(job, seen_to_die)

@@ -20,6 +20,7 @@ class Kill(NamedTuple):
     time_ns: int
     out_of_memory: bool
     open_files: list[str]
+    lost_its_runner: bool  # So that nobody saw which files were open.
 
 
 def open_for_writing(folder: JobFolder) -> dict[str, bool]:
@@ -99,6 +100,12 @@ def note_ending(attempt: str, *, killed: bool, out_of_memory: bool) -> list[str]
     return kill.open_files if kill else []
 
 
+def note_lost_runner(attempt: str) -> None:
+    """Record that a job has died with its runner, which could not say what it was writing."""
+    with contextlib.suppress(OSError):
+        append(f"{attempt}/{TORN}", json_line({"time": time.time_ns(), "lost": True}))
+
+
 def read_kill(attempt: str) -> Kill | None:
     """How the attempt with this folder was killed. None for one that ended by itself."""
     notes = json_lines(read_bytes(f"{attempt}/{TORN}"))
@@ -108,4 +115,5 @@ def read_kill(attempt: str) -> Kill | None:
         time_ns=notes[-1].get("time") or time.time_ns(),
         out_of_memory=notes[-1].get("full", False),
         open_files=sorted({name for note in notes for name in note.get("open", ())}),
+        lost_its_runner=notes[-1].get("lost", False),
     )

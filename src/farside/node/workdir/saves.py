@@ -228,11 +228,14 @@ class Saves:
 
     def _is_suspect(self, name: str, found: Scanned, kill: Kill, saved_groups: set[str]) -> bool:
         """Whether a kill that gave no warning seems to have cut a file short."""
-        if not self._has_changed(name, found) or found.entry.mtime_ns < kill.time_ns - _RECENT:
+        if not self._is_new(name, found):
+            return False
+        is_recent = found.entry.mtime_ns >= kill.time_ns - _RECENT
+        if kill.lost_its_runner:
+            return is_recent or name in self._busy_since
+        if not is_recent:
             return False
         earlier = self.last.files.get(name)
-        if earlier and found.entry == earlier.entry:
-            return False
         has_shrunk = earlier is not None and found.entry.size < _SHRUNK * earlier.entry.size
         # Saving is what most often takes a job past its memory.
         return has_shrunk or (kill.out_of_memory and self._group_of(name) in saved_groups)

@@ -40,6 +40,7 @@ from farside.node.gpus import Gpu
 from farside.node.machine import usable_cores, usable_memory
 from farside.node.runner.launch import Rendezvous, SubmitContext
 from farside.node.workdir.ending import prune
+from farside.node.workdir.open_files import note_lost_runner
 from farside.state.disk_full import log_exception
 from farside.state.files import append, discard, read_bytes, stamp, write_json
 from farside.state.home import Home
@@ -315,6 +316,7 @@ class PodAttempt:
         progress = self.folder.progress()
         if progress.ended or progress.attempt > self._attempt:
             return None
+        note_lost_runner(self.folder / in_attempt(self._attempt))
         return endings.lost("Its runner was killed, perhaps because the pod ran out of memory.")
 
     def _keep_copying(self) -> None:
