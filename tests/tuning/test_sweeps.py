@@ -137,6 +137,16 @@ def test_a_killed_driver_loses_and_repeats_no_trial_and_keeps_its_code(home, mon
     assert [trial.value for trial in study_of(sweep).trials] == values
 
 
+@pytest.mark.slow
+def test_a_damaged_trial_hides_no_other_and_can_be_removed(home, user):
+    sweep = finished(farside.sweep(lambda x: x, {"x": [1, 2]}, minimize="loss"))
+    damaged, sound = sweep.jobs
+    os.truncate(home / f"jobs/{damaged.id}/job.json", 10)
+    assert [(trial.value, trial.job) for trial in sweep.trials] == [(1, None), (2, sound)]
+    user.farside("rm", sweep.id, damaged.id)
+    assert not farside.jobs()
+
+
 def cut_off_driver(*arguments):
     """A driver whose target is unreachable once at each step. It sees both trials end at once."""
     from farside.backends.host.local import LocalBackend
@@ -170,14 +180,47 @@ def cut_off_driver(*arguments):
     driver.drive(*arguments)
 
 
+def cramped_driver(*arguments):
+    """A driver that meets a full disk once at each of its writes. One leaves half a row."""
+    import errno
+    import sys
+
+    from optuna.storages.journal import JournalFileBackend
+
+    from farside.backends.host.local import LocalBackend
+    from farside.tuning import driver, trial_factory
+
+    def fail_once(owner, name, first=lambda *given: None):
+        def failing(*given):
+            setattr(owner, name, real)
+            first(*given)
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+        real = getattr(owner, name)
+        setattr(owner, name, failing)
+
+    def write_half_a_row(path, line):
+        with open(path, "ab") as ledger:
+            ledger.write(line[:10])
+
+    driver._PAUSE_AFTER_ERROR = 0
+    fail_once(trial_factory, "write_whole")
+    fail_once(JournalFileBackend, "append_logs")
+    fail_once(sys.modules[farside.report.__module__], "append", first=write_half_a_row)
+    fail_once(LocalBackend, "start")
+    fail_once(driver.Driver, "_tell_of_ending")
+    driver.drive(*arguments)
+
+
 @pytest.mark.slow
-def test_a_driver_that_is_cut_off_loses_and_repeats_no_trial(home, monkeypatch):
+@pytest.mark.parametrize("hindered", [cut_off_driver, cramped_driver])
+def test_a_driver_that_is_cut_off_loses_and_repeats_no_trial(home, monkeypatch, hindered):
     def train(x):
         with open("ran", "a") as ran:
             print(x, file=ran)
         return x
 
-    monkeypatch.setattr(submit, "drive", cut_off_driver)
+    monkeypatch.setattr(submit, "drive", hindered)
     sweep = finished(farside.sweep(train, {"x": [1, 2]}, minimize="loss"))
     assert [trial.value for trial in sweep.trials] == [1, 2]
     assert sorted(Path("ran").read_text().split()) == ["1", "2"]

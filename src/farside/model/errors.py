@@ -58,6 +58,10 @@ class Unreachable(TargetError):
     """The target does not answer, but may again soon."""
 
 
+class DiskFull(TargetError):
+    """A state folder has no room, on this machine or on the target's. That often passes."""
+
+
 class Removed(TargetError):
     """The target no longer has a job that has ended. Asking again is of no use."""
 

@@ -14,10 +14,11 @@ from farside.client.handle import Handle
 from farside.client.placement import Placement
 from farside.client.targets import Target
 from farside.client.waiting import Tracker, stop_all
-from farside.model.errors import Error, Shortage, TargetError, Unreachable, Unsatisfiable
+from farside.model.errors import DiskFull, Error, Shortage, TargetError, Unreachable, Unsatisfiable
 from farside.model.spec import JobSpec
 from farside.model.status import State, Status
 from farside.node.function.context import context
+from farside.state.disk_full import is_full
 from farside.state.job_index import new_id
 from farside.tuning.driver_log import summary_line, trial_line
 from farside.tuning.driver_site import DriverSite
@@ -86,13 +87,14 @@ class Driver:
                 if warning != last_warning:
                     last_warning = warning
                     _log(warning)
-                self._next_submit_at = time.monotonic() + _RESUBMIT_INTERVAL
+                if not isinstance(problem, DiskFull):
+                    self._next_submit_at = time.monotonic() + _RESUBMIT_INTERVAL
                 time.sleep(_PAUSE_AFTER_ERROR)
         return False
 
     def _may_pass(self, problem: TargetError) -> bool:
         """Whether a target's error is worth waiting out."""
-        if isinstance(problem, (Unreachable, Shortage)):
+        if isinstance(problem, (Unreachable, Shortage, DiskFull)):
             return True
         return bool(self._live)  # A refusal may pass too, as a quota does when trials end.
 
@@ -339,14 +341,8 @@ def drive(
     """The function of a driver's job. Stored pickles name it, and pass it these in order."""
     site = site_class(target)
     Relay.quiet = site_class is not DriverSite  # Its notes speak of the submitter's computer.
-    driver = Driver(search, template, site)
     spec = site.folder.record().spec
-    try:
-        finished = driver.run()
-    except Exception:
-        with contextlib.suppress(Error):
-            driver.stop_trials()
-        raise
+    driver, finished = _run_until_there_is_room(search, template, site)
 
     if finished:
         if failure := driver.close():
@@ -361,6 +357,31 @@ def drive(
     # End by the signal that told it to stop, so that the job is not taken to have succeeded.
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     signal.raise_signal(signal.SIGTERM)
+
+
+def _run_until_there_is_room(
+    search: Search, template: TrialTemplate, site: DriverSite
+) -> tuple[Driver, bool]:
+    """Run a driver, and return it with whether it has finished.
+
+    A full disk may stop a driver at any line, as a kill does. So a new one starts from the ledger.
+    """
+    driver = None
+    has_warned = False
+    while True:
+        try:
+            driver = Driver(search, template, site)
+            return driver, driver.run()
+        except Exception as problem:
+            if not is_full(problem):
+                with contextlib.suppress(Error):
+                    if driver:
+                        driver.stop_trials()
+                raise
+        if not has_warned:
+            has_warned = True
+            _log(f"The disk of {site.home.path} is full. Trying again.")
+        time.sleep(_PAUSE_AFTER_ERROR)
 
 
 def _is_last_attempt(site: DriverSite, spec: JobSpec) -> bool:

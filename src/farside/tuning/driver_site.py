@@ -34,9 +34,9 @@ class DriverSite:
         self.folder = self.home.job(self.id)
 
     def read_ledger(self) -> list[LedgerRow]:
-        """The rows of the driver's earlier attempts."""
+        """The rows of all the driver's attempts so far."""
         rows: list[LedgerRow] = []
-        for attempt in range(1, context().attempt):
+        for attempt in range(1, context().attempt + 1):
             rows += json_lines(read_bytes(self.folder / in_attempt(attempt, METRICS)))
         return rows
 

@@ -9,9 +9,8 @@ from typing import Any
 from farside.client import waiting
 from farside.client.handle import Handle, statuses
 from farside.client.job import Job, job
-from farside.client.lookup import find_handle
 from farside.client.metrics import reports_of
-from farside.model.errors import SpecError
+from farside.model.errors import Error, SpecError
 from farside.model.record import Record
 from farside.model.status import State, Status
 from farside.state.discovered import is_discovered
@@ -31,7 +30,8 @@ _ABANDONED = Status(State.CANCELLED, "The sweep ended before this trial was seen
 class Trial:
     """One choice of a sweep's parameters, and how it has fared.
 
-    `value` is None unless the trial succeeded with a finite one. `job` is None if it was removed.
+    `value` is None unless the trial succeeded with a finite one. `job` is None if it was removed,
+    or if its record is damaged.
 
     >>> sweep = farside.sweep(lambda x: x * x, {"x": [3]}, minimize="loss")
     >>> sweep.wait().state
@@ -115,9 +115,10 @@ class Sweep:
         if has_template and is_elsewhere and is_adoptable(run, driver_folder):
             template = Record.from_json(read_json(driver_folder / TRIAL_TEMPLATE))
             adopt(home, run, replace(template, url=url), driver_folder)
-        if not JobStore(home).exists(run.job):
+        try:
+            return Handle(home, JobStore(home).record(run.job))
+        except Error:  # It has been removed, or is damaged. That hides no other trial.
             return None
-        return find_handle(home, run.job)
 
     def _find_jobs(self, runs: list[Run]) -> dict[int, Handle]:
         """The jobs of those trials that have one here, by the trial's number."""

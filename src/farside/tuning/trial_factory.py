@@ -15,7 +15,7 @@ from farside.client.handle import Handle
 from farside.client.placement import Placement
 from farside.client.rerun import resubmit_options
 from farside.client.submission import Submission
-from farside.model.errors import Unreachable
+from farside.model.errors import DiskFull, Unreachable
 from farside.model.record import Record
 from farside.model.spec import Options
 from farside.state import blobs
@@ -44,12 +44,12 @@ class _TrialSubmission(Submission):
         return self._resources_of_driver or super()._setup_resources(job, relay)
 
     def _withdraw(self, handles: list[Handle], sent: int, remove: Callable[[str], None]) -> None:
-        """Take back a failed submit, unless it was cut off.
+        """Take back a failed submit, unless it was cut off, by a lost link or a full disk.
 
         Such a one is repeated, so it must not be cancelled meanwhile.
         """
         problem = sys.exc_info()[1]
-        if not isinstance(problem, Unreachable):
+        if not isinstance(problem, (Unreachable, DiskFull)):
             super()._withdraw(handles, sent, remove)
 
 

@@ -14,7 +14,8 @@ from typing import Any
 from farside.model.limits import LOG
 from farside.model.units import int_if_whole
 from farside.node.machine import usable_cpus, usable_memory
-from farside.state.files import append, length_of
+from farside.state.disk_full import is_full, retry_while_full
+from farside.state.files import append, append_lines, length_of
 from farside.state.job_folder import STOPPING
 from farside.state.reports import OWN_ATTEMPT, OWN_RANK
 
@@ -168,4 +169,14 @@ def report(mapping: Mapping[str, object] | None = None, /, **metrics: object) ->
     if path := os.environ.get("FARSIDE_METRICS_FILE"):
         limit = int(os.environ.get("FARSIDE_MAX_LOG_SIZE", LOG))
         if length_of(path) < limit:  # Past that, the runner says that metrics are lost.
-            append(path, line)
+            _append_report(path, line)
+
+
+def _append_report(path: str, line: bytes) -> None:
+    """Add a line to the metrics. A full disk makes it wait, since an error would end the job."""
+    try:
+        append(path, line)
+    except OSError as problem:
+        if not is_full(problem):
+            raise
+        retry_while_full(lambda: append_lines(path, line))  # A part of it may have been written.

@@ -24,13 +24,14 @@ from farside.backends.rpc.node import codec
 from farside.backends.rpc.node.codec import DebugLine, HandlerSpec, RpcReply, RpcRequest
 from farside.backends.sync.node.summary import Summary, read_events, summarize
 from farside.model import debug_log
-from farside.model.errors import Error, TargetError
+from farside.model.errors import DiskFull, Error, TargetError
 from farside.model.presence import Absent, Presence
 from farside.node.machine import find_python
 from farside.node.runner.launch import ROOT
 from farside.node.workdir.manifest import Manifest
 from farside.state import gc_lock
 from farside.state.digests import digest_of_file
+from farside.state.disk_full import is_full
 from farside.state.files import Damaged, length_of, open_private, read_bytes, sync
 from farside.state.home import Home
 from farside.state.job_folder import in_attempt, is_segment, read_progress
@@ -339,7 +340,8 @@ def _reply_to(server: RpcServer, home: Home, request: RpcRequest) -> RpcReply:
         method = getattr(target, call.method)
         return RpcReply(request.number, value=method(*call.args, **call.kwargs))
     except (OSError, Damaged) as problem:
-        error: Error = TargetError(f"On {platform.node()}: {problem}; check its disk and quota.")
+        kind = DiskFull if is_full(problem) else TargetError
+        error: Error = kind(f"On {platform.node()}: {problem}; check its disk and quota.")
     except Error as problem:
         error = problem
     except Exception:
