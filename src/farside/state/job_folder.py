@@ -180,6 +180,13 @@ def read_progress(read: Callable[[str], bytes]) -> Progress:
     )
 
 
+def _file_time_now(path: str) -> float:
+    """The time by the clock of a file's file system, which on NFS is not this machine's."""
+    append(path, b"")
+    os.utime(path)
+    return os.path.getctime(path)
+
+
 class JobFolder:
     """A job's folder on a file system that this process can reach."""
 
@@ -276,6 +283,8 @@ class JobFolder:
         facts = {**earlier, **facts, "status": status_in_event(status), "retry": retry}
         facts.pop("event", None)
         facts.pop("time", None)
+        if not earlier:
+            facts["file_time"] = _file_time_now(self / in_attempt(status.attempt, file))
         self.note(status.attempt, file, "ended", **facts)
 
     def amend(self, attempt: int, change: Callable[[Status], Status]) -> None:

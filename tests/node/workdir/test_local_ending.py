@@ -1,5 +1,6 @@
 """What a local job's renames, deletions and rewrites do to the user's folder at its end."""
 
+import json
 import os
 import shutil
 from pathlib import Path
@@ -85,3 +86,13 @@ def test_a_large_folder_that_a_job_renames_is_renamed(home):
     farside.task(start_afresh, outputs="model").run()
     assert (os.listdir("big"), Path("big/1").read_text()) == (["1"], "new")
     assert (len(os.listdir("big_old")), Path("big_old/1").read_text()) == (2100, "old")
+
+
+def test_a_job_has_its_files_though_its_clock_is_behind_that_of_the_file_system(home):
+    job = farside.command("echo weights > model").submit()
+    job.wait()
+    events = home / f"jobs/{job.id}/attempt-1/runner.jsonl"
+    as_written = [json.loads(line) for line in events.read_text().splitlines()]
+    an_hour_behind = [{**event, "time": event["time"] - 3600} for event in as_written]
+    events.write_text("".join(f"{json.dumps(event)}\n" for event in an_hour_behind))
+    assert job.files() == {"model": 8}

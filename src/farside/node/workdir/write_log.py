@@ -130,7 +130,8 @@ def spans_of(folder: JobFolder) -> list[WriteInterval]:
             lines = json_lines(brief_events(read_bytes(folder / in_attempt(attempt, file))))
             events.update({event.get("event"): event for event in lines})
         began = events.get("started", {}).get("file_time")
-        ended = events.get("ended", {}).get("time", math.inf)
+        ending = events.get("ended", {})
+        ended = ending.get("file_time") or ending.get("time", math.inf)  # 0.1.0 has only `time`.
         if began:
             spans.append(WriteInterval(began, ended))
     return spans
