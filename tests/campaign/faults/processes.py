@@ -8,10 +8,11 @@ from pathlib import Path
 import psutil
 
 MODULES = {
-    "agent": "farside.node.agent.boot",
-    "allocation": "farside.backends.batch.node.allocation",
-    "forkserver": "farside.node.agent.forkserver",  # Its runners and their jobs are forks of it.
-    "watcher": "farside.client.watcher_process",
+    "agent": ["farside.node.agent.boot"],
+    "allocation": ["farside.backends.batch.node.allocation"],
+    # Runners and their jobs are forks of these.
+    "forkserver": ["farside.node.agent.forkserver", "farside.node.agent.script_forkserver"],
+    "watcher": ["farside.client.watcher_process"],
 }
 _GONE = (psutil.Error, ProcessLookupError, FileNotFoundError)
 
@@ -28,12 +29,12 @@ class OwnProcesses:
 
     def find(self, role):
         """Those of a role: a name in `MODULES`, or `runner` for a runner that has an attempt."""
-        module = MODULES["forkserver" if role == "runner" else role]
+        modules = MODULES["forkserver" if role == "runner" else role]
         mounts = self._mounts()
         found = []
         for process in psutil.process_iter():
             with contextlib.suppress(*_GONE):
-                is_ours = _runs(process, module) and self._is_ours(process, mounts)
+                is_ours = _runs(process, modules) and self._is_ours(process, mounts)
                 if is_ours and _has_role(process, role):
                     found.append(process)
         return found
@@ -60,8 +61,11 @@ class OwnProcesses:
         return any(mount in table for mount in mounts)
 
 
-def _runs(process, module):
-    return f"from {module} import main" in " ".join(process.cmdline())
+def _runs(process, modules):
+    command = " ".join(process.cmdline())
+    return any(
+        f"from {name} import main" in command or f"-m {name} " in command for name in modules
+    )
 
 
 def _has_role(process, role):
