@@ -24,6 +24,8 @@ from farside.state.job_folder import AGENT_EVENTS, IMPORTED, in_attempt
 # After so many false starts a job starts cold, and after one more it is given up.
 # Once may be an upgrade; twice is a pattern.
 _MOST_FALSE_STARTS = 2
+# A process that dies without a word was killed, which says nothing against the job.
+_MOST_SILENT_FALSE_STARTS = 20
 
 
 def reach_runner(home: Home, job: str, attempt: int) -> socket.socket | None:
@@ -122,6 +124,8 @@ class Launcher:
             return None
         output = job.forkserver.last_output if job.forkserver else b""
         last_line = output.decode(errors="replace").strip().rpartition("\n")[2]
+        if not last_line and job.false_starts <= _MOST_SILENT_FALSE_STARTS:
+            return None
         cause = last_line or f"see {self._home.log}"
         return endings.not_set_up(f"Its runner could not start: {cause}.")
 
