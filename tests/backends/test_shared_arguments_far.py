@@ -66,6 +66,11 @@ def test_it_crosses_to_a_server_once_until_its_last_job_is_removed(servers, user
     run_some(on, data, count=1)
     assert 16 * MIB < sum(sent) < 18 * MIB
 
+    for segment in servers.far_home().glob("segments/*/*"):
+        os.truncate(segment, MIB)
+    run_some(on, data, count=1)
+    assert 24 * MIB < sum(sent) < 27 * MIB
+
 
 @pytest.mark.parametrize(
     "kind", ["docker", pytest.param("slurm", marks=pytest.mark.xdist_group("cluster"))]

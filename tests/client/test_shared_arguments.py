@@ -180,6 +180,11 @@ def test_what_an_object_leaves_out_of_its_pickle_is_not_sent(home):
     assert size_of(*files_of(print, (Cache(), noise()))) < 1.05 * MIB
 
 
+def test_a_range_too_long_for_len_is_sent(home):
+    call = (range(10**20), *(str(digit) * 60_000 for digit in range(6)))
+    assert loaded(*files_of(print, call)) == call
+
+
 def test_arrays_that_differ_in_one_byte_are_told_apart(home):
     arrays = [numpy.zeros(MIB, "uint8") for _ in range(3)]
     arrays[1][1] = 1
@@ -302,13 +307,29 @@ def test_a_damaged_segment_spoils_no_later_job_and_gc_takes_a_stray_one(home, us
     assert len(list(home.glob("segments/*/*"))) == 1
 
 
+def test_a_far_home_gives_no_job_a_segment_that_was_cut_short(home):
+    far = Home(str(home))
+    (files,) = files_of(print, (noise(),))
+    (name,) = filter(is_segment, files)
+    whole = b"".join(files[name])
+
+    def store_for(job):
+        far.make(far.job(job).path)
+        segments.store(far, far.job(job) / name, [whole], len(whole))
+        return Path(far.job(job) / name)
+
+    os.truncate(store_for("first"), 1000)
+    second = store_for("second")
+    assert second.read_bytes() == whole and store_for("third").samefile(second)
+
+
 def test_a_worker_keeps_only_the_segments_of_its_last_job(home):
     worker = Home(str(home))
     for job in ("first", "second"):
         (files,) = files_of(print, (noise(),))
         (name,) = filter(is_segment, files)
         worker.make(worker.job(job).path)
-        segments.store(worker, worker.job(job) / name, files[name])
+        segments.store(worker, worker.job(job) / name, files[name], size_of({name: files[name]}))
         segments.remove_passing_job(worker, worker.job(job))
         assert [path.name for path in home.glob("segments/*/*")] == [name]
 

@@ -15,8 +15,9 @@ from farside.node.agent import forkserver_key
 WORK = """
     import os, sys, farside
 
-    def look(fail=False):
+    def look(fail=False, large=None, again=None):
         assert not fail, "as asked"
+        assert large is again and large == bytes(2**20)
         farside.report(seen=True)
         runner = os.readlink(f"/proc/{os.getppid()}/exe")
         return sys.version_info[:2], runner[-3:], os.cpu_count(), farside.context().memory
@@ -40,10 +41,11 @@ def test_a_function(python39, monkeypatch, preload):
     path = subprocess.check_output(
         [python39, "-c", "import sys, json; print(json.dumps(sys.path))"]
     )
+    large = bytes(2**20)  # It goes ahead of the call, in a segment.
     with monkeypatch.context() as patch:
         patch.setattr(sys, "executable", python39)
         patch.setattr(sys, "path", [*json.loads(path), *sys.path])
-        good, bad = task.submit(), task.submit(fail=True)
+        good, bad = task.submit(large=large, again=large), task.submit(fail=True)
     assert (good.result(), good.metrics()) == (
         ((3, 9), "3.9", 1, 200 * 2**20),
         [{"seen": True, "attempt": 1}],

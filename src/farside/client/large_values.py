@@ -22,6 +22,7 @@ _DEEPEST = 8
 _MOST_VALUES = 64
 
 _SCALARS = (int, float, complex, bool, type(None))
+_CONTAINERS = (str, bytes, bytearray, tuple, list, dict, set, frozenset)
 _PLAIN_CLASSES = (object, tuple, types.SimpleNamespace)
 _PICKLING_METHODS = ("__reduce__", "__reduce_ex__", "__getstate__", "__getnewargs_ex__")
 
@@ -30,8 +31,8 @@ _met_before: deque[tuple[int, int]] = deque(maxlen=_MOST_VALUES)
 
 
 def _length(value: object) -> int:
-    is_builtin = isinstance(value, Sized) and type(value).__module__ == "builtins"
-    return len(value) if is_builtin else 0  # type: ignore[arg-type]
+    """The length of a built-in container. Others count as 0, since their `len` may do anything."""
+    return len(cast("Sized", value)) if type(value) in _CONTAINERS else 0
 
 
 def _is_plainly_small(value: object) -> bool:

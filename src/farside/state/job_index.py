@@ -98,7 +98,7 @@ class JobStore:
             if is_segment(name):
                 from farside.state import segments
 
-                segments.store(self.home, folder / name, chunks)
+                segments.store(self.home, folder / name, chunks, size=sum(map(len, chunks)))
             else:
                 write_whole(folder / name, chunks)
         self._add_to_index(json_line([record.id, record.name]))

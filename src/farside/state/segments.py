@@ -49,10 +49,12 @@ def _own_links(home: Home) -> list[str]:
 # Giving files to jobs. Each `path` is that of a segment in a job's folder.
 
 
-def link(home: Home, path: str) -> bool:
-    """Give a job a segment that the home has already. Returns whether the job now has it."""
-    with contextlib.suppress(OSError):  # It is not there, or can have no further link.
-        os.link(_link_of(home, path), path)
+def link(home: Home, path: str, size: int) -> bool:
+    """Give a job a segment, if the home has it at its full size. Returns whether the job has it."""
+    own_link = _link_of(home, path)
+    if length_of(own_link) == size:
+        with contextlib.suppress(OSError):  # It has just gone, or can have no further link.
+            os.link(own_link, path)
     return os.path.exists(path)
 
 
@@ -62,13 +64,13 @@ def share(home: Home, path: str) -> None:
     with contextlib.suppress(OSError):
         home.make(os.path.dirname(own_link))
         with contextlib.suppress(FileNotFoundError):
-            os.unlink(own_link)  # That of a file which has as many links as it can.
+            os.unlink(own_link)  # Its file was cut short, or has as many links as it can.
         os.link(path, own_link)
 
 
-def store(home: Home, path: str, contents: Contents | Iterator[bytes]) -> None:
+def store(home: Home, path: str, contents: Contents | Iterator[bytes], size: int) -> None:
     """Give a job a segment. Its contents are read and written only if the home lacks it."""
-    if not link(home, path):
+    if not link(home, path, size):
         write_whole(path, paged_in(contents))
         share(home, path)
 

@@ -103,8 +103,9 @@ class Upload:
         files = dict(verified(self._home, shared))
         for job in jobs:
             files.update(own_files(self._home, job))
-        if segments := segments_among(files):
-            for name in self._server.link_segments(segments):
+        segment_sizes = {name: os.path.getsize(files[name]) for name in segments_among(files)}
+        if segment_sizes:
+            for name in self._server.link_segments(segment_sizes):
                 del files[name]
         collection = self._transfer(files, bytes_there)
         if collection != assumed_collection:

@@ -131,15 +131,15 @@ class RpcServer:
                 bytes_left[name] = length_of(_draft_of(path))
         return bytes_left
 
-    def link_segments(self, names: Sequence[str]) -> list[str]:
+    def link_segments(self, sizes: Mapping[str, int]) -> list[str]:
         """Give jobs those of their segments that the home has already, and return their names."""
         from farside.state import segments
 
         linked = []
-        for name in names:
+        for name, size in sizes.items():
             path = f"{self._home.path}/{name}"
             self._home.make(os.path.dirname(path))
-            if segments.link(self._home, path):
+            if segments.link(self._home, path, size):
                 linked.append(name)
         return linked
 

@@ -274,7 +274,7 @@ def download_artifacts(
             if is_segment(os.path.basename(name)):
                 from farside.state import segments
 
-                segments.store(home, path, chunks(store.read, key, size))
+                segments.store(home, path, chunks(store.read, key, size), size)
             else:
                 write_whole(path, chunks(store.read, key, size))
         except FileNotFoundError:
