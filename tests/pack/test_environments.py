@@ -81,12 +81,15 @@ def test_packages_are_added_to_this_python(wheels, home):
     assert len(built) == 1
 
 
-def test_packages_are_precompiled_where_a_job_cannot_compile_or_would_be_slower():
+def test_packages_are_precompiled_where_a_job_cannot_compile_or_would_be_slower(monkeypatch):
+    monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
     on_host = Staging(key="", helper="")
     assert not should_precompile_packages(on_host, cpus=2)
     assert should_precompile_packages(on_host, cpus=32)
     assert should_precompile_packages(on_host._replace(runs_here=False), cpus=2)
     assert should_precompile_packages(on_host._replace(engine=Engine("docker", "python")), cpus=2)
+    monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")
+    assert should_precompile_packages(on_host, cpus=2)
 
 
 @pytest.mark.slow
@@ -97,6 +100,13 @@ def test_a_small_machine_compiles_only_what_a_job_imports(wheels, home, request)
     compiled = (home / "environments").glob("[!.]*/lib/*/site-packages/__pycache__/[!_]*")
     assert [path.name.partition(".")[0] for path in compiled] == ["alpha"]
     assert not list(home.glob("kits/*/farside/cli/__pycache__"))
+
+
+@pytest.mark.slow
+def test_a_job_that_may_write_no_bytecode_finds_its_packages_compiled(wheels, home, monkeypatch):
+    monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")
+    farside.command(["python", "-c", "import alpha"], packages=["alpha"]).run()
+    assert list(home.glob("environments/*/lib/*/site-packages/__pycache__/alpha.*"))
 
 
 @pytest.mark.slow

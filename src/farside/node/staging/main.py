@@ -29,7 +29,11 @@ from farside.node.staging.image import Image
 from farside.node.staging.indexes import Indexes
 from farside.node.staging.inputs.jobs import cached_input
 from farside.node.staging.pip_config import pip_indexes
-from farside.node.staging.precompile import precompile_bundle, should_precompile_packages
+from farside.node.staging.precompile import (
+    can_save_bytecode,
+    precompile_bundle,
+    should_precompile_packages,
+)
 from farside.node.staging.purge import stage_whole
 from farside.node.staging.venv import ensure_environment, provide
 from farside.state.build_once import once
@@ -64,7 +68,7 @@ class Stager:
     def stage(self, fetched: Mapping[str, str] = {}) -> Staged:
         """Set up everything. `fetched` has the paths of any inputs that are there already."""
         staged = self._stage_python()
-        if self._staging.engine and self._staging.runtime_bundle:  # It will be read-only.
+        if self._staging.runtime_bundle and not can_save_bytecode(self._staging):
             precompile_bundle(self._staging.runtime_bundle)
         names = dict.fromkeys([*inputs_to_stage(self._record.spec.inputs), *self._staging.sent])
         inputs = {name: fetched.get(name) or self.input(name) for name in names}

@@ -13,9 +13,16 @@ from farside.state.staging_spec import Staging
 _CPUS_TO_BE_QUICKER = 6
 
 
+def can_save_bytecode(staging: Staging) -> bool:
+    """Whether a job can leave what it compiles to later jobs. This process has its variables."""
+    if staging.engine:  # A container has the environment and the bundle read-only.
+        return False
+    return not os.environ.get("PYTHONDONTWRITEBYTECODE")
+
+
 def should_precompile_packages(staging: Staging, cpus: float) -> bool:
     """Whether to compile a new environment, on a machine with so many CPUs."""
-    if staging.engine:  # A container has it read-only.
+    if not can_save_bytecode(staging):
         return True
     if not staging.runs_here:  # A login node spares the allocations that.
         return True
