@@ -196,7 +196,7 @@ def beside_baselines(results, wanted):
         row("`farside run true`", times["run"], times["python"], "`python -c pass`")
         row("the same, with a flag", times["run with a flag"], times["python"], "`python -c pass`")
     if wanted("scripts"):
-        for library, times in figures("scripts").items():
+        for library, times in figures("scripts")["by library"].items():
             label = f"`farside run` of a script with {library}, again"
             row(label, times["farside"], times["plain"], "`python script.py`")
     if wanted("cache"):

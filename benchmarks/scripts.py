@@ -37,7 +37,7 @@ def measure():
             runs(sys.executable, "script.py"), runs(command, "run", "script.py"), rounds=ROUNDS
         )
         figures[library] = {"plain": plain, "farside": ours}
-    return figures
+    return {"by library": figures}
 
 
 if __name__ == "__main__":
