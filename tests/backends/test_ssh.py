@@ -64,6 +64,22 @@ def test_a_script_runs_with_its_files_and_packages(servers, index, user, host):
     assert "Welcome" not in done.stderr
 
 
+def test_packages_are_read_while_the_server_starts(servers, user):
+    script = f"""
+        import sys
+        import farside
+        from farside.model import debug_log
+
+        def note(line):
+            if line == "asking host-a: about":
+                print("farside.pack.environment" in sys.modules)
+
+        debug_log.listen(note)
+        farside.command(["true"], on={servers.target("far", "ssh://host-a")!r}).plan()
+        """
+    assert user.script(script).stdout == "True\n"
+
+
 def test_a_targets_own_python_may_be_older(servers, monkeypatch):
     write("older_work.py", "import farside, sys\n@farside.task\ndef look(): return sys.version[:3]")
     monkeypatch.syspath_prepend(Path.cwd())

@@ -83,6 +83,12 @@ def test_a_run_with_flags_loads_no_other_command(user):
     assert {*HEAVY, *FOR_FUNCTIONS, "farside.cli.listing", "farside.cli.doctor"} & loaded == set()
 
 
+@pytest.mark.slow
+def test_the_ssh_backend_loads_no_staging_or_cleaning(user):
+    loaded = loaded_by(user, "-c", "import farside.backends.ssh.backend")
+    assert {"farside.node.garbage", "farside.node.staging.venv", "packaging"} & loaded == set()
+
+
 def test_a_first_function_loads_only_what_it_uses(user):
     # `-v` would pass to the job's Python too, so the script reports by itself.
     script = """

@@ -277,6 +277,12 @@ class PackageChooser:
         return {local.path for local in self._declared.local_packages}
 
 
+def read_ahead() -> None:
+    """Read what a `PackageChooser` asks of every installed package, so that the next is quick."""
+    for package in installed_packages().by_name.values():
+        _ = package.modules, package.source
+
+
 def _not_for_linux(name: str, origin: str) -> str:
     return (
         f"{name}, from {origin}, is not compiled for Linux, and its source is not there to build "

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import re
 import sys
 import urllib.parse
 from collections.abc import Iterable
@@ -18,6 +19,8 @@ from farside.pack.import_graph import is_library_folder
 from farside.state.stat_cache import Memo
 
 _NO_EXTRA = ""  # What a marker's `extra` is for a package's own requirements.
+# A line of RECORD up to its first slash, dot or comma. `(?m)^` would take three times as long.
+_TOP_ENTRY = re.compile(r'\n"?([^/.,\n]*)')
 
 
 class Package:
@@ -43,20 +46,23 @@ class Package:
             return []
 
     @cached_property
+    def _record(self) -> str:
+        """The list of its files. Each line is PATH,HASH,SIZE."""
+        return self._text("RECORD").strip()
+
+    @cached_property
     def files(self) -> list[str]:
         """The paths of its files, relative to the folder that it is installed in."""
         # Not `Distribution.files`, which looks for each on the disk.
-        lines = self._text("RECORD").splitlines()  # Each is PATH,HASH,SIZE.
-        return [line.rsplit(",", 2)[0].strip('"') for line in lines]
+        return [line.rsplit(",", 2)[0].strip('"') for line in self._record.splitlines()]
 
     @cached_property
     def modules(self) -> set[str]:
         """The top-level names that it may give. Not all are those of modules."""
         declared = self._text("top_level.txt").split()
-        if not declared and not self.files:  # Homebrew and Linux distributions remove the list.
+        if not declared and not self._record:  # Homebrew and Linux distributions remove the list.
             return {canonical_name(self.distribution.name or "").replace("-", "_")}
-        top_entries = (file.partition("/")[0] for file in self.files)
-        return {*declared, *(entry.partition(".")[0] for entry in top_entries)}
+        return {*declared, *_TOP_ENTRY.findall(f"\n{self._record}")}
 
     @cached_property
     def _direct_url(self) -> dict[str, Any]:
@@ -107,7 +113,9 @@ class Package:
         return any(file.startswith(prefixes) for file in self.files)
 
     def has_program(self, program: str) -> bool:
-        return any(file.endswith(f"/bin/{program}") for file in self.files)
+        path = f"/bin/{program}"
+        # The first test spares splitting the list of nearly every package.
+        return path in self._record and any(file.endswith(path) for file in self.files)
 
 
 class Packages:

@@ -114,9 +114,14 @@ atexit.register(_awaited.kill_all)
 
 
 class _Connection:
-    """One process of the transport, with the calls that await their replies."""
+    """One process of the transport, with the calls that await their replies.
 
-    def __init__(self, transport: Transport, home: str) -> None:
+    `meanwhile` is called while the server starts.
+    """
+
+    def __init__(
+        self, transport: Transport, home: str, meanwhile: Callable[[], None] | None = None
+    ) -> None:
         _awaited.check_not_exiting()
         debug(f"connecting to {transport.name}")
         self.stderr = tempfile.TemporaryFile()  # noqa: SIM115
@@ -132,13 +137,13 @@ class _Connection:
         self._waiting: dict[int, Future[Any]] = {}
         try:
             with contextlib.suppress(BrokenPipeError):
-                self._bootstrap(home)
+                self._bootstrap(home, meanwhile)
         except BaseException:
             self.close()
             raise
         threading.Thread(target=self._listen, name="farside-rpc", daemon=True).start()
 
-    def _bootstrap(self, home: str) -> None:
+    def _bootstrap(self, home: str, meanwhile: Callable[[], None] | None) -> None:
         """Start the server, and send the runtime bundle if that machine lacks it."""
         mark = os.urandom(8).hex()
         with _awaited.killing_at_exit(self._kill_with_proxies):  # The key takes a while too.
@@ -146,6 +151,8 @@ class _Connection:
             code = f"{inspect.getsource(bootstrap)}\narrive({home!r}, {key!r}, {mark!r})"
             self._requests.write(f"exec({code!a}, {{}})\n".encode())
             self._requests.flush()
+            if meanwhile:
+                meanwhile()
             greeting = next((line for line in self._replies if line.startswith(mark.encode())), b"")
         if b"lacking" in greeting:
             debug(f"sending the runtime bundle to {self._name}")
@@ -268,6 +275,14 @@ class RpcClient:
         self.known.clear()
         self._about = self.about._replace(collection=collection)
 
+    def connect(self, meanwhile: Callable[[], None]) -> None:
+        """Make the first connection, and call `meanwhile` while the server starts.
+
+        It does neither for a machine that has answered before.
+        """
+        if not self._about:
+            self._connect(meanwhile)
+
     def connect_ahead(self) -> None:
         """Begin to connect, for a call that is about to come. That call meets any failure again."""
 
@@ -287,10 +302,10 @@ class RpcClient:
         self._about = connection.ask(RpcCall(None, "about", (), {}))
         self._connection = connection
 
-    def _connect(self) -> _Connection:
+    def _connect(self, meanwhile: Callable[[], None] | None = None) -> _Connection:
         with self._lock:
             while not (connection := self._open_connection()):
-                new = _Connection(self.shell, self._home)
+                new = _Connection(self.shell, self._home, meanwhile)
                 try:
                     self._greet(new)
                 except EOFError:

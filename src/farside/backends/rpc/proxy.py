@@ -8,9 +8,9 @@ from __future__ import annotations
 import contextlib
 import io
 import os
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import BinaryIO, TypeVar
+from typing import TYPE_CHECKING, BinaryIO, TypeVar
 
 from farside.backends.api import (
     Backend,
@@ -26,7 +26,6 @@ from farside.backends.api import (
     ignore,
 )
 from farside.backends.host.agent_backend import AgentBackend
-from farside.backends.host.job_lister import JobLister, ListedJob
 from farside.backends.rpc import after_nul
 from farside.backends.rpc.client import RpcClient, Shell, rpc_client_at
 from farside.backends.rpc.node.codec import HandlerSpec
@@ -49,6 +48,9 @@ from farside.state.delivery import Delivery
 from farside.state.files import discard, json_line
 from farside.state.home import Home
 from farside.state.job_folder import AGENT_EVENTS, RUNNER_EVENTS, split_attempt
+
+if TYPE_CHECKING:
+    from farside.backends.host.job_lister import ListedJob
 
 T = TypeVar("T")
 
@@ -103,6 +105,10 @@ class RemoteBackend(Backend[Detail]):
     def far(self, cls: type[T], *, patient: bool = False) -> T:
         """The backend there. The caller names its class, for the sake of its own methods."""
         return self._rpc.handler(cls, self._settings, patient=patient)
+
+    def connect(self, meanwhile: Callable[[], None]) -> None:
+        """As `RpcClient.connect`."""
+        self._rpc.connect(meanwhile)
 
     def offers(self, spec: JobSpec) -> list[Offer[Detail]]:
         return [
@@ -235,10 +241,14 @@ class RemoteBackend(Backend[Detail]):
 
     def stored_ids(self, home: str | None = None) -> list[str]:
         """The jobs of the far home, or of another `home` on that machine."""
+        from farside.backends.host.job_lister import JobLister
+
         return self._rpc.handler(JobLister, {"home": home}).ids()
 
     def describe(self, ids: Sequence[str], home: str | None = None) -> Iterator[ListedJob]:
         """Those of some `stored_ids` that are in a queue there, or have ended there."""
+        from farside.backends.host.job_lister import JobLister
+
         lister = self._rpc.handler(JobLister, {"home": home})
         for start in range(0, len(ids), _LISTED_AT_ONCE):
             yield from lister.describe(ids[start : start + _LISTED_AT_ONCE])

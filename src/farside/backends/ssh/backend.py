@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
 import time
 import urllib.parse
@@ -146,9 +147,16 @@ class SshBackend(Backend[Nodes]):
         )
         return [offer]
 
+    def _offer_of(self, host: RemoteBackend[HostOffer], spec: JobSpec) -> Offer[HostOffer]:
+        has_own_packages = spec.image or spec.packages is not None or "python" in self._settings
+        # With several hosts, the reading would hold up the threads that connect to the others.
+        if len(self._hosts) == 1 and not has_own_packages:
+            host.connect(meanwhile=_read_packages_ahead)
+        return host.offers(spec)[0]
+
     def _host_offers(self, spec: JobSpec) -> list[Offer[HostOffer]]:
         """Those of the hosts that could run one node of the job, the least busy first."""
-        answers = self._ask_each(lambda host: host.offers(spec)[0])
+        answers = self._ask_each(partial(self._offer_of, spec=spec))
         problems = [answer for answer in answers.values() if isinstance(answer, Error)]
         if len(problems) == len(answers):
             worst = next((p for p in problems if not isinstance(p, Unsatisfiable)), problems[0])
@@ -280,6 +288,14 @@ class SshBackend(Backend[Nodes]):
         if verdicts:
             facts["logout"] = "; ".join(verdicts)
         return HealthReport(facts, problems)
+
+
+def _read_packages_ahead() -> None:
+    """Load and read what choosing a job's packages will need. Packing meets any failure again."""
+    with contextlib.suppress(Exception):
+        from farside.pack.environment import read_ahead
+
+        read_ahead()
 
 
 def _in_thread(function: Callable[[], T]) -> Future[T]:
