@@ -11,7 +11,7 @@ from support import write
 
 import farside
 from farside.client.cache.key import Uncacheable
-from tests.client.cache.scripts import differing, key_of, keys_of, script
+from tests.client.cache.script_keys import differing, key_of, keys_of, script
 
 
 def key_with(number, files, argv=()):
@@ -281,7 +281,7 @@ def test_what_the_script_has_set_in_a_module_counts(home):
     write("steps.py", "CONFIG = {}\ndef step(): return CONFIG")
     text = """
         import farside, steps
-        from tests.client.cache.scripts import key_of
+        from tests.client.cache.script_keys import key_of
         keys = []
         for lr in (1, 2):
             steps.CONFIG["lr"] = lr
@@ -376,7 +376,7 @@ def test_a_value_that_cannot_be_read_is_not_cached(home):
 PRINT_KEYS = """
     import dataclasses, enum, sys
     import farside
-    from tests.client.cache.scripts import key_of
+    from tests.client.cache.script_keys import key_of
 
     class Mode(enum.Flag):
         A = 1

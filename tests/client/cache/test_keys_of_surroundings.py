@@ -16,7 +16,7 @@ from farside.client.cache.key import Uncacheable
 from farside.client.cache.parts import options as key_options
 from farside.client.cache.parts.named_files import names_made_of
 from farside.model.spec import OPTIONS
-from tests.client.cache.scripts import differing, key_of, script
+from tests.client.cache.script_keys import differing, key_of, script
 
 
 def key(*args, **options):

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import pytest
 from support import write
 
-from tests.client.cache.scripts import key_of, script
+from tests.client.cache.script_keys import key_of, script
 
 # In these files, <NAME> is a number that is edited. Blocks that `# --` separates may change places.
 STEPS = """

@@ -309,7 +309,11 @@ def test_git_never_asks(fetch, serve, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(
     ("source", "words"),
-    [("ftp://x/y", "must start with"), ("http://[", "spelling"), ("s3://b/k", r"\[buckets\]")],
+    [
+        ("ftp://x/y", "must start with"),
+        ("http://[", "spelling"),
+        ("s3://b/k", "pip install .boto3"),
+    ],
 )
 def test_a_source_that_cannot_be_used_is_explained(fetch, monkeypatch, source, words):
     monkeypatch.setitem(sys.modules, "boto3", None)
