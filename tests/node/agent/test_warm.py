@@ -232,6 +232,17 @@ def test_an_upgraded_package_is_never_stale(user, installed):
     assert user.script(ASK).stdout == "(True, 'by hand') (True, 'by hand')\n"
 
 
+@pytest.mark.slow
+def test_a_function_has_the_variables_that_its_libraries_set(user, installed):
+    write(installed / "library.py", "import os; os.environ['SET'] = os.environ.pop('HOME')")
+    script = """
+        import os, farside
+        look = lambda: (os.environ.get("SET"), os.environ.get("HOME"))
+        print(farside.task(look, preload="library").run() == (os.environ["HOME"], None))
+        """
+    assert user.script(script).stdout == "True\n"
+
+
 def test_a_link_to_a_package_is_no_change(user, installed):
     write(installed / "library.py", "import os; IMPORTED_BY = os.getpid()")
     script = f"""
@@ -281,6 +292,14 @@ def test_preloaded_project_code_is_that_of_each_submit(gate, monkeypatch):
         jobs.append(look.options(after=first).submit())
     gate.open()
     assert [job.result() for job in jobs] == [1, 2]
+
+
+def test_a_warm_function_imports_from_the_servers_python_path(servers):
+    write("pyproject.toml", "")
+    write(servers.folder / "of_the_site.py", "NAME = 'found'")
+    far = servers.target("far", "ssh://host-a", setup=[f"export PYTHONPATH={servers.folder}"])
+    look = farside.task(lambda: __import__("of_the_site").NAME, on=far)
+    assert look.run() == "found"
 
 
 @pytest.mark.slow

@@ -112,6 +112,7 @@ def test_only_a_plain_python_runs_a_script_warm(command, is_script):
         ({"LD_LIBRARY_PATH": "/cuda:lib"}, False),
         ({"LD_PRELOAD": "/profiler.so"}, False),
         ({"COVERAGE_PROCESS_START": ".coveragerc"}, False),
+        ({"TORCH_LOGS_OUT": "torch.log"}, False),
     ],
 )
 def test_some_variables_need_a_python_of_the_jobs_own(variables, allowed):

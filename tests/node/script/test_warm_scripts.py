@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import textwrap
+import venv
 from pathlib import Path
 from typing import NamedTuple
 
@@ -63,6 +64,7 @@ LOOK = """
         [sorted(os.listdir("/proc/self/fd")), signal.set_wakeup_fd(-1), os.cpu_count()],
         [(s.encoding, s.seekable(), s.line_buffering) for s in (sys.stdin, sys.stdout, sys.stderr)],
         [gc.isenabled(), faulthandler.is_enabled(), threading.active_count(), tempfile.tempdir],
+        threading.main_thread().native_id == os.getpid(),
         [warnings.filters, sys.excepthook.__name__, len(sys.meta_path), len(sys.path_hooks)],
         sorted({name.partition(".")[0] for name in sys.modules} - sys.stdlib_module_names),
         type(pickle.loads(pickle.dumps(Point()))) is Point and "pickled",
@@ -95,6 +97,7 @@ ENDINGS = {
     "raise KeyboardInterrupt": 128 + signal.SIGINT,
     "os.kill(os.getpid(), 15)": 128 + signal.SIGTERM,
     "import warnings\nwarnings.warn('from above', stacklevel=2)\n1 is 1": 0,
+    "sys.stdout = open(2, 'w', closefd=False)\nprint('before the traceback')\n1 / 0": 1,
 }
 
 
@@ -129,6 +132,53 @@ def test_shutdown_loses_nothing(home, holder):
     assert Path("warm").read_text() == Path("cold").read_text()
     if holder != "numpy":  # Python itself promises no more.
         assert Path("warm").read_text() == "never closed"
+
+
+def test_the_scripts_globals_are_freed_at_the_exit(home):
+    """A compiled object with no `__del__` may write its file only then."""
+    script("""
+        import weakref
+        def main(): pass
+        array = numpy.zeros(1)
+        numpy.watcher = weakref.ref(array, print)
+        """)
+    (line,) = run().lines
+    assert "dead" in line
+
+
+@pytest.fixture
+def user_site(tmp_path, monkeypatch):
+    """The folder of `pip install --user`, not yet made, for a `python` with a stub of NumPy."""
+    venv.create(tmp_path / "venv", system_site_packages=True, symlinks=True)
+    site = "lib/python{}.{}/site-packages".format(*sys.version_info)
+    write(tmp_path / "venv" / site / "numpy/__init__.py", "")
+    write(tmp_path / "venv" / site / "numpy/random.py", "def seed(): pass")
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("PATH", str(tmp_path / "venv/bin"), prepend=os.pathsep)
+    return tmp_path / ".local" / site
+
+
+def test_an_unclosed_file_is_written_when_a_pth_file_has_an_exit_handler(home, user_site):
+    write(user_site / "tool.pth", "import atexit; atexit.register(int)\n")
+    script("def main(): pass\nfile = open('result', 'w')\nfile.write('never closed')")
+    assert run("python main.py") == (True, [], 0)
+    assert Path("result").read_text() == "never closed"
+
+
+def test_a_module_is_found_as_soon_as_it_is_installed(home, user_site, tmp_path):
+    def finds(name):
+        script(f"import {name}")
+        return run("python main.py", env={"PYTHONPATH": tmp_path / "target"}) == (True, [], 0)
+
+    assert finds("os")
+    write(user_site / "for_user.py", "")
+    write(user_site / "conda.pth", "")
+    assert finds("for_user")
+    write(tmp_path / "checkout/developed.py", "")
+    (user_site / "conda.pth").write_text(f"{tmp_path}/checkout\n")
+    assert finds("developed")
+    write(tmp_path / "target/in_target.py", "")
+    assert finds("in_target")
 
 
 def test_children_find_the_script_and_each_run_draws_its_own_numbers(home):
@@ -222,6 +272,13 @@ def test_it_starts_cold_in_any_doubt(home, tmp_path, monkeypatch):
     assert not run("python3.99 main.py").was_warm
     assert not run(secrets="OMP_PLACES").was_warm
     assert not run(keep_warm=0).was_warm
+
+
+def test_a_script_that_is_not_text_is_refused(home):
+    script()
+    Path("main.py").write_bytes(HEAD.encode() + b"# caf\xe9\n")
+    plain = subprocess.run([sys.executable, "main.py"], capture_output=True)
+    assert farside.command(["main.py"]).submit().wait().exit_code == plain.returncode
 
 
 def test_a_script_that_reads_its_stdin_gets_it(user):

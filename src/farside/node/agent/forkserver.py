@@ -119,4 +119,5 @@ def main() -> None:
     isolation, is_warm = serve(home, libraries)
     if not is_warm:
         child.execute(isolation)
+    libraries.set_variables()
     _be_warm_job(isolation.launch, first_environment)

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import gc
+import glob
 import importlib
 import os
+import site
 import sys
 import threading
 import time
+from collections.abc import Mapping
 
 from farside.node.function.fork_safety import FORK_SAFE
 from farside.node.runner.launch import ROOT
@@ -75,6 +78,27 @@ def _imported_files() -> list[str]:
     return files
 
 
+def _site_paths() -> list[str]:
+    """What Python made `sys.path` from: each `.pth` file, and the user's folder if it may have one.
+
+    `pip install --user` creates that folder, and `conda develop` appends to such a file.
+    """
+    paths = [site.getusersitepackages()] if site.ENABLE_USER_SITE else []
+    for folder in sys.path:
+        if folder.endswith("-packages"):
+            paths += glob.glob(f"{glob.escape(folder)}/*.pth")
+    return paths
+
+
+def _change_variables(changes: Mapping[str, str | None]) -> None:
+    """Set some variables, and delete those whose value is None."""
+    for name, value in changes.items():
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value
+
+
 class Libraries:
     """Imports libraries, and ends the process if they have changed on disk since."""
 
@@ -84,6 +108,20 @@ class Libraries:
         self._always_checked: dict[str, _FileVersion | None] = {}
         self._installed: dict[str, _FileVersion | None] = {}
         self._last_full_check = 0.0
+        self._variables: dict[str, str | None] = {}
+
+    def set_variables(self) -> None:
+        """Set the variables that the libraries set as they were imported."""
+        _change_variables(self._variables)
+
+    def _take_back_variables(self, before: Mapping[str, str]) -> None:
+        """Note how the libraries have changed the variables, and undo that.
+
+        In an allocation or a pod, a job's variables are made from those of its forkserver.
+        """
+        changed = {name for name, _ in os.environ.items() ^ before.items()}
+        self._variables = {name: os.environ.get(name) for name in changed}
+        _change_variables({name: before.get(name) for name in changed})
 
     def exit_if_changed(self) -> None:
         versions = self._always_checked
@@ -99,10 +137,13 @@ class Libraries:
         if path:
             sys.path[:] = path
         began = time.time_ns()
-        self._watch(self._folders_to_watch())
+        self._watch([*self._folders_to_watch(), *_site_paths()])
 
         gc.disable()  # Nearly all that an import makes is kept.
+        environment = dict(os.environ)
+        self.set_variables()
         self._import(modules)
+        self._take_back_variables(environment)
         files = _imported_files()
         if any(_was_written_since(file, began) for file in files):
             sys.exit("A package changed while it was being imported; starting afresh.")
@@ -137,7 +178,7 @@ class Libraries:
             is_of_a_library = "-packages/" in path or path.startswith(
                 (standard_library, farside_itself)
             )
-            if is_of_a_library and os.path.isfile(path):
+            if is_of_a_library and os.path.isfile(path) and not path.endswith(".pth"):
                 self._installed.setdefault(path, _version_of(path))
             else:
                 self._always_checked.setdefault(path, _version_of(path))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 import socket
 import time
 from collections.abc import Mapping
@@ -122,7 +123,8 @@ class QueuedJob:
                 return ForkserverKey(BARE_PYTHON)
             assert self.staged and self.staged.python
             python = [self.staged.python, *call.python[1:]]
-            environment = {**environment, "PYTHONPATH": self.staging.runtime_bundle}
+            python_path = filter(None, [self.staging.runtime_bundle, environment.get("PYTHONPATH")])
+            environment = {**environment, "PYTHONPATH": os.pathsep.join(python_path)}
             library_path = ()
 
         key = forkserver_key(self.record.spec, python, environment, len(self.pool.cores))

@@ -12,7 +12,7 @@ import gc
 import os
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 from farside.node.agent.forkserver import serve
@@ -58,12 +58,12 @@ def _output_into(output: bytearray) -> Iterator[None]:
 class _ScriptLibraries(Libraries):
     """Also notes what a job must know of the imports: what they looked for, and what went wrong."""
 
-    def __init__(self) -> None:
+    def __init__(self, python_path: Sequence[str]) -> None:
         super().__init__()
+        self._python_path = python_path
         self.names: list[str] = []
         self.modules: set[str] = set()  # All that they have brought in.
         self.sought: set[str] = set()  # Top-level modules, whether or not they were found.
-        self.variables: dict[str, str] = {}  # Those that they set. Only a warm job gets them.
         self.problem = ""  # Why each job must make the imports itself, if it must.
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> None:
@@ -74,12 +74,12 @@ class _ScriptLibraries(Libraries):
         super().load([], modules)  # It has had `path` from its start, in PYTHONPATH.
 
     def _folders_to_watch(self) -> list[str]:
-        return [folder for folder in sys.path if folder.endswith("-packages")]
+        installed = [folder for folder in sys.path if folder.endswith("-packages")]
+        return [*self._python_path, *installed]
 
     def _import(self, modules: list[str]) -> None:
         self.names = modules
         before = set(sys.modules)
-        environment = dict(os.environ)
         output = bytearray()
         sys.meta_path.insert(0, self)
         try:
@@ -92,10 +92,6 @@ class _ScriptLibraries(Libraries):
         finally:
             sys.meta_path.remove(self)
         self.modules = set(sys.modules) - before
-        self.variables = dict(os.environ.items() - environment.items())
-        for name in self.variables.keys() - environment.keys():
-            del os.environ[name]
-        os.environ.update(environment)
         if output:
             self.problem = f"its libraries printed {bytes(output)!r}"
         if threading.active_count() > 1:
@@ -120,6 +116,13 @@ def _forget_farside() -> None:
             del sys.modules[name]
 
 
+def _unfreeze_main() -> None:
+    """Show the collector the script's globals, so that what they hold is freed at the exit."""
+    namespace = ctypes.py_object(vars(sys.modules["__main__"]))
+    ctypes.pythonapi.PyObject_GC_UnTrack(namespace)
+    ctypes.pythonapi.PyObject_GC_Track(namespace)
+
+
 def _without_frames(function: Callable[[], object]) -> Callable[..., object]:
     """A callable that drops two arguments and calls `function`, and that is not written in Python.
 
@@ -138,7 +141,7 @@ def _prepare_job(
         raise MustStartCold(libraries.problem)
     loaded = {name.partition(".")[0] for name in sys.modules} - {"farside", "__main__"}
     run = WarmScript(launch, first).prepare(libraries.names, sought=libraries.sought | loaded)
-    os.environ.update(libraries.variables)
+    libraries.set_variables()
     sitecustomize.log_writes()
     sitecustomize.check_gpu()
     debug_hooks.install()
@@ -155,10 +158,10 @@ def main() -> Callable[..., object]:
     gc.disable()
     home = Home(sys.argv[-1])
     first = _first_state()
-    libraries = _ScriptLibraries()
+    libraries = _ScriptLibraries(first.python_path)
     script_exit = ScriptExit()
-    if not atexit._ncallbacks():  # Only then is it the last to be called.
-        atexit.register(script_exit)
+    is_last_handler = not atexit._ncallbacks()  # A `.pth` file may have registered one.
+    atexit.register(script_exit)
 
     isolation, _ = serve(home, libraries)
     launch = isolation.launch
@@ -168,5 +171,6 @@ def main() -> Callable[..., object]:
         with contextlib.suppress(OSError):
             append(home.log, os.fsencode(f"Job {launch.record.id} starts cold: {reason}.\n"))
         child.execute(isolation)
-    script_exit.begin(libraries.modules, thorough=bool(launch.gpus))
+    script_exit.begin(libraries.modules, thorough=bool(launch.gpus) or not is_last_handler)
+    _unfreeze_main()
     return _without_frames(run)

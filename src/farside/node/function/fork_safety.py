@@ -56,6 +56,8 @@ def renew() -> None:
         numpy_random.seed()
     if torch := sys.modules.get("torch"):
         torch.default_generator.seed()
+    if threading := sys.modules.get("threading"):  # Older Pythons leave it the forkserver's.
+        threading.main_thread()._native_id = threading.get_native_id()
     if process := sys.modules.get("multiprocessing.process"):
         process.current_process().authkey = os.urandom(32)
         vars(process)["ORIGINAL_DIR"] = os.getcwd()

@@ -29,6 +29,8 @@ _HARMLESS_PYTHON_VARIABLES = (
     "PYTHONUTF8",
     "PYTHONWARNINGS",
 )
+# PyTorch opens this file as it is imported, from the working directory.
+_LOG_FILE_VARIABLE = "TORCH_LOGS_OUT"
 # These have a tool, such as a profiler, follow each process from its start.
 _TOOL_VARIABLES = r"LD_(PRELOAD|AUDIT|DEBUG|PROFILE)|COVERAGE_PROCESS_|COV_CORE_"
 
@@ -82,4 +84,4 @@ def variables_allow_warm_start(variables: Mapping[str, str]) -> bool:
 def _needs_own_start(variable: str) -> bool:
     if re.match(r"PYTHON[A-Z]", variable):
         return variable not in _HARMLESS_PYTHON_VARIABLES
-    return bool(re.match(_TOOL_VARIABLES, variable))
+    return variable == _LOG_FILE_VARIABLE or bool(re.match(_TOOL_VARIABLES, variable))

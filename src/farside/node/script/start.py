@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import glob
 import os
 import re
@@ -11,6 +12,7 @@ import sys
 from collections.abc import Callable, Mapping, Sequence, Set
 from functools import partial
 from importlib.machinery import PathFinder, SourceFileLoader
+from importlib.util import decode_source
 from typing import NamedTuple
 
 from farside.node.boot import sitecustomize
@@ -47,6 +49,18 @@ def python_path(variable: str) -> list[str]:
     """What a job's PYTHONPATH puts on `sys.path`: all but the first folder, which is farside's."""
     entries = map(os.path.abspath, variable.split(os.pathsep))
     return list(dict.fromkeys(entries))[1:]
+
+
+class _ScriptCall(partial[object]):
+    """Runs a script with no frame of its own, and flushes the streams afterwards, as Python does.
+
+    Python's `main` drops this as soon as it has returned or raised, before any traceback is shown.
+    """
+
+    def __del__(self) -> None:
+        for name in ("stderr", "stdout"):
+            with contextlib.suppress(Exception):  # The script may have closed or replaced it.
+                getattr(sys, name).flush()
 
 
 class WarmScript:
@@ -152,12 +166,14 @@ class WarmScript:
         blob = self._frozen.blob(self._file) if self._frozen else None
         if blob and not sitecustomize.is_whole(blob):
             raise MustStartCold("its frozen copy is damaged")
+        source = self._read(self._file) or b""
         try:
-            code = compile(self._read(self._file) or b"", self._file, "exec", dont_inherit=True)
-        except (SyntaxError, Warning):
+            decode_source(source)  # Python refuses a script even for a comment that is not text.
+            code = compile(source, self._file, "exec", dont_inherit=True)
+        except (SyntaxError, UnicodeError, Warning):
             raise MustStartCold("it does not compile") from None
         sys.argv[:] = [self._command.target, *self._command.arguments]
         main = vars(sys.modules["__main__"])
         loader = SourceFileLoader("__main__", self._file)
         main.update(__file__=self._file, __cached__=None, __loader__=loader)
-        return partial(exec, code, main)
+        return _ScriptCall(exec, code, main)
