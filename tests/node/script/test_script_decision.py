@@ -32,6 +32,7 @@ def ahead(files, command="python main.py"):
         ("import numpy\nprint()\nimport torch", "numpy"),
         ("import os\nos.environ['OMP_NUM_THREADS'] = '1'\nimport numpy", ""),
         ("import sys\nsys.dont_write_bytecode = True\nimport numpy", ""),
+        ("lazy import numpy", ""),
         ("import comet_ml\nimport torch", ""),
         ("import sqlite3\nimport torch", ""),
         ("from torch.utils import tensorboard\nimport pandas", "torch"),

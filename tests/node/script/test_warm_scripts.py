@@ -56,8 +56,8 @@ LOOK = """
     job = os.environ["FARSIDE_JOB_ID"]
     for fact in (
         [sys.executable, sys.argv, sys.orig_argv, sys.path, sys.flags, sys.exc_info()],
-        [list(globals()), __file__, __cached__, __package__, __spec__ and __spec__.name],
-        [type(__loader__), __loader__.path, type(__builtins__)],
+        [list(globals()), __file__, __package__, __spec__ and __spec__.name],
+        [type(__loader__), __loader__.path, type(__builtins__), globals().get("__cached__")],
         [frame[1:4] for frame in inspect.stack()],
         sorted(item for item in os.environ.items() if not item[0].endswith(own)),
         [getattr(signal.getsignal(n), "__name__", signal.getsignal(n)) for n in range(1, 60)],

@@ -122,6 +122,8 @@ class _Walk:
     def run(self, source: bytes, package: str) -> None:
         """Go through a file's statements."""
         for statement in _statements(source):
+            if getattr(statement, "is_lazy", False):  # It imports only when its name is used.
+                raise _Stop
             if isinstance(statement, ast.Import):
                 for alias in statement.names:
                     self._import(alias.name)

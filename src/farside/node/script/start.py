@@ -175,5 +175,7 @@ class WarmScript:
         sys.argv[:] = [self._command.target, *self._command.arguments]
         main = vars(sys.modules["__main__"])
         loader = SourceFileLoader("__main__", self._file)
-        main.update(__file__=self._file, __cached__=None, __loader__=loader)
+        main.update(__file__=self._file, __loader__=loader)
+        if sys.version_info < (3, 15):
+            main["__cached__"] = None
         return _ScriptCall(exec, code, main)
