@@ -126,7 +126,7 @@ def test_the_usual_folders_are_those_of_platformdirs(base, user_home, monkeypatc
 
 @pytest.mark.slow
 def test_a_job_that_compiles_a_module_imports_no_other(user):
-    """A native module that a warm job has loaded itself would deny it the fast exit."""
+    """Each warm job would otherwise pay for that import."""
     write("helper.py", "")
     script = """
         import sys

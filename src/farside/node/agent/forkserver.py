@@ -110,7 +110,7 @@ def main() -> None:
     sitecustomize.emulate_cpu_count()
     if not sys.flags.no_site:  # Not a bare one: it will call functions, so begin on that now.
         with contextlib.suppress(ImportError):
-            # This checks each file that a job compiles. A job that loaded it could not exit fast.
+            # This checks each file that a job compiles. Each job would otherwise load it.
             import hashlib  # noqa: F401
 
             import farside.node.function.call  # noqa: F401
