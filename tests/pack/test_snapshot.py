@@ -211,6 +211,16 @@ def test_a_command_that_replaces_pythonpath_runs_the_frozen_code(project, gate):
     assert list(job.logs(follow=True)) == ["old"]
 
 
+@pytest.mark.parametrize("words", [["typo.py"], ["-m", "typo"]])
+def test_a_traceback_has_the_hints_and_frames_of_a_plain_run(home, words):
+    write("typo.py", "epochs = 1\nprint(epoch)")
+    plain = subprocess.run(["python", *words], capture_output=True, text=True)
+    job = farside.command(["python", *words]).submit()
+    job.wait()
+    assert "Did you mean: 'epochs'?" in plain.stderr
+    assert list(job.logs()) == plain.stderr.splitlines()
+
+
 def test_a_state_folder_beside_the_code_is_not_searched(home):
     write("state/blobs.py", "import model")
     write("model.py", "")

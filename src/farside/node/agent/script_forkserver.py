@@ -116,13 +116,6 @@ def _forget_farside() -> None:
             del sys.modules[name]
 
 
-def _unfreeze_main() -> None:
-    """Show the collector the script's globals, so that what they hold is freed at the exit."""
-    namespace = ctypes.py_object(vars(sys.modules["__main__"]))
-    ctypes.pythonapi.PyObject_GC_UnTrack(namespace)
-    ctypes.pythonapi.PyObject_GC_Track(namespace)
-
-
 def _without_frames(function: Callable[[], object]) -> Callable[..., object]:
     """A callable that drops two arguments and calls `function`, and that is not written in Python.
 
@@ -172,5 +165,4 @@ def main() -> Callable[..., object]:
             append(home.log, os.fsencode(f"Job {launch.record.id} starts cold: {reason}.\n"))
         child.execute(isolation)
     script_exit.begin(libraries.modules, thorough=bool(launch.gpus) or not is_last_handler)
-    _unfreeze_main()
     return _without_frames(run)

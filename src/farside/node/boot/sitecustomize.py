@@ -185,28 +185,46 @@ class FrozenCode:
 
         linecache.updatecache = frozen_update
         if sys.excepthook is sys.__excepthook__:
-            sys.excepthook = _print_exception
+            sys.excepthook = self._print_exception
+
+    def _print_exception(self, kind: Any, error: Any, trace: TracebackType | None) -> None:
+        """Print an uncaught exception, by the built-in hook if the files on disk are right.
+
+        That hook reads source lines straight from the disk. Before Python 3.12, only it has hints.
+        """
+        import re
+        import traceback
+
+        text = "".join(traceback.format_exception(kind, error, trace))
+        paths = set(re.findall(r'File "(.*)", line', text))
+        if with_real_paths(text) == text and not any(map(self._has_changed, paths)):
+            sys.__excepthook__(kind, error, trace)
+            return
+        text = "".join(traceback.format_exception(kind, error, _without_stand_in(trace)))
+        print(with_real_paths(text), end="", file=sys.stderr)
+
+    def _has_changed(self, path: str) -> bool:
+        """Whether a frozen file has been edited or deleted since the submit."""
+        blob = self.blob(path)
+        return blob is not None and _contents(blob) != _contents(path)
 
     def serve_script(self) -> None:
         """If the script of `python SCRIPT` was edited or deleted since submit, run the old one."""
         script = os.path.abspath(sys.argv[0]) if getattr(sys, "argv", None) else ""
         blob = self.blob(script)
-        if blob and _contents(blob) != _contents(script):
+        if blob and self._has_changed(script):
             frozen = _FrozenScript(script, self.code(script, blob))
             sys.path_hooks.insert(0, frozen.path_hook)
 
 
-def _print_exception(kind: Any, error: Any, trace: TracebackType | None) -> None:
-    """Print an uncaught exception. The built-in hook reads source lines straight from the disk."""
-    import traceback
-
-    # Leave out the frames that only started the script.
-    while trace and trace.tb_frame.f_globals.get("__name__") in ("runpy", __name__):
-        trace = trace.tb_next
-    if trace and trace.tb_frame.f_code.co_filename == _STAND_IN:
-        trace = trace.tb_next
-    text = "".join(traceback.format_exception(kind, error, trace))
-    print(with_real_paths(text), end="", file=sys.stderr)
+def _without_stand_in(trace: TracebackType | None) -> TracebackType | None:
+    """A traceback less the frames that only started a frozen script, if it has those."""
+    rest = trace
+    while rest and rest.tb_frame.f_globals.get("__name__") == "runpy":
+        rest = rest.tb_next
+    if rest and rest.tb_frame.f_code.co_filename == _STAND_IN:
+        return rest.tb_next
+    return trace
 
 
 def with_real_paths(traceback: str) -> str:

@@ -85,6 +85,13 @@ def exit_process(status: int, inherited: Set[str], *, thorough: bool) -> NoRetur
     sys.exit(status)
 
 
+def _unfreeze_main() -> None:
+    """Show the collector the script's globals, so that what they hold is freed at the exit."""
+    namespace = ctypes.py_object(vars(sys.modules["__main__"]))
+    ctypes.pythonapi.PyObject_GC_UnTrack(namespace)
+    ctypes.pythonapi.PyObject_GC_Track(namespace)
+
+
 class ScriptExit:
     """The last exit handler of a warm script, whose shutdown is otherwise Python's own."""
 
@@ -98,6 +105,7 @@ class ScriptExit:
             self._libraries = libraries
         self._inherited = set(sys.modules)
         gc.freeze()
+        _unfreeze_main()
 
     def __call__(self) -> None:
         """Hide the libraries from the shutdown if that is safe, and else show it all objects."""
