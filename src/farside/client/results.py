@@ -61,13 +61,20 @@ def other_ranks(handle: Handle, status: Status) -> Iterator[Any]:
     import zipfile
 
     zipped = io.BytesIO(handle.read(in_attempt(status.attempt, RESULTS)))
-    with zipfile.ZipFile(zipped) as archive:
-        for name in archive.namelist():
-            if handle.record.call:
-                pickle_file = io.BytesIO(archive.read(name))
-                yield value_of(_stored_outcomes(handle, status, calls=1, pickle_file=pickle_file))
-            else:
-                yield 0
+    try:
+        with zipfile.ZipFile(zipped) as archive:
+            results = [archive.read(name) for name in archive.namelist()]
+    except zipfile.BadZipFile as problem:
+        raise Error(
+            f"The results of the other ranks of job {handle.id} are missing or damaged. "
+            "`result()` has rank 0's; run the job again for the others."
+        ) from problem
+    for result in results:
+        if handle.record.call:
+            pickle_file = io.BytesIO(result)
+            yield value_of(_stored_outcomes(handle, status, calls=1, pickle_file=pickle_file))
+        else:
+            yield 0
 
 
 def _outcomes_of_failed_job(handle: Handle, status: Status, calls: int) -> list[Outcome]:

@@ -264,3 +264,12 @@ def test_a_bare_torchrun_needs_no_flags(user):
     )
     stdout = user.farside("run", "--nodes=2", "--processes=2", "torchrun", "train.py").stdout
     assert sorted(stdout.splitlines()) == [f"[{n // 2}] {n} of 4: 6" for n in range(4)]
+
+
+def test_damaged_results_of_the_other_ranks_are_explained(home):
+    job = farside.task(abs, processes=2).submit(-1)
+    assert job.rank_results() == [1, 1]
+    os.truncate(home / "jobs" / job.id / "attempt-1/results", 0)
+    with pytest.raises(farside.Error, match="missing or damaged"):
+        job.rank_results()
+    assert job.result() == 1
