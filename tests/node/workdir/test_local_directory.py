@@ -233,6 +233,10 @@ def test_jobs_that_run_in_place_side_by_side_list_their_own_files(home):
     list(group)
     assert [job.files() for job in group.jobs] == [{"result-0": 1}, {"result-1": 1}]
 
+    first, second = group.jobs
+    os.truncate(home / "jobs" / first.id / "attempt-1/runner.jsonl", 0)
+    assert second.files() == {"result-1": 1}  # Though nothing says any more when the other ran.
+
 
 def test_a_killed_runners_files_are_put_in_place(home):
     job = farside.command("echo 1 > model; echo up; exec sleep 600", outputs="model").submit()

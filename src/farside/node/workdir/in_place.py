@@ -13,7 +13,13 @@ from farside.node.workdir.baseline import walk
 from farside.node.workdir.manifest import Manifest, path_from
 from farside.node.workdir.provenance import Provenance
 from farside.node.workdir.scan import file_entry
-from farside.node.workdir.write_log import WriteInterval, is_within, logged_writes, spans_of
+from farside.node.workdir.write_log import (
+    WriteInterval,
+    is_within,
+    logged_writes,
+    possible_spans_of,
+    spans_of,
+)
 from farside.state.job_folder import WORK, WRITES, JobFolder
 
 _NOT_WRITTEN_BY_JOBS = (".git", ".hg", ".idea", ".vscode", ".ipynb_checkpoints", "node_modules")
@@ -91,7 +97,7 @@ def _written_by_others(home: str, job: str, spans: list[WriteInterval]) -> set[s
         if not os.path.exists(other / WRITES):
             continue
         with contextlib.suppress(Error, OSError, KeyError):  # It is being removed.
-            for theirs in spans_of(other):
+            for theirs in possible_spans_of(other):
                 if any(theirs.overlaps(own) for own in spans):
                     paths |= logged_writes(other)
     return paths

@@ -123,17 +123,21 @@ def _writes_in_command(launch: Launch) -> Iterator[str]:
 
 def spans_of(folder: JobFolder) -> list[WriteInterval]:
     """When each of a job's attempts ran. One that still runs ends at infinity."""
+    return [span for span in possible_spans_of(folder) if span.began]
+
+
+def possible_spans_of(folder: JobFolder) -> list[WriteInterval]:
+    """When each attempt may have run. One with no start on record, or a damaged one, began at 0."""
     spans = []
     for attempt in range(1, folder.progress().attempt + 1):
         events = {}
         for file in (AGENT_EVENTS, RUNNER_EVENTS):
             lines = json_lines(brief_events(read_bytes(folder / in_attempt(attempt, file))))
             events.update({event.get("event"): event for event in lines})
-        began = events.get("started", {}).get("file_time")
+        began = events.get("started", {}).get("file_time", 0)
         ending = events.get("ended", {})
         ended = ending.get("file_time") or ending.get("time", math.inf)  # 0.1.0 has only `time`.
-        if began:
-            spans.append(WriteInterval(began, ended))
+        spans.append(WriteInterval(began, ended))
     return spans
 
 
