@@ -8,6 +8,7 @@ import os
 import re
 import urllib.parse
 from collections.abc import Iterator, Mapping
+from email.utils import parsedate_to_datetime
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,7 @@ from farside.model.errors import TargetError, Unreachable, missing_extra
 _CLIENT_OPTIONS = {"allow_http": True, "timeout": "5m"}
 # The libraries' words for a failure that may pass.
 _TRANSIENT = r"(?i)connect|timed? ?out|sending request|body error|\b(429|5\d\d) [A-Z]"
+_LARGEST_CLOCK_SKEW = datetime.timedelta(minutes=15)  # That S3 accepts.
 _LONGEST_CAUSE = 400  # Characters.
 _SMALLEST_PART = 5 * 2**20  # Of an upload in parts.
 _MOST_PARTS = 9000  # An object has at most 10,000.
@@ -28,6 +30,19 @@ _RETRIES = {
     "retry_timeout": datetime.timedelta(seconds=30),
     "backoff": {"init_backoff": datetime.timedelta(seconds=0.3)},
 }
+
+
+def _is_clock_refused(error: Exception) -> bool:
+    """Whether S3 has refused a request for the time in its signature."""
+    if "RequestTimeTooSkewed" in str(error):
+        return True
+    # The answer to boto3's HEAD has no body, so only its date tells.
+    response = getattr(error, "response", None)
+    if not isinstance(response, dict) or response.get("Error", {}).get("Code") != "403":
+        return False
+    date = response["ResponseMetadata"]["HTTPHeaders"].get("date")
+    now = datetime.datetime.now(datetime.timezone.utc)
+    return bool(date) and abs(parsedate_to_datetime(date) - now) > _LARGEST_CLOCK_SKEW
 
 
 @contextlib.contextmanager
@@ -42,6 +57,11 @@ def _explained(url: str) -> Iterator[None]:
     except Exception as error:  # The libraries' errors have no other parent in common.
         first_paragraph = str(error).partition("\n\n")[0]
         cause = " ".join(first_paragraph.split())[:_LONGEST_CAUSE]
+        if _is_clock_refused(error):  # It passes once the clock is set.
+            raise Unreachable(
+                f"The store {url} refuses this machine's requests, since their clocks differ by "
+                "over 15 minutes. Set this machine's clock."
+            ) from error
         if re.search(_TRANSIENT, cause):
             raise Unreachable(f"The store {url} cannot be reached ({cause}).") from error
         advice = "check its name, and the credentials for it"
@@ -185,7 +205,12 @@ class Bucket:
     def size(self, name: str) -> int:
         debug(f"{self.url}: head {name}")
         with _explained(self.url):
-            return int(self._store.head(_key(name))["size"])
+            from obstore.exceptions import PermissionDeniedError
+
+            try:
+                return int(self._store.head(_key(name))["size"])
+            except PermissionDeniedError:  # Only the refusal of a GET says why.
+                return int(self._store.get(_key(name)).meta["size"])
 
     def _sizes_by_key(self, folder: str) -> dict[str, int]:
         debug(f"{self.url}: list {folder}")

@@ -10,6 +10,7 @@ from support import wait_for
 
 from campaign.faults import last_a_while
 
+_TURNS_BEFORE_REGISTRATION = 6  # Slurm gives a job 10 s to appear on its node.
 _RESUME_AND_RELEASE = (
     "sinfo -ht drain -o %N | xargs -rI% scontrol update nodename=% state=resume; "
     "squeue -hrt PD -o '%i %r' | awk '/held/ {print $1}' | xargs -r scontrol release"
@@ -57,14 +58,30 @@ def reboot(chance, host):
     return True
 
 
+def _lists_only_lost_jobs():
+    """Whether Slurm lists jobs as running, though none has a process.
+
+    A controller that has crashed may have forgotten their endings. It learns of them only when the
+    nodes next register, which `scontrol reconfigure` brings forward.
+    """
+    if any(process.info["name"] == "slurmstepd" for process in psutil.process_iter(["name"])):
+        return False
+    return bool(subprocess.run(["squeue", "-ht", "R"], capture_output=True).stdout)
+
+
 @contextlib.contextmanager
 def slurm_administrator():
-    """Resume the nodes that Slurm drains, and release the jobs that it holds, after a fault."""
+    """Resume the nodes that Slurm drains, release the jobs that it holds, and find lost ones."""
     over = threading.Event()
 
     def tend():
+        turns_with_no_process = 0
         while not over.wait(2):
             subprocess.getoutput(_RESUME_AND_RELEASE)
+            turns_with_no_process = turns_with_no_process + 1 if _lists_only_lost_jobs() else 0
+            if turns_with_no_process > _TURNS_BEFORE_REGISTRATION:
+                subprocess.run(["scontrol", "reconfigure"], capture_output=True)
+                turns_with_no_process = 0
 
     threading.Thread(target=tend, daemon=True).start()
     try:
