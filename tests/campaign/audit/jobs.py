@@ -96,7 +96,8 @@ def _has_succeeded(job_id):
 
 
 def _check_failed_by_a_fault(report, status, circumstances):
-    had_no_room = status.reason == "setup" and "No space left" in status.message
+    says_no_room = "no space left" in status.message.lower()  # Docker has it in lower case.
+    had_no_room = status.reason == "setup" and says_no_room
     is_excused = circumstances.may_cost_attempts or (had_no_room and circumstances.disk_was_full)
     assert is_excused, "no fault excuses that"
     has_spent_its_retries = status.attempt > report.retries or report.cancel
