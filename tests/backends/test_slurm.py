@@ -324,6 +324,24 @@ def test_an_image_is_given_to_pyxis(cluster):
     assert said[-2:] == ["ls", "a b"]
 
 
+NO_STEP = "srun: error: Unable to create step for job 1: Memory required by task is not available"
+REFUSE_ONCE = f'[ -e "$0.refused" ] || {{ touch "$0.refused"; echo "{NO_STEP}" >&2; exit 1; }}'
+
+
+def test_a_container_that_a_restarted_controller_refuses_is_retried(cluster):
+    stand_in("srun", f'[ "$1" = --help ] && exec echo --container-image\n{REFUSE_ONCE}')
+    job = farside.command("true", on="slurm", image="ubuntu", retries=1).submit()
+    job.result()
+    assert job.status().attempt == 2
+
+
+def test_a_job_on_two_nodes_waits_for_a_restarted_controller(cluster):
+    stand_in("srun", f'{REFUSE_ONCE}\nexec $real "$@"')
+    job = task(lambda: os.environ["RANK"], nodes=2, slurm={"partition": "pair"}).submit()
+    assert (job.rank_results(), job.status().attempt) == (["0", "1"], 1)
+    assert Path(f"{shutil.which('srun')}.refused").exists()
+
+
 def test_pyxis_is_given_a_file_that_is_imported_once(cluster):
     stand_in("srun", '[ "$1" = --help ] && echo --container-image || printf "%s\\n" "$@"')
     imports = Path("../imports").resolve()

@@ -6,7 +6,6 @@ import contextlib
 import math
 import os
 import signal
-import subprocess
 import sys
 import time
 
@@ -14,7 +13,7 @@ from farside.backends.batch.node import cluster
 from farside.backends.batch.node.assignment import jobs_of, latest_assignment, listed, refresh
 from farside.backends.batch.node.idle import IdleAllocation, kind_of
 from farside.backends.batch.node.scheduler import BatchScheduler
-from farside.backends.batch.node.secondary_node import enter_allocation, other_nodes, share_of
+from farside.backends.batch.node.secondary_node import Step, enter_allocation, other_nodes, share_of
 from farside.model import endings
 from farside.model.backoff import pause_after
 from farside.model.errors import TargetError
@@ -125,6 +124,10 @@ class Allocation:
         if job.progress.ended:
             discard(self._home.queue_entry(job.record.id))
 
+    def _fail_unless_begun(self, job: QueuedJob, attempt: int, message: str) -> None:
+        if retry_while_full(lambda: job.folder.claim(attempt)):
+            self._end(job, endings.not_set_up(message))
+
     def _run(self, job: QueuedJob) -> bool:
         """Run an attempt, and say whether the job is over. The agent explains a killed runner."""
         attempt = job.progress.attempt
@@ -133,10 +136,9 @@ class Allocation:
         try:
             share = share_of(job, self._scheduler, self._log)
         except TargetError as problem:
-            if job.folder.claim(attempt):
-                self._end(job, endings.not_set_up(str(problem)))
+            self._fail_unless_begun(job, attempt, str(problem))
             return False
-        with other_nodes(self._home, self._scheduler, job) as step:
+        with other_nodes(self._home, self._scheduler, job, self._log) as step:
             ending = run_attempt(
                 self._launcher,
                 job,
@@ -153,15 +155,14 @@ class Allocation:
                 self._scheduler.requeue()
         return progress.ended is not None
 
-    def _tick(self, job: QueuedJob, attempt: int, step: subprocess.Popen[bytes] | None) -> None:
+    def _tick(self, job: QueuedJob, attempt: int, step: Step | None) -> None:
         listed(job.folder.path)  # So that the runner sees a request to cancel.
         if self._is_stopping and not self._has_told_runner:  # It had not begun at the signal.
             self._has_told_runner = terminate_runner(job.folder)
         self._keep_time(job)
-        have_others_left = step is not None and step.poll() is not None
-        if have_others_left and job.folder.claim(attempt):
-            output = self._read_log().strip()[-300:]
-            self._end(job, endings.not_set_up(f"Its other nodes failed: {output}"))
+        if step and not job.folder.claimed(attempt) and not step.keep_going():
+            output = step.output().strip()[-300:]
+            self._fail_unless_begun(job, attempt, f"Its other nodes failed: {output}")
 
     # The time limit. A scheduler's own stop leaves too little time to save, and requeues nothing.
 
@@ -193,7 +194,8 @@ class Allocation:
             return
         self._stop_at = math.inf
         self._has_stopped_early = True
-        print(cluster.NEARLY_OUT_OF_TIME, flush=True)
+        with contextlib.suppress(OSError):  # The stop cannot wait for a full disk.
+            os.write(sys.stdout.fileno(), f"{cluster.NEARLY_OUT_OF_TIME}\n".encode())
         terminate_runner(job.folder)
 
     def _wait_for_another(self, last: QueuedJob) -> str | None:

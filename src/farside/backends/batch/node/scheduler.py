@@ -106,6 +106,8 @@ class BatchScheduler(ABC):
     unreachable: ClassVar[str] = _NEVER  # Found in a command's stderr when it got no answer.
     lists_ended_for: ClassVar[float] = 0  # Seconds for which it surely lists a job that has ended.
     runs_on_several_nodes: ClassVar[bool] = False
+    # Found in the output of `other_nodes_prefix` when it started nothing, but may work soon.
+    nodes_not_ready: ClassVar[str] = _NEVER
     # The signals by which it tells a batch script to stop, and any others that it sends one.
     stop_signals: ClassVar[Sequence[int]] = (signal.SIGTERM,)
     ignored_signals: ClassVar[Sequence[int]] = ()

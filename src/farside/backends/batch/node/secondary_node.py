@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -19,6 +20,7 @@ from farside.backends.batch.node.assignment import latest_assignment, refresh
 from farside.backends.batch.node.node_gpus import own_gpus
 from farside.backends.batch.node.scheduler import BatchScheduler, has_amd_gpus
 from farside.backends.sync.node.restore import resume_at
+from farside.model.backoff import pause_after
 from farside.model.errors import TargetError
 from farside.model.stored import ISOLATION_KEY, from_fields
 from farside.node.agent.attempt_loop import run_attempt, terminate_runner
@@ -29,13 +31,21 @@ from farside.node.agent.queued_job import QueuedJob
 from farside.node.gpus import Gpu
 from farside.node.machine import usable_cores
 from farside.node.runner.launch import python_command
-from farside.state.disk_full import CHARGED_SINCE
-from farside.state.files import discard, link_or_copy, remove_tree, write_json
+from farside.state.disk_full import CHARGED_SINCE, retry_while_full
+from farside.state.files import (
+    discard,
+    length_of,
+    link_or_copy,
+    read_bytes,
+    remove_tree,
+    write_json,
+)
 from farside.state.home import Home, runtime_folder
 from farside.state.job_folder import in_attempt
 from farside.state.staging_spec import Staged
 
 _LEAVING = 10  # Seconds that the other nodes have to end, once the first has.
+_NOT_READY_PATIENCE = 300  # Seconds. That outlasts a controller's restart or its failover.
 
 
 def enter_allocation(home: Home) -> BatchScheduler:
@@ -66,10 +76,48 @@ def _gpus_of(job: QueuedJob, scheduler: BatchScheduler) -> list[Gpu]:
     return [Gpu(id, vendor, model="") for id in scheduler.gpu_ids()]
 
 
+class Step:
+    """The scheduler's command that runs a program on the other nodes. `log` gets its output."""
+
+    def __init__(self, words: Sequence[str], log: str, not_ready: str) -> None:
+        self._words = words
+        self._log = log
+        self._not_ready = not_ready
+        self._began = time.monotonic()
+        self._start()
+
+    def _start(self) -> None:
+        self._log_offset = length_of(self._log)
+        self._process = subprocess.Popen(self._words, start_new_session=True)
+        now = time.monotonic()
+        self._next_try = now + pause_after(now - self._began, shortest=0, longest=15, share=0.25)
+
+    def output(self) -> str:
+        """What the batch log has gained since the latest try."""
+        return read_bytes(self._log, self._log_offset).decode(errors="replace")
+
+    def keep_going(self) -> bool:
+        """Start the command again if the nodes were not ready. False once it has ended for good."""
+        if self._process.poll() is None:
+            return True
+        now = time.monotonic()
+        is_out_of_patience = now > self._began + _NOT_READY_PATIENCE
+        if is_out_of_patience or not re.search(self._not_ready, self.output()):
+            return False
+        if now >= self._next_try:
+            self._start()
+        return True
+
+    def close(self) -> None:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(_LEAVING)
+        self._process.terminate()
+
+
 @contextlib.contextmanager
 def other_nodes(
-    home: Home, scheduler: BatchScheduler, job: QueuedJob
-) -> Iterator[subprocess.Popen[bytes] | None]:
+    home: Home, scheduler: BatchScheduler, job: QueuedJob, log: str
+) -> Iterator[Step | None]:
     """Run `main` on each of the job's other nodes, if it has any."""
     count = job.record.spec.node_count - 1
     if not count:
@@ -81,13 +129,8 @@ def other_nodes(
     python = [sys.executable, "-I", "-S"]
     program = python_command(python, __name__, home.path, job.record.id, *hosts)
     words = [*scheduler.other_nodes_prefix(count), *program]
-    step = subprocess.Popen(words, start_new_session=True)
-    try:
+    with contextlib.closing(Step(words, log, scheduler.nodes_not_ready)) as step:
         yield step
-    finally:
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            step.wait(_LEAVING)
-        step.terminate()
 
 
 def _entry_for(entry: QueueEntry, node: int, hosts: Sequence[str]) -> QueueEntry:
@@ -131,7 +174,7 @@ def main() -> None:
     assert assignment is not None
     job.staged = from_fields(Staged, assignment.staged)
     job.pool = job.pool._replace(cores=tuple(usable_cores()))
-    own = _make_own_home(home, job, entry, node)
+    own = retry_while_full(lambda: _make_own_home(home, job, entry, node))
     job.folder = own.job(id)
     is_stopping = False
 

@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import os
+import re
 import time
 from collections.abc import Sequence
 
 from farside.backends.batch.node.images import run_pull
 from farside.backends.batch.node.isolation import InContainer
+from farside.backends.slurm.node.refusals import NO_STEP_FOR_NOW
 from farside.backends.slurm.node.sbatch import cpus_of_step
+from farside.model import endings
 from farside.model.attachments import Mount
 from farside.model.errors import TargetError
 from farside.model.interpreter import Python
 from farside.model.progress import Reporter
 from farside.model.record import Record
+from farside.model.status import Status
 from farside.model.units import format_duration
 from farside.state.build_once import key_of, once
 from farside.state.home import Home
@@ -57,6 +61,14 @@ class Pyxis(InContainer):
     def _runtime_environment(self) -> dict[str, str]:
         outer = self.launch.submit_context.environment
         return {**outer, **self.launch.environment, "PATH": outer["PATH"]}
+
+    def close(self, code: int, stderr_tail: bytes) -> tuple[int, Status | None]:
+        """A job whose step Slurm could not make for now is `lost`, so that its retries apply."""
+        code, ending = super().close(code, stderr_tail)
+        refusal = re.match(f"{NO_STEP_FOR_NOW}.*", stderr_tail.decode(errors="replace"))
+        if code and refusal and not ending:
+            ending = endings.lost(f"Slurm did not start its container: {refusal[0]}")
+        return code, ending
 
 
 class PyxisImage:

@@ -1,8 +1,19 @@
-"""What the refusals of sbatch mean, and what cures them. Pure."""
+"""What the refusals of sbatch and srun mean, and what cures them. Pure."""
 
 from __future__ import annotations
 
 import re
+
+NO_ANSWER = (
+    r"unable to contact|timed out|connection (refused|reset|failure)|connect failure|"
+    r"zero bytes|unexpected (message|missing socket)|standby mode|rate limit exceeded"
+)
+# A controller that has just restarted counts a node as down until that has registered again.
+# To a step that names such a node, it says that memory is lacking.
+_NODE_NOT_UP = r"(memory required by task is|node configuration is|required node) not available"
+NO_STEP_FOR_NOW = (
+    rf"(?i)srun: error: unable to (create step|confirm allocation).*({NO_ANSWER}|{_NODE_NOT_UP})"
+)
 
 ASSOCIATION_LIMIT = "AssocMaxSubmitJobLimit"
 _AT_A_LIMIT = r"\w*(Max|Grp)Submit\w*|temporarily un\w+|queue full"

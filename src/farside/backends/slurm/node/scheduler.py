@@ -52,12 +52,10 @@ class Slurm(BatchScheduler):
     title = "Slurm"
     path_setting = "partition"
     variables = r"SLURM_(CONF\w*|JWT|CLUSTERS|JOB_ID)|SBATCH_\w+"
-    unreachable = (
-        r"(?i)unable to contact|timed out|connection (refused|reset|failure)|connect failure|"
-        r"zero bytes|unexpected (message|missing socket)|standby mode|rate limit exceeded"
-    )
+    unreachable = f"(?i){refusals.NO_ANSWER}"
     lists_ended_for = 120.0
     runs_on_several_nodes = True
+    nodes_not_ready = refusals.NO_STEP_FOR_NOW
 
     def squeue(self, *words: str, patience: float = 20) -> str:
         """Run squeue without its variables, which would filter the jobs.
