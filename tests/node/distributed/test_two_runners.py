@@ -9,6 +9,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import full_disk
 import pytest
 from support import write
 
@@ -22,7 +23,7 @@ pytestmark = pytest.mark.slow
 RUNNER = """
     import os, socket, sys
     from dataclasses import replace
-    from farside.node.distributed import rendezvous
+    from farside.node.distributed import rank_launcher, rendezvous
     from farside.node.distributed.start import claim_distributed
     from farside.node.isolation.process import Isolation
     from farside.node.runner import child
@@ -73,8 +74,15 @@ RUNNER = """
             raise OSError(os.environ["NODE_1_ERROR"])
 
     is_faulty = node == 1 and "NODE_1_ERROR" in os.environ
+    if "FULL_DISK" in os.environ:
+        import full_disk
+
+        full_disk.fail_each_write_once(folder.path)
     supervisor = claim_distributed(launch, Faulty if is_faulty else Isolation)
     if supervisor.start():
+        if "FULL_DISK" in os.environ:  # A new program would have room.
+            os.environ.update(launch.environment)
+            rank_launcher.main()
         child.execute(supervisor.isolation)
     supervisor.finish()
     """
@@ -107,7 +115,16 @@ def ending_in(folder):
     return JobFolder(str(folder)).progress().ended
 
 
-def test_node_0_gets_the_output_metrics_and_files_of_both(home):
+@pytest.fixture
+def cramped(home, monkeypatch):
+    """Have each write of the runners and the rank launchers meet a full disk once."""
+    shutil.copy(full_disk.__file__, "..")
+    monkeypatch.setenv("FULL_DISK", "1")
+
+
+@pytest.mark.parametrize("disk", ["home", "cramped"])
+def test_node_0_gets_the_output_metrics_and_files_of_both(home, request, disk):
+    request.getfixturevalue(disk)
     leader, follower = run_on_two_nodes(
         """
         echo hello
@@ -122,6 +139,14 @@ def test_node_0_gets_the_output_metrics_and_files_of_both(home):
     assert sorted(row["node"] for row in metrics) == [0, 1]
     assert (leader / "outputs/1.txt").read_text() == "from 1\n"
     assert not (follower / "outputs").exists()
+
+
+def test_a_full_disk_does_not_hide_why_a_rank_failed(cramped):
+    script = (
+        'test "$RANK" = 0 && exec sleep 99; echo "Traceback (most recent call last)" >&2; exit 7'
+    )
+    for folder in run_on_two_nodes(script):
+        assert ending_in(folder).message == "Rank 1 failed first. Exited with status 7."
 
 
 @pytest.mark.parametrize("rank", [0, 1])

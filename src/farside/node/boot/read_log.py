@@ -6,8 +6,10 @@ A job's own writes do not make it out of date, unless they change what it has re
 
 from __future__ import annotations
 
+import errno
 import os
 import sys
+import time
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -15,6 +17,7 @@ if TYPE_CHECKING:
 
 _MOST_LOGGED = 10_000  # Paths that one Python logs. It then logs that it may have read any.
 _STARTS_AFRESH = os.O_TRUNC | os.O_EXCL
+_FULL_DISK_PAUSE = 0.1  # Seconds.
 
 
 class ReadLog:
@@ -37,7 +40,7 @@ class ReadLog:
                 self._note_open(arguments[0], flags=arguments[2])
             elif event in ("os.listdir", "os.scandir"):
                 self._note_listing(arguments[0])
-        except Exception:  # A descriptor, a full disk or Python's exit must not fail the caller.
+        except Exception:  # A descriptor or Python's exit must not fail the caller.
             pass
 
     def _note_open(self, file: Any, flags: int) -> None:
@@ -69,11 +72,26 @@ class ReadLog:
         return path if is_users and "-packages/" not in path else None
 
     def _log(self, entry: str) -> None:
+        """Wait for room if need be. With a read left out, the cache would give a stale result."""
         if len(self._logged) >= _MOST_LOGGED:
             entry = "*"
         if entry in self._logged:
             return
         self._logged.add(entry)
-        descriptor = os.open(self._file, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
-        with open(descriptor, "wb") as stream:
-            stream.write(os.fsencode(entry) + b"\0")
+        data = os.fsencode(entry) + b"\0"
+        separator = b""
+        while not self._append(separator + data):
+            separator = b"\0"  # A part of it may have been written.
+            time.sleep(_FULL_DISK_PAUSE)
+
+    def _append(self, data: bytes) -> bool:
+        """Add to the log. False if the disk is full."""
+        try:
+            descriptor = os.open(self._file, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
+            with open(descriptor, "wb") as stream:
+                stream.write(data)
+        except OSError as problem:
+            if problem.errno not in (errno.ENOSPC, errno.EDQUOT):
+                raise
+            return False
+        return True

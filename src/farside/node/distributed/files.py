@@ -26,6 +26,7 @@ from farside.node.workdir.manifest import (
 from farside.node.workdir.saves import Saves
 from farside.node.workdir.scan import list_files, scan
 from farside.node.workdir.stream import FilePart, FileRequest, read_parts, stream_parts
+from farside.state.disk_full import retry_while_full, usual_patience
 from farside.state.files import Stamp, discard, files_under, remove_tree, stamp, within
 from farside.state.job_folder import RANKS, RESTORED, JobFolder
 
@@ -46,7 +47,8 @@ def send_all(follower: PeerConnection, launch: Launch) -> None:
 def receive_all(leader: PeerConnection, launch: Launch) -> Manifest:
     """Keep what `send_all` sends, to seed the job's directory on this node with."""
     manifest = manifest_from_json(leader.receive()["files"])
-    Archive(launch.folder / RESTORED, manifest, launch.record.cwd).fill(_receive_parts(leader))
+    archive = Archive(launch.folder / RESTORED, manifest, launch.record.cwd)
+    archive.fill(_receive_parts(leader), usual_patience())
     return manifest
 
 
@@ -119,11 +121,12 @@ class FileReceiver:
         }
 
     def handle(self, message: Message) -> None:
-        """Act on one message of a `FileSender`."""
+        """Act on one message of a `FileSender`. It waits out a full disk."""
         if message["kind"] == "part":
-            self._add_part(message["name"], message["offset"], message["data"])
+            name, offset, data = message["name"], message["offset"], message["data"]
+            retry_while_full(lambda: self._add_part(name, offset, data))
         elif message["kind"] == "result":
-            self._put_result(message["name"])
+            retry_while_full(lambda: self._put_result(message["name"]))
         else:  # A "commit".
             self._remove(message["removed"])
             self._put_all(manifest_from_json(message["files"]))
@@ -134,7 +137,8 @@ class FileReceiver:
 
     def _add_part(self, name: str, offset: int, data: bytes) -> None:
         os.makedirs(self._drafts, exist_ok=True)
-        with open(self._draft(name), "ab" if offset else "wb") as file:
+        with open(self._draft(name), "r+b" if offset else "wb") as file:
+            file.seek(offset)  # An earlier try may have written some of it.
             file.write(data)
 
     def _put_result(self, name: str) -> None:
@@ -152,7 +156,7 @@ class FileReceiver:
     def _put_all(self, manifest: Manifest) -> None:
         for name, entry in manifest.items():
             if self._may_change(name):
-                self._put(name, entry)
+                retry_while_full(partial(self._put, name, entry))
             discard(self._draft(name))
 
     def _may_change(self, name: str) -> bool:

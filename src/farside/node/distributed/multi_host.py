@@ -15,6 +15,7 @@ import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import fields, replace
+from functools import partial
 
 from farside.model import endings
 from farside.model.errors import Error
@@ -29,13 +30,18 @@ from farside.node.isolation.process import Isolation
 from farside.node.runner.capture import Capture
 from farside.node.runner.log_limit import Log
 from farside.node.workdir.manifest import AREAS, Manifest
-from farside.state.files import append, read_bytes, remove_tree
+from farside.state.disk_full import retry_while_full
+from farside.state.files import append, append_lines, read_bytes, remove_tree
 from farside.state.job_folder import DONE, METRICS, RANKS, RESTORED, SEEDED, STOPPING, JobFolder
 from farside.state.log_frames import STDERR, STDOUT, frames, note, whole_lines
 
 _SILENCE = 120.0  # Seconds beyond its grace, after which a node that was told to stop is given up.
 _STACKS_TIME = 1.5  # Seconds.
 _UPLOAD_PAUSE = 1.0  # The least seconds between two rounds of a follower's files.
+
+# A connection breaks once nothing has been read from it for a minute.
+_LONG_WRITE = 30.0  # Seconds.
+_CUT_OFF_BY_THE_DISK = "It vanished after it had waited for node 0, whose disk was full or slow."
 
 # The request for an interface's IPv4 address, and the layout of its `struct ifreq`.
 _SIOCGIFADDR = 0x8915
@@ -184,7 +190,7 @@ class _MultiHostSupervisor(SingleHostSupervisor):
 
     def _set_flag(self, flag: str) -> None:
         with contextlib.suppress(OSError):
-            append(self._launch.file(flag), b"")
+            retry_while_full(lambda: append(self._launch.file(flag), b""))
 
     def _forward_flag(self, flag: str) -> None:
         """Send a flag to the peers, once, if it is set here."""
@@ -247,6 +253,8 @@ class LeaderSupervisor(_MultiHostSupervisor):
                     self._tunnels[peer].handle(message)
                 else:
                     self._handle(node, message)
+                if time.monotonic() > peer.last_received + _LONG_WRITE:
+                    outcome = NodeOutcome(endings.lost(_CUT_OFF_BY_THE_DISK))
         except (Error, OSError) as problem:
             outcome = NodeOutcome(endings.lost(f"Node 0 could not keep its files: {problem}."))
             peer.shutdown()
@@ -259,13 +267,18 @@ class LeaderSupervisor(_MultiHostSupervisor):
         if kind == "output":
             self._log.keep(message["data"])
         elif kind == METRICS:
-            append(self._launch.file(METRICS), message["data"])
+            self._add_metrics(message["data"])
         elif kind == DONE:
             self._done_nodes.add(node)
         elif kind == STOPPING:
             self._set_flag(STOPPING)
         else:
             self._receivers[node].handle(message)
+
+    def _add_metrics(self, lines: bytes) -> None:
+        """Add a follower's reports one by one, so that a repeated write doubles none."""
+        for line in lines.splitlines(keepends=True):
+            retry_while_full(partial(append_lines, self._launch.file(METRICS), line))
 
     def _sample(self) -> None:
         super()._sample()

@@ -26,6 +26,7 @@ from farside.node.runner import child, processes
 from farside.node.runner.masking import Masker
 from farside.node.runner.processes import fork
 from farside.node.workdir.open_files import note_open_files
+from farside.state.disk_full import retry_while_full
 from farside.state.files import append, read_json, read_json_or_none, write_json
 from farside.state.job_folder import (
     BLAME,
@@ -66,7 +67,7 @@ class _Rank:
         self.spec = spec
         self._attempt_folder = attempt_folder
         self.folder = f"{attempt_folder}/{RANKS}/{spec.rank}"
-        os.makedirs(self.folder, exist_ok=True)
+        retry_while_full(lambda: os.makedirs(self.folder, exist_ok=True))
         self.read_ends: dict[int, int] = {}  # Of its pipes, by stream.
         self.write_ends: dict[int, int] = {}
         for stream in (STDOUT, STDERR):
@@ -276,9 +277,9 @@ class _RankLauncher:
         has_failed = any(rank.failure() for rank in self._ranks)
         is_done = not any(worker.is_running for worker in self._workers())
         if has_failed or (is_done and self._is_only_machine):
-            append(stopping_file, b"")
+            retry_while_full(lambda: append(stopping_file, b""))
         elif is_done:  # The parameter servers stay for the workers of other machines.
-            append(f"{self._attempt_folder}/{DONE}", b"")
+            retry_while_full(lambda: append(f"{self._attempt_folder}/{DONE}", b""))
         if not self._is_stopping and (self._is_signalled or os.path.exists(stopping_file)):
             self._terminate_at = now if is_done else now + _SETTLE
             self._kill_at = self._terminate_at + self._grace
@@ -321,7 +322,7 @@ class _RankLauncher:
             "time": failure.began,
         }
         with contextlib.suppress(OSError):
-            write_json(f"{self._attempt_folder}/{BLAME}", blame)
+            retry_while_full(lambda: write_json(f"{self._attempt_folder}/{BLAME}", blame))
 
 
 def fork_ranks() -> str:

@@ -18,6 +18,7 @@ from farside.node.isolation.process import Isolation
 from farside.node.machine import LINUX
 from farside.node.runner.supervisor import Supervisor
 from farside.node.runner.usage import mean
+from farside.state.disk_full import retry_while_full
 from farside.state.files import read_json_or_none, remove_tree, write_json
 from farside.state.job_folder import BLAME, FAILURE, RANK_PLAN, RANKS, RESULT, RESULTS, STOPPING
 from farside.state.log_frames import marked
@@ -122,7 +123,7 @@ class SingleHostSupervisor(Supervisor):
             "grace": launch.grace,
             "alone": launch.submit_context.rendezvous is None,
         }
-        write_json(launch.file(RANK_PLAN), plan)
+        retry_while_full(lambda: write_json(launch.file(RANK_PLAN), plan))
         if not LINUX:  # Elsewhere a port cannot be bound twice.
             self._ports.close()
         in_job = super().start(**facts)
@@ -196,13 +197,13 @@ class SingleHostSupervisor(Supervisor):
                     "message": status.message,
                     "traceback": outcome.traceback,
                 }
-                write_json(launch.file(FAILURE), failure)
+                retry_while_full(lambda: write_json(launch.file(FAILURE), failure))
                 self._function.is_over()  # This logs the traceback.
             if status.state == State.SUCCEEDED:
-                self._zip_other_results()
+                retry_while_full(self._zip_other_results)
             rank = outcome.rank if status.reason == Reason.EXCEPTION else 0
             with contextlib.suppress(FileNotFoundError):
-                os.rename(self._result_of(rank), launch.file(RESULT))
+                retry_while_full(lambda: os.rename(self._result_of(rank), launch.file(RESULT)))
             remove_tree(launch.file(RANKS))
         except OSError as problem:
             ending = endings.lost(f"The results of its ranks could not be kept: {problem}.")

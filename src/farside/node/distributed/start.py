@@ -26,6 +26,7 @@ from farside.node.distributed.single_host import ReservedPorts, SingleHostSuperv
 from farside.node.isolation.process import Isolation
 from farside.node.runner.launch import Launch, Rendezvous
 from farside.node.workdir.layout import lay_out
+from farside.state.disk_full import retry_while_full
 from farside.state.files import append, discard
 from farside.state.job_folder import UNANSWERED
 
@@ -35,6 +36,10 @@ _FOLLOWER_PATIENCE = 2.0  # Seconds for which a node holds its share with no sig
 def _host_of(socket_address: tuple[str, ...]) -> str:
     """The host in a socket's address. A dual-stack socket gives IPv4 addresses a prefix."""
     return socket_address[0].removeprefix("::ffff:")
+
+
+def _claim_attempt(launch: Launch) -> bool:
+    return retry_while_full(lambda: launch.folder.claim(launch.attempt))
 
 
 class _MultiHostStart:
@@ -57,13 +62,13 @@ class _MultiHostStart:
         return folder.cancelled() or folder.claimed(self._launch.attempt)
 
     def _claim(self) -> bool:
-        return not self._is_abandoned() and self._launch.folder.claim(self._launch.attempt)
+        return not self._is_abandoned() and _claim_attempt(self._launch)
 
     def lead(self) -> LeaderSupervisor | None:
         """Start as node 0. None if not all the others came, or the attempt was not claimed."""
         launch = self._launch
         with contextlib.suppress(Error, OSError):  # The job's process tries again, and says why.
-            lay_out(launch)
+            retry_while_full(lambda: lay_out(launch))
         node_count = launch.record.spec.node_count
         followers = accept_followers(
             self._rendezvous, node_count, PATIENCE, self._is_abandoned, ready=True
@@ -88,7 +93,7 @@ class _MultiHostStart:
         launch = self._launch
         # A follower that sees this file shares a file system with node 0.
         marker = launch.file(f"roll-{os.urandom(8).hex()}")
-        append(marker, b"")
+        retry_while_full(lambda: append(marker, b""))
         try:
             for peer in self._peers:
                 peer.send("placed", nodes=nodes, attempt=launch.attempt, sign=marker)
@@ -145,7 +150,7 @@ class _MultiHostStart:
             ports=self._own_node.ports,
         )
         if leader is None:
-            append(unanswered, b"")
+            retry_while_full(lambda: append(unanswered, b""))
         return leader
 
     def give_up(self) -> None:
@@ -164,7 +169,7 @@ def claim_distributed(
     """
     rendezvous = launch.submit_context.rendezvous
     if rendezvous is None:
-        if not launch.folder.claim(launch.attempt):
+        if not _claim_attempt(launch):
             return None
         return SingleHostSupervisor.for_all_nodes(isolate(launch))
     start = _MultiHostStart(launch, rendezvous, isolate)

@@ -10,6 +10,7 @@ import shutil
 import stat
 import sys
 from collections.abc import Iterator, Mapping
+from functools import partial
 from typing import NamedTuple
 
 from farside.model.attachments import VALUE_INPUTS
@@ -17,6 +18,7 @@ from farside.model.record import Record
 from farside.model.units import MIB, format_size
 from farside.node.workdir.baseline import Baseline
 from farside.state.build_once import key_of
+from farside.state.disk_full import retry_while_full
 from farside.state.files import clone, link_or_copy, remove_tree, within
 from farside.state.job_folder import CHECKPOINT, OUTPUTS, RETURNED, WORK
 from farside.state.pickle_file import ReturnedPath
@@ -24,6 +26,7 @@ from farside.state.pickle_file import ReturnedPath
 # For the files that the job only found there. A path may well name a whole data set.
 _BUDGET = 64 * MIB
 _LEAST_COST = 2**16  # What the smallest file counts for.
+_WORTH_WAITING = 64 * MIB  # A larger copy may itself be what fills the disk.
 _CLOCK_TICK = 0.02  # Seconds by which a file's time may lag.
 
 
@@ -110,11 +113,13 @@ class Keeper:
     def _keep_one(self, place: _Place) -> ReturnedPath:
         entries = self._within_budget(place)
         to_copy = sum(entry.size or 0 for entry in entries if not entry.may_link)
-        if to_copy > shutil.disk_usage(self._own_files).free // 2:
+        is_large = to_copy > _WORTH_WAITING
+        if is_large and to_copy > shutil.disk_usage(self._own_files).free // 2:
             raise _NotKept(f"a copy of {format_size(to_copy)} would fill the disk")
         top = f"{self._own_files}/{RETURNED}/{place.name}"
         for entry in entries:
-            _copy(entry, top + entry.suffix)
+            copy = partial(_copy, entry, top + entry.suffix)
+            retry_while_full(copy, patience=0 if is_large else None)
         return ReturnedPath(
             name=place.name,
             size=sum(entry.size or 0 for entry in entries),

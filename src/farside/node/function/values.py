@@ -9,6 +9,7 @@ from typing import Any
 
 from farside.model.attachments import VALUE_INPUTS, job_reference
 from farside.node.function import path_rewrite, pickling
+from farside.state.disk_full import retry_while_full
 from farside.state.job_folder import RETURNED, VALUES, JobFolder
 from farside.state.pickle_file import ReturnedPath
 
@@ -48,7 +49,7 @@ def _locate(result: str, paths: dict[str, ReturnedPath]) -> dict[str, str]:
             continue
         found[text] = f"{folder}/{path.name}"
         if path.is_folder:  # An empty one has not travelled.
-            os.makedirs(found[text], exist_ok=True)
+            retry_while_full(functools.partial(os.makedirs, found[text], exist_ok=True))
     return found
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 from dataclasses import replace
-from functools import partial
 
 from farside.model import endings
 from farside.model.errors import Error
@@ -76,11 +75,19 @@ def not_found(launch: Launch, status: Status, stderr: bytes, traceback: str) -> 
     return endings.missing_names(last_words.replace(launch.work, ""))
 
 
-def record_ending(launch: Launch, status: Status, retry: Options | None, **facts: object) -> None:
+def record_ending(
+    launch: Launch, log: Log, status: Status, retry: Options | None, **facts: object
+) -> None:
     """Record the attempt's ending. After long work, its result is flushed to the disk first."""
+
+    def record() -> None:
+        with contextlib.suppress(OSError):  # Its last notes may tell what a full disk has cost.
+            log.flush()
+        launch.folder.end(RUNNER_EVENTS, status, retry, **facts)
+
     is_worth_syncing = status.usage.wall_seconds > _WORTH_SYNCING
     if is_worth_syncing:
         sync(launch.file(RESULT))
-    retry_while_full(partial(launch.folder.end, RUNNER_EVENTS, status, retry, **facts))
+    retry_while_full(record)
     if is_worth_syncing:
         sync(launch.file(RUNNER_EVENTS))

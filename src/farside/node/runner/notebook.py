@@ -26,6 +26,7 @@ from farside.model.record import Code
 from farside.model.status import Reason
 from farside.node.function.context import context
 from farside.node.runner.project_copy import snapshot_files
+from farside.state.disk_full import retry_while_full
 from farside.state.files import write_json, write_whole
 from farside.state.job_folder import FAILURE
 
@@ -99,7 +100,8 @@ def _inject(notebook: Any, params: Mapping[str, Any]) -> None:
 def _record_failure(message: str) -> None:
     """Leave the runner the message for the job's status."""
     if attempt := os.environ.get("FARSIDE_ATTEMPT_DIR"):
-        write_json(f"{attempt}/{FAILURE}", {"reason": Reason.EXIT, "message": message})
+        failure = {"reason": Reason.EXIT, "message": message}
+        retry_while_full(lambda: write_json(f"{attempt}/{FAILURE}", failure))
 
 
 def main(path: str, words: Sequence[str]) -> None:
@@ -109,7 +111,8 @@ def main(path: str, words: Sequence[str]) -> None:
     copy = str(context().output_dir / os.path.basename(path))
 
     def save(**_: object) -> None:
-        write_whole(copy, [nbformat.writes(notebook).encode()])  # type: ignore[no-untyped-call]
+        text = nbformat.writes(notebook)  # type: ignore[no-untyped-call]
+        retry_while_full(lambda: write_whole(copy, [text.encode()]))
 
     client = _NotebookClient(notebook, kernel_name="python3", timeout=None, on_cell_executed=save)
     client.km = client.create_kernel_manager()

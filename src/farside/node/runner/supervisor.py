@@ -297,6 +297,7 @@ class Supervisor:
         traceback = self._function.failure.get("traceback", "")
         closing.record_ending(
             launch,
+            self._log,
             status,
             retry,
             missing=closing.not_found(launch, status, self._capture.stderr_tail, traceback),

@@ -21,6 +21,7 @@ from farside.node.runner.processes import SPARED_VARIABLE
 from farside.node.sbatch.layout import ARRAY_TASK_FLAG, Layout, made_up_id
 from farside.node.sbatch.processes import Children, exit_status
 from farside.node.sbatch.steps import Steps
+from farside.state.disk_full import retry_while_full
 
 Variables = Mapping[str, str]
 
@@ -212,7 +213,7 @@ def main(layout: Layout, command: list[str]) -> int:
     if runs_once and _node_count(job) > 1:
         variables["FARSIDE_SBATCH_ALONE"] = "1"
     with tempfile.TemporaryDirectory(prefix="farside-sbatch-") as folder:
-        variables.update(_write_stand_ins(folder, job))
+        variables.update(retry_while_full(lambda: _write_stand_ins(folder, job)))
         return _run(layout, command, variables, Children())
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 from farside.node.workdir.manifest import (
@@ -14,6 +15,7 @@ from farside.node.workdir.manifest import (
     manifest_to_json,
 )
 from farside.node.workdir.stream import FilePart, receive
+from farside.state.disk_full import retry_while_full
 from farside.state.files import read_json_or_none, write_json
 
 LISTING = "manifest.json"
@@ -57,16 +59,19 @@ class Archive(NamedTuple):
     def has(self, name: str) -> bool:
         return os.path.exists(f"{self.path}/{name}")
 
-    def fill(self, parts: Iterable[FilePart]) -> None:
-        """Write its files, then its manifest. Raises `FileNotFoundError` if a file did not come."""
+    def fill(self, parts: Iterable[FilePart], patience: float = 0) -> None:
+        """Write its files, then its manifest. Raises `FileNotFoundError` if a file did not come.
+
+        Each write waits out a full disk for `patience` seconds.
+        """
         lacking = set(self.names())
-        os.makedirs(self.path, 0o700, exist_ok=True)
-        for name, draft in receive(parts, self.manifest, self._path_for):
-            os.replace(draft, self._path_for(name))
+        retry_while_full(partial(os.makedirs, self.path, 0o700, exist_ok=True), patience)
+        for name, draft in receive(parts, self.manifest, self._path_for, patience):
+            retry_while_full(partial(os.replace, draft, self._path_for(name)), patience)
             lacking.discard(name)
         if lacking:
             raise FileNotFoundError(f"{min(lacking)} could not be fetched")
-        self.write_manifest()
+        retry_while_full(self.write_manifest, patience)
 
     def _path_for(self, name: str) -> str:
         return f"{self.path}/{checked_name(name)}"

@@ -6,12 +6,14 @@ import os
 import threading
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from itertools import islice
 from queue import SimpleQueue
 from typing import NamedTuple
 
 from farside.model.units import MIB
 from farside.node.workdir.manifest import Manifest, is_log
+from farside.state.disk_full import retry_while_full
 from farside.state.files import discard, draft_beside
 
 BATCH_BYTES = 4 * MIB
@@ -132,11 +134,15 @@ def _batches(read: Reader, requests: Iterable[FileRequest]) -> Iterator[list[Fil
 
 
 def receive(
-    parts: Iterable[FilePart], manifest: Manifest, destination: Callable[[str], str]
+    parts: Iterable[FilePart],
+    manifest: Manifest,
+    destination: Callable[[str], str],
+    patience: float = 0,
 ) -> Iterator[tuple[str, str]]:
     """Write each file beside its destination, and yield its name with the path of that draft.
 
     The caller renames or deletes the draft. A file that could not be read is passed over.
+    Each write waits out a full disk for `patience` seconds.
     """
     descriptor = None
     draft = ""
@@ -145,10 +151,10 @@ def receive(
             entry = manifest[part.name]
             if descriptor is None:
                 draft = draft_beside(destination(part.name))
-                descriptor = _create(draft, entry.mode)
+                descriptor = retry_while_full(partial(_create, draft, entry.mode), patience)
             elif part.offset == 0:
                 os.ftruncate(descriptor, 0)
-            _write(descriptor, part.data or b"", part.offset)
+            retry_while_full(partial(_write, descriptor, part.data or b"", part.offset), patience)
             if not part.last:
                 continue
             if entry.mtime_ns:  # Scripts resume from their newest checkpoint.
