@@ -226,6 +226,38 @@ def test_a_driver_that_is_cut_off_loses_and_repeats_no_trial(home, monkeypatch, 
     assert sorted(Path("ran").read_text().split()) == ["1", "2"]
 
 
+def driver_that_cannot_place_a_second_trial(*arguments):
+    """The first trial is let go only once that has gone wrong."""
+    from farside.tuning import driver, trial_factory
+
+    def place_once(*given, **named):
+        trial_factory.TrialFactory.place = refuse
+        return place(*given, **named)
+
+    def refuse(*_, **__):
+        Path("refused").touch()
+        raise farside.Unsatisfiable("Its node has gone.")
+
+    place = trial_factory.TrialFactory.place
+    trial_factory.TrialFactory.place = place_once
+    driver.drive(*arguments)
+
+
+@pytest.mark.slow
+def test_a_driver_that_fails_lets_its_running_trials_finish(home, monkeypatch):
+    refused = Path("refused").absolute()
+
+    def train(x):
+        while not refused.exists():
+            time.sleep(0.01)
+        return x
+
+    monkeypatch.setattr(submit, "drive", driver_that_cannot_place_a_second_trial)
+    sweep = farside.sweep(train, {"x": [1, 2]}, minimize="loss", parallel=2)
+    assert "Its node has gone" in sweep.wait().message
+    assert [(trial.status.state, trial.value) for trial in sweep.trials] == [("succeeded", 1)]
+
+
 def sweep_of_gains(gains, **options):
     """One trial at a time reports its gain. It then hangs if that is negative, and fails if 0."""
 

@@ -71,6 +71,7 @@ class Driver:
         self._budget_is_spent = False
         self._stop_reason: str | None = None  # Why the sweep ends early.
         self._too_many_failed = False
+        self._is_failing = False  # It submits no more, and only follows its trials.
 
     def run(self) -> bool:
         """Run the sweep to its end. Returns False if this job was told to stop before that."""
@@ -142,7 +143,7 @@ class Driver:
 
     def _submit_next(self) -> bool:
         """Draw and submit a trial, if `parallel`, the search and the budget allow one now."""
-        if len(self._live) >= self._search.parallel:
+        if self._is_failing or len(self._live) >= self._search.parallel:
             return False
         proposal = self._search.propose(self._runs)
         if proposal is None:
@@ -294,6 +295,17 @@ class Driver:
             if trial.run.is_hit:
                 self._conclude(trial, trial.handle.final or _LEFT_RUNNING)
 
+    def finish_running_trials(self) -> bool:
+        """Follow the trials that have a job to their end, and submit no more. Returns as `run`."""
+        self._is_failing = True
+        for run in list(self._pending):
+            if handle := self._factory.find(run):
+                self._follow(run, handle)
+        self._pending = []
+        if self._live:
+            _log("The sweep submits no more trials. It fails once those that run have ended.")
+        return self.run()
+
     def give_up(self) -> None:
         """Stop the trials, and record their endings for as long as this job is given."""
         self.stop_trials()
@@ -374,14 +386,22 @@ def _run_until_there_is_room(
             return driver, driver.run()
         except Exception as problem:
             if not is_full(problem):
-                with contextlib.suppress(Error):
-                    if driver:
-                        driver.stop_trials()
+                if driver:
+                    _save_trials(driver, site, problem)
                 raise
         if not has_warned:
             has_warned = True
             _log(f"The disk of {site.home.path} is full. Trying again.")
         time.sleep(_PAUSE_AFTER_ERROR)
+
+
+def _save_trials(driver: Driver, site: DriverSite, problem: Exception) -> None:
+    """Let a failing driver's trials finish. If it cannot follow them, they go on without it."""
+    _log(f"The driver cannot go on: {problem}")
+    with contextlib.suppress(Error):
+        finished = driver.finish_running_trials()
+        if not finished and _is_last_attempt(site, site.folder.record().spec):
+            driver.give_up()
 
 
 def _is_last_attempt(site: DriverSite, spec: JobSpec) -> bool:
