@@ -21,6 +21,7 @@ from farside.images.retry import TransientError, retried
 from farside.model.debug_log import debug
 from farside.model.errors import TargetError
 from farside.model.units import MIB, format_duration, format_progress
+from farside.model.wrong_clock import clock_outage
 
 Json = dict[str, Any]
 Body = Callable[[], contextlib.AbstractContextManager[Any]]  # Opened anew for each try.
@@ -184,6 +185,8 @@ class Registry:
             return f"https://{host}"
         except TransientError as error:
             cause = error.__cause__
+            if outage := clock_outage(host, str(cause)):
+                raise outage from cause
             if "CERTIFICATE_VERIFY_FAILED" in str(cause):
                 raise TargetError(
                     f"The certificate of {host} is not trusted; "

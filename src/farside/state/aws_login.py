@@ -11,9 +11,12 @@ import warnings
 from typing import Any, NamedTuple
 
 from farside.model.errors import TargetError, Unreachable
+from farside.model.wrong_clock import clock_outage
 
 _ROLE_CACHE = "~/.aws/cli/cache"  # The AWS CLI's, so that one MFA code serves both.
 _RENEWED_HERE = ("assume-role", "shared-credentials-file")  # boto3's names for the methods.
+# The codes that refuse credentials and do not say why. The answer to a HEAD has only its status.
+_BARE_REFUSALS = ("AuthFailure", "RequestExpired", "ExpiredToken", "ExpiredTokenException", "403")
 _SIGN_IN = "Sign in, as with `aws login`, `aws sso login` or `aws configure`."
 _NO_TERMINAL = (
     "Your AWS profile needs an MFA code, and there is no terminal to ask in. Run `farside doctor "
@@ -118,6 +121,15 @@ def not_signed_in() -> TargetError:
     return TargetError(f"No AWS credentials were found. {_SIGN_IN}")
 
 
+def date_of_refusal(error: Exception) -> str | None:
+    """The Date header, if an error is boto3's for credentials that AWS has not accepted."""
+    reply = getattr(error, "response", None)
+    if not isinstance(reply, dict) or reply.get("Error", {}).get("Code") not in _BARE_REFUSALS:
+        return None
+    date: str | None = reply.get("ResponseMetadata", {}).get("HTTPHeaders", {}).get("date")
+    return date
+
+
 def _new_session(profile: str | None) -> Any:
     import boto3
 
@@ -173,6 +185,8 @@ def _resolve(session: Any, region: str | None) -> Any:
     except (errors.ConnectionError, errors.HTTPClientError):
         raise  # The caller knows these for ones that may pass.
     except (errors.BotoCoreError, errors.ClientError) as error:
+        if outage := clock_outage("AWS", str(error), date_of_refusal(error)):
+            raise outage from error
         cause = " ".join(str(error).split()).rstrip(".")
         raise TargetError(f"Your AWS login cannot be used ({cause}). {_SIGN_IN}") from error
     return credentials

@@ -8,18 +8,18 @@ import os
 import re
 import urllib.parse
 from collections.abc import Iterator, Mapping
-from email.utils import parsedate_to_datetime
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 from farside.model.debug_log import debug
 from farside.model.errors import TargetError, Unreachable, missing_extra
+from farside.model.wrong_clock import clock_outage
+from farside.state.aws_login import aws_login, date_of_refusal, not_signed_in
 
 _CLIENT_OPTIONS = {"allow_http": True, "timeout": "5m"}
 # The libraries' words for a failure that may pass.
 _TRANSIENT = r"(?i)connect|timed? ?out|sending request|body error|\b(429|5\d\d) [A-Z]"
-_LARGEST_CLOCK_SKEW = datetime.timedelta(minutes=15)  # That S3 accepts.
 _LONGEST_CAUSE = 400  # Characters.
 _SMALLEST_PART = 5 * 2**20  # Of an upload in parts.
 _MOST_PARTS = 9000  # An object has at most 10,000.
@@ -30,19 +30,6 @@ _RETRIES = {
     "retry_timeout": datetime.timedelta(seconds=30),
     "backoff": {"init_backoff": datetime.timedelta(seconds=0.3)},
 }
-
-
-def _is_clock_refused(error: Exception) -> bool:
-    """Whether S3 has refused a request for the time in its signature."""
-    if "RequestTimeTooSkewed" in str(error):
-        return True
-    # The answer to boto3's HEAD has no body, so only its date tells.
-    response = getattr(error, "response", None)
-    if not isinstance(response, dict) or response.get("Error", {}).get("Code") != "403":
-        return False
-    date = response["ResponseMetadata"]["HTTPHeaders"].get("date")
-    now = datetime.datetime.now(datetime.timezone.utc)
-    return bool(date) and abs(parsedate_to_datetime(date) - now) > _LARGEST_CLOCK_SKEW
 
 
 @contextlib.contextmanager
@@ -57,11 +44,8 @@ def _explained(url: str) -> Iterator[None]:
     except Exception as error:  # The libraries' errors have no other parent in common.
         first_paragraph = str(error).partition("\n\n")[0]
         cause = " ".join(first_paragraph.split())[:_LONGEST_CAUSE]
-        if _is_clock_refused(error):  # It passes once the clock is set.
-            raise Unreachable(
-                f"The store {url} refuses this machine's requests, since their clocks differ by "
-                "over 15 minutes. Set this machine's clock."
-            ) from error
+        if outage := clock_outage(f"the store {url}", str(error), date_of_refusal(error)):
+            raise outage from error
         if re.search(_TRANSIENT, cause):
             raise Unreachable(f"The store {url} cannot be reached ({cause}).") from error
         advice = "check its name, and the credentials for it"
@@ -80,8 +64,6 @@ def _located(url: str, profile: str | None, endpoint: str | None) -> str:
     if not bare_url.startswith("s3:"):
         return url
     with _explained(bare_url):
-        from farside.state.aws_login import aws_login
-
         given = dict(urllib.parse.parse_qsl(query))
         s3 = aws_login().client("s3", given.get("region"), given.get("endpoint"))
         bucket = bare_url.split("/")[2]
@@ -95,8 +77,6 @@ def _located(url: str, profile: str | None, endpoint: str | None) -> str:
 
 def own_login() -> dict[str, str]:
     """This user's AWS credentials as they are now, by the names of their variables."""
-    from farside.state.aws_login import aws_login
-
     keys = aws_login().keys()
     if not keys:
         return {}
@@ -108,15 +88,11 @@ class _AwsKeys:
     """The user's AWS login, as one of obstore's credential providers."""
 
     def __init__(self) -> None:
-        from farside.state.aws_login import aws_login
-
         self._login = aws_login()
         self.config = {"region": self._login.region} if self._login.region else {}
         self()  # A login that fails does so here, and not in one of obstore's threads.
 
     def __call__(self) -> dict[str, object]:
-        from farside.state.aws_login import not_signed_in
-
         keys = self._login.keys()
         if not keys:
             raise not_signed_in()

@@ -19,6 +19,7 @@ from farside.backends.kubernetes.node.contract import SERVICE_ACCOUNT_FOLDER
 from farside.model.backoff import pause_after
 from farside.model.debug_log import debug
 from farside.model.errors import SpecError, TargetError, Unreachable, missing_extra, suggest
+from farside.model.wrong_clock import clock_outage
 
 Json = dict[str, Any]
 
@@ -55,6 +56,7 @@ class _Failure(NamedTuple):
     status: int
     message: str
     retry_after: str = ""  # The header.
+    date: str | None = None  # The header, if the credentials were refused.
 
     def throttling_pause(self) -> int:
         if not self.retry_after.isdigit():
@@ -104,6 +106,8 @@ class Api:
             raise
         except Exception as problem:  # Those of YAML, of base64 and of the library's own checks.
             cause = " ".join(str(problem).split()).rstrip(".")
+            if outage := clock_outage("the cluster's login service", cause):
+                raise outage from problem
             raise TargetError(f"The kubeconfig {kubeconfig} cannot be used: {cause}.") from problem
         self.name = f"{self.context or 'this cluster'}/{self.namespace}"
 
@@ -184,6 +188,8 @@ class Api:
             if may_have_expired and not log_in_again:
                 log_in_again = True
                 continue
+            if failure.date and (outage := clock_outage(self.name, "", failure.date)):
+                raise outage
             if failure.status == HTTPStatus.TOO_MANY_REQUESTS:
                 times_throttled += 1
                 if times_throttled < _MOST_THROTTLED:
@@ -221,10 +227,14 @@ class Api:
             if reply.status < HTTPStatus.MULTIPLE_CHOICES:
                 return reply
             retry_after = reply.headers.get("retry-after", "")
-            return _Failure(reply.status, _error_message(reply.data), retry_after)
+            failure = _Failure(reply.status, _error_message(reply.data), retry_after)
+            is_login_refused = reply.status == HTTPStatus.UNAUTHORIZED
+            return failure._replace(date=date) if is_login_refused else failure
         except (urllib3.exceptions.HTTPError, OSError) as error:
             self._last_down = time.monotonic()
             cause = _root_cause(error)
+            if outage := clock_outage(self.name, cause):
+                raise outage from None
             if "CERTIFICATE_VERIFY_FAILED" in cause:
                 message = f"{self.name} is not whom the kubeconfig trusts: {cause}."
                 raise TargetError(message) from None
@@ -340,6 +350,18 @@ class Api:
         """Delete an object, and in the background all that it owns. Succeeds if it is gone."""
         options = {"propagationPolicy": "Background"}
         self._request_or_none(HTTPStatus.NOT_FOUND, "DELETE", path, options)
+
+    def delete_as_seen(self, path: str, seen: Json) -> Json | None:
+        """Delete an object, unless it has changed since it was `seen`: then return it as it is."""
+        preconditions = {"resourceVersion": seen["metadata"]["resourceVersion"]}
+        options = {"propagationPolicy": "Background", "preconditions": preconditions}
+        try:
+            self._request_or_none(HTTPStatus.NOT_FOUND, "DELETE", path, options)
+        except Refused as refusal:
+            if refusal.status != HTTPStatus.CONFLICT:
+                raise
+            return self.read(path)
+        return None
 
     def listing(self, path: str, **query: Any) -> Listing:
         items: list[Json] = []

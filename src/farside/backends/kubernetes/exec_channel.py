@@ -21,6 +21,7 @@ from farside.backends.kubernetes.node.contract import JOB_CONTAINER
 from farside.model.debug_log import debug
 from farside.model.errors import Error, TargetError, Unreachable
 from farside.model.status import EXIT_REFUSED
+from farside.model.wrong_clock import clock_outage
 
 # The first byte of a message names its channel.
 _STDIN = 0
@@ -64,11 +65,17 @@ def _connect(
             if error.status_code == HTTPStatus.UNAUTHORIZED and not log_in_again:
                 log_in_again = True
                 continue
+            if error.status_code == HTTPStatus.UNAUTHORIZED:
+                date = (error.resp_headers or {}).get("date")
+                if outage := clock_outage(api.name, "", date):
+                    raise outage from None
             if error.status_code in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
                 message = (error.resp_body or b"").decode(errors="replace").replace("\\", "")
                 raise api.refusal(error.status_code, message) from None
             raise TargetError(f"The pod {pod} cannot be entered; it may have ended.") from None
         except (websocket.WebSocketException, OSError) as error:
+            if outage := clock_outage(api.name, str(error)):
+                raise outage from error
             raise Unreachable(f"The cluster {api.name} cannot be reached: {error}.") from error
 
 

@@ -5,14 +5,13 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from farside.backends.cloud.providers.translation import first_match
 from farside.model.debug_log import debug
 from farside.model.errors import TargetError, Unreachable, missing_extra
-
-if TYPE_CHECKING:
-    from farside.state.aws_login import AwsLogin
+from farside.model.wrong_clock import clock_outage
+from farside.state.aws_login import AwsLogin, aws_login, date_of_refusal
 
 REGION = re.compile(r"[a-z]+(?:-[a-z]+)+-[0-9]+")
 # Patterns of errors' codes, to `tolerate`.
@@ -57,8 +56,6 @@ class AwsApi:
 
     @cached_property
     def login(self) -> AwsLogin:
-        from farside.state.aws_login import aws_login
-
         try:
             return aws_login()
         except ImportError as error:
@@ -86,6 +83,8 @@ class AwsApi:
         except Exception as error:  # boto3's errors have no other parent in common.
             reply = getattr(error, "response", None) or {}
             cause = _error_in(reply) or str(error)
+            if outage := clock_outage("AWS", cause, date_of_refusal(error)):
+                raise outage from error
             if tolerate and re.match(tolerate, cause):
                 return {}
             status = reply.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from farside.backends.cloud.providers.account import NotPermitted, NotYetInEffect
 from farside.backends.cloud.providers.translation import first_match
 from farside.model.errors import Shortage, TargetError, Unreachable
+from farside.model.wrong_clock import clock_outage
 from farside.state.google_login import HOW_TO_SIGN_IN
 
 QUOTAS_PAGE = "https://console.cloud.google.com/iam-admin/quotas"
@@ -77,6 +78,7 @@ class Refusal(NamedTuple):
     cause: str
     reason: str = ""  # The code of its `ErrorInfo`, if it has one.
     metadata: Mapping[str, str] = {}  # Of the same.
+    date: str | None = None  # The header, if it has refused the credentials.
 
 
 def refusal_of(action: str, error: Exception) -> Refusal:
@@ -87,7 +89,10 @@ def refusal_of(action: str, error: Exception) -> Refusal:
         may_pass = isinstance(error, TransportError) or error.retryable
         return Refusal(action, UNAVAILABLE if may_pass else UNAUTHORIZED, str(error))
     status = getattr(error, "status_code", UNAVAILABLE)
-    refusal = Refusal(action, status, str(getattr(error, "reason", error)))
+    is_reply = hasattr(error, "status_code")  # The `reason` of a TLS error is only its code.
+    refusal = Refusal(action, status, str(getattr(error, "reason", error) if is_reply else error))
+    if status == UNAUTHORIZED:
+        refusal = refusal._replace(date=getattr(error, "resp", {}).get("date"))
     details: Any = getattr(error, "error_details", ())
     for detail in details:
         if isinstance(detail, dict) and detail.get("@type", "").endswith(".ErrorInfo"):
@@ -98,6 +103,8 @@ def refusal_of(action: str, error: Exception) -> Refusal:
 def explained(refusal: Refusal, project: str, quota_project: str | None) -> TargetError:
     """farside's error for one of Google's. `quota_project` is that of the user's login."""
     action, status, cause = refusal.action, refusal.status, refusal.cause
+    if outage := clock_outage("Google", cause, refusal.date):
+        return outage
     if refusal.reason == "SERVICE_DISABLED":
         return _disabled_service(refusal, project, quota_project)
     scope = first_match(_SHORTAGE_SCOPES, cause, "")
