@@ -1,5 +1,6 @@
 """Two computers of one user, and a colleague's, with jobs in one namespace."""
 
+import sys
 from pathlib import Path
 
 import pytest
@@ -7,7 +8,11 @@ from computers import second  # noqa: F401
 from support import MIB, kill_watcher, reaches, wait_for
 
 import farside
+from farside.backends.kubernetes import ruling
+from farside.backends.kubernetes.api import Api
+from farside.backends.kubernetes.clean_up import CleanUp
 from farside.backends.kubernetes.replacement import JobReplacement
+from farside.backends.kubernetes.submit import KubernetesSubmitter
 
 # ruff: noqa: F811
 pytestmark = pytest.mark.slow
@@ -79,6 +84,76 @@ def test_the_submitter_learns_what_the_other_computer_did_to_its_held_job(kube, 
     other.farside("rm", first.id)
     wait_for(lambda: not kube.get("pods", first))
     assert "removed from its target" in first.wait().message
+
+
+@pytest.fixture
+def submit_held(kube, monkeypatch):
+    """Submits a job that never gets a pod, and that nothing here looks at unasked."""
+    monkeypatch.setattr("farside.client.watcher.watch_jobs", lambda *_: None)
+    first = farside.command("sleep 600").submit()
+    yield lambda **options: farside.command("true", on="k8s", after=first, **options).submit()
+    first.cancel()
+
+
+def once_before(monkeypatch, owner, name, action):
+    real = getattr(owner, name)
+
+    def interrupted(*given, **named):
+        monkeypatch.setattr(owner, name, real)
+        action()
+        return real(*given, **named)
+
+    monkeypatch.setattr(owner, name, interrupted)
+
+
+def test_a_job_that_has_only_its_volume_so_far_is_not_found(submit_held, second, monkeypatch):
+    other = second("k8s")
+    found = []
+    once_before(monkeypatch, KubernetesSubmitter, "_create_job", lambda: found.append(other.find()))
+    submit_held().cancel()
+    assert found == [{}]
+
+
+def test_a_job_that_is_found_once_its_job_is_deleted_has_the_same_ending(
+    submit_held, second, monkeypatch
+):
+    job = submit_held()
+    other = second("k8s")
+    found = {}
+    once_before(monkeypatch, CleanUp, "run", lambda: found.update(other.find()))
+    job.cancel()
+    assert found[job.id]["state"] == "cancelled"
+
+
+def test_a_job_that_is_found_while_its_job_is_being_deleted_has_the_same_ending(
+    kube, submit_held, second, monkeypatch
+):
+    job = submit_held(kubernetes={"volume": False})
+    other = second("k8s")
+    once_before(monkeypatch, Api, "delete_as_seen", lambda: (other.find(), other.sleep()))
+    job.cancel()
+    assert other.find()[job.id]["state"] == "cancelled"
+
+
+def test_a_cancel_that_is_cut_off_is_finished_by_the_next_look(kube, submit_held, monkeypatch):
+    job = submit_held()
+    once_before(monkeypatch, ruling, "announce", sys.exit)
+    with pytest.raises(SystemExit):
+        job.cancel()
+    assert farside.job(job.id).status().state == "cancelled"
+    assert kube.get("jobs", job) == []
+
+
+def test_a_job_that_is_found_only_in_its_store_has_the_ending_that_its_submitter_gave(
+    kube, bucket, index, second
+):
+    on = kube.target("stored", store=bucket)
+    job = reaches(farside.command("sleep 600", on=on).submit(), "running")
+    kube("delete", "pods", "-l", f"job-name=farside-{job.id}", "--grace-period=1")
+    ending = job.wait()
+    kube("delete", "job", f"farside-{job.id}", "--cascade=foreground", "--ignore-not-found")
+    row = second(on).find()[job.id]
+    assert (row["state"], row["reason"]) == (ending.state, "preempted")
 
 
 def test_two_computers_that_wait_for_a_retry_make_one_job_for_it(kube, home, second):

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import contextlib
 
-from farside.backends.kubernetes import disruption, needs, volumes
+from farside.backends.kubernetes import diagnosis, disruption, needs, ruling, volumes
 from farside.backends.kubernetes.api import Refused
 from farside.backends.kubernetes.informer import informer_for
 from farside.backends.kubernetes.job_objects import UNREAD, JobObjects
-from farside.backends.kubernetes.jobs import has_sidecar
+from farside.backends.kubernetes.jobs import has_sidecar, latest_jobs
 from farside.backends.kubernetes.node.contract import job_name
-from farside.backends.kubernetes.pod_status import is_over
+from farside.backends.kubernetes.pod_status import is_over, is_running
 from farside.model.record import Record
+from farside.model.status import State
 from farside.state.discovered import is_discovered
 
 _FETCHED_TTL = 600  # Seconds for which a Job stays once its ending has been fetched.
@@ -39,10 +40,22 @@ class CleanUp:
     def run(self) -> None:
         with contextlib.suppress(Refused):  # Its objects go with the Job in any case.
             if not self._objects.is_guest:
+                self._finish_announcement()
                 self._delete_objects()
             self._release_volume()
         self._replica.mark_fetched()
         self._stop_following()
+
+    def _finish_announcement(self) -> None:
+        """Delete a Job that still waits to run, if whoever ended the job was cut off."""
+        ending = self._replica.folder.progress().ended
+        if not ending or ending.state == State.SUCCEEDED or self._objects.ran_in(ending.attempt):
+            return
+        if self._may_stay_warm and any(map(is_running, self._objects.leaders)):
+            return  # Its pod may have a guest.
+        job = latest_jobs(self._api, [self._record.id]).get(self._record.id)
+        if job and not diagnosis.final_condition(job):
+            ruling.announce(self._objects, ending, delete_jobs=True)
 
     def _delete_objects(self) -> None:
         """Its secrets go now. Its Job stays a little, for whoever wants to look at it."""

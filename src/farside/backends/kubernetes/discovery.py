@@ -39,11 +39,11 @@ class _Namespace(NamedTuple):
 
     @classmethod
     def read(cls, api: Api) -> _Namespace:
-        return cls(
-            jobs=api.list_all("jobs", labelSelector=JOB_LABEL),
-            pods=api.list_all("pods", labelSelector=JOB_LABEL),
-            claims=api.list_if_allowed("persistentvolumeclaims", labelSelector=JOB_LABEL) or [],
-        )
+        # The Jobs come last, so that none is missed whose pod or claim is listed.
+        claims = api.list_if_allowed("persistentvolumeclaims", labelSelector=JOB_LABEL) or []
+        pods = api.list_all("pods", labelSelector=JOB_LABEL)
+        jobs = api.list_all("jobs", labelSelector=JOB_LABEL)
+        return cls(jobs=jobs, pods=pods, claims=claims)
 
     def registrations(self) -> Iterator[Registration]:
         for thing in (*self.jobs, *self.pods, *self.claims):
@@ -84,7 +84,7 @@ class Discovery:
                 own[id] = registration
         yield from (FoundJob(id) for id in own if id in known)
         for id in own.keys() - set(known):
-            yield from self._join(id, own[id])
+            yield from self._join(id, own[id], is_in_store=False)
 
         has_any = bool(own)
         if url := self._store_url():
@@ -103,13 +103,15 @@ class Discovery:
         yield from (FoundJob(id) for id in ids if id in known)
         for id in ids:
             if id not in known and (registration := stored.read(id)):
-                yield from self._join(id, registration)
+                yield from self._join(id, registration, is_in_store=True)
 
     def _store_url(self) -> str | None:
         connection = store_of(self._settings)
         return with_region(connection.full_url) if connection else None
 
-    def _join(self, id: str, registration: Registration) -> Iterator[FoundJob]:
+    def _join(
+        self, id: str, registration: Registration, *, is_in_store: bool
+    ) -> Iterator[FoundJob]:
         """Yield a new job, once the cluster knows that this computer needs its Job and volume.
 
         Its store must be the target's own. One that it merely names would be sent our credentials.
@@ -126,11 +128,14 @@ class Discovery:
             return
 
         need = needs.need_of_discoverer(self._home, id)
-        for job in self._jobs.get(id, ()):
-            needs.set_need(self._api, f"jobs/{job['metadata']['name']}", need, is_needed=True)
+        paths = [f"jobs/{job['metadata']['name']}" for job in self._jobs.get(id, ())]
+        jobs = [needs.set_need(self._api, path, need, is_needed=True) for path in paths]
         volume = job_name(submitted.host)
         if self._has_files_in(volume, id) and volumes.share(self._api, volume, need):
             submitted = submitted._replace(volume=volume)
+        is_guest = submitted.host != id
+        if not (any(jobs) or submitted.volume or is_guest or is_in_store):
+            return  # What it was found by has just been deleted, and nothing tells how it ended.
 
         api = self._api
         helper = helper_pod_settings(self._settings)

@@ -10,6 +10,7 @@ import base64
 import contextlib
 import json
 import re
+from collections.abc import Callable
 from typing import NamedTuple
 
 from farside.backends.kubernetes.api import Api, Json, Refused
@@ -80,15 +81,29 @@ def delete_jobs(api: Api, home: Home, id: str, farewell: Farewell) -> None:
     """Delete a job's Jobs, and leave a small Secret for each other computer that needs them."""
     ending = farewell.ending.to_json() if farewell.ending else None
     data = {"ending": base64.b64encode(json.dumps(ending).encode()).decode()}
-    for job in api.select("jobs", JOB_LABEL, [id]):
-        for need in set(needs_on(job)) - {own_need(home, id)}:
+
+    def tell(others: set[str]) -> None:
+        for need in others - {own_need(home, id)}:
             metadata = {"name": _farewell_name(need), "labels": MANAGED_LABELS}
             with contextlib.suppress(Refused):  # A full quota must not keep the job running.
                 api.create("secrets", {"metadata": metadata, "data": data})
-        name = job["metadata"]["name"]
-        debug(f"job {id}: deleting its Job {name}")
-        api.delete(f"jobs/{name}")
+
+    for job in api.select("jobs", JOB_LABEL, [id]):
+        debug(f"job {id}: deleting its Job {job['metadata']['name']}")
+        delete_job(api, job, tell)
         dismiss_controller(api, job)
+
+
+def delete_job(api: Api, job: Json, see_to_needs: Callable[[set[str]], None]) -> None:
+    """Delete a Job once its needs are seen to, including any that a computer adds meanwhile."""
+    path = f"jobs/{job['metadata']['name']}"
+    seen_to: set[str] = set()
+    current: Json | None = job
+    while current:
+        new = set(needs_on(current)) - seen_to
+        see_to_needs(new)
+        seen_to |= new
+        current = api.delete_as_seen(path, current)
 
 
 def unregister(api: Api, id: str, host: str) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 
+from farside.backends.kubernetes import needs
 from farside.backends.kubernetes.api import Api, Json
 from farside.backends.kubernetes.jobs import first_attempt, without_identity
 from farside.backends.kubernetes.manifest import owner_reference, set_attempts
@@ -58,5 +59,10 @@ class JobReplacement:
             owned.append(f"services/{job_name(self._record.id)}")
         for path in owned:
             self._api.patch(path, {"metadata": {"ownerReferences": [owner_reference(new)]}})
-        self._api.delete(f"jobs/{old['metadata']['name']}")
+
+        def pass_on(old_needs: set[str]) -> None:
+            for need in old_needs - set(needs.needs_on(new)):
+                needs.set_need(self._api, f"jobs/{new['metadata']['name']}", need, is_needed=True)
+
+        needs.delete_job(self._api, old, pass_on)
         discard(self._mark)

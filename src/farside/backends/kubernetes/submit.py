@@ -388,7 +388,7 @@ class KubernetesSubmitter:
         if payload.uploader and not call:
             in_store += payload.uploader.upload_own(self._home, job)
         registration = self._registration(job, host=job.id)
-        volume = self._create_volume(job, registration)
+        volume = self._create_volume(job)
         instructions = self._with_registration(instructions, job.id, registration)
         instructions = self._with_volume(instructions, volume)._replace(
             record=job.to_json(),
@@ -407,6 +407,8 @@ class KubernetesSubmitter:
 
         secrets = {**payload.shared_secrets, **own_secrets}
         created = self._create_job(job, secrets, volume, registration)
+        if volume:
+            volumes.register(self._api, volume, job.id, registration)
         # A namespace may have a default queue, which the server has now named.
         queue = created["metadata"]["labels"].get(QUEUE_LABEL)
         if queue and not (self._offer.store or volume):
@@ -419,7 +421,7 @@ class KubernetesSubmitter:
             self._api.create("services", service)
         return _SuspendedJob(record=job, submitted=submitted._replace(queue=queue), owner=owner)
 
-    def _create_volume(self, job: Record, registration: str) -> str | None:
+    def _create_volume(self, job: Record) -> str | None:
         """Create a job's volume, if it is to have one and may. Returns its name."""
         size = self._offer.volume.size
         if not size:
@@ -428,7 +430,7 @@ class KubernetesSubmitter:
         submitted = self._submit_record(host=job.id, volume=name)
         submitted._replace(unfinished=True).write(self._home, job.id)
         try:
-            volumes.create(self._api, job.id, size, self._home.identity(), registration)
+            volumes.create(self._api, job.id, size, self._home.identity())
         except Refused as refusal:
             self._check_without_volume(job.spec, volumes.explain_refusal(refusal))
             return None

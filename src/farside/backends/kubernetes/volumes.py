@@ -103,16 +103,21 @@ def availability(
     return VolumeAvailability(size=size)
 
 
-def create(api: Api, job: str, size: int, home_identity: str, registration: str) -> None:
+def create(api: Api, job: str, size: int, home_identity: str) -> None:
     """Create a job's volume. Raises `Refused`, as when a quota is used up."""
     claim = _claim_manifest(
         contract.job_name(job),
         size,
         labels={**MANAGED_LABELS, JOB_LABEL: job, HOME_LABEL: home_identity},
-        annotations={NEEDED_BY + job: registration},
+        annotations={NEEDED_BY + job: ""},
     )
     debug(f"job {job}: claiming a volume of {format_size(size)}")
     api.create(_PVCS, claim)
+
+
+def register(api: Api, name: str, job: str, registration: str) -> None:
+    """Let other computers find a job by its volume. Without a Job, they would take it for lost."""
+    api.patch(path_of(name), {"metadata": {"annotations": {NEEDED_BY + job: registration}}})
 
 
 def attach(job: Json, name: str, settings: Settings) -> None:
@@ -178,7 +183,9 @@ def _delete_if_unneeded(api: Api, claim: Json, *, may_be_warm: bool) -> None:
             _set_owners(api, claim, jobs_of_host)
             return
     debug(f"deleting the volume {name}, since no job needs it")
-    api.delete(path_of(name))
+    unneeded: Json | None = claim
+    while unneeded and not needs_on(unneeded):  # Another computer may have just found it.
+        unneeded = api.delete_as_seen(path_of(name), unneeded)
 
 
 def _set_owners(api: Api, claim: Json, jobs: list[Json]) -> None:

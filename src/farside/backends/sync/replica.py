@@ -87,6 +87,11 @@ class Replica:
     def has_source(self) -> bool:
         return self._source is not None
 
+    @property
+    def stored(self) -> StoreSource | None:
+        """Its source, if that is a store."""
+        return self._source if isinstance(self._source, StoreSource) else None
+
     def mark_fetched(self) -> None:
         write_json(self.folder / FETCHED, {})
         discard(self._home.away(self._job))

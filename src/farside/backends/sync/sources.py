@@ -145,6 +145,13 @@ class StoreSource:
     def summary(self, attempt: int) -> Summary | None:
         return self._job.summary(attempt)
 
+    def put_note(self, name: str, data: bytes) -> None:
+        """Store a small file for the other computers that follow the job."""
+        self._job.store.put(self._job.prefix + name, data)
+
+    def read_note(self, name: str) -> bytes | None:
+        return self._job.store.read(self._job.prefix + name)
+
     def open(self, attempt: int, file: str, offset: int = 0) -> BinaryIO:
         store = self._job.store
         key = self._job.prefix + in_attempt(attempt, file)
