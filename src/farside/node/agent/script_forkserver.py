@@ -40,7 +40,9 @@ _OUTPUT_QUOTED = 200  # Bytes.
 @contextlib.contextmanager
 def _output_into(output: bytearray) -> Iterator[None]:
     """Keep the beginning of what this process prints meanwhile, and show none of it."""
-    read_end, write_end = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+    read_end, write_end = os.pipe()
+    os.set_blocking(read_end, False)
+    os.set_blocking(write_end, False)
     originals = [os.dup(stream) for stream in _STREAMS]
     for stream in _STREAMS:
         os.dup2(write_end, stream)
