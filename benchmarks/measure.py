@@ -101,7 +101,7 @@ def large_array(launcher):
         wanted = array.sum()
         began = time.perf_counter()
         result = numpy.require(launcher.shared(work.echo, array), requirements="W")
-        expect(result.sum(), wanted)
+        assert abs(result.sum() - wanted) < 1e-3  # Dask's copy is summed with other rounding.
         del result
         return time.perf_counter() - began
 
