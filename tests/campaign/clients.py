@@ -3,6 +3,7 @@
 import json
 import shutil
 import threading
+from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -52,7 +53,7 @@ def lay_out_project():
         shutil.copy(program, ".")
 
 
-class Program:
+class Program(ABC):
     """A program that runs until it is killed. Its stderr is added to the file `log`."""
 
     def __init__(self, user, log):
@@ -61,8 +62,9 @@ class Program:
         self._reports = {}
         self._start()
 
+    @abstractmethod
     def arguments(self):
-        raise NotImplementedError
+        """What its Python is started with."""
 
     def reports(self):
         return list(self._reports.values())

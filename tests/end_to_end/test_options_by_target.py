@@ -8,20 +8,13 @@ import os
 
 import pytest
 from support import add_target, fake_nvidia, write
+from targets import ENTERABLE
 
 import farside
 from farside.model.spec import OPTIONS
 from scripts.manual.targets import CASES, REFUSALS
 
-TARGETS = [
-    "local",
-    "docker",
-    "ssh",
-    pytest.param("slurm", marks=pytest.mark.xdist_group("cluster")),
-    pytest.param("k8s", marks=pytest.mark.xdist_group("kube")),
-    "ec2",
-    "gce",
-]
+TARGETS = [*ENTERABLE, "ec2", "gce"]
 
 
 def test_every_option_is_tried():

@@ -14,6 +14,7 @@ from typing import NamedTuple
 import psutil
 import pytest
 from support import ROOT, runner_pid, write
+from targets import ENTERABLE
 
 import farside
 
@@ -133,16 +134,7 @@ def ec2(rent, torch_folder):
     return Target(options, preempt)
 
 
-@pytest.fixture(
-    params=[
-        "local",
-        "docker",
-        "ssh",
-        pytest.param("slurm", marks=pytest.mark.xdist_group("cluster")),
-        pytest.param("k8s", marks=pytest.mark.xdist_group("kube")),
-        "ec2",
-    ]
-)
+@pytest.fixture(params=[*ENTERABLE, "ec2"])
 def target(request):
     return request.getfixturevalue(request.param)
 
