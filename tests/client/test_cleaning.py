@@ -22,7 +22,7 @@ from farside.backends.rpc.node.codec import HandlerSpec
 from farside.backends.rpc.node.server import RpcServer
 from farside.backends.sync.node.artifacts import ArtifactUploader, gc_lock_in
 from farside.cli.commands import root
-from farside.node import garbage
+from farside.node.garbage import collection
 from farside.state import gc_lock
 from farside.state.home import Home
 from farside.state.job_index import JobStore
@@ -266,7 +266,7 @@ def test_a_submit_waits_for_gc_and_what_it_took_up_stays(home):
     write("a.py", "print('again')")
     cli("rm", ended_job([sys.executable, "a.py"]).id)
     ours = Home(str(home))
-    shown = garbage.survey(ours, "").names["blobs"]
+    shown = collection.survey(ours, "").names["blobs"]
     marks = gc_lock.gc_lock_of(ours)
     with concurrent.futures.ThreadPoolExecutor() as threads, marks.collecting():
         job = threads.submit(ended_job, [sys.executable, "a.py"])
@@ -276,7 +276,7 @@ def test_a_submit_waits_for_gc_and_what_it_took_up_stays(home):
             if mark.kind == gc_lock.COLLECTION:
                 marks.drop(mark.name)
         job.result()
-    assert garbage.collect(ours, "", shown) == []
+    assert collection.collect(ours, "", shown) == []
 
 
 def test_the_mark_of_a_killed_submit_holds_nothing_up(home, user):
@@ -369,7 +369,7 @@ def test_submits_and_collections_side_by_side(home, user):
     loop = """
         import os, sys
         from farside.state.home import Home
-        from farside.node.garbage import collect, survey
+        from farside.node.garbage.collection import collect, survey
 
         home = Home(os.environ["FARSIDE_HOME"])
         print(flush=True)

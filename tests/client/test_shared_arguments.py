@@ -15,7 +15,7 @@ from support import stored_bytes
 import farside
 from farside.client.cells import cells_of
 from farside.client.function_payload import function_payload
-from farside.node.function import pickling
+from farside.node.function import unpickling
 from farside.state import segments
 from farside.state.home import Home
 from farside.state.job_folder import ARGUMENTS, FUNCTION, JobFolder, is_segment
@@ -101,7 +101,7 @@ def loaded(files, name=ARGUMENTS):
     for each, chunks in files.items():
         Path(each).write_bytes(b"".join(chunks))
     with open(os.path.abspath(name), "rb") as file:
-        value = pickling.load_in_job(file, {})
+        value = unpickling.load_in_job(file, {})
     return value[0][0] if name == ARGUMENTS else value
 
 

@@ -24,7 +24,8 @@ from farside.client.targets import Target, named_targets
 from farside.model.debug_log import debug
 from farside.model.errors import Error, Unreachable
 from farside.model.units import format_duration, format_size
-from farside.node import garbage
+from farside.node.garbage import collection
+from farside.node.garbage.sizes import segment_sizes, size_without_segments
 from farside.pack.runtime_bundle import runtime_bundle_key
 from farside.state.discovered import is_discovered
 from farside.state.home import Home
@@ -170,9 +171,9 @@ class GarbageCollector:
         The jobs come newest first. What one has on its target counts only if targets are named.
         """
         ages: dict[str, float] = {}
-        in_segments = garbage.segment_sizes(self._home, [handle.id for handle in handles])
+        in_segments = segment_sizes(self._home, [handle.id for handle in handles])
         sizes = {
-            id: size + garbage.size_without_segments(self._home.job(id).path)
+            id: size + size_without_segments(self._home.job(id).path)
             for id, size in in_segments.items()
         }
         for backend, batch in by_backend(handles).items():
@@ -246,9 +247,9 @@ class GarbageCollector:
     def _on_this_machine(self, without: Sequence[str]) -> list[Garbage]:
         """The containers and files that nothing needs, once the jobs `without` are removed."""
         runtime_bundle = runtime_bundle_key()
-        survey = garbage.survey(self._home, runtime_bundle, without)
+        survey = collection.survey(self._home, runtime_bundle, without)
         strays = host_garbage.stray_containers(self._home)
-        collect = partial(garbage.collect, self._home, runtime_bundle)
+        collect = partial(collection.collect, self._home, runtime_bundle)
         return [
             *host_garbage.containers(_HERE, strays, host_garbage.remove_container),
             *host_garbage.in_home(_HERE, survey, collect, say),

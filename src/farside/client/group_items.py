@@ -55,11 +55,11 @@ def stored_items(handle: Handle, own_words: int) -> list[Any]:
         if own_words:
             return [item_of((record.command[-own_words:], {}))]
         return [copy.deepcopy(dict(record.params))]
-    from farside.node.function import pickling
+    from farside.node.function import unpickling
 
     try:
         with open(handle.home.job(handle.id) / ARGUMENTS, "rb") as file:
-            return [item_of(call) for call in pickling.load(file)]
+            return [item_of(call) for call in unpickling.load(file)]
     except Exception as problem:
         raise Error(
             f"The items of job {handle.id} cannot be loaded here: {type(problem).__name__}: "

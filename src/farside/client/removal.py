@@ -21,7 +21,7 @@ from farside.model.spec import JobSpec
 from farside.model.status import Status
 from farside.model.units import count_of
 from farside.node.agent.outbox import Outbox
-from farside.node.garbage import queue_entries_in
+from farside.node.garbage.in_use import queue_entries_in
 from farside.state.files import discard, json_lines
 from farside.state.home import Home
 from farside.state.job_folder import (

@@ -127,14 +127,14 @@ def _stored_outcomes(
 
     If that cannot be loaded, each call has an error that says why.
     """
-    from farside.node.function import pickling
+    from farside.node.function import unpickling
 
     name = in_attempt(status.attempt, RESULT)
     try:
         with full_disk_as_unreachable(handle.home):
             file = pickle_file or handle.backend.open(handle.id, name)
             with file:
-                entries = pickling.load(file, partial(_locate, handle), script=_script_of(handle))
+                entries = unpickling.load(file, partial(_locate, handle), script=_script_of(handle))
     except TargetError:
         raise
     except FileNotFoundError as problem:
@@ -201,10 +201,10 @@ def _raised_error(
 
 
 def _load_exception(pickled: bytes) -> BaseException | None:
-    from farside.node.function import pickling
+    from farside.node.function import unpickling
 
     try:
-        loaded = pickling.load(io.BytesIO(pickled))
+        loaded = unpickling.load(io.BytesIO(pickled))
     except Exception:
         return None
     return loaded if isinstance(loaded, BaseException) else None

@@ -54,7 +54,7 @@ PLACES = {
     "pickle.initialized": "farside.node.function.initializer:Initialized",
     "pickle.initializer-failed": "farside.node.function.initializer:InitializerFailed",
     "pickle.lazy-import": "farside.node.function.deferred:_lazy_import",
-    "pickle.main-globals": "farside.node.function.pickling:_main_namespace",
+    "pickle.main-globals": "farside.node.function.unpickling:main_namespace",
     "pickle.module-globals": "farside.node.function.reducers:_module_globals",
     "pickle.single-dispatch": "farside.node.function.reducers:_register",
     "pickle.tensor": "farside.node.function.reducers:_tensor",

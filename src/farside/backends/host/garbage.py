@@ -14,7 +14,8 @@ from farside.backends.api import Garbage, Say
 from farside.backends.sync.node.artifacts import DELIVERY_NEEDS, NEEDS, gc_lock_in
 from farside.model.debug_log import debug
 from farside.model.errors import TargetError
-from farside.node.garbage import Survey, queue_entries_in
+from farside.node.garbage.collection import Survey
+from farside.node.garbage.in_use import queue_entries_in
 from farside.node.isolation import docker_cli
 from farside.state.home import Home
 from farside.state.staging_spec import Engine

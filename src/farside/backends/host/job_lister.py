@@ -7,7 +7,7 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from farside.node.garbage import queue_entries_in
+from farside.node.garbage.in_use import queue_entries_in
 from farside.state.files import read_json
 from farside.state.home import HOST, Home
 from farside.state.job_folder import FETCHED, RECORD

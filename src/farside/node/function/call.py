@@ -26,7 +26,7 @@ from farside.model.record import Call, Record
 from farside.model.status import EXIT_REFUSED, Reason
 from farside.node.boot.debug_hooks import offer_post_mortem
 from farside.node.boot.sitecustomize import with_real_paths
-from farside.node.function import path_rewrite, pickling
+from farside.node.function import path_rewrite, pickling, unpickling
 from farside.node.function.fork_safety import fork_safe
 from farside.node.function.returned import note_returned
 from farside.state.disk_full import retry_while_full
@@ -56,7 +56,7 @@ def _job_folder() -> JobFolder:
 
 def _load(path: str, main: dict[str, Any]) -> Any:
     with open(path, "rb") as file:
-        return pickling.load_in_job(file, main)
+        return unpickling.load_in_job(file, main)
 
 
 def _version_clash(folder: JobFolder) -> str | None:
@@ -325,7 +325,7 @@ def run(record: Record, into: str) -> int:
         trace = _traceback_of(error)
         summary = _summary_of(error, record.spec.secrets)
         message = f"The function or its arguments could not be loaded: {summary}"
-        if isinstance(error, pickling.UnloadableValue):
+        if isinstance(error, unpickling.UnloadableValue):
             message = str(error)
         fail(Reason.SETUP, _version_clash(folder) or message, trace, at=began)
         return EXIT_REFUSED

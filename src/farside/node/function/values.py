@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from farside.model.attachments import VALUE_INPUTS, job_reference
-from farside.node.function import path_rewrite, pickling
+from farside.node.function import path_rewrite, unpickling
 from farside.state.disk_full import retry_while_full
 from farside.state.job_folder import RETURNED, VALUES, JobFolder
 from farside.state.pickle_file import ReturnedPath
@@ -32,9 +32,9 @@ def _values_of(job: str, name: str, main: dict[str, Any] | None) -> list[Any]:
     try:
         with open(result, "rb") as file:
             locate = functools.partial(_locate, result)
-            entries = pickling.load(file, locate, script=main, in_job=True)
+            entries = unpickling.load(file, locate, script=main, in_job=True)
     except Exception as problem:
-        raise pickling.UnloadableValue(_explain(_source_of(job), name, problem)) from problem
+        raise unpickling.UnloadableValue(_explain(_source_of(job), name, problem)) from problem
     return [value for _, value, *_ in entries]
 
 

@@ -39,7 +39,7 @@ from farside.state.job_index import JobStore, is_job_folder_name
 
 if TYPE_CHECKING:
     from farside.backends.host.garbage import StrayContainer
-    from farside.node.garbage import Survey
+    from farside.node.garbage.collection import Survey
 
 # The last look at a job brings its small files and its manifest, within these limits.
 _SMALL_FILE = 2**15  # Bytes.
@@ -235,7 +235,7 @@ class RpcServer:
 
     def size_of(self, job: str) -> int:
         """The bytes that a job's folder takes up, less its segments."""
-        from farside.node.garbage import size_without_segments
+        from farside.node.garbage.sizes import size_without_segments
 
         folder = self._home.job(job)
         return sum(map(size_without_segments, {folder.path, folder.files}))
@@ -243,14 +243,14 @@ class RpcServer:
     def survey(self, without: Collection[str]) -> tuple[Survey, list[StrayContainer]]:
         """The home's garbage once the jobs `without` are removed, and its stray containers."""
         from farside.backends.host.garbage import stray_containers
-        from farside.node.garbage import survey
+        from farside.node.garbage.collection import survey
 
         runtime_bundle = os.path.basename(ROOT)
         return survey(self._home, runtime_bundle, without), stray_containers(self._home)
 
     def collect(self, agreed: Collection[str]) -> list[str]:
         """Delete those of a survey's names that are still unused, and return them."""
-        from farside.node.garbage import collect
+        from farside.node.garbage.collection import collect
 
         runtime_bundle = os.path.basename(ROOT)
         return collect(self._home, runtime_bundle, agreed)
