@@ -173,6 +173,7 @@ class _PodProcess:
 
     def __init__(self, connection: Any, stderr: IO[bytes]) -> None:
         self._connection = connection
+        self._socket = connection.sock  # The connection forgets it once the server hangs up.
         self._exit_status = EXIT_REFUSED
         self._caller_end, self._relay_end = socket.socketpair()
         self.stdin = self._caller_end.makefile("wb")
@@ -194,9 +195,9 @@ class _PodProcess:
         return self._exit_status
 
     def kill(self) -> None:
-        for sock in (self._caller_end, self._connection.sock):
+        for sock in (self._caller_end, self._socket):
             # Below TLS, whose state belongs to the relay's thread.
-            with contextlib.suppress(OSError, AttributeError):
+            with contextlib.suppress(OSError):
                 socket.socket.shutdown(sock, socket.SHUT_RDWR)
         self._caller_end.close()
 
