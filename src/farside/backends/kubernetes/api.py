@@ -32,6 +32,8 @@ _RETRIES = 5
 _MOST_THROTTLED = 30  # How often one request may be told to come back later.
 _LONGEST_RETRY_AFTER = 10  # Seconds.
 _SERVER_STARTUP = 30  # Seconds for which a server that was down may still lack its roles.
+_QUICKEST_RESTART = 1  # Seconds.
+_VERSION = "/version"  # Every cluster's own roles let anyone read this.
 _NO_ANSWER = 0  # In the place of an HTTP status.
 
 
@@ -98,6 +100,7 @@ class Api:
         self.kubeconfig = kubeconfig
         self._login_lock = threading.Lock()
         self._last_down = -math.inf  # When the server last gave no answer.
+        self._last_allowed = -math.inf  # When it last did as it was asked.
         self._clock_offset = time.time() - time.monotonic()
         try:
             self.context, self.namespace = self._locate(urllib.parse.unquote(place))
@@ -175,6 +178,7 @@ class Api:
         """
         data = None if body is None else json.dumps(body).encode()
         log_in_again = False
+        has_awaited_roles = path == _VERSION
         times_throttled = 0
         pauses = _retry_pauses()
         while True:
@@ -190,6 +194,10 @@ class Api:
                 continue
             if failure.date and (outage := clock_outage(self.name, "", failure.date)):
                 raise outage
+            if not has_awaited_roles and self.may_lack_roles(failure.status):
+                self.await_roles()
+                has_awaited_roles = True
+                continue
             if failure.status == HTTPStatus.TOO_MANY_REQUESTS:
                 times_throttled += 1
                 if times_throttled < _MOST_THROTTLED:
@@ -225,6 +233,7 @@ class Api:
             if date := reply.headers.get("date"):
                 self._clock_offset = parsedate_to_datetime(date).timestamp() - time.monotonic()
             if reply.status < HTTPStatus.MULTIPLE_CHOICES:
+                self._last_allowed = time.monotonic()
                 return reply
             retry_after = reply.headers.get("retry-after", "")
             failure = _Failure(reply.status, _error_message(reply.data), retry_after)
@@ -245,12 +254,22 @@ class Api:
         if failure.status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
             # A server that has just started denies all, until it has its roles.
             was_just_down = time.monotonic() <= self._last_down + _SERVER_STARTUP
-            return not was_just_down and "not yet ready" not in failure.message
+            signs = ("not yet ready", f'cannot get path "{_VERSION}"')
+            return not was_just_down and not any(sign in failure.message for sign in signs)
         if failure.status == HTTPStatus.INTERNAL_SERVER_ERROR:
             return path.endswith("/log")  # The fault is then the node's, and not the server's.
         if failure.status in (_NO_ANSWER, HTTPStatus.TOO_MANY_REQUESTS):
             return False
         return failure.status < HTTPStatus.INTERNAL_SERVER_ERROR
+
+    def may_lack_roles(self, status: int) -> bool:
+        """Whether a refusal may come from a server that has restarted unnoticed."""
+        may_have_restarted = time.monotonic() > self._last_allowed + _QUICKEST_RESTART
+        return status == HTTPStatus.FORBIDDEN and may_have_restarted
+
+    def await_roles(self) -> None:
+        """Wait until the server has loaded its roles. Raises `Unreachable` if that takes long."""
+        self.request("GET", _VERSION)
 
     def refusal(self, status: int, server_message: str) -> Refused:
         """The error for a refusal, with what the user can do about it."""
@@ -321,7 +340,7 @@ class Api:
     @cached_property
     def version(self) -> str:
         """The server's version, such as v1.31.4-eks-2d5f260."""
-        return str(self.request("GET", "/version")["gitVersion"])
+        return str(self.request("GET", _VERSION)["gitVersion"])
 
     # Its objects.
 

@@ -53,6 +53,7 @@ def _connect(
     url = "ws" + http_url.removeprefix("http")
 
     log_in_again = False
+    has_awaited_roles = False
     while True:
         debug(f"{api.name}: GET {path}")
         try:
@@ -64,6 +65,10 @@ def _connect(
         except websocket.WebSocketBadStatusException as error:
             if error.status_code == HTTPStatus.UNAUTHORIZED and not log_in_again:
                 log_in_again = True
+                continue
+            if not has_awaited_roles and api.may_lack_roles(error.status_code):
+                api.await_roles()
+                has_awaited_roles = True
                 continue
             if error.status_code == HTTPStatus.UNAUTHORIZED:
                 date = (error.resp_headers or {}).get("date")
