@@ -68,7 +68,8 @@ def _progress_bar(title: str, total: int) -> Iterator[Callable[[int, int], None]
         progress.TimeElapsedColumn(),
         progress.TextColumn("[red]{task.fields[failed]}"),
     )
-    console = Console(file=sys.stderr)
+    # While the bar shows, all that is printed passes through this console, and must stay as it is.
+    console = Console(file=sys.stderr, markup=False, emoji=False, highlight=False, soft_wrap=True)
     with progress.Progress(*columns, console=console, redirect_stdout=sys.stdout.isatty()) as bar:
         row = bar.add_task(title, total=total, failed="")
 

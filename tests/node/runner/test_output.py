@@ -87,6 +87,22 @@ def test_a_progress_bar_updates_in_place(user, gate, follower):
         assert terminal.seen().count("\n") == 1
 
 
+@pytest.mark.slow
+def test_output_stays_as_it_is_beside_the_bar_of_a_map(user):
+    script = """
+        import farside
+
+        def work(ending):
+            print("word " * 30 + "in [/data] :smile: 1.5", end=ending)
+
+        list(farside.task(work).map(["\\n", ""]))
+    """
+    with contextlib.closing(Terminal(user, write("main.py", script))) as terminal:
+        wait_for(lambda: terminal.seen() and terminal.process.poll() is not None)
+        assert terminal.process.returncode == 0, terminal.seen()
+        assert terminal.seen().count("word " * 30 + "in [/data] :smile: 1.5") == 2
+
+
 def test_a_job_has_a_terminal_only_where_its_watcher_does(user):
     words = ["-m", "farside", "run", "-q", "sh", "-c", "test -t 1 && echo yes || echo no"]
     assert user.run(*words).stdout == "no\n"
