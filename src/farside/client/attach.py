@@ -34,7 +34,7 @@ def receipt(handle: Handle, status: Status) -> list[str]:
     only_repeats_the_state = status.message.lower() == f"{status.state}."
     if not only_repeats_the_state:
         lines.append(status.message)
-    if suggestion := advice(status, handle.resources):
+    if suggestion := advice(status, handle.resources, handle.record.interaction):
         lines.append(suggestion)
     return lines
 

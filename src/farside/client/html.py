@@ -20,7 +20,7 @@ def summary_rows(handle: Handle, status: Status) -> dict[str, str]:
     if status.attempt > 1:
         rows["attempt"] = str(status.attempt)
     rows.update(used(status, handle.resources))
-    if suggestion := advice(status, handle.resources):
+    if suggestion := advice(status, handle.resources, handle.record.interaction):
         rows["advice"] = suggestion
     return rows
 

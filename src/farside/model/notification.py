@@ -140,7 +140,7 @@ def compose(
         "attempt": str(ended.attempt) if ended.attempt > 1 else "",
         "message": "" if only_repeats_state else ended.message,
         **used(ended, asked),
-        "advice": advice(ended, asked) or "",
+        "advice": advice(ended, asked, job.interaction) or "",
     }
     lines = [
         f"{heading}: {_safe_line(value, _LONGEST_VALUE)}"

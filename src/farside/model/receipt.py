@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 
+from farside.model.interaction import PIPE, Interaction
 from farside.model.resources import Resources
 from farside.model.status import Reason, State, Status, Usage
 from farside.model.units import GIB, MIB, format_cost, format_duration, format_size
@@ -51,8 +52,12 @@ def roomy(size: float) -> str:
     return format_size(max(1, math.ceil(size / (128 * MIB))) * 128 * MIB).replace(" ", "")
 
 
-def advice(status: Status, asked: Resources) -> str | None:
+def advice(status: Status, asked: Resources, interaction: Interaction | None = None) -> str | None:
     """What the user should know or change before the next run, if anything."""
+    if (
+        interaction and interaction.kind != PIPE
+    ):  # One session says nothing of the next one's needs.
+        return gpu_warning(status)
     sentences = [gpu_warning(status), _better_request(status, asked)]
     return " ".join(filter(None, sentences)) or None
 

@@ -134,7 +134,7 @@ def _why(row: JobRow) -> str | None:
 def _receipt(handle: Handle, status: Status) -> JsonObject:
     facts = summary_rows(handle, status)
     facts.pop("advice", None)
-    whole_advice = advice(status, handle.resources) or ""
+    whole_advice = advice(status, handle.resources, handle.record.interaction) or ""
     return {
         "story": _story(status),
         "facts": list(facts.items()),

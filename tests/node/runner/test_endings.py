@@ -12,6 +12,7 @@ import pytest
 from support import MIB, alive, logged, reaches, write
 
 import farside
+from farside.model.interaction import JUPYTER, PIPE, TERMINAL, Interaction
 from farside.model.receipt import advice
 from farside.model.status import State, Status, Usage
 
@@ -236,6 +237,15 @@ def test_advice_only_where_request_and_use_are_far_apart(cpus, memory, busy, pea
     status = Status(State.SUCCEEDED, "", usage=usage)
     expected = f"A better request would be {better}." if better else None
     assert advice(status, farside.Resources(cpus, memory)) == expected
+
+
+@pytest.mark.parametrize(
+    ("kind", "is_advised"), [(PIPE, True), (TERMINAL, False), (JUPYTER, False)]
+)
+def test_a_session_is_not_advised_to_ask_for_less(kind, is_advised):
+    status = Status(State.SUCCEEDED, "", usage=Usage(peak_memory=70 * MIB, wall_seconds=100))
+    given = advice(status, farside.Resources(4, 16), Interaction(kind, linger=60))
+    assert bool(given) == is_advised
 
 
 def test_a_value_survives_a_bad_ending_after_it(home):
