@@ -236,6 +236,7 @@ def test_what_cannot_be_safe_is_refused(rent):
         ({"max_price": 0.01}, r"max_price \$0.01 an hour. The cheapest is m5.large"),
         ({"budget": 0.001}, "buys 32s of m5.large"),
         ({"ports": 80}, "opens no port"),
+        ({"debug": True}, "no debugger can reach"),
         ({"timeout": "200d"}, "for 118 days; lower it"),
     ]:
         with pytest.raises(farside.Error, match=complaint):

@@ -46,6 +46,8 @@ def check_options(spec: JobSpec, provider: Provider) -> None:
         raise _refusal(
             "ports", "farside opens no port on a rented machine, and cannot forward one; drop it"
         )
+    if spec.debug:
+        raise _refusal("debug", "no debugger can reach a rented machine; drop it")
     if spec.node_count > 1:
         raise _refusal("nodes", "a job has one rented machine; ask for a larger one")
     if not spec.image:
