@@ -8,6 +8,8 @@ import pytest
 from support import logged, reaches, write
 
 import farside
+from farside.cli import listing
+from farside.model.status import Status, Usage
 
 UNTIL_GATE_OPENS = "until [ -e gate ]; do sleep .05; done"
 
@@ -242,6 +244,12 @@ def test_ls_is_a_table_of_the_newest_and_shows_text_as_text(user):
     assert row.startswith(f"{job.id}  work  failed (exception)")
     assert row.endswith(r"Raised ValueError: \x1b[2J[red]")
     assert "--all lists the rest" in listed.stderr
+
+
+def test_ls_shows_no_memory_for_a_job_whose_memory_was_never_seen(home):
+    job = farside.command(["true"]).submit()
+    status = Status(job.wait().state, "", usage=Usage(wall_seconds=2))
+    assert listing._cells(job._handle, status)[-2:] == ["2s", ""]
 
 
 def test_a_misspelt_job_gets_a_suggestion(user):

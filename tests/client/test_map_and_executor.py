@@ -101,6 +101,7 @@ def test_only_failures_are_rerun(user):
     assert list(farside.group(group.id)) == ["A", "B", "C"]
     assert sorted(Path("runs").read_text()) == list("abbccc")
     assert len(user.json("ls", "--group", group.id)) == 6
+    assert "nothing is rerun" in user.farside("rerun", group.id).stderr
 
 
 def test_a_command_maps_over_its_last_words(home, capfd):

@@ -147,9 +147,8 @@ def _cells(handle: Handle, status: Status) -> list[str]:
     name = printable(handle.record.name)
     age = format_duration(max(1, round(time.time() - handle.record.submitted)))
     usage = status.usage
-    has_run = bool(usage.wall_seconds)
-    duration = format_duration(usage.wall_seconds) if has_run else ""
-    memory = format_size(usage.peak_memory) if has_run else ""
+    duration = format_duration(usage.wall_seconds) if usage.wall_seconds else ""
+    memory = format_size(usage.peak_memory) if usage.peak_memory else ""
     state = status.headline
     if status.stale_seconds is not None:
         state += f" ({format_duration(max(1, round(status.stale_seconds)))} ago)"

@@ -194,13 +194,16 @@ def _rerun_downstream(steps: list[str], options: dict[str, Any]) -> None:
 
 def _rerun_failures(group_id: str, options: dict[str, Any]) -> None:
     """Run a group's failures again, and print the ids of the new jobs."""
+    from farside.client.console import say
     from farside.client.group import group
 
     old_group = group(group_id)
     old_jobs = set(old_group.jobs)
-    for job in old_group.rerun(**options).jobs:
-        if job not in old_jobs:
-            click.echo(job.id)
+    new_jobs = [job for job in old_group.rerun(**options).jobs if job not in old_jobs]
+    for job in new_jobs:
+        click.echo(job.id)
+    if not new_jobs:
+        say(f"nothing is rerun, since no job of group {group_id} has failed or was cancelled")
 
 
 def _what_to_build(command: CommandFunction) -> CommandFunction:
