@@ -222,6 +222,7 @@ def preview(code):
         ("pyarrow", "import pandas", "pyarrow"),
         ("fsspec", "import fsspec", "aiohttp"),
         ("sklearn", "from sklearn import datasets; datasets.load_iris(as_frame=True)", "pandas"),
+        ("torch", "import torch", "numpy"),
         ("torch", "from torch.utils.tensorboard import SummaryWriter", "tensorboard"),
         ("accelerate", "from transformers import Trainer", "accelerate"),
     ],

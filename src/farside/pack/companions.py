@@ -19,6 +19,7 @@ class _UndeclaredUse(NamedTuple):
 
 
 _UNDECLARED_USES = (
+    _UndeclaredUse("torch", ["numpy"]),
     _UndeclaredUse("torch.utils.tensorboard", ["tensorboard"]),
     _UndeclaredUse("lightning", ["tensorboard"]),
     _UndeclaredUse("pytorch_lightning", ["tensorboard"]),
