@@ -102,6 +102,8 @@ class Relay:
             self.say(sentence)
         elif kind == URGENT_NOTE:
             say(sentence)
+        # A status is read before the log, so the next report may be older than this note.
+        self._next_progress_at = max(self._next_progress_at, time.monotonic() + _PROGRESS_DELAY)
 
     def _write_output(self, stream: int, data: bytes) -> None:
         file: TextIO = sys.stdout if stream == STDOUT else sys.stderr

@@ -27,6 +27,7 @@ from farside.state.staging_spec import Staged, shortfalls_of
 _MOST_AT_ONCE = 4
 _MOST_REMEMBERED = 64  # Outcomes.
 _READ_SIZE = 2**16
+_SETTING_UP = "Setting up."  # The progress between two steps that have their own.
 
 
 class _SharedSetup:
@@ -52,6 +53,7 @@ class _SharedSetup:
         if "staged" in message:
             self.outcome = from_fields(Staged, message["staged"])
         if "note" in message and self.jobs:
+            self.progress = _SETTING_UP  # The note is newer than the step's last report.
             _add_to_log(self.first_job, message["note"])
 
 
@@ -120,7 +122,7 @@ class StagingPool:
     def _spawn(self, setup: _SharedSetup) -> None:
         job = setup.first_job
         assert job.staging is not None
-        setup.progress = "Setting up."
+        setup.progress = _SETTING_UP
         queue_entry = QueueEntry.read(self._home.queue_entry(job.record.id))
         python = [*ceiling_prefix(self._home), job.staging.helper]  # A build can fill the memory.
         process = subprocess.Popen(
