@@ -230,7 +230,7 @@ def test_imports_come_at_the_callers_versions(caller):
     assert "lonely==1.0" in failed.stderr.splitlines()[-1]
 
     failed = in_docker(caller, write("main.py", "__import__('gam' + 'ma')"), status=1)
-    assert "environment has no gamma; import it in your own code" in failed.stderr
+    assert "environment has no gamma; install it here and import it" in failed.stderr
 
     overridden = in_docker(caller, "--packages", "gamma==2.0", "python", "-c", VERSIONS, "gamma")
     assert overridden.stdout == "2.0\n"

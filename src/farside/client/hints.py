@@ -12,10 +12,11 @@ from farside.state.files import within
 from farside.state.home import Home
 
 _MODULE_PREFIX = "import "  # Marks the modules among the names that a job did not find.
+_VARIABLE_PREFIX = "$"
 
 
 def hint(home: Home, record: Record, missing: Sequence[str]) -> str | None:
-    """A sentence on why a job did not find a file or a module, and what to do; or None.
+    """A sentence on why a job did not find a file, a module or a variable, and what to do; or None.
 
     `missing` is what `endings.not_found` saw in the job's last words.
     """
@@ -24,6 +25,11 @@ def hint(home: Home, record: Record, missing: Sequence[str]) -> str | None:
     ]
     is_from_here = not is_discovered(home.job(record.id))  # Else its paths are not this machine's.
     if record.code.copied and is_from_here:
+        if variable := _first_variable_set_here(missing):
+            return (
+                f"{variable} is set here, but was not passed on; name it in `secrets` "
+                f"(--secrets {variable}), or give its value in `env`."
+            )
         files = [*missing, *_possible_files_of(modules, record)]
         if path := _first_left_behind(home, record, files):
             return _file_hint(record, path.removesuffix("/__init__.py"))
@@ -36,6 +42,14 @@ def hint(home: Home, record: Record, missing: Sequence[str]) -> str | None:
             )
     if modules:
         return _package_hint(record, modules[0])
+    return None
+
+
+def _first_variable_set_here(missing: Sequence[str]) -> str | None:
+    for name in missing:
+        variable = name.removeprefix(_VARIABLE_PREFIX)
+        if name.startswith(_VARIABLE_PREFIX) and variable in os.environ:
+            return variable
     return None
 
 
@@ -86,7 +100,7 @@ def _package_hint(record: Record, module: str) -> str:
     spec = record.spec
     packages_were_inferred = record.code.copied and spec.packages is None and not spec.image
     if packages_were_inferred:
-        advice = "import it in your own code, declare it in the project, or set `packages`"
+        advice = "install it here and import it in your code, declare it, or set `packages`"
     else:
         advice = "add its package to `packages`"
     return f"The job's environment has no {module.partition('.')[0]}; {advice}."

@@ -33,6 +33,8 @@ _NOT_FOUND_PHRASES = (
     r"(?i)no such file|not ?found|not exist|n't exist|nonexistent|(?:not|n't) (?:find|open)"
 )
 _QUOTED = r"(['\"`])(.+?)\1"
+# The end of the traceback of `os.environ[NAME]`. Some versions of Python show the frame's source.
+_UNSET_VARIABLE = r"""\bos(?:>|\.py)", line \d+, in __getitem__\n(?:.*\n){0,2}.*KeyError: '(\w+)'"""
 _LINES_SEARCHED = 50
 _LONGEST_LINE = 1000
 _MOST_NAMES = 30
@@ -215,12 +217,13 @@ def after_the_function(ending: Status, failure: str | None) -> Status:
 
 
 def missing_names(last_words: str) -> list[str]:
-    """What may be the files, and the modules (as `import NAME`), that a job did not find.
+    """What may be the files, modules (`import NAME`) and variables (`$NAME`) that a job lacked.
 
     The files come first, and of each kind the one that was named last.
     """
     modules = re.findall(r"No module named '?([\w.]+)", last_words)
     names = [f"import {module}" for module in modules]
+    names += [f"${variable}" for variable in re.findall(_UNSET_VARIABLE, last_words)]
     for line in last_words.splitlines()[-_LINES_SEARCHED:]:
         names += _missing_files_in(line[:_LONGEST_LINE])
     latest_first = [name for name in reversed(names) if name]

@@ -35,6 +35,14 @@ def test_a_file_beside_the_script_that_git_ignores_is_named(on):
     assert "data/x is on this machine, but was left behind" in status.message
 
 
+def test_a_variable_that_is_set_only_here_is_named(on, monkeypatch):
+    monkeypatch.setenv("TRACKER_TOKEN", "hunter2")
+    write("train.py", "import os\nos.environ['TRACKER_TOKEN']")
+    status = farside.command(["train.py"], on=on).submit().wait()
+    assert "TRACKER_TOKEN is set here, but was not passed on" in status.message
+    assert "hunter2" not in status.message
+
+
 @pytest.mark.parametrize("outputs", [[], ["--outputs=results"]])
 def test_a_link_to_a_folder_that_the_target_lacks_becomes_a_folder(on, user, outputs):
     Path("../disk").mkdir()
