@@ -49,6 +49,7 @@ def test_a_secret_given_by_value_is_refused_and_not_repeated(secrets):
     ("options", "message"),
     [
         ({"on": "locla"}, "no target 'locla'. Did you mean 'local'"),
+        ({"on": "gpu1"}, "no target 'gpu1'.* write ssh://gpu1"),
         ({"secrets": ["NOT_SET_ANYWHERE"]}, "NOT_SET_ANYWHERE is not set here"),
         ({"workdir": "missing"}, "workdir: there is no folder"),
         ({"after": ["nothing"]}, "No job .* 'nothing'"),

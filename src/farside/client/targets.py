@@ -218,6 +218,8 @@ def _find_target(name: str, known: Mapping[str, Target], *, named_by: str) -> Ta
     backend_class = registry.backend_class(target.url)
     if not backend_class:
         advice = suggest(registry.scheme_of(name), [*known, *registry.plug_in_schemes()])
+        if "://" not in name:
+            advice += f" For a server of that name, write ssh://{name}."
         raise SpecError(f"{named_by}: there is no target {name!r}. {advice}")
 
     inherited = {}
