@@ -7,6 +7,7 @@ import sys
 import urllib.request
 from pathlib import Path
 
+import pexpect
 import pytest
 from support import MIB, free_port, git, logged, reaches, wait_for, wheel, write
 
@@ -306,6 +307,8 @@ def test_mounts_outputs_exec_and_forward(servers, user):
     logged(job, "Serving")
     words = "sh", "-c", 'cat set/a.txt; echo " $1"; exit 3', "sh", "it's !$x"
     assert user.farside("exec", job.id, *words, status=3).stdout == "served it's !$x\n"
+    on_a_terminal = pexpect.run(f"{sys.executable} -m farside exec {job.id} cat set/a.txt")
+    assert on_a_terminal.endswith(b"served")
     with user.start("-m", "farside", "forward", job.id, str(port)) as forward:
         assert f"localhost:{port}" in forward.stderr.readline()
         assert urllib.request.urlopen(f"http://127.0.0.1:{port}/set/a.txt").read() == b"served"

@@ -173,6 +173,8 @@ class Ssh:
     def _sh(self, script: str, *arguments: str, terminal: bool = False) -> list[str]:
         """The command here that runs a script there."""
         options = ["-t" if terminal else "-T", "-oBatchMode=yes", "-oClearAllForwardings=yes"]
+        if terminal:
+            options.append("-oLogLevel=ERROR")  # Else ssh ends with "Shared connection … closed."
         command = ["sh", "-c", script, "sh", *arguments]
         return [*self._ssh, *options, self._host, shlex.join(command)]
 
