@@ -25,10 +25,8 @@ SERVER = "ssh://gpu1"
 CLUSTER = "slurm://login"
 ESCAPE_CODE = re.compile(r"\x1b\[[\d;?]*[a-zA-Z]")
 
-# The tutorial's long run leaves a reader half a minute. This one waits for its preemption instead.
-PRINT = 'print(f"epoch {epoch}")'
-WAIT = '; __import__("time").sleep(200 if epoch == 5 else 0)'
-SHORT_RUN = {"300": "9", PRINT: PRINT + WAIT}
+# The tutorial's long run leaves a reader a minute. This one waits for its preemption instead.
+SHORT_RUN = {"300": "9", "time.sleep(0.2)": "time.sleep(200 if epoch == 5 else 0)"}
 
 
 @pytest.fixture
@@ -60,7 +58,8 @@ def test_the_tutorial(on, length, request, monkeypatch):
 
     resumed = np.load("tutorial/runs/lr-0.02/model.npy")
     epochs = job.params["epochs"]
-    Path("train.py").write_text(Path("tutorial/train.py").read_text().replace(WAIT, ""))
+    script = Path("tutorial/train.py").read_text()
+    Path("train.py").write_text(re.sub(r"time\.sleep.*", "", script))
     subprocess.run([sys.executable, "train.py", "--lr=0.02", f"--epochs={epochs}"], check=True)
     assert resumed.tolist() == np.load("runs/lr-0.02/model.npy").tolist()
 
