@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import codecs
 import io
+import itertools
 import os
 import re
 import sys
@@ -81,12 +82,12 @@ class Relay:
 
     def write(self, pieces: Iterable[tuple[int, bytes]]) -> None:
         """Show pieces of a job's log, each a stream and its data."""
-        for stream, data in pieces:
+        for stream, consecutive in itertools.groupby(pieces, key=lambda piece: piece[0]):
             if stream in NOTES:
-                self._write_note(stream, data)
+                for _, note in consecutive:
+                    self._write_note(stream, note)
             elif stream != TRACEBACK or self._shows_tracebacks:
-                self.end_progress()
-                self._write_output(stream, data)
+                self._write_output(stream, (data for _, data in consecutive))
 
     def tend(self, status: Status) -> None:
         """Act on the job's latest status. An interactive job's relay connects to it here."""
@@ -105,21 +106,24 @@ class Relay:
         # A status is read before the log, so the next report may be older than this note.
         self._next_progress_at = max(self._next_progress_at, time.monotonic() + _PROGRESS_DELAY)
 
-    def _write_output(self, stream: int, data: bytes) -> None:
+    def _write_output(self, stream: int, pieces: Iterable[bytes]) -> None:
         file: TextIO = sys.stdout if stream == STDOUT else sys.stderr
         if not file:  # It was closed.
             return
-        if isinstance(file, io.TextIOWrapper):
-            file.flush()
-            file.buffer.write(data)
-        else:  # A notebook, or a redirection to text.
-            if stream not in self._decoders:
-                self._decoders[stream] = codecs.getincrementaldecoder("utf-8")("replace")
-            file.write(self._decoders[stream].decode(data))
-        file.flush()
         shows_beside_our_lines = stream != STDOUT or file.isatty()
-        if shows_beside_our_lines:
-            self._is_mid_line = not data.endswith(b"\n")
+        for data in pieces:
+            self.end_progress()
+            if isinstance(file, io.TextIOWrapper):
+                file.flush()
+                file.buffer.write(data)
+                file.flush()
+            else:  # A notebook, a progress bar, or a redirection to text.
+                if stream not in self._decoders:
+                    self._decoders[stream] = codecs.getincrementaldecoder("utf-8")("replace")
+                file.write(self._decoders[stream].decode(data))
+            if shows_beside_our_lines:
+                self._is_mid_line = not data.endswith(b"\n")
+        file.flush()  # Text is flushed only here, since a progress bar ends the line at a flush.
 
     def say(self, sentence: str) -> None:
         """Show a sentence of farside's on a line of its own, unless `quiet`."""

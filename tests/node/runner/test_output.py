@@ -90,10 +90,12 @@ def test_a_progress_bar_updates_in_place(user, gate, follower):
 @pytest.mark.slow
 def test_output_stays_as_it_is_beside_the_bar_of_a_map(user):
     script = """
-        import farside
+        import time, farside
 
         def work(ending):
-            print("word " * 30 + "in [/data] :smile: 1.5", end=ending)
+            print("word " * 30, end="", flush=True)
+            time.sleep(0.1)  # So that the log has the line in two pieces.
+            print("in [/data] :smile: 1.5", end=ending)
 
         list(farside.task(work).map(["\\n", ""]))
     """
