@@ -14,6 +14,8 @@ from farside.model.spec import OPTIONS
         ({"cpu": 2}, "no option 'cpu'. Did you mean 'cpus'"),
         ({"mem": 2}, "Did you mean 'memory'"),
         ({"ram": 2}, "Did you mean 'memory'"),
+        ({"mem_gb": 2}, "Did you mean 'memory'"),
+        ({"account": "lab"}, "Did you mean 'slurm'"),
         ({"GPUS": 2}, "Did you mean 'gpus'"),
         ({"cpus": 0}, "cpus: 0 must be more than zero"),
         ({"cpus": True}, "cpus: True is not a number of CPUs"),

@@ -33,16 +33,25 @@ _KINDS_WITH_AN_OPTION = ("docker", "slurm", "ec2", "gce", "kubernetes")
 
 # What other launchers call these, where the spelling alone would not lead here.
 _SYNONYMS = {
+    "account": "slurm",
     "cores": "cpus",
+    "cpus_per_task": "cpus",
     "cwd": "workdir",
     "dotenv": "env_file",
     "environment": "env",
+    "gpus_per_node": "gpus",
+    "mem_gb": "memory",
     "nnodes": "nodes",
     "nproc_per_node": "processes",
+    "partition": "slurm",
     "pip": "packages",
     "ram": "memory",
     "requirements": "packages",
+    "slurm_account": "slurm",
+    "slurm_additional_parameters": "slurm",
+    "slurm_partition": "slurm",
     "target": "on",
+    "tasks_per_node": "processes",
     "time": "timeout",
     "volumes": "mounts",
 }
