@@ -54,9 +54,8 @@ def roomy(size: float) -> str:
 
 def advice(status: Status, asked: Resources, interaction: Interaction | None = None) -> str | None:
     """What the user should know or change before the next run, if anything."""
-    if (
-        interaction and interaction.kind != PIPE
-    ):  # One session says nothing of the next one's needs.
+    is_session = interaction is not None and interaction.kind != PIPE
+    if is_session:  # What one session used says nothing of the next one's needs.
         return gpu_warning(status)
     sentences = [gpu_warning(status), _better_request(status, asked)]
     return " ".join(filter(None, sentences)) or None
