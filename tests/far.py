@@ -10,7 +10,7 @@ from pathlib import Path
 
 import cards
 import psutil
-from support import processes_of, wait_for, write
+from support import BLAS_SETTINGS, processes_of, wait_for, write
 
 
 def kill_agents(home):
@@ -39,6 +39,7 @@ class Servers:
 
     def target(self, name, url, **settings):
         setup = [f"PATH={self.folder}:$PATH", f"export FARSIDE_CLAIMS={self.folder}/$HOSTNAME"]
+        setup += [f"export {name}={value}" for name, value in BLAS_SETTINGS.items()]
         usual = {"ssh_config": str(self.config), "home": f"~/{self.folder.name}", "grace": 1}
         settings = {"url": url, "setup": setup, **usual, **settings}
         with open(self.home / "config.toml", "a") as config:

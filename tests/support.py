@@ -13,6 +13,10 @@ from pathlib import Path
 MIB = 2**20
 ROOT = Path(__file__).parent.parent
 
+# Some machines choose OpenBLAS's kernel by these variables, and that changes a sum's last bits.
+# The testbed's targets have this machine's processor, so their jobs need the same choice.
+BLAS_SETTINGS = {name: value for name, value in os.environ.items() if name.startswith("OPENBLAS_")}
+
 
 def wait_for(condition, seconds=60):
     """The first true value of `condition()`. Jobs import this file, so it needs no pytest."""

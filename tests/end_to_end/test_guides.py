@@ -43,9 +43,7 @@ def login(request, cluster):
     ("on", "length"), [(SERVER, "short"), ("local", "short"), (SERVER, "whole")]
 )
 @pytest.mark.timeout(600)  # The whole tutorial trains for 300 epochs, and the check does so again.
-def test_the_tutorial(on, length, request, monkeypatch):
-    # This variable changes the last digits of NumPy's sums, and a server does not get it.
-    monkeypatch.delenv("OPENBLAS_CORETYPE", raising=False)
+def test_the_tutorial(on, length, request):
     lead_to_testbed(request, on)
     changes = {f"server={SERVER}": f"server={on}", **(SHORT_RUN if length == "short" else {})}
 

@@ -15,7 +15,7 @@ from pathlib import Path
 
 import pytest
 from programs.contents import contents_of
-from support import ROOT, git
+from support import BLAS_SETTINGS, ROOT, add_target, git
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
 
@@ -255,13 +255,15 @@ def test_here(name, program, plain, way):
 
 @ways_on("slurm")
 @every_program
-def test_on_slurm(has_slurm, program, plain, cluster, way):
+def test_on_slurm(has_slurm, program, plain, cluster, way, home):
+    add_target(home, "slurm", defaults={"env": BLAS_SETTINGS})
     compare(program, way, plain)
 
 
 @ways_on("docker")
 @every_program
-def test_in_a_built_environment(engines, testbed, program, plain, way, monkeypatch):
+def test_in_a_built_environment(engines, testbed, program, plain, way, home, monkeypatch):
+    add_target(home, "docker", defaults={"env": BLAS_SETTINGS})
     monkeypatch.delenv("PIP_NO_INDEX")
     monkeypatch.delenv("PIP_FIND_LINKS")
     monkeypatch.setenv("PIP_INDEX_URL", testbed("PROGRAMS_INDEX"))
