@@ -10,14 +10,13 @@ from pathlib import Path
 
 import cards
 import psutil
-from support import BLAS_SETTINGS, processes_of, wait_for, write
+from support import BLAS_SETTINGS, processes_running, wait_for, write
 
 
 def kill_agents(home):
-    for process in processes_of(home):
+    for process in processes_running("agent.boot", home):
         with contextlib.suppress(psutil.NoSuchProcess):
-            if "agent.boot" in " ".join(process.cmdline()):
-                process.kill()
+            process.kill()
 
 
 class Servers:

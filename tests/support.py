@@ -139,6 +139,11 @@ def processes_of(*homes):
     ]
 
 
+def processes_running(module, home):
+    """Those of a state folder's processes whose command had this text when they were listed."""
+    return [each for each in processes_of(home) if module in str(each.info["cmdline"])]
+
+
 def containers(engine="docker", stopped=True):
     """Those of the current state folder's jobs."""
     words = [engine, "ps", f"--all={stopped}", "--format={{.Names}}"]
@@ -222,11 +227,10 @@ def _toml(value):
 def kill_watcher(home):
     import psutil
 
-    for process in processes_of(home):
+    for process in processes_running("client.watcher", home):
         with contextlib.suppress(psutil.NoSuchProcess):
-            if "client.watcher" in " ".join(process.cmdline()):
-                process.kill()
-                process.wait()
+            process.kill()
+            process.wait()
 
 
 def add_target(home, name, **settings):

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import targets
 from far import squeue
-from support import MIB, agent_pid, kill_watcher, processes_of, wait_for
+from support import MIB, agent_pid, kill_watcher, processes_running, wait_for
 
 import farside
 from farside.client.targets import current_home
@@ -28,7 +28,7 @@ def gated(gate, then="true", **options):
 
 
 def has_watcher(home):
-    return any("client.watcher" in " ".join(each.cmdline()) for each in processes_of(home))
+    return bool(processes_running("client.watcher", home))
 
 
 @pytest.fixture
@@ -128,7 +128,7 @@ def test_a_held_step_keeps_its_secret_and_its_code(home, gate, far, monkeypatch)
     job = shell("sh step.sh", on=far, after=gated(gate), secrets="TOKEN")
     monkeypatch.delenv("TOKEN")
     Path("step.sh").write_text("echo edited")
-    watchers = [each for each in processes_of(home) if "client.watcher" in str(each.cmdline())]
+    watchers = processes_running("client.watcher", home)
     assert watchers and not any("TOKEN" in each.environ() for each in watchers)
     gate.open()
     assert (job.result(), list(job.logs())) == (0, ["as submitted"])

@@ -6,7 +6,7 @@ import random
 from pathlib import Path
 
 import pytest
-from support import fetch, free_port, git, logged, processes_of, wait_for, write
+from support import fetch, free_port, git, logged, processes_running, wait_for, write
 
 import farside
 from farside.model.credentials import is_credential, texts_to_mask
@@ -173,8 +173,7 @@ def test_tensorboard_serves_no_other_user(user):
     user.farside("board", "--port", str(port), job.id)
     assert serves_only_you(port)
 
-    processes = processes_of(os.environ["FARSIDE_HOME"])
-    (board,) = [process for process in processes if "board.process" in str(process.cmdline())]
+    (board,) = processes_running("board.process", os.environ["FARSIDE_HOME"])
     sockets = []
     for process in (board, *board.children(recursive=True)):
         sockets += process.net_connections()

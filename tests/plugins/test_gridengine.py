@@ -14,7 +14,16 @@ from xml.etree import ElementTree
 import pytest
 from entry_points import put_on_path, write_dist_info
 from far import kill_agents
-from support import ROOT, add_target, logged, processes_of, reaches, wait_for, write
+from support import (
+    ROOT,
+    add_target,
+    logged,
+    processes_of,
+    processes_running,
+    reaches,
+    wait_for,
+    write,
+)
 
 import farside
 import farside.plugins.batch
@@ -211,7 +220,7 @@ def test_the_warning_of_a_suspension_does_not_end_a_job(grid):
     job = sleeper()
     [task] = qstat()
     run("qmod", "-sj", task)
-    [allocation] = [each for each in processes_of(grid) if "allocation" in " ".join(each.cmdline())]
+    [allocation] = processes_running("allocation", grid)
     wait_for(lambda: allocation.status() == "stopped")
     run("qmod", "-usj", task)
     wait_for(lambda: allocation.status() != "stopped")

@@ -9,7 +9,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
-from support import processes_of, wait_for, write
+from support import processes_running, wait_for, write
 
 import farside
 from farside.node.agent.forkserver_pool import MOST_FORKSERVERS
@@ -305,7 +305,7 @@ def test_a_warm_function_imports_from_the_servers_python_path(servers):
 @pytest.mark.slow
 def test_interpreters_are_capped(home):
     def interpreters():
-        (agent,) = (p for p in processes_of(home) if "agent.boot" in " ".join(p.cmdline()))
+        (agent,) = processes_running("agent.boot", home)
         return [child for child in agent.children() if child.status() != "zombie"]
 
     for number in range(MOST_FORKSERVERS + 2):
