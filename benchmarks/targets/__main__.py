@@ -12,7 +12,6 @@ from benchmarks.targets import docker, kubernetes, local, new_server, slurm, ssh
 
 MEASUREMENTS = {
     local.distributed: seconds,
-    kubernetes.watches: str,
     kubernetes.kubernetes: seconds,
     docker.docker: seconds,
     local.snapshot: seconds,
@@ -24,6 +23,7 @@ MEASUREMENTS = {
     ssh.get_many: microseconds,
     slurm.slurm: seconds,
     slurm.array: str,
+    kubernetes.watches: str,  # Last, since the cluster takes minutes to clear its jobs away.
 }
 
 
