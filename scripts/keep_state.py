@@ -22,6 +22,7 @@ import boto3
 import pytest
 
 import farside
+from farside.state.cache_index import SUBMITTER_WRITES
 
 ROOT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(ROOT / "tests"))
@@ -52,6 +53,7 @@ outputs: [score.txt]
 """
 WORK = """\
 import os
+from pathlib import Path
 
 import farside
 
@@ -76,6 +78,20 @@ def resume():
         saved.write_text("7")
         os._exit(1)
     return int(saved.read_text())
+
+
+def prepare():
+    path = Path("data.txt")
+    path.write_text("rows")
+    return path
+
+
+def read(path):
+    return path.read_text()
+
+
+def count(table, number):
+    return len(table) + number
 
 
 def rank():
@@ -129,6 +145,15 @@ def run_here(work):
         wait_for(lambda: seen(told)["show"]["notifications"][0]["state"] == "delivered")
 
 
+def run_composed(work):
+    """Run cached steps, calls that share a large argument, and a grid."""
+    prepared = farside.task(work.prepare, name="step", cache=True).submit()
+    ends(farside.task(work.read, name="next-step", cache=True).submit(prepared))
+    large = bytes(300_000)
+    farside.task(work.count, name="shared").map([large, large], [1, 2]).wait()
+    farside.sweep(work.invert, {"number": [1, 2]}, name="grid").wait()
+
+
 def run_elsewhere(work, home, stack):
     def testbed(name):
         return os.environ[f"TESTBED_{name}"]
@@ -164,7 +189,7 @@ def leave_unfinished(work):
 def scrubbed(path, neutral):
     """A file's bytes, with nothing of this machine. `neutral` has a path for each of its own."""
     data, is_text = path.read_bytes(), path.suffix in (".toml", ".json", ".jsonl")
-    is_text |= path.parent.name == "queue"
+    is_text |= path.parent.name == "queue" or path.name in ("writes", "opens", "cache-opens")
     for real in sorted(neutral, key=len, reverse=True):
         # Frames and pickles hold lengths, so there a path is filled up with slashes.
         other = neutral[real] if is_text else neutral[real].rjust(len(real), "/")
@@ -180,24 +205,29 @@ def scrubbed(path, neutral):
     return data
 
 
-def keep(home, dest, neutral):
-    """All that is no cache."""
+def keep(home, project, dest, neutral):
+    """Copy the state folder, less what farside can make again."""
     wanted = (
         "*.toml",
         "*.yaml",
         "*.json",
         "index.jsonl",
         "groups/*",
+        "cache.salt",
+        "cache/*/*",
         "blobs/" + "?" * 64,
         "jobs/**/*",
         "hosts/*/queue/*",
     )
     found = (path for pattern in wanted for path in home.glob(pattern) if path.is_file())
-    files = {path: scrubbed(path, neutral) for path in found}
+    # That log lists this script's own temporary files. Without it, work at worst runs again.
+    files = {path: scrubbed(path, neutral) for path in found if path.name != SUBMITTER_WRITES}
     assert all(files[path] == path.read_bytes() for path in files if path.parent.name == "blobs")
     shutil.rmtree(dest, ignore_errors=True)
     for path, data in files.items():
-        (copy := dest / path.relative_to(home)).parent.mkdir(parents=True, exist_ok=True)
+        # A job's own directory has each file under its full path.
+        copy = dest / str(path.relative_to(home)).replace(str(project), PROJECT)
+        copy.parent.mkdir(parents=True, exist_ok=True)
         copy.write_bytes(data)
     (dest / "hosts" / socket.gethostname()).rename(dest / "hosts" / HOST)
 
@@ -223,6 +253,7 @@ def main(name=farside.__version__):
         sys.path[:] = [str(project), *(path for path in sys.path if path not in ours)]
         work = import_module("work")
         run_here(work)
+        run_composed(work)
         servers = run_elsewhere(work, home, stack)
         groups = {path.stem: farside.group(path.stem) for path in home.glob("groups/*.json")}
         expected = {
@@ -244,7 +275,7 @@ def main(name=farside.__version__):
             str(Path(farside.__file__).parent.parent): "/src",
             str(ROOT): "/src",
         }
-        keep(home, STATES / name, neutral)
+        keep(home, project, STATES / name, neutral)
     print(f"kept {len(expected['jobs'])} jobs in {(STATES / name).relative_to(ROOT)}")
 
 

@@ -31,9 +31,14 @@ def outputs(job):
         return {str(path.relative_to(folder)): path.stat().st_size for path in job.download(folder)}
 
 
+def by_contents(value):
+    """A returned path leads elsewhere in a restored folder, so its file's text stands for it."""
+    return {"file": value.read_text()} if isinstance(value, Path) else value
+
+
 def seen(job, with_outputs=True):
     try:
-        result = repr(job.rank_results())
+        result = repr([by_contents(value) for value in job.rank_results()])
     except Exception as error:
         result = type(error).__name__
     found = {
