@@ -4,8 +4,10 @@ import getpass
 import json
 import signal
 import socket
+from datetime import datetime
 
 import pytest
+from cloud_gce import end_time_of
 from far import squeue
 from support import add_target, containers, processes_of, wait_for
 
@@ -128,9 +130,14 @@ def test_a_cloud_shows_the_most_that_it_can_cost_and_asks(user, rent):
     assert farside.jobs() == []
 
 
+def longest_life_of(machine):
+    """The seconds from a GCE machine's creation to its deadline."""
+    created = datetime.fromisoformat(machine.instance["creationTimestamp"]).timestamp()
+    return end_time_of(machine.body["scheduling"]) - created
+
+
 def test_a_cloud_passes_on_machines_whose_deadlines_hold_the_cost(user, rent):
     account = rent("gce")
     assert outcomes(user, "gce", "--gpus", "0", "--yes") == ALL_PASSED
     wait_for(lambda: not account.cloud.alive())
-    deadlines = [machine.body["scheduling"]["maxRunDuration"] for machine in account.cloud.machines]
-    assert 0 < sum(int(deadline["seconds"]) for deadline in deadlines) <= 9 * 1800
+    assert 0 < sum(map(longest_life_of, account.cloud.machines)) <= 9 * 1800
