@@ -20,7 +20,7 @@ import psutil
 from benchmarks import work
 from benchmarks.launchers import LAUNCHERS
 from benchmarks.measure import median_time
-from benchmarks.report import mebibytes, rewrite, seconds, table
+from benchmarks.report import mebibytes, ratio, rewrite, seconds, table
 
 ROOT = Path(__file__).parent.parent
 QUIET = {
@@ -163,7 +163,7 @@ def beside_peers(names):
             peers = [v[n] for each, v in found.items() if each not in ("farside", "forkserver")]
             ours, best = found["farside"][n], min(filter(None, peers), default=0)
             cells = [show(found[each][n]) if each in found else "" for each in LAUNCHERS]
-            rows.append([label, *cells, f"{best / ours:.1f}" if best and ours else ""])
+            rows.append([label, *cells, ratio(best / ours) if best and ours else ""])
             print(*rows[-1], sep=" | ", flush=True)
     return table(["work", *LAUNCHERS, "best peer ÷ farside"], rows), results
 

@@ -26,6 +26,10 @@ def mebibytes(value):
     return f"{value / 2**20:.0f} MiB"
 
 
+def ratio(value):
+    return f"{value:.1f}" if value >= 1 else f"{value:.2f}"
+
+
 def table(heading, rows):
     lines = [heading, ["---"] * len(heading), *rows]
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
