@@ -33,7 +33,7 @@ class Computer(User):
 
     def close(self):
         self.sleep()
-        shutil.rmtree(self.home)
+        shutil.rmtree(self.home, ignore_errors=True)  # Its agent deletes its own socket meanwhile.
 
 
 @pytest.fixture

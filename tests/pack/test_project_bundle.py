@@ -218,7 +218,7 @@ def preview(code):
 @pytest.mark.parametrize(
     ("library", "code", "companion"),
     [
-        ("hydra_colorlog", "import hydra", "hydra-colorlog"),
+        ("hydra_plugins.hydra_colorlog", "import hydra", "hydra-colorlog"),
         ("pyarrow", "import pandas", "pyarrow"),
         ("fsspec", "import fsspec", "aiohttp"),
         ("sklearn", "from sklearn import datasets; datasets.load_iris(as_frame=True)", "pandas"),
