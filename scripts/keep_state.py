@@ -188,8 +188,10 @@ def leave_unfinished(work):
 
 def scrubbed(path, neutral):
     """A file's bytes, with nothing of this machine. `neutral` has a path for each of its own."""
-    data, is_text = path.read_bytes(), path.suffix in (".toml", ".json", ".jsonl")
-    is_text |= path.parent.name == "queue" or path.name in ("writes", "opens", "cache-opens")
+    data = path.read_bytes()
+    is_document = path.suffix in (".toml", ".json", ".jsonl") or path.parent.name == "queue"
+    is_list_of_paths = path.name in ("writes", "opens", "cache-opens")
+    is_text = is_document or is_list_of_paths
     for real in sorted(neutral, key=len, reverse=True):
         # Frames and pickles hold lengths, so there a path is filled up with slashes.
         other = neutral[real] if is_text else neutral[real].rjust(len(real), "/")
@@ -220,7 +222,7 @@ def keep(home, project, dest, neutral):
         "hosts/*/queue/*",
     )
     found = (path for pattern in wanted for path in home.glob(pattern) if path.is_file())
-    # That log lists this script's own temporary files. Without it, work at worst runs again.
+    # The log of a submitter's writes would name this script's temporary files. No result needs it.
     files = {path: scrubbed(path, neutral) for path in found if path.name != SUBMITTER_WRITES}
     assert all(files[path] == path.read_bytes() for path in files if path.parent.name == "blobs")
     shutil.rmtree(dest, ignore_errors=True)

@@ -139,9 +139,9 @@ def processes_of(*homes):
     ]
 
 
-def processes_running(module, home):
+def processes_running(text, home):
     """Those of a state folder's processes whose command had this text when they were listed."""
-    return [each for each in processes_of(home) if module in str(each.info["cmdline"])]
+    return [each for each in processes_of(home) if text in str(each.info["cmdline"])]
 
 
 def containers(engine="docker", stopped=True):

@@ -254,8 +254,9 @@ class Api:
         if failure.status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
             # A server that has just started denies all, until it has its roles.
             was_just_down = time.monotonic() <= self._last_down + _SERVER_STARTUP
-            signs = ("not yet ready", f'cannot get path "{_VERSION}"')
-            return not was_just_down and not any(sign in failure.message for sign in signs)
+            says_it_is_starting = "not yet ready" in failure.message
+            denies_its_version = f'cannot get path "{_VERSION}"' in failure.message
+            return not (was_just_down or says_it_is_starting or denies_its_version)
         if failure.status == HTTPStatus.INTERNAL_SERVER_ERROR:
             return path.endswith("/log")  # The fault is then the node's, and not the server's.
         if failure.status in (_NO_ANSWER, HTTPStatus.TOO_MANY_REQUESTS):

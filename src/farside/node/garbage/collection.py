@@ -8,13 +8,7 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from farside.node.garbage.in_use import InUse
-from farside.node.garbage.layout import (
-    BLOBS,
-    INDEX,
-    TRASH,
-    TREE_CACHE,
-    names_in,
-)
+from farside.node.garbage.layout import BLOBS, INDEX, TRASH, TREE_CACHE, names_in
 from farside.node.garbage.sizes import bytes_freed
 from farside.node.garbage.unused import Unused
 from farside.state import gc_lock

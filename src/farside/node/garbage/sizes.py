@@ -8,9 +8,7 @@ import stat
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from farside.node.garbage.layout import (
-    INDEX,
-)
+from farside.node.garbage.layout import INDEX
 from farside.state.home import Home
 from farside.state.job_folder import is_segment
 
