@@ -11,7 +11,7 @@ from farside.client.handle import Handle, Tail
 from farside.client.kernel import is_shutting_down
 from farside.client.waiting import TICK, follow, stop_all
 from farside.model.receipt import advice, used
-from farside.model.status import State, Status
+from farside.model.status import Status
 from farside.state.discovered import is_discovered
 from farside.state.job_folder import OUTPUTS
 
@@ -39,14 +39,19 @@ def receipt(handle: Handle, status: Status) -> list[str]:
     return lines
 
 
+def show_news(status: Status, tail: Tail, relay: Relay) -> None:
+    """Show a job's new output, or why it waits."""
+    relay.write(tail.read(status))
+    if tail.is_still_queued(status):
+        relay.progress(status.message)
+    else:
+        relay.end_progress()
+
+
 def stream(handle: Handle, tail: Tail, relay: Relay, debugger: Debugger | None = None) -> Status:
     """Relay a job's output until it ends, and meanwhile say why it waits."""
     for status in follow(handle, tick=TICK):
-        relay.write(tail.read(status))
-        if status.state == State.QUEUED:
-            relay.progress(status.message)
-        else:
-            relay.end_progress()
+        show_news(status, tail, relay)
         relay.tend(status)
         if debugger:
             debugger.attend(status)

@@ -23,7 +23,7 @@ from farside.state.files import Damaged
 from farside.state.gc_lock import is_being_submitted
 from farside.state.home import Home
 from farside.state.job_folder import FETCHED, OUTPUT, Progress, in_attempt, read_progress
-from farside.state.log_frames import FrameReader, RankFilter
+from farside.state.log_frames import NOTES, FrameReader, RankFilter
 
 _CHUNK = 2**20  # Bytes of a log that are read at once.
 _MOST_GPUS = 128  # That a node may have, for a job that asks for all of them.
@@ -243,6 +243,7 @@ class Tail:
     def __init__(self, handle: Handle, rank: int | None = None) -> None:
         self._handle = handle
         self._rank = rank
+        self._last_to_print = 0  # The latest attempt of which a read has given any output.
         self._seek(attempt=1, offset=0)
 
     def _seek(self, attempt: int, offset: int) -> None:
@@ -260,6 +261,10 @@ class Tail:
             if status.state.final:
                 raise
 
+    def is_still_queued(self, status: Status) -> bool:
+        """Whether a status says that the job waits, and no output has since shown that it runs."""
+        return status.state == State.QUEUED and self._last_to_print < status.attempt
+
     def _read_on(self, status: Status) -> Iterator[tuple[int, bytes]]:
         while True:
             data = self._handle.read(in_attempt(self._attempt, OUTPUT), self._offset, _CHUNK)
@@ -267,7 +272,10 @@ class Tail:
             pieces = self._frames.feed(data)
             if self._filter:
                 pieces = self._filter.of(pieces)
-            yield from pieces
+            for stream, piece in pieces:
+                if stream not in NOTES:
+                    self._last_to_print = self._attempt
+                yield stream, piece
 
             is_at_end_of_file = len(data) < _CHUNK
             if is_at_end_of_file:

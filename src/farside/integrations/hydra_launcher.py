@@ -14,7 +14,7 @@ from hydra.errors import CompactHydraException
 from hydra.types import HydraContext, TaskFunction
 from omegaconf import DictConfig, OmegaConf, open_dict, read_write
 
-from farside.client.attach import receipt
+from farside.client.attach import receipt, show_news
 from farside.client.console import Relay
 from farside.client.gpu_warnings import GpuWarnings
 from farside.client.handle import Handle, Tail
@@ -127,11 +127,7 @@ class Multirun:
         """Show a job's new output, or why it waits. Returns whether that was the last."""
         if job.status is None:
             return False
-        self._relay.write(job.tail.read(job.status))
-        if job.status.state == State.QUEUED:
-            self._relay.progress(job.status.message)
-        else:
-            self._relay.end_progress()
+        show_news(job.status, job.tail, self._relay)
         return job.status.state.final
 
     def _close(self, job: _Followed, ending: Status) -> None:
