@@ -3,12 +3,15 @@
 import contextlib
 import http.server
 import json
+import sys
 import threading
 
 import pytest
 from support import write
 
 from farside.backends.kubernetes.api import Api
+from farside.backends.kubernetes.exec_channel import ExecTransport, PodPython
+from farside.model.errors import TargetError
 
 
 class OnlyNewLogins(http.server.BaseHTTPRequestHandler):
@@ -39,6 +42,16 @@ class JustStarted(http.server.BaseHTTPRequestHandler):
 
     def log_message(self, *_):
         pass
+
+
+class JustStartedWithNoPods(JustStarted):
+    """Once it has its roles, it has no pod to enter."""
+
+    def do_GET(self):
+        if self.server.requests >= 2 and "/exec" in self.path:
+            self.send_error(404)
+        else:
+            super().do_GET()
 
 
 @contextlib.contextmanager
@@ -79,3 +92,12 @@ def test_a_refusal_counts_only_once_the_server_has_its_roles(tmp_path, path, fou
     with serving(JustStarted) as url:
         api = Api(write_kubeconfig(tmp_path / "config", url), place="")
         assert api.list_if_allowed(path) == found
+
+
+def test_a_refused_exec_is_tried_again_once_the_server_has_its_roles(tmp_path):
+    pytest.importorskip("kubernetes")
+    with serving(JustStartedWithNoPods) as url:
+        api = Api(write_kubeconfig(tmp_path / "config", url), place="")
+        transport = ExecTransport("a pod", api, lambda: PodPython("gone", "python3"))
+        with pytest.raises(TargetError, match="The pod gone cannot be entered"):
+            transport.start("pass", sys.stderr.buffer)

@@ -290,7 +290,7 @@ def test_a_wrong_setting_is_named_with_its_line(home, line, complaint):
 
 def test_with_no_kubeconfig_the_error_says_where_one_goes(home, monkeypatch):
     monkeypatch.setenv("KUBECONFIG", str(home / "none"))
-    monkeypatch.setattr("farside.backends.kubernetes.api.SERVICE_ACCOUNT_FOLDER", str(home))
+    monkeypatch.setattr("farside.backends.kubernetes.login.SERVICE_ACCOUNT_FOLDER", str(home))
     with pytest.raises(farside.TargetError, match=f"no kubeconfig at {home}/none"):
         farside.command(["true"], on="k8s").plan()
 

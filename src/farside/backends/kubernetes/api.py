@@ -1,4 +1,4 @@
-"""One namespace of an API server. Kubernetes' own library reads the kubeconfig and logs in."""
+"""Sends requests to one namespace of an API server, and repeats those that may yet succeed."""
 
 from __future__ import annotations
 
@@ -6,7 +6,6 @@ import json
 import math
 import os
 import re
-import threading
 import time
 import urllib.parse
 from collections.abc import Collection, Iterator
@@ -15,10 +14,10 @@ from functools import cache, cached_property
 from http import HTTPStatus
 from typing import Any, NamedTuple
 
-from farside.backends.kubernetes.node.contract import SERVICE_ACCOUNT_FOLDER
+from farside.backends.kubernetes.login import Login
 from farside.model.backoff import pause_after
 from farside.model.debug_log import debug
-from farside.model.errors import SpecError, TargetError, Unreachable, missing_extra, suggest
+from farside.model.errors import TargetError, Unreachable
 from farside.model.wrong_clock import clock_outage
 
 Json = dict[str, Any]
@@ -26,7 +25,6 @@ Json = dict[str, Any]
 PAGE_SIZE = 500
 
 _VALUES_PER_SELECTOR = 200
-_MOST_CONNECTIONS = 64
 _CHUNK_SIZE = 2**16
 _RETRIES = 5
 _MOST_THROTTLED = 30  # How often one request may be told to come back later.
@@ -66,99 +64,21 @@ class _Failure(NamedTuple):
         return min(_LONGEST_RETRY_AFTER, int(self.retry_after))
 
 
-def kubeconfig_paths(setting: str | None) -> str | None:
-    """The kubeconfig files, as absolute paths so that another shell finds them.
-
-    None if there are none and this is a pod, whose service account will do.
-    """
-    search_path = setting or os.environ.get("KUBECONFIG") or "~/.kube/config"
-    paths = [
-        os.path.abspath(os.path.expanduser(path)) for path in search_path.split(os.pathsep) if path
-    ]
-    if any(os.path.exists(path) for path in paths):
-        return os.pathsep.join(paths)
-    if setting or not os.path.exists(f"{SERVICE_ACCOUNT_FOLDER}/token"):
-        raise TargetError(
-            f"There is no kubeconfig at {paths[0]}; get one from the cluster's administrator, or "
-            "name it in KUBECONFIG or the target's `kubeconfig`."
-        )
-    return None
-
-
 class Api:
-    """A client for one namespace. `place` is nothing, CONTEXT, CONTEXT/NAMESPACE or /NAMESPACE.
+    """A client for one namespace. Its arguments are those of `Login`.
 
     A path that does not start with a slash is that of a resource in the namespace.
     """
 
     def __init__(self, kubeconfig: str | None, place: str) -> None:
-        try:
-            import kubernetes
-        except ImportError:
-            raise SpecError(missing_extra("kubernetes", "A k8s target")) from None
-        self._library: Any = kubernetes
+        self.login = Login(kubeconfig, place)
         self.kubeconfig = kubeconfig
-        self._login_lock = threading.Lock()
+        self.context = self.login.context
+        self.namespace = self.login.namespace
+        self.name = f"{self.context or 'this cluster'}/{self.namespace}"
         self._last_down = -math.inf  # When the server last gave no answer.
         self._last_allowed = -math.inf  # When it last did as it was asked.
         self._clock_offset = time.time() - time.monotonic()
-        try:
-            self.context, self.namespace = self._locate(urllib.parse.unquote(place))
-            self._log_in()
-        except SpecError:
-            raise
-        except Exception as problem:  # Those of YAML, of base64 and of the library's own checks.
-            cause = " ".join(str(problem).split()).rstrip(".")
-            if outage := clock_outage("the cluster's login service", cause):
-                raise outage from problem
-            raise TargetError(f"The kubeconfig {kubeconfig} cannot be used: {cause}.") from problem
-        self.name = f"{self.context or 'this cluster'}/{self.namespace}"
-
-    # Logging in.
-
-    def _locate(self, place: str) -> tuple[str, str]:
-        """The context and the namespace that a place stands for."""
-        if not self.kubeconfig:
-            with open(f"{SERVICE_ACCOUNT_FOLDER}/namespace") as file:
-                return "", place.partition("/")[2] or file.read()
-
-        merged = self._library.config.kube_config.KubeConfigMerger(self.kubeconfig)
-        namespace_by_context = {
-            entry["name"]: entry["context"].safe_get("namespace")
-            for entry in merged.config["contexts"].value
-        }
-        if place in namespace_by_context or "/" not in place:  # A context's name may have slashes.
-            context = place
-            namespace = ""
-        else:
-            context, _, namespace = place.rpartition("/")
-        context = context or _current_context(merged.config_files.values())
-
-        if context not in namespace_by_context:
-            hint = suggest(context, namespace_by_context)
-            raise SpecError(f"The kubeconfig has no context {context!r}. {hint}")
-        if not re.fullmatch(r"[-a-z0-9]{0,63}", namespace):
-            raise SpecError(f"{namespace!r} is not the name of a namespace.")
-        return context, namespace or namespace_by_context[context] or "default"
-
-    def _log_in(self) -> None:
-        configuration = self._library.client.Configuration()
-        if self.kubeconfig:
-            self._library.config.load_kube_config(self.kubeconfig, self.context, configuration)
-        else:
-            self._library.config.load_incluster_config(configuration)
-        configuration.connection_pool_maxsize = _MOST_CONNECTIONS
-        configuration.retries = False
-        self.configuration = configuration
-        self._pool = self._library.client.ApiClient(configuration).rest_client.pool_manager
-
-    def auth_headers(self, *, log_in_again: bool = False) -> dict[str, str]:
-        """The headers with the credentials. Any that are about to expire are renewed on the way."""
-        with self._login_lock:
-            if log_in_again:
-                self._log_in()
-            token = self.configuration.auth_settings().get("BearerToken", {}).get("value")
-        return {"authorization": token} if token else {}
 
     # Sending a request.
 
@@ -169,7 +89,8 @@ class Api:
             group = "apis/batch/v1" if resource == "jobs" else "api/v1"
             path = f"/{group}/namespaces/{self.namespace}/{path}"
         parameters = {name: value for name, value in query.items() if value is not None}
-        return f"{self.configuration.host}{path}?{urllib.parse.urlencode(parameters, doseq=True)}"
+        query_string = urllib.parse.urlencode(parameters, doseq=True)
+        return f"{self.login.configuration.host}{path}?{query_string}"
 
     def _send(self, method: str, path: str, body: object, query: Json) -> Any:
         """Send a request, and return the reply with its body unread.
@@ -221,8 +142,8 @@ class Api:
         debug(f"{self.name}: {method} {path}")
         try:
             # This comes first, since a new login replaces the pool and its client certificate.
-            headers = self.auth_headers(log_in_again=log_in_again)
-            reply = self._pool.request(
+            headers = self.login.auth_headers(log_in_again=log_in_again)
+            reply = self.login.pool.request(
                 method,
                 self.url(path, **query),
                 body=data,
@@ -418,14 +339,6 @@ class Api:
             batch = ",".join(ordered[start : start + _VALUES_PER_SELECTOR])
             found += self.list_all(resource, labelSelector=f"{label} in ({batch})")
         return found
-
-
-def _current_context(config_files: Collection[Json]) -> str:
-    """The first file to name a current context wins, as with kubectl."""
-    for config in config_files:
-        if context := config.get("current-context"):
-            return str(context)
-    return ""
 
 
 def _retry_pauses() -> list[float]:

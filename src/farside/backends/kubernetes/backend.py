@@ -21,13 +21,14 @@ from farside.backends.api import (
     SetupResources,
 )
 from farside.backends.kubernetes import inventory, manifest, needs, rbac, volumes
-from farside.backends.kubernetes.api import Api, Json, api_at, kubeconfig_paths
+from farside.backends.kubernetes.api import Api, Json, api_at
 from farside.backends.kubernetes.claims import check_as_store, read_claim
 from farside.backends.kubernetes.exec_channel import command_for
 from farside.backends.kubernetes.held_inputs import deliver_inputs
 from farside.backends.kubernetes.held_jobs import HandOver
 from farside.backends.kubernetes.indexed_job import node_of
 from farside.backends.kubernetes.informer import PodWatch, informer_for
+from farside.backends.kubernetes.login import kubeconfig_paths
 from farside.backends.kubernetes.node.contract import HOME, JOB_LABEL
 from farside.backends.kubernetes.node.rpc_handler import PodRpcHandler
 from farside.backends.kubernetes.offers import (

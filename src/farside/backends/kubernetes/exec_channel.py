@@ -57,9 +57,9 @@ def _connect(
     while True:
         debug(f"{api.name}: GET {path}")
         try:
-            headers = api.auth_headers(log_in_again=log_in_again)
+            headers = api.login.auth_headers(log_in_again=log_in_again)
             headers["sec-websocket-protocol"] = _PROTOCOLS
-            connection = ws_client.create_websocket(api.configuration, url, headers)
+            connection = ws_client.create_websocket(api.login.configuration, url, headers)
             connection.settimeout(_LONGEST_SILENCE)
             return connection
         except websocket.WebSocketBadStatusException as error:
