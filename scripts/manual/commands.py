@@ -91,9 +91,14 @@ def command_parts(name, command):
 def job_flag_parts():
     run = root.commands["run"]
     flags = flags_of(run, click.Context(run))
-    spellings = "\n".join(flags[name][0] for name in OPTIONS)
+    repeatable = {each.name for each in run.params if each.multiple}
+    lines = []
+    for name in OPTIONS:
+        spelling, _ = flags[name]
+        lines.append(f"{spelling:40}may be repeated" if name in repeatable else spelling)
+    spellings = "\n".join(lines)
     yield "## Flags of a job"
-    yield "[Options](options.md) explains them. One whose value ends in `...` may be repeated."
+    yield "[Options](options.md) explains them."
     yield f"```text\n{spellings}\n```"
 
 

@@ -13,6 +13,7 @@ from farside.cli.parameters import (
     any_jobs,
     confirm,
     json_flag,
+    labels_filter,
     parse_labels,
     print_json,
     print_rows,
@@ -82,7 +83,7 @@ def _adopt_trials(driver: Handle) -> None:
 @any_jobs
 @_single_option("--state", type=click.Choice([state.value for state in State]), help="Only these.")
 @_single_option("--name", help="All jobs of this name.")
-@click.option("--labels", metavar="KEY=VALUE...", multiple=True, help="Jobs with this label.")
+@labels_filter
 @_single_option("--group", metavar="ID", help="The jobs of this group.")
 @_single_option("--older-than", metavar="TIME", help="Jobs that ended at least this long ago.")
 @click.option("-f", "--force", is_flag=True, help="Cancel those that have not ended; spare none.")

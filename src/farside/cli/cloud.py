@@ -78,7 +78,12 @@ def _machine_options(command: CommandFunction) -> CommandFunction:
 
 
 @click.command()
-@click.option("--on", metavar="TARGET...", multiple=True, help="Default: every configured cloud.")
+@click.option(
+    "--on",
+    metavar="TARGET",
+    multiple=True,
+    help="Default: every configured cloud. May be repeated.",
+)
 @_machine_options
 @click.option("-n", "--limit", type=click.IntRange(1), help="How many (default: 20; all in JSON).")
 @json_flag

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import click
 
 from farside.cli import dashboard
-from farside.cli.parameters import json_flag, parse_labels, print_json
+from farside.cli.parameters import json_flag, labels_filter, parse_labels, print_json
 from farside.cli.show import job_json
 from farside.model.status import State, Status
 from farside.model.units import format_duration, format_size
@@ -32,7 +32,7 @@ _NARROWEST_MESSAGE = 11
 @click.command()
 @click.option("--state", type=click.Choice([state.value for state in State]), help="Only these.")
 @click.option("--name", help="Only jobs of this name.")
-@click.option("--labels", metavar="KEY=VALUE...", multiple=True, help="Only jobs with this label.")
+@labels_filter
 @click.option("--group", metavar="ID", help="Only the jobs of this group.")
 @click.option("--on", metavar="TARGET", help="Your jobs there, whichever computer submitted them.")
 @click.option("-n", "--limit", type=click.IntRange(1), default=50, help="How many (default: 50).")

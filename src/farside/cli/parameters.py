@@ -58,6 +58,12 @@ many_jobs = click.argument(
 )
 any_jobs = click.argument("jobs", metavar="[JOB]...", nargs=-1, shell_complete=_complete_job)
 json_flag = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+labels_filter = click.option(
+    "--labels",
+    metavar="KEY=VALUE",
+    multiple=True,
+    help="Only jobs with this label. May be repeated.",
+)
 yes_flag = click.option("-y", "--yes", is_flag=True, help="Do not ask first.")
 
 
@@ -66,14 +72,18 @@ def job_options(command: CommandFunction, names: Iterable[str] = OPTIONS) -> Com
     completions = {"after": _complete_job, "on": _complete_target}
     for name in reversed(list(names)):  # Help lists first the flag that was added last.
         form = OPTIONS[name]["form"]
+        is_repeatable = form.endswith("...")
+        help_text = OPTIONS[name]["help"]
+        if is_repeatable:
+            help_text += " May be repeated."
         flag = f"--{name.replace('_', '-')}"
         add_flag = click.option(
             f"{flag}/--no-cache" if name == "cache" else flag,
-            metavar=form,
+            metavar=form.removesuffix("..."),
             is_flag=None if form else True,
             default=None,
-            multiple=form.endswith("..."),
-            help=OPTIONS[name]["help"],
+            multiple=is_repeatable,
+            help=help_text,
             shell_complete=completions.get(name),
         )
         command = add_flag(command)

@@ -77,8 +77,8 @@ def _driver_options(words: tuple[str, ...]) -> dict[str, Any]:
     "-p",
     "--param",
     multiple=True,
-    metavar="NAME=VALUES...",
-    help="2,4,8 or uniform(0,1), loguniform(1e-5,0.1), integers(1,9).",
+    metavar="NAME=VALUES",
+    help="2,4,8 or uniform(0,1), loguniform(1e-5,0.1), integers(1,9). May be repeated.",
 )
 @click.option("--minimize", metavar="METRIC", help="The metric to make least.")
 @click.option("--maximize", metavar="METRIC", help="The metric to make greatest.")
@@ -98,8 +98,8 @@ def _driver_options(words: tuple[str, ...]) -> dict[str, Any]:
 @click.option(
     "--driver",
     multiple=True,
-    metavar="target|OPTION=VALUE...",
-    help="Run the driver on the trials' target, or give its job an option.",
+    metavar="target|OPTION=VALUE",
+    help="Run the driver on the trials' target, or give its job an option. May be repeated.",
 )
 @what_to_run
 def sweep(
