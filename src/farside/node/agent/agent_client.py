@@ -23,7 +23,7 @@ from farside.node.agent import forkserver_key
 from farside.node.logout import escape_prefix
 from farside.node.runner.launch import ROOT, python_command
 from farside.state.files import discard, json_line, lock_folder, open_private, read_bytes
-from farside.state.home import Home
+from farside.state.home import Home, runtime_folder
 
 VERSION = [int(number) for number in farside.__version__.split(".")]
 # When this copy of farside was installed, or sent to this machine.
@@ -35,6 +35,7 @@ _CONNECT_PAUSE = 0.01
 _MOST_UNANSWERED = 10  # How often one request is sent in vain before it is given up.
 _LOCK_DELAY = 0.05  # An agent that dies closes its lock a moment after its connections.
 _BACKLOG = 1024
+_MOST_DELETED = 10  # How often a new socket may fall to a cleaner of /tmp before its first use.
 _SECOND_SOCKET = "agent.socket"
 _EXCLUSIVE_AT_ONCE = fcntl.LOCK_EX | fcntl.LOCK_NB
 
@@ -67,9 +68,23 @@ def listen(path: str) -> socket.socket:
     """A socket that listens at `path`, in place of any that was there."""
     discard(path)
     listener = socket.socket(socket.AF_UNIX)
-    listener.bind(path)
+    try:
+        listener.bind(path)
+    except FileNotFoundError:  # A cleaner of /tmp has just taken the folder.
+        runtime_folder()
+        listener.bind(path)
     listener.listen(_BACKLOG)
     return listener
+
+
+def listen_and_connect(path: str) -> tuple[socket.socket, socket.socket]:
+    """A socket that listens at `path`, and a connection that waits for it to accept."""
+    for _ in range(_MOST_DELETED):
+        listener = listen(path)
+        if connection := connect(path):
+            return listener, connection
+        listener.close()
+    raise TargetError(f"Another program keeps deleting {path}; have it spare that folder.")
 
 
 @contextlib.contextmanager
@@ -124,9 +139,10 @@ def start_agent(home: Home, first: forkserver_key.ForkserverKey | None = None) -
     at once and wait for the agent to read them. `first` is a forkserver for it to start early.
     """
     home.make(home.queue)
-    with open(home.lock, "ab", opener=open_private) as lock, contextlib.ExitStack() as stack:
-        locks = [lock.fileno()]
+    with contextlib.ExitStack() as stack:
         try:
+            lock = stack.enter_context(open(home.lock, "ab", opener=open_private))
+            locks = [lock.fileno()]
             fcntl.flock(lock, _EXCLUSIVE_AT_ONCE)
             if not os.path.samestat(os.fstat(lock.fileno()), os.stat(home.lock)):
                 return  # The file has been replaced since it was opened.
@@ -135,7 +151,9 @@ def start_agent(home: Home, first: forkserver_key.ForkserverKey | None = None) -
                 folder_lock = lock_folder(home.host, _EXCLUSIVE_AT_ONCE)
                 stack.callback(os.close, folder_lock)
                 locks.append(folder_lock)
-        except (BlockingIOError, FileNotFoundError):  # An agent lives, or is just leaving.
+        except BlockingIOError:  # An agent lives.
+            return
+        except FileNotFoundError:  # One is just leaving, or /tmp is being cleaned.
             return
         _spawn_agent(home, locks, first)
 

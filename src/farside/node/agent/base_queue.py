@@ -337,7 +337,8 @@ def _record_agent_failure(folder: JobFolder, problem: Exception) -> None:
     """End a job for good with an error of the agent's, unless it has ended."""
     progress = folder.progress()
     if not progress.ended:
-        ending = endings.not_set_up(f"The agent could not run it: {problem}.")
+        cause = str(problem).rstrip(".") or type(problem).__name__
+        ending = endings.not_set_up(f"The agent could not run it: {cause}.")
         _record_ending(folder, progress, ending, retry=None)
 
 

@@ -12,7 +12,7 @@ from collections.abc import Mapping
 
 from farside.model import endings
 from farside.model.status import Status
-from farside.node.agent.agent_client import connect, listen
+from farside.node.agent.agent_client import connect, listen_and_connect
 from farside.node.agent.forkserver_key import ForkserverKey
 from farside.node.agent.forkserver_pool import Forkserver, ForkserverPool
 from farside.node.agent.queue_entry import QueueEntry
@@ -79,10 +79,8 @@ class Launcher:
 
         modules = self._forkservers.modules(record)
         key = self._choose_key(job, modules)
-        path = self._home.runner_socket(record.id, attempt)
-        with listen(path) as listener:
-            runner = connect(path)
-            assert runner is not None
+        listener, runner = listen_and_connect(self._home.runner_socket(record.id, attempt))
+        with listener:
             job.forkserver = self._forkservers.get(key, job.keep_warm)
             job.forkserver.load(key.script_imports or modules)
             job.forkserver.run(record.id, grant, listener)
