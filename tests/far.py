@@ -97,3 +97,14 @@ def whole_cluster():
             if left := squeue("--format=%F"):
                 subprocess.run(["scancel", *set(left)])
             wait_for(lambda: not squeue(), 60)
+
+
+def stand_in(name, script):
+    """Puts a script before the real command, which it calls as $real."""
+    path = Path(os.environ["PATH"].split(":")[0], name)
+    write(path, f"#!/bin/sh\nreal={shutil.which(name)}\n{script}").chmod(0o755)
+
+
+def stand_in_for_submits(script):
+    """Like `stand_in`, for the calls of sbatch that are no mere trial."""
+    stand_in("sbatch", f'[ "$1" = --test-only ] && exec $real "$@"\n{script}')

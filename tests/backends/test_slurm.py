@@ -9,7 +9,7 @@ from pathlib import Path
 
 import cards
 import pytest
-from far import kill_agents, squeue
+from far import kill_agents, squeue, stand_in, stand_in_for_submits
 from support import MIB, logged, reaches, wait_for, wheel, write
 
 import farside
@@ -30,17 +30,6 @@ def sleeper(**options):
     job = farside.command(script, **{"on": "slurm", "memory": "200M", **options}).submit()
     logged(job, "attempt")
     return job
-
-
-def stand_in(name, script):
-    """Puts a script before the real command, which it calls as $real."""
-    path = Path(os.environ["PATH"].split(":")[0], name)
-    write(path, f"#!/bin/sh\nreal={shutil.which(name)}\n{script}").chmod(0o755)
-
-
-def stand_in_for_submits(script):
-    """Like `stand_in`, for the calls of sbatch that are no mere trial."""
-    stand_in("sbatch", f'[ "$1" = --test-only ] && exec $real "$@"\n{script}')
 
 
 @pytest.fixture

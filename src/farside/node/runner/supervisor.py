@@ -24,6 +24,7 @@ from farside.node.runner import child, closing, processes
 from farside.node.runner.capture import Capture
 from farside.node.runner.facts import note_packages, place_of
 from farside.node.runner.function_watch import FunctionWatch
+from farside.node.runner.heartbeat import report_pause
 from farside.node.runner.last_values import LastValuesKeeper
 from farside.node.runner.log_limit import Log, trim_metrics
 from farside.node.runner.masking import Masker
@@ -45,8 +46,6 @@ _METRICS_TURN = 0.02  # For reading new metrics, at each sample.
 _LAST_METRICS_TURN = 1.0  # And at the end.
 _SHORTEST_SAMPLE_PAUSE = 0.02
 _LONGEST_SAMPLE_PAUSE = 2
-_SHORTEST_REPORT_PAUSE = 1.0
-_LONGEST_REPORT_PAUSE = 60
 _BATCH = 0.002  # To let a busy printer fill its pipe, rather than wake for every line.
 _BATCH_FROM = 0.05  # The moment from which that is done.
 
@@ -86,7 +85,7 @@ class Supervisor:
         self._terminate_at = math.inf
         self._kill_at = math.inf
         self._next_sample = _SHORTEST_SAMPLE_PAUSE
-        self._next_report = _SHORTEST_REPORT_PAUSE
+        self._next_report = report_pause(age=0)
         self._function = FunctionWatch(launch, self._log_traceback)
         self._has_noted_lingering = False
         self._owes_result = bool(launch.record.call)
@@ -222,9 +221,8 @@ class Supervisor:
             self._report_usage(now, held)
 
     def _report_usage(self, now: float, held: int) -> None:
-        """Record one node's usage so far. The next report comes when the job is a tenth older."""
-        pause = max(_SHORTEST_REPORT_PAUSE, now / 10)
-        self._next_report = now + min(pause, _LONGEST_REPORT_PAUSE)
+        """Record one node's usage so far."""
+        self._next_report = now + report_pause(age=now)
         with contextlib.suppress(OSError):  # A full disk is no reason to end the job.
             nodes = self._launch.nodes_here
             usage = mean(self._meter.usage(), nodes)

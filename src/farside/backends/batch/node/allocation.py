@@ -29,6 +29,7 @@ from farside.node.agent.queue_entry import QueueEntry
 from farside.node.agent.queued_job import QueuedJob
 from farside.node.agent.runner_main import isolation_of, launch_of
 from farside.node.machine import usable_cores
+from farside.node.runner.heartbeat import may_be_running
 from farside.state.disk_full import retry_while_full
 from farside.state.files import discard, read_bytes
 from farside.state.home import Home
@@ -36,6 +37,7 @@ from farside.state.staging_spec import Staged
 
 _LEAD = 30  # Seconds beyond its grace, by which a job that can go on is stopped ahead of the limit.
 _FOR_EVER = 1e9  # Seconds.
+_EARLIER_START_PAUSE = 1.0  # Seconds between looks at a runner of another allocation.
 _RENAME_DELAY = 60.0  # Seconds in which NFS shows the new name of a file whose old one has gone.
 
 
@@ -95,7 +97,24 @@ class Allocation:
             id = self._wait_for_another(job) if has_ended and spec.keep_warm and may_stay else None
 
     def _take(self, id: str) -> QueuedJob | None:
-        """The job, unless it has ended or is no longer this allocation's."""
+        """The job, unless it has ended or is no longer this allocation's.
+
+        A scheduler that has crashed may start an allocation twice. The later then waits.
+        """
+        while (job := self._assigned(id)) and may_be_running(job.folder, job.progress):
+            if self._is_stopping:
+                return None
+            time.sleep(_EARLIER_START_PAUSE)
+        if not job:
+            return None
+        if not job.progress.ended and job.folder.claimed(job.progress.attempt):
+            # The scheduler has requeued it, and its runner had no time to say why.
+            ending = cluster.ending_in_log(self._scheduler, self._read_log()[-1000:], memory=0)
+            self._end(job, ending or endings.lost("Its node failed."))
+        return None if job.progress.ended else job
+
+    def _assigned(self, id: str) -> QueuedJob | None:
+        """The job as its files now have it, if it is in the queue and is this allocation's."""
         folder = self._home.job(id)
         refresh(folder)
         listed(self._home.queue)
@@ -109,11 +128,7 @@ class Allocation:
             return None  # It was submitted again, and is that one's.
         job.staged = from_fields(Staged, assignment.staged)
         self._log = assignment.log(self._home)
-        if not job.progress.ended and folder.claimed(job.progress.attempt):
-            # The scheduler has requeued it, and its runner had no time to say why.
-            ending = cluster.ending_in_log(self._scheduler, self._read_log()[-1000:], memory=0)
-            self._end(job, ending or endings.lost("Its node failed."))
-        return None if job.progress.ended else job
+        return job
 
     def _read_log(self) -> str:
         return read_bytes(self._log).decode(errors="replace")

@@ -28,6 +28,7 @@ from farside.model.status import Status
 from farside.node.agent.base_queue import BaseQueue
 from farside.node.agent.queue_entry import QueueEntry
 from farside.node.agent.queued_job import QueuedJob
+from farside.node.runner.heartbeat import may_be_running
 from farside.state.files import discard, read_bytes, remove_tree
 from farside.state.job_folder import CANCEL
 
@@ -256,8 +257,7 @@ class BatchQueue(BaseQueue):
             if id not in self._sent or self._sent[id].batch != submit.batch:
                 continue
             with self._isolated(id):
-                del self._sent[id]
-                job.released = True
+                self._release(job)
                 if refusal:
                     self._end(job, endings.not_set_up(f"{self._title} refused it. {refusal}"))
                 else:
@@ -347,14 +347,17 @@ class BatchQueue(BaseQueue):
         self, job: QueuedJob, assignment: Assignment, row: ListedJob | None, *, never_arrived: bool
     ) -> None:
         """Submit again or end a job whose allocation is over, or is not listed."""
-        refresh(job.folder)
-        progress = job.progress = job.folder.progress()
-        del self._sent[job.record.id]
-        job.released = True
+        if self._follow_newer_assignment(job, assignment):
+            return
+        progress = job.progress
         has_begun = job.folder.claimed(progress.attempt)
         if progress.ended or (progress.attempt > assignment.attempt and not has_begun):
+            self._release(job)
             self._advance(job)
             return
+        should_be_listed = self._scheduler.lists_ended_for > 0
+        if not row and should_be_listed and may_be_running(job.folder, job.progress):
+            return  # The scheduler has crashed and forgotten it. A retry would run beside it.
         deserves_another = never_arrived
         if not has_begun and row and row.phase is Phase.FAILED and job.false_starts < 2:
             job.false_starts += 1  # On a full disk, the scheduler cannot even make its log.
@@ -362,12 +365,35 @@ class BatchQueue(BaseQueue):
         if not has_begun and (assignment.warm or deserves_another):
             debug(f"job {job.record.id}: it never began, and is submitted again")
             discard(assignment.path(job.folder))
+            self._release(job)
             self._advance(job)
             return
+        ending = self._ending(job, assignment, row)
+        if not has_begun and not job.folder.claim(progress.attempt):
+            return  # It has just begun after all.
         listed_ids = {each.id for each in self._listed.values()}
         if not row and native_id(self._home, assignment) not in listed_ids:
             self._cancel_allocation(assignment)  # In case it does run, unlisted.
-        self._end(job, self._ending(job, assignment, row))
+        self._release(job)
+        self._end(job, ending)
+
+    def _release(self, job: QueuedJob) -> None:
+        """Stop following a job's allocation. If the job goes on, it is submitted again."""
+        del self._sent[job.record.id]
+        job.released = True
+
+    def _follow_newer_assignment(self, job: QueuedJob, assignment: Assignment) -> bool:
+        """Read a job's progress anew, and follow any allocation that another agent has given it.
+
+        True if there is one. What the listing says of the earlier allocation is then of no account.
+        """
+        refresh(job.folder)
+        job.progress = job.folder.progress()
+        if job.progress.ended or latest_assignment(job.folder, job.progress.attempt) == assignment:
+            return False
+        del self._sent[job.record.id]
+        self._advance(job)
+        return True
 
     def _check_live(self, job: QueuedJob, assignment: Assignment, row: ListedJob) -> None:
         if row.phase is Phase.PAUSED:  # It has had its turn, so `queue_timeout` is over.
@@ -382,7 +408,8 @@ class BatchQueue(BaseQueue):
 
     def _check_hopeless(self, job: QueuedJob, assignment: Assignment, row: ListedJob) -> None:
         """End a job that can never start, once two listings in a row have said so."""
-        job.progress = job.folder.progress()
+        if self._follow_newer_assignment(job, assignment):
+            return
         if row.id not in self._were_hopeless or job.progress.ended:
             self._interval = _SOONEST
         elif job.folder.claim(job.progress.attempt):
@@ -404,16 +431,25 @@ class BatchQueue(BaseQueue):
         return waited > _STUCK + grace
 
     def _check_requeued(self, job: QueuedJob, assignment: Assignment) -> None:
-        """End an attempt that has begun, once two listings show it as waiting."""
+        """End an attempt that has begun, once two listings show it as waiting and it is silent."""
         job.progress = job.folder.progress()
         attempt = job.record.id, job.progress.attempt
-        if attempt in self._requeued and not job.progress.ended:  # It began before the listing.
-            self._end(job, self._ending(job, assignment, None))
-            if job.progress.ended:
-                self._to_cancel.append(assignment)
-        elif job.folder.claimed(job.progress.attempt):
+        if job.progress.ended or not job.folder.claimed(job.progress.attempt):
+            return
+        if attempt not in self._requeued:  # It may have begun since the listing.
             self._requeued.add(attempt)
             self._interval = _SOONEST
+            return
+        if self._follow_newer_assignment(job, assignment):
+            return
+        has_moved_on = job.progress.ended or (job.record.id, job.progress.attempt) != attempt
+        if has_moved_on:
+            return
+        if may_be_running(job.folder, job.progress):
+            return  # The scheduler has crashed and forgotten that it began.
+        self._end(job, self._ending(job, assignment, None))
+        if job.progress.ended:
+            self._to_cancel.append(assignment)
 
     def _ending(self, job: QueuedJob, assignment: Assignment, row: ListedJob | None) -> Status:
         """Why an attempt ended whose runner has not said."""
