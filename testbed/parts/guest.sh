@@ -53,12 +53,13 @@ guest_configure() {
         systemctl mask systemd-networkd-wait-online apt-daily.timer apt-daily-upgrade.timer'
 }
 
-# An environment with farside's dependencies and pytest. The tests put today's farside there.
+# An environment with farside's dependencies and the tests'. They put today's farside there.
 guest_add_python() {
     local root=$1
     quietly chroot "$root" python3 -m venv --without-pip /opt/venv
     quietly python3 -m pip install --prefix "$root/opt/venv" --ignore-installed --no-compile \
-        --constraint "$HERE/../constraints.txt" "$HERE/.." hypothesis psutil pytest pytest-timeout
+        --constraint "$HERE/../constraints.txt" "$HERE/.." \
+        hypothesis numpy psutil pytest pytest-timeout
     sed -i '1s|.*|#!/opt/venv/bin/python|' "$root/opt/venv/bin/farside"
     quietly chroot "$root" python3 -m compileall -q /opt/venv/lib
 }
