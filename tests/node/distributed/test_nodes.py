@@ -403,3 +403,19 @@ def test_jax_gathers_from_every_rank(home):
 
     job = farside.task(gather, nodes=2).submit()
     assert job.rank_results() == [(0, [10, 11]), (1, [10, 11])]
+
+
+@pytest.mark.parametrize("hosts", [["host-a"], ["host-a", "host-c"]])
+def test_a_damaged_project_fails_the_set_up_and_is_stored_again(home, servers, hosts):
+    write("pyproject.toml", "")
+    on = servers.target("far", "ssh", hosts=hosts)
+    task = farside.command(["true"], on=on, nodes=len(hosts), processes=2, retries=1, packages=[])
+    first = task.submit()
+    assert first.result() == 0
+    os.truncate(servers.far_home() / "blobs" / first._handle.record.code.snapshot, 10)
+
+    status = task.submit().wait()
+    assert (status.reason, status.attempt) == ("setup", 1)
+    assert "A stored file of its project was damaged" in status.message
+    assert task.run() == 0
+    kill_watcher(home)

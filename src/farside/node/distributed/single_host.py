@@ -12,10 +12,12 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from farside.model import endings
+from farside.model.errors import Error
 from farside.model.status import Reason, State, Status
 from farside.node.distributed.rank_env import JobNode, RankLayout, RankSpec, ports_needed
 from farside.node.isolation.process import Isolation
 from farside.node.machine import LINUX
+from farside.node.runner import child
 from farside.node.runner.supervisor import Supervisor
 from farside.node.runner.usage import mean
 from farside.state.disk_full import retry_while_full
@@ -115,20 +117,30 @@ class SingleHostSupervisor(Supervisor):
                 ranks.append(rank._replace(variables={**common, **rank.variables}))
         return ranks
 
-    def start(self, **facts: object) -> bool:
+    def _write_plan(self) -> None:
+        """Tell the rank launcher what to start."""
         launch = self._launch
-        plan = {  # For the rank launcher.
+        plan = {
             "seats": self._ranks_here(),
             "command": launch.own_command() if launch.record.command else [],
             "grace": launch.grace,
             "alone": launch.submit_context.rendezvous is None,
         }
         retry_while_full(lambda: write_json(launch.file(RANK_PLAN), plan))
+
+    def start(self, **facts: object) -> bool:
+        problem = None
+        try:
+            self._write_plan()
+        except (Error, OSError) as error:  # The job's process says so, for all nodes to hear.
+            problem = error
         if not LINUX:  # Elsewhere a port cannot be bound twice.
             self._ports.close()
         in_job = super().start(**facts)
         if in_job:
             self._close()
+            if problem:
+                child.refuse(self._launch, problem)
         return in_job
 
     def finish(self) -> bool:

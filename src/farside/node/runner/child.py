@@ -12,6 +12,7 @@ from farside.model.errors import Error, TargetError
 from farside.model.status import EXIT_REFUSED, Reason
 from farside.node.isolation.process import Isolation
 from farside.node.runner.capture import Capture
+from farside.node.runner.launch import Launch
 from farside.node.runner.processes import die_with_parent
 from farside.state.disk_full import retry_while_full
 from farside.state.files import write_json
@@ -43,7 +44,12 @@ def enter(
             retry_while_full(lambda: link_values(launch, mounted={}))
         retry_while_full(isolation.enter)
     except (Error, OSError) as problem:
-        _give_up(launch.file(FAILURE), f"Could not start: {str(problem).rstrip('.')}.")
+        refuse(launch, problem)
+
+
+def refuse(launch: Launch, problem: Exception) -> NoReturn:
+    """End the job's process before its code begins, as a failure of its set-up."""
+    _give_up(launch.file(FAILURE), f"Could not start: {str(problem).rstrip('.')}.")
 
 
 def execute(isolation: Isolation) -> NoReturn:
