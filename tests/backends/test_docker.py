@@ -10,6 +10,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+from far import stand_in
 from support import (
     MIB,
     agent_pid,
@@ -271,6 +272,17 @@ def test_pull_progress_adds_up_the_layers():
     progress.read("123456789abc: Downloading [==>    ]  10.49MB/104.9MB")
     told = progress.read("Copying blob 23456789abcd [=>  ] 2.1MiB / 104.8MiB")
     assert told == "1 of 3 layers, 12 MiB of 200 MiB"
+
+
+def test_a_sweep_waits_for_a_daemon_that_restarts(home, engines):
+    down = write("../down", "").resolve()
+    is_down_for_the_driver = f"[ $PPID != {os.getpid()} ] && [ -e {down} ]"
+    stand_in("docker", f'{is_down_for_the_driver} && DOCKER_HOST=unix:///gone\nexec $real "$@"')
+    sweep = farside.sweep(lambda x: {"loss": x}, {"x": [2, 1]}, minimize="loss", on="docker")
+    logged(sweep.job, "does not answer")
+    down.unlink()
+    assert sweep.job.wait().state == "succeeded"
+    assert [trial.value for trial in sweep.trials] == [2, 1]
 
 
 def test_a_daemon_that_is_down_gives_one_sentence(on, user, monkeypatch):

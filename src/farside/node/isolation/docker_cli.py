@@ -13,7 +13,7 @@ from collections.abc import Mapping, Sequence
 
 from farside.model.attachments import Mount
 from farside.model.debug_log import debug
-from farside.model.errors import TargetError
+from farside.model.errors import TargetError, Unreachable
 from farside.model.resources import Resources
 from farside.model.spec import JobSpec
 from farside.model.units import GIB, MIB
@@ -77,7 +77,7 @@ def run_engine(
 ) -> subprocess.CompletedProcess[str]:
     """Run one of the engine's commands, and return its answer even if that is a failure.
 
-    Raises `TargetError` if there is no daemon to answer.
+    Raises `Unreachable` if no daemon answers, and `TargetError` if the engine cannot be used.
     """
     name = "Podman" if engine.is_podman else "Docker"
     debug(f"running {engine.program} {words[0]}")
@@ -93,7 +93,7 @@ def run_engine(
     except OSError:
         raise TargetError(f"There is no `{engine.program}` on the PATH; install {name}.") from None
     except subprocess.TimeoutExpired:
-        raise TargetError(f"{name} did not answer in {timeout:g} seconds; restart it.") from None
+        raise Unreachable(f"{name} did not answer in {timeout:g} seconds; restart it.") from None
     if reply.returncode and re.search(r"permission denied while trying to connect", reply.stderr):
         raise TargetError(
             f"You may not use {name}'s daemon; join the group that owns its socket (`docker`)."
@@ -102,7 +102,7 @@ def run_engine(
         variable = "CONTAINER_HOST" if engine.is_podman else "DOCKER_HOST"
         address = (environment or os.environ).get(variable) or _address_in(reply.stderr)
         where = f" at {address}" if address else ""
-        raise TargetError(
+        raise Unreachable(
             f"{name}'s daemon does not answer{where}; start it, or set {variable} to one that runs."
         )
     return reply
