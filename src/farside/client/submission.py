@@ -20,6 +20,7 @@ from farside.client.payload import Payload
 from farside.client.placement import Placement
 from farside.client.plan import Plan
 from farside.client.spreading import JobDestination, spread
+from farside.client.targets import not_stored
 from farside.client.touching import touching
 from farside.client.upstream import mark_as_arguments, with_new_jobs
 from farside.client.withdrawal import withdraw
@@ -27,7 +28,7 @@ from farside.model.attachments import inputs_to_stage
 from farside.model.brief import Describer
 from farside.model.credentials import Secrets
 from farside.model.debug_log import debug
-from farside.model.errors import DiskFull, SpecError, TargetError
+from farside.model.errors import SpecError
 from farside.model.record import Code, Record
 from farside.model.spec import JobSpec
 from farside.model.units import count_of
@@ -35,7 +36,6 @@ from farside.node.runner.launch import SubmitContext
 from farside.node.runner.rlimits import own_rlimits
 from farside.pack.git_state import git_of
 from farside.pack.snapshot import PackedCode
-from farside.state.disk_full import is_full
 from farside.state.files import read_bytes
 from farside.state.home import Home
 from farside.state.job_folder import RECORD, TEMPLATE_FUNCTION, TRIAL_TEMPLATE
@@ -125,11 +125,7 @@ class Submission:
         try:
             yield
         except OSError as problem:
-            kind = DiskFull if is_full(problem) else TargetError
-            raise kind(
-                f"The job could not be stored in {self.home.path}: {problem}. "
-                "Make room there, or set FARSIDE_HOME to a folder that you can write to."
-            ) from problem
+            raise not_stored(self.home, problem) from problem
 
     # Making the jobs.
 

@@ -14,7 +14,7 @@ from farside.backends.api import Backend
 from farside.backends.settings import UnknownSetting
 from farside.config.documents import read_text, read_toml
 from farside.config.user_folders import config_folder, state_folder
-from farside.model.errors import SpecError, Unreachable, suggest
+from farside.model.errors import DiskFull, SpecError, TargetError, Unreachable, suggest
 from farside.model.resources import parse_named
 from farside.model.spec import OPTIONS, Options, parse_options
 from farside.model.text import text
@@ -51,6 +51,15 @@ def full_disk_as_unreachable(home: Home) -> Iterator[None]:
         if not is_full(problem):
             raise
         raise Unreachable(f"The disk of {home.path} is full; `farside gc` may make room.") from None
+
+
+def not_stored(home: Home, problem: OSError) -> TargetError:
+    """The error for a submit that could not write in the state folder."""
+    kind = DiskFull if is_full(problem) else TargetError
+    return kind(
+        f"The job could not be stored in {home.path}: {problem}. "
+        "Make room there, or set FARSIDE_HOME to a folder that you can write to."
+    )
 
 
 def config_path() -> str:

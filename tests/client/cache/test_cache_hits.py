@@ -1,5 +1,6 @@
 """What a submit with `cache` finds, what it says, and what it leaves in the user's folder."""
 
+import errno
 import os
 import shutil
 import signal
@@ -479,3 +480,21 @@ def test_plan_says_whether_it_would_hit_and_creates_nothing(home, user):
     assert not (home / "cache").exists()
     id = user.farside("run", "-d", "--cache", "true").stdout.strip()
     assert f"hit: job {id}" in user.farside("plan", "--cache", "true").stdout
+
+
+@pytest.mark.parametrize(
+    "writer", ["farside.client.cache.parts.digests.create_whole", "farside.state.blobs.put"]
+)
+def test_a_disk_that_is_full_for_a_key_refuses_the_submit(monkeypatch, writer):
+    task = shell("cat data.txt", inputs=[write("data.txt", "rows")])
+    with monkeypatch.context() as full_for_a_moment:
+
+        def refuse_once(*_):
+            full_for_a_moment.undo()
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+        full_for_a_moment.setattr(writer, refuse_once)
+        with pytest.raises(farside.TargetError, match=r"could not be stored.*No space left"):
+            task.submit()
+    assert farside.jobs() == []
+    assert task.submit().id == task.submit().id

@@ -26,7 +26,9 @@ from farside.client.cache.parts.named_files import (
 from farside.client.cache.parts.options import library_variables, option_parts, variable_parts
 from farside.client.cache.parts.packages import package_parts
 from farside.client.cache.parts.work import Work
+from farside.client.targets import not_stored
 from farside.model.patterns import Patterns
+from farside.state.disk_full import is_full
 from farside.state.files import within
 
 if TYPE_CHECKING:
@@ -90,7 +92,7 @@ def work_keys(
     try:
         keys = _BatchKeys(settled, work, batch)
     except (CannotTell, OSError) as doubt:
-        return [_uncacheable(doubt)] * len(batch)
+        return [_uncacheable(settled, doubt)] * len(batch)
     return [keys.of_job(calls) for calls in batch]
 
 
@@ -102,8 +104,11 @@ def likely_reads(
     return [keys.likely_reads(calls) for calls in batch]
 
 
-def _uncacheable(doubt: CannotTell | OSError) -> Uncacheable:
+def _uncacheable(settled: SettledOptions, doubt: CannotTell | OSError) -> Uncacheable:
+    """Why some work has no key. A full disk is raised, or finished work would run again."""
     if isinstance(doubt, OSError):
+        if is_full(doubt):
+            raise not_stored(settled.home, doubt) from doubt
         return Uncacheable(f"{doubt.filename or 'a file'} cannot be read ({doubt.strerror})")
     return Uncacheable(str(doubt))
 
@@ -155,7 +160,7 @@ class _BatchKeys:
             own = self._work.of_job(calls)
             named = self._named_by(self._work.shared, own)
         except (CannotTell, OSError) as doubt:
-            return _uncacheable(doubt)
+            return _uncacheable(self._settled, doubt)
         parts = dict(self._shared_parts)
         for name, part in salted(self._salt, own.parts).items():
             parts[name] = digest(parts[name], part) if name in parts else part

@@ -11,6 +11,7 @@ from farside.client.cache.parts.digests import CannotTell, Part, digest
 from farside.model.attachments import Mount, is_remote, job_reference
 from farside.model.errors import Error
 from farside.state.cache_index import step_id
+from farside.state.disk_full import is_full
 from farside.state.groups import has_group, read_group
 from farside.state.home import Home
 
@@ -51,6 +52,8 @@ def _identity(home: Home, name: str, source: str) -> object:
     try:
         listing, _ = describe(home, source, progress=lambda _: None)
     except OSError as problem:
+        if is_full(problem):  # Its listing is stored, and the fault is not the input's.
+            raise
         raise CannotTell(f"the input {name} cannot be read ({problem.strerror})") from None
     return listing
 
