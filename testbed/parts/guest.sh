@@ -83,7 +83,8 @@ SETUP
     # A virtual machine may have a /dev/kvm that opens, and yet cannot run an ordinary kernel.
     local accel=(-accel tcg)
     if grep -qwE 'vmx|svm' /proc/cpuinfo; then accel=(-accel kvm -accel tcg); fi
-    daemon guest env TMPDIR="$GUEST" qemu-system-x86_64 "${accel[@]}" -smp 2 -m 3G \
+    # QEMU's default processor lacks instructions that NumPy needs.
+    daemon guest env TMPDIR="$GUEST" qemu-system-x86_64 "${accel[@]}" -cpu Nehalem -smp 2 -m 3G \
         -nodefaults -display none -serial stdio -no-reboot -device virtio-rng-pci \
         -kernel "$CACHE/guest/kernel" -initrd "$CACHE/guest/initrd" \
         -append "root=/dev/vda rw console=ttyS0 quiet apparmor=0 mitigations=off panic=-1" \
