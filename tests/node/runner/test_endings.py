@@ -40,6 +40,12 @@ def test_a_functions_ending(home, function, expected, message):
     assert message in job.status().message
 
 
+def test_a_job_is_preempted_though_it_gets_its_sigterm_before_its_runner(home):
+    then_the_runner = '(trap "" TERM; while kill -0 $$; do sleep 0.01; done; kill -TERM $PPID)'
+    job = farside.command(["sh", "-c", f"{then_the_runner} & kill -TERM $$"]).submit()
+    assert job.wait().reason == "preempted"
+
+
 def test_a_failed_command_raises_with_its_status(home):
     with pytest.raises(farside.JobFailed, match="Exited with status 137") as caught:
         farside.command("exit 137").run()

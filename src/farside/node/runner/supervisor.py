@@ -50,6 +50,7 @@ _BATCH = 0.002  # To let a busy printer fill its pipe, rather than wake for ever
 _BATCH_FROM = 0.05  # The moment from which that is done.
 
 _SMALL_READ = 2048  # Bytes. Fewer than this are worth waiting for more.
+_ENDED_BY_SIGTERM = (-signal.SIGTERM, 128 + signal.SIGTERM)  # The latter is a shell's way.
 
 
 def _sample_pause(age: float, cost: float, usual: float) -> float:
@@ -82,6 +83,7 @@ class Supervisor:
         self._pid = 0
         self._exit_code: int | None = None
         self._verdict: Status | None = None  # Why we ended the job, if we did.
+        self._got_sigterm = False  # This runner, and not its job.
         self._terminate_at = math.inf
         self._kill_at = math.inf
         self._next_sample = _SHORTEST_SAMPLE_PAUSE
@@ -128,6 +130,7 @@ class Supervisor:
             while self._reap():
                 self._do_what_is_due()
                 self._wait()
+            self._notice_stop_of_all(signals)
             self._debugging.close()
             self._capture.drain()
             return self._record_end()
@@ -145,8 +148,22 @@ class Supervisor:
     def _read_signals(self, signals: int) -> None:
         """Stop the job on SIGTERM. SIGCHLD only had to wake `_wait`."""
         if signal.SIGTERM in os.read(signals, 4096):
+            self._got_sigterm = True
             self.check_cancelled()
             self._stop(endings.preempted(), self._launch.grace)
+
+    def _notice_stop_of_all(self, signals: int) -> None:
+        """Count a job that SIGTERM has ended as preempted, if this runner gets one too.
+
+        At a logout or a shutdown systemd signals every process, and the job may be the first.
+        """
+        if self._verdict or self._exit_code not in _ENDED_BY_SIGTERM:
+            return
+        while not self._got_sigterm and select.select([signals], [], [], _SETTLE)[0]:
+            self._read_signals(signals)
+        if self._got_sigterm:
+            is_cancelled = self._launch.folder.cancelled()
+            self._verdict = endings.cancelled() if is_cancelled else endings.preempted()
 
     def _reap(self) -> bool:
         """Collect the dead, and say whether anything lives. As a subreaper we would know."""
