@@ -92,6 +92,7 @@ class Container(Isolation):
         assert launch.staging and launch.staging.engine
         self._engine = launch.staging.engine
         self._outer_environment = launch.submit_context.environment
+        self._has_sent_sigkill = False
         self.meter = CgroupMeter(launch, lambda: read_bytes(launch.file(CONTAINER)).decode())
 
     @property
@@ -260,6 +261,8 @@ class Container(Isolation):
 
     def signal(self, leader: int, *numbers: int) -> bool:
         name = signal.Signals(numbers[0]).name
+        if numbers[0] == signal.SIGKILL:
+            self._has_sent_sigkill = True
         try:
             return self._ask("kill", f"--signal={name}").returncode == 0
         except TargetError:  # No daemon will end it, so at least stop waiting for one.
@@ -319,7 +322,7 @@ class Container(Isolation):
     def _diagnose(self, code: int, stderr: str) -> Status | None:
         """The ending that the container's state shows, or None if the job ended by itself."""
         state = self._state()
-        if self.limit and state.get("OOMKilled"):
+        if self.limit and (state.get("OOMKilled") or self._engine_missed_the_kill(code)):
             return self.out_of_memory(self.limit)
         if code and self._daemon.is_virtual and state.get("OOMKilled"):
             return endings.out_of_virtual_memory(None, self._daemon.memory)
@@ -337,6 +340,12 @@ class Container(Isolation):
                 f"{failure[1]}. Check its spelling, and that the image or `packages` has it."
             )
         return None
+
+    def _engine_missed_the_kill(self, code: int) -> bool:
+        """Under cgroup v2, Docker may not notice that a container has run out of memory."""
+        if code != _SIGNALLED + signal.SIGKILL or self._has_sent_sigkill:
+            return False
+        return isinstance(self.meter, CgroupMeter) and self.meter.went_with_a_kill_for_memory()
 
     def _not_started(self, stderr: str) -> Status:
         cause = docker_cli.error_cause(self._engine, stderr)

@@ -136,6 +136,7 @@ class CgroupMeter(Meter):
         self._container = container
         self._cgroups: dict[str, Cgroup | None] = {}
         self._looks = 100
+        self._kills_around: int | None = None  # As of the last sample that found it running.
 
     def sample(self) -> int:
         if not self._cgroups.get("cpuacct") and self._looks and (id := self._container()):
@@ -144,7 +145,10 @@ class CgroupMeter(Meter):
                 self._cgroups = {"memory": memory, "cpuacct": cgroup_named(id, "cpuacct")}
         memory = self._cgroups.get("memory")
         cpu = self._cgroups.get("cpuacct")
+        kills_around = self._kills_in_parent()
         self._pids = memory.pids() if memory else []
+        if self._pids:
+            self._kills_around = kills_around
         held = memory.memory_held() if memory else 0
         self._peak = max(self._peak, held)
         self._live_cpu = max(self._live_cpu, cpu.cpu_seconds() if cpu else 0)
@@ -153,6 +157,17 @@ class CgroupMeter(Meter):
     def killed_for_memory(self) -> bool:
         memory = self._cgroups.get("memory")
         return memory is not None and memory.kills() > 0
+
+    def went_with_a_kill_for_memory(self) -> bool:
+        """Whether the kernel has killed for memory, here or next door, since this was last seen.
+
+        A container's cgroup goes with it, but under cgroup v2 its parent keeps the count.
+        """
+        return self._kills_around is not None and self._kills_in_parent() > self._kills_around
+
+    def _kills_in_parent(self) -> int:
+        memory = self._cgroups.get("memory")
+        return memory._replace(path=os.path.dirname(memory.path)).kills() if memory else 0
 
     def _add_usage(self, usage: resource.struct_rusage) -> None:
         """Count nothing: that was the engine's command, not the job."""
