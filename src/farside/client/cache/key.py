@@ -105,7 +105,10 @@ def likely_reads(
 
 
 def _uncacheable(settled: SettledOptions, doubt: CannotTell | OSError) -> Uncacheable:
-    """Why some work has no key. A full disk is raised, or finished work would run again."""
+    """Why some work has no key.
+
+    Raises `DiskFull` for a full disk, since going on with no key would run finished work again.
+    """
     if isinstance(doubt, OSError):
         if is_full(doubt):
             raise not_stored(settled.home, doubt) from doubt

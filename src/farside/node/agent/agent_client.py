@@ -35,7 +35,7 @@ _CONNECT_PAUSE = 0.01
 _MOST_UNANSWERED = 10  # How often one request is sent in vain before it is given up.
 _LOCK_DELAY = 0.05  # An agent that dies closes its lock a moment after its connections.
 _BACKLOG = 1024
-_MOST_DELETED = 10  # How often a new socket may fall to a cleaner of /tmp before its first use.
+_LISTEN_TRIES = 10  # A cleaner of /tmp may delete a new socket before its first use.
 _SECOND_SOCKET = "agent.socket"
 _EXCLUSIVE_AT_ONCE = fcntl.LOCK_EX | fcntl.LOCK_NB
 
@@ -71,7 +71,7 @@ def listen(path: str) -> socket.socket:
     try:
         listener.bind(path)
     except FileNotFoundError:  # A cleaner of /tmp has just taken the folder.
-        runtime_folder()
+        runtime_folder()  # This makes it again.
         listener.bind(path)
     listener.listen(_BACKLOG)
     return listener
@@ -79,7 +79,7 @@ def listen(path: str) -> socket.socket:
 
 def listen_and_connect(path: str) -> tuple[socket.socket, socket.socket]:
     """A socket that listens at `path`, and a connection that waits for it to accept."""
-    for _ in range(_MOST_DELETED):
+    for _ in range(_LISTEN_TRIES):
         listener = listen(path)
         if connection := connect(path):
             return listener, connection

@@ -112,7 +112,8 @@ def _most_of_each(usages: Sequence[Usage]) -> Usage:
 def _job_outcome(outcomes: Sequence[NodeOutcome], attempt: int) -> NodeOutcome:
     """The outcome of the whole job, from those of its nodes in order."""
     node = min(range(len(outcomes)), key=lambda node: outcomes[node].blame_order())
-    if outcomes[0].status.reason == Reason.SETUP:  # The others only lack what it was to lay out.
+    # Node 0 lays out the job's files, so the others fail if its set-up does.
+    if outcomes[0].status.reason == Reason.SETUP:
         node = 0
     cause = outcomes[node]
     status = cause.status

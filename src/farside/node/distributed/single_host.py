@@ -132,7 +132,7 @@ class SingleHostSupervisor(Supervisor):
         problem = None
         try:
             self._write_plan()
-        except (Error, OSError) as error:  # The job's process says so, for all nodes to hear.
+        except (Error, OSError) as error:  # The job's process reports it as a failed set-up.
             problem = error
         if not LINUX:  # Elsewhere a port cannot be bound twice.
             self._ports.close()

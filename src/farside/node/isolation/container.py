@@ -342,7 +342,7 @@ class Container(Isolation):
         return None
 
     def _engine_missed_the_kill(self, code: int) -> bool:
-        """Under cgroup v2, Docker may not notice that a container has run out of memory."""
+        """Whether the container was killed for memory, which Docker may miss under cgroup v2."""
         if code != _SIGNALLED + signal.SIGKILL or self._has_sent_sigkill:
             return False
         return isinstance(self.meter, CgroupMeter) and self.meter.went_with_a_kill_for_memory()

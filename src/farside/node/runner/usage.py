@@ -159,7 +159,7 @@ class CgroupMeter(Meter):
         return memory is not None and memory.kills() > 0
 
     def went_with_a_kill_for_memory(self) -> bool:
-        """Whether the kernel has killed for memory, here or next door, since this was last seen.
+        """Whether the parent cgroup counts a kill for memory since the container last ran.
 
         A container's cgroup goes with it, but under cgroup v2 its parent keeps the count.
         """

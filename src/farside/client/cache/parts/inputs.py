@@ -52,7 +52,7 @@ def _identity(home: Home, name: str, source: str) -> object:
     try:
         listing, _ = describe(home, source, progress=lambda _: None)
     except OSError as problem:
-        if is_full(problem):  # Its listing is stored, and the fault is not the input's.
+        if is_full(problem):  # The state folder has no room for the input's listing.
             raise
         raise CannotTell(f"the input {name} cannot be read ({problem.strerror})") from None
     return listing
