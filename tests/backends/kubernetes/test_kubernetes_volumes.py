@@ -60,6 +60,45 @@ def test_gc_finds_the_volume_of_a_forgotten_job(kube, home, user):
     assert live_claims(kube) == []
 
 
+def finished_job_with_a_helper_that_cannot_start(kube, home):
+    """A job whose result is on its volume, in a namespace with no room for another pod."""
+    job = large_work().submit()
+    kill_watcher(home)
+    assert kube.finished(job) == "Complete"
+    kube("create", "quota", "full", "--hard=count/pods=1")
+    wait_for(lambda: kube.get("quota")[0]["status"])
+    return job
+
+
+def helper_jobs(kube):
+    return [job for job in kube.get("jobs") if job["metadata"]["name"].startswith("farside-claim-")]
+
+
+def delete_volume(kube, job):
+    kube("delete", "pvc", f"farside-{job.id}", "--wait=false")
+    kube("delete", "job", f"farside-{job.id}", "--cascade=foreground")
+
+
+def test_a_helper_whose_client_is_killed_goes_with_its_volume(kube, home, user):
+    job = finished_job_with_a_helper_that_cannot_start(kube, home)
+    with user.start("-c", f"import farside; farside.job({job.id!r}).result()") as client:
+        wait_for(lambda: helper_jobs(kube))
+        client.kill()
+    kill_watcher(home)
+    delete_volume(kube, job)
+    wait_for(lambda: not helper_jobs(kube))
+
+
+def test_a_client_stops_waiting_for_the_helper_of_a_deleted_volume(kube, home, user):
+    job = finished_job_with_a_helper_that_cannot_start(kube, home)
+    with user.start("-c", f"import farside; farside.job({job.id!r}).result()") as client:
+        wait_for(lambda: helper_jobs(kube))
+        delete_volume(kube, job)
+        _, errors = client.communicate(timeout=60)
+    assert f"TargetError: The claim farside-{job.id} has been deleted" in errors
+    wait_for(lambda: not helper_jobs(kube))
+
+
 def test_a_warm_pods_guest_keeps_its_work_on_the_hosts_volume(kube, user):
     host = task(os.getpid, keep_warm=20).submit()
     host.wait()

@@ -38,7 +38,7 @@ def pod_of(api, settings=None, **options):
 
 def claim(mode, phase="Bound"):
     return {
-        "metadata": {"name": "work"},
+        "metadata": {"name": "work", "uid": "1"},
         "spec": {"accessModes": [mode]},
         "status": {"phase": phase},
     }

@@ -15,6 +15,7 @@ _MOUNTS = "farside/mounts-"  # With a key for a claim's name, a label of each po
 
 class Claim(NamedTuple):
     name: str
+    uid: str
     access_modes: frozenset[str]
     is_bound: bool  # If not, the first pod to have it may decide in which zone its disk is.
     is_being_deleted: bool
@@ -27,6 +28,11 @@ class Claim(NamedTuple):
     def is_for_one_pod(self) -> bool:
         return "ReadWriteOncePod" in self.access_modes
 
+    def owner_reference(self) -> Json:
+        """The reference by which an object is deleted with this claim."""
+        kind = "PersistentVolumeClaim"
+        return {"apiVersion": "v1", "kind": kind, "name": self.name, "uid": self.uid}
+
 
 def read_claim(api: Api, name: str) -> Claim | None:
     """None if there is no such claim, or the user may not list claims."""
@@ -37,6 +43,7 @@ def read_claim(api: Api, name: str) -> Claim | None:
     status = found[0]["status"]
     return Claim(
         name=name,
+        uid=found[0]["metadata"]["uid"],
         access_modes=frozenset([*spec["accessModes"], *status.get("accessModes", ())]),
         is_bound=status["phase"] != "Pending",
         is_being_deleted=bool(found[0]["metadata"].get("deletionTimestamp")),

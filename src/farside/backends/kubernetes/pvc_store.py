@@ -91,8 +91,10 @@ class PvcStore:
             time.sleep(pause_after(waited, shortest=0.1, longest=10))
 
     def _helper_job(self) -> Json:
-        self.has_contents()  # This reads the claim.
-        return helper_job(
+        self.has_contents()  # This decides how long the helper may take to start.
+        if self._is_claim_gone():
+            raise self._gone_error()
+        job = helper_job(
             self._make_template(),
             image=self._image or DEFAULT_IMAGE,
             claim=self._pvc_name,
@@ -100,20 +102,43 @@ class PvcStore:
             is_volume=self.is_made_by_farside,
             is_for_one_node=bool(self._claim and self._claim.is_for_one_node),
         )
+        if self._claim:  # Else a pod whose client has left would wait for a claim that is gone.
+            job["metadata"]["ownerReferences"] = [self._claim.owner_reference()]
+        return job
+
+    def _is_claim_gone(self) -> bool:
+        """Read the claim again. Another process may have deleted it since the last read."""
+        claim = read_claim(self._api, self._pvc_name)
+        if claim:
+            self._claim = claim
+            return claim.is_being_deleted
+        # A claim of the user's that was never seen may be one that they may not list.
+        return self.is_made_by_farside or self._claim is not None
+
+    def _gone_error(self) -> TargetError:
+        return TargetError(f"The claim {self._pvc_name} has been deleted, with its files.")
 
     def _give_up_if_hopeless(self, job: Json, helpers: list[Json], waited: float) -> None:
         """Delete a helper's Job and raise, if its pod cannot start or has taken too long."""
+        error = self._why_hopeless(job, helpers, waited)
+        if not error:
+            return
+        name = job["metadata"]["name"]
+        debug(f"deleting the Job {name}, whose helper pod did not start")
+        self._api.delete(f"jobs/{name}")
+        raise error
+
+    def _why_hopeless(self, job: Json, helpers: list[Json], waited: float) -> TargetError | None:
+        if self._is_claim_gone():
+            return self._gone_error()
         found = self._diagnose(job, helpers, waited)
         if isinstance(found, Status):
             why = found.message
         elif waited > (_LONGEST_START if self._has_contents else _LONGEST_START_ON_NEW_NODE):
             why = found.why if found else ""
         else:
-            return
-        name = job["metadata"]["name"]
-        debug(f"deleting the Job {name}, whose helper pod did not start")
-        self._api.delete(f"jobs/{name}")
-        raise TargetError(f"The store {self._url} needs a helper pod, which did not start. {why}")
+            return None
+        return TargetError(f"The store {self._url} needs a helper pod, which did not start. {why}")
 
     def _diagnose(self, job: Json, helpers: list[Json], waited: float) -> Diagnosis | None:
         for pod in helpers:
