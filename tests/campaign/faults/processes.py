@@ -57,7 +57,10 @@ class OwnProcesses:
     def _is_ours(self, process, mounts):
         if any(f"{word}/".startswith(tuple(self._folders)) for word in process.cmdline()):
             return True
-        table = Path(f"/proc/{process.pid}/mountinfo").read_text()
+        try:
+            table = Path(f"/proc/{process.pid}/mountinfo").read_text()
+        except OSError:  # One that is exiting has no mounts, and gives EINVAL.
+            return False
         return any(mount in table for mount in mounts)
 
 
