@@ -2,10 +2,14 @@
 
 import socket
 import tempfile
+from types import SimpleNamespace
 
+import pytest
 import websocket
 
-from farside.backends.kubernetes.exec_channel import _PodProcess
+import farside
+from farside.backends.kubernetes.exec_channel import ExecTransport, _PodProcess
+from farside.backends.rpc.client import RpcClient
 from farside.model.status import EXIT_REFUSED
 
 
@@ -20,3 +24,18 @@ def test_a_program_can_be_killed_after_the_server_has_hung_up():
         process.kill()
     with process.stdin, process.stdout:
         assert process.stdout.read() == b""
+
+
+def test_a_relay_that_ends_with_a_request_unread_gives_an_error_of_farsides(monkeypatch):
+    """A socket that is closed so is reset, where a pipe would only end."""
+    callers_end, relays_end = socket.socketpair()
+    process = SimpleNamespace(
+        stdin=callers_end.makefile("wb"),
+        stdout=callers_end.makefile("rb"),
+        wait=lambda timeout=None: EXIT_REFUSED,
+        kill=callers_end.close,
+    )
+    monkeypatch.setattr(ExecTransport, "start", lambda *_: process)
+    client = RpcClient(ExecTransport("the pod p", api=None, find_pod=None), "/farside")
+    with pytest.raises(farside.TargetError, match="could not start its helper in the pod p"):
+        client.connect(meanwhile=relays_end.close)

@@ -136,7 +136,7 @@ class _Connection:
         self._numbers = itertools.count()
         self._waiting: dict[int, Future[Any]] = {}
         try:
-            with contextlib.suppress(BrokenPipeError):
+            with contextlib.suppress(ConnectionError):  # The first call finds that it has ended.
                 self._bootstrap(home, meanwhile)
         except BaseException:
             self.close()
