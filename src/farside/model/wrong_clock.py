@@ -32,7 +32,7 @@ def clock_outage(server: str, cause: str, date: str | None = None) -> Unreachabl
             f"The certificate of {server} is not valid at this machine's time. Set this machine's "
             "clock. If that is right, the server needs a new certificate."
         )
-    if re.search(_WRONG_TIME_IN_REQUEST, cause) or _is_far_from_now(date):
+    if re.search(_WRONG_TIME_IN_REQUEST, cause) or _is_date_far_from_now(date):
         return Unreachable(
             f"Requests to {server} are refused, since its clock and this machine's differ. "
             "Set this machine's clock."
@@ -40,8 +40,13 @@ def clock_outage(server: str, cause: str, date: str | None = None) -> Unreachabl
     return None
 
 
-def _is_far_from_now(date: str | None) -> bool:
+def is_far_from_now(timestamp: float) -> bool:
+    """Whether a time differs from this machine's by more than a server allows."""
+    return abs(timestamp - time.time()) > _LARGEST_SKEW
+
+
+def _is_date_far_from_now(date: str | None) -> bool:
     from email.utils import mktime_tz, parsedate_tz
 
     parsed = parsedate_tz(date) if date else None
-    return parsed is not None and abs(mktime_tz(parsed) - time.time()) > _LARGEST_SKEW
+    return parsed is not None and is_far_from_now(mktime_tz(parsed))

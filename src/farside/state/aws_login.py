@@ -7,16 +7,18 @@ from __future__ import annotations
 
 import os
 import threading
+import time
 import warnings
 from typing import Any, NamedTuple
 
 from farside.model.errors import TargetError, Unreachable
-from farside.model.wrong_clock import clock_outage
+from farside.model.wrong_clock import clock_outage, is_far_from_now
 
 _ROLE_CACHE = "~/.aws/cli/cache"  # The AWS CLI's, so that one MFA code serves both.
 _RENEWED_HERE = ("assume-role", "shared-credentials-file")  # boto3's names for the methods.
 # The codes that refuse credentials and do not say why. The answer to a HEAD has only its status.
 _BARE_REFUSALS = ("AuthFailure", "RequestExpired", "ExpiredToken", "ExpiredTokenException", "403")
+_SIGNED_AT = "farside_signed_at"  # A key in the context of a request.
 _SIGN_IN = "Sign in, as with `aws login`, `aws sso login` or `aws configure`."
 _NO_TERMINAL = (
     "Your AWS profile needs an MFA code, and there is no terminal to ask in. Run `farside doctor "
@@ -130,11 +132,34 @@ def date_of_refusal(error: Exception) -> str | None:
     return date
 
 
+def _note_signing_time(request: Any, **_: object) -> None:
+    request.context[_SIGNED_AT] = time.time()
+
+
+def _retry_if_clock_was_set(
+    response: Any, request_dict: dict[str, Any], attempts: int, **_: object
+) -> int | None:
+    """Have boto3 sign a refused request again, if the clock has been set since it was signed.
+
+    The refusal's date agrees with the clock by then, so the credentials would get the blame.
+    Returns the seconds before the retry, or None to leave the decision to boto3.
+    """
+    signed_at = request_dict["context"].get(_SIGNED_AT)
+    if not response or not signed_at or attempts > 2:
+        return None
+    reply = response[1]  # As boto3 has parsed it.
+    if reply.get("Error", {}).get("Code") not in _BARE_REFUSALS:
+        return None
+    return 0 if is_far_from_now(signed_at) else None
+
+
 def _new_session(profile: str | None) -> Any:
     import boto3
 
     botocore = boto3.session.botocore
     session = botocore.session.Session(profile=profile)
+    session.register("before-sign", _note_signing_time)
+    session.register("needs-retry", _retry_if_clock_was_set)
     # boto3 itself reads only AWS_DEFAULT_REGION. AWS's other tools put AWS_REGION first.
     if region := os.getenv("AWS_REGION"):
         session.set_config_variable("region", region)
